@@ -1,0 +1,152 @@
+"""What is done to single capsules: squashing, measuring, voting and masking."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+Precision = str | lax.Precision | None
+
+
+def squash(s: ArrayLike, axis: int = -1) -> Array:
+    """Shrinks each vector to a length below 1 and keeps its direction: s |s| / (1 + |s|^2).
+
+    Equation 1 of Sabour, Frosst and Hinton (2017). No epsilon is added: the value and the
+    gradient are right from the zero vector, where both are 0, to the largest floats.
+
+    Args:
+        s: Vectors, of any shape.
+        axis: The axis that holds a vector's components.
+
+    Returns:
+        An array of the shape of `s`.
+
+    Example:
+        >>> print(squash(jnp.array([0.0, 1.0])))
+        [0.  0.5]
+    """
+    (s,), dtype = widen(s)
+    return _squash(s, axis).astype(dtype)
+
+
+def capsule_length(v: ArrayLike, axis: int = -1) -> Array:
+    """The Euclidean length of each vector, with a gradient of 0 at the zero vector.
+
+    Args:
+        v: Vectors, of any shape.
+        axis: The axis that holds a vector's components.
+
+    Returns:
+        An array of the shape of `v`, without `axis`.
+
+    Example:
+        >>> print(capsule_length(jnp.array([[3.0, 4.0], [0.0, 0.0]])))
+        [5. 0.]
+    """
+    (v,), dtype = widen(v)
+    return _length(v, axis).squeeze(axis).astype(dtype)
+
+
+def votes(u: ArrayLike, w: ArrayLike, *, precision: Precision = None) -> Array:
+    """Each child's prediction of each parent: u[i] @ w[i % T, j].
+
+    Args:
+        u: Children, `[..., I, D]`.
+        w: A matrix for each child type and parent, `[T, J, D, O]`. T divides I: T = I is the
+            paper's layer, and a smaller T shares the matrices over positions.
+        precision: Of the products, as in `jax.numpy.einsum`.
+
+    Returns:
+        Votes, `[..., I, J, O]`.
+
+    Example:
+        >>> votes(jnp.ones((5, 6, 8)), jnp.ones((3, 10, 8, 16))).shape
+        (5, 6, 10, 16)
+    """
+    u, w = jnp.asarray(u), jnp.asarray(w)
+    check_children_fit_weights(u, w)
+    types, parents, in_dim, out_dim = w.shape
+    by_position = u.reshape(*u.shape[:-2], u.shape[-2] // types, types, in_dim)
+    products = jnp.einsum("...ptd,tjdo->...ptjo", by_position, w, precision=precision)
+    return products.reshape(*u.shape[:-1], parents, out_dim)
+
+
+def mask_capsules(capsules: Array, targets: Array | None = None) -> Array:
+    """Zeroes all of `[..., J, O]` but the multi-hot targets or, without them, the longest."""
+    if targets is None:
+        targets = jax.nn.one_hot(capsule_length(capsules).argmax(-1), capsules.shape[-2])
+    check_targets(targets, capsules.shape[:-1])
+    return capsules * targets[..., None].astype(capsules.dtype)
+
+
+def check_children_fit_weights(u: Array, w: Array) -> None:
+    """Raises ValueError unless the shapes are `[..., I, D]` and `[T, J, D, O]`, T dividing I."""
+    shapes = f"got u of shape {u.shape} and w of shape {w.shape}"
+    if u.ndim < 2 or w.ndim != 4 or u.shape[-1] != w.shape[2]:
+        raise ValueError(f"u must be [..., I, D] and w [T, J, D, O] with the same D, {shapes}")
+    if 0 in (u.shape[-2], *w.shape):
+        raise ValueError(f"only batch axes may be empty, {shapes}")
+    if u.shape[-2] % w.shape[0]:
+        raise ValueError(f"the child types T must divide the children I, {shapes}")
+
+
+def check_targets(targets: Array, shape: tuple[int, ...]) -> None:
+    """Raises ValueError unless there is one target for each class of each example."""
+    if targets.shape != shape:
+        raise ValueError(
+            f"targets must be multi-hot, of shape {shape}, got {targets.shape}; "
+            "jax.nn.one_hot makes them from class numbers"
+        )
+
+
+def widen(*arrays: ArrayLike) -> tuple[list[Array], jnp.dtype]:
+    """The arrays in a common type of at least float32, and the type that a result should have."""
+    given = [jnp.asarray(array) for array in arrays]
+    dtype = jnp.result_type(*given, float)
+    return [array.astype(jnp.promote_types(dtype, jnp.float32)) for array in given], dtype
+
+
+def _polar(s: Array, axis: int) -> tuple[Array, Array]:
+    """Length and direction; both are 0 at 0. Scaling first keeps the squares in range."""
+    scale = lax.stop_gradient(jnp.abs(s).max(axis, keepdims=True))
+    scale = jnp.minimum(scale, jnp.finfo(s.dtype).max / 8)  # or 1 / scale is flushed to zero
+    zero = scale == 0
+    scaled = s / jnp.where(zero, 1, scale)
+    norm = jnp.sqrt(jnp.where(zero, 1, jnp.square(scaled).sum(axis, keepdims=True)))
+    return scale * norm, scaled / norm
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _length(v: Array, axis: int) -> Array:
+    return _polar(v, axis)[0]
+
+
+@_length.defjvp
+def _length_jvp(axis: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    length, direction = _polar(*primals, axis)
+    return length, (direction * tangents[0]).sum(axis, keepdims=True)
+
+
+def _squash_factors(n: Array) -> tuple[Array, Array, Array]:
+    """n^2, n and 1, each over 1 + n^2, computed from whichever of n and 1 / n is below 1."""
+    short = n < 1
+    m = jnp.where(short, n, 1 / jnp.where(short, 1, n))
+    large = 1 / (1 + m * m)
+    small = m * m * large
+    return jnp.where(short, small, large), m * large, jnp.where(short, large, small)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _squash(s: Array, axis: int) -> Array:
+    length, direction = _polar(s, axis)
+    return _squash_factors(length)[0] * direction
+
+
+@_squash.defjvp
+def _squash_jvp(axis: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    length, direction = _polar(*primals, axis)
+    squashed, gain, rest = _squash_factors(length)
+    along = direction * (direction * tangents[0]).sum(axis, keepdims=True)
+    return squashed * direction, gain * (tangents[0] - along + 2 * rest * along)

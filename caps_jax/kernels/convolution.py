@@ -1,0 +1,95 @@
+"""The unpadded convolution, in a form that is fast on the platform at hand.
+
+On a CPU, XLA's gradient of a large filter is tens of times slower than the same products as a
+matmul, so large filters take a matmul form there. All forms have the same parameters.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from caps_jax.capsules import Precision, widen
+from caps_jax.kernels import backends, toom_cook
+from caps_jax.varying import vary_like
+
+_LARGEST_STOCK_KERNEL = 5
+_LARGEST_WHOLE_PATCH = 1024  # values; larger patches are gathered a row of the filter at a time
+
+
+def convolve(
+    x: Array,
+    w: Array,
+    stride: int,
+    *,
+    precision: Precision = None,
+    implementation: str | None = None,
+) -> Array:
+    """`x [..., H, W, C]` with `w [KH, KW, C, F]` gives `[..., H', W', F]`, as in `nnx.Conv`.
+
+    The "cpu" back end rounds more than the direct sum does (see toom_cook.py), so the highest
+    precision does without it.
+    """
+    if x.ndim < 3 or x.shape[-1] != w.shape[2] or x.shape[-3] < len(w) or x.shape[-2] < w.shape[1]:
+        height, width, channels, _ = w.shape
+        raise ValueError(
+            f"the input must be [..., H, W, {channels}] and at least {height}x{width}, "
+            f"got {x.shape}"
+        )
+    stock = functools.partial(_stock, stride=stride, precision=precision)
+    branches: dict[str, Callable[..., Array]] = {"default": stock}
+    if max(w.shape[:2]) > _LARGEST_STOCK_KERNEL and x.size:
+        on_kernel = backends.by_platform(implementation, x.dtype).get("cpu") == "cpu"
+        fast = on_kernel and toom_cook.suits(w.shape, stride) and not _is_highest(precision)
+        form = toom_cook.convolve if fast else _by_patches
+        branches["cpu"] = functools.partial(_widened, form, stride=stride)
+    y = backends.dispatch(branches, x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:]), w)
+    return y.reshape(*x.shape[:-3], *y.shape[1:])
+
+
+def _is_highest(precision: Precision) -> bool:
+    if precision is None:
+        precision = jax.default_matmul_precision.value
+    return precision in ("highest", "float32", lax.Precision.HIGHEST)
+
+
+def _stock(x: Array, w: Array, stride: int, precision: Precision) -> Array:
+    layout = ("NHWC", "HWIO", "NHWC")
+    return lax.conv_general_dilated(
+        x, w, (stride, stride), "VALID", dimension_numbers=layout, precision=precision
+    )
+
+
+def _widened(form: Callable[[Array, Array, int], Array], x: Array, w: Array, stride: int) -> Array:
+    (x, w), dtype = widen(x, w)
+    return form(x, w, stride).astype(dtype)
+
+
+def _by_patches(x: Array, w: Array, stride: int) -> Array:
+    """The direct sum, as patches times a matrix."""
+    height, width = ((x.shape[1 + i] - w.shape[i]) // stride + 1 for i in range(2))
+
+    def windows(x: Array, axis: int, count: int, taps: int) -> Array:
+        span = (count - 1) * stride + 1
+        shifts = [lax.slice_in_dim(x, k, k + span, stride, axis) for k in range(taps)]
+        return jnp.concatenate(shifts, -1)
+
+    def product(patches: Array, w: Array) -> Array:
+        flat = patches.reshape(-1, patches.shape[-1]) @ w.reshape(-1, w.shape[-1])
+        return flat.reshape(len(x), height, width, -1)
+
+    strips = windows(x, 2, width, w.shape[1])  # [B, H, W', KW C]
+    if math.prod(w.shape[:3]) <= _LARGEST_WHOLE_PATCH:
+        return product(windows(strips, 1, height, len(w)), w)
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def add_row(y: Array, row: tuple[Array, Array]) -> tuple[Array, None]:
+        k, weights = row
+        patches = lax.dynamic_slice_in_dim(x, k, (height - 1) * stride + 1, 1)[:, ::stride]
+        return y + product(windows(patches, 2, width, w.shape[1]), weights), None
+
+    zeros = vary_like(jnp.zeros((len(x), height, width, w.shape[-1]), x.dtype), x, w)
+    return lax.scan(add_row, zeros, (jnp.arange(len(w)), w))[0]

@@ -1,0 +1,75 @@
+// What the XLA handlers ask of an instruction set. Nothing here depends on XLA.
+//
+// Each function does one task: a piece of work whose outputs no other task touches. How work
+// is cut into tasks depends on sizes alone, so results do not depend on the number of threads.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <new>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+namespace caps {
+
+using Index = int64_t;
+
+constexpr Index CeilDiv(Index a, Index b) { return (a + b - 1) / b; }
+
+// Children that are moved into the lanes at once, and child types that one gradient task owns.
+constexpr Index kChildTile = 16;
+
+// Probes are the arrays that votes are compared with: guides g, and gradients ds of the sums.
+struct Routing {
+  Index rows, children, types, parents, in_dim, out_dim, num_probes;
+  bool leaky;
+  const float* u;       // [rows, children, in_dim]
+  const float* w;       // [types, parents, in_dim, out_dim]
+  const float* probes;  // [num_probes, rows, parents, out_dim]
+};
+
+// The convolution works on blocks of this many channels. Between its transforms an array is
+// "at the points", laid out as [channel block, row point, column point, tile, kChannels].
+constexpr Index kChannels = 64;
+
+struct Matrix {
+  const float* data;
+  Index rows, columns;
+};
+
+struct Strides {
+  Index tile, block, row, column;
+};
+
+struct Transform {
+  Matrix rows, columns;  // [out, in] for each spatial axis
+  Strides in, out;
+};
+
+struct Product {
+  Matrix rows, columns;  // [points, kernel size] for each spatial axis
+  Index tiles, in_blocks, out_blocks;
+};
+
+struct Kernels {
+  int lanes;
+  void (*route_sums)(const Routing&, Index row_block, Index part, Index parts, float* sums);
+  void (*route_input_grads)(const Routing&, Index type_tile, Index part, Index parts, float* du,
+                            float* dw);
+  void (*transform)(const Transform&, Index tile, Index block, const float* in, float* out);
+  void (*multiply)(const Product&, Index row_point, Index out_block, const float* x,
+                   const float* w, float* y);
+  void (*weight_grad)(const Product&, Index in_block, Index out_block, const float* x,
+                      const float* dy, float* dw);
+};
+
+extern const Kernels kBaseline;  // SSE2 on x86-64, NEON on aarch64
+#ifdef __x86_64__
+extern const Kernels kAvx2;
+extern const Kernels kAvx512;
+#endif
+
+}  // namespace caps

@@ -1,0 +1,145 @@
+// Vector helpers, for the kLanes and kRegisters that the including file sets.
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+#define CAPS_INLINE __attribute__((always_inline))
+#define CAPS_UNROLL _Pragma("GCC unroll 16")
+
+CAPS_INLINE inline Vec Load(const float* from) {
+  Vec v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+CAPS_INLINE inline void Store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
+
+CAPS_INLINE inline Vec Splat(float x) { return x - Vec{}; }
+
+// Starts `count` floats on their way to the L2 cache. They may lie past the end of the array.
+CAPS_INLINE inline void Prefetch(const float* base, Index offset, Index count) {
+  const uintptr_t start = reinterpret_cast<uintptr_t>(base) + offset * sizeof(float);
+  for (Index n = 0; n < count; n += 16) {
+    __builtin_prefetch(reinterpret_cast<const void*>(start + n * sizeof(float)), 0, 2);
+  }
+}
+
+// Uninitialised, aligned working memory.
+class Scratch {
+ public:
+  explicit Scratch(Index vectors)
+      : size_(vectors), data_(static_cast<Vec*>(operator new(size_ * sizeof(Vec), kAlignment))) {}
+  Scratch(const Scratch&) = delete;
+  ~Scratch() { operator delete(data_, kAlignment); }
+
+  Vec* at(Index i) const { return data_ + i; }
+  Vec& operator[](Index i) const { return data_[i]; }
+  float* floats() const { return reinterpret_cast<float*>(data_); }
+  void Zero() const { std::memset(data_, 0, size_ * sizeof(Vec)); }
+
+ private:
+  static constexpr std::align_val_t kAlignment{64};
+  Index size_;
+  Vec* data_;
+};
+
+// e^x for x <= 0, as 2^n e^r with |r| <= ln(2) / 2. NaN stays NaN.
+CAPS_INLINE inline Vec Exp(Vec x) {
+  constexpr float kRounder = 12582912.0f;  // 1.5 * 2^23: adding it leaves n in the lowest bits
+  const Vec rounded = x * 1.44269504f + kRounder;
+  const Vec n = rounded - kRounder;
+  const Vec r = (x - n * 0.693359375f) + n * 2.12194440e-4f;  // ln(2), in two parts
+  Vec series = r * (1.0f / 5040) + 1.0f / 720;
+  series = (series * r + 1.0f / 120) * r + 1.0f / 24;
+  series = (series * r + 1.0f / 6) * r + 0.5f;
+  series = (series * r + 1.0f) * r + 1.0f;
+  const Vec power = (Vec)(((Bits)rounded + 127u) << 23);
+  return x < -87.0f ? Vec{} : series * power;
+}
+
+// Interleaves half of a with the same half of b, from lane kFrom on.
+template <int kFrom, int... kLane>
+CAPS_INLINE inline Vec Zip(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (kFrom + kLane / 2 + kLane % 2 * kLanes)...);
+#else
+  return __builtin_shuffle(a, b, Bits{(kFrom + kLane / 2 + kLane % 2 * kLanes)...});
+#endif
+}
+
+CAPS_INLINE inline void Transpose(Vec (&square)[kLanes]) {
+  constexpr std::make_integer_sequence<int, kLanes> lanes;
+  CAPS_UNROLL for (int round = 0; round < __builtin_ctz(kLanes); ++round) {
+    Vec next[kLanes];
+    CAPS_UNROLL for (int i = 0; i < kLanes / 2; ++i) {
+      next[2 * i] = Zip<0>(square[i], square[i + kLanes / 2], lanes);
+      next[2 * i + 1] = Zip<kLanes / 2>(square[i], square[i + kLanes / 2], lanes);
+    }
+    CAPS_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = next[i];
+  }
+}
+
+// to[i][row] = from[row * stride + i]. Lanes past the last row are zero.
+inline void ToLanes(const float* from, Index stride, Index rows, Index count, Vec* to) {
+  Index i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    Vec square[kLanes];
+    CAPS_UNROLL for (int row = 0; row < kLanes; ++row) {
+      square[row] = row < rows ? Load(from + row * stride + i) : Vec{};
+    }
+    Transpose(square);
+    CAPS_UNROLL for (int k = 0; k < kLanes; ++k) to[i + k] = square[k];
+  }
+  for (; i < count; ++i) {
+    to[i] = Vec{};
+    for (Index row = 0; row < rows; ++row) to[i][row] = from[row * stride + i];
+  }
+}
+
+// to[row * stride + i] = from[i][row].
+inline void FromLanes(const Vec* from, Index stride, Index rows, Index count, float* to) {
+  Index i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    Vec square[kLanes];
+    CAPS_UNROLL for (int k = 0; k < kLanes; ++k) square[k] = from[i + k];
+    Transpose(square);
+    CAPS_UNROLL for (int row = 0; row < kLanes; ++row) {
+      if (row < rows) Store(to + row * stride + i, square[row]);
+    }
+  }
+  for (; i < count; ++i) {
+    for (Index row = 0; row < rows; ++row) to[row * stride + i] = from[i][row];
+  }
+}
+
+// Covers [begin, end) with blocks of kSize, then of half that, and so on. The size reaches
+// `block` as a constant, so that loops over it unroll into registers.
+template <int kSize, class Block>
+CAPS_INLINE inline void InBlocks(Index begin, Index end, Block block) {
+  for (; begin + kSize <= end; begin += kSize) block(begin, std::integral_constant<int, kSize>{});
+  if constexpr (kSize > 1) InBlocks<(kSize + 1) / 2>(begin, end, block);
+}
+
+// put(i, j, sum over k < depth of a(i, k) * b(k, j)) for i < m and j < n, with kM x kN sums in
+// registers at a time. Either of a and b may return a float, which is then broadcast.
+template <int kM, int kN, class A, class B, class Put>
+CAPS_INLINE inline void Contract(Index m, Index n, Index depth, A a, B b, Put put) {
+  InBlocks<kN>(0, n, [&](Index j0, auto width) CAPS_INLINE {
+    InBlocks<kM>(0, m, [&](Index i0, auto height) CAPS_INLINE {
+      constexpr int kHeight = decltype(height)::value, kWidth = decltype(width)::value;
+      Vec sums[kHeight][kWidth];
+      CAPS_UNROLL for (int i = 0; i < kHeight; ++i) {
+        CAPS_UNROLL for (int j = 0; j < kWidth; ++j) sums[i][j] = Vec{};
+      }
+      for (Index k = 0; k < depth; ++k) {
+        CAPS_UNROLL for (int i = 0; i < kHeight; ++i) {
+          const auto left = a(i0 + i, k);
+          CAPS_UNROLL for (int j = 0; j < kWidth; ++j) sums[i][j] += left * b(k, j0 + j);
+        }
+      }
+      CAPS_UNROLL for (int i = 0; i < kHeight; ++i) {
+        CAPS_UNROLL for (int j = 0; j < kWidth; ++j) put(i0 + i, j0 + j, sums[i][j]);
+      }
+    });
+  });
+}

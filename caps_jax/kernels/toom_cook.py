@@ -1,0 +1,146 @@
+"""The "cpu" back end's convolution: Toom-Cook's algorithm, on the steps in cpp/convolution.h.
+
+Along one axis, m outputs of a filter with r taps need only m + r - 1 products: evaluate the signal
+and the filter at that many points, multiply, and interpolate. A strided filter is the sum of one
+such filter for each phase of the stride. The paper's 9x9 filter at stride 2 takes 19x19 products
+for its 6x6 outputs, where the direct form takes 54x54.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from caps_jax.kernels import native
+from caps_jax.varying import vary_like
+
+# With infinity, these serve 6 outputs of 5 taps. Rounding error grows fast with more points.
+_POINTS = (0, 1, -1, 2, -2, 1 / 2, -1 / 2, 4 / 3, -3 / 4)
+_MAX_OUTPUTS, _MAX_TAPS = 6, 5
+_CHANNELS = 64  # kChannels in cpp/kernels.h
+
+
+class Axis(NamedTuple):
+    """How one spatial axis is cut into tiles."""
+
+    size: int
+    kernel: int
+    stride: int
+
+    @property
+    def outputs(self) -> int:
+        return (self.size - self.kernel) // self.stride + 1
+
+    @property
+    def tiles(self) -> int:
+        return math.ceil(self.outputs / _MAX_OUTPUTS)
+
+    @property
+    def tile_outputs(self) -> int:
+        return math.ceil(self.outputs / self.tiles)
+
+    @property
+    def tile_inputs(self) -> int:
+        """A lone tile is the whole axis, unused end and all, which saves copying the input."""
+        return self.size if self.tiles == 1 else (self.tile_outputs - 1) * self.stride + self.kernel
+
+
+class Matrices(NamedTuple):
+    """output = outputs.T @ ((taps @ filter) * (inputs @ signal)). Each has a row per point."""
+
+    inputs: np.ndarray
+    taps: np.ndarray
+    outputs: np.ndarray
+
+
+def suits(w_shape: tuple[int, ...], stride: int) -> bool:
+    """Whether weights `[KH, KW, C, F]` have few enough taps, and channels to pay for transforms."""
+    return max(w_shape[:2]) <= _MAX_TAPS * stride and min(w_shape[2:]) >= _CHANNELS // 2
+
+
+def convolve(x: Array, w: Array, stride: int) -> Array:
+    """The unpadded convolution of float32 `x [B, H, W, C]` with `w [KH, KW, C, F]`."""
+    rows, columns = (Axis(x.shape[1 + i], w.shape[i], stride) for i in range(2))
+    tiles = _cut(_cut(_pad_channels(x, 1), 2, columns), 1, rows)  # [B, tile, h, tile, w, C]
+    tiles = tiles.swapaxes(2, 3).reshape(-1, rows.tile_inputs, columns.tile_inputs, tiles.shape[-1])
+    y = _convolve(rows, columns, vary_like(tiles, w), vary_like(_pad_channels(w, 2), x))
+    y = y.reshape(len(x), rows.tiles, columns.tiles, *y.shape[1:]).swapaxes(2, 3)
+    y = y.reshape(len(x), rows.tiles * rows.tile_outputs, -1, y.shape[-1])
+    return y[:, : rows.outputs, : columns.outputs, : w.shape[-1]]
+
+
+@functools.cache
+def matrices(axis: Axis) -> Matrices:
+    """The transforms of one tile, with the points of each phase of the stride in turn."""
+    phases = []
+    for phase in range(min(axis.stride, axis.kernel)):
+        pick_taps = np.eye(axis.kernel)[phase :: axis.stride]
+        count = axis.tile_outputs + len(pick_taps) - 1
+        pick_inputs = np.eye(axis.tile_inputs)[phase :: axis.stride][:count]
+        inputs = np.linalg.inv(_evaluation(count, count)).T @ pick_inputs
+        inputs[np.abs(inputs) < 1e-12] = 0  # The kernels skip exact zeros.
+        taps = _evaluation(count, len(pick_taps)) @ pick_taps
+        phases.append((inputs, taps, _evaluation(count, axis.tile_outputs)))
+    return Matrices(*(np.vstack(parts).astype(np.float32) for parts in zip(*phases, strict=True)))
+
+
+def _evaluation(count: int, coefficients: int) -> np.ndarray:
+    """Evaluates a polynomial at `count` points. The last is infinity: the leading coefficient."""
+    finite = np.vander(np.array(_POINTS[: count - 1], float), coefficients, increasing=True)
+    return np.vstack([finite, np.eye(coefficients)[-1]])
+
+
+def _pad_channels(x: Array, axes: int) -> Array:
+    return jnp.pad(x, [(0, 0)] * (x.ndim - axes) + [(0, -n % _CHANNELS) for n in x.shape[-axes:]])
+
+
+def _cut(x: Array, dimension: int, axis: Axis) -> Array:
+    """Turns a spatial axis into (tiles, inputs of a tile). Tiles overlap, and may pass the end."""
+    if axis.tiles == 1:
+        return jnp.expand_dims(x, dimension)
+    starts = np.arange(axis.tiles) * axis.tile_outputs * axis.stride
+    indices = starts[:, None] + np.arange(axis.tile_inputs)
+    return jnp.take(x, indices, dimension, mode="fill", fill_value=0)
+
+
+def _to_points(x: Array, rows: np.ndarray, columns: np.ndarray) -> Array:
+    shape = (x.shape[-1] // _CHANNELS, len(rows), len(columns), len(x), _CHANNELS)
+    return native.call("caps_conv_transform", [shape], x, *map(jnp.asarray, (rows, columns)))[0]
+
+
+def _from_points(x: Array, rows: np.ndarray, columns: np.ndarray) -> Array:
+    shape = (x.shape[3], rows.shape[1], columns.shape[1], len(x) * _CHANNELS)
+    return native.call("caps_conv_transform", [shape], x, *map(jnp.asarray, (rows.T, columns.T)))[0]
+
+
+def _multiply(x: Array, w: Array, rows: np.ndarray, columns: np.ndarray) -> Array:
+    shape = (w.shape[-1] // _CHANNELS, *x.shape[1:])
+    return native.call("caps_conv_multiply", [shape], x, w, *map(jnp.asarray, (rows, columns)))[0]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _convolve(rows: Axis, columns: Axis, x: Array, w: Array) -> Array:
+    return _forward(rows, columns, x, w)[0]
+
+
+def _forward(rows: Axis, columns: Axis, x: Array, w: Array) -> tuple[Array, tuple[Array, Array]]:
+    inputs, taps, outputs = zip(matrices(rows), matrices(columns), strict=True)
+    x = _to_points(x, *inputs)
+    return _from_points(_multiply(x, w, *taps), *outputs), (x, w)
+
+
+def _backward(
+    rows: Axis, columns: Axis, saved: tuple[Array, Array], dy: Array
+) -> tuple[Array, Array]:
+    inputs, taps, outputs = zip(matrices(rows), matrices(columns), strict=True)
+    x, w = saved
+    dy = _to_points(dy, *outputs)
+    (dw,) = native.call("caps_conv_weight_grad", [w.shape], x, dy, *map(jnp.asarray, taps))
+    return _from_points(_multiply(dy, w.swapaxes(2, 3), *taps), *inputs), dw
+
+
+_convolve.defvjp(_forward, _backward)

@@ -1,0 +1,1 @@
+"""Flax NNX modules: they own parameters and call the pure functions."""

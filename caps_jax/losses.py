@@ -1,0 +1,68 @@
+"""Losses, one value for each example. Sums are in at least float32."""
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from caps_jax.capsules import check_targets, widen
+
+
+def margin_loss(
+    lengths: ArrayLike,
+    targets: ArrayLike,
+    *,
+    m_plus: ArrayLike = 0.9,
+    m_minus: ArrayLike = 0.1,
+    down_weight: ArrayLike = 0.5,
+) -> Array:
+    """Asks for long capsules where a class is present, and short ones where it is not.
+
+    Equation 4 of Sabour, Frosst and Hinton (2017), summed over the classes k:
+
+        T_k max(0, m_plus - |v_k|)^2 + down_weight (1 - T_k) max(0, |v_k| - m_minus)^2
+
+    Args:
+        lengths: Lengths of the class capsules, `[..., J]`, with no softmax applied.
+        targets: 1 for each class that is present and 0 for the others, `[..., J]`.
+        m_plus: A present class costs nothing from this length up.
+        m_minus: An absent class costs nothing up to this length.
+        down_weight: The weight of absent classes, the paper's lambda.
+
+    Returns:
+        The loss of each example, `[...]`.
+
+    Example:
+        >>> print(f"{margin_loss(jnp.array([0.5, 0.5, 0.0]), jnp.array([1, 0, 0])):.2f}")
+        0.24
+    """
+    (lengths, targets), _ = widen(lengths, targets)
+    check_targets(targets, lengths.shape)
+    too_short = jnp.square(jnp.maximum(m_plus - lengths, 0))
+    too_long = jnp.square(jnp.maximum(lengths - m_minus, 0))
+    return (targets * too_short + down_weight * (1 - targets) * too_long).sum(-1)
+
+
+def reconstruction_loss(reconstructions: ArrayLike, images: ArrayLike) -> Array:
+    """The squared error, summed over the pixels and channels of each image.
+
+    The paper multiplies it by 0.0005 on MNIST's 784 pixels. A weight of 0.392 / (H W C) keeps
+    that balance with the margin loss at any image size.
+
+    Args:
+        reconstructions: `[..., H, W, C]`.
+        images: `[..., H, W, C]`.
+
+    Returns:
+        The loss of each example, `[...]`.
+
+    Example:
+        >>> print(reconstruction_loss(jnp.full((28, 28, 1), 0.5), jnp.ones((28, 28, 1))))
+        196.0
+    """
+    (reconstructions, images), _ = widen(reconstructions, images)
+    if images.ndim < 3 or reconstructions.shape != images.shape:
+        raise ValueError(
+            "reconstructions and images must both be [..., H, W, C], "
+            f"got {reconstructions.shape} and {images.shape}"
+        )
+    return jnp.square(reconstructions - images).sum((-3, -2, -1))

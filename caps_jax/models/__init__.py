@@ -1,0 +1,1 @@
+"""Whole networks, and saving and loading them."""

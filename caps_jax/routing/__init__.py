@@ -1,0 +1,1 @@
+"""Routing algorithms, as pure functions."""

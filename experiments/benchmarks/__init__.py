@@ -1,0 +1,1 @@
+"""What `experiments.benchmark` compares, and how it times it."""

@@ -1,0 +1,20 @@
+"""Routing as a JAX user would write it from the paper: einsum, fori_loop and autodiff."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+def textbook_routing(u: Array, w: Array, iters: int) -> Array:
+    """`u [B, I, D]` and `w [I, J, D, O]` give `[B, J, O]`."""
+    votes = jnp.einsum("bid,ijdo->bjio", u, w)
+
+    def parents(logits: Array) -> Array:
+        s = jnp.einsum("bji,bjio->bjo", jax.nn.softmax(logits, axis=1), votes)
+        squares = jnp.square(s).sum(-1, keepdims=True)
+        return s * jnp.sqrt(squares) / (1 + squares)
+
+    def agree(_: Array, logits: Array) -> Array:
+        return logits + jnp.einsum("bjio,bjo->bji", votes, parents(logits))
+
+    return parents(lax.fori_loop(1, iters, agree, jnp.zeros(votes.shape[:-1], votes.dtype)))

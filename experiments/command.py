@@ -1,0 +1,91 @@
+"""Turns a frozen dataclass of settings into absl flags, and a function of it into a command."""
+
+import dataclasses
+import math
+import signal
+import sys
+import typing
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from absl import app, flags, logging
+
+from experiments.errors import RunError
+
+Settings = TypeVar("Settings")
+
+_DEFINE: dict[type, Callable[..., object]] = {
+    bool: flags.DEFINE_bool,
+    int: flags.DEFINE_integer,
+    float: flags.DEFINE_float,
+    str: flags.DEFINE_string,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """A condition on a setting, worded to follow "must be"."""
+
+    wording: str
+    holds: Callable[[Any], bool]
+
+
+def one_of(*choices: str) -> Rule:
+    return Rule(f"one of {', '.join(choices)}", lambda x: x in choices)
+
+
+POSITIVE = Rule("above 0", lambda x: 0 < x < math.inf)
+NOT_NEGATIVE = Rule("0 or more", lambda x: 0 <= x < math.inf)
+FRACTION = Rule("from 0 to 1", lambda x: 0 <= x <= 1)
+
+
+def setting(default: Any, doc: str, rule: Rule | None = None, **more: Any) -> Any:
+    """A field of a settings dataclass. `more` goes into its metadata."""
+    return dataclasses.field(default=default, metadata={"doc": doc, "rule": rule, **more})
+
+
+def check(settings: Any) -> None:
+    """Raises RunError for the first setting that breaks its rule."""
+    for field in dataclasses.fields(settings):
+        value, rule = getattr(settings, field.name), field.metadata["rule"]
+        if rule and value is not None and not rule.holds(value):
+            raise RunError(f"--{field.name} must be {rule.wording}, got {value!r}")
+
+
+def run(cls: type[Settings], main: Callable[[Settings], object]) -> None:
+    """Parses the command line into `cls`, calls `main`, and exits."""
+    hints, fields = typing.get_type_hints(cls), dataclasses.fields(typing.cast(Any, cls))
+    for field in fields:
+        kind = (*typing.get_args(hints[field.name]), hints[field.name])[0]  # int, for int | None
+        rule = field.metadata["rule"]
+        doc = field.metadata["doc"] + (f" Must be {rule.wording}." if rule else "")
+        _DEFINE[kind](field.name, field.default, doc, module_name=sys.argv[0])
+
+    def start(_: list[str]) -> None:
+        if not flags.FLAGS["verbosity"].present:
+            logging.set_verbosity(logging.WARNING)  # Orbax has dozens of INFO lines for each save.
+        try:
+            main(cls(**{field.name: flags.FLAGS[field.name].value for field in fields}))
+        except RunError as error:
+            _exit(str(error), error.exit_code)
+        except OSError as error:
+            _exit(str(error))
+        except KeyboardInterrupt:
+            _exit("interrupted", 128 + signal.SIGINT)
+
+    app.run(start, flags_parser=_parse)
+
+
+def _parse(argv: list[str]) -> list[str]:
+    try:
+        rest = flags.FLAGS(argv)
+    except flags.Error as error:
+        _exit(f"{error} (--help lists the flags)")
+    if rest[1:]:
+        _exit(f"unexpected argument {rest[1]!r}: flags are written --name=value")
+    return rest
+
+
+def _exit(message: str, code: int = 1) -> typing.NoReturn:
+    print(message, file=sys.stderr)
+    sys.exit(code)

@@ -1,0 +1,9 @@
+"""Failures that a user can put right. A command prints them as one line."""
+
+
+class RunError(Exception):
+    """Its message names the cause and, where there is one, the cure."""
+
+    def __init__(self, message: str, exit_code: int = 1) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code

@@ -1,0 +1,1 @@
+"""The config, the step, the loop and the run folder."""

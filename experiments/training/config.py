@@ -1,0 +1,124 @@
+"""Every setting of a run, declared once. Flags and config.json follow from it."""
+
+import dataclasses
+import math
+from typing import Any
+
+from caps_jax.kernels.backends import IMPLEMENTATIONS
+from caps_jax.models.saved import Description
+from experiments.command import FRACTION, NOT_NEGATIVE, POSITIVE, Rule, check, one_of, setting
+from experiments.data.dataset import Dataset
+from experiments.errors import RunError
+
+_PAPER_WEIGHT_PER_MEAN = 0.0005 * 784
+_MAX_STEPS = 2**31 - 1  # The step counter is an int32.
+
+_SEED = Rule("from 0 to 2^32 - 1", lambda x: 0 <= x < 2**32)
+_DECAY = Rule("at least 0 and below 1", lambda x: 0 <= x < 1)
+_PATH = Rule("a path", bool)
+_WIDTHS = Rule(
+    "positive integers between commas",
+    lambda x: all(n.strip().isdecimal() and int(n) > 0 for n in x.split(",")),
+)
+
+
+def _model(default: Any, doc: str, rule: Rule | None = None) -> Any:
+    """A setting that is an argument of the network."""
+    return setting(default, doc, rule, part="model")
+
+
+def _training(default: Any, doc: str, rule: Rule | None = None) -> Any:
+    """Any other setting that the result depends on."""
+    return setting(default, doc, rule, part="training")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config:
+    """Model and training settings are a run's identity. The rest may change when it resumes."""
+
+    routing_iters: int = _model(3, "Routing iterations; 1 is uniform couplings.", POSITIVE)
+    conv_features: int = _model(256, "Channels of the first convolution.", POSITIVE)
+    primary_types: int = _model(32, "Primary capsules at each position.", POSITIVE)
+    primary_dim: int = _model(8, "Size of a primary capsule.", POSITIVE)
+    primary_gain: float = _model(0.1, "Scales how fast the primary layer learns.", POSITIVE)
+    class_dim: int = _model(16, "Size of a class capsule.", POSITIVE)
+    vote_scale: float = _model(0.1, "Scales the initial vote matrices.", POSITIVE)
+    share_weights: bool = _model(False, "Share the vote matrices over positions.")
+    routing_bias: bool = _model(False, "Learn a bias for each class capsule.")
+    leaky: bool = _model(False, "Let a capsule route to no class.")
+    decoder: str = _model("dense", "The reconstruction network.", one_of("dense", "none"))
+    decoder_hidden: str = _model("512,1024", "Widths of the decoder's hidden layers.", _WIDTHS)
+    dtype: str = _model("float32", "Type of the activations.", one_of("float32", "bfloat16"))
+    precision: str = _model("default", "Precision of products.", one_of("default", "highest"))
+
+    epochs: float = _training(1.0, "Passes over the training split.", POSITIVE)
+    steps: int | None = _training(None, "Training steps, instead of --epochs.", POSITIVE)
+    batch_size: int = _training(64, "Examples in a step, over all devices.", POSITIVE)
+    learning_rate: float = _training(3e-3, "Adam's peak rate.", POSITIVE)
+    schedule: str = _training(
+        "cosine",
+        "Decay of the rate: to 0 at the end, or by 0.96 every 2,000 steps as in the paper's code.",
+        one_of("cosine", "exponential"),
+    )
+    warmup: float = _training(0.1, "Share of the run over which the rate rises.", FRACTION)
+    adam_b2: float = _training(0.99, "Decay of Adam's second moment.", _DECAY)
+    m_plus: float = _training(0.9, "Length from which a present class costs nothing.", FRACTION)
+    m_minus: float = _training(0.1, "Length up to which an absent class costs nothing.", FRACTION)
+    down_weight: float = _training(0.5, "Weight of absent classes in the loss.", NOT_NEGATIVE)
+    reconstruction_weight: float | None = _training(
+        None,
+        "Multiplies the sum of squared pixel errors. By default 0.392 / the values in an image, "
+        "which is the paper's 0.0005 on MNIST.",
+        NOT_NEGATIVE,
+    )
+    max_shift: int = _training(2, "Training images move by up to this many pixels.", NOT_NEGATIVE)
+    seed: int = _training(0, "Seeds the weights, the shuffling and the shifts.", _SEED)
+    validation_size: int = _training(5000, "Training examples that are held out.", NOT_NEGATIVE)
+    eval_limit: int | None = _training(
+        None, "Caps the validation and test examples, for quick trials.", POSITIVE
+    )
+
+    workdir: str | None = setting(
+        None, "The run folder. By default one in runs/ that is named after the settings.", _PATH
+    )
+    implementation: str | None = setting(
+        None, "The back end. By default the fastest that runs here.", one_of(*IMPLEMENTATIONS)
+    )
+    log_every: int = setting(10, "Steps between lines of metrics.jsonl.", POSITIVE)
+    checkpoint_every: int = setting(250, "Steps between checkpoints.", POSITIVE)
+
+    def __post_init__(self) -> None:
+        check(self)
+        if self.m_minus >= self.m_plus:
+            raise RunError(f"--m_minus must be below --m_plus, got {self.m_minus}, {self.m_plus}")
+        if self.steps is not None and self.epochs != Config.epochs:
+            raise RunError("--steps and --epochs both set the length of the run: give only one")
+
+    def total_steps(self, dataset: Dataset) -> int:
+        steps = self.steps or self.epochs * dataset.train.size / self.batch_size
+        if steps > _MAX_STEPS:
+            raise RunError(f"a run has at most {_MAX_STEPS:,} steps: lower --steps or --epochs")
+        return math.ceil(steps)
+
+    def weight_of_reconstruction(self, image_shape: tuple[int, ...]) -> float:
+        if self.reconstruction_weight is None:
+            return _PAPER_WEIGHT_PER_MEAN / math.prod(image_shape)
+        return self.reconstruction_weight
+
+    def describe(self, dataset: Dataset) -> Description:
+        """The run's identity, which is what config.json holds."""
+        arguments = self._part("model") | {
+            "decoder": None if self.decoder == "none" else self.decoder,
+            "decoder_hidden": [int(width) for width in self.decoder_hidden.split(",")],
+        }
+        return Description(
+            model="capsnet",
+            arguments=arguments,
+            image_shape=list(dataset.image_shape),
+            class_names=list(dataset.class_names),
+            training={"dataset": dataset.name} | self._part("training"),
+        )
+
+    def _part(self, part: str) -> dict[str, Any]:
+        fields = (field for field in dataclasses.fields(self) if field.metadata.get("part") == part)
+        return {field.name: getattr(self, field.name) for field in fields}

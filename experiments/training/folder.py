@@ -1,0 +1,147 @@
+"""The run folder: claiming it, and what is written there. docs/runs.md has the format."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import jax
+from flax import nnx
+
+from caps_jax.models import saved
+from experiments.errors import RunError
+from experiments.training.step import State
+
+_LOCK = ".lock"
+_UNFINISHED = ".unfinished"  # A file has this name until it is whole.
+_CHECKPOINTS_KEPT = 2
+
+
+def default_path(description: saved.Description) -> Path:
+    """A folder that follows from the settings, so the same command finds it and no other does."""
+    identity = json.dumps(dataclasses.asdict(description), sort_keys=True)
+    digest = hashlib.sha256(identity.encode()).hexdigest()[:12]
+    return Path("runs", f"{description.training['dataset']}-{digest}")
+
+
+class RunFolder:
+    """A folder that is new, empty, or holds the described run."""
+
+    def __init__(self, path: Path, description: saved.Description) -> None:
+        """Raises RunError, having touched nothing, if the folder holds anything else."""
+        self.path = path
+        self._description = description
+        self._metrics = path / "metrics.jsonl"
+        self._result = path / saved.RESULT_FILE
+        self._check_owner()
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Makes the folder, and keeps other processes out of it."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = filelock.FileLock(self.path / _LOCK).acquire(blocking=False)
+        except filelock.Timeout:
+            raise RunError(f"{self.path} is in use by another process") from None
+        with lock:
+            self._check_owner()
+            if not (self.path / saved.CONFIG_FILE).exists():
+                self._write_json(saved.CONFIG_FILE, dataclasses.asdict(self._description))
+            yield
+
+    def has_begun(self) -> bool:
+        """Whether there should be a checkpoint: the first is saved before any of these exist."""
+        logged = self._metrics.exists() or self._result.exists()
+        return logged or bool(saved.checkpoint_steps(self.path))
+
+    def save(self, state: State, notes: dict[str, Any]) -> None:
+        """Saves a checkpoint, and only then removes the oldest."""
+        saved.save_checkpoint(self.path, int(state.step), self._description, notes, **_trees(state))
+        for step in saved.checkpoint_steps(self.path)[:-_CHECKPOINTS_KEPT]:
+            shutil.rmtree(self.path / saved.CHECKPOINTS / str(step))
+        for killed_save in self.path.glob(f"{saved.CHECKPOINTS}/*.orbax-checkpoint-tmp*"):
+            shutil.rmtree(killed_save)
+
+    def restore(self, like: State) -> tuple[State, dict[str, Any]]:
+        """The newest checkpoint's state and notes."""
+        try:
+            notes, trees = saved.restore_checkpoint(self.path, self._description, **_trees(like))
+        except (FileNotFoundError, ValueError) as error:
+            raise RunError(f"cannot open the run: {error}") from error
+        model = nnx.merge_state(like.params, like.variables)
+        nnx.replace_by_pure_dict(model, trees["model"])
+        params, variables = nnx.split_state(model, nnx.Param, ...)
+        optimizer = jax.tree.map_with_path(
+            lambda path, _: trees["optimizer"][_name(path)], like.optimizer
+        )
+        return State(trees["optimizer"]["step"], params, variables, optimizer), notes
+
+    def log(self, record: dict[str, Any]) -> None:
+        with self._metrics.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(record) + "\n")
+
+    def log_size(self) -> int:
+        return self._metrics.stat().st_size if self._metrics.exists() else 0
+
+    def cut_log(self, size: int) -> None:
+        """Drops what was logged after a checkpoint, since those steps will be run again."""
+        if self.log_size() > size:
+            os.truncate(self._metrics, size)
+
+    def result(self) -> dict[str, Any] | None:
+        return saved.read_result(self.path)
+
+    def write_result(self, result: dict[str, Any]) -> None:
+        self._write_json(self._result.name, result)
+
+    def _write_json(self, name: str, value: dict[str, Any]) -> None:
+        unfinished = self.path / _UNFINISHED
+        unfinished.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+        unfinished.replace(self.path / name)
+
+    def _check_owner(self) -> None:
+        cure = "choose another --workdir"
+        if not self.path.exists():
+            return
+        if not self.path.is_dir():
+            raise RunError(f"{self.path} is not a folder: {cure}")
+        if {path.name for path in self.path.iterdir()} <= {_LOCK, _UNFINISHED}:
+            return
+        try:
+            theirs = _settings(saved.read_description(self.path))
+        except FileNotFoundError:
+            raise RunError(f"{self.path} is not empty and holds no run: {cure}") from None
+        except ValueError as error:
+            raise RunError(f"{error}; {cure}") from error
+        changes = [
+            f"{name} is {theirs.get(name)}, not {ours}"
+            for name, ours in _settings(self._description).items()
+            if theirs.get(name) != ours
+        ]
+        if changes:
+            changed = "; ".join(changes)
+            raise RunError(f"{self.path} holds a run with other settings ({changed}): {cure}")
+
+
+def _settings(description: saved.Description) -> dict[str, Any]:
+    fields = dataclasses.asdict(description)
+    return fields.pop("arguments") | fields.pop("training") | fields
+
+
+def _name(path: Any) -> str:
+    """Such as "mu.conv.kernel": a name that does not depend on Flax's or optax's classes."""
+    return jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value")
+
+
+def _trees(state: State) -> dict[str, Any]:
+    optimizer = {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state.optimizer)}
+    return {
+        "model": nnx.to_pure_dict(nnx.merge_state(state.params, state.variables)),
+        "optimizer": optimizer | {"step": state.step},
+    }

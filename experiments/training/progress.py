@@ -19,7 +19,9 @@ class Progress:
         """`seconds` is the time that the steps before `step` took."""
         self._batch_size = batch_size
         self._start = time.perf_counter() - seconds
-        self._recent: collections.deque[dict[str, float]] = collections.deque(maxlen=_STEPS_AVERAGED)
+        self._recent: collections.deque[dict[str, float]] = collections.deque(
+            maxlen=_STEPS_AVERAGED
+        )
         self._bar = tqdm(
             initial=step,
             total=total_steps,

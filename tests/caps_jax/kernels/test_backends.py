@@ -1,0 +1,66 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from caps_jax import CapsNet, dynamic_routing
+from caps_jax.kernels import backends, native
+
+U, W = np.ones((2, 6, 3), np.float32), np.ones((6, 4, 3, 5), np.float32)
+
+
+def program(implementation, platform="cpu"):
+    route = functools.partial(dynamic_routing, implementation=implementation)
+    gradient = jax.jit(jax.grad(lambda u, w: route(u, w).sum(), (0, 1)))
+    return gradient.trace(U, W).lower(lowering_platforms=(platform,)).as_text()
+
+
+def test_the_kernel_is_built():
+    assert native.missing() is None
+
+
+@pytest.mark.parametrize("implementation", ["cpu", None])
+def test_the_kernel_is_what_runs_on_a_cpu(implementation):
+    text = program(implementation)
+    assert "@caps_route_sums" in text
+    assert "@caps_route_input_grads" in text
+    assert "stablehlo.while" in text
+    assert "dot_general" not in text
+
+
+def test_xla_calls_no_kernel():
+    assert "@caps_" not in program("xla")
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_a_network_lowers_for_accelerators_without_the_cpu_forms(platform):
+    model = nnx.eval_shape(lambda: CapsNet((28, 28, 1), 10, rngs=nnx.Rngs(0)))
+    gradient = jax.jit(jax.grad(lambda model, x: model(x).reconstructions.sum()))
+    traced = gradient.trace(model, jnp.ones((8, 28, 28, 1)))
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert "stablehlo.convolution" in text
+    assert "@caps_" not in text
+
+
+def test_a_named_kernel_never_falls_back():
+    with pytest.raises(Exception, match=r"(?i)platform"):
+        program("cpu", "tpu")
+    with pytest.raises(ValueError, match="cannot run on a tpu"):
+        backends.choose("cpu", "tpu", "float32")
+    with jax.enable_x64(), pytest.raises(ValueError, match='"xla" is the one for float64'):
+        dynamic_routing(np.float64(U), W, implementation="cpu")
+    with pytest.raises(ValueError, match="must be one of"):
+        dynamic_routing(U, W, implementation="fast")
+
+
+def test_without_a_build_only_the_default_falls_back(without_kernel):
+    assert "@caps_" not in program(None)
+    name, reason = backends.choose(None, "cpu", "float32")
+    assert name == "xla"
+    assert "C++17 compiler" in reason
+    assert backends.choose(None, "gpu", "float32") == ("xla", None)
+    with pytest.raises(ValueError, match="was not built"):
+        dynamic_routing(U, W, implementation="cpu")

@@ -1,0 +1,98 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jax.sharding import Mesh, PartitionSpec
+
+from caps_jax.kernels import toom_cook
+from caps_jax.kernels.convolution import convolve
+from tests import reference
+from tests.reference import relative_error
+
+# The input's shape, the filter's size, its output channels and its stride.
+PAPER = (3, 20, 20, 256), 9, 256, 2
+SEVERAL_TILES = (13, 23, 37, 70), 9, 33, 2
+ONE_OUTPUT = (4, 7, 7, 32), 7, 32, 3
+FIRST_LAYER = (2, 12, 15, 3), 9, 5, 1
+SMALL_FILTER = (2, 6, 7, 3), 3, 5, 2
+
+
+def problem(x_shape, kernel, features, stride):
+    rng = np.random.default_rng(0)
+    y_shape = (x_shape[0], *((n - kernel) // stride + 1 for n in x_shape[1:3]), features)
+    shapes = x_shape, (kernel, kernel, x_shape[-1], features), y_shape
+    inputs = [rng.standard_normal(shape, np.float32) for shape in shapes]
+    return inputs, reference.convolution(*inputs, stride)
+
+
+def with_gradients(function):
+    def run(x, w, dy):
+        y, pull_back = jax.vjp(function, x, w)
+        return y, *pull_back(dy)
+
+    return jax.jit(run)
+
+
+def worst_error(results, expected):
+    return np.max([relative_error(a, b) for a, b in zip(results, expected, strict=True)])
+
+
+@pytest.mark.parametrize("case", [PAPER, SEVERAL_TILES, ONE_OUTPUT])
+def test_toom_cook_is_within_its_stated_error(case, each_vector_width):
+    inputs, expected = problem(*case)
+    run = with_gradients(functools.partial(convolve, stride=case[-1]))
+    assert "@caps_conv_weight_grad" in run.lower(*inputs).as_text()
+    for _ in each_vector_width():
+        assert worst_error(run(*inputs), expected) < 5e-5
+
+
+@pytest.mark.parametrize(
+    ("case", "options"),
+    [
+        (PAPER, {"precision": "highest"}),
+        (SEVERAL_TILES, {"implementation": "xla"}),
+        (FIRST_LAYER, {}),
+        (SMALL_FILTER, {}),
+    ],
+)
+def test_direct_forms(case, options):
+    inputs, expected = problem(*case)
+    run = with_gradients(functools.partial(convolve, stride=case[-1], **options))
+    text = run.lower(*inputs).as_text()
+    assert "@caps_" not in text
+    assert ("stablehlo.convolution" in text) == (case is SMALL_FILTER)
+    assert worst_error(run(*inputs), expected) < 1e-6
+
+
+def test_the_default_precision_setting_is_followed():
+    (x, w, _), _ = problem(*ONE_OUTPUT)
+    with jax.default_matmul_precision("highest"):
+        assert "@caps_" not in jax.jit(lambda: convolve(x, w, 3)).lower().as_text()
+
+
+@pytest.mark.parametrize("implementation", ["cpu", "xla"])
+def test_transformations_and_bfloat16(implementation):
+    inputs, expected = problem(*ONE_OUTPUT)
+    f = functools.partial(convolve, stride=3, implementation=implementation)
+    rows, mesh = PartitionSpec("x"), Mesh(jax.devices(), "x")
+    sharded = jax.shard_map(f, mesh=mesh, in_specs=(rows, PartitionSpec()), out_specs=rows)
+    for mapped in (sharded, jax.vmap(f, (0, None)), jax.pmap(f, in_axes=(0, None))):
+        assert worst_error(with_gradients(mapped)(*inputs), expected) < 1e-5
+    results = with_gradients(f)(*(x.astype(jnp.bfloat16) for x in inputs))
+    assert {x.dtype for x in results} == {jnp.dtype(jnp.bfloat16)}
+    assert worst_error(results, expected) < 1e-2
+
+
+@given(st.integers(1, 4), st.data())
+def test_toom_cook_matrices_compute_a_tile(stride, data):
+    kernel = data.draw(st.integers(1, 5 * stride))
+    axis = toom_cook.Axis(data.draw(st.integers(kernel, 60)), kernel, stride)
+    rng = np.random.default_rng(0)
+    signal, taps = rng.normal(size=axis.tile_inputs), rng.normal(size=kernel)
+    m = toom_cook.matrices(axis)
+    outputs = m.outputs.T @ ((m.taps @ taps) * (m.inputs @ signal))
+    np.testing.assert_allclose(outputs, np.correlate(signal, taps)[::stride], atol=2e-4)

@@ -1,0 +1,44 @@
+import hypothesis
+import jax
+import pytest
+
+from caps_jax.kernels import native
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=40, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compilation_cache(tmp_path_factory):
+    """Many tests, and the processes that they start, compile the same small programs."""
+    folder = str(tmp_path_factory.mktemp("compiled"))
+    jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAX_COMPILATION_CACHE_DIR", folder)
+        patch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+        yield
+
+
+@pytest.fixture
+def each_vector_width():
+    """Yields once for each instruction set that this CPU has, with the C++ switched to it."""
+    library = native.library()
+
+    def widths():
+        for lanes in (4, 8, 16):
+            library.caps_limit_lanes(lanes)
+            if library.caps_lanes() == lanes:
+                yield lanes
+
+    yield widths
+    library.caps_limit_lanes(16)
+
+
+@pytest.fixture
+def without_kernel(monkeypatch):
+    """As after an install with no compiler."""
+    monkeypatch.setattr(native, "library_name", lambda: "_cpu_never_built")
+    monkeypatch.setattr(native, "library", native.library.__wrapped__)

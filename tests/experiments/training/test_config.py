@@ -1,0 +1,64 @@
+import dataclasses
+
+import numpy as np
+import pytest
+
+from experiments.errors import RunError
+from experiments.training.config import Config
+from experiments.training.folder import default_path
+from tests import tiny
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"routing_iters": 0},
+        {"learning_rate": float("nan")},
+        {"epochs": float("inf")},
+        {"batch_size": -4},
+        {"seed": 2**32},
+        {"m_minus": 0.95},
+        {"steps": 3, "epochs": 2},
+        {"decoder_hidden": "512,,3"},
+        {"implementation": "fast"},
+        {"workdir": ""},
+    ],
+)
+def test_a_bad_setting_is_named(bad):
+    with pytest.raises(RunError, match=f"--{next(iter(bad))} "):
+        Config(**bad)
+
+
+@pytest.mark.parametrize("shape", [(28, 28, 1), (224, 224, 3)])
+def test_reconstruction_weighs_the_same_at_any_image_size(shape):
+    squared_errors = np.prod(shape) * 0.5**2
+    assert Config().weight_of_reconstruction(shape) * squared_errors == pytest.approx(0.098)
+
+
+def test_the_default_is_one_whole_epoch():
+    assert Config(batch_size=64).total_steps(tiny.mnist()) == 860
+
+
+def test_every_setting_that_matters_changes_the_default_folder():
+    special = {
+        "decoder": "none",
+        "decoder_hidden": "8",
+        "dtype": "bfloat16",
+        "precision": "highest",
+        "schedule": "exponential",
+        "workdir": "elsewhere",
+        "implementation": "xla",
+    }
+
+    def changed(name, value):
+        if name in special:
+            return special[name]
+        return value / 2 if isinstance(value, float) else (value or 0) + 1
+
+    def path(**settings):
+        return default_path(Config(**settings).describe(tiny.mnist()))
+
+    paths = {k: path(**{k: changed(k, v)}) for k, v in dataclasses.asdict(Config()).items()}
+    unchanged = {name for name in paths if paths[name] == path()}
+    assert unchanged == {"workdir", "implementation", "log_every", "checkpoint_every"}
+    assert len(set(paths.values())) == len(paths) - len(unchanged) + 1

@@ -1,0 +1,67 @@
+"""A run that takes seconds, and ways to look at its folder."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+from flax import nnx
+
+import caps_jax
+from experiments.data.mnist import load_mnist
+from experiments.training import loop
+from experiments.training.config import Config
+
+SETTINGS = {
+    "conv_features": 4,
+    "primary_types": 2,
+    "primary_dim": 4,
+    "class_dim": 4,
+    "decoder_hidden": "4",
+    "batch_size": 8,
+    "steps": 6,
+    "eval_limit": 20,
+    "log_every": 1,
+    "checkpoint_every": 3,
+}
+FLAGS = [f"--{name}={value}" for name, value in SETTINGS.items()]
+
+mnist = functools.cache(lambda: load_mnist(5000))
+
+
+def config(**changes):
+    return Config(**SETTINGS | changes)
+
+
+def train(workdir, dataset=None, **changes):
+    return loop.train(config(workdir=str(workdir), **changes), dataset or mnist())
+
+
+def python(*arguments, devices=4, cwd=None):
+    """Runs a new process."""
+    environment = os.environ | {
+        "JAX_PLATFORMS": "cpu",
+        "JAX_NUM_CPU_DEVICES": str(devices),
+        "PYTHONPATH": str(Path(caps_jax.__file__).parents[1]),
+    }
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(
+        command, env=environment, cwd=cwd, capture_output=True, text=True, timeout=600
+    )
+
+
+def weights(workdir):
+    return np.concatenate([np.ravel(x) for x in jax.tree.leaves(nnx.state(caps_jax.load(workdir)))])
+
+
+def metrics(workdir):
+    return [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
+    return {path.relative_to(folder): path.read_bytes() for path in files}

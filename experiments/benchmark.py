@@ -1,71 +1,106 @@
-"""Times routing and the whole training step against textbook JAX and torch.compile.
+"""Checks routing and the whole network against float64, and times them beside their peers.
 
-python -m experiments.benchmark --json=timings.json
+python -m experiments.benchmark --workload=all --json=timings.json
 
-The sizes are the paper's. PyTorch takes part if it is installed: pip install -e ".[benchmark]"
+PyTorch takes part if it is installed: pip install -e ".[benchmark]"
 """
 
 import dataclasses
 import json
+import os
 from pathlib import Path
-from typing import Any
 
 import jax
 
+from caps_jax.kernels import native
 from experiments import command
-from experiments.benchmarks import timing, workloads
-from experiments.command import POSITIVE, one_of, setting
+from experiments.benchmarks import entries, layer, measure
+from experiments.benchmarks.table import table
+from experiments.benchmarks.workloads import NAMES, Layer, Workload, select
+from experiments.command import POSITIVE, Rule, one_of, setting
 from experiments.errors import RunError
+from experiments.figures.timings import plot_timings
 from experiments.training.config import Config
 from experiments.training.hardware import choose_back_end
 
-_WORKLOADS = {
-    "routing": ("Routing 1152x8 -> 10x16, with gradients", workloads.routing),
-    "step": ("Training step, with the decoder and Adam", workloads.training_step),
-}
+_JSON = Rule("a file name that ends in .json", lambda x: Path(x).suffix.lower() == ".json")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
-    workload: str = setting("all", "What to time.", one_of("all", *_WORKLOADS))
-    batch_size: int = setting(128, "Examples in a batch.", POSITIVE)
-    routing_iters: int = setting(3, "Routing iterations.", POSITIVE)
-    rounds: int = setting(9, "How often each contender is timed.", POSITIVE)
-    json: str | None = setting(None, "A file to write the timings to.")
+    workload: str = setting("paper,step,inference", "What to time.", NAMES)
+    batch_size: int | None = setting(None, "Replaces each workload's batch size.", POSITIVE)
+    routing_iters: int | None = setting(None, "Replaces each workload's iterations.", POSITIVE)
+    dtype: str = setting("float32", "Type of the inputs.", one_of("float32", "bfloat16"))
+    precision: str = setting("default", "Precision of products.", one_of("default", "highest"))
+    rounds: int = setting(7, "How often each contender is timed.", POSITIVE)
+    json: str = setting("runs/benchmark.json", "The timings. A .png goes beside it.", _JSON)
 
     def __post_init__(self) -> None:
         command.check(self)
-        if self.json and (Path(self.json).is_dir() or not Path(self.json).parent.is_dir()):
-            raise RunError(f"--json must name a file in a folder that exists, got {self.json}")
+
+    def workloads(self) -> dict[str, Workload]:
+        return {
+            name: dataclasses.replace(
+                workload,
+                batch_size=self.batch_size or workload.batch_size,
+                routing_iters=self.routing_iters or workload.routing_iters,
+            )
+            for name, workload in select(self.workload).items()
+        }
 
 
 def main(settings: Settings) -> None:
-    # Without shifts, every contender sees the same images, and so must compute the same loss.
-    config = Config(
-        batch_size=settings.batch_size, routing_iters=settings.routing_iters, max_shift=0
-    )
-    back_end, hardware = choose_back_end(config)
-    print(hardware, flush=True)
-    pytorch = workloads.find_pytorch()
+    path = Path(settings.json).expanduser()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise RunError(f"--json must name a file that can be written, got {path}")
+    print(choose_back_end(Config())[1], flush=True)
+    implementations, pytorch = entries.implementations_here(settings.dtype), entries.find_pytorch()
     if not pytorch:
         print('PyTorch is left out: it is not installed for this device (the "benchmark" extra)')
-    report: dict[str, Any] = {
-        "hardware": hardware,
+    setup = entries.Setup(implementations, pytorch, settings.dtype, settings.precision)
+    workloads, races = settings.workloads(), {}
+    report = _about(setup)
+    for name, workload in workloads.items():
+        races[name] = _run(name, workload, setup, settings.rounds)
+        timed = [dataclasses.asdict(race) for race in races[name]]
+        report["workloads"][name] = dataclasses.asdict(workload) | {"races": timed}
+        path.write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
+    plot_timings(races, f"{report['device']}, {setup.dtype}", path.with_suffix(".png"))
+    print(f"\nWrote {path} and {path.with_suffix('.png')}")
+    results = (result for group in races.values() for race in group for result in race.results)
+    if failed := sorted({result.name for result in results if result.failure}):
+        raise RunError(f"failed, and so not timed: {', '.join(failed)}")
+
+
+def _about(setup: entries.Setup) -> dict:
+    device = jax.local_devices()[0].device_kind
+    if "cpu" in setup.implementations:
+        device += f" ({os.cpu_count()} cores, vectors of {native.library().caps_lanes()})"
+    return {
+        "device": device,
         "jax": jax.__version__,
-        "torch": pytorch and pytorch.torch.__version__,
-        "batch_size": settings.batch_size,
-        "routing_iters": settings.routing_iters,
+        "torch": setup.pytorch and setup.pytorch.torch.__version__,
+        "dtype": setup.dtype,
+        "precision": setup.precision,
         "workloads": {},
     }
-    for name, (title, contenders) in _WORKLOADS.items():
-        if settings.workload in ("all", name):
-            sizes = f"batch {settings.batch_size}, {settings.routing_iters} iterations, float32"
-            print(f"\n{title}: {sizes}", flush=True)
-            timings = timing.race(contenders(config, back_end, pytorch), settings.rounds)
-            print(timing.table(timings, settings.batch_size), flush=True)
-            report["workloads"][name] = [dataclasses.asdict(t) for t in timings]
-    if settings.json:
-        Path(settings.json).write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
+
+
+def _run(name: str, workload: Workload, setup: entries.Setup, rounds: int) -> list[measure.Race]:
+    sizes = f"batch {workload.batch_size:,}, iterations {workload.routing_iters}, {setup.dtype}"
+    print(f"\n{name}: {workload}; {sizes}", flush=True)
+    baselines = not isinstance(workload, Layer) or layer.baselines_fit(workload)
+    if not baselines:
+        print("The baselines are left out: their votes would not fit in memory")
+    races = []
+    for race in measure.races(workload, setup, rounds, baselines):
+        races.append(race)
+        print(table(race), flush=True)
+    if rates := [f"{race.matmul_gflops:,.0f}" for race in races if race.matmul_gflops]:
+        print(f"The limit is the least arithmetic at a matmul's {' and '.join(rates)} GFLOP/s")
+    return races
 
 
 if __name__ == "__main__":

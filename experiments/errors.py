@@ -7,3 +7,8 @@ class RunError(Exception):
     def __init__(self, message: str, exit_code: int = 1) -> None:
         super().__init__(message)
         self.exit_code = exit_code
+
+
+def one_line(error: Exception) -> str:
+    """The start of another library's message."""
+    return " ".join(f"{type(error).__name__}: {error}".split())[:500]

@@ -1,8 +1,12 @@
+import dataclasses
+import functools
+
 import hypothesis
 import jax
 import pytest
 
 from caps_jax.kernels import native
+from caps_jax.kernels.backends import KERNELS
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None
@@ -42,3 +46,20 @@ def without_kernel(monkeypatch):
     """As after an install with no compiler."""
     monkeypatch.setattr(native, "library_name", lambda: "_cpu_never_built")
     monkeypatch.setattr(native, "library", native.library.__wrapped__)
+
+
+_INTERPRETED = {
+    name: dataclasses.replace(
+        KERNELS[name],
+        platform="cpu",
+        prepare=functools.partial(KERNELS[name].prepare, interpret=True),
+    )
+    for name in ("gpu", "tpu")
+}
+
+
+@pytest.fixture
+def interpreted(monkeypatch):
+    """Runs the Pallas kernels on the CPU, which the library itself never does."""
+    for name, kernel in _INTERPRETED.items():
+        monkeypatch.setitem(KERNELS, name, kernel)

@@ -1,6 +1,7 @@
 """The choice among back ends, shared by routing and the convolution."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,19 +9,37 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from caps_jax.kernels import native
+from caps_jax.kernels import cpu, native
+from caps_jax.kernels.pallas import gpu, launch, tpu
+from caps_jax.kernels.passes import Passes
 
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """A back end that is made for one platform. "xla" runs everywhere, so it needs no entry."""
+    """A back end that is made for one platform. "xla" runs everywhere, so it needs no entry.
+
+    Attributes:
+        platform: As JAX names it in lowering.
+        prepare: Takes `u`, `w`, `leaky` and `precision`.
+        missing: Why it cannot be used in this installation, and the cure; None if it can.
+        takes_bfloat16: If not, the inputs are widened to float32 first.
+        proven: It was measured right and faster than "xla" on real hardware, so None picks it.
+    """
 
     platform: str
-    missing: Callable[[], str | None]
+    prepare: Callable[..., Passes]
+    missing: Callable[[], str | None] = lambda: None
+    takes_bfloat16: bool = True
+    proven: bool = False
 
 
-KERNELS = {"cpu": Kernel("cpu", native.missing)}
+KERNELS = {
+    "cpu": Kernel("cpu", cpu.prepare, native.missing, takes_bfloat16=False, proven=True),
+    "gpu": Kernel("cuda", functools.partial(launch.prepare, gpu.plan), gpu.missing),
+    "tpu": Kernel("tpu", functools.partial(launch.prepare, tpu.plan)),
+}
 IMPLEMENTATIONS = ("xla", *KERNELS)
+_XLA = {"cpu": "xla", "default": "xla"}  # It takes another form on a CPU.
 
 
 def obstacle(name: str, dtype: DTypeLike) -> str | None:
@@ -43,24 +62,31 @@ def by_platform(implementation: str | None, dtype: DTypeLike) -> dict[str, str]:
     """
     check_name(implementation)
     if implementation is None:
-        usable = {k.platform: name for name, k in KERNELS.items() if not obstacle(name, dtype)}
-        return usable | {"default": "xla"}
+        proven = {name: k for name, k in KERNELS.items() if k.proven}
+        return _XLA | {k.platform: name for name, k in proven.items() if not obstacle(name, dtype)}
     if implementation == "xla":
-        return {"default": "xla"}
+        return _XLA
     if reason := obstacle(implementation, dtype):
         raise ValueError(f'implementation "{implementation}" cannot run: {reason}')
     return {KERNELS[implementation].platform: implementation}
 
 
 def choose(implementation: str | None, platform: str, dtype: DTypeLike) -> tuple[str, str | None]:
-    """The back end that runs on a platform and, if a faster one was passed over, why."""
+    """The back end for a device's platform and, if a faster one was passed over, why."""
+    platform = "cuda" if platform == "gpu" else platform
     table = by_platform(implementation, dtype)
-    if platform in table:
-        return table[platform], None
-    if "default" not in table:
-        raise ValueError(f'implementation "{implementation}" cannot run on a {platform}: use "xla"')
-    passed_over = [name for name, kernel in KERNELS.items() if kernel.platform == platform]
-    return "xla", obstacle(passed_over[0], dtype) if passed_over and not implementation else None
+    name = table.get(platform, table.get("default"))
+    if name is None:
+        raise ValueError(wrong_platform(str(implementation)))
+    proven = [n for n, k in KERNELS.items() if k.platform == platform and k.proven]
+    return name, obstacle(proven[0], dtype) if proven and not implementation else None
+
+
+def wrong_platform(name: str) -> str:
+    return (
+        f'implementation "{name}" runs only on the {KERNELS[name].platform} platform, '
+        'and this is another: use "xla", or name none'
+    )
 
 
 def dispatch(branches: dict[str, Callable[..., Array]], *args: Any) -> Array:

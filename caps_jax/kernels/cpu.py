@@ -1,53 +1,111 @@
-"""The "cpu" back end's routing passes, which are in cpp/routing.h.
+"""The "cpu" back end's routing passes, which are in cpp/routing.h and cpp/stored.h.
 
-`u` is `[B, I, D]`, `w` is `[T, J, D, O]`, and guides and sums are `[B, J, O]`, all in float32.
 Work is cut into parts by size alone and the parts are added here, so the order of every sum is
 fixed, however many threads there are.
 """
 
+import dataclasses
 import functools
 import math
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
+from caps_jax.capsules import Precision
 from caps_jax.kernels import native
+from caps_jax.kernels.passes import Passes
 
 _MAX_PARTS = 16  # Each has a result of its own in memory.
 _MIN_CHILDREN_IN_PART = 64
 _ENOUGH_TASKS = 32
-_TILE = 16  # About as many rows, or child types, as one task takes.
+_TILE = 16  # kChildTile in cpp/kernels.h, and the most rows in a vector
+_MOST_STORED_ROWS = 6  # Beyond this, streaming is faster even with half-empty vectors.
+_STORED_VOTES_IN_PART = 2**18  # Fewer are done before another thread could wake.
 
 
-def route_pass(u: Array, w: Array, guide: Array | None, *, leaky: bool) -> Array:
-    """The sums of the votes, coupled by their agreement with the guide; uniformly without one."""
-    probes = jnp.zeros((0, len(u), w.shape[1], w.shape[3])) if guide is None else guide[None]
-    return _sums(u, w, probes.astype(u.dtype), leaky)
+def prepare(u: Array, w: Array, leaky: bool, precision: Precision) -> Passes:
+    """Products are in float32, whatever the precision."""
+    rows, positions = len(u), u.shape[1] // len(w)
+    if positions > 1 and 0 < rows < _TILE:
+        folds = min(positions, _TILE // math.gcd(rows, _TILE))
+        folded = jnp.pad(u, [(0, 0), (0, -positions % folds * len(w)), (0, 0)])
+        passes = prepare(folded.reshape(rows * folds, -1, u.shape[2]), w, leaky, precision)
+        return _Folded(passes, folds, u.shape[1])
+    if 0 < rows <= _MOST_STORED_ROWS:
+        shape = (rows, math.ceil(len(w) / _TILE) * _TILE * w.shape[1] * w.shape[3])
+        return _Stored(u, w, *native.call("caps_store_votes", [shape], u, w, _stack([], u, w)), leaky)
+    return _Streamed(u, w, leaky)
 
 
-def guide_grad(u: Array, w: Array, guide: Array, ds: Array, *, leaky: bool) -> Array:
-    """The gradient of a pass's guide, given that of its sums."""
-    return _sums(u, w, jnp.stack([guide, ds]), leaky)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Streamed(Passes):
+    """An example in each vector lane."""
+
+    u: Array
+    w: Array
+    leaky: bool = dataclasses.field(metadata={"static": True})
+
+    def sums(self, probes: list[Array]) -> Array:
+        u, w = self.u, self.w
+        stack = _stack(probes, u, w)
+        parts = min(_MAX_PARTS, math.ceil(u.shape[1] / _MIN_CHILDREN_IN_PART))
+        shape = (parts, *stack.shape[1:])
+        return _add(*native.call("caps_route_sums", [shape], u, w, stack, leaky=self.leaky))
+
+    def gradients(self, probes: Array) -> tuple[Array, Array]:
+        u, w = self.u, self.w
+        uses = math.ceil(len(u) / _TILE) * (u.shape[1] // len(w))
+        parts = max(1, min(uses, _MAX_PARTS, _ENOUGH_TASKS // math.ceil(len(w) / _TILE)))
+        shapes = [u.shape, (parts, *w.shape)]
+        du, dws = native.call("caps_route_input_grads", shapes, u, w, probes, leaky=self.leaky)
+        return du, _add(dws)
 
 
-def input_grads(
-    u: Array, w: Array, guides: Array, dss: Array, *, leaky: bool
-) -> tuple[Array, Array]:
-    """The gradients of `u` and `w` over all passes, given `[iters, B, J, O]` guides and ds."""
-    # Pairs of (guide, ds), last iteration first, without the first iteration's zero guide.
-    pairs = jnp.stack([guides, dss], 1)[:0:-1].reshape(2 * len(dss) - 2, *dss.shape[1:])
-    probes = jnp.concatenate([pairs, dss[:1]])
-    uses = math.ceil(len(u) / _TILE) * (u.shape[1] // len(w))
-    parts = max(1, min(uses, _MAX_PARTS, _ENOUGH_TASKS // math.ceil(len(w) / _TILE)))
-    shapes = [u.shape, (parts, *w.shape)]
-    du, dws = native.call("caps_route_input_grads", shapes, u, w, probes, leaky=leaky)
-    return du, _add(dws)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Stored(Passes):
+    """A child in each lane, for a few rows. Their votes take rows / D of the weights' memory."""
+
+    u: Array
+    w: Array
+    votes: Array
+    leaky: bool = dataclasses.field(metadata={"static": True})
+
+    def sums(self, probes: list[Array]) -> Array:
+        stack = _stack(probes, self.u, self.w)
+        parts = min(_MAX_PARTS, math.ceil(self.votes.shape[1] / _STORED_VOTES_IN_PART))
+        return _add(*self._call("caps_stored_sums", [(parts, *stack.shape[1:])], stack))
+
+    def gradients(self, probes: Array) -> tuple[Array, Array]:
+        du, dw = self._call("caps_stored_input_grads", [self.u.shape, self.w.shape], probes)
+        return du, dw
+
+    def _call(self, handler: str, shapes: list[tuple[int, ...]], probes: Array) -> list[Array]:
+        return native.call(handler, shapes, self.u, self.w, probes, self.votes, leaky=self.leaky)
 
 
-def _sums(u: Array, w: Array, probes: Array, leaky: bool) -> Array:
-    parts = min(_MAX_PARTS, math.ceil(u.shape[1] / _MIN_CHILDREN_IN_PART))
-    shape = (parts, *probes.shape[1:])
-    return _add(*native.call("caps_route_sums", [shape], u, w, probes, leaky=leaky))
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Folded(Passes):
+    """Fills the lanes of a small batch with positions: each example becomes several rows."""
+
+    rows: Passes
+    folds: int = dataclasses.field(metadata={"static": True})
+    children: int = dataclasses.field(metadata={"static": True})
+
+    def sums(self, probes: list[Array]) -> Array:
+        sums = self.rows.sums([probe.repeat(self.folds, 0) for probe in probes])
+        return _add(sums.reshape(-1, self.folds, *sums.shape[1:]).swapaxes(0, 1))
+
+    def gradients(self, probes: Array) -> tuple[Array, Array]:
+        du, dw = self.rows.gradients(probes.repeat(self.folds, 1))
+        return du.reshape(probes.shape[1], -1, du.shape[2])[:, : self.children], dw
+
+
+def _stack(probes: list[Array], u: Array, w: Array) -> Array:
+    return jnp.stack(probes) if probes else jnp.zeros((0, len(u), w.shape[1], w.shape[3]), u.dtype)
 
 
 def _add(parts: Array) -> Array:

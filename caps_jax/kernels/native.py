@@ -17,6 +17,9 @@ from caps_jax.varying import vary_like
 _HANDLERS = (
     "caps_route_sums",
     "caps_route_input_grads",
+    "caps_store_votes",
+    "caps_stored_sums",
+    "caps_stored_input_grads",
     "caps_conv_transform",
     "caps_conv_multiply",
     "caps_conv_weight_grad",

@@ -1,11 +1,12 @@
 """The "xla" back end's routing pass: plain JAX, scanned over blocks of children.
 
-Each block's votes are recomputed for the gradient, so they never exist all at once. Nothing here
-has a custom derivative, so it serves forward mode, higher derivatives and float64 too.
+Each block's votes are recomputed for the gradient, so they never exist all at once.
 """
 
+import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,8 @@ from jax import Array, lax
 from caps_jax.capsules import Precision
 from caps_jax.varying import vary_like
 
-_VOTES_IN_BLOCK = 2**20
+# A CPU wants a block to stay in cache. An accelerator wants few steps, which each fill the chip.
+VOTES_IN_BLOCK = {"cpu": 2**20, "default": 2**23}
 
 
 def couple(logits: Array, leaky: bool, axis: int = -1) -> Array:
@@ -24,53 +26,74 @@ def couple(logits: Array, leaky: bool, axis: int = -1) -> Array:
     return weights / (weights.sum(axis, keepdims=True) + (jnp.exp(-top) if leaky else 0))
 
 
-def to_blocks(u: Array, w: Array) -> tuple[Array, Array]:
-    """Cuts `u [B, I, D]` and `w [T, J, D, O]` into blocks of t types at p positions.
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Blocks:
+    """The children and their weights, in blocks of t types at p positions.
 
-    Returns `[type block, position block, B, p, t, D]` and `[type block, t, J, D, O]`. Padding is
-    zero, and a zero vote adds nothing to any sum.
+    Padding is zero, and a zero vote adds nothing to any sum.
     """
+
+    u: Array  # [type block, position block, B, p, t, D]
+    w: Array  # [type block, t, J, D, O]
+    leaky: bool = dataclasses.field(metadata={"static": True})
+    precision: Precision = dataclasses.field(metadata={"static": True})
+
+    def route_pass(self, guide: Array | None) -> Array:
+        """The sums `[B, J, O]` of the votes, coupled by their agreement with the guide."""
+        return self.route_passes([guide])[0]
+
+    def route_passes(self, guides: Sequence[Array | None]) -> Array:
+        """One pass for each guide, on the same votes. None stands for uniform couplings."""
+
+        def add_types(sums: Array, blocks: tuple[Array, Array]) -> tuple[Array, None]:
+            us, w = blocks
+
+            @functools.partial(jax.checkpoint, prevent_cse=False)
+            def add_block(sums: Array, u: Array) -> tuple[Array, None]:
+                # Votes are the same in every iteration, so differentiation would lift them out of
+                # the routing loop and store them all. Tying them to the guides prevents that.
+                u, tied = lax.optimization_barrier((u, guides))
+                return sums + self._block_sums(u, w, tied), None
+
+            return lax.scan(add_block, sums, us)
+
+        shape = (len(guides), self.u.shape[2], self.w.shape[2], self.w.shape[4])
+        zeros = vary_like(jnp.zeros(shape, self.u.dtype), *jax.tree.leaves((self, guides)))
+        return lax.scan(add_types, zeros, (self.u, self.w))[0]
+
+    def _block_sums(self, u: Array, w: Array, guides: Sequence[Array | None]) -> Array:
+        # These are einsums, since jaxlib 0.10.2 miscompiles the gradient of the same products and
+        # sums on a CPU once they are large.
+        einsum = functools.partial(jnp.einsum, precision=self.precision)
+        votes = einsum("bptd,tjdo->bjpto", u, w)
+
+        def sums(guide: Array | None) -> Array:
+            if guide is None:
+                return einsum("btd,tjdo->bjo", u.sum(1), w) / (w.shape[1] + self.leaky)
+            couplings = couple(einsum("bjpto,bjo->bjpt", votes, guide), self.leaky, axis=1)
+            return einsum("bjpt,bjpto->bjo", couplings, votes)
+
+        return jnp.stack([sums(guide) for guide in guides])
+
+
+def prepare(u: Array, w: Array, leaky: bool, precision: Precision, on_cpu: bool) -> Blocks:
+    """Cuts `u [B, I, D]` and `w [T, J, D, O]` into blocks."""
     types, parents, in_dim, out_dim = w.shape
     rows, positions = len(u), u.shape[1] // types
-    children_in_block = max(1, _VOTES_IN_BLOCK // max(1, rows * parents * out_dim))
+    votes_in_block = VOTES_IN_BLOCK["cpu" if on_cpu else "default"]
+    children_in_block = max(1, votes_in_block // max(1, rows * parents * out_dim))
     u = _split(u.reshape(rows, positions, types, in_dim), 1, children_in_block)
     types_in_block = max(1, children_in_block // u.shape[2])
     u, w = _split(u, 3, types_in_block), _split(w, 0, types_in_block)
-    return u.transpose(3, 1, 0, 2, 4, 5), w
-
-
-def route_pass(
-    u: Array, w: Array, guide: Array | None, *, leaky: bool, precision: Precision
-) -> Array:
-    """The sums `[B, J, O]` of the votes, coupled by their agreement with the guide.
-
-    Without a guide the couplings are uniform. `u` and `w` come from `to_blocks`.
-    """
-    if guide is None:
-        sums = jnp.einsum("nbtd,ntjdo->bjo", u.sum((1, 3)), w, precision=precision)
-        return sums / (w.shape[2] + leaky)
-
-    def add_types(sums: Array, blocks: tuple[Array, Array]) -> tuple[Array, None]:
-        us, w = blocks
-
-        @functools.partial(jax.checkpoint, prevent_cse=False)
-        def add_block(sums: Array, u: Array) -> tuple[Array, None]:
-            # Votes are the same in every iteration, so differentiation would lift them out of the
-            # routing loop and store them all. Tying them to the guide prevents that.
-            u, g = lax.optimization_barrier((u, guide))
-            votes = jnp.einsum("bptd,tjdo->bjpto", u, w, precision=precision)
-            logits = jnp.einsum("bjpto,bjo->bjpt", votes, g, precision=precision)
-            couplings = couple(logits, leaky, axis=1)
-            return sums + jnp.einsum("bjpt,bjpto->bjo", couplings, votes, precision=precision), None
-
-        return lax.scan(add_block, sums, us)
-
-    return lax.scan(add_types, vary_like(jnp.zeros_like(guide), u, w, guide), (u, w))[0]
+    return Blocks(u.transpose(3, 1, 0, 2, 4, 5), w, leaky, precision)
 
 
 def _split(x: Array, axis: int, most: int) -> Array:
-    """Turns an axis into (blocks, at most `most`), with as little padding as that allows."""
-    blocks = math.ceil(x.shape[axis] / most)
-    size = math.ceil(x.shape[axis] / blocks)
+    """Turns an axis into (blocks, at most `most`), without a padded copy if that is near."""
+    length = x.shape[axis]
+    fewest = math.ceil(length / most)
+    blocks = next((n for n in range(fewest, 2 * fewest) if length % n == 0), fewest)
+    size = math.ceil(length / blocks)
     padding = [(0, blocks * size - n if i == axis else 0) for i, n in enumerate(x.shape)]
     return jnp.pad(x, padding).reshape(*x.shape[:axis], blocks, size, *x.shape[axis + 1 :])

@@ -6,8 +6,9 @@ from jax import Array, lax
 
 
 def textbook_routing(u: Array, w: Array, iters: int) -> Array:
-    """`u [B, I, D]` and `w [I, J, D, O]` give `[B, J, O]`."""
-    votes = jnp.einsum("bid,ijdo->bjio", u, w)
+    """`u [B, I, D]` and `w [T, J, D, O]` give `[B, J, O]`."""
+    votes = jnp.einsum("bptd,tjdo->bjpto", u.reshape(len(u), -1, len(w), u.shape[-1]), w)
+    votes = votes.reshape(len(u), w.shape[1], u.shape[1], -1)
 
     def parents(logits: Array) -> Array:
         s = jnp.einsum("bji,bjio->bjo", jax.nn.softmax(logits, axis=1), votes)

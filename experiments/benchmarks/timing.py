@@ -1,51 +1,43 @@
 """Times contenders in turn, so that a change in the machine's load falls on all of them."""
 
 import dataclasses
-import statistics
+import math
 import time
 from collections.abc import Callable
+from typing import Any
+
+import jax
+
+_SAMPLE_SECONDS = 0.1  # Shorter calls are timed in runs of about this length.
 
 
 @dataclasses.dataclass(frozen=True)
 class Contender:
-    """`run` is compiled already, and returns once its work is done."""
+    """`run` is compiled already. It may return before its work is done, but `wait` does not."""
 
-    name: str
-    run: Callable[[], object]
+    run: Callable[[], Any]
+    wait: Callable[[Any], object] = jax.block_until_ready
     scratch_bytes: int | None = None
 
 
-@dataclasses.dataclass(frozen=True)
-class Timing:
-    name: str
-    median_ms: float
-    min_ms: float
-    max_ms: float
-    scratch_bytes: int | None
+def race(contenders: list[Contender], rounds: int) -> list[list[float]]:
+    """Each contender's seconds a call, in each round. A first round sets the length of a run."""
+    calls = [math.ceil(_SAMPLE_SECONDS / _seconds_a_call(c, 1)) for c in contenders]
+    samples: list[list[float]] = [[] for _ in contenders]
+    for _ in range(rounds):
+        for contender, count, seconds in zip(contenders, calls, samples, strict=True):
+            if count > 1:
+                _seconds_a_call(contender, 1)  # The one before has emptied the caches.
+            seconds.append(_seconds_a_call(contender, count))
+    return samples
 
 
-def race(contenders: list[Contender], rounds: int) -> list[Timing]:
-    """One round that is not counted, then `rounds` that are."""
-    times: list[list[float]] = [[] for _ in contenders]
-    for _ in range(1 + rounds):
-        for contender, ms in zip(contenders, times, strict=True):
-            start = time.perf_counter()
-            contender.run()
-            ms.append(1e3 * (time.perf_counter() - start))
-    return [
-        Timing(c.name, statistics.median(ms), min(ms), max(ms), c.scratch_bytes)
-        for c, (_, *ms) in zip(contenders, times, strict=True)
-    ]
-
-
-def table(timings: list[Timing], batch_size: int) -> str:
-    """The first timing is the one that the others are compared with."""
-    lines = [f"{'':26}{'median ms':>10}{'range':>14}{'examples/s':>12}{'time':>8}{'scratch':>12}"]
-    for t in timings:
-        scratch = "" if t.scratch_bytes is None else f"{t.scratch_bytes / 2**20:.1f} MiB"
-        lines.append(
-            f"{t.name:26}{t.median_ms:10.1f}{f'{t.min_ms:.0f}-{t.max_ms:.0f}':>14}"
-            f"{1e3 * batch_size / t.median_ms:12,.0f}{t.median_ms / timings[0].median_ms:7.1f}x"
-            f"{scratch:>12}"
-        )
-    return "\n".join(lines)
+def _seconds_a_call(contender: Contender, calls: int) -> float:
+    start = time.perf_counter()
+    for left in reversed(range(calls)):
+        result = contender.run()
+        # An accelerator works through a queue. On a CPU a queue only piles up results in memory.
+        if not left or jax.default_backend() == "cpu":
+            contender.wait(result)
+        del result
+    return (time.perf_counter() - start) / calls

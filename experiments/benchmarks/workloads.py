@@ -1,104 +1,84 @@
-"""The contenders for each workload. Each is checked against the others before it is timed."""
+"""The problems that can be timed."""
 
-import functools
-import importlib
-import importlib.util
-from collections.abc import Callable
-from types import ModuleType
-from typing import Any
+import dataclasses
 
-import jax
-import numpy as np
-from flax import nnx
-from jax import Array
-
-from caps_jax import dynamic_routing
-from experiments.benchmarks.textbook import textbook_routing
-from experiments.benchmarks.timing import Contender
-from experiments.data.mnist import load_mnist
-from experiments.errors import RunError
-from experiments.training.config import Config
-from experiments.training.parallel import Steps
-from experiments.training.step import Hyperparameters, Learner
-
-_PAPER_WEIGHTS = (1152, 10, 8, 16)
-_TORCH = "PyTorch, torch.compile"
+from experiments.command import Rule
 
 
-def find_pytorch() -> ModuleType | None:
-    """The PyTorch baselines, if PyTorch is installed and can use the device that JAX is on."""
-    if importlib.util.find_spec("torch") is None:
-        return None
-    pytorch = importlib.import_module("experiments.benchmarks.pytorch")
-    return pytorch if pytorch.device_for(jax.default_backend()) else None
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """A routing layer. The sizes default to the paper's."""
+
+    batch_size: int = 128
+    routing_iters: int = 3
+    children: int = 1152
+    types: int = 1152
+    in_dim: int = 8
+    parents: int = 10
+    out_dim: int = 16
+
+    def __str__(self) -> str:
+        shared = f" in {self.types} types" if self.types < self.children else ""
+        return f"routing {self.children:,}x{self.in_dim}{shared} -> {self.parents}x{self.out_dim}"
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        """Of u, w and v."""
+        return [
+            (self.batch_size, self.children, self.in_dim),
+            (self.types, self.parents, self.in_dim, self.out_dim),
+            (self.batch_size, self.parents, self.out_dim),
+        ]
+
+    @property
+    def votes(self) -> int:
+        return self.batch_size * self.children * self.parents * self.out_dim
+
+    def least_flops(self, gradients: bool) -> int:
+        """The votes once, a sum for each iteration, and an agreement between each two.
+
+        Each product has two more in its gradient. The softmax is not counted.
+        """
+        return 2 * self.votes * (self.in_dim + 2 * self.routing_iters - 1) * (3 if gradients else 1)
 
 
-def routing(config: Config, back_end: str, pytorch: ModuleType | None) -> list[Contender]:
-    """The paper's routing layer, with the gradients of its input and its weights."""
-    children, parents, in_dim, out_dim = _PAPER_WEIGHTS
-    rng, iters = np.random.default_rng(0), config.routing_iters
-    u = 0.2 * rng.standard_normal((config.batch_size, children, in_dim), np.float32)
-    w = 0.1 * rng.standard_normal(_PAPER_WEIGHTS, np.float32)
-    dv = rng.standard_normal((config.batch_size, parents, out_dim), np.float32)
-    functions: dict[str, Callable[..., Array]] = {
-        f'caps_jax "{name}"': functools.partial(dynamic_routing, implementation=name)
-        for name in (back_end, "xla")
-    }
-    functions["Textbook JAX"] = textbook_routing
-    contenders = [_with_gradients(name, f, iters, u, w, dv) for name, f in functions.items()]
-    results = [contender.run() for contender in contenders]
-    if pytorch:
-        run = pytorch.routing_gradients(u, w, dv, iters, pytorch.device_for(jax.default_backend()))
-        contenders.append(Contender(_TORCH, run))
-        results.append([x.cpu().numpy() for x in run()])
-    check_agreement(contenders, results)
-    return contenders
+@dataclasses.dataclass(frozen=True)
+class Network:
+    """The paper's network on MNIST."""
+
+    training: bool
+    batch_size: int = 128
+    routing_iters: int = 3
+
+    def __str__(self) -> str:
+        return "training step, with decoder and Adam" if self.training else "images to lengths"
 
 
-def training_step(config: Config, back_end: str, pytorch: ModuleType | None) -> list[Contender]:
-    """The runner's own step on one device: the whole network, its losses and Adam."""
-    dataset = load_mnist(validation_size=0)
-    batch = dataset.train.take(np.arange(config.batch_size) % dataset.train.size)
-    model = config.describe(dataset).build(nnx.Rngs(0), implementation=back_end)
-    weights = jax.tree.map(np.array, nnx.to_pure_dict(nnx.state(model)))
-    learner = Learner(nnx.graphdef(model), config, len(dataset.class_names), total_steps=1000)
-    steps = Steps(learner, Hyperparameters.of(config, dataset.image_shape), devices=1)
-    state = learner.initial_state(model)
+Workload = Layer | Network
 
-    def run() -> float:
-        nonlocal state
-        state, metrics = jax.block_until_ready(steps.train(state, batch))
-        return float(metrics["loss"])
+WORKLOADS: dict[str, Workload] = {
+    "paper": Layer(),
+    "batch1": Layer(batch_size=1),
+    "batch16": Layer(batch_size=16),
+    "batch1280": Layer(batch_size=1280),
+    "children": Layer(children=18_432, types=18_432),
+    "parents": Layer(parents=100),
+    "odd": Layer(children=1000, types=1000, in_dim=6, parents=7, out_dim=12),
+    "shared": Layer(types=32),
+    # A 3x3 window of 12 types, at 6x6 places in each of 128 images.
+    "conv": Layer(batch_size=4608, children=108, types=108, parents=16, out_dim=8),
+    **{f"iters{n}": Layer(routing_iters=n) for n in (1, 2, 4, 5)},
+    "step": Network(training=True),
+    "inference": Network(training=False),
+}
 
-    contenders = [Contender(f'caps_jax "{back_end}"', run)]
-    if pytorch:
-        peer = pytorch.CapsNet(weights, config.primary_gain, config.routing_iters)
-        device = pytorch.device_for(jax.default_backend())
-        contenders.append(Contender(_TORCH, pytorch.training_step(peer, batch, device)))
-    check_agreement(contenders, [[contender.run()] for contender in contenders])
-    return contenders
-
-
-def check_agreement(contenders: list[Contender], results: list[Any]) -> None:
-    """Raises RunError unless every contender's arrays are those of the first."""
-    # Accelerators multiply float32 at a lower precision by default.
-    tolerance = 1e-4 if jax.default_backend() == "cpu" else 5e-2
-    for contender, arrays in zip(contenders, results, strict=True):
-        for got, expected in zip(arrays, results[0], strict=True):
-            error = np.linalg.norm(np.subtract(got, expected)) / np.linalg.norm(expected)
-            if not error < tolerance:
-                raise RunError(f"{contender.name} differs from {contenders[0].name} by {error:.1e}")
+NAMES = Rule(
+    f"all, or names between commas: {', '.join(WORKLOADS)}",
+    lambda x: x == "all" or all(name.strip() in WORKLOADS for name in x.split(",")),
+)
 
 
-def _with_gradients(
-    name: str, route: Callable[..., Array], iters: int, *arrays: np.ndarray
-) -> Contender:
-    def value_and_gradients(u: Array, w: Array, dv: Array) -> tuple[Array, ...]:
-        v, pull_back = jax.vjp(lambda u, w: route(u, w, iters), u, w)
-        return v, *pull_back(dv)
-
-    inputs = jax.device_put(arrays)
-    compiled = jax.jit(value_and_gradients).lower(*inputs).compile()
-    memory = compiled.memory_analysis()
-    scratch_bytes = memory.temp_size_in_bytes if memory else None
-    return Contender(name, lambda: jax.block_until_ready(compiled(*inputs)), scratch_bytes)
+def select(names: str) -> dict[str, Workload]:
+    """The workloads of a flag that obeys NAMES."""
+    chosen = WORKLOADS if names == "all" else [name.strip() for name in names.split(",")]
+    return {name: WORKLOADS[name] for name in chosen}

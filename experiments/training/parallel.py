@@ -15,7 +15,7 @@ from experiments.training.step import Hyperparameters, Learner, Metrics, State
 _AXIS = "devices"
 
 
-def over_devices(step: Callable[..., Any], *, share_gradients: bool, donate: bool = False) -> Any:
+def over_devices(step: Callable[..., Any], *, share_gradients: bool, donate: bool = False, devices: list[Any] | None = None) -> Any:
     """Maps `step(state, hyperparameters, batch, shared_over)` over the batch's first axis.
 
     If the devices share gradients they hold one run, and its state has no device axis. If not,
@@ -28,7 +28,13 @@ def over_devices(step: Callable[..., Any], *, share_gradients: bool, donate: boo
         in_axes=(axis, axis, 0),
         out_axes=axis,
         donate_argnums=(0,) if donate else (),
+        devices=devices,
     )
+
+
+def evaluation_over_devices(learner: Learner, devices: list[Any] | None = None) -> Any:
+    """Maps `learner.evaluate` over the batch's first axis."""
+    return jax.pmap(learner.evaluate, in_axes=(None, None, 0), devices=devices)
 
 
 def shard(batch: Split, devices: int) -> Split:
@@ -44,11 +50,12 @@ class Steps:
         self._devices = devices
         self._batch_size = math.ceil(learner.config.batch_size / devices) * devices
         self._train = over_devices(learner.train, share_gradients=True, donate=True)
-        self._evaluate = jax.pmap(learner.evaluate, in_axes=(None, None, 0))
+        self._evaluate = evaluation_over_devices(learner)
 
-    def compile(self, state: State, batch: Split) -> None:
+    def compile(self, state: State, batch: Split) -> Any:
         """Compiles the training step now, so that the time it takes is not counted as training."""
         self._train = self._train.lower(state, self._hyper, shard(batch, self._devices)).compile()
+        return self._train
 
     def train(self, state: State, batch: Split) -> tuple[State, Metrics]:
         """One step. The old state's memory is reused, so it must not be read again."""

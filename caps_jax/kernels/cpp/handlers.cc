@@ -87,6 +87,32 @@ ffi::Error RouteInputGrads(ffi::ThreadPool pool, In u, In w, In probes, bool lea
   });
 }
 
+ffi::Error StoreVotes(ffi::ThreadPool pool, In u, In w, In no_probes, Out votes) {
+  const Kernels* kernels = active;
+  const Routing r = AsRouting(u, w, no_probes, false);
+  return RunTasks(pool, 1, CeilDiv(r.children, kChildTile), [&](Index, Index tile) {
+    kernels->store_votes(r, tile, votes->typed_data());
+  });
+}
+
+ffi::Error StoredSums(ffi::ThreadPool pool, In u, In w, In probes, In votes, bool leaky, Out sums) {
+  const Kernels* kernels = active;
+  const Routing r = AsRouting(u, w, probes, leaky);
+  const Index parts = sums->dimensions()[0];
+  return RunTasks(pool, parts, r.rows, [&](Index part, Index row) {
+    kernels->stored_sums(r, votes.typed_data(), row, part, parts, sums->typed_data());
+  });
+}
+
+ffi::Error StoredInputGrads(ffi::ThreadPool pool, In u, In w, In probes, In votes, bool leaky,
+                            Out du, Out dw) {
+  const Kernels* kernels = active;
+  const Routing r = AsRouting(u, w, probes, leaky);
+  return RunTasks(pool, 1, CeilDiv(r.children, kChildTile), [&](Index, Index tile) {
+    kernels->stored_input_grads(r, votes.typed_data(), tile, du->typed_data(), dw->typed_data());
+  });
+}
+
 Matrix AsMatrix(In m) { return {m.typed_data(), m.dimensions()[0], m.dimensions()[1]}; }
 
 // An array of four axes is [tile, row, column, channel]; one of five is at the points.
@@ -134,6 +160,11 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_route_sums, RouteSums,
                               ThreeInputs().Attr<bool>("leaky").Ret<In>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_route_input_grads, RouteInputGrads,
                               ThreeInputs().Attr<bool>("leaky").Ret<In>().Ret<In>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_store_votes, StoreVotes, ThreeInputs().Ret<In>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_stored_sums, StoredSums,
+                              ThreeInputs().Arg<In>().Attr<bool>("leaky").Ret<In>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_stored_input_grads, StoredInputGrads,
+                              ThreeInputs().Arg<In>().Attr<bool>("leaky").Ret<In>().Ret<In>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_conv_transform, ConvTransform, ThreeInputs().Ret<In>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_conv_multiply, ConvMultiply, ThreeInputs().Arg<In>().Ret<In>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_conv_weight_grad, ConvWeightGrad,

@@ -4,6 +4,9 @@
 // The standard headers come before the target is raised, and the kernels have internal linkage,
 // so the linker can never hand wide instructions to a caller on a CPU that lacks them.
 #include "kernels.h"
+#ifdef CAPS_TARGET
+#include <immintrin.h>
+#endif
 
 #define CAPS_PRAGMA(...) CAPS_PRAGMA_TEXT(__VA_ARGS__)
 #define CAPS_PRAGMA_TEXT(...) _Pragma(#__VA_ARGS__)
@@ -21,13 +24,16 @@ constexpr int kLanes = CAPS_LANES;
 constexpr int kRegisters = CAPS_REGISTERS;
 
 #include "simd.h"
-// Both build on simd.h.
+// Each builds on what stands above it.
 #include "convolution.h"
 #include "routing.h"
+#include "stored.h"
 
 }  // namespace
 
-const Kernels CAPS_NAME = {kLanes, RouteSums, RouteInputGrads, TransformTile, Multiply, WeightGrad};
+const Kernels CAPS_NAME = {kLanes,        RouteSums,  RouteInputGrads,
+                           StoreVotes,    StoredSums, StoredInputGrads,
+                           TransformTile, Multiply,   WeightGrad};
 
 }  // namespace caps
 

@@ -59,6 +59,10 @@ struct Kernels {
   void (*route_sums)(const Routing&, Index row_block, Index part, Index parts, float* sums);
   void (*route_input_grads)(const Routing&, Index type_tile, Index part, Index parts, float* du,
                             float* dw);
+  void (*store_votes)(const Routing&, Index tile, float* votes);
+  void (*stored_sums)(const Routing&, const float* votes, Index row, Index part, Index parts,
+                      float* sums);
+  void (*stored_input_grads)(const Routing&, const float* votes, Index tile, float* du, float* dw);
   void (*transform)(const Transform&, Index tile, Index block, const float* in, float* out);
   void (*multiply)(const Product&, Index row_point, Index out_block, const float* x,
                    const float* w, float* y);

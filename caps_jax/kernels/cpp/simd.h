@@ -14,6 +14,29 @@ CAPS_INLINE inline Vec Load(const float* from) {
 
 CAPS_INLINE inline void Store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
 
+// The first `count` lanes alone. A load leaves zeros in the others.
+CAPS_INLINE inline Vec LoadSome(const float* from, int count) {
+  if (count == kLanes) return Load(from);
+#if CAPS_LANES == 16
+  return _mm512_maskz_loadu_ps((1u << count) - 1, from);
+#elif CAPS_LANES == 8
+  return _mm256_maskload_ps(from, (__m256i)(Bits{0, 1, 2, 3, 4, 5, 6, 7} < unsigned(count)));
+#else
+  return Vec{from[0], count > 1 ? from[1] : 0, count > 2 ? from[2] : 0, 0};
+#endif
+}
+
+CAPS_INLINE inline void StoreSome(float* to, int count, Vec v) {
+  if (count == kLanes) return Store(to, v);
+#if CAPS_LANES == 16
+  _mm512_mask_storeu_ps(to, (1u << count) - 1, v);
+#else
+  CAPS_UNROLL for (int lane = 0; lane < kLanes - 1; ++lane) {
+    if (lane < count) to[lane] = v[lane];
+  }
+#endif
+}
+
 CAPS_INLINE inline Vec Splat(float x) { return x - Vec{}; }
 
 // Starts `count` floats on their way to the L2 cache. They may lie past the end of the array.
@@ -109,6 +132,22 @@ inline void FromLanes(const Vec* from, Index stride, Index rows, Index count, fl
   }
   for (; i < count; ++i) {
     for (Index row = 0; row < rows; ++row) to[row * stride + i] = from[i][row];
+  }
+}
+
+// to[i] = the sum of from[i]'s lanes. Each round adds halves, and so merges two vectors into one.
+inline void SumLanes(const Vec* from, Index count, float* to) {
+  constexpr std::make_integer_sequence<int, kLanes> lanes;
+  for (Index i = 0; i < count; i += kLanes) {
+    Vec sums[kLanes];
+    CAPS_UNROLL for (int k = 0; k < kLanes; ++k) sums[k] = i + k < count ? from[i + k] : Vec{};
+    CAPS_UNROLL for (int round = 1; round <= __builtin_ctz(kLanes); ++round) {
+      CAPS_UNROLL for (int k = 0; k < kLanes >> round; ++k) {
+        const Vec a = sums[k], b = sums[k + (kLanes >> round)];
+        sums[k] = Zip<0>(a, b, lanes) + Zip<kLanes / 2>(a, b, lanes);
+      }
+    }
+    StoreSome(to + i, std::min<Index>(kLanes, count - i), sums[0]);
   }
 }
 

@@ -1,4 +1,7 @@
-"""What every way of routing must do. "plain" is route_votes on stored votes."""
+"""What every way of routing must do.
+
+"plain" is route_votes on stored votes. "gpu" and "tpu" run in Pallas's interpret mode.
+"""
 
 import functools
 
@@ -15,6 +18,7 @@ from caps_jax.kernels.backends import IMPLEMENTATIONS
 from tests import reference
 from tests.reference import CASE_U, relative_error
 
+pytestmark = pytest.mark.usefixtures("interpreted")
 every_way = pytest.mark.parametrize("way", ["plain", *IMPLEMENTATIONS])
 
 

@@ -1,0 +1,133 @@
+"""Pads the arrays into the layouts of bodies.py, and runs its kernels over a grid.
+
+Padding is zero, and a zero vote adds nothing to any sum. Padded parents are masked in the softmax.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from caps_jax.capsules import Precision
+from caps_jax.kernels.pallas.bodies import Bodies
+from caps_jax.kernels.pallas.plan import Plan, Sizes
+from caps_jax.kernels.passes import Passes
+
+_FASTEST = (None, "default", "fastest", "bfloat16", lax.Precision.DEFAULT)
+
+
+def prepare(
+    make_plan: Callable[[Sizes], Plan],
+    u: Array,
+    w: Array,
+    leaky: bool,
+    precision: Precision,
+    interpret: bool = False,
+) -> Passes:
+    """Any precision above the default gives full float32 products: a TPU has nothing between."""
+    types, parents, in_dim, out_dim = w.shape
+    sizes = Sizes(len(u), u.shape[1] // types, types, parents, in_dim, out_dim)
+    plan = make_plan(sizes._replace(rows=max(1, len(u))))
+    fast = u.dtype != jnp.float32 or (precision or jax.default_matmul_precision.value) in _FASTEST
+    products = lax.Precision.DEFAULT if fast else lax.Precision.HIGHEST
+
+    whole = [math.lcm(*blocks) for blocks in zip(plan.sums_block, plan.gradients_block, strict=True)]
+    u = _pad(u.reshape(*sizes[:3], in_dim), [whole[0] * plan.lanes, *whole[1:], plan.in_dim])
+    u = u.reshape(-1, plan.lanes, *u.shape[1:]).transpose(0, 2, 3, 4, 1)
+    w = _pad(w, [whole[2], plan.tile, plan.in_dim, plan.out_dim])
+    w = w.reshape(len(w), -1, plan.tile, *w.shape[2:]).transpose(0, 1, 3, 4, 2)
+    bodies = Bodies(parents, leaky, products, plan.sequential)
+    return _Padded(u, w.reshape(*w.shape[:3], -1), sizes, plan, bodies, interpret)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Padded(Passes):
+    u: Array
+    w: Array
+    sizes: Sizes = dataclasses.field(metadata={"static": True})
+    plan: Plan = dataclasses.field(metadata={"static": True})
+    bodies: Bodies = dataclasses.field(metadata={"static": True})
+    interpret: bool = dataclasses.field(metadata={"static": True})
+
+    def sums(self, probes: list[Array]) -> Array:
+        u, w, plan, (_, positions, types) = self.u, self.w, self.plan, self.plan.sums_block
+        grid = (len(u), len(w) // types, u.shape[1] // positions)
+        probe = (w.shape[1], plan.out_dim, plan.tile, plan.lanes)
+        shape, spec = self._shared_result(grid, (len(u), *probe), (None, *probe))
+        sums = self._call(self.bodies.sums, "caps_route_sums", plan.sums_options)(
+            grid=grid,
+            in_specs=[
+                _spec((None, positions, types, *u.shape[3:]), lambda r, t, p: (r, p, t)),
+                _spec((types, *w.shape[1:]), lambda r, t, p: (t,)),
+                *[_spec((None, *probe), lambda r, t, p: (r,))] * len(probes),
+            ],
+            out_shape=shape,
+            out_specs=spec,
+        )(u, w, *map(self._to_tiles, probes))
+        sums = sums.sum((0, 1)).transpose(0, 4, 1, 3, 2)  # [row block, lanes, tile, parent, O]
+        sums = sums.reshape(len(u) * plan.lanes, -1, plan.out_dim)
+        return sums[: self.sizes.rows, : self.sizes.parents, : self.sizes.out_dim]
+
+    def gradients(self, probes: Array) -> tuple[Array, Array]:
+        u, w, plan, sizes = self.u, self.w, self.plan, self.sizes
+        rows, positions, types = block = plan.gradients_block
+        grid = (len(w) // types, len(u) // rows, u.shape[1] // positions)
+        probes = jax.vmap(self._to_tiles, out_axes=1)(probes)
+        u_spec = _spec((*block, *u.shape[3:]), lambda t, r, p: (r, p, t))
+        dw_shape, dw_spec = self._shared_result(grid, w.shape, (types, *w.shape[1:]))
+        du, dw = self._call(self.bodies.gradients, "caps_route_grads", plan.gradients_options)(
+            grid=grid,
+            in_specs=[
+                u_spec,
+                _spec((types, *w.shape[1:]), lambda t, r, p: (t,)),
+                _spec((rows, *probes.shape[1:]), lambda t, r, p: (r,)),
+            ],
+            out_shape=[self._result(u.shape, u.dtype), dw_shape],
+            out_specs=[u_spec, dw_spec],
+        )(u, w, probes)
+        du = du.transpose(0, 4, 1, 2, 3).reshape(-1, *u.shape[1:4])
+        du = du[: sizes.rows, : sizes.positions, : sizes.types, : sizes.in_dim]
+        dw = dw.sum((0, 1)).reshape(*w.shape[:3], plan.out_dim, plan.tile).transpose(0, 1, 4, 2, 3)
+        dw = dw.reshape(len(w), -1, plan.in_dim, plan.out_dim)
+        dw = dw[: sizes.types, : sizes.parents, : sizes.in_dim, : sizes.out_dim]
+        children = sizes.positions * sizes.types
+        return du.reshape(sizes.rows, children, sizes.in_dim), dw.astype(w.dtype)
+
+    def _to_tiles(self, probe: Array) -> Array:
+        plan = self.plan
+        probe = _pad(probe, [len(self.u) * plan.lanes, plan.tile, plan.out_dim])
+        probe = probe.reshape(len(self.u), plan.lanes, -1, plan.tile, plan.out_dim)
+        return probe.transpose(0, 2, 4, 3, 1)
+
+    def _shared_result(
+        self, grid: tuple[int, ...], shape: tuple[int, ...], block: tuple[int | None, ...]
+    ) -> tuple[jax.ShapeDtypeStruct, pl.BlockSpec]:
+        """A sum over the grid's last two axes, as parts along two new leading axes."""
+        sequential = self.plan.sequential
+        spec = _spec((None, None, *block), lambda a, b, c: (0, 0, a) if sequential else (b, c, a))
+        return self._result((*((1, 1) if sequential else grid[1:]), *shape), jnp.float32), spec
+
+    def _result(self, shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
+        varying = jax.typeof(self.u).manual_axis_type
+        return jax.ShapeDtypeStruct(shape, dtype, manual_axis_type=varying)
+
+    def _call(self, body: Callable[..., None], name: str, options: Any) -> Callable[..., Any]:
+        return lambda **grid: pl.pallas_call(
+            body, name=name, compiler_params=options, interpret=self.interpret, **grid
+        )
+
+
+def _spec(block: tuple[int | None, ...], leading: Callable[..., tuple[Any, ...]]) -> pl.BlockSpec:
+    """Blocks that move along their leading axes, and hold the other axes whole."""
+    return pl.BlockSpec(block, lambda *step: (*leading(*step), *[0] * len(block))[: len(block)])
+
+
+def _pad(x: Array, multiples: Sequence[int]) -> Array:
+    """Brings each axis up to a multiple. An empty batch gets one block."""
+    return jnp.pad(x, [(0, -n % m if n else m) for n, m in zip(x.shape, multiples, strict=True)])

@@ -1,0 +1,98 @@
+"""Checks a workload's contenders against float64, and then times those that passed."""
+
+import dataclasses
+import functools
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from experiments.benchmarks import layer, network, timing
+from experiments.benchmarks.entries import Build, Heat, Setup
+from experiments.benchmarks.timing import Contender
+from experiments.benchmarks.workloads import Layer, Workload
+from experiments.errors import one_line
+
+
+@dataclasses.dataclass
+class Result:
+    """One contender's. With a `failure` it was not timed. docs/performance.md has the meanings."""
+
+    name: str
+    failure: str | None = None
+    error: float | None = None
+    compile_seconds: float | None = None
+    scratch_bytes: int | None = None
+    median_ms: float | None = None
+    min_ms: float | None = None
+    max_ms: float | None = None
+    examples_per_second: float | None = None
+    share_of_limit: float | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Race:
+    mode: str
+    matmul_gflops: float | None
+    results: list[Result]
+
+
+def races(workload: Workload, setup: Setup, rounds: int, baselines: bool = True) -> Iterator[Race]:
+    """With no rounds, it only checks."""
+    with jax.default_matmul_precision(setup.precision):
+        if isinstance(workload, Layer):
+            heats = layer.heats(workload, setup, baselines)
+        else:
+            heats = network.heats(workload, setup)
+        for heat in heats:
+            yield _race(heat, setup, rounds, workload.batch_size)
+
+
+def relative_error(results: Sequence[Any], expected: Sequence[np.ndarray]) -> float:
+    """The worst of the arrays' errors. It is NaN if any is."""
+    errors = [
+        np.linalg.norm(np.asarray(got, np.float64) - right) / np.linalg.norm(right)
+        for got, right in zip(results, expected, strict=True)
+    ]
+    return float(np.max(errors))
+
+
+def _race(heat: Heat, setup: Setup, rounds: int, batch_size: int) -> Race:
+    entered = [_enter(name, build, heat, setup.tolerance) for name, build in heat.builds.items()]
+    passed = [(result, contender) for result, contender in entered if contender] if rounds else []
+    flops, matmuls = _matmuls(setup) if passed and heat.least_flops else (0, [])
+    samples = timing.race([*matmuls, *(contender for _, contender in passed)], rounds)
+    rate = max((flops / statistics.median(s) for s in samples[: len(matmuls)]), default=None)
+    for (result, _), seconds in zip(passed, samples[len(matmuls) :], strict=True):
+        median = statistics.median(seconds)
+        result.median_ms = 1e3 * median
+        result.min_ms, result.max_ms = 1e3 * min(seconds), 1e3 * max(seconds)
+        result.examples_per_second = batch_size / median
+        result.share_of_limit = heat.least_flops and rate and heat.least_flops / rate / median
+    return Race(heat.mode, rate and rate / 1e9, [result for result, _ in entered])
+
+
+def _enter(name: str, build: Build, heat: Heat, tolerance: float) -> tuple[Result, Contender | None]:
+    start = time.perf_counter()
+    try:
+        contender, results = build()
+    except Exception as error:  # Compilers raise many types. The others are still worth timing.
+        return Result(name, one_line(error)), None
+    seconds, error_size = time.perf_counter() - start, relative_error(results, heat.expected)
+    if not error_size < tolerance:
+        return Result(name, f"differs from float64 by {error_size:.1e}"), None
+    return Result(name, None, error_size, seconds, contender.scratch_bytes), contender
+
+
+@functools.cache
+def _matmuls(setup: Setup) -> tuple[int, list[Contender]]:
+    """A large product in each library, and its operations. The faster sets the machine's rate."""
+    side = 2048 if jax.default_backend() == "cpu" else 8192
+    x, product = jax.random.normal(jax.random.key(0), (side, side), setup.dtype), jax.jit(jax.lax.dot)
+    contenders = [Contender(lambda: product(x, x))]
+    if setup.pytorch:
+        contenders.append(Contender(setup.pytorch.matmul(side, setup.dtype), setup.pytorch.wait))
+    return 2 * side**3, contenders

@@ -1,0 +1,34 @@
+"""A race as text."""
+
+from experiments.benchmarks.measure import Race, Result
+
+_COLUMNS = "{:16}{:>10}{:>17}{:>12}{:>8}{:>7}{:>12}{:>9}{:>9}"
+_HEADINGS = "median ms", "range", "examples/s", "time", "limit", "scratch", "compile", "error"
+
+
+def table(race: Race) -> str:
+    """Times are also given as multiples of the first."""
+    first = next((result.median_ms for result in race.results if result.median_ms), 1.0)
+    lines = [_COLUMNS.format(race.mode, *_HEADINGS), *(_line(r, first) for r in race.results)]
+    return "\n".join(lines)
+
+
+def _line(result: Result, first: float) -> str:
+    if result.failure:
+        return f"{result.name:16}  FAILED: {result.failure}"
+    median, scratch = result.median_ms, result.scratch_bytes
+    return _COLUMNS.format(
+        result.name,
+        _ms(median),
+        f"{_ms(result.min_ms)}-{_ms(result.max_ms)}" if median else "",
+        f"{result.examples_per_second:,.0f}" if median else "",
+        f"{median / first:.1f}x" if median else "",
+        f"{result.share_of_limit:.1%}" if result.share_of_limit else "",
+        "" if scratch is None else f"{scratch / 2**20:,.1f} MiB",
+        f"{result.compile_seconds:.1f} s",
+        f"{result.error:.0e}",
+    )
+
+
+def _ms(ms: float | None) -> str:
+    return "" if ms is None else f"{ms:,.0f}" if ms >= 100 else f"{ms:.3g}"

@@ -1,0 +1,92 @@
+"""Compiles routing and the training step for an accelerator, without the hardware.
+
+python -m experiments.compile --target=v5e
+
+It shows what the real compiler refuses and the memory it needs, but runs and times nothing.
+docs/accelerators.md says what to install.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+from flax import nnx
+
+from caps_jax import dynamic_routing
+from experiments import command
+from experiments.benchmarks.layer import with_gradients
+from experiments.benchmarks.targets import TARGETS, absent_devices
+from experiments.benchmarks.textbook import textbook_routing
+from experiments.benchmarks.workloads import NAMES, Layer, Network, select
+from experiments.command import one_of, setting
+from experiments.data.mnist import load_mnist
+from experiments.errors import RunError, one_line
+from experiments.training.config import Config
+from experiments.training.parallel import evaluation_over_devices, over_devices, shard
+from experiments.training.step import Hyperparameters, Learner
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    target: str = setting("v5e", "The accelerator.", one_of(*TARGETS))
+    workload: str = setting("paper,odd,shared,step", "What to compile.", NAMES)
+    dtype: str = setting("float32", "Type of the inputs.", one_of("float32", "bfloat16"))
+    precision: str = setting("default", "Precision of products.", one_of("default", "highest"))
+
+    def __post_init__(self) -> None:
+        command.check(self)
+
+
+def main(settings: Settings) -> None:
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_default_matmul_precision", settings.precision)
+    kernel = TARGETS[settings.target]
+    try:
+        devices = absent_devices(settings.target)
+    except (RuntimeError, NotImplementedError) as error:
+        extra = "cuda" if kernel == "gpu" else "tpu"
+        cause = one_line(error)
+        raise RunError(f'no compiler for {settings.target}: install the "{extra}" extra ({cause})') from error
+    print(f"Compiling for {len(devices)} x {devices[0].device_kind}, in {settings.dtype}")
+    failures = 0
+    for name, workload in select(settings.workload).items():
+        for way in (kernel, "xla", "textbook") if isinstance(workload, Layer) else (kernel, "xla"):
+            lower: Any = _lower_layer if isinstance(workload, Layer) else _lower_network
+            try:
+                memory = lower(workload, way, settings.dtype, devices).compile().memory_analysis()
+                outcome = f"{memory.temp_size_in_bytes / 2**20:10,.1f} MiB of scratch"
+            except Exception as error:  # Compilers raise many types.
+                outcome, failures = f"FAILED: {one_line(error)}", failures + (way != "textbook")
+            print(f"{name:11}{way:9}{outcome}", flush=True)
+    if failures:
+        raise RunError(f"{failures} of the programs did not compile")
+
+
+def _lower_layer(layer: Layer, way: str, dtype: str, devices: list[Any]) -> Any:
+    """With gradients, on one device."""
+    ours = functools.partial(dynamic_routing, implementation=way)
+    route = functools.partial(textbook_routing if way == "textbook" else ours, iters=layer.routing_iters)
+    there = jax.sharding.SingleDeviceSharding(devices[0])
+    inputs = [jax.ShapeDtypeStruct(shape, dtype, sharding=there) for shape in layer.shapes]
+    return jax.jit(with_gradients(route)).lower(*inputs)
+
+
+def _lower_network(network: Network, way: str, dtype: str, devices: list[Any]) -> Any:
+    """The runner's own step, with the workload's batch on each device."""
+    config = Config(batch_size=network.batch_size * len(devices), dtype=dtype)
+    dataset = load_mnist(validation_size=0)
+    description = config.describe(dataset)
+    model = nnx.eval_shape(lambda: description.build(nnx.Rngs(0), implementation=way))
+    learner = Learner(nnx.graphdef(model), config, len(dataset.class_names), total_steps=1000)
+    batch = shard(dataset.train.take(slice(config.batch_size)), len(devices))
+    inputs = jax.eval_shape(learner.initial_state, model), Hyperparameters.of(config, dataset.image_shape), batch
+    if network.training:
+        step = over_devices(learner.train, share_gradients=True, donate=True, devices=devices)
+    else:
+        step = evaluation_over_devices(learner, devices)
+    return step.lower(*jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), inputs))
+
+
+if __name__ == "__main__":
+    command.run(Settings, main)

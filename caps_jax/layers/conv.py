@@ -13,7 +13,10 @@ from caps_jax.layers.options import check_sizes, promote
 
 
 class Conv(nnx.Module):
-    """An unpadded, square `nnx.Conv`, with the same parameters, that is also fast on a CPU."""
+    """An unpadded, square `nnx.Conv`, with the same parameters, that is also fast on a CPU.
+
+    The output is multiplied by `gain`, and the default initial weights are divided by it.
+    """
 
     def __init__(
         self,
@@ -22,7 +25,8 @@ class Conv(nnx.Module):
         *,
         kernel_size: int,
         stride: int,
-        kernel_init: Initializer,
+        gain: float,
+        kernel_init: Initializer | None,
         implementation: str | None,
         dtype: DTypeLike | None,
         param_dtype: DTypeLike,
@@ -35,11 +39,15 @@ class Conv(nnx.Module):
             kernel_size=kernel_size,
             stride=stride,
         )
+        if not gain > 0:
+            raise ValueError(f"gain must be above 0, got {gain}")
         check_name(implementation)
+        lecun = nnx.initializers.variance_scaling(gain**-2, "fan_in", "truncated_normal")
         shape = (kernel_size, kernel_size, in_features, out_features)
-        self.kernel = nnx.Param(kernel_init(rngs.params(), shape, param_dtype))
+        self.kernel = nnx.Param((kernel_init or lecun)(rngs.params(), shape, param_dtype))
         self.bias = nnx.Param(jnp.zeros(out_features, param_dtype))
         self.stride = stride
+        self.gain = gain
         self.implementation = implementation
         self.dtype = dtype
         self.precision = precision
@@ -49,4 +57,4 @@ class Conv(nnx.Module):
         y = convolve(
             x, kernel, self.stride, precision=self.precision, implementation=self.implementation
         )
-        return y + jnp.broadcast_to(bias, y.shape)
+        return self.gain * (y + jnp.broadcast_to(bias, y.shape))

@@ -56,15 +56,13 @@ class PrimaryCaps(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         check_sizes(num_types=num_types, dim=dim)
-        if not gain > 0:
-            raise ValueError(f"gain must be above 0, got {gain}")
         self.conv = Conv(
             in_features,
             num_types * dim,
             kernel_size=kernel_size,
             stride=stride,
-            kernel_init=kernel_init
-            or nnx.initializers.variance_scaling(gain**-2, "fan_in", "truncated_normal"),
+            gain=gain,
+            kernel_init=kernel_init,
             implementation=implementation,
             dtype=dtype,
             param_dtype=param_dtype,
@@ -73,8 +71,7 @@ class PrimaryCaps(nnx.Module):
         )
         self.num_types = num_types
         self.dim = dim
-        self.gain = gain
 
     def __call__(self, features: ArrayLike) -> Array:
-        s = self.gain * self.conv(features)
+        s = self.conv(features)
         return squash(s.reshape(*s.shape[:-1], self.num_types, self.dim))

@@ -48,6 +48,7 @@ class CapsNet(nnx.Module):
         num_classes: The class capsules, J.
         routing_iters: The routing iterations.
         conv_features: The channels of the first convolution.
+        conv_gain: As `PrimaryCaps`'s gain, for the first convolution. Above 1, it learns faster.
         primary_types: The primary capsules at each position.
         primary_dim: The size of a primary capsule.
         primary_gain: `PrimaryCaps`'s gain.
@@ -75,6 +76,7 @@ class CapsNet(nnx.Module):
         *,
         routing_iters: int = 3,
         conv_features: int = 256,
+        conv_gain: float = 3.0,
         primary_types: int = 32,
         primary_dim: int = 8,
         primary_gain: float = 0.1,
@@ -111,7 +113,8 @@ class CapsNet(nnx.Module):
             conv_features,
             kernel_size=_KERNEL_SIZE,
             stride=1,
-            kernel_init=nnx.initializers.lecun_normal(),
+            gain=conv_gain,
+            kernel_init=None,
             implementation=implementation,
             **common,
         )

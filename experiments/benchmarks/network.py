@@ -64,7 +64,7 @@ def heats(network: Network, setup: Setup) -> list[Heat]:
         return contender, [contender.run()]
 
     def build_torch(pytorch: Any) -> tuple[Contender, list[Any]]:
-        peer = pytorch.CapsNet(nnx.to_pure_dict(weights), config.primary_gain, config.routing_iters)
+        peer = pytorch.CapsNet(nnx.to_pure_dict(weights), config)
         make = pytorch.training_step if network.training else pytorch.inference
         contender = Contender(make(peer, batch, setup.dtype), pytorch.wait)
         return contender, [pytorch.to_numpy(contender.run())]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from experiments.data.dataset import Split
+from experiments.training.config import Config
 
 # PyTorch's name for the device that JAX is on, or None if it cannot use that device.
 DEVICE = {"cpu": "cpu", "gpu": "cuda" if torch.cuda.is_available() else None}.get(
@@ -36,19 +37,20 @@ def route(u: Tensor, w: Tensor, iters: int) -> Tensor:
 class CapsNet(nn.Module):
     """Starts from a `caps_jax.CapsNet`'s weights, so that the two losses can be compared."""
 
-    def __init__(self, weights: dict[str, Any], primary_gain: float, iters: int) -> None:
+    def __init__(self, weights: dict[str, Any], config: Config) -> None:
         super().__init__()
         self.conv = _like(weights["conv"], stride=1)
         self.primary = _like(weights["primary"]["conv"], stride=2)
         self.w = nn.Parameter(torch.tensor(weights["classes"]["kernel"]))
         self.decoder = nn.ModuleList(map(_like, weights["decoder"]["layers"].values()))
-        self.primary_gain, self.iters = primary_gain, iters
+        self.config = config
 
     def capsules(self, images: Tensor) -> Tensor:
         """The class capsules of `[B, C, H, W]` images."""
-        s = self.primary_gain * self.primary(self.conv(images).relu())
+        features = (self.config.conv_gain * self.conv(images)).relu()
+        s = self.config.primary_gain * self.primary(features)
         u = squash(s.permute(0, 2, 3, 1).reshape(len(s), len(self.w), -1))
-        return route(u, self.w, self.iters)
+        return route(u, self.w, self.config.routing_iters)
 
     def forward(self, images: Tensor, labels: Tensor) -> Tensor:
         """The mean loss."""

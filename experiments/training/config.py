@@ -38,6 +38,7 @@ class Config:
 
     routing_iters: int = _model(3, "Routing iterations; 1 is uniform couplings.", POSITIVE)
     conv_features: int = _model(256, "Channels of the first convolution.", POSITIVE)
+    conv_gain: float = _model(3.0, "Scales how fast the first convolution learns.", POSITIVE)
     primary_types: int = _model(32, "Primary capsules at each position.", POSITIVE)
     primary_dim: int = _model(8, "Size of a primary capsule.", POSITIVE)
     primary_gain: float = _model(0.1, "Scales how fast the primary layer learns.", POSITIVE)
@@ -56,11 +57,12 @@ class Config:
     batch_size: int = _training(64, "Examples in a step, over all devices.", POSITIVE)
     learning_rate: float = _training(3e-3, "Adam's peak rate.", POSITIVE)
     schedule: str = _training(
-        "cosine",
+        "linear",
         "Decay of the rate: to 0 at the end, or by 0.96 every 2,000 steps as in the paper's code.",
-        one_of("cosine", "exponential"),
+        one_of("linear", "cosine", "exponential"),
     )
     warmup: float = _training(0.1, "Share of the run over which the rate rises.", FRACTION)
+    adam_b1: float = _training(0.9, "Decay of Adam's first moment.", _DECAY)
     adam_b2: float = _training(0.99, "Decay of Adam's second moment.", _DECAY)
     m_plus: float = _training(0.9, "Length from which a present class costs nothing.", FRACTION)
     m_minus: float = _training(0.1, "Length up to which an absent class costs nothing.", FRACTION)

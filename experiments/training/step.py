@@ -55,7 +55,7 @@ class Learner:
 
     @property
     def optimizer(self) -> optax.GradientTransformation:
-        return optax.scale_by_adam(b2=self.config.adam_b2)
+        return optax.scale_by_adam(self.config.adam_b1, self.config.adam_b2)
 
     def initial_state(self, model: nnx.Module) -> State:
         params, variables = nnx.state(model, nnx.Param, ...)
@@ -64,10 +64,12 @@ class Learner:
     def schedule(self, step: Array) -> Array:
         """The share of the peak rate. It is above 0 on every step, however short the run."""
         warmup = int(self.config.warmup * self.total_steps)
-        if self.config.schedule == "cosine":
-            decay = optax.cosine_decay_schedule(1.0, max(1, self.total_steps - warmup))
-        else:
-            decay = optax.exponential_decay(1.0, 2000, 0.96, end_value=1e-3)
+        rest = max(1, self.total_steps - warmup)
+        decay = {
+            "linear": optax.linear_schedule(1.0, 0.0, rest),
+            "cosine": optax.cosine_decay_schedule(1.0, rest),
+            "exponential": optax.exponential_decay(1.0, 2000, 0.96, end_value=1e-3),
+        }[self.config.schedule]
         return jnp.where(step < warmup, (step + 1) / (warmup + 1), decay(step - warmup))
 
     def train(

@@ -34,6 +34,7 @@ class Settings:
     dtype: str = setting("float32", "Type of the inputs.", one_of("float32", "bfloat16"))
     precision: str = setting("default", "Precision of products.", one_of("default", "highest"))
     rounds: int = setting(7, "How often each contender is timed.", POSITIVE)
+    baselines: bool = setting(True, "Also time textbook JAX and PyTorch.")
     json: str = setting("runs/benchmark.json", "The timings. A .png goes beside it.", _JSON)
 
     def __post_init__(self) -> None:
@@ -56,14 +57,15 @@ def main(settings: Settings) -> None:
     if path.is_dir() or not os.access(path.parent, os.W_OK):
         raise RunError(f"--json must name a file that can be written, got {path}")
     print(choose_back_end(Config())[1], flush=True)
-    implementations, pytorch = entries.implementations_here(settings.dtype), entries.find_pytorch()
-    if not pytorch:
+    implementations = entries.implementations_here(settings.dtype)
+    pytorch = entries.find_pytorch() if settings.baselines else None
+    if settings.baselines and not pytorch:
         print('PyTorch is left out: it is not installed for this device (the "benchmark" extra)')
     setup = entries.Setup(implementations, pytorch, settings.dtype, settings.precision)
     workloads, races = settings.workloads(), {}
     report = _about(setup)
     for name, workload in workloads.items():
-        races[name] = _run(name, workload, setup, settings.rounds)
+        races[name] = _run(name, workload, setup, settings)
         timed = [dataclasses.asdict(race) for race in races[name]]
         report["workloads"][name] = dataclasses.asdict(workload) | {"races": timed}
         path.write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
@@ -88,14 +90,16 @@ def _about(setup: entries.Setup) -> dict:
     }
 
 
-def _run(name: str, workload: Workload, setup: entries.Setup, rounds: int) -> list[measure.Race]:
+def _run(
+    name: str, workload: Workload, setup: entries.Setup, settings: Settings
+) -> list[measure.Race]:
     sizes = f"batch {workload.batch_size:,}, iterations {workload.routing_iters}, {setup.dtype}"
     print(f"\n{name}: {workload}; {sizes}", flush=True)
-    baselines = not isinstance(workload, Layer) or layer.baselines_fit(workload)
-    if not baselines:
+    fit = not isinstance(workload, Layer) or layer.baselines_fit(workload)
+    if settings.baselines and not fit:
         print("The baselines are left out: their votes would not fit in memory")
     races = []
-    for race in measure.races(workload, setup, rounds, baselines):
+    for race in measure.races(workload, setup, settings.rounds, settings.baselines and fit):
         races.append(race)
         print(table(race), flush=True)
     if rates := [f"{race.matmul_gflops:,.0f}" for race in races if race.matmul_gflops]:

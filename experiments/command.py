@@ -37,6 +37,7 @@ def one_of(*choices: str) -> Rule:
 POSITIVE = Rule("above 0", lambda x: 0 < x < math.inf)
 NOT_NEGATIVE = Rule("0 or more", lambda x: 0 <= x < math.inf)
 FRACTION = Rule("from 0 to 1", lambda x: 0 <= x <= 1)
+PATH = Rule("a path", bool)
 
 
 def setting(default: Any, doc: str, rule: Rule | None = None, **more: Any) -> Any:

@@ -47,7 +47,9 @@ def main(settings: Settings) -> None:
     except (RuntimeError, NotImplementedError) as error:
         extra = "cuda" if kernel == "gpu" else "tpu"
         cause = one_line(error)
-        raise RunError(f'no compiler for {settings.target}: install the "{extra}" extra ({cause})') from error
+        raise RunError(
+            f'no compiler for {settings.target}: install the "{extra}" extra ({cause})'
+        ) from error
     print(f"Compiling for {len(devices)} x {devices[0].device_kind}, in {settings.dtype}")
     failures = 0
     for name, workload in select(settings.workload).items():
@@ -66,10 +68,14 @@ def main(settings: Settings) -> None:
 def _lower_layer(layer: Layer, way: str, dtype: str, devices: list[Any]) -> Any:
     """With gradients, on one device."""
     ours = functools.partial(dynamic_routing, implementation=way)
-    route = functools.partial(textbook_routing if way == "textbook" else ours, iters=layer.routing_iters)
-    there = jax.sharding.SingleDeviceSharding(devices[0])
+    route = functools.partial(
+        textbook_routing if way == "textbook" else ours, iters=layer.routing_iters
+    )
+    mesh = jax.sharding.Mesh(devices[:1], "device")
+    there = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
     inputs = [jax.ShapeDtypeStruct(shape, dtype, sharding=there) for shape in layer.shapes]
-    return jax.jit(with_gradients(route)).lower(*inputs)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # It tells Pallas the kind of device.
+        return jax.jit(with_gradients(route)).lower(*inputs)
 
 
 def _lower_network(network: Network, way: str, dtype: str, devices: list[Any]) -> Any:
@@ -80,7 +86,11 @@ def _lower_network(network: Network, way: str, dtype: str, devices: list[Any]) -
     model = nnx.eval_shape(lambda: description.build(nnx.Rngs(0), implementation=way))
     learner = Learner(nnx.graphdef(model), config, len(dataset.class_names), total_steps=1000)
     batch = shard(dataset.train.take(slice(config.batch_size)), len(devices))
-    inputs = jax.eval_shape(learner.initial_state, model), Hyperparameters.of(config, dataset.image_shape), batch
+    inputs = (
+        jax.eval_shape(learner.initial_state, model),
+        Hyperparameters.of(config, dataset.image_shape),
+        batch,
+    )
     if network.training:
         step = over_devices(learner.train, share_gradients=True, donate=True, devices=devices)
     else:

@@ -8,6 +8,11 @@ class RunError(Exception):
         super().__init__(message)
         self.exit_code = exit_code
 
+    @property
+    def is_stop(self) -> bool:
+        """Whether a signal asked for it."""
+        return self.exit_code > 128
+
 
 def one_line(error: Exception) -> str:
     """The start of another library's message."""

@@ -40,8 +40,7 @@ class Race:
     results: list[Result]
 
 
-def races(workload: Workload, setup: Setup, rounds: int, baselines: bool = True) -> Iterator[Race]:
-    """With no rounds, it only checks."""
+def races(workload: Workload, setup: Setup, rounds: int, baselines: bool) -> Iterator[Race]:
     with jax.default_matmul_precision(setup.precision):
         if isinstance(workload, Layer):
             heats = layer.heats(workload, setup, baselines)
@@ -62,7 +61,7 @@ def relative_error(results: Sequence[Any], expected: Sequence[np.ndarray]) -> fl
 
 def _race(heat: Heat, setup: Setup, rounds: int, batch_size: int) -> Race:
     entered = [_enter(name, build, heat, setup.tolerance) for name, build in heat.builds.items()]
-    passed = [(result, contender) for result, contender in entered if contender] if rounds else []
+    passed = [(result, contender) for result, contender in entered if contender]
     flops, matmuls = _matmuls(setup) if passed and heat.least_flops else (0, [])
     samples = timing.race([*matmuls, *(contender for _, contender in passed)], rounds)
     rate = max((flops / statistics.median(s) for s in samples[: len(matmuls)]), default=None)
@@ -75,7 +74,9 @@ def _race(heat: Heat, setup: Setup, rounds: int, batch_size: int) -> Race:
     return Race(heat.mode, rate and rate / 1e9, [result for result, _ in entered])
 
 
-def _enter(name: str, build: Build, heat: Heat, tolerance: float) -> tuple[Result, Contender | None]:
+def _enter(
+    name: str, build: Build, heat: Heat, tolerance: float
+) -> tuple[Result, Contender | None]:
     start = time.perf_counter()
     try:
         contender, results = build()
@@ -91,7 +92,10 @@ def _enter(name: str, build: Build, heat: Heat, tolerance: float) -> tuple[Resul
 def _matmuls(setup: Setup) -> tuple[int, list[Contender]]:
     """A large product in each library, and its operations. The faster sets the machine's rate."""
     side = 2048 if jax.default_backend() == "cpu" else 8192
-    x, product = jax.random.normal(jax.random.key(0), (side, side), setup.dtype), jax.jit(jax.lax.dot)
+    x, product = (
+        jax.random.normal(jax.random.key(0), (side, side), setup.dtype),
+        jax.jit(jax.lax.dot),
+    )
     contenders = [Contender(lambda: product(x, x))]
     if setup.pytorch:
         contenders.append(Contender(setup.pytorch.matmul(side, setup.dtype), setup.pytorch.wait))

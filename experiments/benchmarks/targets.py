@@ -51,4 +51,6 @@ def absent_devices(target: str) -> list[Any]:
         f'gpu_device_info {{{limits}}} platform_name: "CUDA" '
         f"device_description_str: {_H100['name']} dnn_version_info {{major: 9 minor: 10}}"
     )
-    return topologies.get_topology_desc("h100", "cuda", target_config=config, topology="1x1x4").devices
+    return topologies.get_topology_desc(
+        "h100", "cuda", target_config=config, topology="1x1x4"
+    ).devices

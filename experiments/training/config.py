@@ -6,7 +6,7 @@ from typing import Any
 
 from caps_jax.kernels.backends import IMPLEMENTATIONS
 from caps_jax.models.saved import Description
-from experiments.command import FRACTION, NOT_NEGATIVE, POSITIVE, Rule, check, one_of, setting
+from experiments.command import FRACTION, NOT_NEGATIVE, PATH, POSITIVE, Rule, check, one_of, setting
 from experiments.data.dataset import Dataset
 from experiments.errors import RunError
 
@@ -15,7 +15,6 @@ _MAX_STEPS = 2**31 - 1  # The step counter is an int32.
 
 _SEED = Rule("from 0 to 2^32 - 1", lambda x: 0 <= x < 2**32)
 _DECAY = Rule("at least 0 and below 1", lambda x: 0 <= x < 1)
-_PATH = Rule("a path", bool)
 _WIDTHS = Rule(
     "positive integers between commas",
     lambda x: all(n.strip().isdecimal() and int(n) > 0 for n in x.split(",")),
@@ -81,7 +80,7 @@ class Config:
     )
 
     workdir: str | None = setting(
-        None, "The run folder. By default one in runs/ that is named after the settings.", _PATH
+        None, "The run folder. By default one in runs/ that is named after the settings.", PATH
     )
     implementation: str | None = setting(
         None, "The back end. By default the fastest that runs here.", one_of(*IMPLEMENTATIONS)

@@ -15,7 +15,13 @@ from experiments.training.step import Hyperparameters, Learner, Metrics, State
 _AXIS = "devices"
 
 
-def over_devices(step: Callable[..., Any], *, share_gradients: bool, donate: bool = False, devices: list[Any] | None = None) -> Any:
+def over_devices(
+    step: Callable[..., Any],
+    *,
+    share_gradients: bool,
+    donate: bool = False,
+    devices: list[Any] | None = None,
+) -> Any:
     """Maps `step(state, hyperparameters, batch, shared_over)` over the batch's first axis.
 
     If the devices share gradients they hold one run, and its state has no device axis. If not,

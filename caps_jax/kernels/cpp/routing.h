@@ -19,6 +19,13 @@ inline Index RowsInBlock(const Routing& r, Index row_block) {
   return std::min<Index>(kLanes, r.rows - row_block * kLanes);
 }
 
+// Rows of u are too far apart for the processor to foresee.
+inline void PrefetchTile(const Routing& r, Index row, Index child) {
+  for (Index n = row; n < std::min(r.rows, row + kLanes); ++n) {
+    Prefetch(r.u, (n * r.children + child) * r.in_dim, kChildTile * r.in_dim);
+  }
+}
+
 inline void LoadProbes(const Routing& r, Index row_block, Vec* probes) {
   const Index size = r.parents * r.out_dim;
   for (Index k = 0; k < r.num_probes; ++k) {
@@ -27,13 +34,21 @@ inline void LoadProbes(const Routing& r, Index row_block, Vec* probes) {
   }
 }
 
-// put(o, component o of a child's vote), given its matrix [D, O] for one parent.
-template <class Put>
-CAPS_INLINE inline void Vote(const Vec* u, const float* w, Index D, Index O, Put put) {
-  Contract<1, kRegisters / 2>(
-      1, O, D, [=](Index, Index d) { return u[d]; },
-      [=](Index d, Index o) { return w[d * O + o]; },
-      [=](Index, Index o, Vec vote) { put(o, vote); });
+// Adds to `vote` the components of a child's vote that start at `w`, in a matrix [D, O].
+template <int kWidth>
+CAPS_INLINE inline void AddVote(const Vec* u, const float* w, Index D, Index O,
+                                Vec (&vote)[kWidth]) {
+  for (Index d = 0; d < D; ++d, w += O) {
+    CAPS_UNROLL for (int o = 0; o < kWidth; ++o) vote[o] += u[d] * w[o];
+  }
+}
+
+// Two sums at a time, so that each product need not wait for the one before.
+template <int kWidth>
+CAPS_INLINE inline Vec Dot(const Vec (&vote)[kWidth], const Vec* probe, Vec start) {
+  Vec sums[2] = {start};
+  CAPS_UNROLL for (int o = 0; o < kWidth; ++o) sums[o % 2] += vote[o] * probe[o];
+  return sums[0] + sums[1];
 }
 
 // Turns one child's logits into its couplings.
@@ -58,22 +73,30 @@ inline void SoftmaxGrad(Vec* c, Vec* a, Index parents) {
 }
 
 // Fills factors [probe, kGroup, J] for `count` children: c for a lone g, and (db, c) for each
-// pair (g, ds). The votes for parent j are left at votes + j * vote_stride, as [kGroup, O].
+// pair (g, ds). Unless it is null, votes [J, kGroup, O] is filled too.
 inline void Weigh(const Routing& r, Index child, Index count, const Vec* u, const Vec* probes,
-                  Index num_probes, Vec* votes, Index vote_stride, Vec* factors) {
+                  Index num_probes, Vec* votes, Vec* factors) {
   const Index J = r.parents, D = r.in_dim, O = r.out_dim;
   const float* w[kGroup];
   for (Index i = 0; i < count; ++i) w[i] = Weights(r, child + i);
-  for (Index j = 0; j < J; ++j, votes += vote_stride) {
-    for (Index i = 0; i < count; ++i) {
-      Prefetch(w[i], (kGroup * J + j) * D * O, D * O);
-      Vote(u + i * D, w[i] + j * D * O, D, O, [=](Index o, Vec v) { votes[i * O + o] = v; });
+  InBlocks<kRegisters / 2>(0, O, [&](Index o0, auto width) CAPS_INLINE {
+    for (Index j = 0; j < J; ++j) {
+      for (Index i = 0; i < count; ++i) {
+        if (o0 == 0) Prefetch(w[i], (kGroup * J + j) * D * O, D * O);
+        constexpr int kWidth = decltype(width)::value;
+        Vec vote[kWidth] = {};
+        AddVote(u + i * D, w[i] + j * D * O + o0, D, O, vote);
+        if (votes) {
+          Vec* to = votes + (j * kGroup + i) * O + o0;
+          CAPS_UNROLL for (int o = 0; o < kWidth; ++o) to[o] = vote[o];
+        }
+        for (Index k = 0; k < num_probes; ++k) {
+          Vec& logit = factors[(k * kGroup + i) * J + j];
+          logit = Dot(vote, probes + (k * J + j) * O + o0, o0 ? logit : Vec{});
+        }
+      }
     }
-    Contract<kGroup, kRegisters / 8>(
-        count, num_probes, O, [=](Index i, Index o) { return votes[i * O + o]; },
-        [=](Index o, Index k) { return probes[(k * J + j) * O + o]; },
-        [=](Index i, Index k, Vec dot) { factors[(k * kGroup + i) * J + j] = dot; });
-  }
+  });
   for (Index k = 0; k < num_probes; k += 2) {
     for (Index i = 0; i < count; ++i) {
       Vec* logits = factors + (k * kGroup + i) * J;
@@ -83,15 +106,21 @@ inline void Weigh(const Routing& r, Index child, Index count, const Vec* u, cons
   }
 }
 
-// sums [J, O] += the votes of `count` children, unweighted.
-inline void AddVotes(const Routing& r, Index child, Index count, const Vec* u, Vec* sums) {
+// sums [J, O] = the votes of `count` children, unweighted.
+inline void SumVotes(const Routing& r, Index child, Index count, const Vec* u, Vec* sums) {
   const Index J = r.parents, D = r.in_dim, O = r.out_dim;
-  for (Index i = 0; i < count; ++i) {
-    const float* w = Weights(r, child + i);
-    for (Index j = 0; j < J; ++j) {
-      Prefetch(w, (J + j) * D * O, D * O);
-      Vote(u + i * D, w + j * D * O, D, O, [=](Index o, Vec v) { sums[j * O + o] += v; });
-    }
+  const float* w[kChildTile];
+  for (Index i = 0; i < count; ++i) w[i] = Weights(r, child + i);
+  for (Index j = 0; j < J; ++j) {
+    InBlocks<kRegisters / 2>(0, O, [&](Index o0, auto width) CAPS_INLINE {
+      constexpr int kWidth = decltype(width)::value;
+      Vec sum[kWidth] = {};
+      for (Index i = 0; i < count; ++i) {
+        if (o0 == 0) Prefetch(w[i], (j + 1) * D * O, D * O);
+        AddVote(u + i * D, w[i] + j * D * O + o0, D, O, sum);
+      }
+      CAPS_UNROLL for (int o = 0; o < kWidth; ++o) sums[j * O + o0 + o] = sum[o];
+    });
   }
 }
 
@@ -120,14 +149,16 @@ void RouteSums(const Routing& r, Index row_block, Index part, Index parts, float
   for (Index child = r.children * part / parts; child < end; child += kChildTile) {
     const Index tile = std::min(kChildTile, end - child);
     ToLanes(r.u + (row * r.children + child) * D, r.children * D, rows, tile * D, u.at(0));
-    tile_sums.Zero();  // Summing in two levels keeps rounding small over many children.
+    PrefetchTile(r, row, child + tile);
+    // Summing in two levels keeps rounding small over many children.
     if (r.num_probes == 0) {
-      AddVotes(r, child, tile, u.at(0), tile_sums.at(0));
+      SumVotes(r, child, tile, u.at(0), tile_sums.at(0));
     } else {
+      tile_sums.Zero();
       for (Index i = 0; i < tile; i += kGroup) {
         const Index count = std::min<Index>(kGroup, tile - i);
         Weigh(r, child + i, count, u.at(i * D), probes.at(0), r.num_probes, votes.at(0),
-              kGroup * O, factors.at(0));
+              factors.at(0));
         AddWeighted(count, J, O, votes.at(0), factors.at(0), tile_sums.at(0));
       }
     }
@@ -185,7 +216,7 @@ void RouteInputGrads(const Routing& r, Index type_tile, Index part, Index parts,
   const Index squares = CeilDiv(J * O, kLanes), padded = squares * kLanes;
   const Index type = type_tile * kChildTile, tile = std::min(kChildTile, r.types - type);
   const Scratch u(tile * D), du(tile * D), dw(tile * D * squares), probes(r.num_probes * J * O);
-  const Scratch votes(kGroup * O), dvotes(kGroup * padded), factors(r.num_probes * kGroup * J);
+  const Scratch dvotes(kGroup * padded), factors(r.num_probes * kGroup * J);
   dw.Zero();
   dvotes.Zero();
   for (Index n = 0; n < kGroup * J; ++n) factors[paired * kGroup * J + n] = Splat(UniformCoupling(r));
@@ -198,12 +229,11 @@ void RouteInputGrads(const Routing& r, Index type_tile, Index part, Index parts,
     const Index offset = (row_block * kLanes * r.children + position * r.types + type) * D;
     if (pair == begin || position == 0) LoadProbes(r, row_block, probes.at(0));
     ToLanes(r.u + offset, r.children * D, rows, tile * D, u.at(0));
+    PrefetchTile(r, (pair + 1) / positions * kLanes, (pair + 1) % positions * r.types + type);
     du.Zero();
     for (Index i = 0; i < tile; i += kGroup) {
       const Index count = std::min<Index>(kGroup, tile - i);
-      if (paired) {
-        Weigh(r, type + i, count, u.at(i * D), probes.at(0), paired, votes.at(0), 0, factors.at(0));
-      }
+      if (paired) Weigh(r, type + i, count, u.at(i * D), probes.at(0), paired, {}, factors.at(0));
       VoteGrads(r, type + i, count, probes.at(0), factors.at(0), dvotes.at(0), padded, du.at(i * D));
       for (Index n = i; n < i + count; ++n) {
         AddWeightGrad(u.at(n * D), dvotes.at((n - i) * padded), D, squares, dw.at(n * D * squares));

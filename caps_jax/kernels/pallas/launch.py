@@ -36,7 +36,9 @@ def prepare(
     fast = u.dtype != jnp.float32 or (precision or jax.default_matmul_precision.value) in _FASTEST
     products = lax.Precision.DEFAULT if fast else lax.Precision.HIGHEST
 
-    whole = [math.lcm(*blocks) for blocks in zip(plan.sums_block, plan.gradients_block, strict=True)]
+    whole = [
+        math.lcm(*blocks) for blocks in zip(plan.sums_block, plan.gradients_block, strict=True)
+    ]
     u = _pad(u.reshape(*sizes[:3], in_dim), [whole[0] * plan.lanes, *whole[1:], plan.in_dim])
     u = u.reshape(-1, plan.lanes, *u.shape[1:]).transpose(0, 2, 3, 4, 1)
     w = _pad(w, [whole[2], plan.tile, plan.in_dim, plan.out_dim])

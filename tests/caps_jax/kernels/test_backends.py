@@ -9,13 +9,13 @@ from flax import nnx
 from caps_jax import CapsNet, dynamic_routing
 from caps_jax.kernels import backends, native
 
-U, W = np.ones((2, 6, 3), np.float32), np.ones((6, 4, 3, 5), np.float32)
+U, W = np.ones((8, 6, 3), np.float32), np.ones((6, 4, 3, 5), np.float32)
 
 
-def program(implementation, platform="cpu"):
+def program(implementation, platform="cpu", u=U):
     route = functools.partial(dynamic_routing, implementation=implementation)
     gradient = jax.jit(jax.grad(lambda u, w: route(u, w).sum(), (0, 1)))
-    return gradient.trace(U, W).lower(lowering_platforms=(platform,)).as_text()
+    return gradient.trace(u, W).lower(lowering_platforms=(platform,)).as_text()
 
 
 def test_the_kernel_is_built():
@@ -29,6 +29,12 @@ def test_the_kernel_is_what_runs_on_a_cpu(implementation):
     assert "@caps_route_input_grads" in text
     assert "stablehlo.while" in text
     assert "dot_general" not in text
+
+
+def test_a_few_rows_store_their_votes():
+    text = program("cpu", u=U[:2])
+    assert all(f"@caps_{name}" in text for name in ("store_votes", "stored_input_grads"))
+    assert "@caps_route" not in text
 
 
 def test_xla_calls_no_kernel():
@@ -48,7 +54,7 @@ def test_a_network_lowers_for_accelerators_without_the_cpu_forms(platform):
 def test_a_named_kernel_never_falls_back():
     with pytest.raises(Exception, match=r"(?i)platform"):
         program("cpu", "tpu")
-    with pytest.raises(ValueError, match="cannot run on a tpu"):
+    with pytest.raises(ValueError, match="runs only on the cpu platform"):
         backends.choose("cpu", "tpu", "float32")
     with jax.enable_x64(), pytest.raises(ValueError, match='"xla" is the one for float64'):
         dynamic_routing(np.float64(U), W, implementation="cpu")

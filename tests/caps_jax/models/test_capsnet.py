@@ -64,7 +64,7 @@ def test_the_whole_network_matches_float64(implementation, dtype):
         model.primary.conv.kernel[...],
         model.classes.kernel[...],
     )
-    features = reference.convolution(IMAGES, first, np.zeros((3, 11, 13, 32)), 1)[0].clip(0)
+    features = 3 * reference.convolution(IMAGES, first, np.zeros((3, 11, 13, 32)), 1)[0].clip(0)
     s = 0.1 * reference.convolution(features, second, np.zeros((3, 2, 3, 32)), 2)[0]
     u = reference.squash(s.reshape(3, 24, 8))
     expected = reference.routing(u, w, np.zeros((3, 16)), np.zeros((3, 3, 16)), 3)[0]

@@ -123,11 +123,20 @@ def test_matches_float64(way, seed, sizes, each_vector_width):
 
 @pytest.mark.parametrize("sizes", [(2, 1, 23), (2, 23, 1), (3, 7, 5)])
 def test_xla_blocks_that_do_not_divide_the_children(sizes, monkeypatch):
-    monkeypatch.setattr(xla, "_VOTES_IN_BLOCK", 200)
+    monkeypatch.setitem(xla.VOTES_IN_BLOCK, "cpu", 200)
     inputs = problem(*sizes)
-    assert np.prod(jax.eval_shape(xla.to_blocks, *inputs[:2])[0].shape[:2]) > 1
+    assert np.prod(xla.prepare(*inputs[:2], False, None, on_cpu=True).u.shape[:2]) > 1
     run = with_gradients(lambda u, w, b: route("xla", u, w, bias=b))
     assert_all_close(run(*inputs), reference.routing(*inputs, 3))
+
+
+@pytest.mark.parametrize("way", ["plain", "xla", "cpu"])
+def test_the_papers_layer_at_batch_128(way):
+    """XLA picks other CPU fusions for large arrays, and has miscompiled some of them."""
+    u, w, bias, dv = problem(128, 1, 1152, 10, 8, 16)
+    dv[4:] = 0
+    v, du, *rest = with_gradients(lambda u, w, b: route(way, u, w, bias=b))(u, w, bias, dv)
+    assert_all_close([v[:4], du[:4], *rest], reference.routing(u[:4], w, bias, dv[:4], 3))
 
 
 @every_way
@@ -167,15 +176,18 @@ def under_pmap(f):
     return lambda u, w, b: mapped(u.reshape(4, 2, *u.shape[1:]), w, b).reshape(8, *b.shape)
 
 
-def under_shard_map(f):
+def under_shard_map(f, **options):
     rows, whole = PartitionSpec("x"), PartitionSpec()
     mesh = Mesh(jax.devices(), "x")
-    return jax.shard_map(f, mesh=mesh, in_specs=(rows, whole, whole), out_specs=rows)
+    return jax.shard_map(f, mesh=mesh, in_specs=(rows, whole, whole), out_specs=rows, **options)
 
 
 @pytest.mark.parametrize("way", ["plain", None, *IMPLEMENTATIONS])
 @pytest.mark.parametrize("transform", [under_vmap, under_pmap, under_shard_map])
 def test_transformations(way, transform):
+    if way in ("gpu", "tpu") and transform is under_shard_map:
+        # The interpreter's own loops fail this check. test_pallas.py lowers the kernels with it.
+        transform = functools.partial(transform, check_vma=False)
     inputs = problem()
     run = with_gradients(transform(lambda u, w, b: route(way, u, w, bias=b)))
     assert_all_close(run(*inputs), reference.routing(*inputs, 3))
@@ -217,7 +229,7 @@ def test_forward_mode_and_second_derivatives(way):
     assert_all_close([slope, curvature], [np.vdot(at, tangent), (above - below) / 2e-6])
 
 
-@pytest.mark.parametrize("way", IMPLEMENTATIONS)
+@pytest.mark.parametrize("way", ["cpu", "xla"])
 @pytest.mark.parametrize(("children", "types"), [(18_432, 18_432), (346_112, 32)])
 def test_scratch_memory_does_not_grow_with_the_votes(way, children, types):
     """The primary capsules of 64x64 and 224x224 images. Nothing is run, only compiled."""
@@ -225,7 +237,7 @@ def test_scratch_memory_does_not_grow_with_the_votes(way, children, types):
     inputs = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
     compiled = with_gradients(lambda u, w, b: route(way, u, w, bias=b)).lower(*inputs).compile()
     input_bytes = 4 * sum(x.size for x in inputs)  # The votes are 9 and 20 times this.
-    allowed = {"cpu": 0, "xla": 4}[way] * input_bytes + 32 * 2**20
+    allowed = {"cpu": 0, "xla": 2.5}[way] * input_bytes + 32 * 2**20
     assert compiled.memory_analysis().temp_size_in_bytes < allowed
 
 

@@ -1,0 +1,62 @@
+"""Every C++ handler, at seeded random sizes and on each vector width. .ci/sanitize runs this.
+
+Nothing is jitted, so each array is an allocation of its own, with guarded ends.
+"""
+
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from caps_jax.kernels import cpu, native, toom_cook
+from tests.reference import relative_error
+
+native.library_name = lambda: "_cpu_sanitized"
+
+
+def routing(rng):
+    limits = [rng.choice([6, 40]), rng.choice([1, 5]), 70, 20, 20, 36]
+    rows, positions, types, parents, in_dim, out_dim = (int(rng.integers(n)) + 1 for n in limits)
+    u = rng.standard_normal((rows, positions * types, in_dim), np.float32)
+    w = 0.1 * rng.standard_normal((types, parents, in_dim, out_dim), np.float32)
+    probes = rng.standard_normal((2 * rng.integers(1, 4) + 1, rows, parents, out_dim), np.float32)
+    passes = cpu.prepare(jnp.asarray(u), jnp.asarray(w), bool(rng.integers(2)), None)
+    sums = [passes.sums([*probes[:n]]) for n in range(3)]
+    return *sums, *passes.gradients(jnp.asarray(probes)), *passes.gradients(jnp.asarray(probes[:1]))
+
+
+def convolution(rng):
+    stride = int(rng.integers(1, 4))
+    kernel = rng.integers(1, 5 * stride + 1, 2)
+    channels, features = rng.integers(1, 130, 2)
+    x = rng.standard_normal((rng.integers(1, 4), *kernel + rng.integers(0, 16, 2), channels))
+    w = rng.standard_normal((*kernel, channels, features))
+    y, pull_back = jax.vjp(lambda x, w: toom_cook.convolve(x, w, stride), *map(jnp.float32, (x, w)))
+    return y, *pull_back(y)
+
+
+def main():
+    library, widths = native.library(), []
+    for lanes in (4, 8, 16):
+        library.caps_limit_lanes(lanes)
+        widths += [lanes] * (library.caps_lanes() == lanes)
+    for case, count in [(routing, 24), (convolution, 6)]:
+        for seed in range(count):
+            results = []
+            for lanes in widths:
+                library.caps_limit_lanes(lanes)
+                results.append(jax.device_get(case(np.random.default_rng(seed))))
+            for arrays in zip(*results, strict=True):
+                assert all(relative_error(x, arrays[0]) < 1e-4 for x in arrays), (case, seed)
+    print(f"The sanitizers found nothing, on vectors of {widths}")
+
+
+def overrun():
+    """The result is one value too short for each row."""
+    u, w, probes = jnp.ones((20, 3, 2)), jnp.ones((3, 4, 2, 8)), jnp.ones((0, 20, 4, 8))
+    jax.block_until_ready(native.call("caps_route_sums", [(1, 20, 31)], u, w, probes, leaky=False))
+
+
+if __name__ == "__main__":
+    overrun() if sys.argv[1:] == ["overrun"] else main()

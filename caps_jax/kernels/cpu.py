@@ -34,9 +34,8 @@ def prepare(u: Array, w: Array, leaky: bool, precision: Precision) -> Passes:
         return _Folded(passes, folds, u.shape[1])
     if 0 < rows <= _MOST_STORED_ROWS:
         shape = (rows, math.ceil(len(w) / _TILE) * _TILE * w.shape[1] * w.shape[3])
-        return _Stored(
-            u, w, *native.call("caps_store_votes", [shape], u, w, _stack([], u, w)), leaky
-        )
+        (votes,) = native.call("caps_store_votes", [shape], u, w, _stack([], u, w))
+        return _Stored(u, w, votes, leaky)
     return _Streamed(u, w, leaky)
 
 

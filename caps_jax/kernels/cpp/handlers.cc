@@ -1,10 +1,12 @@
 // The kernels as XLA FFI handlers: reads the sizes, picks the instruction set, and spreads the
 // tasks over XLA's thread pool. The Python callers have checked that the shapes agree.
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <thread>
 
 #include "kernels.h"
 #include "xla/ffi/api/ffi.h"
@@ -28,6 +30,16 @@ const Kernels* Widest(int max_lanes) {
 }
 
 std::atomic<const Kernels*> active{Widest(16)};
+
+std::atomic<Index> calls{0};
+
+// Routing is several calls in quick succession, and waking a thread can take longer than a small
+// one. So a thread stays awake for a moment before it sleeps.
+template <class Done>
+void Linger(Done done) {
+  const auto end = std::chrono::steady_clock::now() + std::chrono::microseconds(200);
+  while (!done() && std::chrono::steady_clock::now() < end) std::this_thread::yield();
+}
 
 // Runs task(a, b) for a < outer and b < inner. The caller works too and waits only for tasks that
 // have begun, so this cannot deadlock when the caller is itself a thread of a busy pool.
@@ -54,8 +66,13 @@ ffi::Error RunTasks(ffi::ThreadPool& pool, Index outer, Index inner,
       }
     }
   };
-  for (Index n = std::min(count, pool.num_threads()); n > 1; --n) pool.Schedule([work] { work(); });
+  const auto help = [work, call = count > 1 ? ++calls : 0] {
+    work();
+    Linger([call] { return calls != call; });
+  };
+  for (Index n = std::min(count, pool.num_threads()); n > 1; --n) pool.Schedule([help] { help(); });
   work();
+  Linger([&] { return progress->ended == count; });
   std::unique_lock<std::mutex> lock(progress->mutex);
   progress->all_ended.wait(lock, [&] { return progress->ended == count; });
   if (!progress->out_of_memory) return ffi::Error::Success();

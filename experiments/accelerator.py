@@ -16,7 +16,7 @@ from typing import Any
 from experiments import benchmark, command
 from experiments.benchmarks.entries import implementations_here
 from experiments.command import PATH, POSITIVE, setting
-from experiments.data.mnist import load_mnist
+from experiments.data.load import load
 from experiments.errors import RunError, one_line
 from experiments.training.config import Config
 from experiments.training.loop import train
@@ -46,7 +46,7 @@ def stages(settings: Settings) -> dict[str, Callable[[], object]]:
         "float32": race("float32", workload=_CHECKED, precision="highest", baselines=False),
         "bfloat16": race("bfloat16", workload=_CHECKED, dtype="bfloat16", baselines=False),
         "peers": race("peers", workload="paper"),
-        "training": lambda: train(config, load_mnist(config.validation_size)),
+        "training": lambda: train(config, load("mnist")),
     }
 
 

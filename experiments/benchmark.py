@@ -8,7 +8,6 @@ PyTorch takes part if it is installed: pip install -e ".[benchmark]"
 import dataclasses
 import json
 import os
-from pathlib import Path
 
 import jax
 
@@ -17,25 +16,25 @@ from experiments import command
 from experiments.benchmarks import entries, layer, measure
 from experiments.benchmarks.table import table
 from experiments.benchmarks.workloads import NAMES, Layer, Workload, select
-from experiments.command import POSITIVE, Rule, one_of, setting
+from experiments.command import POSITIVE, ending_in, one_of, setting
 from experiments.errors import RunError
 from experiments.figures.timings import plot_timings
 from experiments.training.config import Config
 from experiments.training.hardware import choose_back_end
 
-_JSON = Rule("a file name that ends in .json", lambda x: Path(x).suffix.lower() == ".json")
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
-    workload: str = setting("paper,step,inference", "What to time.", NAMES)
+    workload: str = setting("paper,step", "What to time.", NAMES)
     batch_size: int | None = setting(None, "Replaces each workload's batch size.", POSITIVE)
     routing_iters: int | None = setting(None, "Replaces each workload's iterations.", POSITIVE)
     dtype: str = setting("float32", "Type of the inputs.", one_of("float32", "bfloat16"))
     precision: str = setting("default", "Precision of products.", one_of("default", "highest"))
     rounds: int = setting(7, "How often each contender is timed.", POSITIVE)
     baselines: bool = setting(True, "Also time textbook JAX and PyTorch.")
-    json: str = setting("runs/benchmark.json", "The timings. A .png goes beside it.", _JSON)
+    json: str = setting(
+        "runs/benchmark.json", "The timings. A .png goes beside it.", ending_in(".json")
+    )
 
     def __post_init__(self) -> None:
         command.check(self)
@@ -52,10 +51,7 @@ class Settings:
 
 
 def main(settings: Settings) -> None:
-    path = Path(settings.json).expanduser()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if path.is_dir() or not os.access(path.parent, os.W_OK):
-        raise RunError(f"--json must name a file that can be written, got {path}")
+    path = command.writable(settings.json)
     print(choose_back_end(Config())[1], flush=True)
     implementations = entries.implementations_here(settings.dtype)
     pytorch = entries.find_pytorch() if settings.baselines else None

@@ -1,11 +1,14 @@
 """Turns a frozen dataclass of settings into absl flags, and a function of it into a command."""
 
 import dataclasses
+import io
 import math
+import os
 import signal
 import sys
 import typing
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 from absl import app, flags, logging
@@ -34,6 +37,10 @@ def one_of(*choices: str) -> Rule:
     return Rule(f"one of {', '.join(choices)}", lambda x: x in choices)
 
 
+def ending_in(suffix: str) -> Rule:
+    return Rule(f"a file name that ends in {suffix}", lambda x: Path(x).suffix.lower() == suffix)
+
+
 POSITIVE = Rule("above 0", lambda x: 0 < x < math.inf)
 NOT_NEGATIVE = Rule("0 or more", lambda x: 0 <= x < math.inf)
 FRACTION = Rule("from 0 to 1", lambda x: 0 <= x <= 1)
@@ -41,7 +48,10 @@ PATH = Rule("a path", bool)
 
 
 def setting(default: Any, doc: str, rule: Rule | None = None, **more: Any) -> Any:
-    """A field of a settings dataclass. `more` goes into its metadata."""
+    """A field of a settings dataclass. `more` goes into its metadata.
+
+    A `required` one must be given. A `positional` one takes the arguments that are no flags.
+    """
     return dataclasses.field(default=default, metadata={"doc": doc, "rule": rule, **more})
 
 
@@ -49,24 +59,46 @@ def check(settings: Any) -> None:
     """Raises RunError for the first setting that breaks its rule."""
     for field in dataclasses.fields(settings):
         value, rule = getattr(settings, field.name), field.metadata["rule"]
+        if value is None and field.metadata.get("required"):
+            raise RunError(f"give --{field.name}. {field.metadata['doc']}")
         if rule and value is not None and not rule.holds(value):
             raise RunError(f"--{field.name} must be {rule.wording}, got {value!r}")
 
 
+def writable(name: str) -> Path:
+    """The path of a file that a command will write at its end, with its folder made."""
+    path = Path(name).expanduser()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise RunError(f"{path} is no file that can be written")
+    return path
+
+
 def run(cls: type[Settings], main: Callable[[Settings], object]) -> None:
     """Parses the command line into `cls`, calls `main`, and exits."""
-    hints, fields = typing.get_type_hints(cls), dataclasses.fields(typing.cast(Any, cls))
-    for field in fields:
+    run_on_flags(cls, lambda given: main(cls(**given)))
+
+
+def run_on_flags(cls: Any, main: Callable[[dict[str, Any]], object]) -> None:
+    """As `run`, but `main` gets only the settings that were given, and chooses the others."""
+    hints, fields = typing.get_type_hints(cls), dataclasses.fields(cls)
+    positional = [field.name for field in fields if field.metadata.get("positional")]
+    named = [field for field in fields if field.name not in positional]
+    for field in named:
         kind = (*typing.get_args(hints[field.name]), hints[field.name])[0]  # int, for int | None
         rule = field.metadata["rule"]
         doc = field.metadata["doc"] + (f" Must be {rule.wording}." if rule else "")
         _DEFINE[kind](field.name, field.default, doc, module_name=sys.argv[0])
 
-    def start(_: list[str]) -> None:
+    def start(argv: list[str]) -> None:
+        if argv[1:] and not positional:
+            _exit(f"unexpected argument {argv[1]!r}: flags are written --name=value")
         if not flags.FLAGS["verbosity"].present:
             logging.set_verbosity(logging.WARNING)  # Orbax has dozens of INFO lines for each save.
+        typing.cast(io.TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
+        given = {x.name: flags.FLAGS[x.name].value for x in named if flags.FLAGS[x.name].present}
         try:
-            main(cls(**{field.name: flags.FLAGS[field.name].value for field in fields}))
+            main(given | dict.fromkeys(positional, tuple(argv[1:])))
         except RunError as error:
             _exit(str(error), error.exit_code)
         except OSError as error:
@@ -79,12 +111,9 @@ def run(cls: type[Settings], main: Callable[[Settings], object]) -> None:
 
 def _parse(argv: list[str]) -> list[str]:
     try:
-        rest = flags.FLAGS(argv)
+        return flags.FLAGS(argv)
     except flags.Error as error:
         _exit(f"{error} (--help lists the flags)")
-    if rest[1:]:
-        _exit(f"unexpected argument {rest[1]!r}: flags are written --name=value")
-    return rest
 
 
 def _exit(message: str, code: int = 1) -> typing.NoReturn:

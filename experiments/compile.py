@@ -20,7 +20,7 @@ from experiments.benchmarks.targets import TARGETS, absent_devices
 from experiments.benchmarks.textbook import textbook_routing
 from experiments.benchmarks.workloads import NAMES, Layer, Network, select
 from experiments.command import one_of, setting
-from experiments.data.mnist import load_mnist
+from experiments.data.load import load
 from experiments.errors import RunError, one_line
 from experiments.training.config import Config
 from experiments.training.parallel import evaluation_over_devices, over_devices, shard
@@ -81,7 +81,7 @@ def _lower_layer(layer: Layer, way: str, dtype: str, devices: list[Any]) -> Any:
 def _lower_network(network: Network, way: str, dtype: str, devices: list[Any]) -> Any:
     """The runner's own step, with the workload's batch on each device."""
     config = Config(batch_size=network.batch_size * len(devices), dtype=dtype)
-    dataset = load_mnist(validation_size=0)
+    dataset = load("mnist")
     description = config.describe(dataset)
     model = nnx.eval_shape(lambda: description.build(nnx.Rngs(0), implementation=way))
     learner = Learner(nnx.graphdef(model), config, len(dataset.class_names), total_steps=1000)

@@ -1,5 +1,8 @@
 """Failures that a user can put right. A command prints them as one line."""
 
+import contextlib
+from collections.abc import Iterator, Sequence
+
 
 class RunError(Exception):
     """Its message names the cause and, where there is one, the cure."""
@@ -14,6 +17,21 @@ class RunError(Exception):
         return self.exit_code > 128
 
 
+@contextlib.contextmanager
+def opening(flag: str) -> Iterator[None]:
+    """Turns the library's reasons for not opening a run into a command's."""
+    try:
+        yield
+    except (FileNotFoundError, ValueError) as error:
+        raise RunError(f"--{flag}: {error}") from error
+
+
 def one_line(error: Exception) -> str:
     """The start of another library's message."""
     return " ".join(f"{type(error).__name__}: {error}".split())[:500]
+
+
+def some_of(items: Sequence[str], most: int = 5, separator: str = ", ") -> str:
+    """The first few, and how many more there are."""
+    rest = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return separator.join(items[:most]) + rest

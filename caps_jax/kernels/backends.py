@@ -39,6 +39,7 @@ KERNELS = {
     "tpu": Kernel("tpu", functools.partial(launch.prepare, tpu.plan)),
 }
 IMPLEMENTATIONS = ("xla", *KERNELS)
+PLAIN = "plain"  # No back end: the stock operations alone, as converters to other formats need.
 _XLA = {"cpu": "xla", "default": "xla"}  # It takes another form on a CPU.
 
 
@@ -51,8 +52,8 @@ def obstacle(name: str, dtype: DTypeLike) -> str | None:
 
 def check_name(implementation: str | None) -> None:
     """Raises ValueError for an implementation that does not exist."""
-    if implementation is not None and implementation not in IMPLEMENTATIONS:
-        raise ValueError(f"implementation must be one of {IMPLEMENTATIONS}, got {implementation!r}")
+    if implementation not in (names := (None, *IMPLEMENTATIONS, PLAIN)):
+        raise ValueError(f"implementation must be one of {names}, got {implementation!r}")
 
 
 def by_platform(implementation: str | None, dtype: DTypeLike) -> dict[str, str]:

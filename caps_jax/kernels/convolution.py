@@ -41,7 +41,7 @@ def convolve(
         )
     stock = functools.partial(_stock, stride=stride, precision=precision)
     branches: dict[str, Callable[..., Array]] = {"default": stock}
-    if max(w.shape[:2]) > _LARGEST_STOCK_KERNEL and x.size:
+    if implementation != backends.PLAIN and max(w.shape[:2]) > _LARGEST_STOCK_KERNEL and x.size:
         on_kernel = backends.by_platform(implementation, x.dtype).get("cpu") == "cpu"
         fast = on_kernel and toom_cook.suits(w.shape, stride) and not _is_highest(precision)
         form = toom_cook.convolve if fast else _by_patches

@@ -2,6 +2,8 @@
 
 import bisect
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
@@ -14,6 +16,7 @@ from caps_jax.kernels.backends import check_name
 from caps_jax.layers.options import check_sizes, promote
 from caps_jax.routing.dynamic import dynamic_routing
 from caps_jax.routing.inputs import check_iters
+from caps_jax.routing.plain import routing_couplings
 
 
 class DenseCaps(nnx.Module):
@@ -87,20 +90,30 @@ class DenseCaps(nnx.Module):
 
     def __call__(self, children: ArrayLike, mask: ArrayLike | None = None) -> Array:
         """Routes the children. `mask` is `[..., I]`, and False for padding."""
+        return self._route(dynamic_routing, children, mask, implementation=self.implementation)
+
+    def couplings(self, children: ArrayLike, mask: ArrayLike | None = None) -> Array:
+        """This layer's `routing_couplings`, `[iters, ..., I, J]`. Give it a few examples."""
+        return self._route(routing_couplings, children, mask)
+
+    def _route(
+        self, route: Callable[..., Array], children: ArrayLike, mask: ArrayLike | None, **more: Any
+    ) -> Array:
         u, w = promote(self.dtype, children, self.kernel[...])
         if u.shape[-2:] != (self.in_capsules, w.shape[2]):
             raise ValueError(
                 f"children must be [..., {self.in_capsules}, {w.shape[2]}], got {u.shape}"
             )
-        return dynamic_routing(
+        bias = None if self.bias is None else self.bias[...]
+        return route(
             u,
             w,
             self.iters,
-            bias=None if self.bias is None else self.bias[...],
+            bias=bias,
             leaky=self.leaky,
             mask=mask,
             precision=self.precision,
-            implementation=self.implementation,
+            **more,
         )
 
 

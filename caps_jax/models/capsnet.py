@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,14 +12,14 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from caps_jax.capsules import Precision, capsule_length
-from caps_jax.layers.conv import Conv
 from caps_jax.layers.decoder import DenseDecoder
 from caps_jax.layers.dense import DenseCaps
 from caps_jax.layers.options import check_sizes
 from caps_jax.layers.primary import PrimaryCaps
+from caps_jax.layers.stems import DownsamplingStem, PaperStem
 
-_KERNEL_SIZE = 9
-_SMALLEST_SIDE = 2 * _KERNEL_SIZE - 1
+_PAPER_KERNEL_SIZE, _PAPER_STRIDE = 9, 2
+_PAPER_STEM_TRIM = 8
 
 
 @jax.tree_util.register_dataclass
@@ -39,16 +39,22 @@ class CapsNetOutput:
 
 
 class CapsNet(nnx.Module):
-    """A ReLU convolution, primary capsules, class capsules and a decoder.
+    """A stem, primary capsules, class capsules and a decoder.
 
     The sizes default to the paper's, which have 8,215,568 parameters on MNIST.
 
     Args:
-        image_shape: Height, width and channels. Images are at least 17x17.
+        image_shape: Height, width and channels.
         num_classes: The class capsules, J.
         routing_iters: The routing iterations.
-        conv_features: The channels of the first convolution.
-        conv_gain: As `PrimaryCaps`'s gain, for the first convolution. Above 1, it learns faster.
+        stem: What comes before the primary capsules. "paper" is one 9x9 ReLU convolution, and
+            needs images of at least 17x17. "downsampling" takes any size down to a grid of at
+            most 8x8, which bounds the number of children. Any module from `[B, H, W, C]` to
+            `[B, H', W', C']` serves too.
+        conv_features: The channels that a named stem ends with.
+        conv_gain: As `PrimaryCaps`'s gain, for the "paper" stem. Above 1, it learns faster.
+        primary_kernel_size, primary_stride: Of `PrimaryCaps`. By default 9 and 2 after the
+            "paper" stem, and 1 and 1 after any other.
         primary_types: The primary capsules at each position.
         primary_dim: The size of a primary capsule.
         primary_gain: `PrimaryCaps`'s gain.
@@ -58,6 +64,7 @@ class CapsNet(nnx.Module):
         share_weights: One vote matrix for each capsule type and class, over all positions.
         routing_bias: Learns a bias for each class capsule, as the authors' code does.
         leaky: As in `dynamic_routing`.
+        standardize: Brings each image to a mean of 0 and a spread of 1 before the stem.
         decoder: "dense", or None for no reconstructions.
         decoder_hidden: The widths of the decoder's hidden layers.
         implementation, dtype, param_dtype, precision, rngs: Given to every layer.
@@ -75,8 +82,11 @@ class CapsNet(nnx.Module):
         num_classes: int,
         *,
         routing_iters: int = 3,
+        stem: str | Callable[[Array], Array] = "paper",
         conv_features: int = 256,
         conv_gain: float = 3.0,
+        primary_kernel_size: int | None = None,
+        primary_stride: int | None = None,
         primary_types: int = 32,
         primary_dim: int = 8,
         primary_gain: float = 0.1,
@@ -85,6 +95,7 @@ class CapsNet(nnx.Module):
         share_weights: bool = False,
         routing_bias: bool = False,
         leaky: bool = False,
+        standardize: bool = False,
         decoder: str | None = "dense",
         decoder_hidden: Sequence[int] = (512, 1024),
         implementation: str | None = None,
@@ -94,10 +105,16 @@ class CapsNet(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         self.image_shape = tuple(image_shape)
-        if len(image_shape) != 3 or min(image_shape[:2]) < _SMALLEST_SIDE:
+        paper = stem == "paper"
+        if primary_kernel_size is None:
+            primary_kernel_size = _PAPER_KERNEL_SIZE if paper else 1
+        if primary_stride is None:
+            primary_stride = _PAPER_STRIDE if paper else 1
+        smallest = primary_kernel_size + _PAPER_STEM_TRIM if paper else 1
+        if len(image_shape) != 3 or min(image_shape[:2]) < smallest:
             raise ValueError(
                 "image_shape must be (height, width, channels) and at least "
-                f"{_SMALLEST_SIDE}x{_SMALLEST_SIDE}, got {self.image_shape}"
+                f"{smallest}x{smallest} for this stem, got {self.image_shape}"
             )
         if decoder not in ("dense", None):
             raise ValueError(f'decoder must be "dense" or None, got {decoder!r}')
@@ -108,29 +125,29 @@ class CapsNet(nnx.Module):
             "precision": precision,
             "rngs": rngs,
         }
-        self.conv = Conv(
-            image_shape[2],
-            conv_features,
-            kernel_size=_KERNEL_SIZE,
-            stride=1,
-            gain=conv_gain,
-            kernel_init=None,
-            implementation=implementation,
-            **common,
-        )
+        if paper:
+            options = {"gain": conv_gain, "implementation": implementation}
+            stem = PaperStem(image_shape[2], conv_features, **options, **common)
+        elif stem == "downsampling":
+            stem = DownsamplingStem(self.image_shape, conv_features, **common)
+        elif isinstance(stem, str):
+            raise ValueError(f'stem must be "paper", "downsampling" or a module, got {stem!r}')
+        self.stem, self.standardize = stem, standardize
+        *grid, features = _feature_shape(stem, self.image_shape, primary_kernel_size)
         self.primary = PrimaryCaps(
-            conv_features,
+            features,
             primary_types,
             primary_dim,
-            kernel_size=_KERNEL_SIZE,
-            stride=2,
+            kernel_size=primary_kernel_size,
+            stride=primary_stride,
             gain=primary_gain,
             implementation=implementation,
             **common,
         )
-        positions = math.prod((side - _SMALLEST_SIDE) // 2 + 1 for side in image_shape[:2])
+        grid = [(side - primary_kernel_size) // primary_stride + 1 for side in grid]
+        self.primary_shape = (*grid, primary_types, primary_dim)
         self.classes = DenseCaps(
-            positions * primary_types,
+            math.prod(grid) * primary_types,
             primary_dim,
             num_classes,
             class_dim,
@@ -156,17 +173,39 @@ class CapsNet(nnx.Module):
             targets: Multi-hot, `[..., J]`. Give them in training only: they choose the capsule
                 that the decoder draws from, which is otherwise the longest.
         """
-        images = jnp.asarray(images)
-        if images.shape[-3:] != self.image_shape or not jnp.issubdtype(images.dtype, jnp.floating):
-            raise ValueError(
-                f"images must be floats in 0..1 whose shape ends in {self.image_shape}, "
-                f"got {images.dtype} of shape {images.shape}"
-            )
-        primary = self.primary(nnx.relu(self.conv(images)))
-        children = primary.reshape(*images.shape[:-3], self.classes.in_capsules, self.primary.dim)
+        primary = self.primary_capsules(images)
+        children = primary.reshape(*primary.shape[:-4], self.classes.in_capsules, self.primary.dim)
         capsules = self.classes(children)
         return CapsNetOutput(
             capsules=capsules,
             lengths=capsule_length(capsules),
             reconstructions=None if self.decoder is None else self.decoder(capsules, targets),
         )
+
+    def primary_capsules(self, images: ArrayLike) -> Array:
+        """The children, `[..., H', W', T, D]`. `primary_shape` holds those four sizes."""
+        images = jnp.asarray(images)
+        if images.shape[-3:] != self.image_shape or not jnp.issubdtype(images.dtype, jnp.floating):
+            raise ValueError(
+                f"images must be floats in 0..1 whose shape ends in {self.image_shape}, "
+                f"got {images.dtype} of shape {images.shape}"
+            )
+        x = images.reshape(math.prod(images.shape[:-3]), *self.image_shape)
+        if self.standardize:  # The floor keeps a blank image finite.
+            x -= x.mean((1, 2, 3), keepdims=True)
+            variance = jnp.square(x).mean((1, 2, 3), keepdims=True)
+            x /= jnp.sqrt(jnp.maximum(variance, 255**-2 / math.prod(self.image_shape)))
+        return self.primary(self.stem(x)).reshape(*images.shape[:-3], *self.primary_shape)
+
+
+def _feature_shape(
+    stem: Callable[[Array], Array], image_shape: tuple[int, ...], least: int
+) -> tuple[int, ...]:
+    images = jax.ShapeDtypeStruct((1, *image_shape), jnp.float32)
+    # The copy takes any updates of batch statistics and random streams.
+    shape = jax.eval_shape(lambda x: nnx.clone(stem)(x), images).shape
+    if len(shape) != 4 or min(shape[1:3]) < least:
+        raise ValueError(
+            f"the stem must give [B, H', W', C'] of at least {least}x{least}, got {shape}"
+        )
+    return shape[1:]

@@ -27,7 +27,9 @@ class Description:
         model: The kind of network.
         arguments: Its keyword arguments, as JSON holds them.
         image_shape: Height, width and channels of its input.
+        input_shape: What images are resized to. The network sees the middle of that.
         class_names: In the order of its outputs.
+        multi_label: Whether an image may have any number of classes.
         training: The settings that it was trained with. The library does not read them.
     """
 
@@ -35,7 +37,9 @@ class Description:
     model: str
     arguments: dict[str, Any]
     image_shape: list[int]
+    input_shape: list[int]
     class_names: list[str]
+    multi_label: bool
     training: dict[str, Any]
 
     def build(self, rngs: nnx.Rngs, **options: Any) -> CapsNet:

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from caps_jax.capsules import Precision, check_children_fit_weights, widen
+from caps_jax.capsules import Precision, check_children_fit_weights, votes, widen
 from caps_jax.kernels import backends, guard, xla
 from caps_jax.routing import streamed
 from caps_jax.routing.inputs import bias_or_zeros, check_iters, zero_padding
+from caps_jax.routing.plain import route_votes
 from caps_jax.varying import vary_like
 
 
@@ -41,6 +42,7 @@ def dynamic_routing(
         precision: Of the votes' products, as in `jax.numpy.einsum`. "cpu" always uses float32.
         implementation: "cpu", "gpu" and "tpu" are kernels, with first-order reverse-mode
             gradients. "xla" runs anywhere, and also in forward mode, to any order and in float64.
+            "plain" stores the votes, and has only stock operations, for export.
             A named one runs or raises. None takes "cpu" where it can run, and otherwise "xla".
 
     Returns:
@@ -52,6 +54,9 @@ def dynamic_routing(
     """
     (u, w), dtype = widen(u, w)
     check_children_fit_weights(u, w)
+    if implementation == backends.PLAIN:
+        stored = votes(zero_padding(u, mask, 1), w, precision=precision)
+        return route_votes(stored, iters, bias=bias, leaky=leaky).astype(dtype)
     check_iters(iters)
     bias = bias_or_zeros(bias, (w.shape[1], w.shape[3]), u.dtype)
     rows = zero_padding(u, mask, 1).reshape(math.prod(u.shape[:-2]), *u.shape[-2:])

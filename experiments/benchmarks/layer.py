@@ -1,7 +1,6 @@
 """The contenders for a routing layer."""
 
 import functools
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ from experiments.benchmarks.entries import Build, Heat, Setup
 from experiments.benchmarks.textbook import textbook_routing
 from experiments.benchmarks.timing import Contender
 from experiments.benchmarks.workloads import Layer
+from experiments.memory import device_bytes
 
 _CHECKED_ROWS = 8
 _COPIES_OF_VOTES = 8  # About what the baselines hold at once, with gradients.
@@ -24,10 +24,7 @@ Route = Callable[[Array, Array], Array]
 
 
 def baselines_fit(layer: Layer) -> bool:
-    """Whether stored votes fit in memory. A CPU's process would be killed, with no error."""
-    stats = jax.local_devices()[0].memory_stats()
-    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return 4 * _COPIES_OF_VOTES * layer.votes < (stats["bytes_limit"] if stats else host)
+    return 4 * _COPIES_OF_VOTES * layer.votes < device_bytes()
 
 
 def heats(layer: Layer, setup: Setup, baselines: bool) -> list[Heat]:

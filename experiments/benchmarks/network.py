@@ -13,7 +13,7 @@ from experiments.benchmarks import entries
 from experiments.benchmarks.entries import Build, Heat, Setup
 from experiments.benchmarks.timing import Contender
 from experiments.benchmarks.workloads import Network
-from experiments.data.mnist import load_mnist
+from experiments.data.load import load
 from experiments.training.config import Config
 from experiments.training.parallel import Steps
 from experiments.training.step import Hyperparameters, Learner, score
@@ -24,7 +24,7 @@ def heats(network: Network, setup: Setup) -> list[Heat]:
     # Without shifts, every contender sees the same images.
     config = Config(batch_size=network.batch_size, routing_iters=network.routing_iters, max_shift=0)
     config = dataclasses.replace(config, dtype=setup.dtype, precision=setup.precision)
-    dataset = load_mnist(validation_size=0)
+    dataset = load("mnist")
     batch = dataset.train.take(np.arange(config.batch_size) % dataset.train.size)
     hyper, classes = Hyperparameters.of(config, dataset.image_shape), len(dataset.class_names)
     description = config.describe(dataset)
@@ -38,7 +38,7 @@ def heats(network: Network, setup: Setup) -> list[Heat]:
         images, targets = batch.images / 255, np.eye(classes)[batch.labels]
         exact = model(dtype="float64", implementation="xla")
         output = nnx.jit(type(exact).__call__)(exact, images, targets)
-        loss = np.mean(jax.jit(score)(output, images, targets, hyper)["loss"])
+        loss = np.mean(jax.jit(score)(output, images, batch.labels, hyper)["loss"])
         expected = [np.asarray(loss if network.training else output.lengths)]
 
     def build_step(implementation: str) -> tuple[Contender, list[Any]]:

@@ -39,7 +39,7 @@ class CapsNet(nn.Module):
 
     def __init__(self, weights: dict[str, Any], config: Config) -> None:
         super().__init__()
-        self.conv = _like(weights["conv"], stride=1)
+        self.conv = _like(weights["stem"]["conv"], stride=1)
         self.primary = _like(weights["primary"]["conv"], stride=2)
         self.w = nn.Parameter(torch.tensor(weights["classes"]["kernel"]))
         self.decoder = nn.ModuleList(map(_like, weights["decoder"]["layers"].values()))

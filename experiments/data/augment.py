@@ -1,13 +1,46 @@
 """Augmentation, which runs on the device."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from caps_jax.models.trained import to_unit_range
 
-def random_shift(key: Array, image: ArrayLike, max_shift: int) -> Array:
-    """Moves an image `[H, W, C]` by up to `max_shift` whole pixels each way, filling with zeros."""
-    padded = jnp.pad(image, [(max_shift, max_shift), (max_shift, max_shift), (0, 0)])
-    row, column = jax.random.randint(key, (2,), 0, 2 * max_shift + 1)
-    return lax.dynamic_slice(padded, (row, column, 0), jnp.shape(image))
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Augmentation:
+    """The settings are those of the same names in `Config`."""
+
+    crop: int | None = None
+    max_shift: int = 0
+    fill: str = "zeros"
+    flip: bool = False
+    brightness: float = 0.0
+    contrast: float = 0.0
+
+    def __call__(self, key: Array, image: ArrayLike) -> Array:
+        """A random variant of a uint8 image `[H, W, C]`, as floats in 0..1."""
+        x = to_unit_range(self._window(key, jnp.asarray(image)))
+        side, light, spread = jax.random.uniform(jax.random.fold_in(key, 1), (3,), x.dtype, -1, 1)
+        if self.flip:
+            x = jnp.where(side < 0, x[:, ::-1], x)
+        if self.brightness or self.contrast:
+            change = self.brightness * light + self.contrast * spread * (x - x.mean())
+            x = (x + change).clip(0, 1)
+        return x
+
+    def __str__(self) -> str:
+        fields = dataclasses.asdict(self) | {"fill": self.max_shift and self.fill}
+        flags = [f"--{k}" if v is True else f"--{k}={v}" for k, v in fields.items() if v]
+        return " ".join(flags) or "no augmentation"
+
+    def _window(self, key: Array, image: Array) -> Array:
+        height, width = (self.crop, self.crop) if self.crop else image.shape[:2]
+        margins = [(self.max_shift, self.max_shift)] * 2 + [(0, 0)]
+        padded = jnp.pad(image, margins, "constant" if self.fill == "zeros" else self.fill)
+        places = jnp.array([padded.shape[0] - height + 1, padded.shape[1] - width + 1])
+        row, column = jax.random.randint(key, (2,), 0, places)
+        return lax.dynamic_slice(padded, (row, column, 0), (height, width, image.shape[2]))

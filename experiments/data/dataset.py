@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 
 
 class Split(NamedTuple):
-    """uint8 images `[N, H, W, C]` and their class numbers `[N]`."""
+    """uint8 images `[N, H, W, C]`, and class numbers `[N]` or multi-hot labels `[N, J]`."""
 
     images: np.ndarray
     labels: np.ndarray
@@ -24,13 +25,47 @@ class Split(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
-    """Only `validation` may guide a choice. `test` is scored once, when training has ended."""
+    """Only `validation` may guide a choice. `test` is scored once, when training has ended.
+
+    Attributes:
+        names: For each split, its examples' file names or rows in the source.
+        made: The splits that were held out from the source's training images.
+        notes: What the user should know about the source.
+    """
 
     name: str
     class_names: tuple[str, ...]
     train: Split
     validation: Split
     test: Split
+    names: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    made: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def splits(self) -> dict[str, Split]:
+        return {"train": self.train, "validation": self.validation, "test": self.test}
+
+    @property
+    def multi_label(self) -> bool:
+        return self.train.labels.ndim == 2
+
+    @property
+    def class_counts(self) -> np.ndarray:
+        """In the training split."""
+        labels = self.train.labels
+        return (
+            labels.sum(0) if self.multi_label else np.bincount(labels, None, len(self.class_names))
+        )
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """It changes with any pixel or label, and with an example's move to another split."""
+        digest = hashlib.sha256()
+        for images, labels in self.splits.values():
+            digest.update(np.ascontiguousarray(images).data)
+            digest.update(labels.astype("<i4").data)
+        return digest.hexdigest()[:16]
 
     @property
     def image_shape(self) -> tuple[int, ...]:

@@ -1,48 +1,38 @@
 """Draws images beside what the decoder makes of them."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
-from PIL import Image, ImageDraw
+from matplotlib import font_manager
+from PIL import Image, ImageDraw, ImageFont
 
-from caps_jax import CapsNetOutput
-from experiments.data.dataset import Split
+from experiments.figures.findings import Findings
+from experiments.figures.pixels import to_picture
 
 EXAMPLES = 30
 
 _COLUMNS = 5
 _SIDE = 84
 _GAP = 16
-_TEXT = 20
+_TEXT = 34
+_LETTERS = 24
 
 
-def draw_reconstructions(
-    split: Split, output: CapsNetOutput, class_names: Sequence[str]
-) -> Image.Image:
+def draw_reconstructions(found: Findings) -> Image.Image:
     """A grid of pairs, each over its label and the prediction, which is red where it is wrong."""
-    width, height = 2 * _SIDE + _GAP, _SIDE + _TEXT + _GAP
-    size = (_GAP + _COLUMNS * width, 2 * _GAP + _TEXT + math.ceil(split.size / _COLUMNS) * height)
-    page = Image.new("RGB", size, "white")
+    tall = to_picture(found.test.images[0], _SIDE).height
+    width, height = 2 * _SIDE + _GAP, tall + _TEXT + _GAP
+    rows = math.ceil(len(found.shown) / _COLUMNS)
+    page = Image.new("RGB", (_GAP + _COLUMNS * width, 3 * _GAP + rows * height), "white")
     draw = ImageDraw.Draw(page)
+    font = ImageFont.truetype(font_manager.findfont("DejaVu Sans"), 12)  # It has accents.
     title = "Test images (left) and their reconstructions from the longest capsule (right)"
-    draw.text((_GAP, _GAP), title, fill="black", font_size=16)
-    redrawn = np.rint(np.asarray(output.reconstructions, np.float32) * 255).astype(np.uint8)
-    for n, lengths in enumerate(np.asarray(output.lengths, np.float32)):
-        x, y = _GAP + n % _COLUMNS * width, 2 * _GAP + _TEXT + n // _COLUMNS * height
-        page.paste(_enlarged(split.images[n]), (x, y))
-        page.paste(_enlarged(redrawn[n]), (x + _SIDE + 2, y))
-        label, predicted = split.labels[n], lengths.argmax()
-        caption = f"{class_names[label]}, read as {class_names[predicted]} ({lengths.max():.2f})"
-        draw.text(
-            (x, y + _SIDE + 3), caption, "black" if label == predicted else "red", font_size=13
-        )
+    draw.text((_GAP, _GAP), title, "black", font.font_variant(size=16))
+    for n, redrawn in enumerate(np.asarray(found.output.reconstructions)):
+        x, y, row = _GAP + n % _COLUMNS * width, 3 * _GAP + n // _COLUMNS * height, found.shown[n]
+        page.paste(to_picture(found.test.images[row], _SIDE), (x, y))
+        page.paste(to_picture(redrawn, _SIDE), (x + _SIDE + 2, y))
+        truth, answer = found.truth(row), found.answer(row)
+        caption = f"{truth[:_LETTERS]}\n{found.lengths[row].max():.2f}: {answer[: _LETTERS - 6]}"
+        draw.text((x, y + tall + 3), caption, "black" if truth == answer else "red", font)
     return page
-
-
-def _enlarged(pixels: np.ndarray) -> Image.Image:
-    """Three channels are shown as colour; of any other count, the first is shown as grey."""
-    image = Image.fromarray(pixels if pixels.shape[-1] == 3 else pixels[..., 0])
-    scale = _SIDE / max(image.size)
-    size = (math.ceil(image.width * scale), math.ceil(image.height * scale))
-    return image.resize(size, Image.Resampling.NEAREST)

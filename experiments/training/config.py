@@ -7,7 +7,9 @@ from typing import Any
 from caps_jax.kernels.backends import IMPLEMENTATIONS
 from caps_jax.models.saved import Description
 from experiments.command import FRACTION, NOT_NEGATIVE, PATH, POSITIVE, Rule, check, one_of, setting
+from experiments.data.augment import Augmentation
 from experiments.data.dataset import Dataset
+from experiments.data.load import DEFAULT_SIDE, MAX_SIDE
 from experiments.errors import RunError
 
 _PAPER_WEIGHT_PER_MEAN = 0.0005 * 784
@@ -15,6 +17,7 @@ _MAX_STEPS = 2**31 - 1  # The step counter is an int32.
 
 _SEED = Rule("from 0 to 2^32 - 1", lambda x: 0 <= x < 2**32)
 _DECAY = Rule("at least 0 and below 1", lambda x: 0 <= x < 1)
+_SIDE = Rule(f"from 1 to {MAX_SIDE}", lambda x: 1 <= x <= MAX_SIDE)
 _WIDTHS = Rule(
     "positive integers between commas",
     lambda x: all(n.strip().isdecimal() and int(n) > 0 for n in x.split(",")),
@@ -33,11 +36,24 @@ def _training(default: Any, doc: str, rule: Rule | None = None) -> Any:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
-    """Model and training settings are a run's identity. The rest may change when it resumes."""
+    """The data, the model and the training are a run's identity. The rest may change on resuming."""
 
+    dataset: str = setting("mnist", "mnist, tfds:NAME, a folder or an .npz.", PATH)
+    image_size: int | None = setting(
+        None, f"Images' longer side after resizing. By default at most {DEFAULT_SIDE}.", _SIDE
+    )
+    validation_size: int | None = setting(
+        None, "Training examples that are held out. By default 10%, up to 5,000.", NOT_NEGATIVE
+    )
+
+    model: str = setting("capsnet", "The kind of network.", one_of("capsnet"))
+    stem: str = _model(
+        "paper", "What comes before the primary capsules.", one_of("paper", "downsampling")
+    )
+    standardize: bool = _model(False, "Bring each image to mean 0 and spread 1.")
     routing_iters: int = _model(3, "Routing iterations; 1 is uniform couplings.", POSITIVE)
-    conv_features: int = _model(256, "Channels of the first convolution.", POSITIVE)
-    conv_gain: float = _model(3.0, "Scales how fast the first convolution learns.", POSITIVE)
+    conv_features: int = _model(256, "Channels that the stem ends with.", POSITIVE)
+    conv_gain: float = _model(3.0, "Scales how fast the paper's stem learns.", POSITIVE)
     primary_types: int = _model(32, "Primary capsules at each position.", POSITIVE)
     primary_dim: int = _model(8, "Size of a primary capsule.", POSITIVE)
     primary_gain: float = _model(0.1, "Scales how fast the primary layer learns.", POSITIVE)
@@ -73,8 +89,15 @@ class Config:
         NOT_NEGATIVE,
     )
     max_shift: int = _training(2, "Training images move by up to this many pixels.", NOT_NEGATIVE)
-    seed: int = _training(0, "Seeds the weights, the shuffling and the shifts.", _SEED)
-    validation_size: int = _training(5000, "Training examples that are held out.", NOT_NEGATIVE)
+    fill: str = _training("zeros", "What a shift uncovers.", one_of("zeros", "edge"))
+    crop: int | None = _training(
+        None, "The side of a square that is cut out: anywhere in training, else central.", POSITIVE
+    )
+    flip: bool = _training(False, "Mirror half of the training images.")
+    brightness: float = _training(0.0, "Training images brighten or darken up to this.", FRACTION)
+    contrast: float = _training(0.0, "Their contrast changes by up to this share.", FRACTION)
+    seed: int = _training(0, "Seeds the weights, the shuffling and the augmentation.", _SEED)
+    init_from: str | None = _training(None, "A run whose weights this one starts from.", PATH)
     eval_limit: int | None = _training(
         None, "Caps the validation and test examples, for quick trials.", POSITIVE
     )
@@ -86,6 +109,7 @@ class Config:
         None, "The back end. By default the fastest that runs here.", one_of(*IMPLEMENTATIONS)
     )
     log_every: int = setting(10, "Steps between lines of metrics.jsonl.", POSITIVE)
+    probe_every: int = setting(50, "Steps between looks at capsules and couplings.", POSITIVE)
     checkpoint_every: int = setting(250, "Steps between checkpoints.", POSITIVE)
 
     def __post_init__(self) -> None:
@@ -101,9 +125,18 @@ class Config:
             raise RunError(f"a run has at most {_MAX_STEPS:,} steps: lower --steps or --epochs")
         return math.ceil(steps)
 
+    @property
+    def augmentation(self) -> Augmentation:
+        names = (field.name for field in dataclasses.fields(Augmentation))
+        return Augmentation(**{name: getattr(self, name) for name in names})
+
+    def cropped(self, image_shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The network's input, for images of this shape."""
+        return (self.crop, self.crop, image_shape[2]) if self.crop else image_shape
+
     def weight_of_reconstruction(self, image_shape: tuple[int, ...]) -> float:
         if self.reconstruction_weight is None:
-            return _PAPER_WEIGHT_PER_MEAN / math.prod(image_shape)
+            return _PAPER_WEIGHT_PER_MEAN / math.prod(self.cropped(image_shape))
         return self.reconstruction_weight
 
     def describe(self, dataset: Dataset) -> Description:
@@ -113,13 +146,27 @@ class Config:
             "decoder_hidden": [int(width) for width in self.decoder_hidden.split(",")],
         }
         return Description(
-            model="capsnet",
+            model=self.model,
             arguments=arguments,
-            image_shape=list(dataset.image_shape),
+            image_shape=list(self.cropped(dataset.image_shape)),
+            input_shape=list(dataset.image_shape),
             class_names=list(dataset.class_names),
-            training={"dataset": dataset.name} | self._part("training"),
+            multi_label=dataset.multi_label,
+            training={"dataset": dataset.name, "data_digest": dataset.digest}
+            | self._part("training"),
         )
 
     def _part(self, part: str) -> dict[str, Any]:
         fields = (field for field in dataclasses.fields(self) if field.metadata.get("part") == part)
         return {field.name: getattr(self, field.name) for field in fields}
+
+
+def model_settings(description: Description) -> dict[str, Any]:
+    """The settings that `describe` made a network's description from."""
+    arguments = description.arguments
+    return arguments | {
+        "model": description.model,
+        "crop": description.training["crop"],
+        "decoder": arguments["decoder"] or "none",
+        "decoder_hidden": ",".join(map(str, arguments["decoder_hidden"])),
+    }

@@ -5,6 +5,7 @@ import dataclasses
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +16,10 @@ import jax
 from flax import nnx
 
 from caps_jax.models import saved
+from caps_jax.models.trained import name_of
+from experiments.data.dataset import Dataset
 from experiments.errors import RunError
+from experiments.spreadsheet import open_csv, write_rows
 from experiments.training.step import State
 
 _LOCK = ".lock"
@@ -27,7 +31,8 @@ def default_path(description: saved.Description) -> Path:
     """A folder that follows from the settings, so the same command finds it and no other does."""
     identity = json.dumps(dataclasses.asdict(description), sort_keys=True)
     digest = hashlib.sha256(identity.encode()).hexdigest()[:12]
-    return Path("runs", f"{description.training['dataset']}-{digest}")
+    name = re.sub(r"\W+", "-", description.training["dataset"])[:50]
+    return Path("runs", f"{name}-{digest}")
 
 
 class RunFolder:
@@ -57,8 +62,19 @@ class RunFolder:
 
     def has_begun(self) -> bool:
         """Whether there should be a checkpoint: the first is saved before any of these exist."""
-        logged = self._metrics.exists() or self._result.exists()
+        logged = self._metrics.exists() or self.has_ended()
         return logged or bool(saved.checkpoint_steps(self.path))
+
+    def has_ended(self) -> bool:
+        return self._result.exists()
+
+    def write_split(self, dataset: Dataset) -> None:
+        """Lists the examples that were held out from the source's training images."""
+        with open_csv(self.path / "split.csv") as file:
+            write_rows(file, [("split", "example", "label")])
+            for split in dataset.made:
+                pairs = zip(dataset.names[split], dataset.splits[split].labels, strict=True)
+                write_rows(file, ((split, n, name_of(y, dataset.class_names)) for n, y in pairs))
 
     def save(self, state: State, notes: dict[str, Any]) -> None:
         """Saves a checkpoint, and only then removes the oldest."""
@@ -85,6 +101,9 @@ class RunFolder:
     def log(self, record: dict[str, Any]) -> None:
         with self._metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(record) + "\n")
+
+    def read_log(self) -> list[dict[str, Any]]:
+        return [json.loads(line) for line in self._metrics.read_bytes().splitlines()]
 
     def log_size(self) -> int:
         return self._metrics.stat().st_size if self._metrics.exists() else 0
@@ -120,7 +139,9 @@ class RunFolder:
         except ValueError as error:
             raise RunError(f"{error}; {cure}") from error
         changes = [
-            f"{name} is {theirs.get(name)}, not {ours}"
+            "the images, labels or splits differ"
+            if name == "data_digest"
+            else f"{name} is {theirs.get(name)}, not {ours}"
             for name, ours in _settings(self._description).items()
             if theirs.get(name) != ours
         ]

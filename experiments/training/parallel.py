@@ -57,6 +57,7 @@ class Steps:
         self._batch_size = math.ceil(learner.config.batch_size / devices) * devices
         self._train = over_devices(learner.train, share_gradients=True, donate=True)
         self._evaluate = evaluation_over_devices(learner)
+        self.look_inside = jax.jit(learner.look_inside)
 
     def compile(self, state: State, batch: Split) -> Any:
         """Compiles the training step now, so that the time it takes is not counted as training."""
@@ -71,11 +72,11 @@ class Steps:
         """The outputs for a few examples."""
         return _concatenate([output for _, output in self._in_batches(state, split)])
 
-    def evaluate(self, state: State, split: Split) -> dict[str, float]:
-        """Mean metrics over every example, and how many examples there were."""
-        metrics = _concatenate([metrics for metrics, _ in self._in_batches(state, split)])
+    def evaluate(self, state: State, split: Split) -> tuple[dict[str, float], np.ndarray]:
+        """Mean metrics over every example with their count, and each one's lengths."""
+        metrics, lengths = _concatenate([(m, x.lengths) for m, x in self._in_batches(state, split)])
         means = {name: float(values.mean(dtype=np.float64)) for name, values in metrics.items()}
-        return means | {"examples": len(metrics["loss"])}
+        return means | {"examples": len(lengths)}, lengths.astype(np.float32)
 
     def _in_batches(self, state: State, split: Split) -> Iterator[tuple[Metrics, CapsNetOutput]]:
         """The last batch is filled up with repeats, whose results are dropped."""

@@ -5,15 +5,17 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 from jax import Array, lax
 
-from caps_jax import CapsNetOutput, margin_loss, reconstruction_loss
-from caps_jax.models.trained import to_unit_range
-from experiments.data.augment import random_shift
+from caps_jax import CapsNet, CapsNetOutput, margin_loss, reconstruction_loss
+from caps_jax.models.images import centre_crop
+from caps_jax.models.trained import predicted, to_unit_range
 from experiments.data.dataset import Split
 from experiments.training.config import Config
+from experiments.training.health import Inside, look_inside
 
 Metrics = dict[str, Array]
 
@@ -86,18 +88,18 @@ class Learner:
     def gradients(
         self, state: State, hyper: Hyperparameters, batch: Split, shared_over: str | None
     ) -> tuple[nnx.State, nnx.State, Metrics]:
-        """The gradient of the mean loss on a shifted batch, the new variables, and mean metrics."""
+        """The gradient of an augmented batch's mean loss, the new variables, and mean metrics."""
         # An example's key follows from its place in the whole batch, whichever device has it.
         first = lax.axis_index(shared_over) * batch.size if shared_over else 0
         key = jax.random.fold_in(jax.random.key(hyper.seed), state.step)
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, first + jnp.arange(batch.size))
-        shifted = jax.vmap(random_shift, (0, 0, None))(keys, batch.images, self.config.max_shift)
-        images, targets = to_unit_range(shifted), jax.nn.one_hot(batch.labels, self.num_classes)
+        images = jax.vmap(self.config.augmentation)(keys, batch.images)
 
         def mean_loss(params: nnx.State) -> tuple[Array, tuple[nnx.State, Metrics]]:
             model = nnx.merge(self.graph, params, state.variables, copy=True)
             model.train()
-            metrics = jax.tree.map(jnp.mean, score(model(images, targets), images, targets, hyper))
+            output = model(images, _targets(batch.labels, self.num_classes))
+            metrics = jax.tree.map(jnp.mean, score(output, images, batch.labels, hyper))
             return metrics["loss"], (nnx.state(model, nnx.Not(nnx.Param)), metrics)
 
         grads, (variables, metrics) = jax.grad(mean_loss, has_aux=True)(state.params)
@@ -108,18 +110,35 @@ class Learner:
         self, state: State, hyper: Hyperparameters, batch: Split
     ) -> tuple[Metrics, CapsNetOutput]:
         """Each example's metrics and outputs. The model never sees the labels."""
+        images = self._unaugmented(batch.images)
+        output = self.model(state)(images)
+        return score(output, images, batch.labels, hyper), output
+
+    def look_inside(self, state: State, images: np.ndarray) -> Inside:
+        return look_inside(self.model(state), self._unaugmented(images))
+
+    def model(self, state: State) -> CapsNet:
+        """For evaluation."""
         model = nnx.merge(self.graph, state.params, state.variables, copy=True)
         model.eval()
-        images = to_unit_range(batch.images)
-        output = model(images)
-        return score(output, images, jax.nn.one_hot(batch.labels, self.num_classes), hyper), output
+        return model
+
+    def _unaugmented(self, images: np.ndarray) -> Array:
+        return to_unit_range(centre_crop(images, self.config.cropped(images.shape[1:])))
 
 
-def score(output: CapsNetOutput, images: Array, targets: Array, hyper: Hyperparameters) -> Metrics:
-    """The loss of each example, its two terms, and whether the longest capsule is right."""
+def _targets(labels: np.ndarray, num_classes: int) -> Array:
+    return jax.nn.one_hot(labels, num_classes) if labels.ndim == 1 else jnp.float32(labels)
+
+
+def score(
+    output: CapsNetOutput, images: Array, labels: np.ndarray, hyper: Hyperparameters
+) -> Metrics:
+    """The loss of each example, its two terms, and whether all of its labels are right."""
+    right = predicted(output.lengths, multi_label=labels.ndim == 2) == labels
     margin = margin_loss(
         output.lengths,
-        targets,
+        _targets(labels, output.lengths.shape[-1]),
         m_plus=hyper.m_plus,
         m_minus=hyper.m_minus,
         down_weight=hyper.down_weight,
@@ -132,5 +151,6 @@ def score(output: CapsNetOutput, images: Array, targets: Array, hyper: Hyperpara
         "loss": margin + hyper.reconstruction_weight * reconstruction,
         "margin_loss": margin,
         "reconstruction_loss": reconstruction,
-        "accuracy": (output.lengths.argmax(-1) == targets.argmax(-1)).astype(jnp.float32),
+        "accuracy": right.reshape(len(labels), -1).all(1).astype(jnp.float32),
+        "mean_length": output.lengths.mean(-1, dtype=jnp.float32),
     }

@@ -1,0 +1,107 @@
+"""Writes a trained run as one file that runs without this package.
+
+python -m experiments.export --workdir=RUN --output=model.onnx
+
+A name that ends in .onnx gives ONNX, which needs the "onnx" extra. Any other gives jax.export's
+format. The class names and the input's shape go into FILE.json.
+"""
+
+import dataclasses
+import importlib
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+import caps_jax
+from caps_jax.models import trained
+from experiments import command
+from experiments.command import PATH, setting
+from experiments.errors import RunError, one_line, opening
+
+_TOLERANCE = 1e-3
+_PLATFORMS = ("cpu", "cuda", "tpu")
+
+Function = Callable[[Any], tuple[Any, Any]]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    workdir: str | None = setting(None, "The folder of a training run.", PATH, required=True)
+    output: str | None = setting(None, "The file to write.", PATH, required=True)
+
+    def __post_init__(self) -> None:
+        command.check(self)
+
+
+def main(settings: Settings) -> None:
+    run, path = Path(str(settings.workdir)).expanduser(), command.writable(str(settings.output))
+    if path.name in ("config", "result") or path.suffix in (".json", ".jsonl"):
+        raise RunError("--output must name a model's file, such as model.onnx or model.jax")
+    with opening("workdir"):
+        live = trained.load_with(run, dtype="float32")
+        plain = trained.load_with(run, dtype="float32", implementation="plain")
+
+    def function(images: Array) -> tuple[Array, Array]:
+        output = plain(images)
+        return output.lengths, output.capsules
+
+    convert = _to_onnx if path.suffix.lower() == ".onnx" else _to_jax
+    content, exported = convert(function, live.image_shape)
+    difference = _check(live, exported)
+    about = {
+        "class_names": live.class_names,
+        "multi_label": live.multi_label,
+        "image_shape": live.image_shape,
+        "input": "images: float32 in 0..1, [batch, height, width, channels]",
+        "outputs": ["lengths: [batch, classes]", "capsules: [batch, classes, size]"],
+    }
+    path.write_bytes(content)
+    Path(f"{path}.json").write_text(json.dumps(about, indent=2) + "\n", encoding="utf-8")
+    print(f"Wrote {path} and {path}.json. Its lengths are within {difference:.0e} of the model's")
+
+
+def _to_jax(function: Function, shape: tuple[int, ...]) -> tuple[bytes, Function]:
+    images = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("batch"), *shape), jnp.float32)
+    with jax.default_matmul_precision("highest"):
+        content = jax.export.export(jax.jit(function), platforms=_PLATFORMS)(images).serialize()
+    return bytes(content), jax.export.deserialize(content).call
+
+
+def _to_onnx(function: Function, shape: tuple[int, ...]) -> tuple[bytes, Function]:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    try:
+        jax2onnx, runtime = map(importlib.import_module, ("jax2onnx", "onnxruntime"))
+    except ImportError as error:
+        raise RunError(
+            f'ONNX needs the "onnx" extra: pip install -e ".[onnx]" ({error})'
+        ) from error
+    try:
+        names = {"input_names": ["images"], "output_names": ["lengths", "capsules"]}
+        content = jax2onnx.to_onnx(function, [("batch", *shape)], **names).SerializeToString()
+    except Exception as error:  # The converter raises many types.
+        raise RunError(f"jax2onnx cannot convert the model: {one_line(error)}") from error
+    session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    return content, lambda images: session.run(None, {"images": images})
+
+
+def _check(live: caps_jax.TrainedModel, exported: Function) -> float:
+    """On noise of several strengths and on a black image, at two batch sizes."""
+    images = np.random.default_rng(0).random((5, *live.image_shape), np.float32)
+    images *= np.linspace(1, 0, len(images), dtype=np.float32)[:, None, None, None]
+    with jax.default_matmul_precision("highest"):
+        expected = np.asarray(jax.jit(lambda model: model(images).lengths)(live))
+    difference = float(np.max([abs(exported(images[:n])[0] - expected[:n]).max() for n in (1, 5)]))
+    if not difference < _TOLERANCE:
+        raise RunError(f"the export differs from the model by {difference:.1e}, so none is written")
+    return difference
+
+
+if __name__ == "__main__":
+    command.run(Settings, main)

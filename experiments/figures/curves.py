@@ -1,0 +1,33 @@
+"""Plots a run's log."""
+
+import io
+from typing import Any
+
+from matplotlib.figure import Figure
+from PIL import Image
+
+_PANELS = {
+    "Loss": ("loss", "margin_loss", "validation_loss"),
+    "Accuracy": ("accuracy", "validation_accuracy"),
+    "Mean capsule length": ("primary_length", "class_length", "longest_class_length"),
+    "Share of dead capsules": ("dead_primary", "dead_classes"),
+    "Coupling entropy (1 is uniform)": ("coupling_entropy",),
+    "Learning rate": ("learning_rate",),
+}
+_MOST_MARKED = 40
+
+
+def plot_curves(log: list[dict[str, Any]]) -> Image.Image:
+    figure = Figure(figsize=(12, 6), layout="constrained")
+    for axes, (title, names) in zip(figure.subplots(2, 3).flat, _PANELS.items(), strict=True):
+        for name in names:
+            if points := [(line["step"], line[name]) for line in log if name in line]:
+                marker = "o" if len(points) <= _MOST_MARKED else None
+                axes.plot(*zip(*points, strict=True), label=name, marker=marker, markersize=3)
+        axes.set(title=title, xlabel="step")
+        axes.grid(alpha=0.3)
+        if len(axes.lines) > 1:
+            axes.legend()
+    file = io.BytesIO()
+    figure.savefig(file, dpi=130)
+    return Image.open(file)

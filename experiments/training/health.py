@@ -1,0 +1,106 @@
+"""Signs that a capsule network is not learning: dead capsules, idle routing, and plateaus."""
+
+import collections
+import math
+from typing import NamedTuple
+
+import numpy as np
+from jax import Array
+
+from caps_jax import CapsNet, capsule_length
+from experiments.data.dataset import Dataset
+from experiments.training.config import Config
+
+_DEAD_LENGTH = 0.01
+_MOST_PROBED, _MOST_VOTES = 32, 2**24
+_WINDOW = 30  # steps; a plateau fills two such windows
+_TOLERANCE = 0.05
+
+
+class Inside(NamedTuple):
+    """Primary lengths `[B, H, W, T]`, couplings `[iters, B, H, W, T, J]`, and classes' lengths."""
+
+    primary: Array
+    couplings: Array
+    lengths: Array
+
+
+def look_inside(model: CapsNet, images: Array) -> Inside:
+    primary = model.primary_capsules(images)
+    children = primary.reshape(len(images), -1, primary.shape[-1])
+    couplings = model.classes.couplings(children)
+    couplings = couplings.reshape(len(couplings), *primary.shape[:-1], -1)
+    return Inside(capsule_length(primary), couplings, capsule_length(model.classes(children)))
+
+
+def probe_size(model: CapsNet) -> int:
+    """Couplings need all the votes in memory, so a large layer is probed with fewer examples."""
+    _, parents, _, out_dim = model.classes.kernel.shape
+    return min(max(_MOST_VOTES // (model.classes.in_capsules * parents * out_dim), 1), _MOST_PROBED)
+
+
+def vital_signs(inside: Inside) -> dict[str, float]:
+    """A capsule is dead if it is short in every example. Uniform couplings have an entropy of 1."""
+    primary, couplings, lengths = (np.asarray(x, np.float32) for x in inside)
+    last = couplings[-1]
+    entropy = -(last * np.log(np.where(last > 0, last, 1))).sum(-1).mean()
+    return {
+        "primary_length": float(primary.mean()),
+        "longest_class_length": float(lengths.max(1).mean()),
+        "class_length": float(lengths.mean()),
+        "dead_primary": float((primary.max(0) < _DEAD_LENGTH).mean()),
+        "dead_classes": float((lengths.max(0) < _DEAD_LENGTH).mean()),
+        "coupling_entropy": float(entropy / math.log(last.shape[-1])),
+    }
+
+
+class Plateau(NamedTuple):
+    """The loss tells the kinds apart, but for three classes, where the mean length has to."""
+
+    loss: float
+    shortest: float
+    longest: float
+    advice: str
+
+
+class Plateaus:
+    """Watches the margin loss for the levels at which a network that has failed comes to rest."""
+
+    def __init__(self, config: Config, dataset: Dataset) -> None:
+        p, down = dataset.class_counts / dataset.train.size, config.down_weight
+        present, absent = p.sum(), down * (1 - p).sum()
+        # Each class's best constant length costs this, times the squared gap between the margins.
+        constant = (down * p * (1 - p) / (p + down * (1 - p))).sum()
+        self._unseen = [
+            Plateau(
+                present * config.m_plus**2,
+                *(0.0, 0.05),
+                "every class capsule has length 0. Try a larger --vote_scale, or a lower "
+                "--learning_rate if the primary capsules have died",
+            ),
+            Plateau(
+                absent * (1 - config.m_minus) ** 2,
+                *(0.95, 1.01),
+                "every class capsule has length 1. Try a lower --learning_rate or --vote_scale",
+            ),
+            Plateau(
+                constant * (config.m_plus - config.m_minus) ** 2,
+                *(0.05, 0.95),
+                "the output ignores the input. Check that the images differ and match their "
+                "labels, and try a lower --learning_rate",
+            ),
+        ]
+        self._recent: collections.deque[tuple[float, float]] = collections.deque(maxlen=2 * _WINDOW)
+
+    def observe(self, margin_loss: float, mean_length: float) -> str | None:
+        """Takes one step's metrics. Each kind of plateau is named once."""
+        self._recent.append((margin_loss, mean_length))
+        if len(self._recent) < 2 * _WINDOW:
+            return None
+        losses, lengths = np.reshape(self._recent, (2, _WINDOW, 2)).mean(1).T
+        for plateau in self._unseen:
+            flat = (abs(losses - plateau.loss) < _TOLERANCE * plateau.loss).all()
+            if flat and plateau.shortest <= lengths[1] < plateau.longest:
+                self._unseen.remove(plateau)
+                return f"The margin loss is stuck near {plateau.loss:.4g}: {plateau.advice}"
+        return None

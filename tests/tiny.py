@@ -12,7 +12,7 @@ import numpy as np
 from flax import nnx
 
 import caps_jax
-from experiments.data.mnist import load_mnist
+from experiments.data.load import load
 from experiments.training import loop
 from experiments.training.config import Config
 
@@ -30,7 +30,7 @@ SETTINGS = {
 }
 FLAGS = [f"--{name}={value}" for name, value in SETTINGS.items()]
 
-mnist = functools.cache(lambda: load_mnist(5000))
+mnist = functools.cache(lambda: load("mnist"))
 
 
 def config(**changes):

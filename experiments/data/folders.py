@@ -36,6 +36,7 @@ def read_folders(root: Path) -> Source:
             raise RunError(f"no images in the class folder {some_of(empty)}: fill or remove it")
         files[split] = [*itertools.chain.from_iterable(found)]
         labels = np.repeat(np.arange(len(names), dtype=np.int32), [len(x) for x in found])
+        source.check_count(len(labels))
         relative = np.array([path.relative_to(root).as_posix() for path in files[split]], object)
         parts[split] = Part(relative, functools.partial(_read, files[split], labels))
     left_out = some_of(sorted(path.relative_to(root).as_posix() for path in skipped))

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import os
 import urllib.error
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -22,7 +23,7 @@ _OFFLINE = (requests.RequestException, urllib.error.URLError, tfds.download.Down
 
 def read_tfds(name: str) -> Source:
     try:
-        builder = tfds.builder(name)
+        builder = tfds.builder(name, data_dir=os.environ.get("TFDS_DATA_DIR"))
     except tfds.core.registered.DatasetNotFoundError:
         raise RunError(f"tensorflow-datasets has no data set {name!r}") from None
     except Exception as error:  # Each builder runs code of its own.
@@ -84,10 +85,10 @@ def _why_not(name: str, error: Exception) -> str:
             f"tfds:{name} could not be downloaded: check the network, or copy a prepared folder "
             f"from another machine and set TFDS_DATA_DIR ({one_line(error)})"
         )
-    if not all(map(importlib.util.find_spec, ("tensorflow", "importlib_resources"))):
+    if not importlib.util.find_spec("tensorflow"):
         return (
             f"preparing tfds:{name} failed, and most data sets need TensorFlow for it, once: "
-            f"pip install tensorflow-cpu importlib_resources ({one_line(error)})"
+            f"pip install tensorflow-cpu ({one_line(error)})"
         )
     return f"preparing tfds:{name} failed: {one_line(error)}"
 

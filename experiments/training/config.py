@@ -36,7 +36,7 @@ def _training(default: Any, doc: str, rule: Rule | None = None) -> Any:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
-    """The data, the model and the training are a run's identity. The rest may change on resuming."""
+    """The data, the model and the training are a run's identity. The rest may change later."""
 
     dataset: str = setting("mnist", "mnist, tfds:NAME, a folder or an .npz.", PATH)
     image_size: int | None = setting(

@@ -60,7 +60,7 @@ def test_images_of_the_wrong_shape_or_type(images):
 def test_the_whole_network_matches_float64(implementation, dtype):
     model = small(implementation=implementation, dtype=dtype, share_weights=True)
     first, second, w = (
-        model.conv.kernel[...],
+        model.stem.conv.kernel[...],
         model.primary.conv.kernel[...],
         model.classes.kernel[...],
     )
@@ -80,6 +80,34 @@ def test_a_black_image_with_zero_biases_trains():
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(gradients))
     after, _ = value_and_grad(optax.tree.add_scale(model, -10.0, gradients), black)
     assert after < before
+
+
+@pytest.mark.parametrize(
+    ("shape", "grid"), [((1, 1, 1), (1, 1)), ((28, 28, 1), (7, 7)), ((512, 100, 3), (8, 2))]
+)
+def test_the_downsampling_stem_bounds_the_children(shape, grid):
+    model = nnx.eval_shape(lambda: CapsNet(shape, 3, stem="downsampling", rngs=nnx.Rngs(0)))
+    primary = jax.eval_shape(CapsNet.primary_capsules, model, np.ones((2, 5, *shape), np.float32))
+    assert primary.shape == (2, 5, *grid, 32, 8)
+
+
+def test_any_module_is_a_stem_and_building_leaves_its_statistics_alone():
+    rngs = nnx.Rngs(0)
+    stem = nnx.Sequential(nnx.Conv(2, 5, (3, 3), 4, rngs=rngs), nnx.BatchNorm(5, rngs=rngs))
+    model = CapsNet((19, 21, 2), 3, stem=stem, primary_types=2, decoder_hidden=(8,), rngs=rngs)
+    assert model.primary_shape == (5, 6, 2, 8)
+    assert (stem.layers[1].var[...] == 1).all()
+    assert nnx.jit(nnx.grad(loss))(model, IMAGES)["stem"]["layers"][0]["kernel"][...].any()
+    assert (stem.layers[1].var[...] != 1).all()
+    for bad, message in [("resnet", "stem must be"), (lambda x: x.mean(1), "stem must give")]:
+        with pytest.raises(ValueError, match=message):
+            CapsNet((19, 21, 2), 3, stem=bad, rngs=rngs)
+
+
+def test_standardizing_removes_brightness_and_contrast():
+    model, lengths = small(standardize=True), jax.jit(lambda model, x: model(x).lengths)
+    np.testing.assert_allclose(lengths(model, IMAGES / 3 + 0.2), lengths(model, IMAGES), rtol=1e-3)
+    assert np.isfinite(lengths(model, 0 * IMAGES)).all()
 
 
 def test_forward_mode_on_xla():

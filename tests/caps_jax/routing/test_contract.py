@@ -1,6 +1,6 @@
 """What every way of routing must do.
 
-"plain" is route_votes on stored votes. "gpu" and "tpu" run in Pallas's interpret mode.
+"gpu" and "tpu" run in Pallas's interpret mode.
 """
 
 import functools
@@ -23,10 +23,6 @@ every_way = pytest.mark.parametrize("way", ["plain", *IMPLEMENTATIONS])
 
 
 def route(way, u, w, iters=3, **options):
-    if way == "plain":
-        if options.get("mask") is not None:
-            u = jnp.where(options["mask"][..., None], u, 0)
-        return route_votes(votes(u, w), iters, **options)
     return dynamic_routing(u, w, iters, implementation=way, **options)
 
 

@@ -8,18 +8,24 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from experiments.data.augment import random_shift
+from experiments.data import splits
+from experiments.data.augment import Augmentation
 from experiments.data.dataset import Split, training_batches
-from tests import tiny
+from experiments.training.parallel import shard
+from tests import shapes, tiny
 
 
 def test_mnist_is_whole_and_its_splits_do_not_overlap():
     data = tiny.mnist()
     assert (data.train.size, data.validation.size, data.test.size) == (55_000, 5_000, 10_000)
-    pixels = data.train.images.tobytes() + data.validation.images.tobytes()
+    order = np.argsort([*data.names["train"], *data.names["validation"]])
+    images, labels = (
+        np.concatenate(x)[order] for x in zip(data.train, data.validation, strict=True)
+    )
+    pixels = images.tobytes()
     idx_file = struct.pack(">4I", 0x803, 60_000, 28, 28) + pixels
     assert hashlib.md5(idx_file).hexdigest() == "6bbc9ace898e44ae57da46a324031adb"
-    assert data.train.labels[:5].tolist() == [5, 0, 4, 1, 9]
+    assert labels[:5].tolist() == [5, 0, 4, 1, 9]
     assert data.test.labels[:5].tolist() == [7, 2, 1, 0, 4]
 
 
@@ -42,7 +48,50 @@ def test_the_order_changes_with_the_epoch_and_the_seed():
 def test_all_25_shifts_occur_and_fill_with_zeros():
     image = np.arange(1, 37, dtype=np.uint8).reshape(6, 6, 1)
     keys = jax.random.split(jax.random.key(0), 500)
-    shifted = np.asarray(jax.vmap(lambda key: random_shift(key, image, 2))(keys))
+    shifted = np.uint8(np.rint(255 * jax.vmap(Augmentation(max_shift=2), (0, None))(keys, image)))
     padded = np.pad(image, [(2, 2), (2, 2), (0, 0)])
     expected = {padded[i : i + 6, j : j + 6].tobytes() for i, j in np.ndindex(5, 5)}
     assert {x.tobytes() for x in shifted} == expected
+
+
+def test_crops_come_from_everywhere_and_are_mirrored_half_the_time():
+    image = np.arange(16, dtype=np.uint8).reshape(4, 4, 1)
+    keys = jax.random.split(jax.random.key(0), 200)
+    crops = np.rint(255 * jax.vmap(Augmentation(crop=3, flip=True), (0, None))(keys, image))
+    corners = {tuple(crop[0, ::2, 0]) for crop in np.asarray(crops)}
+    assert corners == {pair for n in (0, 1, 4, 5) for pair in [(n, n + 2), (n + 2, n)]}
+
+
+def test_brightness_and_contrast_span_their_ranges():
+    image, keys = np.uint8([[[100], [150]]]), jax.random.split(jax.random.key(0), 500)
+    pairs = 255 * jax.vmap(Augmentation(brightness=0.2, contrast=0.5), (0, None))(keys, image)
+    means, gaps = pairs.mean((1, 2, 3)), pairs[:, 0, 1, 0] - pairs[:, 0, 0, 0]
+    spans = [means.min(), means.max(), gaps.min(), gaps.max()]
+    np.testing.assert_allclose(spans, [74, 176, 25, 75], atol=1)
+
+
+def test_images_keep_their_labels_when_shuffled_resumed_sharded_and_augmented():
+    split, keys = Split(*shapes.coloured()), jax.random.split(jax.random.key(0), (4, 5))
+    augment = Augmentation(
+        crop=8, max_shift=3, fill="edge", flip=True, brightness=0.1, contrast=0.2
+    )
+    on_devices = jax.pmap(jax.vmap(augment))
+    for batch in itertools.islice(training_batches(split, 20, seed=1, first_step=7), 4):
+        images, labels = shard(batch, 4)
+        assert_array_equal(shapes.class_by_colour(on_devices(keys, images)), labels)
+
+
+@given(st.lists(st.integers(1, 60), min_size=2, max_size=6), st.floats(0.05, 0.5))
+def test_a_held_out_split_has_each_class_in_proportion(counts, share):
+    labels = np.random.default_rng(0).permutation(np.repeat(range(len(counts)), counts))
+    order = splits.held_out_order(labels, np.arange(len(labels)))
+    assert sorted(order) == list(range(len(labels)))
+    held = np.bincount(labels[order[: int(share * len(labels))]], minlength=len(counts))
+    # Some one share gives every class's count, to the nearest whole example.
+    assert ((held - 0.5) / counts).max() <= ((held + 0.5) / counts).min()
+
+
+def test_copies_of_an_image_stay_in_one_split():
+    images, labels = (np.concatenate([x, x]) for x in shapes.coloured())
+    held = splits.held_out_order(labels, splits.first_copies(images))[:12]
+    assert sorted(held) == sorted((held + 36) % 72)

@@ -46,6 +46,11 @@ def test_every_setting_that_matters_changes_the_default_folder():
         "dtype": "bfloat16",
         "precision": "highest",
         "schedule": "exponential",
+        "stem": "downsampling",
+        "fill": "edge",
+        "init_from": "other",
+        "brightness": 0.1,
+        "contrast": 0.1,
         "workdir": "elsewhere",
         "implementation": "xla",
     }
@@ -58,7 +63,16 @@ def test_every_setting_that_matters_changes_the_default_folder():
     def path(**settings):
         return default_path(Config(**settings).describe(tiny.mnist()))
 
-    paths = {k: path(**{k: changed(k, v)}) for k, v in dataclasses.asdict(Config()).items()}
+    settings = dataclasses.asdict(Config())
+    for name in ("dataset", "image_size", "validation_size", "model"):
+        del settings[name]  # The first three act through the data, and there is one model.
+    paths = {k: path(**{k: changed(k, v)}) for k, v in settings.items()}
     unchanged = {name for name in paths if paths[name] == path()}
-    assert unchanged == {"workdir", "implementation", "log_every", "checkpoint_every"}
+    assert unchanged == {
+        "workdir",
+        "implementation",
+        "log_every",
+        "probe_every",
+        "checkpoint_every",
+    }
     assert len(set(paths.values())) == len(paths) - len(unchanged) + 1

@@ -13,6 +13,7 @@ from PIL import Image
 import caps_jax
 from experiments.data.dataset import Dataset, Split
 from experiments.errors import RunError
+from experiments.training import loop
 from experiments.training.parallel import Steps
 from tests import tiny
 
@@ -44,11 +45,12 @@ def test_the_run_folder(finished):
         "implementation": "cpu",
         "devices": 4,
     }
-    assert [line["step"] for line in tiny.metrics(finished)] == [1, 2, 3, 4, 5, 6, 6]
-    assert tiny.metrics(finished)[-1]["validation_examples"] == 20
+    assert [line["step"] for line in tiny.metrics(finished)] == [1, 2, 3, 4, 5, 6, 6, 6]
+    assert tiny.metrics(finished)[-2]["validation_examples"] == 20
     assert sorted(path.name for path in (finished / "checkpoints").iterdir()) == ["3", "6"]
     with Image.open(finished / "reconstructions.png") as picture:
-        assert_array_equal(np.asarray(picture)[52:136:3, 16:100:3, 0], test.images[0, ..., 0])
+        first_zero = test.images[test.labels == 0][0, ..., 0]
+        assert_array_equal(np.asarray(picture)[48:132:3, 16:100:3, 0], first_zero)
 
 
 def test_a_small_network_learns(tmp_path):
@@ -59,7 +61,8 @@ def test_a_small_network_learns(tmp_path):
     assert not (tmp_path / "reconstructions.png").exists()
 
 
-def test_other_data_in_bfloat16_validates_after_each_epoch(tmp_path):
+def test_other_data_in_bfloat16_validates_after_each_epoch(tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "_STEPS_BETWEEN_VALIDATIONS", 1)
     rng = np.random.default_rng(0)
     split = Split(rng.integers(0, 256, (20, 18, 25, 3), np.uint8), rng.integers(0, 2, 20))
     tiny.train(tmp_path, Dataset("noise", ("café", "b"), split, split, split), dtype="bfloat16")
@@ -104,7 +107,8 @@ def test_a_signal_saves_and_the_run_resumes_exactly(number, step, finished, tmp_
 def test_a_checkpoint_moves_between_device_counts_and_back_ends(finished, halfway):
     flags = [*tiny.FLAGS, f"--workdir={halfway}", "--implementation=xla"]
     process = tiny.python("-m", "experiments.mnist", *flags, devices=1)
-    assert process.stdout.startswith('Devices: 1 x cpu. Back end: "xla"\nResuming'), process.stderr
+    assert process.stdout.startswith('Devices: 1 x cpu. Back end: "xla"\n'), process.stderr
+    assert "Resuming" in process.stdout
     assert_allclose(tiny.weights(halfway), tiny.weights(finished), atol=1e-4)
     (halfway / "result.json").unlink()
     assert tiny.train(halfway)["devices"] == 4
@@ -189,6 +193,9 @@ def test_a_run_with_other_settings_or_in_use_is_left_alone(halfway):
         ({"batch_size": 6}, "does not divide over 4 devices: try 8"),
         ({"batch_size": 60_000}, "at most the 55000"),
         ({"max_shift": 28}, "below the images' side"),
+        ({"crop": 29}, "at most the images' side"),
+        ({"crop": 16}, "17x17"),
+        ({"init_from": "absent"}, "--init_from: absent is not a run"),
         ({"steps": 2**31}, "at most"),
         ({"implementation": "cpu"}, "C\\+\\+ kernel is missing"),
     ],

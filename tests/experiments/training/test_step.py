@@ -25,7 +25,7 @@ def test_evaluation_counts_every_example_once():
     split, results = tiny.mnist().test.take(slice(103)), []
     for batch_size, devices in [(1, 1), (32, 1), (200, 1), (1, 4), (32, 4), (200, 4)]:
         learner, state, hyper = set_up(batch_size=batch_size)
-        results.append(Steps(learner, hyper, devices).evaluate(state, split))
+        results.append(Steps(learner, hyper, devices).evaluate(state, split)[0])
     each, _ = jax.jit(learner.evaluate)(state, hyper, split)
     expected = {name: float(x.mean()) for name, x in each.items()} | {"examples": 103}
     assert results == [pytest.approx(expected, rel=1e-5)] * 6

@@ -1,0 +1,117 @@
+"""TFDS's own downloading, preparing and reading, against a server on this machine."""
+
+import functools
+import http.server
+import importlib.util
+import threading
+
+import numpy as np
+import pytest
+import tensorflow_datasets as tfds
+from numpy.testing import assert_array_equal
+from PIL import Image
+
+from experiments.data.load import load
+from experiments.errors import RunError
+from experiments.training.recipes import resolve
+from tests import shapes
+
+IMAGES, LABELS = shapes.coloured()
+HAS_TENSORFLOW = importlib.util.find_spec("tensorflow") is not None
+
+
+class Colours(tfds.core.GeneratorBasedBuilder):
+    VERSION, URL = tfds.core.Version("1.0.0"), None
+
+    def _info(self):
+        label = tfds.features.ClassLabel(names=list(shapes.COLOURS))
+        features = tfds.features.FeaturesDict({"photo": tfds.features.Image(), "kind": label})
+        return tfds.core.DatasetInfo(
+            builder=self, features=features, supervised_keys=("photo", "kind")
+        )
+
+    def _split_generators(self, downloads):
+        with np.load(downloads.download(f"{self.URL}colours.npz")) as arrays:
+            images, labels = arrays["images"], arrays["labels"]
+        train, test = zip(images, labels, strict=True), [(images[0], -1)]
+        return {"train": self._generate_examples(train), "test": self._generate_examples(test)}
+
+    def _generate_examples(self, pairs):
+        for n, (image, label) in enumerate(pairs):
+            yield n, {"photo": Image.fromarray(image), "kind": label}
+
+
+@pytest.fixture
+def url(tmp_path, monkeypatch):
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
+    monkeypatch.setenv("NO_GCE_CHECK", "true")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield f"http://127.0.0.1:{server.server_port}/"
+        server.shutdown()
+
+
+def test_download_prepare_and_read_again_offline(url, tmp_path, monkeypatch):
+    monkeypatch.setattr(Colours, "URL", url)
+    with pytest.raises(RunError, match="could not be downloaded: check the network"):
+        load("tfds:colours")
+    np.savez(tmp_path / "colours.npz", images=IMAGES, labels=LABELS)
+    data = load("tfds:colours")
+    assert data.class_names == tuple(shapes.COLOURS)
+    assert data.notes == ("Left out, as it has no labels: TFDS's test split",)
+    splits = data.splits.values()
+    assert {x.tobytes() for split in splits for x in split.images} == {x.tobytes() for x in IMAGES}
+    assert_array_equal(shapes.class_by_colour(data.train.images), data.train.labels)
+    (tmp_path / "colours.npz").unlink()
+    shapes.assert_same_data(load("tfds:colours"), data)
+
+
+def test_a_stock_set_is_prepared_or_tensorflow_is_named(url, tmp_path, monkeypatch):
+    from tensorflow_datasets.image_classification import mnist
+
+    images = np.random.default_rng(0).integers(0, 256, (30, 28, 28), np.uint8)
+    for prefix in ("train", "t10k"):
+        shapes.write_idx(tmp_path / f"{prefix}-images-idx3-ubyte.gz", images, gzipped=True)
+        shapes.write_idx(tmp_path / f"{prefix}-labels-idx1-ubyte.gz", np.arange(30) % 10, True)
+    monkeypatch.setattr(mnist.FashionMNIST, "URL", url)
+    monkeypatch.setattr(mnist, "_TRAIN_EXAMPLES", 30)
+    monkeypatch.setattr(mnist, "_TEST_EXAMPLES", 30)
+    if not HAS_TENSORFLOW:
+        with pytest.raises(RunError, match="pip install tensorflow-cpu"):
+            load("tfds:fashion_mnist")
+        return
+    data = load("tfds:fashion_mnist")
+    assert data.class_names[9] == "Ankle boot"
+    rows = {image.tobytes(): n for n, image in enumerate(images)}
+    assert [rows[x.tobytes()] % 10 for x in data.test.images] == data.test.labels.tolist()
+    assert data.test.size == 30
+
+
+def test_smallnorb_is_a_stereo_pair_with_the_papers_preprocessing(url, monkeypatch):
+    def examples():
+        for n in range(20):
+            left, right = (Image.new("L", (96, 96), shade + n) for shade in (10, 100))
+            pose = dict.fromkeys(("label_elevation", "label_azimuth", "label_lighting"), 0)
+            pair = {"image": left, "image2": right, "label_category": n % 5, "instance": 0}
+            yield n, pair | pose | {"id": str(n)}
+
+    def splits(self, dl_manager):
+        return {"train": examples(), "test": examples()}
+
+    monkeypatch.setattr(tfds.builder_cls("smallnorb"), "_split_generators", splits)
+    config, data = resolve({"dataset": "tfds:smallnorb"})
+    assert (data.image_shape, config.cropped(data.image_shape)) == ((48, 48, 2), (32, 32, 2))
+    assert (config.stem, config.standardize, data.class_names[2]) == ("paper", True, "airplanes")
+    left, right = data.test.images[:, 0, 0].T
+    assert_array_equal(right, left + 90)
+    assert_array_equal(data.test.labels, left % 5)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("no_such_set", "has no data set"), ("iris", "no set of images")]
+)
+def test_other_names_are_refused_before_any_download(name, message, url):
+    with pytest.raises(RunError, match=message):
+        load(f"tfds:{name}")

@@ -1,0 +1,66 @@
+import jax
+import numpy as np
+import pytest
+
+from caps_jax import margin_loss
+from experiments.data.dataset import Dataset, Split
+from experiments.training import health
+from experiments.training.config import Config
+from tests import tiny
+
+
+def warnings(labels, lengths, steps=150):
+    """What a run says whose output is `lengths`, whatever the image."""
+    classes = len(lengths)
+    split = Split(np.zeros((len(labels), 1, 1, 1)), np.array(labels))
+    plateaus = health.Plateaus(Config(), Dataset("x", ("",) * classes, split, split, split))
+    targets = jax.nn.one_hot(split.labels, classes)
+    loss = float(margin_loss(np.broadcast_to(lengths, targets.shape), targets).mean())
+    return [w for _ in range(steps) if (w := plateaus.observe(loss, np.mean(lengths)))]
+
+
+@pytest.mark.parametrize(
+    ("labels", "lengths", "expected"),
+    [
+        (range(10), [0.0] * 10, "0.81: every class capsule has length 0"),
+        (range(10), [1.0] * 10, "3.645: every class capsule has length 1"),
+        (range(3), [0.0] * 3, "0.81: every class capsule has length 0"),
+        (range(3), [1.0] * 3, "0.81: every class capsule has length 1"),
+        (range(2), [0.6333] * 2, "0.2133: the output ignores the input"),
+        (range(10), [0.2455] * 10, "0.5236: the output ignores the input"),
+        ([0, 0, 0, 1], [0.7857, 0.42], "0.1646: the output ignores the input"),
+    ],
+)
+def test_each_plateau_is_named_once(labels, lengths, expected):
+    (warning,) = warnings(labels, lengths)
+    assert expected in warning
+    assert "--" in warning
+
+
+def test_a_loss_that_is_elsewhere_or_passes_through_is_no_plateau():
+    assert warnings(range(10), [0.5] * 10) == []
+    assert warnings(range(10), [0.0] * 10, steps=59) == []
+
+
+def test_a_stuck_run_says_so_and_reports_it(tmp_path, capsys):
+    tiny.train(tmp_path, vote_scale=1e-6, learning_rate=1e-12, steps=62, checkpoint_every=100)
+    assert "Step 60: The margin loss is stuck near 0.81" in capsys.readouterr().out
+    assert "stuck near 0.81" in (tmp_path / "report.html").read_text()
+    assert tiny.metrics(tmp_path)[-1]["dead_classes"] == 1
+
+
+def test_vital_signs():
+    primary = np.array([[0.5, 0.0, 0.0, 0.0], [0.0, 0.3, 0.0, 0.005]]).reshape(2, 1, 1, 4)
+    couplings = np.full((2, 2, 1, 1, 4, 2), 0.5)
+    couplings[-1, 0] = [1, 0]
+    signs = health.vital_signs(health.Inside(primary, couplings, np.array([[0.8, 0], [0.4, 0]])))
+    assert signs == pytest.approx(
+        {
+            "primary_length": 0.805 / 8,
+            "longest_class_length": 0.6,
+            "class_length": 0.3,
+            "dead_primary": 0.5,
+            "dead_classes": 0.5,
+            "coupling_entropy": 0.5,
+        }
+    )

@@ -1,0 +1,42 @@
+"""Small data sets in which each class is a colour, written as people keep them."""
+
+import gzip
+import struct
+
+import numpy as np
+from PIL import Image
+
+COLOURS = {"blue sky": (30, 30, 220), "café": (220, 30, 30), "green": (30, 220, 30)}
+
+
+def coloured(count=36, shape=(12, 16), seed=0):
+    """Images and labels. Noise makes each image unlike the others."""
+    labels = np.arange(count) % len(COLOURS)
+    noise = np.random.default_rng(seed).integers(-25, 26, (count, *shape, 3))
+    return np.uint8(np.array(list(COLOURS.values()))[labels][:, None, None] + noise), labels
+
+
+def class_by_colour(images):
+    return np.array([1, 2, 0])[np.asarray(images).mean((-3, -2)).argmax(-1)]
+
+
+def write_folders(root, images, labels, names=tuple(COLOURS)):
+    for n, (image, label) in enumerate(zip(images, labels, strict=True)):
+        (root / names[label]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(root / names[label] / f"{n:03}.png")
+    return root
+
+
+def write_idx(path, array, gzipped=False):
+    data = struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape)
+    data += array.astype(np.uint8).tobytes()
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(gzip.compress(data) if gzipped else data)
+
+
+def assert_same_data(a, b):
+    assert a.class_names == b.class_names
+    for ours, theirs in zip(a.splits.values(), b.splits.values(), strict=True):
+        np.testing.assert_array_equal(ours.images, theirs.images, strict=True)
+        np.testing.assert_array_equal(ours.labels, theirs.labels)
+    assert a.digest == b.digest

@@ -9,6 +9,7 @@ format. The class names and the input's shape go into FILE.json.
 import dataclasses
 import importlib
 import json
+import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -18,6 +19,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.core import jaxpr_as_fun
 
 import caps_jax
 from caps_jax.models import trained
@@ -47,6 +49,7 @@ def main(settings: Settings) -> None:
     with opening("workdir"):
         live = trained.load_with(run, dtype="float32")
         plain = trained.load_with(run, dtype="float32", implementation="plain")
+    plain.network.decoder = None
 
     def function(images: Array) -> tuple[Array, Array]:
         output = plain(images)
@@ -76,15 +79,21 @@ def _to_jax(function: Function, shape: tuple[int, ...]) -> tuple[bytes, Function
 
 def _to_onnx(function: Function, shape: tuple[int, ...]) -> tuple[bytes, Function]:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # It warns of every unnamed size.
     try:
         jax2onnx, runtime = map(importlib.import_module, ("jax2onnx", "onnxruntime"))
     except ImportError as error:
         raise RunError(
             f'ONNX needs the "onnx" extra: pip install -e ".[onnx]" ({error})'
         ) from error
+    # The converter replaces much of JAX and Flax while it traces. Tracing one example beforehand,
+    # without jit, hands it only primitives, and no loop.
+    with jax.disable_jit():
+        one = jax.make_jaxpr(function)(jax.ShapeDtypeStruct(shape, jnp.float32))
+    batched = jax.vmap(jaxpr_as_fun(one))
     try:
         names = {"input_names": ["images"], "output_names": ["lengths", "capsules"]}
-        content = jax2onnx.to_onnx(function, [("batch", *shape)], **names).SerializeToString()
+        content = jax2onnx.to_onnx(batched, [("batch", *shape)], **names).SerializeToString()
     except Exception as error:  # The converter raises many types.
         raise RunError(f"jax2onnx cannot convert the model: {one_line(error)}") from error
     session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])

@@ -25,6 +25,9 @@ def plot_curves(log: list[dict[str, Any]]) -> Image.Image:
                 marker = "o" if len(points) <= _MOST_MARKED else None
                 axes.plot(*zip(*points, strict=True), label=name, marker=marker, markersize=3)
         axes.set(title=title, xlabel="step")
+        axes.ticklabel_format(useOffset=False)
+        if "dead_primary" in names:
+            axes.set_ylim(-0.03, 1.03)
         axes.grid(alpha=0.3)
         if len(axes.lines) > 1:
             axes.legend()

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import optax
 from flax import nnx
 
 from caps_jax import CapsNet
@@ -48,7 +47,7 @@ class Run:
             self.learner, Hyperparameters.of(config, dataset.image_shape), self.devices
         )
         self._shapes = jax.eval_shape(self.learner.initial_state, self._model)
-        self.parameters = optax.tree.size(self._shapes.params)
+        self.parameters = sum(x.size for x in jax.tree.leaves(self._shapes.params))
         self.probe_size = health.probe_size(self._model)
         self.seconds = 0.0
 

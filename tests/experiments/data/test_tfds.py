@@ -95,7 +95,7 @@ def test_smallnorb_is_a_stereo_pair_with_the_papers_preprocessing(url, monkeypat
             left, right = (Image.new("L", (96, 96), shade + n) for shade in (10, 100))
             pose = dict.fromkeys(("label_elevation", "label_azimuth", "label_lighting"), 0)
             pair = {"image": left, "image2": right, "label_category": n % 5, "instance": 0}
-            yield n, pair | pose | {"id": str(n)}
+            yield n, pair | pose
 
     def splits(self, dl_manager):
         return {"train": examples(), "test": examples()}
@@ -110,7 +110,7 @@ def test_smallnorb_is_a_stereo_pair_with_the_papers_preprocessing(url, monkeypat
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("no_such_set", "has no data set"), ("iris", "no set of images")]
+    ("name", "message"), [("no_such_set", "has no data set"), ("squad", "no set of images")]
 )
 def test_other_names_are_refused_before_any_download(name, message, url):
     with pytest.raises(RunError, match=message):

@@ -1,19 +1,50 @@
+"""The manual's code runs as it is written."""
+
 import re
+import shlex
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import caps_jax
+from tests import shapes, tiny
 
-PAGE = (Path(__file__).parents[1] / "docs/library.md").read_text(encoding="utf-8")
+ROOT = Path(__file__).parents[1]
+
+
+def page(name):
+    return (ROOT / "docs" / name).read_text(encoding="utf-8")
+
+
+def blocks(name, language):
+    return "".join(re.findall(f"```{language}\n(.*?)```", page(name), re.DOTALL))
 
 
 def test_the_library_page_names_every_export():
-    assert [name for name in caps_jax.__all__ if f"`{name}" not in PAGE] == []
+    assert [name for name in caps_jax.__all__ if f"`{name}" not in page("library.md")] == []
 
 
-def test_its_example_runs():
-    (example,) = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
-    names = {}
-    exec(example, names)
+def test_links_lead_somewhere():
+    for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\(([\w./-]+)[#)]", path.read_text(encoding="utf-8")):
+            assert (path.parent / target).exists(), (path, target)
+
+
+def test_the_guide_to_the_layers():
+    names = {"__name__": __name__}
+    exec(blocks("layers.md", "python"), names)
     assert np.isfinite(names["loss"])
+
+
+@pytest.mark.slow
+def test_the_guide_to_ones_own_images(tmp_path, monkeypatch, capsys):
+    names = ("daisy", "roses", "tulips")
+    shapes.write_folders(tmp_path / "photos", *shapes.coloured(24, (8, 8)), names)
+    for line in blocks("own-data.md", "bash").splitlines():
+        process = tiny.python(*shlex.split(line)[1:], devices=1, cwd=tmp_path)
+        assert process.returncode == 0, process.stderr
+    assert (tmp_path / "model.jax").exists()
+    monkeypatch.chdir(tmp_path)
+    exec(blocks("own-data.md", "python"), {})
+    assert capsys.readouterr().out == "daisy\n"

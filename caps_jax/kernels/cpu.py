@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import math
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -59,7 +60,7 @@ class _Streamed(Passes):
         u, w = self.u, self.w
         uses = math.ceil(len(u) / _TILE) * (u.shape[1] // len(w))
         parts = max(1, min(uses, _MAX_PARTS, _ENOUGH_TASKS // math.ceil(len(w) / _TILE)))
-        shapes = [u.shape, (parts, *w.shape)]
+        shapes, probes = [u.shape, (parts, *w.shape)], _checked(probes, u, w)
         du, dws = native.call("caps_route_input_grads", shapes, u, w, probes, leaky=self.leaky)
         return du, _add(dws)
 
@@ -84,6 +85,7 @@ class _Stored(Passes):
         return du, dw
 
     def _call(self, handler: str, shapes: list[tuple[int, ...]], probes: Array) -> list[Array]:
+        probes = _checked(probes, self.u, self.w)
         return native.call(handler, shapes, self.u, self.w, probes, self.votes, leaky=self.leaky)
 
 
@@ -106,7 +108,14 @@ class _Folded(Passes):
 
 
 def _stack(probes: list[Array], u: Array, w: Array) -> Array:
-    return jnp.stack(probes) if probes else jnp.zeros((0, len(u), w.shape[1], w.shape[3]), u.dtype)
+    none = jnp.zeros((0, len(u), w.shape[1], w.shape[3]), u.dtype)
+    return _checked(jnp.stack(probes), u, w) if probes else none
+
+
+def _checked(probes: Array, u: Array, w: Array) -> Array:
+    """The C++ trusts these sizes."""
+    chex.assert_shape(probes, (None, len(u), w.shape[1], w.shape[3]))
+    return probes
 
 
 def _add(parts: Array) -> Array:

@@ -177,7 +177,7 @@ def test_a_new_run_takes_the_weights_of_the_classes_that_it_knows(run, tmp_path,
 
 
 @pytest.mark.parametrize("suffix", [".jax", ".onnx"])
-@pytest.mark.parametrize("stem", ["paper", "downsampling"])
+@pytest.mark.parametrize("stem", [pytest.param("paper", marks=pytest.mark.slow), "downsampling"])
 def test_an_export_runs_by_itself_at_any_batch_size(stem, suffix, request, tmp_path):
     if suffix == ".onnx":
         pytest.importorskip("jax2onnx")

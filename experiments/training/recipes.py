@@ -3,8 +3,6 @@
 import math
 from typing import Any
 
-import jax
-
 from experiments.data.dataset import Dataset
 from experiments.data.load import load
 from experiments.training import transfer
@@ -49,11 +47,7 @@ def resolve(given: dict[str, Any]) -> tuple[Config, Dataset]:
 
 def _for_any(dataset: Dataset, may_flip: bool) -> dict[str, Any]:
     """Colour is taken for photos, in which a thing may stand anywhere and face either way."""
-    photos, size, devices = (
-        dataset.image_shape[2] == 3,
-        dataset.train.size,
-        jax.local_device_count(),
-    )
+    photos, size = dataset.image_shape[2] == 3, dataset.train.size
     epochs = min(max(_EXAMPLES_IN_A_RUN // size, _FEWEST_EPOCHS), _MOST_EPOCHS)
     return {
         "stem": "downsampling",
@@ -62,8 +56,7 @@ def _for_any(dataset: Dataset, may_flip: bool) -> dict[str, Any]:
         "share_weights": photos,
         "decoder_hidden": "128,256" if photos else Config.decoder_hidden,
         "epochs": float(epochs),
-        "batch_size": math.ceil(min(Config.batch_size, size - size % devices) / devices) * devices
-        or devices,
+        "batch_size": min(Config.batch_size, 2 ** int(math.log2(size))),
         "max_shift": min(dataset.image_shape[:2]) // (8 if photos else 16),
         "fill": "edge",
         "flip": photos and may_flip,

@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,6 +22,7 @@ _DEFINE: dict[type, Callable[..., object]] = {
     int: flags.DEFINE_integer,
     float: flags.DEFINE_float,
     str: flags.DEFINE_string,
+    tuple: flags.DEFINE_multi_string,
 }
 
 
@@ -50,7 +51,8 @@ PATH = Rule("a path", bool)
 def setting(default: Any, doc: str, rule: Rule | None = None, **more: Any) -> Any:
     """A field of a settings dataclass. `more` goes into its metadata.
 
-    A `required` one must be given. A `positional` one takes the arguments that are no flags.
+    A `required` one must be given, and a `repeated` one may be given often. A `positional` one
+    takes the arguments that are no flags.
     """
     return dataclasses.field(default=default, metadata={"doc": doc, "rule": rule, **more})
 
@@ -65,6 +67,19 @@ def check(settings: Any) -> None:
             raise RunError(f"--{field.name} must be {rule.wording}, got {value!r}")
 
 
+def kind_of(cls: Any, name: str) -> type:
+    """A setting's type: int, for int | None."""
+    hint = typing.get_type_hints(cls)[name]
+    return (*typing.get_args(hint), hint)[0]
+
+
+def take(cls: type[Settings], given: dict[str, Any]) -> tuple[Settings, dict[str, Any]]:
+    """The given flags that belong to `cls`, as one of it, and the others."""
+    names = {field.name for field in dataclasses.fields(typing.cast(Any, cls))}
+    others = {name: value for name, value in given.items() if name not in names}
+    return cls(**{name: given[name] for name in names & given.keys()}), others
+
+
 def writable(name: str) -> Path:
     """The path of a file that a command will write at its end, with its folder made."""
     path = Path(name).expanduser()
@@ -76,16 +91,17 @@ def writable(name: str) -> Path:
 
 def run(cls: type[Settings], main: Callable[[Settings], object]) -> None:
     """Parses the command line into `cls`, calls `main`, and exits."""
-    run_on_flags(cls, lambda given: main(cls(**given)))
+    run_on_flags([cls], lambda given: main(cls(**given)))
 
 
-def run_on_flags(cls: Any, main: Callable[[dict[str, Any]], object]) -> None:
+def run_on_flags(classes: Sequence[Any], main: Callable[[dict[str, Any]], object]) -> None:
     """As `run`, but `main` gets only the settings that were given, and chooses the others."""
-    hints, fields = typing.get_type_hints(cls), dataclasses.fields(cls)
+    owners = {field: cls for cls in classes for field in dataclasses.fields(cls)}
+    fields = list(owners)
     positional = [field.name for field in fields if field.metadata.get("positional")]
     named = [field for field in fields if field.name not in positional]
     for field in named:
-        kind = (*typing.get_args(hints[field.name]), hints[field.name])[0]  # int, for int | None
+        kind = tuple if field.metadata.get("repeated") else kind_of(owners[field], field.name)
         rule = field.metadata["rule"]
         doc = field.metadata["doc"] + (f" Must be {rule.wording}." if rule else "")
         _DEFINE[kind](field.name, field.default, doc, module_name=sys.argv[0])

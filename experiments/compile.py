@@ -23,7 +23,7 @@ from experiments.command import one_of, setting
 from experiments.data.load import load
 from experiments.errors import RunError, one_line
 from experiments.training.config import Config
-from experiments.training.parallel import evaluation_over_devices, over_devices, shard
+from experiments.training.parallel import Steps
 from experiments.training.step import Hyperparameters, Learner
 
 
@@ -85,17 +85,10 @@ def _lower_network(network: Network, way: str, dtype: str, devices: list[Any]) -
     description = config.describe(dataset)
     model = nnx.eval_shape(lambda: description.build(nnx.Rngs(0), implementation=way))
     learner = Learner(nnx.graphdef(model), config, len(dataset.class_names), total_steps=1000)
-    batch = shard(dataset.train.take(slice(config.batch_size)), len(devices))
-    inputs = (
-        jax.eval_shape(learner.initial_state, model),
-        Hyperparameters.of(config, dataset.image_shape),
-        batch,
-    )
-    if network.training:
-        step = over_devices(learner.train, share_gradients=True, donate=True, devices=devices)
-    else:
-        step = evaluation_over_devices(learner, devices)
-    return step.lower(*jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), inputs))
+    batch = dataset.train.take(slice(config.batch_size))
+    state, steps = jax.eval_shape(learner.initial_state, model), Steps(learner, devices)
+    lower = steps.lower if network.training else steps.lower_evaluation
+    return lower(state, Hyperparameters.of(config, dataset.image_shape), batch)
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ def opening(flag: str) -> Iterator[None]:
         raise RunError(f"--{flag}: {error}") from error
 
 
-def one_line(error: Exception) -> str:
+def one_line(error: BaseException) -> str:
     """The start of another library's message."""
     return " ".join(f"{type(error).__name__}: {error}".split())[:500]
 

@@ -7,6 +7,7 @@ Run the same command again to resume a run, or to see its result.
 
 from experiments import command, train
 from experiments.training.config import Config
+from experiments.training.hosts import Cluster
 
 if __name__ == "__main__":
-    command.run_on_flags(Config, lambda given: train.main({"dataset": "mnist"} | given))
+    command.run_on_flags([Config, Cluster], lambda given: train.main({"dataset": "mnist"} | given))

@@ -11,6 +11,7 @@ from typing import Any
 
 from experiments import command
 from experiments.errors import RunError
+from experiments.training import hosts
 from experiments.training.config import Config
 from experiments.training.loop import train
 from experiments.training.recipes import resolve
@@ -19,8 +20,9 @@ from experiments.training.recipes import resolve
 def main(given: dict[str, Any]) -> None:
     if "dataset" not in given:
         raise RunError("give --dataset: mnist, tfds:NAME, a folder or an .npz")
-    train(*resolve(given))
+    with hosts.joined(given) as flags:
+        train(*resolve(flags))
 
 
 if __name__ == "__main__":
-    command.run_on_flags(Config, main)
+    command.run_on_flags([Config, hosts.Cluster], main)

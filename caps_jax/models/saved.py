@@ -86,7 +86,7 @@ def save_checkpoint(
     """Saves pytrees of arrays and JSON notes, whole or not at all."""
     items = {name: ocp.args.StandardSave(tree) for name, tree in trees.items()}
     about = ocp.args.JsonSave({"description": dataclasses.asdict(description), "notes": notes})
-    with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
+    with _checkpointer() as checkpointer:
         checkpointer.save(_folder(run, step), ocp.args.Composite(about=about, **items))
 
 
@@ -117,11 +117,27 @@ def restore_checkpoint(
 
 def _restore(folder: Path, **items: Any) -> dict[str, Any]:
     try:
-        with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
+        with _checkpointer() as checkpointer:
             return dict(checkpointer.restore(folder, ocp.args.Composite(**items)))
     except Exception as error:  # Orbax and TensorStore raise many types, some of them bare.
         cause = " ".join(str(error).split())[:200]
         raise ValueError(f"checkpoint {folder} is damaged or incomplete: {cause}") from error
+
+
+def _checkpointer() -> ocp.Checkpointer:
+    """For this process by itself. By default, Orbax waits for all others to do the same."""
+    here = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(here, {here}, f"caps_jax_{here}")
+    registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
+    arrays = ocp.StandardCheckpointHandler(multiprocessing_options=alone)
+    notes = ocp.JsonCheckpointHandler(multiprocessing_options=alone)
+    for kind in (ocp.args.StandardSave, ocp.args.StandardRestore):
+        registry.add(None, kind, arrays)
+    for kind in (ocp.args.JsonSave, ocp.args.JsonRestore):
+        registry.add(None, kind, notes)
+    options = ocp.handlers.CompositeOptions(multiprocessing_options=alone)
+    handler = ocp.CompositeCheckpointHandler(composite_options=options, handler_registry=registry)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
 
 def _folder(run: Path, step: int) -> Path:

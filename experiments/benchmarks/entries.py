@@ -22,12 +22,13 @@ Build = Callable[[], tuple[Contender, Sequence[Any]]]
 
 @dataclasses.dataclass(frozen=True)
 class Heat:
-    """Contenders that do the same work."""
+    """Contenders that do the same work. `host` does only the host's part of the first one's."""
 
     mode: str
     expected: Sequence[np.ndarray]
     builds: dict[str, Build]
     least_flops: int | None = None
+    host: Contender | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,10 +13,22 @@ from experiments.benchmarks import entries
 from experiments.benchmarks.entries import Build, Heat, Setup
 from experiments.benchmarks.timing import Contender
 from experiments.benchmarks.workloads import Network
+from experiments.data.dataset import Split
 from experiments.data.load import load
 from experiments.training.config import Config
 from experiments.training.parallel import Steps
-from experiments.training.step import Hyperparameters, Learner, score
+from experiments.training.step import Hyperparameters, Learner, Metrics, State, score
+
+
+class _Idle(Learner):
+    """Its step computes next to nothing, so what is left of the time is the host's."""
+
+    def train(
+        self, state: State, hyper: Hyperparameters, batch: Split, shared_over: str | None
+    ) -> tuple[State, Metrics]:
+        _, metrics = jax.eval_shape(lambda: Learner.train(self, state, hyper, batch, None))
+        touched = hyper.learning_rate * batch.images[0, 0, 0, 0] * batch.labels[0]
+        return state, {name: touched + n for n, name in enumerate(metrics)}
 
 
 def heats(network: Network, setup: Setup) -> list[Heat]:
@@ -25,7 +37,8 @@ def heats(network: Network, setup: Setup) -> list[Heat]:
     config = Config(batch_size=network.batch_size, routing_iters=network.routing_iters, max_shift=0)
     config = dataclasses.replace(config, dtype=setup.dtype, precision=setup.precision)
     dataset = load("mnist")
-    batch = dataset.train.take(np.arange(config.batch_size) % dataset.train.size)
+    rows = np.random.default_rng(0).integers(dataset.train.size, size=config.batch_size)
+    batch = dataset.train.take(rows)
     hyper, classes = Hyperparameters.of(config, dataset.image_shape), len(dataset.class_names)
     description = config.describe(dataset)
     weights = jax.device_get(jax.jit(lambda: nnx.state(description.build(nnx.Rngs(0))))())
@@ -41,18 +54,24 @@ def heats(network: Network, setup: Setup) -> list[Heat]:
         loss = np.mean(jax.jit(score)(output, images, batch.labels, hyper)["loss"])
         expected = [np.asarray(loss if network.training else output.lengths)]
 
-    def build_step(implementation: str) -> tuple[Contender, list[Any]]:
+    def stepper(kind: type[Learner], implementation: str) -> Contender:
+        """A step of the runner's loop: it gathers a batch, sends it, and reads the metrics."""
         net = model(implementation=implementation)
-        learner = Learner(nnx.graphdef(net), config, classes, total_steps=1000)
-        steps, state = Steps(learner, hyper, devices=1), learner.initial_state(net)
-        scratch = entries.scratch_bytes(steps.compile(state, batch))
+        learner = kind(nnx.graphdef(net), config, classes, total_steps=1000)
+        steps, first = Steps(learner, jax.local_devices()[:1]), learner.initial_state(net)
+        scratch = entries.scratch_bytes(steps.compile(first, hyper, batch))
+        state, numbers = steps.seat([first]), steps.seat([hyper])
 
         def run() -> Any:
             nonlocal state
-            state, metrics = steps.train(state, batch)
-            return metrics["loss"], state.step
+            state, metrics = steps.train(state, numbers, steps.feed([dataset.train.take(rows)]))
+            return metrics
 
-        return Contender(run, scratch_bytes=scratch), [run()[0]]
+        return Contender(run, jax.device_get, scratch)
+
+    def build_step(implementation: str) -> tuple[Contender, list[Any]]:
+        contender = stepper(Learner, implementation)
+        return contender, [contender.run()["loss"][0]]
 
     def build_inference(implementation: str) -> tuple[Contender, list[Any]]:
         graph = nnx.graphdef(model(implementation=implementation))
@@ -77,4 +96,6 @@ def heats(network: Network, setup: Setup) -> list[Heat]:
     }
     if setup.pytorch:
         builds[entries.TORCH] = functools.partial(build_torch, setup.pytorch)
-    return [Heat("with gradients" if network.training else "forward", expected, builds)]
+    if not network.training:
+        return [Heat("forward", expected, builds)]
+    return [Heat("with gradients", expected, builds, host=stepper(_Idle, "xla"))]

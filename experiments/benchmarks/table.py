@@ -10,6 +10,8 @@ def table(race: Race) -> str:
     """Times are also given as multiples of the first."""
     first = next((result.median_ms for result in race.results if result.median_ms), 1.0)
     lines = [_COLUMNS.format(race.mode, *_HEADINGS), *(_line(r, first) for r in race.results)]
+    if race.host_ms:
+        lines.append(f"The host takes {_ms(race.host_ms)} ms: {race.host_ms / first:.2%} of a step")
     return "\n".join(lines)
 
 

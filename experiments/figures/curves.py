@@ -1,10 +1,11 @@
 """Plots a run's log."""
 
-import io
 from typing import Any
 
 from matplotlib.figure import Figure
 from PIL import Image
+
+from experiments.figures.pixels import figure_to_picture
 
 _PANELS = {
     "Loss": ("loss", "margin_loss", "validation_loss"),
@@ -31,6 +32,4 @@ def plot_curves(log: list[dict[str, Any]]) -> Image.Image:
         axes.grid(alpha=0.3)
         if len(axes.lines) > 1:
             axes.legend()
-    file = io.BytesIO()
-    figure.savefig(file, dpi=130)
-    return Image.open(file)
+    return figure_to_picture(figure)

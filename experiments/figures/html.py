@@ -3,6 +3,7 @@
 import base64
 import html
 import io
+from pathlib import Path
 
 from PIL import Image
 
@@ -52,3 +53,8 @@ def page(title: str, *body: Html) -> str:
         tag("style", Html(_STYLE)),
     )
     return "<!doctype html>" + tag("html", head, tag("body", tag("h1", title), *body), lang="en")
+
+
+def write_page(path: Path, text: str) -> None:
+    """A file's name may hold bytes that are no text."""
+    path.write_text(text, encoding="utf-8", errors="backslashreplace")

@@ -1,9 +1,11 @@
 """Arrays as pictures."""
 
+import io
 import math
 
 import numpy as np
 from jax.typing import ArrayLike
+from matplotlib.figure import Figure
 from PIL import Image
 
 
@@ -19,3 +21,9 @@ def to_picture(pixels: ArrayLike, side: int | None = None) -> Image.Image:
     scale = (side or max(image.size)) / max(image.size)
     size = (math.ceil(image.width * scale), math.ceil(image.height * scale))
     return image.resize(size, Image.Resampling.NEAREST)
+
+
+def figure_to_picture(figure: Figure) -> Image.Image:
+    file = io.BytesIO()
+    figure.savefig(file, dpi=130)
+    return Image.open(file)

@@ -109,8 +109,13 @@ class Config:
         None, "The back end. By default the fastest that runs here.", one_of(*IMPLEMENTATIONS)
     )
     log_every: int = setting(10, "Steps between lines of metrics.jsonl.", POSITIVE)
-    probe_every: int = setting(50, "Steps between looks at capsules and couplings.", POSITIVE)
-    checkpoint_every: int = setting(250, "Steps between checkpoints.", POSITIVE)
+    probe_every: int | None = setting(
+        None, "Steps between looks at the capsules. By default 1% of the run, or 50.", POSITIVE
+    )
+    checkpoint_every: int | None = setting(
+        None, "Steps between checkpoints. By default 1% of the run, or 250.", POSITIVE
+    )
+    profile_steps: int = setting(0, "Records a profiler trace of this many steps.", NOT_NEGATIVE)
 
     def __post_init__(self) -> None:
         check(self)
@@ -159,6 +164,12 @@ class Config:
     def _part(self, part: str) -> dict[str, Any]:
         fields = (field for field in dataclasses.fields(self) if field.metadata.get("part") == part)
         return {field.name: getattr(self, field.name) for field in fields}
+
+
+# The settings that a result depends on.
+SWEEPABLE = ("dataset", "image_size", "validation_size", "model") + tuple(
+    field.name for field in dataclasses.fields(Config) if "part" in field.metadata
+)
 
 
 def model_settings(description: Description) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from experiments.errors import RunError
 from experiments.spreadsheet import open_csv, write_rows
 from experiments.training.step import State
 
-_LOCK = ".lock"
+LOCK = ".lock"
 _UNFINISHED = ".unfinished"  # A file has this name until it is whole.
 _CHECKPOINTS_KEPT = 2
 
@@ -35,27 +35,32 @@ def default_path(description: saved.Description) -> Path:
     return Path("runs", f"{name}-{digest}")
 
 
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Makes a folder, and keeps other processes out of it."""
+    path.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(path / LOCK).acquire(blocking=False)
+    except filelock.Timeout:
+        raise RunError(f"{path} is in use by another process") from None
+    with lock:
+        yield
+
+
 class RunFolder:
     """A folder that is new, empty, or holds the described run."""
 
     def __init__(self, path: Path, description: saved.Description) -> None:
-        """Raises RunError, having touched nothing, if the folder holds anything else."""
         self.path = path
         self._description = description
         self._metrics = path / "metrics.jsonl"
         self._result = path / saved.RESULT_FILE
-        self._check_owner()
+        self._failure = path / "failure.json"
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        """Makes the folder, and keeps other processes out of it."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = filelock.FileLock(self.path / _LOCK).acquire(blocking=False)
-        except filelock.Timeout:
-            raise RunError(f"{self.path} is in use by another process") from None
-        with lock:
-            self._check_owner()
+        with locked(self.path):
+            self.check_owner()
             if not (self.path / saved.CONFIG_FILE).exists():
                 self._write_json(saved.CONFIG_FILE, dataclasses.asdict(self._description))
             yield
@@ -119,18 +124,26 @@ class RunFolder:
     def write_result(self, result: dict[str, Any]) -> None:
         self._write_json(self._result.name, result)
 
+    def failure(self) -> str | None:
+        """Why a sweep gave this run up, if it did."""
+        return json.loads(self._failure.read_bytes())["reason"] if self._failure.exists() else None
+
+    def write_failure(self, reason: str) -> None:
+        self._write_json(self._failure.name, {"reason": reason})
+
     def _write_json(self, name: str, value: dict[str, Any]) -> None:
         unfinished = self.path / _UNFINISHED
         unfinished.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
         unfinished.replace(self.path / name)
 
-    def _check_owner(self) -> None:
+    def check_owner(self) -> None:
+        """Raises RunError, having touched nothing, if the folder holds anything else."""
         cure = "choose another --workdir"
         if not self.path.exists():
             return
         if not self.path.is_dir():
             raise RunError(f"{self.path} is not a folder: {cure}")
-        if {path.name for path in self.path.iterdir()} <= {_LOCK, _UNFINISHED}:
+        if {path.name for path in self.path.iterdir()} <= {LOCK, _UNFINISHED}:
             return
         try:
             theirs = _settings(saved.read_description(self.path))

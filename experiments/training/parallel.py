@@ -1,46 +1,26 @@
-"""Spreads steps over the local devices. This is the one place that calls pmap."""
+"""Spreads steps over the devices of all hosts. This is the one place that calls pmap."""
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from caps_jax import CapsNetOutput
 from experiments.data.dataset import Split
+from experiments.training.health import Inside
 from experiments.training.step import Hyperparameters, Learner, Metrics, State
 
 _AXIS = "devices"
 
 
-def over_devices(
-    step: Callable[..., Any],
-    *,
-    share_gradients: bool,
-    donate: bool = False,
-    devices: list[Any] | None = None,
-) -> Any:
-    """Maps `step(state, hyperparameters, batch, shared_over)` over the batch's first axis.
-
-    If the devices share gradients they hold one run, and its state has no device axis. If not,
-    each holds a run of its own, and the state and the hyperparameters have that axis too.
-    """
-    axis = None if share_gradients else 0
-    return jax.pmap(
-        functools.partial(step, shared_over=_AXIS if share_gradients else None),
-        _AXIS,
-        in_axes=(axis, axis, 0),
-        out_axes=axis,
-        donate_argnums=(0,) if donate else (),
-        devices=devices,
-    )
-
-
-def evaluation_over_devices(learner: Learner, devices: list[Any] | None = None) -> Any:
-    """Maps `learner.evaluate` over the batch's first axis."""
-    return jax.pmap(learner.evaluate, in_axes=(None, None, 0), devices=devices)
+def all_devices() -> list[Any]:
+    return sorted(jax.devices(), key=lambda device: device.process_index)
 
 
 def shard(batch: Split, devices: int) -> Split:
@@ -49,45 +29,135 @@ def shard(batch: Split, devices: int) -> Split:
 
 
 class Steps:
-    """The compiled steps of one run, whose devices share gradients."""
+    """The compiled steps of a learner.
 
-    def __init__(self, learner: Learner, hyper: Hyperparameters, devices: int) -> None:
-        self._hyper = hyper
-        self._devices = devices
-        self._batch_size = math.ceil(learner.config.batch_size / devices) * devices
-        self._train = over_devices(learner.train, share_gradients=True, donate=True)
-        self._evaluate = evaluation_over_devices(learner)
-        self.look_inside = jax.jit(learner.look_inside)
+    The devices either hold one run and share its gradients, or hold a run each, `side_by_side`. In
+    that case states and hyperparameters have a device axis. Every process calls every method alike.
+    """
 
-    def compile(self, state: State, batch: Split) -> Any:
+    def __init__(self, learner: Learner, devices: Sequence[Any], side_by_side: bool = False) -> None:
+        self.learner, self.devices, self.side_by_side = learner, list(devices), side_by_side
+        self.seats = len(devices) if side_by_side else 1
+        mesh = Mesh(self.devices, _AXIS)
+        self._whole, self._split = (NamedSharding(mesh, PartitionSpec(*x)) for x in ((), (_AXIS,)))
+        self._take = jax.jit(_take, out_shardings=self._whole)
+        self._look_inside = jax.jit(learner.look_inside)
+        self._evaluate: Any = None
+
+    def lower(self, state: State, hyper: Hyperparameters, batch: Split) -> Any:
+        """The training step, for one run's arguments or their shapes."""
+
+        def step(*args: Any) -> tuple[State, Metrics]:
+            state, metrics = self.learner.train(*args, None if self.side_by_side else _AXIS)
+            if self.side_by_side:
+                return state, lax.all_gather(metrics, _AXIS)
+            return state, jax.tree.map(lambda x: x[None], metrics)
+
+        axis = 0 if self.side_by_side else None
+        if self.side_by_side:
+            state, hyper, batch = jax.tree.map(self._with_device_axis, (state, hyper, batch))
+        else:
+            batch = shard(batch, len(self.devices))
+        options = {"out_axes": (axis, None), "donate_argnums": 0}
+        return self._lower(step, (axis, axis, 0), (state, hyper, batch), **options)
+
+    def lower_evaluation(self, state: State, hyper: Hyperparameters, batch: Split) -> Any:
+        def step(*args: Any) -> Any:
+            return lax.all_gather(self.learner.evaluate(*args), _AXIS, tiled=True)
+
+        arguments = state, hyper, shard(batch, len(self.devices))
+        return self._lower(step, (None, None, 0), arguments, out_axes=None)
+
+    def compile(self, state: State, hyper: Hyperparameters, batch: Split) -> Any:
         """Compiles the training step now, so that the time it takes is not counted as training."""
-        self._train = self._train.lower(state, self._hyper, shard(batch, self._devices)).compile()
+        self._train = self.lower(state, hyper, batch).compile()
         return self._train
 
-    def train(self, state: State, batch: Split) -> tuple[State, Metrics]:
-        """One step. The old state's memory is reused, so it must not be read again."""
-        return self._train(state, self._hyper, shard(batch, self._devices))
+    def seat(self, trees: Sequence[Any]) -> Any:
+        """Puts a pytree of each run on the devices. Empty seats repeat the last."""
+        if not self.side_by_side:
+            return jax.tree.map(functools.partial(_place, self._whole), *trees)
 
-    def predict(self, state: State, split: Split) -> CapsNetOutput:
+        def stacked(*leaves: np.ndarray) -> jax.Array:
+            def piece(index: tuple[slice, ...]) -> np.ndarray:
+                return np.asarray(leaves[min(index[0].start or 0, len(leaves) - 1)])[None]
+
+            return jax.make_array_from_callback((self.seats, *leaves[0].shape), self._split, piece)
+
+        return jax.tree.map(stacked, *trees)
+
+    def feed(self, batches: Sequence[Split]) -> Split:
+        """Starts each run's batch on its way. A host sends only what its own devices take."""
+        return self.seat(batches) if self.side_by_side else self._scatter(*batches)
+
+    def train(self, state: State, hyper: Hyperparameters, batch: Split) -> tuple[State, Metrics]:
+        """One step, with a metric for each seat. The old state must not be read again."""
+        return self._train(state, hyper, batch)
+
+    def state_of(self, state: State, seat: int) -> State:
+        """One run's state, on a device of this host. It is good until the next step."""
+        whole = self._take(state, seat) if self.side_by_side else state
+        return jax.tree.map(operator.methodcaller("addressable_data", 0), whole)
+
+    def look_inside(self, state: State, images: np.ndarray) -> Inside:
+        """On one device, so a process may call it by itself."""
+        return self._look_inside(state, images)
+
+    def predict(self, state: State, hyper: Hyperparameters, split: Split) -> CapsNetOutput:
         """The outputs for a few examples."""
-        return _concatenate([output for _, output in self._in_batches(state, split)])
+        return _concatenate([output for _, output in self._in_batches(state, hyper, split)])
 
-    def evaluate(self, state: State, split: Split) -> tuple[dict[str, float], np.ndarray]:
+    def evaluate(
+        self, state: State, hyper: Hyperparameters, split: Split
+    ) -> tuple[dict[str, float], np.ndarray]:
         """Mean metrics over every example with their count, and each one's lengths."""
-        metrics, lengths = _concatenate([(m, x.lengths) for m, x in self._in_batches(state, split)])
+        results = [(m, output.lengths) for m, output in self._in_batches(state, hyper, split)]
+        metrics, lengths = _concatenate(results)
         means = {name: float(values.mean(dtype=np.float64)) for name, values in metrics.items()}
         return means | {"examples": len(lengths)}, lengths.astype(np.float32)
 
-    def _in_batches(self, state: State, split: Split) -> Iterator[tuple[Metrics, CapsNetOutput]]:
-        """The last batch is filled up with repeats, whose results are dropped."""
-        for start in range(0, split.size, self._batch_size):
-            batch = split.take(np.arange(start, start + self._batch_size) % split.size)
-            results = self._evaluate(state, self._hyper, shard(batch, self._devices))
-            yield jax.tree.map(functools.partial(_unshard, count=split.size - start), results)
+    def _in_batches(
+        self, state: State, hyper: Hyperparameters, split: Split
+    ) -> Iterator[tuple[Metrics, CapsNetOutput]]:
+        """One run on all devices. The last batch is filled up with repeats, which are dropped."""
+        size = math.ceil(self.learner.config.batch_size / len(self.devices)) * len(self.devices)
+        fixed = state._replace(optimizer=None), hyper
+        if self._evaluate is None:
+            self._evaluate = self.lower_evaluation(*fixed, split.take(np.zeros(size, int))).compile()
+        fixed = jax.tree.map(functools.partial(_place, self._whole), fixed)
+        for start in range(0, split.size, size):
+            batch = self._scatter(split.take(np.arange(start, start + size) % split.size))
+            results = jax.device_get(self._evaluate(*fixed, batch))
+            yield jax.tree.map(operator.itemgetter(slice(split.size - start)), results)
+
+    def _scatter(self, batch: Split) -> Split:
+        return Split(*(_place(self._split, x) for x in shard(batch, len(self.devices))))
+
+    def _with_device_axis(self, x: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((len(self.devices), *x.shape), x.dtype)
+
+    def _lower(
+        self, step: Callable[..., Any], in_axes: tuple[int | None, ...], args: Any, **options: Any
+    ) -> Any:
+        """pmap is told of this host's share, and the program that it makes takes whole arrays."""
+
+        def share(axis: int | None, x: Any) -> np.ndarray:
+            shape = x.shape if axis is None else (x.shape[0] // jax.process_count(), *x.shape[1:])
+            return np.broadcast_to(np.zeros((), x.dtype), shape)
+
+        shares = [
+            jax.tree.map(functools.partial(share, axis), tree)
+            for axis, tree in zip(in_axes, args, strict=True)
+        ]
+        return jax.pmap(step, _AXIS, in_axes=in_axes, devices=self.devices, **options).lower(*shares)
 
 
-def _unshard(x: jax.Array, count: int) -> np.ndarray:
-    return np.concatenate(np.asarray(x))[:count]
+def _place(sharding: NamedSharding, x: Any) -> Any:
+    return jax.make_array_from_callback(x.shape, sharding, np.asarray(x).__getitem__)
+
+
+def _take(state: State, seat: int) -> State:
+    return jax.tree.map(lambda x: x[seat], state)
 
 
 def _concatenate(trees: list[Any]) -> Any:

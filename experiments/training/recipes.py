@@ -28,21 +28,38 @@ _PAPERS: dict[str, dict[str, Any]] = {
 _NEVER_FLIPPED = ("tfds:svhn_cropped",)
 
 
+DATA_SETTINGS = ("dataset", "image_size", "validation_size", "init_from")  # what `load_for` reads
+
+
 def resolve(given: dict[str, Any]) -> tuple[Config, Dataset]:
     """Loads the data, and fills in the flags that were not given."""
-    asked = Config(**given)
-    name = ":".join(asked.dataset.split(":")[:2])  # without a TFDS version
-    inherited, shape = transfer.settings_of(asked.init_from) if asked.init_from else ({}, None)
-    dataset = load(
+    dataset = load_for(Config(**given))
+    return with_defaults(given, dataset), dataset
+
+
+def load_for(asked: Config) -> Dataset:
+    inherits = asked.init_from is not None and not asked.image_size
+    return load(
         asked.dataset,
-        image_size=asked.image_size or _PAPERS.get(name, {}).get("image_size"),
+        image_size=asked.image_size or _PAPERS.get(_name(asked), {}).get("image_size"),
         validation_size=asked.validation_size,
-        image_shape=None if asked.image_size else shape,
+        image_shape=transfer.settings_of(str(asked.init_from))[1] if inherits else None,
     )
+
+
+def with_defaults(given: dict[str, Any], dataset: Dataset) -> Config:
+    asked = Config(**given)
+    name = _name(asked)
     defaults = _PAPERS[name] if name in _PAPERS else _for_any(dataset, name not in _NEVER_FLIPPED)
-    if "steps" in given:
+    if asked.steps:
         defaults = defaults | {"epochs": Config.epochs}
-    return Config(**defaults | inherited | given), dataset
+    inherited = transfer.settings_of(asked.init_from)[0] if asked.init_from else {}
+    return Config(**defaults | inherited | given)
+
+
+def _name(asked: Config) -> str:
+    """Without a TFDS version."""
+    return ":".join(asked.dataset.split(":")[:2])
 
 
 def _for_any(dataset: Dataset, may_flip: bool) -> dict[str, Any]:

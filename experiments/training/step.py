@@ -43,7 +43,7 @@ class Hyperparameters(NamedTuple):
     def of(cls, config: Config, image_shape: tuple[int, ...]) -> "Hyperparameters":
         weight = config.weight_of_reconstruction(image_shape)
         numbers = config.learning_rate, config.m_plus, config.m_minus, config.down_weight, weight
-        return cls._make([*map(jnp.float32, numbers), jnp.uint32(config.seed)])
+        return cls._make([*map(np.float32, numbers), np.uint32(config.seed)])
 
 
 @dataclasses.dataclass(frozen=True)

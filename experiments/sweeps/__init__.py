@@ -1,0 +1,1 @@
+"""Many runs, a device each: which they are, running them, and what they show."""

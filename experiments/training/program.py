@@ -1,0 +1,102 @@
+"""What is compiled for a run, and is shared by all runs that differ only in traced numbers."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from caps_jax import CapsNet
+from experiments.data.dataset import Dataset
+from experiments.errors import RunError, some_of
+from experiments.memory import device_bytes, in_words
+from experiments.training import health
+from experiments.training.config import Config
+from experiments.training.hardware import choose_back_end
+from experiments.training.parallel import Steps, all_devices
+from experiments.training.step import Hyperparameters, Learner, State
+
+_BYTES_PER_PARAMETER = 16  # the weight, its gradient and Adam's two moments
+
+
+class Program:
+    """The constructor refuses settings that do not fit the data or the devices."""
+
+    def __init__(self, config: Config, dataset: Dataset, side_by_side: bool = False) -> None:
+        self.config, self.dataset = config, dataset
+        self.devices_of_a_run = 1 if side_by_side else jax.device_count()
+        _check_fit(config, dataset, self.devices_of_a_run)
+        self.implementation, self.hardware = choose_back_end(config)
+        self.total_steps = config.total_steps(dataset)
+        try:
+            self._model = nnx.eval_shape(self._build, np.uint32(0))
+        except ValueError as error:
+            raise RunError(f"the network does not fit the data: {error}") from error
+        classes = len(dataset.class_names)
+        self.learner = Learner(nnx.graphdef(self._model), config, classes, self.total_steps)
+        self.steps = Steps(self.learner, all_devices(), side_by_side)
+        self.shapes: State = jax.eval_shape(self.learner.initial_state, self._model)
+        self.parameters = sum(x.size for x in jax.tree.leaves(self.shapes.params))
+        self.probe_size = health.probe_size(self._model)
+        self._initial_state = jax.jit(lambda seed: self.learner.initial_state(self._build(seed)))
+        _check_memory(_BYTES_PER_PARAMETER * self.parameters)
+
+    def compile(self) -> None:
+        """Says what will be trained, and refuses a step that would not fit in memory."""
+        print(*self.dataset.notes, *self.summary(), sep="\n", flush=True)
+        batch = self.dataset.train.take(np.zeros(self.config.batch_size, int))
+        hyper = Hyperparameters.of(self.config, self.dataset.image_shape)
+        memory = self.steps.compile(self.shapes, hyper, batch).memory_analysis()
+        needed = memory.temp_size_in_bytes + memory.argument_size_in_bytes
+        print(f"Memory: the compiled step takes {in_words(needed)} on each device", flush=True)
+        _check_memory(needed)
+
+    def initial_state(self, seed: int) -> State:
+        return jax.device_get(self._initial_state(np.uint32(seed)))
+
+    def summary(self) -> list[str]:
+        """The data, the network and the training, a line each."""
+        config, data, model = self.config, self.dataset, self._model
+        sizes = ", ".join(f"{split.size:,} {name}" for name, split in data.splits.items())
+        grid = _by(model.primary_shape[:3])
+        return [
+            f"Data: {sizes} images of {_by(data.image_shape)} in {len(data.class_names)} classes "
+            f"({some_of(data.class_names, 10)})",
+            f"Network: {_by(model.image_shape)} -> {config.stem} stem -> {grid} primary capsules "
+            f"of {config.primary_dim} -> {len(data.class_names)} class capsules of "
+            f"{config.class_dim}; {self.parameters:,} parameters",
+            f"Training: {self.total_steps:,} steps of {config.batch_size}; {config.augmentation}",
+        ]
+
+    def _build(self, seed: Array) -> CapsNet:
+        rngs = nnx.Rngs(jax.random.key(seed))
+        return self.config.describe(self.dataset).build(rngs, implementation=self.implementation)
+
+
+def _by(shape: Any) -> str:
+    return "x".join(map(str, shape))
+
+
+def _check_memory(needed: int) -> None:
+    if needed > device_bytes():
+        raise RunError(
+            f"a step needs at least {in_words(needed)}, and a device has {in_words(device_bytes())}"
+            ": lower --batch_size or --image_size, or use --stem=downsampling or --share_weights"
+        )
+
+
+def _check_fit(config: Config, dataset: Dataset, devices: int) -> None:
+    if config.batch_size % devices:
+        raise RunError(
+            f"--batch_size={config.batch_size} does not divide over {devices} devices: "
+            f"try {math.ceil(config.batch_size / devices) * devices}"
+        )
+    if config.batch_size > dataset.train.size:
+        raise RunError(f"--batch_size must be at most the {dataset.train.size} training images")
+    side = min(dataset.image_shape[:2])
+    if config.max_shift >= side:
+        raise RunError(f"--max_shift must be below the images' side of {side} pixels")
+    if (config.crop or 0) > side:
+        raise RunError(f"--crop must be at most the images' side of {side} pixels")

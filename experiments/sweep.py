@@ -23,7 +23,7 @@ from experiments.training.config import Config
 def main(given: dict[str, Any]) -> None:
     space, given = command.take(Space, given)
     with hosts.joined(given) as fixed, contextlib.ExitStack() as claims:
-        path = Path(Config(workdir=fixed.pop("workdir", "runs/sweep")).workdir or "").expanduser()
+        path = Path(fixed.pop("workdir", None) or "runs/sweep").expanduser()
         points = space.trials(fixed)
         hosts.check_same(points, "their trials")
         hosts.agreed(lambda: folder.check_owner(path))

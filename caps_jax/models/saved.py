@@ -135,7 +135,7 @@ def _checkpointer() -> ocp.Checkpointer:
         registry.add(None, kind, arrays)
     for kind in (ocp.args.JsonSave, ocp.args.JsonRestore):
         registry.add(None, kind, notes)
-    options = ocp.handlers.CompositeOptions(multiprocessing_options=alone)
+    options = ocp.CompositeOptions(multiprocessing_options=alone)
     handler = ocp.CompositeCheckpointHandler(composite_options=options, handler_registry=registry)
     return ocp.Checkpointer(handler, multiprocessing_options=alone)
 

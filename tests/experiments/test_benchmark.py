@@ -47,7 +47,9 @@ def test_a_layers_report(tmp_path, capsys):
 
 def test_the_training_step_is_checked_and_timed(tmp_path, monkeypatch):
     monkeypatch.setattr(entries, "implementations_here", lambda _: ("cpu",))
-    ((result,),) = (race["results"] for race in run(tmp_path, "step", batch_size=2))
+    (race,) = run(tmp_path, "step", batch_size=2)
+    (result,) = race["results"]
+    assert race["host_ms"] > 0
     assert result["error"] < 1e-4
     assert result["median_ms"] > 0
 

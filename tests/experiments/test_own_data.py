@@ -17,7 +17,7 @@ from tensorboardX.proto.event_pb2 import Event
 import caps_jax
 from experiments import export, predict, train
 from experiments.errors import RunError
-from experiments.training import run as running
+from experiments.training import program
 from experiments.training.recipes import resolve
 from tests import shapes, tiny
 
@@ -197,9 +197,9 @@ def test_the_children_stay_bounded_and_too_large_a_step_is_refused(tmp_path, mon
     images, labels = shapes.coloured(12, (300, 400))
     np.savez(tmp_path / "large.npz", images=images, labels=labels)
     flags = {"dataset": str(tmp_path / "large.npz"), "workdir": str(tmp_path / "run")}
-    network = running.Run(*resolve(flags | {"image_size": 400})).summary()[1]
+    network = program.Program(*resolve(flags | {"image_size": 400})).summary()[1]
     assert "300x400x3 -> downsampling stem -> 5x7x16 primary capsules" in network
-    monkeypatch.setattr(running, "device_bytes", lambda: 2**30)
+    monkeypatch.setattr(program, "device_bytes", lambda: 2**30)
     with pytest.raises(RunError, match="a step needs at least"):
         train.main(flags | {"image_size": 400, "stem": "paper"})
     assert not (tmp_path / "run").exists()

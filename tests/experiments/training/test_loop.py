@@ -22,8 +22,8 @@ def after_step(monkeypatch, step, action):
     """Lets `action(state, metrics)` replace the results of one training step."""
     train = Steps.train
 
-    def patched(self, state, batch):
-        results = train(self, state, batch)
+    def patched(*args):
+        results = train(*args)
         return action(*results) if int(results[0].step) == step else results
 
     monkeypatch.setattr(Steps, "train", patched)

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from caps_jax import CapsNetOutput
 from experiments.data.dataset import Split
-from experiments.training.parallel import Steps, over_devices, shard
+from experiments.training.parallel import Steps, shard
 from experiments.training.step import Hyperparameters, Learner
 from tests import tiny
 from tests.reference import relative_error
@@ -21,11 +21,17 @@ def set_up(model=None, **changes):
     return learner, state, Hyperparameters.of(config, data.image_shape)
 
 
+def one_step(learner, states, hypers, batches):
+    steps = Steps(learner, jax.devices(), side_by_side=len(states) > 1)
+    steps.compile(states[0], hypers[0], batches[0])
+    return steps, *steps.train(steps.seat(states), steps.seat(hypers), steps.feed(batches))
+
+
 def test_evaluation_counts_every_example_once():
     split, results = tiny.mnist().test.take(slice(103)), []
     for batch_size, devices in [(1, 1), (32, 1), (200, 1), (1, 4), (32, 4), (200, 4)]:
         learner, state, hyper = set_up(batch_size=batch_size)
-        results.append(Steps(learner, hyper, devices).evaluate(state, split)[0])
+        results.append(Steps(learner, jax.devices()[:devices]).evaluate(state, hyper, split)[0])
     each, _ = jax.jit(learner.evaluate)(state, hyper, split)
     expected = {name: float(x.mean()) for name, x in each.items()} | {"examples": 103}
     assert results == [pytest.approx(expected, rel=1e-5)] * 6
@@ -33,8 +39,8 @@ def test_evaluation_counts_every_example_once():
 
 def test_labels_do_not_reach_the_model_in_evaluation():
     learner, state, hyper = set_up()
-    steps, split = Steps(learner, hyper, 4), tiny.mnist().test.take(slice(16))
-    outputs = [steps.predict(state, x) for x in (split, Split(split.images, split.labels[::-1]))]
+    steps, split = Steps(learner, jax.devices()), tiny.mnist().test.take(slice(16))
+    outputs = [steps.predict(state, hyper, x) for x in (split, Split(split.images, split.labels[::-1]))]
     assert len(jax.tree.leaves(outputs[0])) == 3
     jax.tree.map(assert_array_equal, *outputs)
 
@@ -51,10 +57,8 @@ def test_in_training_the_decoder_draws_from_the_true_class():
 def test_one_and_four_devices_agree(precision, tolerance):
     # These are wide enough for the C++ convolution.
     learner, state, hyper = set_up(precision=precision, conv_features=32, primary_types=8)
-    step, batch = (
-        over_devices(learner.gradients, share_gradients=True),
-        tiny.mnist().train.take(slice(8)),
-    )
+    step = jax.pmap(lambda *x: learner.gradients(*x, "x"), "x", in_axes=(None, None, 0), out_axes=None)
+    batch = tiny.mnist().train.take(slice(8))
     one, four = (jax.tree.leaves(step(state, hyper, shard(batch, n))) for n in (1, 4))
     assert all(relative_error(a, b) < tolerance for a, b in zip(four, one, strict=True))
 
@@ -63,12 +67,12 @@ def test_devices_that_share_nothing_each_train_their_own_run():
     learner, state, hyper = set_up()
     batch = tiny.mnist().train.take(slice(8))
     hypers = [hyper, hyper._replace(learning_rate=jnp.float32(0.1), seed=jnp.uint32(5))]
-    stacked = jax.tree.map(lambda *x: np.stack(x), *[(state, h, batch) for h in hypers])
-    _, together = over_devices(learner.train, share_gradients=False)(*stacked)
-    alone = jax.jit(learner.train, static_argnums=3)
+    steps, states, together = one_step(learner, [state] * 2, hypers, [batch] * 2)
     for n, h in enumerate(hypers):
-        for name, value in alone(state, h, batch, None)[1].items():
-            assert_allclose(np.asarray(together[name])[n], value, rtol=1e-5)
+        alone, metrics = jax.jit(learner.train, static_argnums=3)(state, h, batch, None)
+        assert {k: x[n] for k, x in jax.device_get(together).items()} == pytest.approx(metrics, 1e-5)
+        moments = (jax.tree.leaves(x.optimizer.mu) for x in (steps.state_of(states, n), alone))
+        assert all(relative_error(a, b) < 1e-5 for a, b in zip(*moments, strict=True))
     assert len(set(np.asarray(together["loss"]))) == 2
 
 
@@ -83,7 +87,7 @@ def test_batch_statistics_are_carried_and_averaged():
 
     learner, state, hyper = set_up(Normalised(), max_shift=0)
     batch = tiny.mnist().train.take(slice(8))
-    state, _ = Steps(learner, hyper, 4).train(state, batch)
+    _, state, _ = one_step(learner, [state], [hyper], [batch])
     assert_allclose(state.variables["norm"]["mean"][...], batch.images.mean() / 255, rtol=1e-5)
 
 

@@ -72,7 +72,7 @@ def _race(heat: Heat, setup: Setup, rounds: int, batch_size: int) -> Race:
         result.min_ms, result.max_ms = 1e3 * min(seconds), 1e3 * max(seconds)
         result.examples_per_second = batch_size / median
         result.share_of_limit = heat.least_flops and rate and heat.least_flops / rate / median
-    host_ms = heat.host and 1e3 * statistics.median(*timing.race([heat.host], rounds))
+    host_ms = 1e3 * statistics.median(*timing.race([heat.host], rounds)) if heat.host else None
     return Race(heat.mode, rate and rate / 1e9, [result for result, _ in entered], host_ms)
 
 

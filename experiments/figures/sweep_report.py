@@ -1,4 +1,4 @@
-"""A sweep's report.html. It shows validation scores alone, so that nothing is chosen by the test."""
+"""A sweep's report.html. It shows validation scores alone, so that the test chooses nothing."""
 
 import math
 import urllib.parse
@@ -63,7 +63,7 @@ def _plots(ranks: list[Rank]) -> Figure:
 
 
 def _on_axis(axes: Axes, values: list[Any]) -> list[float]:
-    """Many numbers get a scale, which is logarithmic if they span a decade. Others get a tick each."""
+    """Many numbers get a scale, logarithmic if they span a decade. Others get a tick each."""
     kinds = sorted(set(values))
     if len(kinds) > 6 and not isinstance(kinds[0], str):
         axes.set_xscale("log" if 0 < 10 * kinds[0] <= kinds[-1] else "linear")

@@ -13,9 +13,10 @@ _MARK = "sweep.json"
 
 
 def check_owner(path: Path) -> None:
-    if path.exists() and not (path / _MARK).exists():
-        if not path.is_dir() or {entry.name for entry in path.iterdir()} - {LOCK}:
-            raise RunError(f"{path} is not empty and holds no sweep: choose another --workdir")
+    if not path.exists() or (path / _MARK).exists():
+        return
+    if not path.is_dir() or {entry.name for entry in path.iterdir()} - {LOCK}:
+        raise RunError(f"{path} is not empty and holds no sweep: choose another --workdir")
 
 
 @contextlib.contextmanager

@@ -54,7 +54,9 @@ def ranking(outcomes: list[Outcome]) -> list[Rank]:
     for outcome in outcomes:
         settings = {name: value for name, value in outcome.varied.items() if name != "seed"}
         ranks.setdefault(tuple(settings.values()), Rank(settings, [])).outcomes.append(outcome)
-    return sorted(ranks.values(), key=lambda x: (x.failed > 0, -statistics.fmean(x.accuracies or [-1])))
+    return sorted(
+        ranks.values(), key=lambda x: (x.failed > 0, -statistics.fmean(x.accuracies or [-1]))
+    )
 
 
 def table(ranks: list[Rank]) -> list[list[str]]:

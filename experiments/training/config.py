@@ -167,8 +167,9 @@ class Config:
 
 
 # The settings that a result depends on.
-SWEEPABLE = ("dataset", "image_size", "validation_size", "model") + tuple(
-    field.name for field in dataclasses.fields(Config) if "part" in field.metadata
+SWEEPABLE = (
+    *("dataset", "image_size", "validation_size", "model"),
+    *(field.name for field in dataclasses.fields(Config) if "part" in field.metadata),
 )
 
 

@@ -10,9 +10,9 @@ from caps_jax.models.images import centre_crop
 from experiments.data.dataset import Split
 from experiments.figures import report
 from experiments.figures.findings import Findings
+from experiments.figures.html import write_page
 from experiments.figures.perturbations import perturb
 from experiments.figures.reconstructions import EXAMPLES, draw_reconstructions
-from experiments.figures.html import write_page
 from experiments.training import hosts
 from experiments.training.run import Run
 
@@ -36,8 +36,9 @@ def finish(run: Run) -> dict[str, Any]:
         "implementation": program.implementation,
         "devices": program.devices_of_a_run,
     }
-    known = {"result": result, "lengths": lengths, "shown": shown, "output": output}
-    hosts.agreed(lambda: _write(run, _findings(run, test, **known)))
+    hosts.agreed(
+        lambda: _write(run, _findings(run, test, shown, output, result=result, lengths=lengths))
+    )
     return result
 
 

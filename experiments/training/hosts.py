@@ -88,7 +88,9 @@ def highest(number: int) -> int:
 
 def check_same(value: object, what: str) -> None:
     if highest(agreed(lambda: value) != value):
-        raise RunError(f"the processes differ in {what}: give each the same flags and the same data")
+        raise RunError(
+            f"the processes differ in {what}: give each the same flags and the same data"
+        )
 
 
 def _broadcast(value: Any) -> Any:
@@ -124,7 +126,9 @@ def _keep_compiled_programs(folder: str | None) -> None:
         if jax.default_backend() == "cpu" or jax.config.values["jax_compilation_cache_dir"]:
             return
         folder = _ACCELERATOR_CACHE
-    jax.config.update("jax_compilation_cache_dir", str(Path(folder).expanduser()) if folder else None)
+    jax.config.update(
+        "jax_compilation_cache_dir", str(Path(folder).expanduser()) if folder else None
+    )
 
 
 @contextlib.contextmanager
@@ -133,10 +137,11 @@ def _leaving_at_once_on_errors() -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        known = error if isinstance(error, RunError) else RunError(
+        known = RunError(
             f"process {jax.process_index()} failed or lost another; the same commands resume from "
             f"the last checkpoint ({one_line(error)})"
         )
+        known = error if isinstance(error, RunError) else known
         print(known, file=sys.stderr, flush=True)
         print(end="", flush=True)
         os._exit(known.exit_code)

@@ -40,7 +40,9 @@ def train(config: Config, dataset: Dataset) -> dict[str, Any]:
         if result is None:
             first = int(run.state.step)
             verb = "Resuming" if first else "Starting"
-            print(f"{verb} {run.folder.path} at step {first:,} of {program.total_steps:,}", flush=True)
+            print(
+                f"{verb} {run.folder.path} at step {first:,} of {program.total_steps:,}", flush=True
+            )
             (failure,) = fit([run])
             if failure:
                 raise failure

@@ -35,7 +35,9 @@ class Steps:
     that case states and hyperparameters have a device axis. Every process calls every method alike.
     """
 
-    def __init__(self, learner: Learner, devices: Sequence[Any], side_by_side: bool = False) -> None:
+    def __init__(
+        self, learner: Learner, devices: Sequence[Any], side_by_side: bool = False
+    ) -> None:
         self.learner, self.devices, self.side_by_side = learner, list(devices), side_by_side
         self.seats = len(devices) if side_by_side else 1
         mesh = Mesh(self.devices, _AXIS)
@@ -47,8 +49,10 @@ class Steps:
     def lower(self, state: State, hyper: Hyperparameters, batch: Split) -> Any:
         """The training step, for one run's arguments or their shapes."""
 
-        def training_step(*args: Any) -> tuple[State, Metrics]:
-            state, metrics = self.learner.train(*args, None if self.side_by_side else _AXIS)
+        def training_step(state: State, hyper: Hyperparameters, batch: Split) -> Any:
+            state, metrics = self.learner.train(
+                state, hyper, batch, None if self.side_by_side else _AXIS
+            )
             if self.side_by_side:
                 return state, lax.all_gather(metrics, _AXIS)
             return state, jax.tree.map(lambda x: x[None], metrics)
@@ -79,7 +83,7 @@ class Steps:
             return jax.tree.map(functools.partial(_place, self._whole), *trees)
 
         def stacked(*leaves: np.ndarray) -> jax.Array:
-            def piece(index: tuple[slice, ...]) -> np.ndarray:
+            def piece(index: Any) -> np.ndarray:
                 return np.asarray(leaves[min(index[0].start or 0, len(leaves) - 1)])[None]
 
             return jax.make_array_from_callback((self.seats, *leaves[0].shape), self._split, piece)
@@ -123,7 +127,9 @@ class Steps:
         size = math.ceil(self.learner.config.batch_size / len(self.devices)) * len(self.devices)
         fixed = state._replace(optimizer=None), hyper
         if self._evaluate is None:
-            self._evaluate = self.lower_evaluation(*fixed, split.take(np.zeros(size, int))).compile()
+            self._evaluate = self.lower_evaluation(
+                *fixed, split.take(np.zeros(size, int))
+            ).compile()
         fixed = jax.tree.map(functools.partial(_place, self._whole), fixed)
         for start in range(0, split.size, size):
             batch = self._scatter(split.take(np.arange(start, start + size) % split.size))
@@ -149,7 +155,9 @@ class Steps:
             jax.tree.map(functools.partial(share, axis), tree)
             for axis, tree in zip(in_axes, args, strict=True)
         ]
-        return jax.pmap(step, _AXIS, in_axes=in_axes, devices=self.devices, **options).lower(*shares)
+        return jax.pmap(step, _AXIS, in_axes=in_axes, devices=self.devices, **options).lower(
+            *shares
+        )
 
 
 def _place(sharding: NamedSharding, x: Any) -> Any:

@@ -3,7 +3,6 @@
 import contextlib
 import math
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -56,7 +55,9 @@ class Run:
         if not math.isfinite(value):
             steps = saved.checkpoint_steps(self.folder.path) if hosts.leads() else []
             kept = f"; the checkpoint of step {steps[-1]} is kept" if steps else ""
-            raise Diverged(f"{what} is not finite at step {step}{kept}: try a lower --learning_rate")
+            raise Diverged(
+                f"{what} is not finite at step {step}{kept}: try a lower --learning_rate"
+            )
 
     def _periods(self) -> tuple[int, int]:
         return self.probe_every, self.checkpoint_every

@@ -28,7 +28,9 @@ class Tracker:
         config, train = run.config, run.dataset.train
         self.batches = training_batches(train, config.batch_size, config.seed, self.first)
         self._earlier_seconds = run.seconds
-        self._probed = train.images[np.linspace(0, train.size - 1, run.program.probe_size, dtype=int)]
+        self._probed = train.images[
+            np.linspace(0, train.size - 1, run.program.probe_size, dtype=int)
+        ]
         self._plateaus = health.Plateaus(config, run.dataset)
         self._board = Board(run.folder.path, self.first) if hosts.leads() else None
 
@@ -88,7 +90,9 @@ class Tracker:
         scores, _ = run.program.steps.evaluate(state, run.hyper, split)
         run.check_finite(scores["loss"], "the validation loss", step)
         self._log(step, {f"validation_{name}": value for name, value in scores.items()})
-        self._say(step, f"validation accuracy {scores['accuracy']:.2%} and loss {scores['loss']:.4f}")
+        self._say(
+            step, f"validation accuracy {scores['accuracy']:.2%} and loss {scores['loss']:.4f}"
+        )
 
     def _say(self, step: int, text: str) -> None:
         who = f"{self.run.folder.path.name}: " if self.run.program.steps.side_by_side else ""

@@ -118,7 +118,9 @@ def test_draws_stay_in_range_and_more_of_them_keep_the_first(seed, draws):
 
 def test_the_ranking_is_by_validation_and_failed_seeds_do_not_flatter():
     def outcome(iters, seed, accuracy):
-        scores = {"validation_accuracy": accuracy, "test_accuracy": 1 - accuracy} if accuracy else {}
+        scores = (
+            {"validation_accuracy": accuracy, "test_accuracy": 1 - accuracy} if accuracy else {}
+        )
         return results.Outcome("", {"routing_iters": iters, "seed": seed}, None, scores, [])
 
     trials = [(1, 0, 0.5), (1, 1, 0.7), (2, 0, 0.99), (2, 1, None), (3, 0, 0.8), (3, 1, 0.8)]

@@ -73,7 +73,7 @@ def test_every_setting_that_matters_changes_the_default_folder():
         "implementation",
         "log_every",
         "probe_every",
-"profile_steps",
+        "profile_steps",
         "checkpoint_every",
     }
     assert len(set(paths.values())) == len(paths) - len(unchanged) + 1

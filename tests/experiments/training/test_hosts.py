@@ -44,7 +44,9 @@ def pair(root, *flags, module="experiments.mnist", faults=((0, 0), (0, 0)), seco
         (root / str(n)).mkdir(exist_ok=True)
         arguments = [*tiny.FLAGS, *cluster, f"--process_id={n}", "--workdir=run", *flags]
         arguments += second if n else []
-        return tiny.python("-c", LAUNCH, module, *faults[n], *arguments, devices=2, cwd=root / str(n))
+        return tiny.python(
+            "-c", LAUNCH, module, *faults[n], *arguments, devices=2, cwd=root / str(n)
+        )
 
     with ThreadPoolExecutor(2) as pool:
         return list(pool.map(process, range(2)))
@@ -95,7 +97,9 @@ def test_a_sweep_uses_the_devices_of_both(finished, tmp_path):
     assert_exit_codes(pair(tmp_path, grid, module="experiments.sweep"), 0, 0)
     rows = [x.split(",") for x in (tmp_path / "0/run/results.csv").read_text("utf-8").splitlines()]
     assert [row[2] for row in rows[1:]] == ["finished", "failed", "finished"]
-    assert_allclose(tiny.weights(tmp_path / "0/run" / rows[3][0]), tiny.weights(finished), atol=1e-4)
+    assert_allclose(
+        tiny.weights(tmp_path / "0/run" / rows[3][0]), tiny.weights(finished), atol=1e-4
+    )
 
 
 @pytest.mark.parametrize(

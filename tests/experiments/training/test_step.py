@@ -40,7 +40,9 @@ def test_evaluation_counts_every_example_once():
 def test_labels_do_not_reach_the_model_in_evaluation():
     learner, state, hyper = set_up()
     steps, split = Steps(learner, jax.devices()), tiny.mnist().test.take(slice(16))
-    outputs = [steps.predict(state, hyper, x) for x in (split, Split(split.images, split.labels[::-1]))]
+    outputs = [
+        steps.predict(state, hyper, x) for x in (split, Split(split.images, split.labels[::-1]))
+    ]
     assert len(jax.tree.leaves(outputs[0])) == 3
     jax.tree.map(assert_array_equal, *outputs)
 
@@ -57,7 +59,9 @@ def test_in_training_the_decoder_draws_from_the_true_class():
 def test_one_and_four_devices_agree(precision, tolerance):
     # These are wide enough for the C++ convolution.
     learner, state, hyper = set_up(precision=precision, conv_features=32, primary_types=8)
-    step = jax.pmap(lambda *x: learner.gradients(*x, "x"), "x", in_axes=(None, None, 0), out_axes=None)
+    step = jax.pmap(
+        lambda *x: learner.gradients(*x, "x"), "x", in_axes=(None, None, 0), out_axes=None
+    )
     batch = tiny.mnist().train.take(slice(8))
     one, four = (jax.tree.leaves(step(state, hyper, shard(batch, n))) for n in (1, 4))
     assert all(relative_error(a, b) < tolerance for a, b in zip(four, one, strict=True))
@@ -70,7 +74,8 @@ def test_devices_that_share_nothing_each_train_their_own_run():
     steps, states, together = one_step(learner, [state] * 2, hypers, [batch] * 2)
     for n, h in enumerate(hypers):
         alone, metrics = jax.jit(learner.train, static_argnums=3)(state, h, batch, None)
-        assert {k: x[n] for k, x in jax.device_get(together).items()} == pytest.approx(metrics, 1e-5)
+        for name, value in metrics.items():
+            assert_allclose(together[name][n], value, rtol=1e-5)
         moments = (jax.tree.leaves(x.optimizer.mu) for x in (steps.state_of(states, n), alone))
         assert all(relative_error(a, b) < 1e-5 for a, b in zip(*moments, strict=True))
     assert len(set(np.asarray(together["loss"]))) == 2

@@ -49,7 +49,7 @@ class Steps:
     def lower(self, state: State, hyper: Hyperparameters, batch: Split) -> Any:
         """The training step, for one run's arguments or their shapes."""
 
-        def training_step(state: State, hyper: Hyperparameters, batch: Split) -> Any:
+        def step(state: State, hyper: Hyperparameters, batch: Split) -> Any:
             state, metrics = self.learner.train(
                 state, hyper, batch, None if self.side_by_side else _AXIS
             )
@@ -63,14 +63,14 @@ class Steps:
         else:
             batch = shard(batch, len(self.devices))
         options = {"out_axes": (axis, None), "donate_argnums": 0}
-        return self._lower(training_step, (axis, axis, 0), (state, hyper, batch), **options)
+        return self._lower(step, (axis, axis, 0), (state, hyper, batch), **options)
 
     def lower_evaluation(self, state: State, hyper: Hyperparameters, batch: Split) -> Any:
-        def evaluation_step(*args: Any) -> Any:
+        def step(*args: Any) -> Any:
             return lax.all_gather(self.learner.evaluate(*args), _AXIS, tiled=True)
 
         arguments = state, hyper, shard(batch, len(self.devices))
-        return self._lower(evaluation_step, (None, None, 0), arguments, out_axes=None)
+        return self._lower(step, (None, None, 0), arguments, out_axes=None)
 
     def compile(self, state: State, hyper: Hyperparameters, batch: Split) -> Any:
         """Compiles the training step now, so that the time it takes is not counted as training."""

@@ -57,7 +57,8 @@ def test_16_trials_compile_two_steps_and_survive_a_kill(tmp_path, monkeypatch):
     flags = [*tiny.FLAGS, "--decoder=none", *(f"--grid={grid}" for grid in grids)]
     whole = tiny.python("-m", "experiments.sweep", *flags, "--workdir=a", devices=8, cwd=tmp_path)
     assert whole.returncode == 0, whole.stderr
-    assert len(re.findall(r"Finished XLA compilation of \S*training_step", whole.stderr)) == 2
+    # Of all programs, only the training step takes a batch of 8 images for each of the 8 devices.
+    assert len(re.findall(r"Compiling .*uint8\[8,8,28,28,1\]", whole.stderr)) == 2
     killed = tiny.python("-c", KILLED, *flags, "--workdir=b", devices=8, cwd=tmp_path)
     assert killed.returncode == -signal.SIGKILL
     resumed = tiny.python("-m", "experiments.sweep", *flags, "--workdir=b", devices=8, cwd=tmp_path)

@@ -12,8 +12,6 @@ import numpy as np
 from caps_jax.kernels import cpu, native, toom_cook
 from tests.reference import relative_error
 
-native.library_name = lambda: "_cpu_sanitized"
-
 
 def routing(rng):
     limits = [rng.choice([6, 40]), rng.choice([1, 5]), 70, 20, 20, 36]
@@ -59,4 +57,5 @@ def overrun():
 
 
 if __name__ == "__main__":
+    native.library_name = lambda: "_cpu_sanitized"
     overrun() if sys.argv[1:] == ["overrun"] else main()

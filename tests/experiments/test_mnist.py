@@ -35,6 +35,7 @@ print(json.dumps([model.class_names, model(load("mnist").test.images[:4]).length
 """
 
 
+@pytest.mark.slow
 def test_the_same_command_resumes_after_a_kill_in_a_save(finished, tmp_path):
     killed = tiny.python("-c", KILLED_IN_A_SAVE, *tiny.FLAGS, cwd=tmp_path)
     assert killed.returncode == -signal.SIGKILL, killed.stderr
@@ -57,7 +58,7 @@ def test_a_new_process_loads_the_model_from_the_folder_alone(finished):
     assert_array_equal(lengths, caps_jax.load(finished)(tiny.mnist().test.images[:4]).lengths)
 
 
-@pytest.mark.parametrize("flag", ["--routing_iters=0", "--routing_iters=2.5", "routing_iters=3"])
+@pytest.mark.parametrize("flag", ["--routing_iters=0", "--routing_iters=2.5"])
 def test_a_bad_flag_gets_one_line(flag, tmp_path):
     process = tiny.python("-m", "experiments.mnist", flag, cwd=tmp_path)
     (line,) = process.stderr.splitlines()

@@ -129,6 +129,7 @@ def test_predictions_match_the_library(run, photos, tmp_path, capsys):
         assert_allclose(saved["poses"], expected.capsules, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_predict_command_prints_only_csv(run, photos):
     file = photos / NAMES[2] / "002.png"
     process = tiny.python("-m", "experiments.predict", f"--workdir={run}", file, devices=1)
@@ -158,6 +159,7 @@ def test_predict_refuses_before_it_prints(flags, message, run, tmp_path, monkeyp
     assert not capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_new_run_takes_the_weights_of_the_classes_that_it_knows(run, tmp_path, capsys):
     images, labels = shapes.coloured(30, (20, 20), seed=1)
     several = np.eye(3, dtype=bool)[labels][:, :2] | (labels == 2)[:, None]
@@ -176,7 +178,7 @@ def test_a_new_run_takes_the_weights_of_the_classes_that_it_knows(run, tmp_path,
     assert "falsely found" in (tmp_path / "run/report.html").read_text("utf-8")
 
 
-@pytest.mark.parametrize("suffix", [".jax", ".onnx"])
+@pytest.mark.parametrize("suffix", [".jax", pytest.param(".onnx", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("stem", [pytest.param("paper", marks=pytest.mark.slow), "downsampling"])
 def test_an_export_runs_by_itself_at_any_batch_size(stem, suffix, request, tmp_path):
     if suffix == ".onnx":

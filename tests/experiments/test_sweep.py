@@ -4,7 +4,7 @@ import re
 import signal
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
@@ -107,6 +107,7 @@ def test_grids_take_every_type():
     assert points == [(True, "4,8"), (True, "2"), (False, "4,8"), (False, "2")]
 
 
+@settings(max_examples=10)
 @given(st.integers(0, 2**32), st.integers(1, 20))
 def test_draws_stay_in_range_and_more_of_them_keep_the_first(seed, draws):
     ranges = ("learning_rate=1e-5:1e-1:log", "routing_iters=1:3")

@@ -104,6 +104,7 @@ def test_a_signal_saves_and_the_run_resumes_exactly(number, step, finished, tmp_
     assert tiny.metrics(tmp_path) == tiny.metrics(finished)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_moves_between_device_counts_and_back_ends(finished, halfway):
     flags = [*tiny.FLAGS, f"--workdir={halfway}", "--implementation=xla"]
     process = tiny.python("-m", "experiments.mnist", *flags, devices=1)

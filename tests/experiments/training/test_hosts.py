@@ -63,7 +63,7 @@ def test_two_processes_match_one_and_resume_after_one_is_killed(finished, tmp_pa
     assert killed[0].returncode in (1, -signal.SIGABRT)  # The latter is JAX's, for lost heartbeats.
     first, second = pair(tmp_path)
     assert_exit_codes([first, second], 0, 0)
-    assert first.stdout.startswith("Devices: 4 x cpu in 2 processes.")
+    assert "Devices: 4 x cpu in 2 processes." in first.stdout
     assert "at step 3 of 6" in first.stdout
     assert "accuracy" not in second.stdout + second.stderr
     assert not list((tmp_path / "1").iterdir())

@@ -13,7 +13,7 @@ from PIL import Image
 import caps_jax
 from experiments.data.dataset import Dataset, Split
 from experiments.errors import RunError
-from experiments.training import loop
+from experiments.training import tracker
 from experiments.training.parallel import Steps
 from tests import tiny
 
@@ -62,7 +62,7 @@ def test_a_small_network_learns(tmp_path):
 
 
 def test_other_data_in_bfloat16_validates_after_each_epoch(tmp_path, monkeypatch):
-    monkeypatch.setattr(loop, "_STEPS_BETWEEN_VALIDATIONS", 1)
+    monkeypatch.setattr(tracker, "_STEPS_BETWEEN_VALIDATIONS", 1)
     rng = np.random.default_rng(0)
     split = Split(rng.integers(0, 256, (20, 18, 25, 3), np.uint8), rng.integers(0, 2, 20))
     tiny.train(tmp_path, Dataset("noise", ("café", "b"), split, split, split), dtype="bfloat16")

@@ -50,7 +50,7 @@ def python(*arguments, devices=4, cwd=None):
     }
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(
-        command, env=environment, cwd=cwd, capture_output=True, text=True, timeout=600
+        command, env=environment, cwd=cwd, capture_output=True, text=True, timeout=240
     )
 
 

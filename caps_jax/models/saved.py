@@ -109,7 +109,7 @@ def restore_checkpoint(
     if about["description"] != dataclasses.asdict(description):
         raise ValueError(f"checkpoint {folder} was saved with other settings than {CONFIG_FILE}'s")
     # Naming a device makes the checkpoint independent of the devices that wrote it.
-    here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    here = jax.NamedSharding(jax.sharding.Mesh(jax.local_devices()[:1], "device"), jax.P())
     like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here), like)
     items = {name: ocp.args.StandardRestore(tree) for name, tree in like.items()}
     return about["notes"], _restore(folder, **items)

@@ -122,6 +122,9 @@ def _connect(cluster: Cluster) -> None:
 
 def _keep_compiled_programs(folder: str | None) -> None:
     """A CPU's programs are built for its own instruction set, so it keeps none unless asked."""
+    if jax.default_backend() == "cpu" and jax.process_count() > 1:
+        # On jax 0.12.1, a CPU program from the cache waits for ever for a newly compiled peer.
+        jax.config.update("jax_enable_compilation_cache", False)
     if folder is None:
         if jax.default_backend() == "cpu" or jax.config.values["jax_compilation_cache_dir"]:
             return

@@ -19,7 +19,7 @@ LAYERS = [WORKLOADS[name] for name in ("paper", "batch1", "parents", "odd", "sha
 
 def mesh_of(way, devices):
     device = jax.sharding.AbstractDevice(KINDS[way], 1, KERNELS[way].platform)
-    return AbstractMesh((devices,), ("x",), abstract_device=device)
+    return AbstractMesh((devices,), ("x",), (jax.sharding.AxisType.Auto,), abstract_device=device)
 
 
 def lowered(way, route, layer, dtype="float32", devices=1):

@@ -5,29 +5,54 @@ child, O the size of a parent. Images are `[..., H, W, C]`.
 """
 
 from caps_jax.capsules import capsule_length, squash, votes
-from caps_jax.layers.decoder import DenseDecoder
+from caps_jax.layers.conv_caps import ConvCaps
+from caps_jax.layers.decoder import DeconvDecoder, DenseDecoder
 from caps_jax.layers.dense import DenseCaps
 from caps_jax.layers.primary import PrimaryCaps
-from caps_jax.losses import margin_loss, reconstruction_loss
-from caps_jax.models.capsnet import CapsNet, CapsNetOutput
+from caps_jax.layers.stems import ConvStem
+from caps_jax.losses import margin_loss, reconstruction_loss, spread_loss
+from caps_jax.models.autoencoder import TransformingAutoencoder
+from caps_jax.models.capsnet import CapsNet
+from caps_jax.models.classifier import CapsNetOutput
+from caps_jax.models.deep import DeepCaps
+from caps_jax.models.efficient import EfficientCapsNet
+from caps_jax.models.matrix import MatrixCapsNet
 from caps_jax.models.trained import TrainedModel, load
-from caps_jax.routing.dynamic import dynamic_routing
+from caps_jax.routing.em import em_routing
 from caps_jax.routing.plain import route_votes, routing_couplings
+from caps_jax.routing.vectors import (
+    dynamic_routing,
+    inverted_attention_routing,
+    self_attention_routing,
+    uniform_routing,
+)
 
 __all__ = [
     "CapsNet",
     "CapsNetOutput",
+    "ConvCaps",
+    "ConvStem",
+    "DeconvDecoder",
+    "DeepCaps",
     "DenseCaps",
     "DenseDecoder",
+    "EfficientCapsNet",
+    "MatrixCapsNet",
     "PrimaryCaps",
     "TrainedModel",
+    "TransformingAutoencoder",
     "capsule_length",
     "dynamic_routing",
+    "em_routing",
+    "inverted_attention_routing",
     "load",
     "margin_loss",
     "reconstruction_loss",
     "route_votes",
     "routing_couplings",
+    "self_attention_routing",
+    "spread_loss",
     "squash",
+    "uniform_routing",
     "votes",
 ]

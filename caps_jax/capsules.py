@@ -31,6 +31,16 @@ def squash(s: ArrayLike, axis: int = -1) -> Array:
     return _squash(s, axis).astype(dtype)
 
 
+def exponential_squash(s: Array) -> Array:
+    """Efficient-CapsNet's squash along the last axis: (1 - exp(-|s|)) s / |s|. Near 0 it is s."""
+    (s,), dtype = widen(s)
+    n = _length(s, -1)
+    short = n < jnp.finfo(s.dtype).eps ** (1 / 4)  # where the series is exact to rounding
+    m, n = jnp.where(short, n, 0), jnp.where(short, 1, n)
+    series = 1 - m / 2 * (1 - m / 3 * (1 - m / 4))
+    return (s * jnp.where(short, series, (1 - jnp.exp(-n)) / n)).astype(dtype)
+
+
 def capsule_length(v: ArrayLike, axis: int = -1) -> Array:
     """The Euclidean length of each vector, with a gradient of 0 at the zero vector.
 

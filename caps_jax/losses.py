@@ -42,6 +42,32 @@ def margin_loss(
     return (targets * too_short + down_weight * (1 - targets) * too_long).sum(-1)
 
 
+def spread_loss(activations: ArrayLike, targets: ArrayLike, *, margin: ArrayLike = 0.9) -> Array:
+    """Asks that each present class be more active than each absent one, by a margin.
+
+    From Hinton, Sabour and Frosst (2018), summed over present classes t and absent ones k:
+
+        max(0, margin - (a_t - a_k))^2
+
+    Args:
+        activations: Of the class capsules, `[..., J]`.
+        targets: 1 for each class that is present and 0 for the others, `[..., J]`.
+        margin: The paper raises it from 0.2 to 0.9 during training, so that no capsule dies early.
+
+    Returns:
+        The loss of each example, `[...]`.
+
+    Example:
+        >>> print(f"{spread_loss(jnp.array([0.7, 0.2, 0.0]), jnp.array([1, 0, 0])):.2f}")
+        0.20
+    """
+    (a, targets), _ = widen(activations, targets)
+    check_targets(targets, a.shape)
+    shortfall = jnp.maximum(margin - (a[..., :, None] - a[..., None, :]), 0)
+    pairs = targets[..., :, None] * (1 - targets[..., None, :])
+    return (pairs * jnp.square(shortfall)).sum((-2, -1))
+
+
 def reconstruction_loss(reconstructions: ArrayLike, images: ArrayLike) -> Array:
     """The squared error, summed over the pixels and channels of each image.
 

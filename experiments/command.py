@@ -94,10 +94,15 @@ def run(cls: type[Settings], main: Callable[[Settings], object]) -> None:
     run_on_flags([cls], lambda given: main(cls(**given)))
 
 
-def run_on_flags(classes: Sequence[Any], main: Callable[[dict[str, Any]], object]) -> None:
-    """As `run`, but `main` gets only the settings that were given, and chooses the others."""
+def run_on_flags(
+    classes: Sequence[Any], main: Callable[[dict[str, Any]], object], only: Sequence[str] = ()
+) -> None:
+    """As `run`, but `main` gets only the settings that were given, and chooses the others.
+
+    If `only` names any settings, the others get no flag.
+    """
     owners = {field: cls for cls in classes for field in dataclasses.fields(cls)}
-    fields = list(owners)
+    fields = [field for field in owners if not only or field.name in only]
     positional = [field.name for field in fields if field.metadata.get("positional")]
     named = [field for field in fields if field.name not in positional]
     for field in named:

@@ -24,7 +24,8 @@ from experiments.data.load import load
 from experiments.errors import RunError, one_line
 from experiments.training.config import Config
 from experiments.training.parallel import Steps
-from experiments.training.step import Hyperparameters, Learner
+from experiments.training.scoring import Hyperparameters
+from experiments.training.step import Learner
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -84,7 +85,7 @@ def _lower_network(network: Network, way: str, dtype: str, devices: list[Any]) -
     dataset = load("mnist")
     description = config.describe(dataset)
     model = nnx.eval_shape(lambda: description.build(nnx.Rngs(0), implementation=way))
-    learner = Learner(nnx.graphdef(model), config, len(dataset.class_names), total_steps=1000)
+    learner = Learner(nnx.graphdef(model), config, total_steps=1000)
     batch = dataset.train.take(slice(config.batch_size))
     state, steps = jax.eval_shape(learner.initial_state, model), Steps(learner, devices)
     lower = steps.lower if network.training else steps.lower_evaluation

@@ -35,3 +35,12 @@ def some_of(items: Sequence[str], most: int = 5, separator: str = ", ") -> str:
     """The first few, and how many more there are."""
     rest = f" and {len(items) - most:,} more" if len(items) > most else ""
     return separator.join(items[:most]) + rest
+
+
+@contextlib.contextmanager
+def fitting() -> Iterator[None]:
+    """Around the building of a network for some data."""
+    try:
+        yield
+    except ValueError as error:
+        raise RunError(f"the network does not fit the data: {error}") from error

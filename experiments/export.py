@@ -22,10 +22,9 @@ from jax import Array
 from jax.extend.core import jaxpr_as_fun
 
 import caps_jax
-from caps_jax.models import trained
-from experiments import command
-from experiments.command import PATH, setting
-from experiments.errors import RunError, one_line, opening
+from experiments import classifiers, command
+from experiments.command import PATH, POSITIVE, setting
+from experiments.errors import RunError, one_line
 
 _TOLERANCE = 1e-3
 _PLATFORMS = ("cpu", "cuda", "tpu")
@@ -37,18 +36,19 @@ Function = Callable[[Any], tuple[Any, Any]]
 class Settings:
     workdir: str | None = setting(None, "The folder of a training run.", PATH, required=True)
     output: str | None = setting(None, "The file to write.", PATH, required=True)
+    routing_iters: int | None = setting(None, "By default as in training.", POSITIVE)
 
     def __post_init__(self) -> None:
         command.check(self)
 
 
 def main(settings: Settings) -> None:
-    run, path = Path(str(settings.workdir)).expanduser(), command.writable(str(settings.output))
+    path = command.writable(str(settings.output))
     if path.name in ("config", "result") or path.suffix in (".json", ".jsonl"):
         raise RunError("--output must name a model's file, such as model.onnx or model.jax")
-    with opening("workdir"):
-        live = trained.load_with(run, dtype="float32")
-        plain = trained.load_with(run, dtype="float32", implementation="plain")
+    run = str(settings.workdir), "workdir", settings.routing_iters
+    live = classifiers.load(*run, dtype="float32")
+    plain = classifiers.load(*run, dtype="float32", implementation="plain")
     plain.network.decoder = None
 
     def function(images: Array) -> tuple[Array, Array]:

@@ -17,11 +17,11 @@ from flax import nnx
 
 import caps_jax
 from caps_jax.models.trained import name_of, predicted
-from experiments import command
+from experiments import classifiers, command
 from experiments.command import PATH, POSITIVE, ending_in, setting
 from experiments.data import arrays, npz
 from experiments.data.files import find_images
-from experiments.errors import RunError, opening
+from experiments.errors import RunError
 from experiments.spreadsheet import open_csv, write_rows
 
 
@@ -31,6 +31,7 @@ class Settings:
     output: str | None = setting(None, "Writes the CSV there, not to stdout.", ending_in(".csv"))
     poses: str | None = setting(None, "Also writes the class capsules there.", ending_in(".npz"))
     batch_size: int = setting(32, "Images that are scored at once.", POSITIVE)
+    routing_iters: int | None = setting(None, "By default as in training.", POSITIVE)
     paths: tuple[str, ...] = setting((), "Files and folders.", positional=True)
 
     def __post_init__(self) -> None:
@@ -42,8 +43,7 @@ def main(settings: Settings) -> None:
     output, poses_file = (x and command.writable(x) for x in (settings.output, settings.poses))
     if poses_file and poses_file.resolve() in [path.resolve() for path in files]:
         raise RunError(f"--poses would overwrite the input {poses_file}")
-    with opening("workdir"):
-        model = caps_jax.load(Path(str(settings.workdir)).expanduser())
+    model = classifiers.load(str(settings.workdir), "workdir", settings.routing_iters)
     failures: list[str] = []
     paths, poses = [], []
     with open_csv(output) if output else contextlib.nullcontext(sys.stdout) as table:

@@ -36,6 +36,8 @@ def main(given: dict[str, Any]) -> None:
             f"compile: {len(trials.by_program(left))}\n{planned[0].run.program.hardware}",
             flush=True,
         )
+        for note in dict.fromkeys(note for trial in planned for note in trial.notes):
+            print(note, flush=True)
         trials.run_all(left)
         hosts.agreed(lambda: _conclude(planned, path))
 

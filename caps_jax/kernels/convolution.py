@@ -1,7 +1,7 @@
 """The unpadded convolution, in a form that is fast on the platform at hand.
 
 On a CPU, XLA's gradient of a large filter is tens of times slower than the same products as a
-matmul, so large filters take a matmul form there. All forms have the same parameters.
+matmul, and that of a small one a few times. All forms have the same parameters.
 """
 
 import functools
@@ -17,6 +17,7 @@ from caps_jax.kernels import backends, toom_cook
 from caps_jax.varying import vary_like
 
 _LARGEST_STOCK_KERNEL = 5
+_LARGEST_THIN_PATCH = 32  # values, as in a first layer
 _LARGEST_WHOLE_PATCH = 1024  # values; larger patches are gathered a row of the filter at a time
 
 
@@ -41,13 +42,34 @@ def convolve(
         )
     stock = functools.partial(_stock, stride=stride, precision=precision)
     branches: dict[str, Callable[..., Array]] = {"default": stock}
-    if implementation != backends.PLAIN and max(w.shape[:2]) > _LARGEST_STOCK_KERNEL and x.size:
+    if implementation != backends.PLAIN and x.size:
         on_kernel = backends.by_platform(implementation, x.dtype).get("cpu") == "cpu"
-        fast = on_kernel and toom_cook.suits(w.shape, stride) and not _is_highest(precision)
-        form = toom_cook.convolve if fast else _by_patches
-        branches["cpu"] = functools.partial(_widened, form, stride=stride)
+        if form := _cpu_form(w.shape, stride, on_kernel and not _is_highest(precision)):
+            branches["cpu"] = functools.partial(_widened, form, stride=stride)
     y = backends.dispatch(branches, x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:]), w)
     return y.reshape(*x.shape[:-3], *y.shape[1:])
+
+
+def patches(x: Array, size: int, stride: int) -> Array:
+    """The unpadded square windows of `[B, H, W, ...]`, as `[B, H', W', size, size, ...]`."""
+
+    def along(x: Array, axis: int) -> Array:
+        span = (x.shape[axis] - size) // stride * stride + 1
+        return jnp.stack([lax.slice_in_dim(x, k, k + span, stride, axis) for k in range(size)], 3)
+
+    return along(along(x, 2), 1)
+
+
+def _cpu_form(
+    w_shape: tuple[int, ...], stride: int, may_transform: bool
+) -> Callable[[Array, Array, int], Array] | None:
+    """None where the stock form is as fast. A small filter pays for no padding of its channels."""
+    side = max(w_shape[:2])
+    large = side > _LARGEST_STOCK_KERNEL
+    dense = side > 1 and stride == 1 and min(w_shape[2:]) >= toom_cook.CHANNELS
+    if may_transform and (large or dense) and toom_cook.suits(w_shape, stride):
+        return toom_cook.convolve
+    return _by_patches if large or math.prod(w_shape[:3]) <= _LARGEST_THIN_PATCH else None
 
 
 def _is_highest(precision: Precision) -> bool:
@@ -77,8 +99,8 @@ def _by_patches(x: Array, w: Array, stride: int) -> Array:
         shifts = [lax.slice_in_dim(x, k, k + span, stride, axis) for k in range(taps)]
         return jnp.concatenate(shifts, -1)
 
-    def product(patches: Array, w: Array) -> Array:
-        flat = patches.reshape(-1, patches.shape[-1]) @ w.reshape(-1, w.shape[-1])
+    def product(rows: Array, w: Array) -> Array:
+        flat = rows.reshape(-1, rows.shape[-1]) @ w.reshape(-1, w.shape[-1])
         return flat.reshape(len(x), height, width, -1)
 
     strips = windows(x, 2, width, w.shape[1])  # [B, H, W', KW C]
@@ -88,8 +110,8 @@ def _by_patches(x: Array, w: Array, stride: int) -> Array:
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def add_row(y: Array, row: tuple[Array, Array]) -> tuple[Array, None]:
         k, weights = row
-        patches = lax.dynamic_slice_in_dim(x, k, (height - 1) * stride + 1, 1)[:, ::stride]
-        return y + product(windows(patches, 2, width, w.shape[1]), weights), None
+        strips = lax.dynamic_slice_in_dim(x, k, (height - 1) * stride + 1, 1)[:, ::stride]
+        return y + product(windows(strips, 2, width, w.shape[1]), weights), None
 
     zeros = vary_like(jnp.zeros((len(x), height, width, w.shape[-1]), x.dtype), x, w)
     return lax.scan(add_row, zeros, (jnp.arange(len(w)), w))[0]

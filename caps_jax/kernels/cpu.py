@@ -56,12 +56,13 @@ class _Streamed(Passes):
         shape = (parts, *stack.shape[1:])
         return _add(*native.call("caps_route_sums", [shape], u, w, stack, leaky=self.leaky))
 
-    def gradients(self, probes: Array) -> tuple[Array, Array]:
+    def gradients(self, probes: Array, fixed_couplings: bool = False) -> tuple[Array, Array]:
         u, w = self.u, self.w
         uses = math.ceil(len(u) / _TILE) * (u.shape[1] // len(w))
         parts = max(1, min(uses, _MAX_PARTS, _ENOUGH_TASKS // math.ceil(len(w) / _TILE)))
         shapes, probes = [u.shape, (parts, *w.shape)], _checked(probes, u, w)
-        du, dws = native.call("caps_route_input_grads", shapes, u, w, probes, leaky=self.leaky)
+        options = {"leaky": self.leaky, "fixed_couplings": fixed_couplings}
+        du, dws = native.call("caps_route_input_grads", shapes, u, w, probes, **options)
         return du, _add(dws)
 
 
@@ -80,13 +81,20 @@ class _Stored(Passes):
         parts = min(_MAX_PARTS, math.ceil(self.votes.shape[1] / _STORED_VOTES_IN_PART))
         return _add(*self._call("caps_stored_sums", [(parts, *stack.shape[1:])], stack))
 
-    def gradients(self, probes: Array) -> tuple[Array, Array]:
-        du, dw = self._call("caps_stored_input_grads", [self.u.shape, self.w.shape], probes)
+    def gradients(self, probes: Array, fixed_couplings: bool = False) -> tuple[Array, Array]:
+        shapes = [self.u.shape, self.w.shape]
+        du, dw = self._call(
+            "caps_stored_input_grads", shapes, probes, fixed_couplings=fixed_couplings
+        )
         return du, dw
 
-    def _call(self, handler: str, shapes: list[tuple[int, ...]], probes: Array) -> list[Array]:
+    def _call(
+        self, handler: str, shapes: list[tuple[int, ...]], probes: Array, **options: bool
+    ) -> list[Array]:
         probes = _checked(probes, self.u, self.w)
-        return native.call(handler, shapes, self.u, self.w, probes, self.votes, leaky=self.leaky)
+        return native.call(
+            handler, shapes, self.u, self.w, probes, self.votes, leaky=self.leaky, **options
+        )
 
 
 @jax.tree_util.register_dataclass
@@ -102,8 +110,8 @@ class _Folded(Passes):
         sums = self.rows.sums([probe.repeat(self.folds, 0) for probe in probes])
         return _add(sums.reshape(-1, self.folds, *sums.shape[1:]).swapaxes(0, 1))
 
-    def gradients(self, probes: Array) -> tuple[Array, Array]:
-        du, dw = self.rows.gradients(probes.repeat(self.folds, 1))
+    def gradients(self, probes: Array, fixed_couplings: bool = False) -> tuple[Array, Array]:
+        du, dw = self.rows.gradients(probes.repeat(self.folds, 1), fixed_couplings)
         return du.reshape(probes.shape[1], -1, du.shape[2])[:, : self.children], dw
 
 

@@ -25,8 +25,11 @@ class Passes(abc.ABC):
         """Without probes, s under uniform couplings; for (g), s; for (g, ds), dg."""
 
     @abc.abstractmethod
-    def gradients(self, probes: Array) -> tuple[Array, Array]:
-        """du and dw, for (g, ds) of each later iteration and last the first iteration's ds."""
+    def gradients(self, probes: Array, fixed_couplings: bool = False) -> tuple[Array, Array]:
+        """du and dw, for (g, ds) of each later iteration and last the first iteration's ds.
+
+        With fixed couplings, db is 0.
+        """
 
     def route_pass(self, guide: Array | None) -> Array:
         return self.sums([] if guide is None else [guide])
@@ -38,3 +41,6 @@ class Passes(abc.ABC):
         """Takes every iteration's guide and ds, as `[iters, B, J, O]`. The first guide is zero."""
         pairs = [x[r] for r in range(1, len(dss)) for x in (guides, dss)]
         return self.gradients(jnp.stack([*pairs, dss[0]]))
+
+    def input_grads_at_fixed_couplings(self, guide: Array, ds: Array) -> tuple[Array, Array]:
+        return self.gradients(jnp.stack([guide, ds, jnp.zeros_like(ds)]), fixed_couplings=True)

@@ -21,7 +21,7 @@ from caps_jax.varying import vary_like
 # With infinity, these serve 6 outputs of 5 taps. Rounding error grows fast with more points.
 _POINTS = (0, 1, -1, 2, -2, 1 / 2, -1 / 2, 4 / 3, -3 / 4)
 _MAX_OUTPUTS, _MAX_TAPS = 6, 5
-_CHANNELS = 64  # kChannels in cpp/kernels.h
+CHANNELS = 64  # kChannels in cpp/kernels.h
 
 
 class Axis(NamedTuple):
@@ -59,7 +59,7 @@ class Matrices(NamedTuple):
 
 def suits(w_shape: tuple[int, ...], stride: int) -> bool:
     """Whether weights `[KH, KW, C, F]` have few enough taps, and channels to pay for transforms."""
-    return max(w_shape[:2]) <= _MAX_TAPS * stride and min(w_shape[2:]) >= _CHANNELS // 2
+    return max(w_shape[:2]) <= _MAX_TAPS * stride and min(w_shape[2:]) >= CHANNELS // 2
 
 
 def convolve(x: Array, w: Array, stride: int) -> Array:
@@ -95,7 +95,7 @@ def _evaluation(count: int, coefficients: int) -> np.ndarray:
 
 
 def _pad_channels(x: Array, axes: int) -> Array:
-    return jnp.pad(x, [(0, 0)] * (x.ndim - axes) + [(0, -n % _CHANNELS) for n in x.shape[-axes:]])
+    return jnp.pad(x, [(0, 0)] * (x.ndim - axes) + [(0, -n % CHANNELS) for n in x.shape[-axes:]])
 
 
 def _cut(x: Array, dimension: int, axis: Axis) -> Array:
@@ -108,17 +108,17 @@ def _cut(x: Array, dimension: int, axis: Axis) -> Array:
 
 
 def _to_points(x: Array, rows: np.ndarray, columns: np.ndarray) -> Array:
-    shape = (x.shape[-1] // _CHANNELS, len(rows), len(columns), len(x), _CHANNELS)
+    shape = (x.shape[-1] // CHANNELS, len(rows), len(columns), len(x), CHANNELS)
     return native.call("caps_conv_transform", [shape], x, *map(jnp.asarray, (rows, columns)))[0]
 
 
 def _from_points(x: Array, rows: np.ndarray, columns: np.ndarray) -> Array:
-    shape = (x.shape[3], rows.shape[1], columns.shape[1], len(x) * _CHANNELS)
+    shape = (x.shape[3], rows.shape[1], columns.shape[1], len(x) * CHANNELS)
     return native.call("caps_conv_transform", [shape], x, *map(jnp.asarray, (rows.T, columns.T)))[0]
 
 
 def _multiply(x: Array, w: Array, rows: np.ndarray, columns: np.ndarray) -> Array:
-    shape = (w.shape[-1] // _CHANNELS, *x.shape[1:])
+    shape = (w.shape[-1] // CHANNELS, *x.shape[1:])
     return native.call("caps_conv_multiply", [shape], x, w, *map(jnp.asarray, (rows, columns)))[0]
 
 

@@ -38,6 +38,7 @@ class Blocks:
     w: Array  # [type block, t, J, D, O]
     leaky: bool = dataclasses.field(metadata={"static": True})
     precision: Precision = dataclasses.field(metadata={"static": True})
+    fixed_couplings: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def route_pass(self, guide: Array | None) -> Array:
         """The sums `[B, J, O]` of the votes, coupled by their agreement with the guide."""
@@ -72,6 +73,7 @@ class Blocks:
             if guide is None:
                 return einsum("btd,tjdo->bjo", u.sum(1), w) / (w.shape[1] + self.leaky)
             couplings = couple(einsum("bjpto,bjo->bjpt", votes, guide), self.leaky, axis=1)
+            couplings = lax.stop_gradient(couplings) if self.fixed_couplings else couplings
             return einsum("bjpt,bjpto->bjo", couplings, votes)
 
         return jnp.stack([sums(guide) for guide in guides])

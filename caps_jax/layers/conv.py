@@ -1,4 +1,4 @@
-"""A convolution for the large filters of capsule networks."""
+"""A convolution that is fast on a CPU too."""
 
 import jax.numpy as jnp
 from flax import nnx
@@ -9,11 +9,11 @@ from jax.typing import ArrayLike, DTypeLike
 from caps_jax.capsules import Precision
 from caps_jax.kernels.backends import check_name
 from caps_jax.kernels.convolution import convolve
-from caps_jax.layers.options import check_sizes, promote
+from caps_jax.layers.options import check_padding, check_sizes, pad, promote
 
 
 class Conv(nnx.Module):
-    """An unpadded, square `nnx.Conv`, with the same parameters, that is also fast on a CPU.
+    """A square `nnx.Conv`, with the same parameters, that is also fast on a CPU.
 
     The output is multiplied by `gain`, and the default initial weights are divided by it.
     """
@@ -23,14 +23,16 @@ class Conv(nnx.Module):
         in_features: int,
         out_features: int,
         *,
-        kernel_size: int,
-        stride: int,
-        gain: float,
-        kernel_init: Initializer | None,
-        implementation: str | None,
-        dtype: DTypeLike | None,
-        param_dtype: DTypeLike,
-        precision: Precision,
+        kernel_size: int = 3,
+        stride: int = 1,
+        padding: str = "VALID",
+        use_bias: bool = True,
+        gain: float = 1.0,
+        kernel_init: Initializer | None = None,
+        implementation: str | None = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: Precision = None,
         rngs: nnx.Rngs,
     ) -> None:
         check_sizes(
@@ -41,20 +43,25 @@ class Conv(nnx.Module):
         )
         if not gain > 0:
             raise ValueError(f"gain must be above 0, got {gain}")
+        check_padding(padding)
         check_name(implementation)
         lecun = nnx.initializers.variance_scaling(gain**-2, "fan_in", "truncated_normal")
         shape = (kernel_size, kernel_size, in_features, out_features)
         self.kernel = nnx.Param((kernel_init or lecun)(rngs.params(), shape, param_dtype))
-        self.bias = nnx.Param(jnp.zeros(out_features, param_dtype))
+        self.bias = nnx.Param(jnp.zeros(out_features, param_dtype)) if use_bias else None
         self.stride = stride
+        self.padding = padding
         self.gain = gain
         self.implementation = implementation
         self.dtype = dtype
         self.precision = precision
 
     def __call__(self, x: ArrayLike) -> Array:
-        x, kernel, bias = promote(self.dtype, x, self.kernel[...], self.bias[...])
+        x, kernel = promote(self.dtype, x, self.kernel[...])
+        x = pad(x, len(kernel), self.stride, self.padding)
         y = convolve(
             x, kernel, self.stride, precision=self.precision, implementation=self.implementation
         )
-        return self.gain * (y + jnp.broadcast_to(bias, y.shape))
+        if self.bias is not None:
+            y += jnp.broadcast_to(self.bias[...].astype(y.dtype), y.shape)
+        return self.gain * y

@@ -1,8 +1,9 @@
-"""The decoder that redraws an image from one class capsule."""
+"""Decoders, which redraw an image from one class capsule."""
 
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
@@ -10,7 +11,10 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from caps_jax.capsules import Precision, mask_capsules
-from caps_jax.layers.options import check_sizes
+from caps_jax.layers.options import check_image_shape, check_sizes
+
+_LARGEST_SEED, _SEED_FEATURES = 8, 16
+_FEATURES = (64, 32, 16, 8)
 
 
 class DenseDecoder(nnx.Module):
@@ -56,12 +60,65 @@ class DenseDecoder(nnx.Module):
 
     def __call__(self, capsules: ArrayLike, targets: ArrayLike | None = None) -> Array:
         """Draws from the capsules of multi-hot `targets [..., J]`, or else from the longest."""
-        x = jnp.asarray(capsules)
-        if x.shape[-2:] != self.capsules_shape:
-            raise ValueError(f"capsules must end in {self.capsules_shape}, got {x.shape}")
-        x = mask_capsules(x, None if targets is None else jnp.asarray(targets))
+        x = _masked(capsules, targets, self.capsules_shape)
         x = x.reshape(*x.shape[:-2], math.prod(self.capsules_shape))
         *hidden, last = self.layers
         for layer in hidden:
             x = nnx.relu(layer(x))
         return nnx.sigmoid(last(x)).reshape(*x.shape[:-1], *self.image_shape)
+
+
+class DeconvDecoder(nnx.Module):
+    """DeepCaps's class-independent decoder. It is given one capsule, and not which one that is.
+
+    So a dimension means the same in every class. A linear layer makes a map of at most 8x8, and
+    3x3 transposed convolutions double it up to the image. Several targets' capsules are added up.
+    The arguments and the call are as in `DenseDecoder`.
+
+    Example:
+        >>> decoder = DeconvDecoder(10, 16, (28, 28, 1), rngs=nnx.Rngs(0))
+        >>> decoder(jnp.ones((2, 10, 16))).shape
+        (2, 28, 28, 1)
+    """
+
+    def __init__(
+        self,
+        in_capsules: int,
+        in_dim: int,
+        image_shape: Sequence[int],
+        *,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: Precision = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        check_sizes(in_capsules=in_capsules, in_dim=in_dim)
+        check_image_shape(image_shape)
+        self.capsules_shape = (in_capsules, in_dim)
+        self.image_shape = tuple(image_shape)
+        doublings = max(0, math.ceil(math.log2(max(image_shape[:2]) / _LARGEST_SEED)))
+        self.seed_shape = (*(math.ceil(n / 2**doublings) for n in image_shape[:2]), _SEED_FEATURES)
+        options: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
+        options |= {"precision": precision, "kernel_init": nnx.initializers.he_normal()}
+        self.seed = nnx.Linear(in_dim, math.prod(self.seed_shape), **options)
+        hidden = [_FEATURES[min(n, len(_FEATURES) - 1)] for n in range(doublings + 1)]
+        pairs = itertools.pairwise((_SEED_FEATURES, *hidden, image_shape[2]))
+        self.layers = nnx.List(
+            nnx.ConvTranspose(m, n, (3, 3), (stride, stride), **options)
+            for (m, n), stride in zip(pairs, (1, *[2] * doublings, 1), strict=True)
+        )
+
+    def __call__(self, capsules: ArrayLike, targets: ArrayLike | None = None) -> Array:
+        chosen = _masked(capsules, targets, self.capsules_shape).sum(-2)
+        x = self.seed(chosen).reshape(-1, *self.seed_shape)
+        for layer in self.layers:
+            x = layer(nnx.relu(x))
+        height, width, _ = self.image_shape
+        return nnx.sigmoid(x[:, :height, :width]).reshape(*chosen.shape[:-1], *self.image_shape)
+
+
+def _masked(capsules: ArrayLike, targets: ArrayLike | None, shape: tuple[int, int]) -> Array:
+    x = jnp.asarray(capsules)
+    if x.shape[-2:] != shape:
+        raise ValueError(f"capsules must end in {shape}, got {x.shape}")
+    return mask_capsules(x, None if targets is None else jnp.asarray(targets))

@@ -1,10 +1,17 @@
 """Handles the options that every layer takes."""
 
+import math
 import numbers
+from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from flax import nnx
+from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
+
+# Flax's 0.99 would leave an eighth of the initial statistics in place after 200 steps.
+_BATCH_NORM_MOMENTUM = 0.9
 
 
 def check_sizes(**sizes: int) -> None:
@@ -12,6 +19,41 @@ def check_sizes(**sizes: int) -> None:
     for name, size in sizes.items():
         if not isinstance(size, numbers.Integral) or size < 1:
             raise ValueError(f"{name} must be an integer of at least 1, got {size!r}")
+
+
+def check_padding(padding: str) -> None:
+    if padding not in ("VALID", "SAME"):
+        raise ValueError(f'padding must be "VALID" or "SAME", got {padding!r}')
+
+
+def check_image_shape(image_shape: Sequence[int]) -> None:
+    if len(image_shape) != 3 or min(image_shape) < 1:
+        raise ValueError(f"image_shape must be (height, width, channels), got {image_shape}")
+
+
+def flatten_images(images: Array, image_shape: tuple[int, ...]) -> Array:
+    """`[B, H, W, C]`. Raises ValueError unless they are floats of that shape."""
+    if images.shape[-3:] != image_shape or not jnp.issubdtype(images.dtype, jnp.floating):
+        raise ValueError(
+            f"images must be floats in 0..1 whose shape ends in {image_shape}, "
+            f"got {images.dtype} of shape {images.shape}"
+        )
+    return images.reshape(math.prod(images.shape[:-3]), *image_shape)
+
+
+def pad(x: Array, kernel_size: int, stride: int, padding: str) -> Array:
+    """Gives `[..., H, W, C]` the zeros that `nnx.Conv` would."""
+    if padding == "VALID":
+        return x
+    margins = lax.padtype_to_pads(x.shape[-3:-1], [kernel_size] * 2, [stride] * 2, padding)
+    return jnp.pad(x, [*[(0, 0)] * (x.ndim - 3), *margins, (0, 0)])
+
+
+def batch_norm(features: int, options: dict[str, Any], scale: float = 1.0) -> nnx.BatchNorm:
+    """With the types and `rngs` among a layer's options."""
+    taken = {name: options[name] for name in ("dtype", "param_dtype", "rngs") if name in options}
+    ones = nnx.initializers.constant(scale)
+    return nnx.BatchNorm(features, momentum=_BATCH_NORM_MOMENTUM, scale_init=ones, **taken)
 
 
 def promote(dtype: DTypeLike | None, *arrays: ArrayLike) -> list[Array]:

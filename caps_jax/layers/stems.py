@@ -1,11 +1,15 @@
 """Stems: they turn images `[B, H, W, C]` into the features that primary capsules are made from."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax.typing import ArrayLike
 
+from caps_jax.layers import options as layer_options
 from caps_jax.layers.conv import Conv
 from caps_jax.layers.options import check_sizes
 
@@ -17,12 +21,66 @@ class PaperStem(nnx.Module):
     """One unpadded 9x9 convolution and a ReLU. Its output grows with the image."""
 
     def __init__(self, in_features: int, features: int, **options: Any) -> None:
-        self.conv = Conv(
-            in_features, features, kernel_size=9, stride=1, kernel_init=None, **options
-        )
+        self.conv = Conv(in_features, features, kernel_size=9, **options)
 
     def __call__(self, images: Array) -> Array:
         return nnx.relu(self.conv(images))
+
+
+class ConvStem(nnx.Module):
+    """Several convolutions, each with a ReLU and then a batch norm. A `CapsNet` can start with it.
+
+    Maps `[..., H, W, C]` to `[..., H', W', features[-1]]`.
+
+    Args:
+        in_features: The input's channels, C.
+        features: Each convolution's channels.
+        kernel_sizes, strides: One for all, or one for each.
+        padding: "VALID" or "SAME", as in `nnx.Conv`.
+        batch_norm: False leaves the batch norms out. Their momentum is 0.9.
+        **options: `implementation`, `dtype`, `param_dtype`, `precision` and `rngs`, as in
+            `PrimaryCaps`.
+
+    Example:
+        >>> stem = ConvStem(3, (8, 16), strides=(1, 2), rngs=nnx.Rngs(0))
+        >>> stem(jnp.ones((2, 12, 12, 3))).shape
+        (2, 4, 4, 16)
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        features: Sequence[int],
+        *,
+        kernel_sizes: int | Sequence[int] = 3,
+        strides: int | Sequence[int] = 1,
+        padding: str = "VALID",
+        batch_norm: bool = True,
+        **options: Any,
+    ) -> None:
+        sizes, steps = (
+            x if isinstance(x, Sequence) else [x] * len(features) for x in (kernel_sizes, strides)
+        )
+        if not 0 < len(features) == len(sizes) == len(steps):
+            raise ValueError(
+                "features, kernel_sizes and strides must have an entry for each convolution, "
+                f"got {features}, {kernel_sizes} and {strides}"
+            )
+        he = nnx.initializers.he_normal()
+        self.convs = nnx.List(
+            Conv(m, n, kernel_size=size, stride=step, padding=padding, kernel_init=he, **options)
+            for m, n, size, step in zip(
+                (in_features, *features), features, sizes, steps, strict=False
+            )
+        )
+        self.norms = nnx.List(layer_options.batch_norm(n, options) for n in features if batch_norm)
+
+    def __call__(self, images: ArrayLike) -> Array:
+        x = jnp.asarray(images)
+        for n, conv in enumerate(self.convs):
+            x = nnx.relu(conv(x))
+            x = self.norms[n](x) if self.norms else x
+        return x
 
 
 class DownsamplingStem(nnx.Module):

@@ -9,14 +9,12 @@ import jax
 import orbax.checkpoint as ocp
 from flax import nnx
 
-from caps_jax.models.capsnet import CapsNet
+from caps_jax.models.kinds import NETWORKS, defaults_of
 
 FORMAT_VERSION = 1
 CONFIG_FILE = "config.json"
 RESULT_FILE = "result.json"
 CHECKPOINTS = "checkpoints"
-
-_MODELS = {"capsnet": CapsNet}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,10 +40,16 @@ class Description:
     multi_label: bool
     training: dict[str, Any]
 
-    def build(self, rngs: nnx.Rngs, **options: Any) -> CapsNet:
-        """The network, with fresh weights."""
-        arguments = self.arguments | options
-        return _MODELS[self.model](self.image_shape, len(self.class_names), **arguments, rngs=rngs)
+    def build(self, rngs: nnx.Rngs, **options: Any) -> Any:
+        """The network, with fresh weights. It is given those of the options that it takes."""
+        offered = {"num_classes": len(self.class_names), "multi_label": self.multi_label} | options
+        taken = {name: offered[name] for name in offered.keys() & defaults_of(self.model).keys()}
+        return NETWORKS[self.model](self.image_shape, **self.arguments | taken, rngs=rngs)
+
+    @property
+    def iterates(self) -> bool:
+        """Whether the network's routing has a number of iterations to choose."""
+        return "routing_iters" in self.arguments
 
 
 def read_description(run: Path) -> Description:
@@ -56,10 +60,12 @@ def read_description(run: Path) -> Description:
     try:
         fields = json.loads(path.read_bytes())
         version = fields["format_version"]
-        if version == FORMAT_VERSION:
+        if version == FORMAT_VERSION and fields["model"] in NETWORKS:
             return Description(**fields)
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is damaged, or is not a caps_jax run's ({error!r})") from error
+    if version == FORMAT_VERSION:
+        raise ValueError(f"{path} names a model that this caps_jax lacks: upgrade it")
     raise ValueError(
         f"{path} has format version {version}, and this caps_jax reads {FORMAT_VERSION}: upgrade it"
     )

@@ -13,7 +13,6 @@ from jax.typing import ArrayLike
 
 from caps_jax.models import images as files
 from caps_jax.models import saved
-from caps_jax.models.capsnet import CapsNet, CapsNetOutput
 
 
 def to_unit_range(images: ArrayLike) -> Array:
@@ -36,7 +35,7 @@ class TrainedModel(nnx.Module):
     """A network with its class names and its preprocessing. `load` makes one.
 
     Attributes:
-        network: The trained `CapsNet`.
+        network: The trained network, such as a `CapsNet`.
         class_names: In the order of the output's lengths.
         multi_label: If so, an image has each class whose length is over 0.5; if not, the longest.
         image_shape: Height, width and channels of the images that it takes.
@@ -44,7 +43,7 @@ class TrainedModel(nnx.Module):
 
     def __init__(
         self,
-        network: CapsNet,
+        network: Any,
         class_names: Sequence[str],
         *,
         multi_label: bool = False,
@@ -81,33 +80,45 @@ class TrainedModel(nnx.Module):
             )
         return files.centre_crop(images, self.network.image_shape)
 
-    def __call__(self, images: ArrayLike, targets: ArrayLike | None = None) -> CapsNetOutput:
-        """Preprocesses the images and runs the network on them."""
+    def __call__(self, images: ArrayLike, targets: ArrayLike | None = None) -> Any:
+        """Preprocesses the images, and gives them and the targets to the network."""
         return self.network(self.preprocess(images), targets)
 
 
-def load(path: str | os.PathLike[str], *, implementation: str | None = None) -> TrainedModel:
-    """Opens the newest checkpoint of a run folder, on any devices.
+def load(
+    path: str | os.PathLike[str],
+    *,
+    implementation: str | None = None,
+    routing_iters: int | None = None,
+) -> TrainedModel:
+    """Opens the newest checkpoint of a run folder, on any devices, in evaluation mode.
 
     Args:
         path: The folder of a training run.
         implementation: As in `dynamic_routing`.
+        routing_iters: Replaces the number of iterations that it was trained with.
 
     Raises:
         FileNotFoundError: The folder holds no run, or no checkpoint.
-        ValueError: The run is damaged, or in a newer format.
+        ValueError: The run is damaged, or in a newer format, or has no iterations to replace.
     """
-    return load_with(Path(path), implementation=implementation)
+    return load_with(Path(path), routing_iters, implementation=implementation)
 
 
-def load_with(run: Path, **options: Any) -> TrainedModel:
+def load_with(run: Path, routing_iters: int | None = None, **options: Any) -> TrainedModel:
     """As `load`. The options replace arguments that the network was trained with."""
     description = saved.read_description(run)
+    if routing_iters is not None:
+        if not description.iterates:
+            raise ValueError(f"the network of {run} has no routing iterations to change")
+        options["routing_iters"] = routing_iters
     graph, state = nnx.split(nnx.eval_shape(lambda: description.build(nnx.Rngs(0), **options)))
     _, trees = saved.restore_checkpoint(run, description, model=nnx.to_pure_dict(state))
     nnx.replace_by_pure_dict(state, trees["model"])
+    network = nnx.merge(graph, state)
+    network.eval()
     return TrainedModel(
-        nnx.merge(graph, state),
+        network,
         description.class_names,
         multi_label=description.multi_label,
         image_shape=description.input_shape,

@@ -1,10 +1,41 @@
 """Checks and prepares the arguments that the routing functions share."""
 
+import math
 import numbers
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
+
+from caps_jax.capsules import check_children_fit_weights, widen
+from caps_jax.routing.rules import Rule
+
+
+def prepare(
+    kind: type[Rule],
+    u: ArrayLike,
+    w: ArrayLike,
+    iters: int,
+    *,
+    leaky: bool,
+    mask: ArrayLike | None,
+    stop_gradient: bool = False,
+    **learnt: ArrayLike | None,
+) -> tuple[Array, Array, Rule, tuple[int, ...], jnp.dtype]:
+    """`u` as `[B, I, D]`, `w` and the rule, all widened; and the result's batch axes and type."""
+    (u, w), dtype = widen(u, w)
+    check_children_fit_weights(u, w)
+    check_iters(iters)
+    types, parents, _, out_dim = w.shape
+    neutral = {"bias": jnp.zeros((parents, out_dim))} | kind.neutral(types, parents, out_dim)
+    rule = kind(
+        iters=kind.passes or int(iters),
+        leaky=bool(leaky),
+        stop_gradient=bool(stop_gradient),
+        **{k: given_or(k, learnt.get(k), x.astype(u.dtype)) for k, x in neutral.items()},
+    )
+    rows = zero_padding(u, mask, 1).reshape(math.prod(u.shape[:-2]), *u.shape[-2:])
+    return rows, w, rule, u.shape[:-2], dtype
 
 
 def check_iters(iters: int) -> None:
@@ -13,12 +44,12 @@ def check_iters(iters: int) -> None:
         raise ValueError(f"iters must be an integer of at least 1, static under jit, got {iters!r}")
 
 
-def bias_or_zeros(bias: ArrayLike | None, shape: tuple[int, ...], dtype: jnp.dtype) -> Array:
-    """The bias `[J, O]`, in the type of the sums."""
-    bias = jnp.zeros(shape, dtype) if bias is None else jnp.asarray(bias, dtype)
-    if bias.shape != shape:
-        raise ValueError(f"bias must be [J, O], which is {shape}, got {bias.shape}")
-    return bias
+def given_or(name: str, given: ArrayLike | None, default: Array) -> Array:
+    """An optional array, in the type of its default, whose shape it must have."""
+    array = default if given is None else jnp.asarray(given, default.dtype)
+    if array.shape != default.shape:
+        raise ValueError(f"{name} must be of shape {default.shape}, got {array.shape}")
+    return array
 
 
 def zero_padding(x: Array, mask: ArrayLike | None, trailing_axes: int) -> Array:

@@ -1,6 +1,7 @@
-"""Routing by agreement as the paper writes it, with all the votes in memory."""
+"""Routing as the papers write it, with all the votes in memory."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,8 @@ from jax.typing import ArrayLike
 from caps_jax import capsules
 from caps_jax.capsules import Precision, squash, widen
 from caps_jax.kernels.xla import couple
-from caps_jax.routing.inputs import bias_or_zeros, check_iters, zero_padding
+from caps_jax.routing.inputs import check_iters, given_or, prepare, zero_padding
+from caps_jax.routing.rules import Dynamic, Rule
 from caps_jax.varying import vary_like
 
 
@@ -21,6 +23,7 @@ def route_votes(
     bias: ArrayLike | None = None,
     leaky: bool = False,
     mask: ArrayLike | None = None,
+    stop_gradient: bool = False,
 ) -> Array:
     """Procedure 1 of Sabour, Frosst and Hinton (2017). From b = 0, `iters` times:
 
@@ -31,7 +34,7 @@ def route_votes(
 
     Args:
         votes: Each child's prediction of each parent, `[..., I, J, O]`.
-        iters, bias, leaky, mask: As in `dynamic_routing`.
+        iters, bias, leaky, mask, stop_gradient: As in `dynamic_routing`.
 
     Returns:
         The parents, `[..., J, O]`.
@@ -42,7 +45,25 @@ def route_votes(
          [0.5]]
     """
     (votes,), dtype = widen(votes)
-    return _route(*_prepare(votes, iters, bias, mask), iters, leaky)[0].astype(dtype)
+    check_iters(iters)
+    if votes.ndim < 3:
+        raise ValueError(f"votes must be [..., I, J, O], got {votes.shape}")
+    bias = given_or("bias", bias, jnp.zeros(votes.shape[-2:], votes.dtype))
+    return _route(zero_padding(votes, mask, 2), bias, iters, leaky, stop_gradient).astype(dtype)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _route(votes: Array, bias: Array, iters: int, leaky: bool, stop_gradient: bool) -> Array:
+    def iterate(_: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        b, v = carry
+        c = couple(lax.stop_gradient(b) if stop_gradient else b, leaky)
+        s = (c[..., None] * votes).sum(-3)
+        v = squash(s + jnp.broadcast_to(bias, s.shape))
+        return b + (votes * v[..., None, :, :]).sum(-1), v
+
+    shapes = votes.shape[:-1], (*votes.shape[:-3], *bias.shape)
+    zeros = tuple(vary_like(jnp.zeros(shape, votes.dtype), votes, bias) for shape in shapes)
+    return lax.fori_loop(0, iters, iterate, zeros)[1]
 
 
 def routing_couplings(
@@ -69,35 +90,36 @@ def routing_couplings(
         >>> routing_couplings(jnp.ones((5, 6, 8)), jnp.ones((6, 10, 8, 16))).shape
         (3, 5, 6, 10)
     """
-    (u, w), dtype = widen(u, w)
-    votes = capsules.votes(zero_padding(u, mask, 1), w, precision=precision)
-    couplings = _route(*_prepare(votes, iters, bias, None), iters, leaky)[1]
-    return zero_padding(couplings, mask, 1).astype(dtype)
+    return couplings(Dynamic, u, w, iters, bias=bias, leaky=leaky, mask=mask, precision=precision)
 
 
-def _prepare(
-    votes: Array, iters: int, bias: ArrayLike | None, mask: ArrayLike | None
-) -> tuple[Array, Array]:
-    check_iters(iters)
-    if votes.ndim < 3:
-        raise ValueError(f"votes must be [..., I, J, O], got {votes.shape}")
-    return zero_padding(votes, mask, 2), bias_or_zeros(bias, votes.shape[-2:], votes.dtype)
+def couplings(
+    kind: type[Rule],
+    u: ArrayLike,
+    w: ArrayLike,
+    iters: int,
+    *,
+    mask: ArrayLike | None,
+    precision: Precision,
+    **options: Any,
+) -> Array:
+    """`routing_couplings` for any rule."""
+    rows, w, rule, batch_shape, dtype = prepare(kind, u, w, iters, mask=mask, **options)
+    c = jnp.stack(iterate(rule, rows, w, precision)[1])
+    return zero_padding(c.reshape(len(c), *batch_shape, *c.shape[2:]), mask, 1).astype(dtype)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _route(votes: Array, bias: Array, iters: int, leaky: bool) -> tuple[Array, Array]:
-    """The parents, and every iteration's couplings, which the compiler drops if they go unused."""
-
-    def iterate(r: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        b, v, history = carry
-        c = couple(b, leaky)
-        s = (c[..., None] * votes).sum(-3)
-        v = squash(s + jnp.broadcast_to(bias, s.shape))
-        b += (votes * v[..., None, :, :]).sum(-1)
-        return b, v, history.at[r].set(c)
-
-    logits, parents = votes.shape[:-1], (*votes.shape[:-3], *bias.shape)
-    shapes = logits, parents, (iters, *logits)
-    zeros = tuple(vary_like(jnp.zeros(shape, votes.dtype), votes, bias) for shape in shapes)
-    _, v, history = lax.fori_loop(0, iters, iterate, zeros)
-    return v, history
+@functools.partial(jax.jit, static_argnums=3)
+def iterate(rule: Rule, u: Array, w: Array, precision: Precision) -> tuple[Array, list[Array]]:
+    """The last sums of `u [B, I, D]`, and each iteration's couplings."""
+    votes = capsules.votes(u, w, precision=precision)
+    einsum = functools.partial(jnp.einsum, precision="highest")
+    history = [couple(jnp.zeros(votes.shape[:-1], votes.dtype), rule.leaky)]
+    sums = einsum("bij,bijo->bjo", history[0], votes)
+    guide = jnp.zeros_like(sums)
+    for _ in range(1, rule.iters):
+        guide = rule.next_guide(guide, sums)
+        c = couple(einsum("bijo,bjo->bij", votes, guide), rule.leaky)
+        history.append(lax.stop_gradient(c) if rule.stop_gradient else c)
+        sums = einsum("bij,bijo->bjo", history[-1], votes)
+    return sums, history

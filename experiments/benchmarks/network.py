@@ -17,7 +17,8 @@ from experiments.data.dataset import Split
 from experiments.data.load import load
 from experiments.training.config import Config
 from experiments.training.parallel import Steps
-from experiments.training.step import Hyperparameters, Learner, Metrics, State, score
+from experiments.training.scoring import Hyperparameters, Metrics, score
+from experiments.training.step import Learner, State
 
 
 class _Idle(Learner):
@@ -57,7 +58,7 @@ def heats(network: Network, setup: Setup) -> list[Heat]:
     def stepper(kind: type[Learner], implementation: str) -> Contender:
         """A step of the runner's loop: it gathers a batch, sends it, and reads the metrics."""
         net = model(implementation=implementation)
-        learner = kind(nnx.graphdef(net), config, classes, total_steps=1000)
+        learner = kind(nnx.graphdef(net), config, total_steps=1000)
         steps, first = Steps(learner, jax.local_devices()[:1]), learner.initial_state(net)
         scratch = entries.scratch_bytes(steps.compile(first, hyper, batch))
         state, numbers = steps.seat([first]), steps.seat([hyper])

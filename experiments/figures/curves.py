@@ -1,5 +1,6 @@
 """Plots a run's log."""
 
+import math
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -8,19 +9,23 @@ from PIL import Image
 from experiments.figures.pixels import figure_to_picture
 
 _PANELS = {
-    "Loss": ("loss", "margin_loss", "validation_loss"),
+    "Loss": ("loss", "margin_loss", "spread_loss", "cross_entropy_loss", "validation_loss"),
     "Accuracy": ("accuracy", "validation_accuracy"),
     "Mean capsule length": ("primary_length", "class_length", "longest_class_length"),
     "Share of dead capsules": ("dead_primary", "dead_classes"),
     "Coupling entropy (1 is uniform)": ("coupling_entropy",),
     "Learning rate": ("learning_rate",),
 }
-_MOST_MARKED = 40
+_COLUMNS, _MOST_MARKED = 3, 40
 
 
 def plot_curves(log: list[dict[str, Any]]) -> Image.Image:
-    figure = Figure(figsize=(12, 6), layout="constrained")
-    for axes, (title, names) in zip(figure.subplots(2, 3).flat, _PANELS.items(), strict=True):
+    logged = {name for line in log for name in line}
+    panels = {title: names for title, names in _PANELS.items() if logged.intersection(names)}
+    rows = math.ceil(len(panels) / _COLUMNS)
+    figure = Figure(figsize=(12, 3 * rows), layout="constrained")
+    for n, (title, names) in enumerate(panels.items()):
+        axes = figure.add_subplot(rows, _COLUMNS, n + 1)
         for name in names:
             if points := [(line["step"], line[name]) for line in log if name in line]:
                 marker = "o" if len(points) <= _MOST_MARKED else None

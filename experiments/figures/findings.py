@@ -18,8 +18,8 @@ class Findings:
     Attributes:
         test, names, lengths: Every example as the network saw it, its name, and its scores.
         shown, output: The rows of a few, and their outputs.
-        primary, couplings: As in `health.Inside`, for the first of those shown.
-        perturbed: For the same ones, the results of `perturb`; none without a decoder.
+        routed: For the first of those shown, `primary` and `couplings` of `Inside`; none for a CNN.
+        perturbed: For the first ones too, the results of `perturb`; none without a decoder.
     """
 
     name: str
@@ -32,8 +32,7 @@ class Findings:
     lengths: np.ndarray
     shown: np.ndarray
     output: CapsNetOutput
-    primary: np.ndarray
-    couplings: np.ndarray
+    routed: list[tuple[np.ndarray, np.ndarray]]
     perturbed: list[np.ndarray]
 
     @property

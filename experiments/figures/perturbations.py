@@ -3,19 +3,17 @@
 import numpy as np
 from flax import nnx
 
-from caps_jax import DenseDecoder
-
 NUDGES = np.linspace(-0.25, 0.25, 11, dtype=np.float32)
 
-_decode = nnx.jit(DenseDecoder.__call__)
+_decode = nnx.jit(lambda decoder, capsules, targets: decoder(capsules, targets))
 
 
-def perturb(decoder: DenseDecoder, capsules: np.ndarray) -> np.ndarray:
+def perturb(decoder: nnx.Module, capsules: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """Redraws the longest of `[J, O]` with each dimension nudged: `[O, nudges, H, W, C]`."""
     capsules = np.asarray(capsules, np.float32)
     classes, dims = capsules.shape
     nudged = capsules + (np.eye(dims, dtype=np.float32)[:, None] * NUDGES[:, None])[:, :, None]
-    longest = np.arange(classes) == np.linalg.norm(capsules, axis=1).argmax()
+    longest = np.arange(classes) == lengths.argmax()
     targets = np.broadcast_to(longest, nudged.shape[:-1])
     return np.asarray(_decode(decoder, nudged, targets), np.float32)
 

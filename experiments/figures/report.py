@@ -26,7 +26,9 @@ def render(found: Findings) -> str:
         "Routing": _routing(found),
     }
     body = (tag("section", tag("h2", title), *parts) for title, parts in sections.items() if parts)
-    return page(f"Capsule network on {found.name}", *_overview(found), *body)
+    return page(
+        f"{'Capsule network' if found.routed else 'CNN'} on {found.name}", *_overview(found), *body
+    )
 
 
 def _overview(found: Findings) -> list[Html]:
@@ -97,17 +99,19 @@ def _perturbations(found: Findings) -> list[Html]:
 def _routing(found: Findings) -> list[Html]:
     text = (
         "For the three longest classes of an image: red regions sent that class more than an even "
-        "share, and blue ones less. Iteration 1 is always even. The grid of primary capsules is "
+        "share, and blue ones less. Iteration 1 is always even. The grid of child capsules is "
         "stretched over the image, and each of them sees far more than its own cell."
     )
-    tables = (_routing_table(found, n) for n in range(len(found.primary)))
-    return [tag("p", text), tag("div", *tables, class_="row wide")]
+    # There is no map to draw of one iteration, or of capsules that have no place.
+    mapped = [n for n, (_, c) in enumerate(found.routed) if len(c) > 1 and c[0, ..., 0, 0].size > 1]
+    tables = [_routing_table(found, n) for n in mapped]
+    return [tag("p", text), tag("div", *tables, class_="row wide")] if tables else []
 
 
 def _routing_table(found: Findings, n: int) -> Html:
     row = found.shown[n]
     classes = np.argsort(-found.lengths[row])[:_CLASSES_MAPPED]
-    favour = routing_maps.favour(found.primary[n], found.couplings[:, n])[..., classes]
+    favour = routing_maps.favour(*found.routed[n])[..., classes]
     scale, image = np.abs(favour).max(), found.test.images[row]
 
     def line(k: int) -> Html:

@@ -14,7 +14,7 @@ from experiments.training.folder import default_path
 from experiments.training.loop import fit
 from experiments.training.program import Program
 from experiments.training.run import Diverged, Run
-from experiments.training.step import Hyperparameters
+from experiments.training.scoring import Hyperparameters
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Trial:
 
     varied: dict[str, Any]
     run: Run
+    notes: list[str]
 
     def is_done(self) -> bool:
         return self.run.folder.has_ended() or self.run.folder.failure() is not None
@@ -46,7 +47,7 @@ def plan(fixed: dict[str, Any], points: list[dict[str, Any]], folder: Path) -> l
             programs[shared] = Program(shared, dataset, side_by_side=True)
         name = default_path(config.describe(dataset)).name
         run = Run(dataclasses.replace(config, workdir=str(folder / name)), programs[shared])
-        trials.setdefault(name, Trial(point, run))
+        trials.setdefault(name, Trial(point, run, recipes.unused(fixed | point, config)))
     return list(trials.values())
 
 

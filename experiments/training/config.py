@@ -5,7 +5,9 @@ import math
 from typing import Any
 
 from caps_jax.kernels.backends import IMPLEMENTATIONS
+from caps_jax.models.kinds import CAPSULE_NETWORKS, CLASSIFIERS, defaults_of
 from caps_jax.models.saved import Description
+from caps_jax.routing.rules import RULES
 from experiments.command import FRACTION, NOT_NEGATIVE, PATH, POSITIVE, Rule, check, one_of, setting
 from experiments.data.augment import Augmentation
 from experiments.data.dataset import Dataset
@@ -25,7 +27,7 @@ _WIDTHS = Rule(
 
 
 def _model(default: Any, doc: str, rule: Rule | None = None) -> Any:
-    """A setting that is an argument of the network."""
+    """A setting that is an argument of the networks that take it."""
     return setting(default, doc, rule, part="model")
 
 
@@ -46,24 +48,32 @@ class Config:
         None, "Training examples that are held out. By default 10%, up to 5,000.", NOT_NEGATIVE
     )
 
-    model: str = setting("capsnet", "The kind of network.", one_of("capsnet"))
+    model: str = setting("capsnet", "The kind of network.", one_of(*CLASSIFIERS))
+    match: str = setting(
+        "capsnet", "The model whose size and budget matched_cnn takes.", one_of(*CAPSULE_NETWORKS)
+    )
+    routing: str = _model("dynamic", "em goes with --model=matrix.", one_of(*RULES, "em"))
     stem: str = _model(
         "paper", "What comes before the primary capsules.", one_of("paper", "downsampling")
     )
     standardize: bool = _model(False, "Bring each image to mean 0 and spread 1.")
     routing_iters: int = _model(3, "Routing iterations; 1 is uniform couplings.", POSITIVE)
+    stop_gradient: bool = _model(False, "Take the last couplings as constants in the gradient.")
     conv_features: int = _model(256, "Channels that the stem ends with.", POSITIVE)
     conv_gain: float = _model(3.0, "Scales how fast the paper's stem learns.", POSITIVE)
     primary_types: int = _model(32, "Primary capsules at each position.", POSITIVE)
     primary_dim: int = _model(8, "Size of a primary capsule.", POSITIVE)
     primary_gain: float = _model(0.1, "Scales how fast the primary layer learns.", POSITIVE)
+    hidden_types: int = _model(16, "Capsules at each position of matrix's middle layers.", POSITIVE)
     class_dim: int = _model(16, "Size of a class capsule.", POSITIVE)
     vote_scale: float = _model(0.1, "Scales the initial vote matrices.", POSITIVE)
     share_weights: bool = _model(False, "Share the vote matrices over positions.")
     routing_bias: bool = _model(False, "Learn a bias for each class capsule.")
     leaky: bool = _model(False, "Let a capsule route to no class.")
-    decoder: str = _model("dense", "The reconstruction network.", one_of("dense", "none"))
-    decoder_hidden: str = _model("512,1024", "Widths of the decoder's hidden layers.", _WIDTHS)
+    decoder: str = _model("dense", "The reconstruction network.", one_of("dense", "deconv", "none"))
+    decoder_hidden: str = _model("512,1024", "Widths of the dense decoder's layers.", _WIDTHS)
+    dropout: float = _model(0.5, "Share of a CNN's last layer that training drops.", _DECAY)
+    parameters: int = _model(10**6, "Size of matched_cnn. By default that of --match.", POSITIVE)
     dtype: str = _model("float32", "Type of the activations.", one_of("float32", "bfloat16"))
     precision: str = _model("default", "Precision of products.", one_of("default", "highest"))
 
@@ -79,9 +89,12 @@ class Config:
     warmup: float = _training(0.1, "Share of the run over which the rate rises.", FRACTION)
     adam_b1: float = _training(0.9, "Decay of Adam's first moment.", _DECAY)
     adam_b2: float = _training(0.99, "Decay of Adam's second moment.", _DECAY)
+    loss: str = _training("margin", "Of the classes.", one_of("margin", "spread", "cross_entropy"))
     m_plus: float = _training(0.9, "Length from which a present class costs nothing.", FRACTION)
     m_minus: float = _training(0.1, "Length up to which an absent class costs nothing.", FRACTION)
     down_weight: float = _training(0.5, "Weight of absent classes in the loss.", NOT_NEGATIVE)
+    spread_start: float = _training(0.2, "The spread loss's margin at the first step.", FRACTION)
+    spread_end: float = _training(0.9, "Its margin at the last step, and in evaluation.", FRACTION)
     reconstruction_weight: float | None = _training(
         None,
         "Multiplies the sum of squared pixel errors. By default 0.392 / the values in an image, "
@@ -98,6 +111,9 @@ class Config:
     contrast: float = _training(0.0, "Their contrast changes by up to this share.", FRACTION)
     seed: int = _training(0, "Seeds the weights, the shuffling and the augmentation.", _SEED)
     init_from: str | None = _training(None, "A run whose weights this one starts from.", PATH)
+    eval_routing_iters: int | None = _training(
+        None, "Routing iterations in validation and test. By default as in training.", POSITIVE
+    )
     eval_limit: int | None = _training(
         None, "Caps the validation and test examples, for quick trials.", POSITIVE
     )
@@ -144,15 +160,22 @@ class Config:
             return _PAPER_WEIGHT_PER_MEAN / math.prod(self.cropped(image_shape))
         return self.reconstruction_weight
 
-    def describe(self, dataset: Dataset) -> Description:
-        """The run's identity, which is what config.json holds."""
-        arguments = self._part("model") | {
+    def arguments(self) -> dict[str, Any]:
+        """Those of the settings that the network has a use for, as it takes them."""
+        offered = self._part("model") | {
             "decoder": None if self.decoder == "none" else self.decoder,
             "decoder_hidden": [int(width) for width in self.decoder_hidden.split(",")],
         }
+        taken = {name: x for name, x in offered.items() if name in defaults_of(self.model)}
+        if taken.get("routing") in RULES and RULES[taken["routing"]].passes:
+            del taken["routing_iters"]
+        return taken
+
+    def describe(self, dataset: Dataset) -> Description:
+        """The run's identity, which is what config.json holds."""
         return Description(
             model=self.model,
-            arguments=arguments,
+            arguments=self.arguments(),
             image_shape=list(self.cropped(dataset.image_shape)),
             input_shape=list(dataset.image_shape),
             class_names=list(dataset.class_names),
@@ -166,19 +189,25 @@ class Config:
         return {field.name: getattr(self, field.name) for field in fields}
 
 
+ARGUMENTS = tuple(x.name for x in dataclasses.fields(Config) if x.metadata.get("part") == "model")
+
 # The settings that a result depends on.
 SWEEPABLE = (
-    *("dataset", "image_size", "validation_size", "model"),
+    *("dataset", "image_size", "validation_size", "model", "match"),
     *(field.name for field in dataclasses.fields(Config) if "part" in field.metadata),
 )
 
 
+def as_settings(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Undoes `Config.arguments`. An argument that is left to the network is left out."""
+    settings = {name: x for name, x in arguments.items() if name in ARGUMENTS and x is not None}
+    if "decoder" in arguments:
+        settings["decoder"] = arguments["decoder"] or "none"
+        settings["decoder_hidden"] = ",".join(map(str, arguments["decoder_hidden"]))
+    return settings
+
+
 def model_settings(description: Description) -> dict[str, Any]:
     """The settings that `describe` made a network's description from."""
-    arguments = description.arguments
-    return arguments | {
-        "model": description.model,
-        "crop": description.training["crop"],
-        "decoder": arguments["decoder"] or "none",
-        "decoder_hidden": ",".join(map(str, arguments["decoder_hidden"])),
-    }
+    own = {"model": description.model, "crop": description.training["crop"]}
+    return as_settings(description.arguments) | own

@@ -20,26 +20,30 @@ _INSPECTED = 5
 
 
 def finish(run: Run) -> dict[str, Any]:
+    """Of a classifier."""
+    test, result, lengths = score_test(run)
+    shown = each_class_in_turn(test.labels)[:EXAMPLES]
+    output = run.program.steps.predict(run.state, run.hyper, test.take(shown))
+    hosts.agreed(
+        lambda: _write(run, _findings(run, test, shown, output, result=result, lengths=lengths))
+    )
+    return result
+
+
+def score_test(run: Run) -> tuple[Split, dict[str, Any], np.ndarray]:
+    """The test split, the contents of result.json, and what is kept of each example's output."""
     program = run.program
     test = run.dataset.test.take(slice(run.config.eval_limit))
-    scores, lengths = program.steps.evaluate(run.state, run.hyper, test)
+    scores, kept = program.steps.evaluate(run.state, run.hyper, test)
     run.check_finite(scores["loss"], "the test loss", program.total_steps)
-    shown = _each_class_in_turn(test.labels)[:EXAMPLES]
-    output = program.steps.predict(run.state, run.hyper, test.take(shown))
-    result = {
-        "test_accuracy": scores["accuracy"],
-        "test_loss": scores["loss"],
-        "test_examples": scores["examples"],
+    result = {f"test_{x}": scores[x] for x in ("accuracy", "loss", "examples") if x in scores} | {
         "steps": program.total_steps,
         "parameters": program.parameters,
         "images_per_second": program.total_steps * run.config.batch_size / run.seconds,
         "implementation": program.implementation,
         "devices": program.devices_of_a_run,
     }
-    hosts.agreed(
-        lambda: _write(run, _findings(run, test, shown, output, result=result, lengths=lengths))
-    )
-    return result
+    return test, result, kept
 
 
 def _write(run: Run, findings: Findings) -> None:
@@ -53,11 +57,8 @@ def _findings(
     run: Run, test: Split, shown: np.ndarray, output: CapsNetOutput, **known: Any
 ) -> Findings:
     program = run.program
-    inspected = min(_INSPECTED, program.probe_size, len(shown))
-    # At the probe's own size, so that nothing is compiled again.
-    images = test.images[np.resize(shown, program.probe_size)]
-    inside = program.steps.look_inside(jax.device_put(run.state, jax.local_devices()[0]), images)
-    decoder = program.learner.model(run.state).decoder
+    decoder = getattr(program.learner.model(run.state), "decoder", None)
+    few = zip(output.capsules[:_INSPECTED], output.lengths, strict=False)
     return Findings(
         name=run.dataset.name,
         class_names=run.dataset.class_names,
@@ -67,14 +68,23 @@ def _findings(
         names=run.dataset.names.get("test", np.arange(test.size)),
         shown=shown,
         output=output,
-        primary=np.asarray(inside.primary, np.float32)[:inspected],
-        couplings=np.asarray(inside.couplings, np.float32)[:, :inspected],
-        perturbed=[perturb(decoder, x) for x in output.capsules[:inspected]] if decoder else [],
+        routed=_routed(run, test.images[shown[:_INSPECTED]]),
+        perturbed=[perturb(decoder, *x) for x in few] if decoder else [],
         **known,
     )
 
 
-def _each_class_in_turn(labels: np.ndarray) -> np.ndarray:
+def _routed(run: Run, images: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+    if not (size := run.program.probe_size):
+        return []
+    # At the probe's own size, so that nothing is compiled again.
+    state = jax.device_put(run.state, jax.local_devices()[0])
+    inside = run.program.steps.look_inside(state, np.resize(images, (size, *images.shape[1:])))
+    primary, couplings, _ = (np.asarray(x, np.float32) for x in inside)
+    return [(primary[n], couplings[:, n]) for n in range(min(size, len(images)))]
+
+
+def each_class_in_turn(labels: np.ndarray) -> np.ndarray:
     """The rows of each class's first example, then of each one's second, and so on."""
     classes = labels if labels.ndim == 1 else labels.argmax(1)
     by_class = np.argsort(classes, kind="stable")

@@ -5,9 +5,9 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from jax import Array
+from flax import nnx
 
-from caps_jax import CapsNet, capsule_length
+from caps_jax.models.classifier import Classifier, Inside
 from experiments.data.dataset import Dataset
 from experiments.training.config import Config
 
@@ -17,26 +17,10 @@ _WINDOW = 30  # steps; a plateau fills two such windows
 _TOLERANCE = 0.05
 
 
-class Inside(NamedTuple):
-    """Primary lengths `[B, H, W, T]`, couplings `[iters, B, H, W, T, J]`, and classes' lengths."""
-
-    primary: Array
-    couplings: Array
-    lengths: Array
-
-
-def look_inside(model: CapsNet, images: Array) -> Inside:
-    primary = model.primary_capsules(images)
-    children = primary.reshape(len(images), -1, primary.shape[-1])
-    couplings = model.classes.couplings(children)
-    couplings = couplings.reshape(len(couplings), *primary.shape[:-1], -1)
-    return Inside(capsule_length(primary), couplings, capsule_length(model.classes(children)))
-
-
-def probe_size(model: CapsNet) -> int:
+def probe_size(model: nnx.Module) -> int:
     """Couplings need all the votes in memory, so a large layer is probed with fewer examples."""
-    _, parents, _, out_dim = model.classes.kernel.shape
-    return min(max(_MOST_VOTES // (model.classes.in_capsules * parents * out_dim), 1), _MOST_PROBED)
+    votes = model.stored_votes() if isinstance(model, Classifier) else 0
+    return votes and min(max(_MOST_VOTES // votes, 1), _MOST_PROBED)
 
 
 def vital_signs(inside: Inside) -> dict[str, float]:
@@ -92,9 +76,10 @@ class Plateaus:
         ]
         self._recent: collections.deque[tuple[float, float]] = collections.deque(maxlen=2 * _WINDOW)
 
-    def observe(self, margin_loss: float, mean_length: float) -> str | None:
+    def observe(self, metrics: dict[str, float]) -> str | None:
         """Takes one step's metrics. Each kind of plateau is named once."""
-        self._recent.append((margin_loss, mean_length))
+        if "margin_loss" in metrics:
+            self._recent.append((metrics["margin_loss"], metrics["mean_length"]))
         if len(self._recent) < 2 * _WINDOW:
             return None
         losses, lengths = np.reshape(self._recent, (2, _WINDOW, 2)).mean(1).T

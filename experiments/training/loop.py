@@ -4,7 +4,7 @@ import collections
 import contextlib
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -18,8 +18,8 @@ from experiments.training.profiler import Profiler
 from experiments.training.program import Program
 from experiments.training.progress import Progress
 from experiments.training.run import Diverged, Run
+from experiments.training.scoring import Metrics
 from experiments.training.signals import deferred_stops
-from experiments.training.step import Metrics
 from experiments.training.tracker import Tracker
 
 # Steps that are queued beyond the one whose metrics are read. A CPU's queue only takes memory.
@@ -28,32 +28,35 @@ _TICKS_BETWEEN_ASKING_HOSTS = 20
 
 
 def train(config: Config, dataset: Dataset) -> dict[str, Any]:
-    """Trains, resumes or recalls a run, and returns the contents of its result.json."""
-    program = Program(config, dataset)
-    run = Run(config, program)
-    print(program.hardware, flush=True)
-    if not hosts.agreed(run.folder.has_ended):
-        program.compile()
-    with contextlib.ExitStack() as claims:
-        run.open(claims)
-        result = hosts.agreed(run.folder.result)
-        if result is None:
-            first = int(run.state.step)
-            verb = "Resuming" if first else "Starting"
-            print(
-                f"{verb} {run.folder.path} at step {first:,} of {program.total_steps:,}", flush=True
-            )
-            (failure,) = fit([run])
-            if failure:
-                raise failure
-            print("Scoring the test images", flush=True)
-            result = finish(run)
+    """Trains, resumes or recalls a classifier, and returns the contents of its result.json."""
+    run = Run(config, Program(config, dataset))
+    result = complete(run, finish)
     print(
         f"Test accuracy {result['test_accuracy']:.2%} and loss {result['test_loss']:.4f} "
         f"on {result['test_examples']:,} examples, after {result['steps']:,} steps "
         f"at {result['images_per_second']:,.0f} images/s. Files are in {run.folder.path}"
     )
     return result
+
+
+def complete(run: Run, conclude: Callable[[Run], dict[str, Any]]) -> dict[str, Any]:
+    """Does what is left of a run. `conclude` scores it, and writes and returns its result."""
+    program = run.program
+    print(program.hardware, flush=True)
+    if not hosts.agreed(run.folder.has_ended):
+        program.compile()
+    with contextlib.ExitStack() as claims:
+        run.open(claims)
+        if (result := hosts.agreed(run.folder.result)) is not None:
+            return result
+        first = int(run.state.step)
+        verb = "Resuming" if first else "Starting"
+        print(f"{verb} {run.folder.path} at step {first:,} of {program.total_steps:,}", flush=True)
+        (failure,) = fit([run])
+        if failure:
+            raise failure
+        print("Scoring the test images", flush=True)
+        return conclude(run)
 
 
 def fit(runs: Sequence[Run]) -> list[Diverged | None]:

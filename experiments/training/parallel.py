@@ -11,10 +11,10 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from caps_jax import CapsNetOutput
+from caps_jax.models.classifier import Inside
 from experiments.data.dataset import Split
-from experiments.training.health import Inside
-from experiments.training.step import Hyperparameters, Learner, Metrics, State
+from experiments.training.scoring import Hyperparameters, Metrics
+from experiments.training.step import Learner, State
 
 _AXIS = "devices"
 
@@ -107,22 +107,22 @@ class Steps:
         """On one device, so a process may call it by itself."""
         return self._look_inside(state, images)
 
-    def predict(self, state: State, hyper: Hyperparameters, split: Split) -> CapsNetOutput:
+    def predict(self, state: State, hyper: Hyperparameters, split: Split) -> Any:
         """The outputs for a few examples."""
         return _concatenate([output for _, output in self._in_batches(state, hyper, split)])
 
     def evaluate(
         self, state: State, hyper: Hyperparameters, split: Split
     ) -> tuple[dict[str, float], np.ndarray]:
-        """Mean metrics over every example with their count, and each one's lengths."""
-        results = [(m, output.lengths) for m, output in self._in_batches(state, hyper, split)]
-        metrics, lengths = _concatenate(results)
+        """Mean metrics over every example with their count, and what is kept of each one's output."""
+        batches = self._in_batches(state, hyper, split)
+        metrics, kept = _concatenate([(m, self.learner.kept(output)) for m, output in batches])
         means = {name: float(values.mean(dtype=np.float64)) for name, values in metrics.items()}
-        return means | {"examples": len(lengths)}, lengths.astype(np.float32)
+        return means | {"examples": len(kept)}, kept.astype(np.float32)
 
     def _in_batches(
         self, state: State, hyper: Hyperparameters, split: Split
-    ) -> Iterator[tuple[Metrics, CapsNetOutput]]:
+    ) -> Iterator[tuple[Metrics, Any]]:
         """One run on all devices. The last batch is filled up with repeats, which are dropped."""
         size = math.ceil(self.learner.config.batch_size / len(self.devices)) * len(self.devices)
         fixed = state._replace(optimizer=None), hyper

@@ -8,15 +8,16 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from caps_jax import CapsNet
+from caps_jax.models.classifier import by
 from experiments.data.dataset import Dataset
-from experiments.errors import RunError, some_of
+from experiments.errors import RunError, fitting, some_of
 from experiments.memory import device_bytes, in_words
 from experiments.training import health
 from experiments.training.config import Config
 from experiments.training.hardware import choose_back_end
 from experiments.training.parallel import Steps, all_devices
-from experiments.training.step import Hyperparameters, Learner, State
+from experiments.training.scoring import Hyperparameters
+from experiments.training.step import Learner, State
 
 _BYTES_PER_PARAMETER = 16  # the weight, its gradient and Adam's two moments
 
@@ -24,18 +25,21 @@ _BYTES_PER_PARAMETER = 16  # the weight, its gradient and Adam's two moments
 class Program:
     """The constructor refuses settings that do not fit the data or the devices."""
 
-    def __init__(self, config: Config, dataset: Dataset, side_by_side: bool = False) -> None:
+    def __init__(
+        self,
+        config: Config,
+        dataset: Dataset,
+        side_by_side: bool = False,
+        learner: type[Learner] = Learner,
+    ) -> None:
         self.config, self.dataset = config, dataset
         self.devices_of_a_run = 1 if side_by_side else jax.device_count()
         _check_fit(config, dataset, self.devices_of_a_run)
         self.implementation, self.hardware = choose_back_end(config)
         self.total_steps = config.total_steps(dataset)
-        try:
+        with fitting():
             self._model = nnx.eval_shape(self._build, np.uint32(0))
-        except ValueError as error:
-            raise RunError(f"the network does not fit the data: {error}") from error
-        classes = len(dataset.class_names)
-        self.learner = Learner(nnx.graphdef(self._model), config, classes, self.total_steps)
+        self.learner = learner(nnx.graphdef(self._model), config, self.total_steps)
         self.steps = Steps(self.learner, all_devices(), side_by_side)
         self.shapes: State = jax.eval_shape(self.learner.initial_state, self._model)
         self.parameters = sum(x.size for x in jax.tree.leaves(self.shapes.params))
@@ -60,23 +64,17 @@ class Program:
         """The data, the network and the training, a line each."""
         config, data, model = self.config, self.dataset, self._model
         sizes = ", ".join(f"{split.size:,} {name}" for name, split in data.splits.items())
-        grid = _by(model.primary_shape[:3])
+        stages = " -> ".join([by(model.image_shape), *model.outline()])
         return [
-            f"Data: {sizes} images of {_by(data.image_shape)} in {len(data.class_names)} classes "
+            f"Data: {sizes} images of {by(data.image_shape)} in {len(data.class_names)} classes "
             f"({some_of(data.class_names, 10)})",
-            f"Network: {_by(model.image_shape)} -> {config.stem} stem -> {grid} primary capsules "
-            f"of {config.primary_dim} -> {len(data.class_names)} class capsules of "
-            f"{config.class_dim}; {self.parameters:,} parameters",
+            f"Network: {stages}; {self.parameters:,} parameters",
             f"Training: {self.total_steps:,} steps of {config.batch_size}; {config.augmentation}",
         ]
 
-    def _build(self, seed: Array) -> CapsNet:
+    def _build(self, seed: Array) -> Any:
         rngs = nnx.Rngs(jax.random.key(seed))
         return self.config.describe(self.dataset).build(rngs, implementation=self.implementation)
-
-
-def _by(shape: Any) -> str:
-    return "x".join(map(str, shape))
 
 
 def _check_memory(needed: int) -> None:

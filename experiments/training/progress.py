@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from tqdm import tqdm
 
 _STEPS_AVERAGED = 20
+_FORMATS = {"loss": ".4f", "accuracy": ".1%"}
 
 
 class Progress:
@@ -46,9 +47,9 @@ class Progress:
         self._images += self._images_in_step
         self._recent.append(of_each_run)
         if recent := [metrics for step in self._recent for metrics in step]:
-            loss, accuracy = (statistics.fmean(m[k] for m in recent) for k in ("loss", "accuracy"))
-            speed = self._images / self.seconds
-            text = f", loss {loss:.4f}, accuracy {accuracy:.1%}, {speed:,.0f} images/s"
+            shown = (x for x in _FORMATS if x in recent[0])
+            means = (f", {x} {statistics.fmean(m[x] for m in recent):{_FORMATS[x]}}" for x in shown)
+            text = f"{''.join(means)}, {self._images / self.seconds:,.0f} images/s"
             self._bar.set_description_str(text, refresh=False)
         self._bar.update()
 

@@ -1,20 +1,28 @@
-"""Defaults that follow the data. `Config`'s own are the recipe for MNIST."""
+"""Defaults that follow the data and the model. `Config`'s own are the recipe for CapsNet on MNIST."""
 
+import dataclasses
 import math
 from typing import Any
 
+import jax
+from flax import nnx
+
+from caps_jax.models.kinds import defaults_of
 from experiments.data.dataset import Dataset
 from experiments.data.load import load
+from experiments.errors import RunError, fitting
 from experiments.training import transfer
-from experiments.training.config import Config
+from experiments.training.config import ARGUMENTS, Config, as_settings
+
+Settings = dict[str, Any]
 
 _EXAMPLES_IN_A_RUN = 100_000
 _FEWEST_EPOCHS, _MOST_EPOCHS = 3, 100
 
-# These train the paper's network, with the preprocessing of its authors' code.
-_PAPERS: dict[str, dict[str, Any]] = {
-    "mnist": {},
-    "tfds:mnist": {},
+_MNIST = ("mnist", "tfds:mnist")
+# The preprocessing of the authors' code. These keep the paper's network too.
+_PAPERS: dict[str, Settings] = {
+    **{name: {} for name in _MNIST},
     "tfds:smallnorb": {
         "image_size": 48,
         "crop": 32,
@@ -27,14 +35,26 @@ _PAPERS: dict[str, dict[str, Any]] = {
 }
 _NEVER_FLIPPED = ("tfds:svhn_cropped",)
 
+# By model, and then by routing. These were chosen on MNIST's validation split.
+_RECIPES: dict[str, Settings] = {
+    "efficient": {"batch_size": 32},
+    "deep": {"batch_size": 32},
+    "matrix": {"routing": "em", "loss": "spread", "batch_size": 16, "learning_rate": 1e-2},
+    "cnn": {"loss": "cross_entropy", "learning_rate": 1e-3},
+    "matched_cnn": {"loss": "cross_entropy", "learning_rate": 1e-3},
+    "inverted_attention": {"loss": "cross_entropy", "vote_scale": 1.0},
+}
+_EPOCHS_ON_MNIST = {"efficient": 6.0, "deep": 3.0, "inverted_attention": 2.0}
+_BUDGET = ("epochs", "batch_size")
 
 DATA_SETTINGS = ("dataset", "image_size", "validation_size", "init_from")  # what `load_for` reads
 
 
-def resolve(given: dict[str, Any]) -> tuple[Config, Dataset]:
+def resolve(given: Settings) -> tuple[Config, Dataset]:
     """Loads the data, and fills in the flags that were not given."""
     dataset = load_for(Config(**given))
-    return with_defaults(given, dataset), dataset
+    config = with_defaults(given, dataset)
+    return config, dataclasses.replace(dataset, notes=(*dataset.notes, *unused(given, config)))
 
 
 def load_for(asked: Config) -> Dataset:
@@ -47,14 +67,61 @@ def load_for(asked: Config) -> Dataset:
     )
 
 
-def with_defaults(given: dict[str, Any], dataset: Dataset) -> Config:
+def with_defaults(given: Settings, dataset: Dataset) -> Config:
+    """Later ones win: the network's own defaults, the data's, the recipes, --init_from's, flags."""
     asked = Config(**given)
-    name = _name(asked)
-    defaults = _PAPERS[name] if name in _PAPERS else _for_any(dataset, name not in _NEVER_FLIPPED)
-    if asked.steps:
-        defaults = defaults | {"epochs": Config.epochs}
     inherited = transfer.settings_of(asked.init_from)[0] if asked.init_from else {}
-    return Config(**defaults | inherited | given)
+    usual = "matrix" if asked.routing == "em" else inherited.get("model", Config.model)
+    model = given.get("model", usual)
+    chosen = (inherited if inherited.get("model") == model else {}) | given | {"model": model}
+
+    defaults = as_settings(defaults_of(model)) | _for_data(asked, dataset, model)
+    routing = (defaults | chosen).get("routing") if "routing" in defaults else None
+    for name in (model, str(routing)):
+        defaults |= _RECIPES.get(name, {})
+    if _name(asked) in _MNIST:
+        defaults["epochs"] = max(_EPOCHS_ON_MNIST.get(x, Config.epochs) for x in (model, routing))
+    if dataset.multi_label and defaults.get("loss") == "spread":
+        defaults["loss"] = "margin"  # The spread loss sets no threshold for being present.
+    if model == "matched_cnn":
+        defaults |= _to_match(given, dataset)
+    most = 2 ** int(math.log2(dataset.train.size))
+    defaults["batch_size"] = min(defaults.get("batch_size", Config.batch_size), most)
+    if asked.steps:
+        defaults["epochs"] = Config.epochs
+    return _checked(Config(**defaults | chosen))
+
+
+def unused(given: Settings, config: Config) -> list[str]:
+    """A line for the flags that this network has no use for. A sweep over models has some."""
+    used = set(config.arguments())
+    if config.model == "matched_cnn" and "parameters" not in given:
+        used |= {"match", *defaults_of(config.match)}
+    used |= {"eval_routing_iters"} if "routing_iters" in config.arguments() else set()
+    used |= {"routing"} if config.model == "matrix" else set()
+    optional = (*ARGUMENTS, "match", "eval_routing_iters")
+    flags = ", ".join(f"--{name}" for name in given if name in optional and name not in used)
+    routing = f" and --routing={config.routing}" * ("routing" in config.arguments())
+    return [f"Without effect under --model={config.model}{routing}: {flags}"] if flags else []
+
+
+def _checked(config: Config) -> Config:
+    if (config.routing == "em") != (config.model == "matrix") and "cnn" not in config.model:
+        raise RunError(
+            f"--routing={config.routing} does not go with --model={config.model}: "
+            "--model=matrix has matrix capsules, which --routing=em alone routes"
+        )
+    return config
+
+
+def _to_match(given: Settings, dataset: Dataset) -> Settings:
+    """The size of a capsule model without its decoder, and the budget that it is trained on."""
+    own = {"model": Config(**given).match, "decoder": "none", "init_from": None}
+    config = with_defaults(given | own, dataset)
+    with fitting():
+        network = nnx.eval_shape(lambda: config.describe(dataset).build(nnx.Rngs(0)))
+    parameters = sum(x.size for x in jax.tree.leaves(nnx.state(network, nnx.Param)))
+    return {"parameters": parameters} | {name: getattr(config, name) for name in _BUDGET}
 
 
 def _name(asked: Config) -> str:
@@ -62,21 +129,19 @@ def _name(asked: Config) -> str:
     return ":".join(asked.dataset.split(":")[:2])
 
 
-def _for_any(dataset: Dataset, may_flip: bool) -> dict[str, Any]:
+def _for_data(asked: Config, dataset: Dataset, model: str) -> Settings:
     """Colour is taken for photos, in which a thing may stand anywhere and face either way."""
-    photos, size = dataset.image_shape[2] == 3, dataset.train.size
-    epochs = min(max(_EXAMPLES_IN_A_RUN // size, _FEWEST_EPOCHS), _MOST_EPOCHS)
-    return {
-        "stem": "downsampling",
-        "conv_features": 128,
-        "primary_types": 16,
-        "share_weights": photos,
+    if _name(asked) in _PAPERS:
+        return _PAPERS[_name(asked)]
+    photos = dataset.image_shape[2] == 3
+    epochs = min(max(_EXAMPLES_IN_A_RUN // dataset.train.size, _FEWEST_EPOCHS), _MOST_EPOCHS)
+    smaller = {"stem": "downsampling", "conv_features": 128, "primary_types": 16}
+    return (smaller | {"share_weights": photos} if model == "capsnet" else {}) | {
         "decoder_hidden": "128,256" if photos else Config.decoder_hidden,
         "epochs": float(epochs),
-        "batch_size": min(Config.batch_size, 2 ** int(math.log2(size))),
         "max_shift": min(dataset.image_shape[:2]) // (8 if photos else 16),
         "fill": "edge",
-        "flip": photos and may_flip,
+        "flip": photos and _name(asked) not in _NEVER_FLIPPED,
         "brightness": 0.1 * photos,
         "contrast": 0.2 * photos,
     }

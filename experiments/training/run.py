@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from flax import nnx
 
 from caps_jax.models import saved
 from experiments.errors import RunError
@@ -13,7 +14,8 @@ from experiments.training import hosts, transfer
 from experiments.training.config import Config
 from experiments.training.folder import RunFolder, default_path
 from experiments.training.program import Program
-from experiments.training.step import Hyperparameters, State
+from experiments.training.scoring import Hyperparameters
+from experiments.training.step import State
 
 
 class Diverged(RunError):
@@ -86,8 +88,8 @@ class Run:
         state = self.program.initial_state(self.config.seed)
         if self.config.init_from is None:
             return state
-        params, line = transfer.take_weights(
-            self.config.init_from, state.params, self.dataset.class_names
-        )
+        fresh = nnx.merge_state(state.params, state.variables)
+        taken, line = transfer.take_weights(self.config.init_from, fresh, self.dataset.class_names)
         print(line, flush=True)
-        return state._replace(params=params)
+        params, variables = nnx.split_state(taken, nnx.Param, ...)
+        return state._replace(params=params, variables=variables)

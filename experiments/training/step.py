@@ -10,14 +10,12 @@ import optax
 from flax import nnx
 from jax import Array, lax
 
-from caps_jax import CapsNet, CapsNetOutput, margin_loss, reconstruction_loss
+from caps_jax.models.classifier import Inside
 from caps_jax.models.images import centre_crop
-from caps_jax.models.trained import predicted, to_unit_range
+from caps_jax.models.trained import to_unit_range
 from experiments.data.dataset import Split
 from experiments.training.config import Config
-from experiments.training.health import Inside, look_inside
-
-Metrics = dict[str, Array]
+from experiments.training.scoring import Hyperparameters, Metrics, multi_hot, score
 
 
 class State(NamedTuple):
@@ -29,30 +27,15 @@ class State(NamedTuple):
     optimizer: Any
 
 
-class Hyperparameters(NamedTuple):
-    """The settings that are traced, so that runs which differ in them share a compiled step."""
-
-    learning_rate: Array
-    m_plus: Array
-    m_minus: Array
-    down_weight: Array
-    reconstruction_weight: Array
-    seed: Array
-
-    @classmethod
-    def of(cls, config: Config, image_shape: tuple[int, ...]) -> "Hyperparameters":
-        weight = config.weight_of_reconstruction(image_shape)
-        numbers = config.learning_rate, config.m_plus, config.m_minus, config.down_weight, weight
-        return cls._make([*map(np.float32, numbers), np.uint32(config.seed)])
-
-
 @dataclasses.dataclass(frozen=True)
 class Learner:
-    """The parts of a run that are fixed when its steps are compiled."""
+    """The parts of a run that are fixed when its steps are compiled.
+
+    It teaches a classifier. For another task, replace `practise`, `evaluate` and `kept`.
+    """
 
     graph: nnx.GraphDef
     config: Config
-    num_classes: int
     total_steps: int
 
     @property
@@ -93,64 +76,51 @@ class Learner:
         first = lax.axis_index(shared_over) * batch.size if shared_over else 0
         key = jax.random.fold_in(jax.random.key(hyper.seed), state.step)
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, first + jnp.arange(batch.size))
-        images = jax.vmap(self.config.augmentation)(keys, batch.images)
 
         def mean_loss(params: nnx.State) -> tuple[Array, tuple[nnx.State, Metrics]]:
             model = nnx.merge(self.graph, params, state.variables, copy=True)
             model.train()
-            output = model(images, _targets(batch.labels, self.num_classes))
-            metrics = jax.tree.map(jnp.mean, score(output, images, batch.labels, hyper))
+            # Statistics of the whole batch make the result independent of the devices.
+            model.set_attributes(nnx.BatchNorm, axis_name=shared_over, raise_if_not_found=False)
+            each = self.practise(
+                model, hyper, batch, keys, state.step / max(1, self.total_steps - 1)
+            )
+            metrics = jax.tree.map(jnp.mean, each)
             return metrics["loss"], (nnx.state(model, nnx.Not(nnx.Param)), metrics)
 
         grads, (variables, metrics) = jax.grad(mean_loss, has_aux=True)(state.params)
         results = grads, variables, metrics
         return lax.pmean(results, shared_over) if shared_over else results
 
-    def evaluate(
-        self, state: State, hyper: Hyperparameters, batch: Split
-    ) -> tuple[Metrics, CapsNetOutput]:
+    def practise(
+        self, model: Any, hyper: Hyperparameters, batch: Split, keys: Array, progress: Array
+    ) -> Metrics:
+        """Each example's metrics in training, from a random key of its own."""
+        images = jax.vmap(self.config.augmentation)(keys, batch.images)
+        for_dropout = jax.vmap(jax.random.fold_in, (0, None))(keys, 2)
+        output = model(images, multi_hot(batch.labels, model.num_classes), keys=for_dropout)
+        return score(output, images, batch.labels, hyper, self.config.loss, progress)
+
+    def evaluate(self, state: State, hyper: Hyperparameters, batch: Split) -> tuple[Metrics, Any]:
         """Each example's metrics and outputs. The model never sees the labels."""
         images = self._unaugmented(batch.images)
         output = self.model(state)(images)
-        return score(output, images, batch.labels, hyper), output
+        return score(output, images, batch.labels, hyper, self.config.loss), output
+
+    def kept(self, output: Any) -> np.ndarray:
+        """The part of the outputs that is small enough to keep for a whole split."""
+        return output.lengths
 
     def look_inside(self, state: State, images: np.ndarray) -> Inside:
-        return look_inside(self.model(state), self._unaugmented(images))
+        return self.model(state).inside(self._unaugmented(images))
 
-    def model(self, state: State) -> CapsNet:
+    def model(self, state: State) -> Any:
         """For evaluation."""
         model = nnx.merge(self.graph, state.params, state.variables, copy=True)
         model.eval()
+        if self.config.eval_routing_iters:
+            model.set_attributes(iters=self.config.eval_routing_iters, raise_if_not_found=False)
         return model
 
     def _unaugmented(self, images: np.ndarray) -> Array:
         return to_unit_range(centre_crop(images, self.config.cropped(images.shape[1:])))
-
-
-def _targets(labels: np.ndarray, num_classes: int) -> Array:
-    return jax.nn.one_hot(labels, num_classes) if labels.ndim == 1 else jnp.float32(labels)
-
-
-def score(
-    output: CapsNetOutput, images: Array, labels: np.ndarray, hyper: Hyperparameters
-) -> Metrics:
-    """The loss of each example, its two terms, and whether all of its labels are right."""
-    right = predicted(output.lengths, multi_label=labels.ndim == 2) == labels
-    margin = margin_loss(
-        output.lengths,
-        _targets(labels, output.lengths.shape[-1]),
-        m_plus=hyper.m_plus,
-        m_minus=hyper.m_minus,
-        down_weight=hyper.down_weight,
-    )
-    if output.reconstructions is None:
-        reconstruction = jnp.zeros_like(margin)
-    else:
-        reconstruction = reconstruction_loss(output.reconstructions, images)
-    return {
-        "loss": margin + hyper.reconstruction_weight * reconstruction,
-        "margin_loss": margin,
-        "reconstruction_loss": reconstruction,
-        "accuracy": right.reshape(len(labels), -1).all(1).astype(jnp.float32),
-        "mean_length": output.lengths.mean(-1, dtype=jnp.float32),
-    }

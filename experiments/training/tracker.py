@@ -48,7 +48,7 @@ class Tracker:
             self.run.check_finite(metrics["loss"], "the loss", step)
             if step % self.run.config.log_every == 0 or step == self.last:
                 self._log(step, metrics)
-            if warning := self._plateaus.observe(metrics["margin_loss"], metrics["mean_length"]):
+            if warning := self._plateaus.observe(metrics):
                 self._say(step, warning)
                 self._log(step, {"warning": warning})
 
@@ -64,7 +64,7 @@ class Tracker:
         with self._noting_divergence():
             if validating and run.dataset.validation.size:
                 self._validate(step, state)
-            if (validating or step % run.probe_every == 0) and hosts.leads():
+            if (validating or step % run.probe_every == 0) and len(self._probed) and hosts.leads():
                 inside = run.program.steps.look_inside(state, self._probed)
                 self._log(step, health.vital_signs(inside))
             if stopping or validating or step % run.checkpoint_every == 0:
@@ -90,9 +90,8 @@ class Tracker:
         scores, _ = run.program.steps.evaluate(state, run.hyper, split)
         run.check_finite(scores["loss"], "the validation loss", step)
         self._log(step, {f"validation_{name}": value for name, value in scores.items()})
-        self._say(
-            step, f"validation accuracy {scores['accuracy']:.2%} and loss {scores['loss']:.4f}"
-        )
+        accuracy = f"accuracy {scores['accuracy']:.2%} and " if "accuracy" in scores else ""
+        self._say(step, f"validation {accuracy}loss {scores['loss']:.4f}")
 
     def _say(self, step: int, text: str) -> None:
         who = f"{self.run.folder.path.name}: " if self.run.program.steps.side_by_side else ""

@@ -79,10 +79,10 @@ ffi::Error RunTasks(ffi::ThreadPool& pool, Index outer, Index inner,
   return ffi::Error(ffi::ErrorCode::kResourceExhausted, "caps_jax's CPU kernel ran out of memory");
 }
 
-Routing AsRouting(In u, In w, In probes, bool leaky) {
+Routing AsRouting(In u, In w, In probes, bool leaky, bool fixed_couplings = false) {
   const auto us = u.dimensions(), ws = w.dimensions();
   return {us[0], us[1], ws[0], ws[1], ws[2], ws[3], probes.dimensions()[0],
-          leaky, u.typed_data(), w.typed_data(), probes.typed_data()};
+          leaky, fixed_couplings, u.typed_data(), w.typed_data(), probes.typed_data()};
 }
 
 ffi::Error RouteSums(ffi::ThreadPool pool, In u, In w, In probes, bool leaky, Out sums) {
@@ -95,9 +95,10 @@ ffi::Error RouteSums(ffi::ThreadPool pool, In u, In w, In probes, bool leaky, Ou
   });
 }
 
-ffi::Error RouteInputGrads(ffi::ThreadPool pool, In u, In w, In probes, bool leaky, Out du, Out dw) {
+ffi::Error RouteInputGrads(ffi::ThreadPool pool, In u, In w, In probes, bool leaky,
+                           bool fixed_couplings, Out du, Out dw) {
   const Kernels* kernels = active;
-  const Routing r = AsRouting(u, w, probes, leaky);
+  const Routing r = AsRouting(u, w, probes, leaky, fixed_couplings);
   const Index parts = dw->dimensions()[0];
   return RunTasks(pool, parts, CeilDiv(r.types, kChildTile), [&](Index part, Index type_tile) {
     kernels->route_input_grads(r, type_tile, part, parts, du->typed_data(), dw->typed_data());
@@ -122,9 +123,9 @@ ffi::Error StoredSums(ffi::ThreadPool pool, In u, In w, In probes, In votes, boo
 }
 
 ffi::Error StoredInputGrads(ffi::ThreadPool pool, In u, In w, In probes, In votes, bool leaky,
-                            Out du, Out dw) {
+                            bool fixed_couplings, Out du, Out dw) {
   const Kernels* kernels = active;
-  const Routing r = AsRouting(u, w, probes, leaky);
+  const Routing r = AsRouting(u, w, probes, leaky, fixed_couplings);
   return RunTasks(pool, 1, CeilDiv(r.children, kChildTile), [&](Index, Index tile) {
     kernels->stored_input_grads(r, votes.typed_data(), tile, du->typed_data(), dw->typed_data());
   });
@@ -176,12 +177,14 @@ auto ThreeInputs() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<In>().Ar
 XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_route_sums, RouteSums,
                               ThreeInputs().Attr<bool>("leaky").Ret<In>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_route_input_grads, RouteInputGrads,
-                              ThreeInputs().Attr<bool>("leaky").Ret<In>().Ret<In>());
+                              ThreeInputs().Attr<bool>("leaky").Attr<bool>("fixed_couplings")
+                                  .Ret<In>().Ret<In>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_store_votes, StoreVotes, ThreeInputs().Ret<In>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_stored_sums, StoredSums,
                               ThreeInputs().Arg<In>().Attr<bool>("leaky").Ret<In>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_stored_input_grads, StoredInputGrads,
-                              ThreeInputs().Arg<In>().Attr<bool>("leaky").Ret<In>().Ret<In>());
+                              ThreeInputs().Arg<In>().Attr<bool>("leaky")
+                                  .Attr<bool>("fixed_couplings").Ret<In>().Ret<In>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_conv_transform, ConvTransform, ThreeInputs().Ret<In>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_conv_multiply, ConvMultiply, ThreeInputs().Arg<In>().Ret<In>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_conv_weight_grad, ConvWeightGrad,

@@ -26,6 +26,7 @@ constexpr Index kChildTile = 16;
 struct Routing {
   Index rows, children, types, parents, in_dim, out_dim, num_probes;
   bool leaky;
+  bool fixed_couplings;  // The gradient takes the couplings as constants.
   const float* u;       // [rows, children, in_dim]
   const float* w;       // [types, parents, in_dim, out_dim]
   const float* probes;  // [num_probes, rows, parents, out_dim]

@@ -62,12 +62,12 @@ inline void Softmax(Vec* logits, Index parents, bool leaky) {
 }
 
 // Turns (c, a) into (db, c): the factors of g and of ds in the votes' gradient.
-inline void SoftmaxGrad(Vec* c, Vec* a, Index parents) {
+inline void SoftmaxGrad(Vec* c, Vec* a, Index parents, bool fixed_couplings) {
   Vec mean{};
   for (Index j = 0; j < parents; ++j) mean += c[j] * a[j];
   for (Index j = 0; j < parents; ++j) {
     const Vec coupling = c[j];
-    c[j] = coupling * (a[j] - mean);
+    c[j] = fixed_couplings ? Vec{} : coupling * (a[j] - mean);
     a[j] = coupling;
   }
 }
@@ -101,7 +101,7 @@ inline void Weigh(const Routing& r, Index child, Index count, const Vec* u, cons
     for (Index i = 0; i < count; ++i) {
       Vec* logits = factors + (k * kGroup + i) * J;
       Softmax(logits, J, r.leaky);
-      if (k + 1 < num_probes) SoftmaxGrad(logits, logits + kGroup * J, J);
+      if (k + 1 < num_probes) SoftmaxGrad(logits, logits + kGroup * J, J, r.fixed_couplings);
     }
   }
 }

@@ -50,7 +50,7 @@ inline void WeighStored(const Routing& r, Index row, const float* votes, Index n
         [=](Index o, Index j) { return Load(votes + (j * O + o) * kLanes) * probe[j * O + o]; },
         [=](Index, Index j, Vec dot) { factors[k * J + j] = dot; });
     if (k % 2 == 0) Softmax(factors + k * J, J, r.leaky);
-    if (k % 2 == 1) SoftmaxGrad(factors + (k - 1) * J, factors + k * J, J);
+    if (k % 2 == 1) SoftmaxGrad(factors + (k - 1) * J, factors + k * J, J, r.fixed_couplings);
   }
 }
 

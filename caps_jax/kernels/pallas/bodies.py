@@ -26,6 +26,7 @@ class Bodies:
     leaky: bool
     precision: lax.Precision
     sequential: bool
+    fixed_couplings: bool = False
 
     def sums(self, u: Ref, w: Ref, *refs: Ref) -> None:
         """Takes a ref for each probe of one row block, and last the result."""
@@ -76,8 +77,10 @@ class Bodies:
         for n in range(0, paired, 2):
             guide, ds = ([probes[r, n + i, k] for k in tiles] for i in range(2))
             c = self._couplings(votes, guide)
-            db = _logit_grads(c, _dots(votes, ds))
-            dvotes = [dvotes[k] + c[k][None] * ds[k] + db[k][None] * guide[k] for k in tiles]
+            dvotes = [dvotes[k] + c[k][None] * ds[k] for k in tiles]
+            if not self.fixed_couplings:
+                db = _logit_grads(c, _dots(votes, ds))
+                dvotes = [dvotes[k] + db[k][None] * guide[k] for k in tiles]
         return [x.reshape(-1, x.shape[-1]) for x in dvotes]
 
     def _votes(self, matrix: Array, child: Array, shape: tuple[int, ...]) -> Array:

@@ -76,14 +76,15 @@ class _Padded(Passes):
         sums = sums.reshape(len(u) * plan.lanes, -1, plan.out_dim)
         return sums[: self.sizes.rows, : self.sizes.parents, : self.sizes.out_dim]
 
-    def gradients(self, probes: Array) -> tuple[Array, Array]:
+    def gradients(self, probes: Array, fixed_couplings: bool = False) -> tuple[Array, Array]:
         u, w, plan, sizes = self.u, self.w, self.plan, self.sizes
         rows, positions, types = block = plan.gradients_block
         grid = (len(w) // types, len(u) // rows, u.shape[1] // positions)
         probes = jax.vmap(self._to_tiles, out_axes=1)(probes)
         u_spec = _spec((*block, *u.shape[3:]), lambda t, r, p: (r, p, t))
         dw_shape, dw_spec = self._shared_result(grid, w.shape, (types, *w.shape[1:]))
-        du, dw = self._call(self.bodies.gradients, "caps_route_grads", plan.gradients_options)(
+        bodies = dataclasses.replace(self.bodies, fixed_couplings=fixed_couplings)
+        du, dw = self._call(bodies.gradients, "caps_route_grads", plan.gradients_options)(
             grid=grid,
             in_specs=[
                 u_spec,

@@ -8,7 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from caps_jax import CapsNetOutput
 from experiments.data.dataset import Split
 from experiments.training.parallel import Steps, shard
-from experiments.training.step import Hyperparameters, Learner
+from experiments.training.scoring import Hyperparameters
+from experiments.training.step import Learner
 from tests import tiny
 from tests.reference import relative_error
 

@@ -1,0 +1,97 @@
+"""Layers of matrix capsules. They pass on poses `[B, H, W, T, 4, 4]` with their activations."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+from jax.typing import DTypeLike
+
+from caps_jax.capsules import Precision
+from caps_jax.layers.options import check_sizes, promote
+from caps_jax.routing import em
+from caps_jax.routing.inputs import check_iters
+
+Capsules = tuple[Array, Array]
+
+# Adam moves every weight at one rate. These factors suit it to the size that each is used at.
+_KERNEL_STD = 0.25
+_BETA_A_GAIN = 30.0
+_BETA_U_GAIN = 2.0
+
+
+class PrimaryMatrixCaps(nnx.Module):
+    """A linear pose and a sigmoid activation for each type, from the features at one position."""
+
+    def __init__(self, in_features: int, num_types: int, **options: Any) -> None:
+        check_sizes(num_types=num_types)
+        self.linear = nnx.Linear(in_features, num_types * 17, **options)
+
+    def __call__(self, features: Array) -> Capsules:
+        x = self.linear(features)
+        x = x.reshape(*x.shape[:-1], x.shape[-1] // 17, 17)
+        return x[..., :16].reshape(*x.shape[:-1], 4, 4), nnx.sigmoid(x[..., 16])
+
+
+class _Routed(nnx.Module):
+    """Starts so that unrelated poses of spread 1 give parents of that spread, half active.
+
+    The mean of n votes has 1 / sqrt(n) of their spread, which the matrices make up for. The cost
+    beta_u then cancels the logarithm of the votes' spread.
+    """
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        children: int,
+        *,
+        iters: int,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: Precision = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        check_sizes(in_types=shape[-2], out_types=shape[-1])
+        check_iters(iters)
+        normal = nnx.initializers.normal(_KERNEL_STD)
+        self.kernel = nnx.Param(normal(rngs.params(), (*shape, 4, 4), param_dtype))
+        self.beta_a = nnx.Param(jnp.zeros(shape[-1], param_dtype))
+        self.beta_u = nnx.Param(jnp.zeros(shape[-1], param_dtype))
+        self.vote_spread = math.sqrt(children)
+        self.iters = iters
+        self.dtype = dtype
+        self.precision = precision
+
+    def _arrays(self, children: Capsules) -> list[Array]:
+        w = self.kernel[...] * (self.vote_spread / (2 * _KERNEL_STD))
+        beta_a = _BETA_A_GAIN * self.beta_a[...]
+        beta_u = _BETA_U_GAIN * self.beta_u[...] - math.log(self.vote_spread)
+        return promote(self.dtype, *children, w, beta_a, beta_u)
+
+
+class ConvMatrixCaps(_Routed):
+    """Unpadded 3x3 patches, with a matrix for each offset, child type and parent type."""
+
+    def __init__(self, in_types: int, out_types: int, stride: int, **options: Any) -> None:
+        super().__init__((3, 3, in_types, out_types), 9 * in_types, **options)
+        self.stride = stride
+
+    def __call__(self, children: Capsules) -> Capsules:
+        return em.to_neighbours(*self._arrays(children), self.stride, self.iters, self.precision)
+
+
+class ClassMatrixCaps(_Routed):
+    """All positions share the matrices, and add their coordinates to their votes."""
+
+    def __init__(self, grid: tuple[int, ...], in_types: int, classes: int, **options: Any) -> None:
+        super().__init__((in_types, classes), math.prod(grid) * in_types, **options)
+
+    def __call__(self, children: Capsules) -> em.Parents:
+        u, a, w, beta_a, beta_u = self._arrays(children)
+        batch, height, width, types = a.shape
+        centres = (np.indices((height, width)).reshape(2, -1).T + 0.5) / (height, width)
+        a = a.reshape(batch, height * width * types)
+        options = centres.repeat(types, 0), None, self.precision
+        return em.to_all(u.reshape(*a.shape, 4, 4), a, w, self.iters, beta_a, beta_u, *options)

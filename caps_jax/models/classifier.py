@@ -1,0 +1,155 @@
+"""What every network that classifies images has in common."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from caps_jax.capsules import Precision
+from caps_jax.layers.options import check_image_shape, check_sizes, flatten_images
+
+Path = tuple[str | int, ...]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CapsNetOutput:
+    """What a classifier returns. It is a pytree, and may gain fields.
+
+    Attributes:
+        capsules: The pose of each class, `[..., J, O]`. A pose matrix is flattened to 16 numbers.
+            A CNN has no poses, and gives its logit as the only number.
+        lengths: The score of each class, from 0 to 1, `[..., J]`: its capsule's length or
+            activation or, where a linear read-out scores it, its probability.
+        logits: The same before any sigmoid or softmax, for cross-entropy, `[..., J]`.
+        reconstructions: `[..., H, W, C]`, or None without a decoder.
+    """
+
+    capsules: Array
+    lengths: Array
+    logits: Array
+    reconstructions: Array | None = None
+
+
+class Inside(NamedTuple):
+    """Lengths `[B, H, W, T]` of the last layer's children, and couplings `[iters, ..., J]`."""
+
+    primary: Array
+    couplings: Array
+    lengths: Array
+
+
+class Classifier(nnx.Module):
+    """Maps images to a `CapsNetOutput`.
+
+    Args:
+        image_shape: Height, width and channels.
+        num_classes: J.
+        standardize: Brings each image to a mean of 0 and a spread of 1 first.
+        multi_label: A linear read-out gives its probabilities by sigmoids, not by a softmax.
+        implementation, dtype, param_dtype, precision, rngs: Given to every layer.
+    """
+
+    def __init__(
+        self,
+        image_shape: Sequence[int],
+        num_classes: int,
+        *,
+        standardize: bool = False,
+        multi_label: bool = False,
+        implementation: str | None = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: Precision = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        check_image_shape(image_shape)
+        check_sizes(num_classes=num_classes)
+        self.image_shape = tuple(image_shape)
+        self.num_classes = num_classes
+        self.standardize = standardize
+        self.multi_label = multi_label
+        self.implementation = implementation
+        self.dtype = dtype
+        self.param_dtype = param_dtype
+        self.precision = precision
+
+    def __call__(
+        self, images: ArrayLike, targets: ArrayLike | None = None, *, keys: Array | None = None
+    ) -> CapsNetOutput:
+        """Runs the network. If it has batch norms, `train()` and `eval()` switch them.
+
+        Args:
+            images: Floats in 0..1, `[..., H, W, C]`.
+            targets: Multi-hot, `[..., J]`. Give them in training only: they choose the capsule
+                that the decoder draws from, which is otherwise that of the highest score.
+            keys: A random key for each image, `[...]`. A network with dropout uses it only then.
+        """
+        images = jnp.asarray(images)
+        x = self._input(images)
+        output = self._classify(x, None if keys is None else keys.reshape(len(x)))
+        output = jax.tree.map(lambda y: y.reshape(*images.shape[:-3], *y.shape[1:]), output)
+        return dataclasses.replace(output, reconstructions=self._redraw(output, targets))
+
+    def _classify(self, x: Array, keys: Array | None) -> CapsNetOutput:
+        """For `[B, H, W, C]`, without reconstructions."""
+        raise NotImplementedError
+
+    def _redraw(self, output: CapsNetOutput, targets: ArrayLike | None) -> Array | None:
+        return None
+
+    def inside(self, images: Array) -> Inside | None:
+        """What the last routing does with `[B, H, W, C]`, if there is one."""
+        return None
+
+    def stored_votes(self) -> int:
+        """How many numbers `inside` holds for one image, or 0 if there is nothing to see."""
+        return 0
+
+    def outline(self) -> list[str]:
+        """The stages, in a few words each."""
+        raise NotImplementedError
+
+    def class_axes(self) -> dict[Path, int]:
+        """The axis that the classes divide among them, in the weights that have one."""
+        raise NotImplementedError
+
+    def _input(self, images: Array) -> Array:
+        x = flatten_images(images, self.image_shape)
+        if self.standardize:  # The floor keeps a blank image finite.
+            x -= x.mean((1, 2, 3), keepdims=True)
+            variance = jnp.square(x).mean((1, 2, 3), keepdims=True)
+            x /= jnp.sqrt(jnp.maximum(variance, 255**-2 / math.prod(self.image_shape)))
+        return x
+
+    def _flax_options(self, rngs: nnx.Rngs) -> dict[str, Any]:
+        types = {"dtype": self.dtype, "param_dtype": self.param_dtype}
+        return types | {"precision": self.precision, "rngs": rngs}
+
+    def _layer_options(self, rngs: nnx.Rngs) -> dict[str, Any]:
+        return self._flax_options(rngs) | {"implementation": self.implementation}
+
+    def _from_logits(self, capsules: Array, logits: Array) -> CapsNetOutput:
+        wide = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
+        lengths = nnx.sigmoid(wide) if self.multi_label else nnx.softmax(wide)
+        return CapsNetOutput(capsules=capsules, lengths=lengths, logits=logits)
+
+    def _from_lengths(self, capsules: Array, lengths: Array) -> CapsNetOutput:
+        wide = lengths.astype(jnp.promote_types(lengths.dtype, jnp.float32)).clip(1e-6, 1 - 1e-6)
+        return CapsNetOutput(capsules=capsules, lengths=lengths, logits=jnp.log(wide / (1 - wide)))
+
+
+def by(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape))
+
+
+def at_least(x: Array, side: int) -> Array:
+    """Pads `[B, H, W, C]` with zeros all round, where it is lower or narrower than that."""
+    missing = [max(0, side - n) for n in x.shape[1:3]]
+    return jnp.pad(x, [(0, 0), *((n // 2, n - n // 2) for n in missing), (0, 0)])

@@ -1,0 +1,95 @@
+"""The network of Hinton, Sabour and Frosst (2018), "Matrix Capsules with EM Routing"."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp  # noqa: F401, for the example
+from flax import nnx
+from jax import Array
+
+from caps_jax.layers.conv import Conv
+from caps_jax.layers.matrix import Capsules, ClassMatrixCaps, ConvMatrixCaps, PrimaryMatrixCaps
+from caps_jax.models.classifier import CapsNetOutput, Classifier, Inside, Path, at_least, by
+
+_FIRST_KERNEL_SIZE = 5
+_LARGEST_GRID, _SMALLEST_GRID = 16, 7
+
+
+class MatrixCapsNet(Classifier):
+    """A 5x5 convolution, primary capsules, two convolutional capsule layers, and class capsules.
+
+    The sizes default to the paper's small variant. Its full one has 32 for all three. Above 32x32,
+    the first convolution's stride and size grow to keep the map at 16x16. Small images are padded.
+
+    Args:
+        image_shape, num_classes: As in `CapsNet`.
+        conv_features: The first convolution's channels, the paper's A.
+        primary_types: The primary capsules at each position, B.
+        hidden_types: Those of the convolutional capsule layers, C and D.
+        routing_iters: As in `em_routing`, for all three routed layers.
+        **options: `standardize`, `implementation`, `dtype`, `param_dtype` and `precision`, as in
+            `CapsNet`.
+
+    Example:
+        >>> model = MatrixCapsNet((28, 28, 1), 10, rngs=nnx.Rngs(0))
+        >>> nnx.eval_shape(lambda model: model(jnp.ones((2, 28, 28, 1))), model).capsules.shape
+        (2, 10, 16)
+    """
+
+    def __init__(
+        self,
+        image_shape: Sequence[int],
+        num_classes: int,
+        *,
+        conv_features: int = 64,
+        primary_types: int = 8,
+        hidden_types: int = 16,
+        routing_iters: int = 3,
+        rngs: nnx.Rngs,
+        **options: Any,
+    ) -> None:
+        super().__init__(image_shape, num_classes, rngs=rngs, **options)
+        stride = max(2, math.ceil(max(image_shape[:2]) / _LARGEST_GRID))
+        size = max(_FIRST_KERNEL_SIZE, stride)
+        self.smallest = size + (_SMALLEST_GRID - 1) * stride
+        grid = [(max(side, self.smallest) - size) // stride + 1 for side in image_shape[:2]]
+        self.grids = tuple(grid), tuple((side - 3) // 2 - 1 for side in grid)
+        common, conv = self._flax_options(rngs), self._layer_options(rngs)
+        self.conv = Conv(
+            image_shape[2], conv_features, kernel_size=size, stride=stride, gain=4.0, **conv
+        )
+        self.conv.kernel[...] *= 4
+        self.primary = PrimaryMatrixCaps(conv_features, primary_types, **common)
+        common["iters"] = routing_iters
+        self.first = ConvMatrixCaps(primary_types, hidden_types, 2, **common)
+        self.second = ConvMatrixCaps(hidden_types, hidden_types, 1, **common)
+        self.classes = ClassMatrixCaps(self.grids[1], hidden_types, num_classes, **common)
+
+    def _children(self, x: Array) -> Capsules:
+        features = nnx.relu(self.conv(at_least(x, self.smallest)))
+        return self.second(self.first(self.primary(features)))
+
+    def _classify(self, x: Array, keys: Array | None) -> CapsNetOutput:
+        poses, activations, _ = self.classes(self._children(x))
+        return self._from_lengths(poses.reshape(*activations.shape, 16), activations)
+
+    def inside(self, images: Array) -> Inside:
+        children = self._children(self._input(images))
+        _, activations, shares = self.classes(children)
+        shares = shares.reshape(-1, *children[1].shape, self.num_classes)
+        return Inside(children[1], shares, activations)
+
+    def stored_votes(self) -> int:
+        return math.prod(self.grids[0]) * self.first.kernel.size // 4
+
+    def outline(self) -> list[str]:
+        *_, primary, hidden = self.first.kernel.shape[:4]
+        return [
+            f"{by((*self.grids[0], primary))} primary capsules of 4x4",
+            f"2 layers of EM routing to {by((*self.grids[1], hidden))}",
+            f"{self.num_classes} class capsules",
+        ]
+
+    def class_axes(self) -> dict[Path, int]:
+        return {("classes", "kernel"): 1, ("classes", "beta_a"): 0, ("classes", "beta_u"): 0}

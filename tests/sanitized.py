@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from caps_jax.kernels import cpu, native, toom_cook
+from caps_jax.kernels import cpu, gaussians, native, toom_cook
 from tests.reference import relative_error
 
 
@@ -21,7 +21,8 @@ def routing(rng):
     probes = rng.standard_normal((2 * rng.integers(1, 4) + 1, rows, parents, out_dim), np.float32)
     passes = cpu.prepare(jnp.asarray(u), jnp.asarray(w), bool(rng.integers(2)), None)
     sums = [passes.sums([*probes[:n]]) for n in range(3)]
-    return *sums, *passes.gradients(jnp.asarray(probes)), *passes.gradients(jnp.asarray(probes[:1]))
+    kinds = [(probes, False), (probes[:1], False), (probes[:2], True)]
+    return *sums, *(dx for x, fixed in kinds for dx in passes.gradients(jnp.asarray(x), fixed))
 
 
 def convolution(rng):
@@ -34,12 +35,25 @@ def convolution(rng):
     return y, *pull_back(y)
 
 
+def em(rng):
+    rows, children, parents = (int(rng.integers(n)) + 1 for n in (40, 30, 20))
+    shapes = [(children, 16, rows), (children, parents, 16), (children, 16)]
+    votes = gaussians.Votes(*(jnp.float32(rng.standard_normal(shape)) for shape in shapes))
+    weights = jnp.float32(rng.random((children, parents, rows)))
+    of_parents = [jnp.float32(x) for x in rng.standard_normal((3, parents, 16, rows))]
+    return (
+        *gaussians._run_moments(votes, weights, of_parents[0]),
+        gaussians._run_scores(votes, *of_parents),
+        *gaussians._run_grads(votes, weights, *of_parents),
+    )
+
+
 def main():
     library, widths = native.library(), []
     for lanes in (4, 8, 16):
         library.caps_limit_lanes(lanes)
         widths += [lanes] * (library.caps_lanes() == lanes)
-    for case, count in [(routing, 24), (convolution, 6)]:
+    for case, count in [(routing, 24), (convolution, 6), (em, 8)]:
         for seed in range(count):
             results = []
             for lanes in widths:

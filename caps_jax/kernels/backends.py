@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 from jax.typing import DTypeLike
 
 from caps_jax.kernels import cpu, native
@@ -90,7 +90,7 @@ def wrong_platform(name: str) -> str:
     )
 
 
-def dispatch(branches: dict[str, Callable[..., Array]], *args: Any) -> Array:
+def dispatch(branches: dict[str, Callable[..., Any]], *args: Any) -> Any:
     """Calls the branch of the platform that the program is lowered for."""
     if branches.keys() == {"default"}:
         return branches["default"](*args)

@@ -23,6 +23,9 @@ _HANDLERS = (
     "caps_conv_transform",
     "caps_conv_multiply",
     "caps_conv_weight_grad",
+    "caps_em_moments",
+    "caps_em_scores",
+    "caps_em_grads",
 )
 _CURE = "install a C++17 compiler, then caps_jax again (in a checkout: pip install -e .)"
 

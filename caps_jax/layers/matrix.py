@@ -18,8 +18,10 @@ Capsules = tuple[Array, Array]
 
 # Adam moves every weight at one rate. These factors suit it to the size that each is used at.
 _KERNEL_STD = 0.25
-_BETA_A_GAIN = 30.0
-_BETA_U_GAIN = 2.0
+_BETA_A_GAIN = 3.0
+_BETA_U_GAIN = 0.2
+
+_CLASS_REWARD = 30.0
 
 
 class PrimaryMatrixCaps(nnx.Module):
@@ -36,10 +38,11 @@ class PrimaryMatrixCaps(nnx.Module):
 
 
 class _Routed(nnx.Module):
-    """Starts so that unrelated poses of spread 1 give parents of that spread, half active.
+    """Starts so that poses keep about their spread, and about half of the parents are active.
 
-    The mean of n votes has 1 / sqrt(n) of their spread, which the matrices make up for. The cost
-    beta_u then cancels the logarithm of the votes' spread.
+    The mean of n unrelated votes has 1 / sqrt(n) of their spread. Routing wins some of that back,
+    and the matrices the rest. beta_u cancels the logarithm of the votes' spread, and then pays
+    `reward` for an even share of active children, half of which beta_a takes away again.
     """
 
     def __init__(
@@ -48,6 +51,8 @@ class _Routed(nnx.Module):
         children: int,
         *,
         iters: int,
+        reward: float = 0.0,
+        implementation: str | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         precision: Precision = None,
@@ -59,15 +64,20 @@ class _Routed(nnx.Module):
         self.kernel = nnx.Param(normal(rngs.params(), (*shape, 4, 4), param_dtype))
         self.beta_a = nnx.Param(jnp.zeros(shape[-1], param_dtype))
         self.beta_u = nnx.Param(jnp.zeros(shape[-1], param_dtype))
-        self.vote_spread = math.sqrt(children)
+        self.vote_spread = math.sqrt(children) / 4
+        self.reward = reward
         self.iters = iters
+        self.implementation = implementation
         self.dtype = dtype
         self.precision = precision
 
+    def _options(self) -> em.Options:
+        return em.Options(self.iters, self.precision, self.implementation)
+
     def _arrays(self, children: Capsules) -> list[Array]:
         w = self.kernel[...] * (self.vote_spread / (2 * _KERNEL_STD))
-        beta_a = _BETA_A_GAIN * self.beta_a[...]
-        beta_u = _BETA_U_GAIN * self.beta_u[...] - math.log(self.vote_spread)
+        beta_a = _BETA_A_GAIN * self.beta_a[...] - self.reward / 2
+        beta_u = _BETA_U_GAIN * self.beta_u[...] - math.log(self.vote_spread) - self.reward / 16
         return promote(self.dtype, *children, w, beta_a, beta_u)
 
 
@@ -79,19 +89,24 @@ class ConvMatrixCaps(_Routed):
         self.stride = stride
 
     def __call__(self, children: Capsules) -> Capsules:
-        return em.to_neighbours(*self._arrays(children), self.stride, self.iters, self.precision)
+        u, a, w, beta_a, beta_u = self._arrays(children)
+        return em.to_neighbours(u, a, w, beta_a, beta_u, self.stride, self._options())
 
 
 class ClassMatrixCaps(_Routed):
-    """All positions share the matrices, and add their coordinates to their votes."""
+    """All positions share the matrices, and add their coordinates to their votes.
+
+    The reward makes a class's activation follow its share of the children from the first step.
+    """
 
     def __init__(self, grid: tuple[int, ...], in_types: int, classes: int, **options: Any) -> None:
-        super().__init__((in_types, classes), math.prod(grid) * in_types, **options)
+        children = math.prod(grid) * in_types
+        super().__init__((in_types, classes), children, reward=_CLASS_REWARD, **options)
 
     def __call__(self, children: Capsules) -> em.Parents:
         u, a, w, beta_a, beta_u = self._arrays(children)
         batch, height, width, types = a.shape
         centres = (np.indices((height, width)).reshape(2, -1).T + 0.5) / (height, width)
         a = a.reshape(batch, height * width * types)
-        options = centres.repeat(types, 0), None, self.precision
-        return em.to_all(u.reshape(*a.shape, 4, 4), a, w, self.iters, beta_a, beta_u, *options)
+        options = centres.repeat(types, 0), None, self._options()
+        return em.to_all(u.reshape(*a.shape, 4, 4), a, w, beta_a, beta_u, *options)

@@ -111,6 +111,12 @@ class TransformingAutoencoder(nnx.Module):
             presences=presences.reshape(*batch, presences.shape[1]),
         )
 
+    def outline(self) -> list[str]:
+        """The stages, in a few words each."""
+        count, _, seeing = self.recognise.kernel.shape
+        drawing = self.draw.kernel.shape[1]
+        return [f"{count} capsules of {seeing} units", self.transform, f"{drawing} units each"]
+
     def _move(self, poses: Array, moves: Array) -> Array:
         if self.transform == "shift":
             return poses + moves

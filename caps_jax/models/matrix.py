@@ -56,12 +56,13 @@ class MatrixCapsNet(Classifier):
         grid = [(max(side, self.smallest) - size) // stride + 1 for side in image_shape[:2]]
         self.grids = tuple(grid), tuple((side - 3) // 2 - 1 for side in grid)
         common, conv = self._flax_options(rngs), self._layer_options(rngs)
+        # Pixels in 0..1 then give poses with a spread of about 1.
+        wide = nnx.initializers.variance_scaling(16, "fan_in", "truncated_normal")
         self.conv = Conv(
-            image_shape[2], conv_features, kernel_size=size, stride=stride, gain=4.0, **conv
+            image_shape[2], conv_features, kernel_size=size, stride=stride, kernel_init=wide, **conv
         )
-        self.conv.kernel[...] *= 4
         self.primary = PrimaryMatrixCaps(conv_features, primary_types, **common)
-        common["iters"] = routing_iters
+        common = conv | {"iters": routing_iters}
         self.first = ConvMatrixCaps(primary_types, hidden_types, 2, **common)
         self.second = ConvMatrixCaps(hidden_types, hidden_types, 1, **common)
         self.classes = ClassMatrixCaps(self.grids[1], hidden_types, num_classes, **common)

@@ -1,9 +1,10 @@
 """EM routing of 4x4 pose matrices (Hinton, Sabour and Frosst, 2018).
 
 Each parent is a Gaussian that is fitted to the votes for it. Inside, a pose is 16 numbers H, and
-the parents stand at P places, each with its own I children.
+each of N rows has its own I children and J parents.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -16,7 +17,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from caps_jax.capsules import Precision, widen
-from caps_jax.kernels.convolution import patches
+from caps_jax.kernels import backends
+from caps_jax.kernels.gaussians import Gaussians, OnCpu, Stored, Votes
 from caps_jax.routing.inputs import check_iters, given_or, zero_padding
 
 _VARIANCE_FLOOR = 5e-4  # the authors' own; a parent with one child would have none
@@ -32,6 +34,12 @@ class Parents(NamedTuple):
     shares: Array
 
 
+class Options(NamedTuple):
+    iters: int
+    precision: Precision
+    implementation: str | None
+
+
 def em_routing(
     u: ArrayLike,
     activations: ArrayLike,
@@ -43,6 +51,7 @@ def em_routing(
     coordinates: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     precision: Precision = None,
+    implementation: str | None = None,
 ) -> tuple[Array, Array]:
     """Routes by expectation-maximisation. With votes V_ij = u_i W_ij and R uniform, for each t:
 
@@ -51,7 +60,7 @@ def em_routing(
         R_i = softmax_j(ln a_j + ln Normal(V_ij; mu_j, sigma_j^2))
 
     S_j counts against an even share of the children, so that no layer saturates by its size. The
-    variance has 5e-4 added. The gradient flows through every iteration, and the votes are stored.
+    variance has 5e-4 added. The gradient flows through every iteration.
 
     Args:
         u: The children's poses, `[..., I, 4, 4]`.
@@ -60,8 +69,10 @@ def em_routing(
         iters: How often the parents are fitted. 1 means uniform shares.
         beta_a, beta_u: `[J]`, the costs that a parent learns. By default 0.
         coordinates: `[I, 2]`, each child's row and column, which are added to the top two entries
-            of the last column of its votes.
+            of the last column of its votes. They count as constants.
         mask, precision: As in `dynamic_routing`. I counts only the children that are not masked.
+        implementation: As in `dynamic_routing`, but only "cpu" does without storing the votes, and
+            there is no "gpu" or "tpu".
 
     Returns:
         The parents' poses `[..., J, 4, 4]`, and their activations `[..., J]`.
@@ -71,19 +82,19 @@ def em_routing(
         >>> poses.shape, on.shape
         ((5, 2, 4, 4), (5, 2))
     """
-    return to_all(u, activations, w, iters, beta_a, beta_u, coordinates, mask, precision)[:2]
+    options = Options(iters, precision, implementation)
+    return to_all(u, activations, w, beta_a, beta_u, coordinates, mask, options)[:2]
 
 
 def to_all(
     u: ArrayLike,
     activations: ArrayLike,
     w: ArrayLike,
-    iters: int,
     beta_a: ArrayLike | None,
     beta_u: ArrayLike | None,
     coordinates: ArrayLike | None,
     mask: ArrayLike | None,
-    precision: Precision,
+    options: Options,
 ) -> Parents:
     """`em_routing`, with its shares."""
     (u, a, w), dtype = widen(u, activations, w)
@@ -92,52 +103,31 @@ def to_all(
             "u must be [..., I, 4, 4], activations [..., I] and w [T, J, 4, 4], "
             f"got {u.shape}, {a.shape} and {w.shape}"
         )
-    *batch, children = a.shape
+    (*batch, children), parents = a.shape, w.shape[1]
     if 0 in (children, *w.shape) or children % len(w):
         raise ValueError(f"the {len(w)} child types must divide the {children} children")
-    check_iters(iters)
-    zeros = jnp.zeros(w.shape[1], w.dtype)
+    check_iters(options.iters)
+    zeros, rows = jnp.zeros(parents, w.dtype), math.prod(batch)
     betas = given_or("beta_a", beta_a, zeros), given_or("beta_u", beta_u, zeros)
     places = given_or("coordinates", coordinates, jnp.zeros((children, 2), u.dtype))
-    present = zero_padding(jnp.ones_like(a), mask, 0)
-    arrays = zero_padding(u, mask, 2), zero_padding(a, mask, 0), present
-    rows = (x.reshape(math.prod(batch), 1, *x.shape[len(batch) :]) for x in arrays)
-    poses, on, shares = _to_all(*rows, w, places, *betas, iters, precision)
+    votes = Votes(
+        zero_padding(u, mask, 2).reshape(rows, children, 16).transpose(1, 2, 0),
+        jnp.concatenate([w.reshape(len(w), parents, 16)] * (children // len(w))),
+        lax.stop_gradient(places) @ np.eye(16, dtype=places.dtype)[[3, 7]],
+    )
+    present = zero_padding(jnp.ones_like(a), mask, 0).sum(-1).reshape(1, rows)
+    a = zero_padding(a, mask, 0).reshape(rows, children).T
+    even_share = jnp.maximum(present, 1) / parents
+    poses, on, shares = _route(votes, a, *betas, even_share, _Everywhere(), options)
     return Parents(
-        poses.reshape(*batch, *w.shape[1:]).astype(dtype),
-        on.reshape(*batch, w.shape[1]).astype(dtype),
-        shares.reshape(iters, *batch, children, w.shape[1]).astype(dtype),
+        poses.transpose(2, 0, 1).reshape(*batch, parents, 4, 4).astype(dtype),
+        on.T.reshape(*batch, parents).astype(dtype),
+        shares.transpose(0, 3, 1, 2).reshape(len(shares), *batch, children, parents).astype(dtype),
     )
 
 
-@functools.partial(jax.jit, static_argnums=(7, 8))
-def _to_all(
-    u: Array,
-    a: Array,
-    present: Array,
-    w: Array,
-    places: Array,
-    beta_a: Array,
-    beta_u: Array,
-    iters: int,
-    precision: Precision,
-) -> Parents:
-    offsets = places @ np.eye(16, dtype=places.dtype)[[3, 7]]
-    votes = _votes(u, w, precision) + offsets[None, None, :, None]
-    even_share = jnp.maximum(present.sum(-1, keepdims=True), 1) / w.shape[1]
-    return _fit(votes, a, beta_a, beta_u, even_share, jax.nn.softmax, iters)
-
-
-@functools.partial(jax.jit, static_argnums=(5, 6, 7))
 def to_neighbours(
-    u: Array,
-    a: Array,
-    w: Array,
-    beta_a: Array,
-    beta_u: Array,
-    stride: int,
-    iters: int,
-    precision: Precision,
+    u: Array, a: Array, w: Array, beta_a: Array, beta_u: Array, stride: int, options: Options
 ) -> tuple[Array, Array]:
     """The unpadded convolutional form, for `u [B, H, W, T, 4, 4]` and `w [K, K, T, J, 4, 4]`.
 
@@ -145,75 +135,139 @@ def to_neighbours(
     """
     (u, a, w, beta_a, beta_u), dtype = widen(u, a, w, beta_a, beta_u)
     size, _, types, parents = w.shape[:4]
-    siblings, seen = _siblings(*u.shape[1:3], size, stride)
-    u, a = (patches(x, size, stride) for x in (u, a))
-    grid, by_place = a.shape[:3], (a.shape[0], math.prod(a.shape[1:3]), size * size * types)
-
-    def share_out(logits: Array) -> Array:
-        own = _log_sum_exp(logits, -1).reshape(grid[0], len(siblings), types)
-        own = jnp.pad(own, [(0, 0), (0, 1), (0, 0)], constant_values=jnp.finfo(own.dtype).min / 2)
-        return jnp.exp(logits - _log_sum_exp(own[:, siblings], 2).reshape(*by_place, 1))
-
-    votes = _votes(u.reshape(*by_place, 4, 4), w.reshape(-1, parents, 4, 4), precision)
-    even_share = seen * types / (by_place[1] * parents)
-    poses, on, _ = _fit(votes, a.reshape(by_place), beta_a, beta_u, even_share, share_out, iters)
-    return poses.reshape(*grid, parents, 4, 4).astype(dtype), on.reshape(*grid, parents).astype(
-        dtype
-    )
+    reach = _Windows(u.shape[1], u.shape[2], size, stride, types)
+    grid, children = reach.pixels.shape[2:], size * size * types
+    rows = math.prod(grid) * len(u)
+    u = reach.cut(u.reshape(*a.shape, 16).transpose(3, 4, 1, 2, 0)).reshape(children, 16, rows)
+    votes = Votes(u, w.reshape(children, parents, 16), jnp.zeros((children, 16), u.dtype))
+    even_share = len(np.unique(reach.pixels)) * types / (math.prod(grid) * parents)
+    by_window = reach.cut(a.transpose(3, 1, 2, 0)).reshape(children, rows)
+    poses, on, _ = _route(votes, by_window, beta_a, beta_u, even_share, reach, options)
+    poses = poses.reshape(parents, 16, *grid, len(a)).transpose(4, 2, 3, 0, 1)
+    on = on.reshape(parents, *grid, len(a)).transpose(3, 1, 2, 0)
+    return poses.reshape(*on.shape, 4, 4).astype(dtype), on.astype(dtype)
 
 
-def _siblings(height: int, width: int, size: int, stride: int) -> tuple[np.ndarray, int]:
-    """For each slot of each patch, the slots that hold the same pixel; and how many are seen.
+@dataclasses.dataclass(frozen=True)
+class _Everywhere:
+    """Each child stands in one row."""
 
-    Rows are filled up with the number of slots, which is one past the last.
-    """
-    pixels = np.arange(height * width).reshape(height, width)
-    windows = np.lib.stride_tricks.sliding_window_view(pixels, (size, size))[::stride, ::stride]
-    held = windows.ravel()
-    order, counts = np.argsort(held, kind="stable"), np.bincount(held)
-    table = np.full((len(counts), counts.max()), len(held))
-    table[held[order], np.arange(len(held)) - np.searchsorted(held[order], held[order])] = order
-    return table[held], np.count_nonzero(counts)
+    def copies(self, like: Array) -> Array:
+        return jnp.ones_like(like)
+
+    def pool(self, log_sums: Array) -> Array:
+        return log_sums
 
 
-def _log_sum_exp(x: Array, axis: int) -> Array:
-    top = lax.stop_gradient(x.max(axis, keepdims=True))
-    return jnp.log(jnp.exp(x - top).sum(axis)) + top.squeeze(axis)
+@dataclasses.dataclass(frozen=True)
+class _Windows:
+    """A child stands in a row for each window that holds it. Rows run over places, then images."""
+
+    height: int
+    width: int
+    size: int
+    stride: int
+    types: int
+
+    @property
+    def pixels(self) -> np.ndarray:
+        """The number of the pixel at each offset of each window: `[K, K, H', W']`."""
+        numbers = np.arange(self.height * self.width).reshape(self.height, self.width)
+        windows = np.lib.stride_tricks.sliding_window_view(numbers, (self.size, self.size))
+        return windows[:: self.stride, :: self.stride].transpose(2, 3, 0, 1)
+
+    def cut(self, x: Array) -> Array:
+        """`[..., H, W, B]` gives `[K K, ..., H', W', B]`."""
+        spans = [(n - 1) * self.stride + 1 for n in self.pixels.shape[2:]]
+
+        def at(row: int, column: int) -> Array:
+            strip = lax.slice_in_dim(x, row, row + spans[0], self.stride, x.ndim - 3)
+            return lax.slice_in_dim(strip, column, column + spans[1], self.stride, x.ndim - 2)
+
+        return jnp.stack([at(*offset) for offset in np.ndindex(self.size, self.size)])
+
+    def copies(self, like: Array) -> Array:
+        """How many rows hold each child of `[I, N]`."""
+        counts = np.bincount(self.pixels.ravel())[self.pixels].reshape(self.size**2, 1, -1, 1)
+        whole = jnp.broadcast_to(counts.astype(like.dtype), self._by_slot(like).shape)
+        return whole.reshape(like.shape)
+
+    def pool(self, log_sums: Array) -> Array:
+        """Replaces each entry of `[I, N]` by the log-sum-exp over all rows that hold its child."""
+        slots = self._by_slot(log_sums).swapaxes(1, 2)
+        x = slots.reshape(self.pixels.size, *slots.shape[2:])
+        x = jnp.pad(x, [(0, 1), (0, 0), (0, 0)], constant_values=jnp.finfo(x.dtype).min / 2)
+        x = x[self._siblings()]
+        top = lax.stop_gradient(x.max(0))
+        pooled = jnp.log(jnp.exp(x - top[None]).sum(0)) + top
+        return pooled.reshape(slots.shape).swapaxes(1, 2).reshape(log_sums.shape)
+
+    def _by_slot(self, x: Array) -> Array:
+        places = math.prod(self.pixels.shape[2:])
+        return x.reshape(self.size**2, self.types, places, x.shape[1] // places)
+
+    def _siblings(self) -> np.ndarray:
+        """A column for each slot, of the slots with its pixel, filled up with one past the last."""
+        held = self.pixels.ravel()
+        order, counts = np.argsort(held, kind="stable"), np.bincount(held)
+        table = np.full((counts.max(), len(counts)), len(held))
+        table[np.arange(len(held)) - np.searchsorted(held[order], held[order]), held[order]] = order
+        return table[:, held]
 
 
-def _votes(u: Array, w: Array, precision: Precision) -> Array:
-    """`[B, P, I, 4, 4]` gives `[B, P, I, J, H]`."""
-    by_type = u.reshape(*u.shape[:2], u.shape[2] // len(w), len(w), 4, 4)
-    votes = jnp.einsum("bpntak,tjkc->bpntjac", by_type, w, precision=precision)
-    return votes.reshape(*u.shape[:3], w.shape[1], 16)
-
-
-def _fit(
-    votes: Array,
+def _route(
+    votes: Votes,
     a: Array,
     beta_a: Array,
     beta_u: Array,
     even_share: Array | float,
-    share_out: Callable[[Array], Array],
-    iters: int,
+    reach: _Everywhere | _Windows,
+    options: Options,
 ) -> Parents:
-    """`share_out` turns logits `[B, P, I, J]` into shares. The loop is unrolled: in a rolled one,
-    differentiation would keep arrays of the votes' size for every iteration.
+    name = options.implementation
+    if name in ("gpu", "tpu"):
+        raise ValueError(f'EM routing has no "{name}" kernel: use "xla", or name none')
+    names = {"default": "xla"} if name == backends.PLAIN else backends.by_platform(name, a.dtype)
+    branches = {
+        platform: functools.partial(
+            _fit, kind=OnCpu if name == "cpu" else Stored, reach=reach, options=options
+        )
+        for platform, name in names.items()
+    }
+    return backends.dispatch(dict(branches), votes, a, beta_a, beta_u, even_share)
+
+
+@functools.partial(jax.jit, static_argnames=("kind", "reach", "options"))
+def _fit(
+    votes: Votes,
+    a: Array,
+    beta_a: Array,
+    beta_u: Array,
+    even_share: Array,
+    *,
+    kind: Callable[[Votes, Precision], Gaussians],
+    reach: _Everywhere | _Windows,
+    options: Options,
+) -> Parents:
+    """From `a [I, N]`, it gives poses `[J, H, N]`, activations `[J, N]` and shares `[.., I, J, N]`.
+
+    The loop is unrolled, since a rolled one would keep stored votes for every iteration.
     """
-    history = [share_out(jnp.zeros(votes.shape[:-1], votes.dtype))]
-    for t in range(iters):
-        r = history[-1] * a[..., None]
-        mass = r.sum(2)
-        weights = (r / (mass + _MASS_FLOOR)[:, :, None])[..., None]
-        mean = (weights * votes).sum(2)
-        squares = jnp.square(votes - mean[:, :, None])
-        variance = (weights * squares).sum(2) + _VARIANCE_FLOOR
-        log_spread = 0.5 * jnp.log(variance).sum(-1)
-        cost = mass / even_share * (16 * beta_u[None, None] + log_spread)
-        logits = (1 - _COOLING ** (t + 1)) * (beta_a[None, None] - cost)
-        if t + 1 < iters:
-            distance = (squares * (0.5 / variance)[:, :, None]).sum(-1)
-            history.append(
-                share_out((jax.nn.log_sigmoid(logits) - log_spread)[:, :, None] - distance)
-            )
+    gaussians, parents = kind(votes, options.precision), len(beta_a)
+    history = [jnp.repeat(1 / (parents * reach.copies(a))[:, None], parents, 1)]
+    for t in range(options.iters):
+        r = history[-1] * a[:, None]
+        mass = r.sum(0)
+        mean, variance = gaussians.fit(r / (mass + _MASS_FLOOR)[None])
+        variance += _VARIANCE_FLOOR
+        log_spread = 0.5 * jnp.log(variance).sum(1)
+        cost = mass / even_share * (16 * beta_u[:, None] + log_spread)
+        logits = (1 - _COOLING ** (t + 1)) * (beta_a[:, None] - cost)
+        if t + 1 < options.iters:
+            log_on = jax.nn.log_sigmoid(logits)
+            scores = (log_on - log_spread)[None] - gaussians.distances(mean, 0.5 / variance)
+            top = lax.stop_gradient(scores.max(1))
+            odds = jnp.exp(scores - top[:, None])
+            total = reach.pool(jnp.log(odds.sum(1)) + top)
+            history.append(odds * jnp.exp(top - total)[:, None])
     return Parents(mean, jax.nn.sigmoid(logits), jnp.stack(history))

@@ -26,9 +26,8 @@ def render(found: Findings) -> str:
         "Routing": _routing(found),
     }
     body = (tag("section", tag("h2", title), *parts) for title, parts in sections.items() if parts)
-    return page(
-        f"{'Capsule network' if found.routed else 'CNN'} on {found.name}", *_overview(found), *body
-    )
+    kind = "Capsule network" if found.routed else "CNN"
+    return page(f"{kind} on {found.name}", *_overview(found), *body)
 
 
 def _overview(found: Findings) -> list[Html]:

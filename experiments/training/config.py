@@ -167,7 +167,7 @@ class Config:
             "decoder_hidden": [int(width) for width in self.decoder_hidden.split(",")],
         }
         taken = {name: x for name, x in offered.items() if name in defaults_of(self.model)}
-        if taken.get("routing") in RULES and RULES[taken["routing"]].passes:
+        if "routing" in taken and self.routing in RULES and RULES[self.routing].passes:
             del taken["routing_iters"]
         return taken
 

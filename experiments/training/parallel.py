@@ -114,7 +114,7 @@ class Steps:
     def evaluate(
         self, state: State, hyper: Hyperparameters, split: Split
     ) -> tuple[dict[str, float], np.ndarray]:
-        """Mean metrics over every example with their count, and what is kept of each one's output."""
+        """Mean metrics over every example with their count, and what is kept of its output."""
         batches = self._in_batches(state, hyper, split)
         metrics, kept = _concatenate([(m, self.learner.kept(output)) for m, output in batches])
         means = {name: float(values.mean(dtype=np.float64)) for name, values in metrics.items()}

@@ -1,4 +1,4 @@
-"""Defaults that follow the data and the model. `Config`'s own are the recipe for CapsNet on MNIST."""
+"""Defaults that follow the data and the model. `Config`'s own are those of CapsNet on MNIST."""
 
 import dataclasses
 import math
@@ -39,7 +39,13 @@ _NEVER_FLIPPED = ("tfds:svhn_cropped",)
 _RECIPES: dict[str, Settings] = {
     "efficient": {"batch_size": 32},
     "deep": {"batch_size": 32},
-    "matrix": {"routing": "em", "loss": "spread", "batch_size": 16, "learning_rate": 1e-2},
+    "matrix": {
+        "routing": "em",
+        "routing_iters": 2,
+        "loss": "spread",
+        "batch_size": 16,
+        "learning_rate": 1e-2,
+    },
     "cnn": {"loss": "cross_entropy", "learning_rate": 1e-3},
     "matched_cnn": {"loss": "cross_entropy", "learning_rate": 1e-3},
     "inverted_attention": {"loss": "cross_entropy", "vote_scale": 1.0},
@@ -76,8 +82,8 @@ def with_defaults(given: Settings, dataset: Dataset) -> Config:
     chosen = (inherited if inherited.get("model") == model else {}) | given | {"model": model}
 
     defaults = as_settings(defaults_of(model)) | _for_data(asked, dataset, model)
-    routing = (defaults | chosen).get("routing") if "routing" in defaults else None
-    for name in (model, str(routing)):
+    routing = (defaults | chosen)["routing"] if "routing" in defaults else ""
+    for name in (model, routing):
         defaults |= _RECIPES.get(name, {})
     if _name(asked) in _MNIST:
         defaults["epochs"] = max(_EPOCHS_ON_MNIST.get(x, Config.epochs) for x in (model, routing))

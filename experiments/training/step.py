@@ -76,15 +76,14 @@ class Learner:
         first = lax.axis_index(shared_over) * batch.size if shared_over else 0
         key = jax.random.fold_in(jax.random.key(hyper.seed), state.step)
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, first + jnp.arange(batch.size))
+        progress = state.step / max(1, self.total_steps - 1)
 
         def mean_loss(params: nnx.State) -> tuple[Array, tuple[nnx.State, Metrics]]:
             model = nnx.merge(self.graph, params, state.variables, copy=True)
             model.train()
             # Statistics of the whole batch make the result independent of the devices.
             model.set_attributes(nnx.BatchNorm, axis_name=shared_over, raise_if_not_found=False)
-            each = self.practise(
-                model, hyper, batch, keys, state.step / max(1, self.total_steps - 1)
-            )
+            each = self.practise(model, hyper, batch, keys, progress)
             metrics = jax.tree.map(jnp.mean, each)
             return metrics["loss"], (nnx.state(model, nnx.Not(nnx.Param)), metrics)
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from caps_jax import margin_loss, reconstruction_loss
+from caps_jax import margin_loss, reconstruction_loss, spread_loss
 
 
 def test_margin_loss_applies_no_softmax():
@@ -29,3 +29,10 @@ def test_reconstruction_loss_sums_over_an_image():
 def test_images_of_another_shape_are_not_broadcast():
     with pytest.raises(ValueError, match=r"\(2, 4, 4, 1\) and \(2, 4, 4\)"):
         reconstruction_loss(np.ones((2, 4, 4, 1)), np.ones((2, 4, 4)))
+
+
+def test_spread_loss():
+    activations = np.array([[0.9, 0.0, 0.5], [0.3, 0.3, 0.3], [0.8, 0.7, 0.1]])
+    targets = np.array([[1, 0, 0], [0, 1, 0], [1, 1, 0]])
+    expected = [0.4**2, 2 * 0.8**2, 0.1**2 + 0.2**2]
+    assert spread_loss(activations, targets, margin=0.8).tolist() == pytest.approx(expected, 1e-5)

@@ -168,7 +168,43 @@ ffi::Error ConvWeightGrad(ffi::ThreadPool pool, In x, In dy, In rows, In columns
   });
 }
 
+Poses AsPoses(In u, In w, In offsets) {
+  const auto ws = w.dimensions();
+  return {u.dimensions()[2], ws[0], ws[1], u.typed_data(), w.typed_data(), offsets.typed_data()};
+}
+
+ffi::Error EmMoments(ffi::ThreadPool pool, In u, In w, In offsets, In weights, In centre, Out first,
+                     Out second) {
+  const Kernels* kernels = active;
+  const Poses p = AsPoses(u, w, offsets);
+  return RunTasks(pool, 1, CeilDiv(p.rows, kernels->lanes), [&](Index, Index row_block) {
+    kernels->moments(p, row_block, weights.typed_data(), centre.typed_data(), first->typed_data(),
+                     second->typed_data());
+  });
+}
+
+ffi::Error EmScores(ffi::ThreadPool pool, In u, In w, In offsets, In centre, In linear, In square,
+                    Out scores) {
+  const Kernels* kernels = active;
+  const Poses p = AsPoses(u, w, offsets);
+  return RunTasks(pool, 1, CeilDiv(p.rows, kernels->lanes), [&](Index, Index row_block) {
+    kernels->scores(p, row_block, centre.typed_data(), linear.typed_data(), square.typed_data(),
+                    scores->typed_data());
+  });
+}
+
+ffi::Error EmGrads(ffi::ThreadPool pool, In u, In w, In offsets, In weights, In slope, In intercept,
+                   Out du, Out dw) {
+  const Kernels* kernels = active;
+  const Poses p = AsPoses(u, w, offsets);
+  return RunTasks(pool, 1, CeilDiv(p.children, kPoseTile), [&](Index, Index tile) {
+    kernels->pose_grads(p, tile, weights.typed_data(), slope.typed_data(), intercept.typed_data(),
+                        du->typed_data(), dw->typed_data());
+  });
+}
+
 auto ThreeInputs() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<In>().Arg<In>().Arg<In>(); }
+auto FiveInputs() { return ThreeInputs().Arg<In>().Arg<In>(); }
 
 }  // namespace
 
@@ -189,6 +225,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_conv_transform, ConvTransform, ThreeInputs().
 XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_conv_multiply, ConvMultiply, ThreeInputs().Arg<In>().Ret<In>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_conv_weight_grad, ConvWeightGrad,
                               ThreeInputs().Arg<In>().Ret<In>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_em_moments, EmMoments, FiveInputs().Ret<In>().Ret<In>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_em_scores, EmScores, FiveInputs().Arg<In>().Ret<In>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_em_grads, EmGrads, FiveInputs().Arg<In>().Ret<In>().Ret<In>());
 
 // The float32 lanes in a vector of the kernels in use.
 extern "C" int caps_lanes() { return active.load()->lanes; }

@@ -26,6 +26,7 @@ constexpr int kRegisters = CAPS_REGISTERS;
 #include "simd.h"
 // Each builds on what stands above it.
 #include "convolution.h"
+#include "gaussians.h"
 #include "routing.h"
 #include "stored.h"
 
@@ -33,7 +34,8 @@ constexpr int kRegisters = CAPS_REGISTERS;
 
 const Kernels CAPS_NAME = {kLanes,        RouteSums,  RouteInputGrads,
                            StoreVotes,    StoredSums, StoredInputGrads,
-                           TransformTile, Multiply,   WeightGrad};
+                           TransformTile, Multiply,   WeightGrad,
+                           Moments,       Scores,     PoseGrads};
 
 }  // namespace caps
 

@@ -32,6 +32,16 @@ struct Routing {
   const float* probes;  // [num_probes, rows, parents, out_dim]
 };
 
+// The votes of EM routing. A pose is a 4x4 matrix, and a gradient task owns a tile of children.
+constexpr Index kPose = 16, kPoseTile = 12;
+
+struct Poses {
+  Index rows, children, parents;
+  const float* u;        // [children, kPose, rows]
+  const float* w;        // [children, parents, kPose]
+  const float* offsets;  // [children, kPose]
+};
+
 // The convolution works on blocks of this many channels. Between its transforms an array is
 // "at the points", laid out as [channel block, row point, column point, tile, kChannels].
 constexpr Index kChannels = 64;
@@ -69,6 +79,12 @@ struct Kernels {
                    const float* w, float* y);
   void (*weight_grad)(const Product&, Index in_block, Index out_block, const float* x,
                       const float* dy, float* dw);
+  void (*moments)(const Poses&, Index row_block, const float* weights, const float* centre,
+                  float* first, float* second);
+  void (*scores)(const Poses&, Index row_block, const float* centre, const float* linear,
+                 const float* square, float* scores);
+  void (*pose_grads)(const Poses&, Index tile, const float* weights, const float* slope,
+                     const float* intercept, float* du, float* dw);
 };
 
 extern const Kernels kBaseline;  // SSE2 on x86-64, NEON on aarch64

@@ -41,6 +41,9 @@ def test_the_default_is_one_whole_epoch():
 
 def test_every_setting_that_matters_changes_the_default_folder():
     special = {
+        "model": "deep",
+        "routing": "uniform",
+        "loss": "spread",
         "decoder": "none",
         "decoder_hidden": "8",
         "dtype": "bfloat16",
@@ -64,10 +67,12 @@ def test_every_setting_that_matters_changes_the_default_folder():
         return default_path(Config(**settings).describe(tiny.mnist()))
 
     settings = dataclasses.asdict(Config())
-    for name in ("dataset", "image_size", "validation_size", "model"):
-        del settings[name]  # The first three act through the data, and there is one model.
-    paths = {k: path(**{k: changed(k, v)}) for k, v in settings.items()}
-    unchanged = {name for name in paths if paths[name] == path()}
+    for name in ("dataset", "image_size", "validation_size", "match"):
+        del settings[name]  # These act through the data, or through other settings.
+    owners = {"hidden_types": "matrix", "dropout": "cnn", "parameters": "matched_cnn"}
+    usual = {name: {"model": owners.get(name, "capsnet")} for name in settings}
+    paths = {k: path(**usual[k] | {k: changed(k, v)}) for k, v in settings.items()}
+    unchanged = {name for name in paths if paths[name] == path(**usual[name])}
     assert unchanged == {
         "workdir",
         "implementation",

@@ -16,7 +16,8 @@ def warnings(labels, lengths, steps=150):
     plateaus = health.Plateaus(Config(), Dataset("x", ("",) * classes, split, split, split))
     targets = jax.nn.one_hot(split.labels, classes)
     loss = float(margin_loss(np.broadcast_to(lengths, targets.shape), targets).mean())
-    return [w for _ in range(steps) if (w := plateaus.observe(loss, np.mean(lengths)))]
+    metrics = {"margin_loss": loss, "mean_length": np.mean(lengths)}
+    return [w for _ in range(steps) if (w := plateaus.observe(metrics))]
 
 
 @pytest.mark.parametrize(

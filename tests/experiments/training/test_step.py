@@ -17,7 +17,7 @@ from tests.reference import relative_error
 def set_up(model=None, **changes):
     config, data = tiny.config(**changes), tiny.mnist()
     model = model or jax.jit(lambda: config.describe(data).build(nnx.Rngs(0)))()
-    learner = Learner(nnx.graphdef(model), config, 10, config.steps)
+    learner = Learner(nnx.graphdef(model), config, config.steps)
     state = jax.device_get(jax.jit(learner.initial_state)(model))
     return learner, state, Hyperparameters.of(config, data.image_shape)
 
@@ -44,7 +44,7 @@ def test_labels_do_not_reach_the_model_in_evaluation():
     outputs = [
         steps.predict(state, hyper, x) for x in (split, Split(split.images, split.labels[::-1]))
     ]
-    assert len(jax.tree.leaves(outputs[0])) == 3
+    assert len(jax.tree.leaves(outputs[0])) == 4
     jax.tree.map(assert_array_equal, *outputs)
 
 
@@ -84,27 +84,40 @@ def test_devices_that_share_nothing_each_train_their_own_run():
 
 def test_batch_statistics_are_carried_and_averaged():
     class Normalised(nnx.Module):
+        num_classes = 10
+
         def __init__(self):
             self.norm = nnx.BatchNorm(1, momentum=0.0, rngs=nnx.Rngs(0))
 
-        def __call__(self, images, targets=None):
+        def __call__(self, images, targets=None, keys=None):
             x = self.norm(images)[:, 14, 9:19]
-            return CapsNetOutput(capsules=x, lengths=x[..., 0], reconstructions=None)
+            return CapsNetOutput(capsules=x, lengths=x[..., 0], logits=x[..., 0])
 
     learner, state, hyper = set_up(Normalised(), max_shift=0)
     batch = tiny.mnist().train.take(slice(8))
     _, state, _ = one_step(learner, [state], [hyper], [batch])
     assert_allclose(state.variables["norm"]["mean"][...], batch.images.mean() / 255, rtol=1e-5)
+    assert_allclose(state.variables["norm"]["var"][...], np.var(batch.images / 255), rtol=1e-5)
+
+
+def test_evaluation_can_take_other_iterations():
+    batch, losses = tiny.mnist().test.take(slice(4)), []
+    for flags in [{"eval_routing_iters": 1}, {}]:
+        learner, state, hyper = set_up(vote_scale=3.0, **flags)
+        losses.append(jax.jit(learner.evaluate)(state, hyper, batch)[0]["loss"])
+    once = set_up(routing_iters=1)[0]
+    assert_allclose(jax.jit(once.evaluate)(state, hyper, batch)[0]["loss"], losses[0], rtol=1e-6)
+    assert not np.allclose(*losses, rtol=1e-4)
 
 
 @pytest.mark.parametrize("steps", [1, 3, 100])
 @pytest.mark.parametrize("warmup", [0, 0.1, 1])
 def test_every_step_has_a_rate(steps, warmup):
-    shares = Learner(None, tiny.config(warmup=warmup), 10, steps).schedule(jnp.arange(steps))
+    shares = Learner(None, tiny.config(warmup=warmup), steps).schedule(jnp.arange(steps))
     assert ((shares > 0) & (shares <= 1)).all()
     assert shares.argmax() == min(int(warmup * steps), steps - 1)
 
 
 def test_the_papers_schedule():
-    learner = Learner(None, tiny.config(warmup=0, schedule="exponential"), 10, 10**6)
+    learner = Learner(None, tiny.config(warmup=0, schedule="exponential"), 10**6)
     assert_allclose(learner.schedule(jnp.array([0, 4000, 10**6])), [1, 0.96**2, 1e-3], rtol=1e-5)

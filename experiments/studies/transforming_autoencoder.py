@@ -1,0 +1,82 @@
+"""Trains a transforming auto-encoder, and asks how well its poses tell how an image has moved.
+
+python -m experiments.studies.transforming_autoencoder --transform=shift
+
+It draws input, target and output, and predicted against true shift. No label is used.
+Run the same command again to resume a run, or to see its result.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from experiments import command
+from experiments.errors import RunError
+from experiments.figures.redrawings import EXAMPLES, draw_redrawings, plot_shifts
+from experiments.training import recipes
+from experiments.training.finish import each_class_in_turn, score_test
+from experiments.training.loop import complete
+from experiments.training.program import Program
+from experiments.training.redrawing import Redrawer, RedrawingConfig
+from experiments.training.run import Run
+
+_EXAMPLES_IN_A_RUN = 1_100_000  # 20 epochs of MNIST
+_FEWEST_TO_FIT = 10
+_FLAGS = (
+    *("dataset", "image_size", "validation_size", "transform", "max_shift"),
+    *("num_capsules", "recognition_units", "generation_units"),
+    *("epochs", "steps", "batch_size", "learning_rate", "schedule", "warmup", "seed"),
+    *("eval_limit", "workdir", "log_every", "checkpoint_every"),
+)
+
+
+def main(given: dict[str, Any]) -> dict[str, Any]:
+    asked = RedrawingConfig(**given)
+    dataset = recipes.load_for(asked)
+    if dataset.validation.size < _FEWEST_TO_FIT or not asked.max_shift:
+        raise RunError(
+            f"reading shifts from poses needs {_FEWEST_TO_FIT} validation images, and a "
+            "--max_shift of at least 1"
+        )
+    length: dict[str, Any] = (
+        {} if asked.steps else {"epochs": _EXAMPLES_IN_A_RUN / dataset.train.size}
+    )
+    config = RedrawingConfig(**length | given)
+    run = Run(config, Program(config, dataset, learner=Redrawer))
+    result = complete(run, _conclude)
+    print(
+        f"The poses explain {result['test_explained_variance']:.1%} of the variance of the true "
+        f"shift on {result['test_examples']:,} test images. The squared error of an image is "
+        f"{result['test_loss']:.2f}. Files are in {run.folder.path}"
+    )
+    return result
+
+
+def explained_variance(true: np.ndarray, predicted: np.ndarray) -> float:
+    """R^2, over both axes together."""
+    total = np.square(true - true.mean(0)).sum()
+    return float(1 - np.square(true - predicted).sum() / total) if total else 0.0
+
+
+def _conclude(run: Run) -> dict[str, Any]:
+    """Poses have a scale of their own, so a 2x2 map to pixels is fitted on validation images."""
+    steps, validation = run.program.steps, run.dataset.validation.take(slice(run.config.eval_limit))
+    _, known = steps.evaluate(run.state, run.hyper, validation)
+    to_pixels = np.linalg.lstsq(known[:, 1], known[:, 0], rcond=None)[0]
+    test, result, shifts = score_test(run)
+    true, predicted = shifts[:, 0], shifts[:, 1] @ to_pixels
+    result |= {
+        "validation_explained_variance": explained_variance(known[:, 0], known[:, 1] @ to_pixels),
+        "test_explained_variance": explained_variance(true, predicted),
+    }
+    shown = test.take(each_class_in_turn(test.labels)[:EXAMPLES])
+    redrawn = steps.predict(run.state, run.hyper, shown)
+    draw_redrawings(*redrawn[:3]).save(run.folder.path / "transformed.png")
+    plot = plot_shifts(true, predicted, result["test_explained_variance"])
+    plot.save(run.folder.path / "shifts.png")
+    run.folder.write_result(result)
+    return result
+
+
+if __name__ == "__main__":
+    command.run_on_flags([RedrawingConfig], main, only=_FLAGS)

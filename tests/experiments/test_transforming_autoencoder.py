@@ -1,0 +1,64 @@
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from PIL import Image
+
+import caps_jax
+from experiments import predict
+from experiments.errors import RunError
+from experiments.studies import transforming_autoencoder as study
+from experiments.training.redrawing import Redrawer, RedrawingConfig, place
+from tests import tiny
+
+
+def centroid(image):
+    return (np.indices(image.shape[:2]) * image[..., 0]).sum((1, 2)) / image.sum() - 13.5
+
+
+def test_placing_shifts_and_turns():
+    image = np.float32(tiny.mnist().train.images[0])
+    shifted = place(image, np.eye(2), np.array([2.0, -1.0]))
+    assert_allclose(shifted, np.roll(image, (2, -1), (0, 1)), atol=1e-3)
+    assert_allclose(
+        place(image, np.array([[0, -1], [1, 0.0]]), np.zeros(2)), np.rot90(image), 0, 1e-3
+    )
+
+
+@pytest.mark.parametrize("transform", ["shift", "affine"])
+def test_the_move_takes_the_input_to_the_target(transform):
+    dot = np.zeros((28, 28, 1), np.uint8)
+    dot[7:12, 16:21] = 255
+    learner = Redrawer(None, RedrawingConfig(transform=transform), 1)
+    keys = jax.random.split(jax.random.key(0), 8)
+    pairs = jax.device_get(jax.jit(jax.vmap(learner._pair, (0, None)))(keys, dot))
+    for before, after, move, _ in zip(*pairs, strict=True):
+        start = centroid(before)
+        moved = start + move if transform == "shift" else move @ [*start, 1]
+        assert_allclose(moved, centroid(after), atol=0.1)
+    assert np.std([centroid(x) for x in pairs[0]], 0).min() > 0.5  # The input moves too.
+
+
+def test_explained_variance():
+    true = np.array([[1.0, 0], [-1, 0], [0, 2], [0, -2]])
+    assert [study.explained_variance(true, k * true) for k in (1, 0.5, 0)] == [1, 0.75, 0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("transform", ["shift", "affine"])
+def test_the_study_runs_and_its_model_opens(transform, tmp_path):
+    flags = {"transform": transform, "num_capsules": 4, "steps": 40, "eval_limit": 64}
+    result = study.main(flags | {"workdir": str(tmp_path), "log_every": 1})
+    losses = [line["loss"] for line in tiny.metrics(tmp_path) if "loss" in line]
+    assert np.mean(losses[-5:]) < 0.8 * losses[0]
+    assert result["test_examples"] == 64
+    assert study.main(flags | {"workdir": str(tmp_path)}) == result
+    assert all(np.std(Image.open(tmp_path / x)) > 0 for x in ("transformed.png", "shifts.png"))
+    assert caps_jax.load(tmp_path)(tiny.mnist().test.images[:3]).presences.shape == (3, 4)
+    with pytest.raises(RunError, match="no classifier"):
+        predict.main(predict.Settings(workdir=str(tmp_path), paths=(str(tmp_path),)))
+
+
+def test_it_needs_validation_images(tmp_path):
+    with pytest.raises(RunError, match="needs 10 validation images"):
+        study.main({"validation_size": 0, "workdir": str(tmp_path)})

@@ -46,7 +46,22 @@ def pad(x: Array, kernel_size: int, stride: int, padding: str) -> Array:
     if padding == "VALID":
         return x
     margins = lax.padtype_to_pads(x.shape[-3:-1], [kernel_size] * 2, [stride] * 2, padding)
-    return jnp.pad(x, [*[(0, 0)] * (x.ndim - 3), *margins, (0, 0)])
+    return framed(x, margins)
+
+
+def framed(x: Array, margins: Sequence[tuple[int, int]]) -> Array:
+    """Puts zeros above and below `[..., H, W, C]`, and left and right of it.
+
+    It concatenates because jax2onnx cannot convert `jnp.pad` with a free batch size.
+    """
+    for axis, sizes in enumerate(margins, x.ndim - 3):
+        before, after = (
+            jnp.zeros((*x.shape[:axis], n, *x.shape[axis + 1 :]), x.dtype) for n in sizes
+        )
+        x = jnp.concatenate(
+            [part for part in (before, x, after) if part is x or part.shape[axis]], axis
+        )
+    return x
 
 
 def batch_norm(features: int, options: dict[str, Any], scale: float = 1.0) -> nnx.BatchNorm:

@@ -12,7 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from caps_jax.capsules import Precision
-from caps_jax.layers.options import check_image_shape, check_sizes, flatten_images
+from caps_jax.layers.options import check_image_shape, check_sizes, flatten_images, framed
 
 Path = tuple[str | int, ...]
 
@@ -93,7 +93,7 @@ class Classifier(nnx.Module):
         """
         images = jnp.asarray(images)
         x = self._input(images)
-        output = self._classify(x, None if keys is None else keys.reshape(len(x)))
+        output = self._classify(x, None if keys is None else keys.reshape(x.shape[0]))
         output = jax.tree.map(lambda y: y.reshape(*images.shape[:-3], *y.shape[1:]), output)
         return dataclasses.replace(output, reconstructions=self._redraw(output, targets))
 
@@ -152,4 +152,4 @@ def by(shape: Sequence[int]) -> str:
 def at_least(x: Array, side: int) -> Array:
     """Pads `[B, H, W, C]` with zeros all round, where it is lower or narrower than that."""
     missing = [max(0, side - n) for n in x.shape[1:3]]
-    return jnp.pad(x, [(0, 0), *((n // 2, n - n // 2) for n in missing), (0, 0)])
+    return framed(x, [(n // 2, n - n // 2) for n in missing])

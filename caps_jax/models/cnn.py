@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 
 from caps_jax.layers.options import check_sizes
 from caps_jax.layers.stems import ConvStem
@@ -134,7 +134,14 @@ class MatchedCNN(_Convolutional):
 
 
 def _max_pool(x: Array) -> Array:
-    """2x2, of `[B, H, W, C]`. An odd side keeps its last row or column."""
-    x = jnp.pad(x, [(0, 0), *((0, n % 2) for n in x.shape[1:3]), (0, 0)], constant_values=-jnp.inf)
-    batch, height, width, channels = x.shape
-    return x.reshape(batch, height // 2, 2, width // 2, 2, channels).max((2, 4))
+    """2x2, of `[B, H, W, C]`. An odd side keeps its last row or column.
+
+    The gradient of `max` looks for the input that equals the result. Where XLA computes the input
+    twice and rounds it differently there is none, and the gradient is 0 / 0. `where` is safe.
+    """
+    for axis in (1, 2):
+        if x.shape[axis] % 2:
+            x = jnp.concatenate([x, lax.slice_in_dim(x, -1, None, 1, axis)], axis)
+        even, odd = (lax.slice_in_dim(x, start, None, 2, axis) for start in (0, 1))
+        x = jnp.where(even < odd, odd, even)
+    return x

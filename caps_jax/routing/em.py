@@ -137,14 +137,14 @@ def to_neighbours(
     size, _, types, parents = w.shape[:4]
     reach = _Windows(u.shape[1], u.shape[2], size, stride, types)
     grid, children = reach.pixels.shape[2:], size * size * types
-    rows = math.prod(grid) * len(u)
+    rows = math.prod(grid) * u.shape[0]
     u = reach.cut(u.reshape(*a.shape, 16).transpose(3, 4, 1, 2, 0)).reshape(children, 16, rows)
     votes = Votes(u, w.reshape(children, parents, 16), jnp.zeros((children, 16), u.dtype))
     even_share = len(np.unique(reach.pixels)) * types / (math.prod(grid) * parents)
     by_window = reach.cut(a.transpose(3, 1, 2, 0)).reshape(children, rows)
     poses, on, _ = _route(votes, by_window, beta_a, beta_u, even_share, reach, options)
-    poses = poses.reshape(parents, 16, *grid, len(a)).transpose(4, 2, 3, 0, 1)
-    on = on.reshape(parents, *grid, len(a)).transpose(3, 1, 2, 0)
+    poses = poses.reshape(parents, 16, *grid, a.shape[0]).transpose(4, 2, 3, 0, 1)
+    on = on.reshape(parents, *grid, a.shape[0]).transpose(3, 1, 2, 0)
     return poses.reshape(*on.shape, 4, 4).astype(dtype), on.astype(dtype)
 
 
@@ -196,8 +196,8 @@ class _Windows:
         """Replaces each entry of `[I, N]` by the log-sum-exp over all rows that hold its child."""
         slots = self._by_slot(log_sums).swapaxes(1, 2)
         x = slots.reshape(self.pixels.size, *slots.shape[2:])
-        x = jnp.pad(x, [(0, 1), (0, 0), (0, 0)], constant_values=jnp.finfo(x.dtype).min / 2)
-        x = x[self._siblings()]
+        nothing = jnp.full_like(x[:1], jnp.finfo(x.dtype).min / 2)
+        x = jnp.concatenate([x, nothing])[self._siblings()]
         top = lax.stop_gradient(x.max(0))
         pooled = jnp.log(jnp.exp(x - top[None]).sum(0)) + top
         return pooled.reshape(slots.shape).swapaxes(1, 2).reshape(log_sums.shape)

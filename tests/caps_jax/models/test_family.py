@@ -22,7 +22,7 @@ def outline(name, *arguments, **options):
         ("efficient", (28, 28, 1), 10, {"decoder": None}, 161_824),
         ("cnn", (28, 28, 1), 10, {}, 35_445_522),
         ("matrix", (32, 32, 2), 5, {}, 68_754),  # "68K" in the paper
-        ("matrix", (32, 32, 1), 5, FULL, 317_194),  # "310K"
+        ("matrix", (32, 32, 2), 5, FULL, 317_194),  # "310K"
     ],
 )
 def test_published_parameter_counts(name, shape, classes, options, count):

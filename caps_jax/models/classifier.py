@@ -142,7 +142,8 @@ class Classifier(nnx.Module):
 
     def _from_lengths(self, capsules: Array, lengths: Array) -> CapsNetOutput:
         wide = lengths.astype(jnp.promote_types(lengths.dtype, jnp.float32)).clip(1e-6, 1 - 1e-6)
-        return CapsNetOutput(capsules=capsules, lengths=lengths, logits=jnp.log(wide / (1 - wide)))
+        logits = jnp.log(wide / (1 - wide)).astype(lengths.dtype)
+        return CapsNetOutput(capsules=capsules, lengths=lengths, logits=logits)
 
 
 def by(shape: Sequence[int]) -> str:

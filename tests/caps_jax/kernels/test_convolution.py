@@ -18,7 +18,9 @@ PAPER = (3, 20, 20, 256), 9, 256, 2
 SEVERAL_TILES = (13, 23, 37, 70), 9, 33, 2
 ONE_OUTPUT = (4, 7, 7, 32), 7, 32, 3
 FIRST_LAYER = (2, 12, 15, 3), 9, 5, 1
-SMALL_FILTER = (2, 6, 7, 3), 3, 5, 2
+SMALL_FILTER = (2, 6, 7, 4), 3, 5, 2
+THIN_FILTER = (2, 6, 7, 3), 3, 5, 2
+DENSE_FILTER = (2, 9, 12, 64), 3, 70, 1
 
 
 def problem(x_shape, kernel, features, stride):
@@ -41,7 +43,7 @@ def worst_error(results, expected):
     return np.max([relative_error(a, b) for a, b in zip(results, expected, strict=True)])
 
 
-@pytest.mark.parametrize("case", [PAPER, SEVERAL_TILES, ONE_OUTPUT])
+@pytest.mark.parametrize("case", [PAPER, SEVERAL_TILES, ONE_OUTPUT, DENSE_FILTER])
 def test_toom_cook_is_within_its_stated_error(case, each_vector_width):
     inputs, expected = problem(*case)
     run = with_gradients(functools.partial(convolve, stride=case[-1]))
@@ -57,6 +59,7 @@ def test_toom_cook_is_within_its_stated_error(case, each_vector_width):
         (SEVERAL_TILES, {"implementation": "xla"}),
         (FIRST_LAYER, {}),
         (SMALL_FILTER, {}),
+        (THIN_FILTER, {}),
     ],
 )
 def test_direct_forms(case, options):

@@ -108,6 +108,10 @@ class Classifier(nnx.Module):
         """What the last routing does with `[B, H, W, C]`, if there is one."""
         return None
 
+    def activities(self, images: Array) -> dict[str, Array]:
+        """What each layer holds for `[B, H, W, C]`, by name, with its vectors on the last axis."""
+        raise NotImplementedError
+
     def stored_votes(self) -> int:
         """How many numbers `inside` holds for one image, or 0 if there is nothing to see."""
         return 0

@@ -15,7 +15,7 @@ from caps_jax.layers.stems import ConvStem
 from caps_jax.models.classifier import CapsNetOutput, Classifier, Path, by
 
 _LARGEST_UNSTRIDED = 48
-_LAST_GRID, _WIDEST_FIRST_STAGE, _MOST_DOUBLINGS = 4, 64, 2
+_LAST_GRID, _WIDEST_FIRST_STAGE, _MOST_DOUBLINGS = 4, 32, 2
 
 
 class _Convolutional(Classifier):
@@ -29,7 +29,8 @@ class _Convolutional(Classifier):
             raise ValueError(f"dropout must be at least 0 and below 1, got {dropout}")
         self.dropout = dropout
 
-    def _features(self, x: Array) -> Array:
+    def _maps(self, x: Array) -> list[Array]:
+        """The output of each convolutional stage."""
         raise NotImplementedError
 
     def _add_head(self, shape: Sequence[int], widths: Sequence[int], rngs: nnx.Rngs) -> None:
@@ -38,15 +39,25 @@ class _Convolutional(Classifier):
         self.hidden = nnx.List(nnx.Linear(m, n, **options) for m, n in pairs)
         self.read_out = nnx.Linear(widths[-1], self.num_classes, **options)
 
-    def _classify(self, x: Array, keys: Array | None) -> CapsNetOutput:
-        x = self._features(x).reshape(x.shape[0], math.prod(self.feature_shape))
+    def _hidden(self, last_map: Array) -> Array:
+        x = last_map.reshape(last_map.shape[0], math.prod(self.feature_shape))
         for layer in self.hidden:
             x = nnx.relu(layer(x))
+        return x
+
+    def _classify(self, x: Array, keys: Array | None) -> CapsNetOutput:
+        x = self._hidden(self._maps(x)[-1])
         if keys is not None:  # With a key for each image, no mask depends on the devices.
             kept = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - self.dropout, x.shape[1:]))
             x = jnp.where(kept(keys), x / (1 - self.dropout), 0)
         logits = self.read_out(x)
         return self._from_logits(logits[..., None], logits)
+
+    def activities(self, images: Array) -> dict[str, Array]:
+        maps = self._maps(self._input(images))
+        return {f"stage {n + 1}": x for n, x in enumerate(maps)} | {
+            "hidden": self._hidden(maps[-1])
+        }
 
     def outline(self) -> list[str]:
         widths = ", ".join(str(layer.out_features) for layer in self.hidden)
@@ -87,8 +98,8 @@ class BaselineCNN(_Convolutional):
         grid = [math.ceil(side / math.prod(strides)) for side in image_shape[:2]]
         self._add_head((*grid, features[-1]), (328, 192), rngs)
 
-    def _features(self, x: Array) -> Array:
-        return self.stem(x)
+    def _maps(self, x: Array) -> list[Array]:
+        return [self.stem(x)]
 
 
 class MatchedCNN(_Convolutional):
@@ -127,10 +138,8 @@ class MatchedCNN(_Convolutional):
         left = parameters - size(first) - num_classes
         self._add_head(shape, [max(1, round(left / (math.prod(shape) + 1 + num_classes)))], rngs)
 
-    def _features(self, x: Array) -> Array:
-        for stage in self.stages:
-            x = _max_pool(stage(x))
-        return x
+    def _maps(self, x: Array) -> list[Array]:
+        return [x := _max_pool(stage(x)) for stage in self.stages]
 
 
 def _max_pool(x: Array) -> Array:

@@ -97,9 +97,11 @@ def save_checkpoint(
 
 
 def restore_checkpoint(
-    run: Path, description: Description, **like: Any
+    run: Path, description: Description, step: int | None = None, **like: Any
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The newest checkpoint's notes, and those of its pytrees for which an example is given.
+    """A checkpoint's notes, and those of its pytrees for which an example is given.
+
+    Without a step it is the newest.
 
     Raises:
         FileNotFoundError: There is no checkpoint, or a finished run lacks its last.
@@ -110,7 +112,7 @@ def restore_checkpoint(
         raise FileNotFoundError(f"{run / CHECKPOINTS} holds no checkpoint")
     if (result := read_result(run)) and result["steps"] != steps[-1]:
         raise FileNotFoundError(f"the final checkpoint {_folder(run, result['steps'])} is missing")
-    folder = _folder(run, steps[-1])
+    folder = _folder(run, steps[-1] if step is None else step)
     about = _restore(folder, about=ocp.args.JsonRestore())["about"]
     if about["description"] != dataclasses.asdict(description):
         raise ValueError(f"checkpoint {folder} was saved with other settings than {CONFIG_FILE}'s")

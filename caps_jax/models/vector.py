@@ -101,6 +101,10 @@ class VectorClassifier(Classifier):
         couplings = couplings.reshape(-1, *lengths.shape, self.num_classes)
         return Inside(lengths, couplings, self._score(self.classes(children)).lengths)
 
+    def activities(self, images: Array) -> dict[str, Array]:
+        children = self._children(self._input(images))
+        return {"primary": children, "class": self.classes(children)}
+
     def stored_votes(self) -> int:
         return self.classes.in_capsules * self.num_classes * self._head[0]
 

@@ -31,6 +31,7 @@ def test_links_lead_somewhere():
             assert (path.parent / target).exists(), (path, target)
 
 
+@pytest.mark.slow
 def test_the_guide_to_the_layers():
     names = {"__name__": __name__}
     exec(blocks("layers.md", "python"), names)

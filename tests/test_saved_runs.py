@@ -36,6 +36,7 @@ def test_it_gives_the_outputs_that_it_gave_then(run):
 
 
 @every_run
+@pytest.mark.slow
 def test_it_resumes_to_the_same_end(run, tmp_path):
     copy, description = shutil.copytree(run, tmp_path / "run"), saved.read_description(run)
     (copy / "result.json").unlink()

@@ -27,6 +27,7 @@ def run(folder, workload, **flags):
     return json.loads(path.read_text())["workloads"][workload]["races"]
 
 
+@pytest.mark.slow
 def test_a_layers_report(tmp_path, capsys):
     races = run(tmp_path, "odd")
     assert [race["mode"] for race in races] == ["forward", "with gradients"]
@@ -45,6 +46,7 @@ def test_a_layers_report(tmp_path, capsys):
     Image.open(tmp_path / "new/timings.png").verify()
 
 
+@pytest.mark.slow
 def test_the_training_step_is_checked_and_timed(tmp_path, monkeypatch):
     monkeypatch.setattr(entries, "implementations_here", lambda _: ("cpu",))
     (race,) = run(tmp_path, "step", batch_size=2)

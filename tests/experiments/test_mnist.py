@@ -50,6 +50,7 @@ def test_the_same_command_resumes_after_a_kill_in_a_save(finished, tmp_path):
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["3", "6"]
 
 
+@pytest.mark.slow
 def test_a_new_process_loads_the_model_from_the_folder_alone(finished):
     process = tiny.python("-c", LOAD, finished, devices=1)
     assert process.returncode == 0, process.stderr

@@ -28,6 +28,7 @@ def test_each_patch_is_routed_by_itself(stride, padding):
 
 
 @pytest.mark.parametrize("routing", ["dynamic", "uniform", "self_attention"])
+@pytest.mark.slow
 def test_five_stacked_layers_keep_their_lengths_and_gradient(routing):
     def loss(layers, x):
         means = []
@@ -50,6 +51,7 @@ def test_five_stacked_layers_keep_their_lengths_and_gradient(routing):
 
 @pytest.mark.parametrize("routing", ["uniform", "self_attention"])
 @pytest.mark.parametrize(("children", "parents"), [(32, 2), (32, 200), (18_432, 2), (18_432, 200)])
+@pytest.mark.slow
 def test_initial_lengths_neither_vanish_nor_saturate(routing, children, parents):
     @jax.jit
     def mean_length(u):

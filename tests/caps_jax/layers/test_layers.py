@@ -50,6 +50,7 @@ def test_dense_caps_passes_on_its_options():
 
 @pytest.mark.parametrize("children", [32, 1152, 18_432])
 @pytest.mark.parametrize("parents", [2, 10, 200])
+@pytest.mark.slow
 def test_initial_lengths_neither_vanish_nor_saturate(children, parents):
     types = min(children, 1152)  # 18,432 x 200 matrices of their own would take 1.9 GB.
 
@@ -62,6 +63,7 @@ def test_initial_lengths_neither_vanish_nor_saturate(children, parents):
 
 
 @pytest.mark.parametrize(("width", "iters"), [(32, 1), (32, 3), (200, 3)])
+@pytest.mark.slow
 def test_five_stacked_layers_keep_their_lengths_and_gradient(width, iters):
     rngs = nnx.Rngs(0)
     layers = [DenseCaps(width, 8, width, 8, iters=iters, rngs=rngs) for _ in range(5)]

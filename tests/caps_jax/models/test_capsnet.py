@@ -110,6 +110,7 @@ def test_standardizing_removes_brightness_and_contrast():
     assert np.isfinite(lengths(model, 0 * IMAGES)).all()
 
 
+@pytest.mark.slow
 def test_forward_mode_on_xla():
     model = small(implementation="xla")
     slope = jax.jit(lambda x: jax.jvp(lambda x: loss(model, x), (x,), (x,))[1])(IMAGES)

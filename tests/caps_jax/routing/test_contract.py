@@ -71,6 +71,7 @@ def test_gradient_flows_through_every_iteration(way):
 
 
 @every_way
+@pytest.mark.slow
 def test_examples_do_not_affect_each_other(way):
     w = np.stack([CASE_U, CASE_U[:, ::-1]], 2)  # A child picks U or U with its parents swapped.
     u = np.broadcast_to(np.eye(2, dtype=np.float32)[:, None], (2, 3, 2))
@@ -101,10 +102,14 @@ def random_sizes(seed):
 
 
 SIZES = [(1,) * 6, (5, 1, 1152, 10, 8, 16), (33, 36, 32, 10, 8, 16), *map(random_sizes, range(9))]
+SEEDED = [
+    pytest.param(seed, sizes, marks=() if seed in (0, 4, 5) else pytest.mark.slow)
+    for seed, sizes in enumerate(SIZES)
+]
 
 
 @every_way
-@pytest.mark.parametrize(("seed", "sizes"), list(enumerate(SIZES)), ids=str)
+@pytest.mark.parametrize(("seed", "sizes"), SEEDED, ids=str)
 def test_matches_float64(way, seed, sizes, each_vector_width):
     inputs = problem(*sizes, seed=seed)
     iters, leaky, mask = 1 + (seed + 1) % 5, seed % 3 == 2, None
@@ -118,6 +123,7 @@ def test_matches_float64(way, seed, sizes, each_vector_width):
 
 
 @pytest.mark.parametrize("sizes", [(2, 1, 23), (2, 23, 1), (3, 7, 5)])
+@pytest.mark.slow
 def test_xla_blocks_that_do_not_divide_the_children(sizes, monkeypatch):
     monkeypatch.setitem(xla.VOTES_IN_BLOCK, "cpu", 200)
     inputs = problem(*sizes)
@@ -127,6 +133,7 @@ def test_xla_blocks_that_do_not_divide_the_children(sizes, monkeypatch):
 
 
 @pytest.mark.parametrize("way", ["plain", "xla", "cpu"])
+@pytest.mark.slow
 def test_the_papers_layer_at_batch_128(way):
     """XLA picks other CPU fusions for large arrays, and has miscompiled some of them."""
     u, w, bias, dv = problem(128, 1, 1152, 10, 8, 16)
@@ -145,6 +152,7 @@ def test_huge_logits_and_nan(way):
 
 
 @every_way
+@pytest.mark.slow
 def test_zero_children_have_zero_gradients(way):
     u, w, bias, dv = problem()
     for result in with_gradients(lambda u, w, b: route(way, u, w, bias=b))(0 * u, w, 0 * bias, dv):
@@ -152,6 +160,7 @@ def test_zero_children_have_zero_gradients(way):
 
 
 @every_way
+@pytest.mark.slow
 def test_batch_axes(way):
     u, w, bias, dv = problem()
     run = jax.jit(functools.partial(route, way))

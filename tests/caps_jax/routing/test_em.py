@@ -78,6 +78,7 @@ def test_a_child_is_shared_among_all_the_windows_that_hold_it(way, sides, stride
 
 
 @every_way
+@pytest.mark.slow
 def test_at_the_size_of_the_networks_first_layer(way, each_vector_width):
     inputs = problem((3, 12, 12, 8), (3, 3, 8, 16))
     dys = cotangents(to_neighbours(way, 2, 2), inputs)

@@ -80,5 +80,6 @@ def test_every_setting_that_matters_changes_the_default_folder():
         "probe_every",
         "profile_steps",
         "checkpoint_every",
+        "keep_checkpoints",
     }
     assert len(set(paths.values())) == len(paths) - len(unchanged) + 1

@@ -43,6 +43,7 @@ def test_a_loss_that_is_elsewhere_or_passes_through_is_no_plateau():
     assert warnings(range(10), [0.0] * 10, steps=59) == []
 
 
+@pytest.mark.slow
 def test_a_stuck_run_says_so_and_reports_it(tmp_path, capsys):
     tiny.train(tmp_path, vote_scale=1e-6, learning_rate=1e-12, steps=62, checkpoint_every=100)
     assert "Step 60: The margin loss is stuck near 0.81" in capsys.readouterr().out

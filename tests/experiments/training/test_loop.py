@@ -53,6 +53,7 @@ def test_the_run_folder(finished):
         assert_array_equal(np.asarray(picture)[48:132:3, 16:100:3, 0], first_zero)
 
 
+@pytest.mark.slow
 def test_a_small_network_learns(tmp_path):
     sizes = {"conv_features": 16, "primary_types": 4, "primary_dim": 8, "class_dim": 8}
     length = {"steps": 120, "batch_size": 32, "eval_limit": 500, "checkpoint_every": 1000}
@@ -61,6 +62,7 @@ def test_a_small_network_learns(tmp_path):
     assert not (tmp_path / "reconstructions.png").exists()
 
 
+@pytest.mark.slow
 def test_other_data_in_bfloat16_validates_after_each_epoch(tmp_path, monkeypatch):
     monkeypatch.setattr(tracker, "_STEPS_BETWEEN_VALIDATIONS", 1)
     rng = np.random.default_rng(0)
@@ -74,6 +76,7 @@ def test_other_data_in_bfloat16_validates_after_each_epoch(tmp_path, monkeypatch
     assert caps_jax.load(tmp_path).class_names == ("café", "b")
 
 
+@pytest.mark.slow
 def test_the_test_set_changes_nothing_but_the_score(finished, tmp_path):
     data = tiny.mnist()
     tiny.train(
@@ -92,6 +95,7 @@ def test_a_finished_run_is_recalled_untouched(copy, capsys):
 
 
 @pytest.mark.parametrize(("number", "step"), [(signal.SIGINT, 2), (signal.SIGTERM, 6)])
+@pytest.mark.slow
 def test_a_signal_saves_and_the_run_resumes_exactly(number, step, finished, tmp_path, monkeypatch):
     handler = signal.getsignal(number)
     after_step(monkeypatch, step, lambda *results: signal.raise_signal(number) or results)
@@ -118,6 +122,7 @@ def test_a_checkpoint_moves_between_device_counts_and_back_ends(finished, halfwa
 @pytest.mark.parametrize(
     ("step", "what"), [(4, "the loss"), (6, "the validation loss"), (3, "a weight")]
 )
+@pytest.mark.slow
 def test_nan_stops_the_run_and_is_never_saved(step, what, tmp_path, monkeypatch):
     def poison(state, metrics):
         return state._replace(params=jax.tree.map(lambda x: x * np.nan, state.params)), metrics

@@ -28,6 +28,7 @@ def one_step(learner, states, hypers, batches):
     return steps, *steps.train(steps.seat(states), steps.seat(hypers), steps.feed(batches))
 
 
+@pytest.mark.slow
 def test_evaluation_counts_every_example_once():
     split, results = tiny.mnist().test.take(slice(103)), []
     for batch_size, devices in [(1, 1), (32, 1), (200, 1), (1, 4), (32, 4), (200, 4)]:
@@ -68,6 +69,7 @@ def test_one_and_four_devices_agree(precision, tolerance):
     assert all(relative_error(a, b) < tolerance for a, b in zip(four, one, strict=True))
 
 
+@pytest.mark.slow
 def test_devices_that_share_nothing_each_train_their_own_run():
     learner, state, hyper = set_up()
     batch = tiny.mnist().train.take(slice(8))
@@ -100,6 +102,7 @@ def test_batch_statistics_are_carried_and_averaged():
     assert_allclose(state.variables["norm"]["var"][...], np.var(batch.images / 255), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_evaluation_can_take_other_iterations():
     batch, losses = tiny.mnist().test.take(slice(4)), []
     for flags in [{"eval_routing_iters": 1}, {}]:

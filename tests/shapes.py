@@ -40,3 +40,13 @@ def assert_same_data(a, b):
         np.testing.assert_array_equal(ours.images, theirs.images, strict=True)
         np.testing.assert_array_equal(ours.labels, theirs.labels)
     assert a.digest == b.digest
+
+
+def views(side=8):
+    """Arrays for an .npz. An image's pixels give its object, azimuth / 10 and elevation."""
+    grid = np.meshgrid(range(2), range(5), range(0, 360, 60), (0, 20, 40, 90), indexing="ij")
+    labels, instance, azimuths, elevations = (x.ravel() for x in grid)
+    colours = np.uint8(np.stack([10 * labels + instance, azimuths // 10, elevations], 1))
+    images = np.broadcast_to(colours[:, None, None], (len(labels), side, side, 3))
+    about = {"instance": instance, "azimuth_deg": azimuths, "elevation_deg": elevations}
+    return {"images": images, "labels": labels} | about

@@ -35,14 +35,8 @@ def load(
 ) -> Dataset:
     """Reads, resizes and splits a source. `image_shape` overrules the data's own shape."""
     name, source = _open(dataset)
-    check_class_count(len(source.class_names))
-    if len(set(source.class_names)) < len(source.class_names):
-        names = source.class_names
-        raise RunError(
-            f"classes share the name {some_of([n for n in names if names.count(n) > 1])}"
-        )
     shape = tuple(image_shape or _scaled(source.shape, image_size))
-    _check_memory(source, shape)
+    _check(source, shape)
     counts = _counts_to_hold_out(source, validation_size)
 
     parts = dict(source.parts)
@@ -66,6 +60,14 @@ def load(
     return result
 
 
+def load_whole(dataset: str, image_size: int) -> tuple[str, tuple[str, ...], dict[str, Split]]:
+    """A source's name, its class names and its own splits, with every example in its place."""
+    name, source = _open(dataset)
+    shape = _scaled(source.shape, image_size)
+    _check(source, shape)
+    return name, source.class_names, {split: _read(x, shape) for split, x in source.parts.items()}
+
+
 def _open(dataset: str) -> tuple[str, Source]:
     if dataset == "mnist":
         return dataset, read_idx(_MNIST)
@@ -85,7 +87,13 @@ def _scaled(shape: tuple[int, ...], longer_side: int | None) -> tuple[int, ...]:
     return *(max(1, round(side * scale)) for side in shape[:2]), shape[2]
 
 
-def _check_memory(source: Source, shape: tuple[int, ...]) -> None:
+def _check(source: Source, shape: tuple[int, ...]) -> None:
+    names = source.class_names
+    check_class_count(len(names))
+    if len(set(names)) < len(names):
+        raise RunError(
+            f"classes share the name {some_of([n for n in names if names.count(n) > 1])}"
+        )
     count = sum(len(part.names) for part in source.parts.values())
     if (needed := count * math.prod(shape)) > host_bytes() / 2:
         raise RunError(

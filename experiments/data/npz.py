@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -27,14 +27,17 @@ def read_npz(path: Path) -> Source:
     return pair_up(str(path), find_arrays(path), class_names)
 
 
-def find_arrays(path: Path) -> dict[tuple[str, str], Stored]:
-    """By split and role. A key is a role, and perhaps a split: images, x_train, test_labels."""
+def find_arrays(path: Path, more: Sequence[str] = ()) -> dict[tuple[str, str], Stored]:
+    """By split and role. A key is a role, and perhaps a split: images, x_train, test_labels.
+
+    `more` names roles besides images and labels.
+    """
+    roles = _ROLES | {role: role for role in more}
     arrays: dict[tuple[str, str], Stored] = {}
     for key in _keys(path):
         words = key.lower().split("_")
-        rest = [word for word in words if not split_named(word)]
-        if len(rest) == 1 and rest[0] in _ROLES:
-            place = next(filter(None, map(split_named, words)), "train"), _ROLES[rest[0]]
+        if role := roles.get("_".join(word for word in words if not split_named(word))):
+            place = next(filter(None, map(split_named, words)), "train"), role
             if place in arrays:
                 raise RunError(
                     f"{arrays[place].name} and {key} could both be the {' '.join(place)}"

@@ -56,6 +56,12 @@ def read_tfds(name: str) -> Source:
     return Source(class_names, parts, source.typical_shape(shapes), notes)
 
 
+def read_features(name: str, split: str, keys: Sequence[str]) -> np.ndarray:
+    """Numbers `[N, len(keys)]` of a prepared set's examples, in the order of their images."""
+    builder = tfds.builder(name, data_dir=os.environ.get("TFDS_DATA_DIR"))
+    return np.array([[record[key] for key in keys] for record in builder.as_data_source(split)])
+
+
 def _keys(name: str, info: Any) -> tuple[list[str], str]:
     """A stereo pair, as in smallNORB, becomes two channels."""
     image, label = (info.supervised_keys or ("image", "label"))[:2]

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from experiments.training.loop import fit
 from experiments.training.program import Program
 from experiments.training.run import Diverged, Run
 from experiments.training.scoring import Hyperparameters
+from experiments.training.step import Learner
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +31,13 @@ class Trial:
         return self.run.folder.has_ended() or self.run.folder.failure() is not None
 
 
-def plan(fixed: dict[str, Any], points: list[dict[str, Any]], folder: Path) -> list[Trial]:
+def plan(
+    fixed: dict[str, Any],
+    points: list[dict[str, Any]],
+    folder: Path,
+    load: Callable[[Config], Dataset] = recipes.load_for,
+    learner: type[Learner] = Learner,
+) -> list[Trial]:
     """Raises RunError for any trial that cannot run, and writes nothing."""
     asked = [Config(**fixed | point) for point in points]
     datasets: dict[tuple[Any, ...], Dataset] = {}
@@ -38,13 +46,13 @@ def plan(fixed: dict[str, Any], points: list[dict[str, Any]], folder: Path) -> l
     untraced = {name: getattr(Config, name) for name in Hyperparameters._fields}
     for point, flags in zip(points, asked, strict=True):
         source = tuple(getattr(flags, name) for name in recipes.DATA_SETTINGS)
-        dataset = datasets[source] = datasets.get(source) or recipes.load_for(flags)
+        dataset = datasets[source] = datasets.get(source) or load(flags)
         if not dataset.validation.size:
             raise RunError("a sweep ranks by validation score, so --validation_size cannot be 0")
         config = recipes.with_defaults(fixed | point, dataset)
         shared = dataclasses.replace(config, **untraced)
         if shared not in programs:
-            programs[shared] = Program(shared, dataset, side_by_side=True)
+            programs[shared] = Program(shared, dataset, side_by_side=True, learner=learner)
         name = default_path(config.describe(dataset)).name
         run = Run(dataclasses.replace(config, workdir=str(folder / name)), programs[shared])
         trials.setdefault(name, Trial(point, run, recipes.unused(fixed | point, config)))
@@ -58,15 +66,16 @@ def by_program(trials: list[Trial]) -> dict[Program, list[Trial]]:
     return groups
 
 
-def run_all(trials: list[Trial]) -> None:
+def run_all(trials: list[Trial], conclude: Callable[[Run], object] = finish) -> None:
+    """`conclude` scores a run that has reached its last step, and writes its result."""
     for program, group in by_program(trials).items():
         program.compile()
         seats = program.steps.seats
         for start in range(0, len(group), seats):
-            _run_wave(group[start : start + seats])
+            _run_wave(group[start : start + seats], conclude)
 
 
-def _run_wave(trials: list[Trial]) -> None:
+def _run_wave(trials: list[Trial], conclude: Callable[[Run], object]) -> None:
     runs = [trial.run for trial in trials]
     with contextlib.ExitStack() as claims:
         for run in runs:
@@ -75,7 +84,7 @@ def _run_wave(trials: list[Trial]) -> None:
             try:
                 if failure:
                     raise failure
-                finish(trial.run)
+                conclude(trial.run)
             except Diverged as error:
                 print(f"{trial.run.folder.path.name} failed: {error}", flush=True)
                 if hosts.leads():

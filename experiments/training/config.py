@@ -131,6 +131,7 @@ class Config:
     checkpoint_every: int | None = setting(
         None, "Steps between checkpoints. By default 1% of the run, or 250.", POSITIVE
     )
+    keep_checkpoints: int = setting(2, "How many of the newest checkpoints are kept.", POSITIVE)
     profile_steps: int = setting(0, "Records a profiler trace of this many steps.", NOT_NEGATIVE)
 
     def __post_init__(self) -> None:

@@ -24,7 +24,6 @@ from experiments.training.step import State
 
 LOCK = ".lock"
 _UNFINISHED = ".unfinished"  # A file has this name until it is whole.
-_CHECKPOINTS_KEPT = 2
 
 
 def default_path(description: saved.Description) -> Path:
@@ -81,18 +80,20 @@ class RunFolder:
                 pairs = zip(dataset.names[split], dataset.splits[split].labels, strict=True)
                 write_rows(file, ((split, n, name_of(y, dataset.class_names)) for n, y in pairs))
 
-    def save(self, state: State, notes: dict[str, Any]) -> None:
-        """Saves a checkpoint, and only then removes the oldest."""
+    def save(self, state: State, notes: dict[str, Any], keep: int) -> None:
+        """Saves a checkpoint, and only then removes all but the `keep` newest."""
         saved.save_checkpoint(self.path, int(state.step), self._description, notes, **_trees(state))
-        for step in saved.checkpoint_steps(self.path)[:-_CHECKPOINTS_KEPT]:
+        for step in saved.checkpoint_steps(self.path)[:-keep]:
             shutil.rmtree(self.path / saved.CHECKPOINTS / str(step))
         for killed_save in self.path.glob(f"{saved.CHECKPOINTS}/*.orbax-checkpoint-tmp*"):
             shutil.rmtree(killed_save)
 
-    def restore(self, like: State) -> tuple[State, dict[str, Any]]:
-        """The newest checkpoint's state and notes."""
+    def restore(self, like: State, step: int | None = None) -> tuple[State, dict[str, Any]]:
+        """A checkpoint's state and notes, by default the newest's."""
         try:
-            notes, trees = saved.restore_checkpoint(self.path, self._description, **_trees(like))
+            notes, trees = saved.restore_checkpoint(
+                self.path, self._description, step, **_trees(like)
+            )
         except (FileNotFoundError, ValueError) as error:
             raise RunError(f"cannot open the run: {error}") from error
         model = nnx.merge_state(like.params, like.variables)

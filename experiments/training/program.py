@@ -45,10 +45,13 @@ class Program:
         self.parameters = sum(x.size for x in jax.tree.leaves(self.shapes.params))
         self.probe_size = health.probe_size(self._model)
         self._initial_state = jax.jit(lambda seed: self.learner.initial_state(self._build(seed)))
+        self._compiled = False
         _check_memory(_BYTES_PER_PARAMETER * self.parameters)
 
     def compile(self) -> None:
         """Says what will be trained, and refuses a step that would not fit in memory."""
+        if self._compiled:
+            return
         print(*self.dataset.notes, *self.summary(), sep="\n", flush=True)
         batch = self.dataset.train.take(np.zeros(self.config.batch_size, int))
         hyper = Hyperparameters.of(self.config, self.dataset.image_shape)
@@ -56,6 +59,7 @@ class Program:
         needed = memory.temp_size_in_bytes + memory.argument_size_in_bytes
         print(f"Memory: the compiled step takes {in_words(needed)} on each device", flush=True)
         _check_memory(needed)
+        self._compiled = True
 
     def initial_state(self, seed: int) -> State:
         return jax.device_get(self._initial_state(np.uint32(seed)))

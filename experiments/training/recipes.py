@@ -35,7 +35,8 @@ _PAPERS: dict[str, Settings] = {
 }
 _NEVER_FLIPPED = ("tfds:svhn_cropped",)
 
-# By model, and then by routing. These were chosen on MNIST's validation split.
+# By model, and then by routing. The capsules' were chosen on MNIST's validation split, and the CNNs
+# have Adam's usual rate.
 _RECIPES: dict[str, Settings] = {
     "efficient": {"batch_size": 32},
     "deep": {"batch_size": 32},

@@ -7,18 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.ndimage import map_coordinates
 
 from caps_jax import reconstruction_loss
 from caps_jax.models.autoencoder import TRANSFORMS
 from caps_jax.models.trained import to_unit_range
 from experiments.command import NOT_NEGATIVE, POSITIVE, one_of, setting
 from experiments.data.dataset import Split
+from experiments.data.warps import inverse, like_affnist, place, product
 from experiments.training.config import Config
 from experiments.training.scoring import Hyperparameters, Metrics
 from experiments.training.step import Learner, State
-
-_MOST_TURN, _MOST_SHEAR, _MOST_STRETCH = np.radians(20), 0.2, 0.2  # about affNIST's
 
 
 def _size(doc: str) -> Any:
@@ -76,8 +74,8 @@ class Redrawer(Learner):
     def _pair(self, key: Array, image: np.ndarray) -> tuple[Array, Array, Array, Array]:
         """The input, the target, the move between them, and how far the centre goes."""
         (first, start), (second, end) = map(self._placement, jax.random.split(key))
-        linear = _product(second, _inverse(first))
-        affine = jnp.column_stack([linear, end - _product(linear, start)])
+        linear = product(second, inverse(first))
+        affine = jnp.column_stack([linear, end - product(linear, start)])
         move = affine if self.config.transform == "affine" else end - start
         pixels = to_unit_range(image)
         return place(pixels, first, start), place(pixels, second, end), move, end - start
@@ -88,31 +86,10 @@ class Redrawer(Learner):
         if self.config.transform == "shift":
             return jnp.eye(2), jnp.float32(jax.random.randint(key, (2,), -most, most + 1))
         draws = jax.random.uniform(key, (6,), minval=-1)
-        cos, sin = jnp.cos(_MOST_TURN * draws[0]), jnp.sin(_MOST_TURN * draws[0])
-        shear = jnp.array([[1, 0], [_MOST_SHEAR * draws[1], 1]])
-        stretch = 1 + _MOST_STRETCH * draws[2:4, None]
-        return stretch * _product(shear, jnp.array([[cos, -sin], [sin, cos]])), most * draws[4:]
-
-
-def place(image: Array, linear: Array, shift: Array) -> Array:
-    """Moves what `[H, W, C]` shows at p to `linear @ p + shift`, with zeros around it."""
-    centre = (np.array(image.shape[:2], np.float32)[:, None] - 1) / 2
-    grid = np.indices(image.shape[:2], np.float32).reshape(2, -1) - centre
-    sources = _product(_inverse(linear), jnp.asarray(grid) - shift[:, None]) + centre
-    channels = jax.vmap(lambda x: map_coordinates(x, list(sources), 1), 2, 1)(image)
-    return channels.reshape(image.shape)
+        return like_affnist(draws[:4]), most * draws[4:]
 
 
 def _own_key(image: np.ndarray) -> Array:
     """It follows from the pixels, so every run is scored on the same pairs, in any batches."""
     weights = np.random.default_rng(0).integers(2**32, size=image.shape, dtype=np.uint32)
     return jax.random.key((image * weights).sum())
-
-
-def _product(a: Array, b: Array) -> Array:
-    return jnp.matmul(a, b, precision="highest")
-
-
-def _inverse(m: Array) -> Array:
-    (a, b), (c, d) = m
-    return jnp.array([[d, -b], [-c, a]]) / (a * d - b * c)

@@ -82,7 +82,7 @@ class Run:
         for leaf in jax.tree.leaves(self.state):
             self.check_finite(np.abs(leaf).max(), "a weight", int(self.state.step))
         notes = {"training_seconds": self.seconds, "metrics_bytes": self.folder.log_size()}
-        self.folder.save(self.state, notes)
+        self.folder.save(self.state, notes, self.config.keep_checkpoints)
 
     def _first_state(self) -> State:
         state = self.program.initial_state(self.config.seed)

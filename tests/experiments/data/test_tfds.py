@@ -3,6 +3,7 @@
 import functools
 import http.server
 import importlib.util
+import itertools
 import threading
 
 import numpy as np
@@ -12,6 +13,7 @@ from numpy.testing import assert_array_equal
 from PIL import Image
 
 from experiments.data.load import load
+from experiments.data.views import read_views
 from experiments.errors import RunError
 from experiments.training.recipes import resolve
 from tests import shapes
@@ -107,6 +109,31 @@ def test_smallnorb_is_a_stereo_pair_with_the_papers_preprocessing(url, monkeypat
     left, right = data.test.images[:, 0, 0].T
     assert_array_equal(right, left + 90)
     assert_array_equal(data.test.labels, left % 5)
+
+
+def test_smallnorbs_viewpoints_are_the_papers(url, monkeypatch):
+    def examples(toys):
+        views = [(n, 0) for n in range(18)] + [(0, n) for n in range(1, 9)]
+        for n, (label, toy, view) in enumerate(itertools.product(range(5), toys, views)):
+            pair = {
+                x: Image.new("L", (96, 96), y)
+                for x, y in zip(("image", "image2"), view, strict=True)
+            }
+            pose = {"label_azimuth": view[0], "label_elevation": view[1], "label_lighting": 0}
+            yield n, pair | pose | {"label_category": label, "instance": toy}
+
+    splits = {"train": examples((4, 6)), "test": examples((0,))}
+    monkeypatch.setattr(
+        tfds.builder_cls("smallnorb"), "_split_generators", lambda self, dl_manager: splits
+    )
+    views = read_views("tfds:smallnorb", 48)
+    for channel, angle, codes in (
+        (0, "azimuth", {15, 16, 17, 0, 1, 2}),
+        (1, "elevation", {0, 1, 2}),
+    ):
+        data, novel = views.by(angle)
+        assert [set(x.images[:, 0, 0, channel]) for x in data.splits.values()] == [codes] * 3
+        assert data.test.size + novel.size == 5 * 26
 
 
 @pytest.mark.parametrize(

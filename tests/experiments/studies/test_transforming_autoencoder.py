@@ -6,9 +6,10 @@ from PIL import Image
 
 import caps_jax
 from experiments import predict
+from experiments.data.warps import place
 from experiments.errors import RunError
 from experiments.studies import transforming_autoencoder as study
-from experiments.training.redrawing import Redrawer, RedrawingConfig, place
+from experiments.training.redrawing import Redrawer, RedrawingConfig
 from tests import tiny
 
 

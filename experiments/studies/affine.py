@@ -1,0 +1,86 @@
+"""Do capsules that have only seen shifted digits cope with turned, sheared and stretched ones?
+
+python -m experiments.studies.affine
+
+A better network is better at both, so each run is also stopped early, at the validation accuracy
+with which the worst run ends.
+"""
+
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+
+from experiments import command
+from experiments.command import PATH, setting
+from experiments.data import digits, warps
+from experiments.data.dataset import Split
+from experiments.studies import contest
+from experiments.studies import study as studies
+
+_ARMS: studies.Arms = studies.ARMS | {
+    "capsules, shared": {"share_weights": True},
+    "uniform, shared": {"share_weights": True, "routing": "uniform"},
+}
+# Steps, validation digits, test digits, and the digits at each point of a curve.
+_SIZES = {
+    "tiny": (2, 20, 20, 10),
+    "small": (860, 2000, 5000, 1000),
+    "full": (30_000, 5000, 10_000, 10_000),
+}
+# For each argument of `linear_map`: its name, its values, and whether their signs alternate.
+_CURVES = {
+    "degrees": ("turn in degrees", (0, 15, 30, 45, 60), True),
+    "shear": ("shear", (0, 0.25, 0.5, 0.75, 1), True),
+    "stretch": ("scale", (0.6, 0.8, 1, 1.2, 1.4, 1.6), False),
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings(studies.Settings):
+    affnist: str | None = setting(None, "A .mat file of real affNIST, or a folder of them.", PATH)
+
+
+def main(settings: Settings) -> None:
+    steps, held_out, scored, for_curves = _SIZES[settings.size]
+    real = settings.affnist and digits.read_affnist(Path(settings.affnist).expanduser())
+    with studies.conducted("affine", settings) as study:
+        margin = digits.AFFNIST_MARGIN
+        centred = digits.mnist("shifted-mnist", held_out, scored, margin)
+        validation, test = (digits.shifted(x, margin) for x in (centred.validation, centred.test))
+        data = dataclasses.replace(centred, validation=validation, test=test)
+        tests = {"shifted": test, "affNIST-style": digits.affnist_style(centred.test)}
+        tests |= {"affNIST": real} if real else {}
+        study.examples |= {name: split.images for name, split in tests.items()}
+        curves = _warped(centred.test.take(slice(for_curves)))
+
+        shared = contest.with_checkpoints(study.network | {"steps": steps, "max_shift": margin})
+        runs = study.compare(_ARMS, shared, data)
+        level = min(contest.last_validation(run) for _, run in runs)
+        for arm, run in runs:
+            matched = contest.stopped_at(run, level)
+            for when, state in (("at the end", contest.state_of(run)), ("when matched", matched)):
+                for name, split in tests.items():
+                    study.table(f"Accuracy {when}").add(
+                        arm, name, contest.accuracy(run, state, split)
+                    )
+            for (axis, value), split in curves.items():
+                table = study.table("Accuracy when matched", axis)
+                table.add(arm, value, contest.accuracy(run, matched, split))
+
+
+def _warped(split: Split) -> dict[tuple[str, float], Split]:
+    """Centred digits under one kind of change at a time."""
+    found = {}
+    for argument, (axis, values, alternates) in _CURVES.items():
+        for value in values:
+            both = [
+                warps.linear_map(**{argument: x}) for x in (value, -value if alternates else value)
+            ]
+            maps = np.resize(both, (split.size, 2, 2))
+            found[axis, value] = split._replace(images=warps.warp(split.images, maps))
+    return found
+
+
+if __name__ == "__main__":
+    command.run(Settings, main)

@@ -1,0 +1,82 @@
+"""Trains one network of a study as every other is trained: at the best of the same few rates."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from caps_jax.models import saved
+from experiments.data.dataset import Dataset, Split
+from experiments.errors import RunError
+from experiments.sweeps import trials
+from experiments.sweeps.results import Outcome
+from experiments.training.finish import score_test
+from experiments.training.run import Run
+from experiments.training.step import Learner, State
+
+
+def tuned(
+    settings: dict[str, Any],
+    dataset: Dataset,
+    rates: Sequence[float],
+    seeds: int,
+    folder: Path,
+    learner: type[Learner],
+) -> list[Run]:
+    """A finished run for each seed, at the rate with which the first seed validates best.
+
+    A rate at which any seed diverges is passed over.
+    """
+    points = [{"learning_rate": rate, "seed": seed} for rate in rates for seed in range(seeds)]
+    planned = trials.plan(settings, points, folder, lambda _: dataset, learner)
+    by_rate = [planned[start : start + seeds] for start in range(0, len(planned), seeds)]
+    _complete([first for first, *_ in by_rate])
+    for group in sorted(by_rate, key=lambda group: _rank(Outcome.of(group[0]))):
+        _complete(group)
+        if all(trial.run.folder.has_ended() for trial in group):
+            return [trial.run for trial in group]
+    raise RunError(f"at each of the rates {rates}, a run diverged: see failure.json in {folder}")
+
+
+def state_of(run: Run, step: int | None = None) -> State:
+    """As saved at that step, by default the last."""
+    return jax.device_get(run.folder.restore(run.program.shapes, step)[0])
+
+
+def accuracy(run: Run, state: State, split: Split) -> float:
+    return run.program.steps.evaluate(state, run.hyper, split)[0]["accuracy"]
+
+
+def last_validation(run: Run) -> float:
+    return [x["validation_accuracy"] for x in run.folder.read_log() if "validation_loss" in x][-1]
+
+
+def stopped_at(run: Run, level: float) -> State:
+    """The run, stopped early at a validation accuracy.
+
+    That is its first checkpoint to reach the level, or the one before it if that is nearer.
+    """
+    gaps = {}
+    for step in saved.checkpoint_steps(run.folder.path):
+        gaps[step] = accuracy(run, state_of(run, step), run.dataset.validation) - level
+        if gaps[step] >= 0:
+            break
+    return state_of(run, min(list(gaps)[-2:], key=lambda step: abs(gaps[step])))
+
+
+def with_checkpoints(settings: dict[str, Any], count: int = 20) -> dict[str, Any]:
+    """Settings under which `stopped_at` has about so many to choose from."""
+    every = math.ceil(settings["steps"] / count)
+    return settings | {"checkpoint_every": every, "keep_checkpoints": settings["steps"]}
+
+
+def _complete(group: list[trials.Trial]) -> None:
+    left = [trial for trial in group if not trial.is_done()]
+    trials.run_all(left, lambda run: run.folder.write_result(score_test(run)[1]))
+
+
+def _rank(outcome: Outcome) -> tuple[float, float]:
+    scores = outcome.scores
+    return (-scores["validation_accuracy"], scores["validation_loss"]) if scores else (1, 0)

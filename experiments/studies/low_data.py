@@ -1,0 +1,41 @@
+"""Do capsules need less data? Accuracy on MNIST from 10 to 1,000 examples a class.
+
+python -m experiments.studies.low_data
+"""
+
+import dataclasses
+
+import numpy as np
+
+from experiments import command
+from experiments.data import digits
+from experiments.data.dataset import Split
+from experiments.studies import contest
+from experiments.studies.study import ARMS, Settings, conducted
+
+# Examples a class, steps whatever their number, validation digits and test digits.
+_SIZES = {
+    "tiny": ((10, 20), 2, 20, 20),
+    "small": ((10, 30, 100, 300, 1000), 400, 1000, 5000),
+    "full": ((10, 30, 100, 300, 1000), 5000, 5000, 10_000),
+}
+
+
+def main(settings: Settings) -> None:
+    counts, steps, *scored = _SIZES[settings.size]
+    with conducted("low_data", settings) as study:
+        whole, shared = digits.mnist("mnist", *scored), study.network | {"steps": steps}
+        for count in counts:
+            data = dataclasses.replace(whole, train=first_of_each_class(whole.train, count))
+            for arm, run in study.compare(ARMS, shared, data, case=f"{count} a class"):
+                error = 1 - contest.accuracy(run, contest.state_of(run), data.test)
+                study.table("Test error", "examples a class").add(arm, count, error)
+
+
+def first_of_each_class(split: Split, count: int) -> Split:
+    rows = [np.flatnonzero(split.labels == label)[:count] for label in np.unique(split.labels)]
+    return split.take(np.sort(np.concatenate(rows)))
+
+
+if __name__ == "__main__":
+    command.run(Settings, main)

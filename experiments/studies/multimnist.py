@@ -1,0 +1,61 @@
+"""Can capsules pull two overlapping digits apart?
+
+python -m experiments.studies.multimnist
+
+A network's answer is its two best classes. Training pairs are made anew in every step.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from caps_jax.models.trained import to_unit_range
+from experiments import command
+from experiments.data import digits
+from experiments.data.dataset import Split
+from experiments.figures.studies import EXAMPLES
+from experiments.studies import contest
+from experiments.studies.study import ARMS, Settings, conducted
+from experiments.training.overlapping import Separator, draw_each, two_best
+from experiments.training.run import Run
+
+_PAPER = {"max_shift": digits.MULTIMNIST_MARGIN, "reconstruction_weight": 0.0005}
+# Steps, validation digits, test digits, and the partners of each.
+_SIZES = {
+    "tiny": (2, 100, 100, 1),
+    "small": (1700, 2000, 10_000, 1),
+    "full": (200_000, 5000, 10_000, 10),
+}
+
+
+def main(settings: Settings) -> None:
+    steps, *scored = _SIZES[settings.size]
+    with conducted("multimnist", settings) as study:
+        data, single = digits.multimnist(*scored)
+        runs = study.compare(ARMS, study.network | _PAPER | {"steps": steps}, data, Separator)
+        for arm, run in runs:
+            scores, _ = run.program.steps.evaluate(contest.state_of(run), run.hyper, data.test)
+            study.table("Test error").add(arm, "exact pair", 1 - scores["accuracy"])
+            study.table("Test error").add(arm, "each digit", 1 - scores["digit_accuracy"])
+        study.examples |= _pulled_apart(runs[0][1], single)
+
+
+def _pulled_apart(run: Run, single: Split) -> dict[str, np.ndarray]:
+    """The first test pairs, right or wrong, as the capsules' first seed draws them."""
+    (sums, _), true, classes = digits.fixed_pairs(single)
+    model = run.program.learner.model(contest.state_of(run))
+    output = nnx.jit(lambda model: model(to_unit_range(sums[:EXAMPLES])))(model)
+    best, classes = np.asarray(two_best(output)), classes[:EXAMPLES]
+    crossed = (best * classes[:, ::-1]).sum((1, 2)) > (best * classes).sum((1, 2))
+    best = np.where(crossed[:, None, None], best[:, ::-1], best)  # A digit keeps its colour.
+    drawn = np.asarray(nnx.jit(draw_each)(model, output, jnp.asarray(best)))
+    return {"input": sums, "pulled apart": _coloured(drawn), "truth": _coloured(true[:EXAMPLES])}
+
+
+def _coloured(pairs: np.ndarray) -> np.ndarray:
+    """`[N, 2, H, W, 1]` in red and cyan, which add up to white."""
+    return np.concatenate([pairs[:, 0], pairs[:, 1], pairs[:, 1]], -1)
+
+
+if __name__ == "__main__":
+    command.run(Settings, main)

@@ -1,0 +1,136 @@
+"""What all studies share: their flags, the networks that they compare, and their files."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from caps_jax.models.saved import FORMAT_VERSION
+from experiments import command
+from experiments.command import PATH, Rule, one_of, setting
+from experiments.data.dataset import Dataset
+from experiments.figures.studies import draw_study
+from experiments.studies import contest
+from experiments.studies.tables import Table, markdown
+from experiments.sweeps import folder
+from experiments.training import hosts
+from experiments.training.run import Run
+from experiments.training.step import Learner
+
+Arms = dict[str, dict[str, Any]]
+
+ARMS: Arms = {"capsules": {}, "uniform": {"routing": "uniform"}, "CNN": {"model": "matched_cnn"}}
+
+_RATES = {"tiny": (3e-3,), "small": (1e-3, 3e-3, 1e-2), "full": (3e-4, 1e-3, 3e-3, 1e-2)}
+_NETWORKS: Arms = {
+    "tiny": {"conv_features": 4, "primary_types": 2, "primary_dim": 2, "class_dim": 4}
+    | {"hidden_types": 2, "decoder_hidden": "4", "batch_size": 8},
+    "small": {"conv_features": 64, "primary_types": 8, "decoder_hidden": "128,256"},
+    "full": {},
+}
+_SEEDS = Rule("from 1 to 100", lambda x: 1 <= x <= 100)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    size: str = setting(
+        "small",
+        "small suits a CPU and full an accelerator. tiny only shows that the study runs.",
+        one_of(*_NETWORKS),
+    )
+    seeds: int = setting(3, "Runs of each network.", _SEEDS)
+    workdir: str | None = setting(None, "The study's folder. By default runs/NAME-SIZE.", PATH)
+
+    def __post_init__(self) -> None:
+        command.check(self)
+
+
+class Study:
+    """Gathers a study's runs, tables and example images."""
+
+    def __init__(self, name: str, settings: Settings) -> None:
+        self.name, self.settings = name, settings
+        self.path = Path(settings.workdir or f"runs/{name}-{settings.size}").expanduser()
+        self.network = _NETWORKS[settings.size]
+        self.examples: dict[str, np.ndarray] = {}
+        self._tables: dict[tuple[str, str | None], Table] = {}
+        self._budgets: dict[str, dict[str, Any]] = {}
+
+    def compare(
+        self,
+        arms: Arms,
+        shared: dict[str, Any],
+        dataset: Dataset,
+        learner: type[Learner] = Learner,
+        case: str = "",
+    ) -> list[tuple[str, Run]]:
+        """Trains or recalls each arm, and gives its name with each seed's run."""
+        found, rates = [], _RATES[self.settings.size]
+        for arm, own in arms.items():
+            name = f"{case}: {arm}" if case else arm
+            print(f"\n== {name}", flush=True)
+            runs = contest.tuned(
+                shared | own, dataset, rates, self.settings.seeds, self.path, learner
+            )
+            self._budgets[name] = _budget(runs) | {"rates_tried": rates}
+            found += [(arm, run) for run in runs]
+        return found
+
+    def table(self, title: str, axis: str | None = None) -> Table:
+        return self._tables.setdefault((title, axis), Table(title, axis))
+
+    def write(self) -> None:
+        tables, devices = list(self._tables.values()), jax.devices()
+        result = {
+            "format_version": FORMAT_VERSION,
+            "study": self.name,
+            "size": self.settings.size,
+            "seeds": self.settings.seeds,
+            "devices": f"{len(devices)} x {devices[0].device_kind}",
+            "networks": self._budgets,
+            "tables": [dataclasses.asdict(table) for table in tables],
+        }
+        text = "\n\n".join([_as_markdown(self._budgets), *(x.as_markdown() for x in tables)])
+        (self.path / "result.json").write_text(json.dumps(result) + "\n", encoding="utf-8")
+        (self.path / "table.md").write_text(text + "\n", encoding="utf-8")
+        draw_study(tables, self.examples).save(self.path / "figure.png")
+        print(f"\n{text}\n\nFiles are in {self.path}")
+
+
+@contextlib.contextmanager
+def conducted(name: str, settings: Settings) -> Iterator[Study]:
+    """Claims the study's folder, and at the end writes what has been found."""
+    study = Study(name, settings)
+    folder.check_owner(study.path)
+    with hosts.joined({}), folder.claimed(study.path):
+        yield study
+        study.write()
+
+
+def _budget(runs: list[Run]) -> dict[str, Any]:
+    config, program = runs[0].config, runs[0].program
+    return {
+        "parameters": program.parameters,
+        "steps": program.total_steps,
+        "batch_size": config.batch_size,
+        "learning_rate": config.learning_rate,
+        "runs": [run.folder.path.name for run in runs],
+    }
+
+
+def _as_markdown(budgets: dict[str, dict[str, Any]]) -> str:
+    rows = [
+        [
+            name,
+            f"{x['parameters']:,}",
+            f"{x['steps']:,} x {x['batch_size']}",
+            str(x["learning_rate"]),
+        ]
+        for name, x in budgets.items()
+    ]
+    return markdown([["Network", "Parameters", "Steps", "Chosen rate"], *rows])

@@ -1,0 +1,42 @@
+"""Table 1 of Sabour, Frosst and Hinton (2017): do routing and reconstruction help on MNIST?
+
+python -m experiments.studies.table
+
+It trains the paper's own network at every size but tiny.
+"""
+
+from typing import Any
+
+from experiments import command
+from experiments.data import digits
+from experiments.studies import contest
+from experiments.studies.study import Arms, Settings, conducted
+
+_ARMS: Arms = {
+    "1 iteration": {"routing_iters": 1, "decoder": "none"},
+    "1 iteration, reconstruction": {"routing_iters": 1},
+    "3 iterations": {"decoder": "none"},
+    "3 iterations, reconstruction": {},
+    # The authors' code scales the margin loss by 1/20, which comes to this in the paper's units.
+    "3 iterations, reconstruction at 0.01": {"reconstruction_weight": 0.01},
+}
+# The training, the CNN, and the number of test digits.
+_SIZES: dict[str, tuple[dict[str, Any], str, int]] = {
+    "tiny": ({"steps": 2}, "matched_cnn", 20),
+    "small": ({"epochs": 1.0}, "matched_cnn", 10_000),
+    "full": ({"epochs": 50.0, "batch_size": 128}, "cnn", 10_000),
+}
+
+
+def main(settings: Settings) -> None:
+    training, cnn, scored = _SIZES[settings.size]
+    with conducted("table", settings) as study:
+        data = digits.mnist("mnist", scored, scored)
+        shared = (study.network if settings.size == "tiny" else {}) | training
+        for arm, run in study.compare(_ARMS | {"CNN": {"model": cnn}}, shared, data):
+            error = 1 - contest.accuracy(run, contest.state_of(run), data.test)
+            study.table("Test error").add(arm, "MNIST", error)
+
+
+if __name__ == "__main__":
+    command.run(Settings, main)

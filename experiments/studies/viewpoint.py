@@ -1,0 +1,58 @@
+"""Do capsules know an object from viewpoints that training never showed?
+
+python -m experiments.studies.viewpoint --dataset=views.npz
+
+Networks train on a third of the azimuths, or on the lowest third of the elevations, and are tested
+on other objects. Each run is also stopped early, at the validation accuracy with which the worst
+run ends.
+"""
+
+import dataclasses
+from typing import Any
+
+from experiments import command
+from experiments.command import PATH, setting
+from experiments.data.views import SMALLNORB, read_views
+from experiments.studies import contest
+from experiments.studies import study as studies
+
+_ARMS = studies.ARMS | {"matrix capsules": {"model": "matrix"}}
+_SIDE = 48
+_SIZES: dict[str, dict[str, Any]] = {
+    "tiny": {"steps": 2},
+    "small": {"steps": 400, "batch_size": 32},
+    "full": {"steps": 30_000, "batch_size": 64},
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings(studies.Settings):
+    dataset: str = setting(
+        SMALLNORB,
+        "Or an .npz that also has instance, azimuth_deg, and elevation_deg or polar_deg.",
+        PATH,
+    )
+
+
+def main(settings: Settings) -> None:
+    views = read_views(settings.dataset, _SIDE)
+    cases = {angle: views.by(angle) for angle in ("azimuth", "elevation")}
+    with studies.conducted("viewpoint", settings) as study:
+        # A mirror image would be a view from another azimuth.
+        shared = (
+            study.network | _SIZES[settings.size] | {"dataset": settings.dataset, "flip": False}
+        )
+        for angle, (data, novel) in cases.items():
+            tests = {"familiar": data.test, "novel": novel}
+            runs = study.compare(_ARMS, contest.with_checkpoints(shared), data, case=angle)
+            level = min(contest.last_validation(run) for _, run in runs)
+            for arm, run in runs:
+                states = {"": contest.state_of(run), ", matched": contest.stopped_at(run, level)}
+                for when, state in states.items():
+                    for name, split in tests.items():
+                        error = 1 - contest.accuracy(run, state, split)
+                        study.table(f"Error on new objects' {angle}s").add(arm, name + when, error)
+
+
+if __name__ == "__main__":
+    command.run(Settings, main)

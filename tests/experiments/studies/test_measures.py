@@ -1,0 +1,63 @@
+"""The arithmetic of the studies, on numbers that are worked out on paper."""
+
+import jax.numpy as jnp
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+
+from caps_jax import CapsNetOutput
+from experiments.data.dataset import Split
+from experiments.studies import equivariance, low_data, parts
+from experiments.studies.tables import Table
+from experiments.training.config import Config
+from experiments.training.overlapping import Separator
+from experiments.training.scoring import Hyperparameters
+
+SCORES = st.lists(st.integers(0, 5), min_size=1, max_size=9).map(np.array)
+
+
+@given(SCORES, SCORES)
+def test_auroc_counts_pairs(positive, negative):
+    wins = (np.sign(positive[:, None] - negative[None]) + 1) / 2
+    assert_allclose(parts.auroc(positive, negative), wins.mean())
+
+
+def test_place_coding_is_a_change_of_lengths():
+    before = np.array([[1.0, 0], [0, 0]])
+    taken_over, turned = np.array([[0, 0], [1.0, 0]]), np.array([[0, 1.0], [0, 0]])
+    shares = [equivariance.place_coded_share(before, x) for x in (taken_over, turned, 2 * turned)]
+    assert_allclose(shares, [1, 0, 1 / 5])
+
+
+def test_a_read_out_finds_a_linear_code_of_each_class_and_none_in_noise():
+    rng, amounts, labels = np.random.default_rng(0), np.array([-2, -1, 1, 2.0]), np.arange(400) % 2
+    code = amounts[:, None, None] * np.array([[1, 0, 2.0], [-1, 0, -2]])[labels][None]
+    noise = rng.standard_normal((2, *code.shape))
+    for signal, expected in ((100 * code, 1), (0 * code, 0)):
+        known, asked = signal[None] + noise
+        explained = equivariance.explained(known, labels, asked, labels, amounts, 3)
+        assert_allclose(explained, expected, atol=0.02)
+
+
+def test_the_two_best_classes_are_the_answer():
+    lengths = jnp.array([[0.4, 0.3, 0.1], [0.9, 0.6, 0.7]])
+    output = CapsNetOutput(capsules=lengths[..., None], lengths=lengths, logits=lengths)
+    hyper, targets = Hyperparameters.of(Config(), (1, 1, 1)), np.array([[1, 1, 0]] * 2)
+    metrics = Separator(None, Config(), 1)._score(output, None, targets, hyper)
+    assert (metrics["accuracy"].tolist(), metrics["digit_accuracy"].tolist()) == ([1, 0], [1, 0.5])
+
+
+def test_few_examples_of_each_class():
+    split = Split(np.arange(7), np.array([1, 1, 1, 0, 1, 0, 0]))
+    assert low_data.first_of_each_class(split, 2).images.tolist() == [0, 1, 3, 5]
+
+
+def test_a_table_gives_means_and_sample_deviations():
+    table = Table("Error")
+    for row, column, x in [("a", "x", 0.01), ("a", "x", 0.03), ("b", "y", 0.5)]:
+        table.add(row, column, x)
+    assert table.as_markdown().splitlines()[2:] == [
+        "| a         | 2.00 ± 1.41 | -     |",
+        "| b         | -           | 50.00 |",
+    ]

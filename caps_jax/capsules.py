@@ -125,7 +125,7 @@ def _polar(s: Array, axis: int) -> tuple[Array, Array]:
     zero = scale == 0
     scaled = s / jnp.where(zero, 1, scale)
     norm = jnp.sqrt(jnp.where(zero, 1, jnp.square(scaled).sum(axis, keepdims=True)))
-    return scale * norm, scaled / norm
+    return scale * norm, scaled * (1 / norm)  # XLA would merge two divisions, and overflow.
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))

@@ -114,7 +114,8 @@ def iterate(rule: Rule, u: Array, w: Array, precision: Precision) -> tuple[Array
     """The last sums of `u [B, I, D]`, and each iteration's couplings."""
     votes = capsules.votes(u, w, precision=precision)
     einsum = functools.partial(jnp.einsum, precision="highest")
-    history = [couple(jnp.zeros(votes.shape[:-1], votes.dtype), rule.leaky)]
+    # Not a softmax of zeros, which XLA would take seconds to work out while it compiles.
+    history = [jnp.full(votes.shape[:-1], 1 / (w.shape[1] + rule.leaky), votes.dtype)]
     sums = einsum("bij,bijo->bjo", history[0], votes)
     guide = jnp.zeros_like(sums)
     for _ in range(1, rule.iters):

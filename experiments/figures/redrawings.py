@@ -25,7 +25,7 @@ def draw_redrawings(inputs: np.ndarray, targets: np.ndarray, outputs: np.ndarray
 
 def plot_shifts(true: np.ndarray, predicted: np.ndarray, explained: float) -> Image.Image:
     """Both are `[N, 2]`, as rows and columns."""
-    figure = Figure(figsize=(7, 4.4), layout="constrained")
+    figure = Figure(figsize=(7, 4.4), layout="compressed")
     figure.suptitle(f"The poses explain {explained:.1%} of the variance of the true shift")
     for n, axes in enumerate(figure.subplots(1, 2, sharex=True, sharey=True)):
         axes.axline((0, 0), slope=1, color="grey", linewidth=1)

@@ -1,5 +1,6 @@
 """The manual's code runs as it is written."""
 
+import json
 import re
 import shlex
 from pathlib import Path
@@ -8,6 +9,8 @@ import numpy as np
 import pytest
 
 import caps_jax
+from experiments.studies.study import budget_table
+from experiments.studies.tables import Table
 from tests import shapes, tiny
 
 ROOT = Path(__file__).parents[1]
@@ -29,6 +32,19 @@ def test_links_lead_somewhere():
     for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         for target in re.findall(r"\]\(([\w./-]+)[#)]", path.read_text(encoding="utf-8")):
             assert (path.parent / target).exists(), (path, target)
+
+
+def test_the_results_page_shows_what_the_studies_wrote():
+    """Curves are left to the pictures."""
+    text, files = page("results.md"), sorted(ROOT.glob("docs/results/*.json"))
+    assert [x.stem for x in files] == sorted(re.findall(r"!\[.*\]\(results/(\w+)\.png\)", text))
+    assert files
+    for path in files:
+        result = json.loads(path.read_bytes())
+        assert (result["study"], result["size"], result["seeds"]) == (path.stem, "small", 3)
+        assert budget_table(result["networks"]) in text
+        for table in result["tables"]:
+            assert table["axis"] or Table(**table).as_markdown() in text
 
 
 @pytest.mark.slow

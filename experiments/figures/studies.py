@@ -61,6 +61,6 @@ def _dots(axes: Axes, table: Table, colours: dict[str, str]) -> None:
         aside = 0.6 * ((n + 0.5) / len(table.rows) - 0.5)
         points = [(table.columns.index(c) + aside, y) for c, ys in cells.items() for y in ys]
         axes.plot(*np.transpose(points), "o", color=colours[row], alpha=0.7, label=row)
-    labels = [textwrap.fill(column, 12) for column in table.columns]
+    labels = [textwrap.fill(column, 12, break_long_words=False) for column in table.columns]
     axes.set_xticks(range(len(labels)), labels, fontsize=8)
     axes.set_xlim(-0.5, len(labels) - 0.5)

@@ -95,7 +95,7 @@ class Study:
             "networks": self._budgets,
             "tables": [dataclasses.asdict(table) for table in tables],
         }
-        text = "\n\n".join([_as_markdown(self._budgets), *(x.as_markdown() for x in tables)])
+        text = "\n\n".join([budget_table(self._budgets), *(x.as_markdown() for x in tables)])
         (self.path / "result.json").write_text(json.dumps(result) + "\n", encoding="utf-8")
         (self.path / "table.md").write_text(text + "\n", encoding="utf-8")
         draw_study(tables, self.examples).save(self.path / "figure.png")
@@ -123,7 +123,7 @@ def _budget(runs: list[Run]) -> dict[str, Any]:
     }
 
 
-def _as_markdown(budgets: dict[str, dict[str, Any]]) -> str:
+def budget_table(budgets: dict[str, dict[str, Any]]) -> str:
     rows = [
         [
             name,

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from caps_jax.capsules import Precision, mask_capsules
@@ -15,6 +15,7 @@ from caps_jax.layers.options import check_image_shape, check_sizes
 
 _LARGEST_SEED, _SEED_FEATURES = 8, 16
 _FEATURES = (64, 32, 16, 8)
+_VARIANCE_FLOOR = 1e-5
 
 
 class DenseDecoder(nnx.Module):
@@ -112,9 +113,16 @@ class DeconvDecoder(nnx.Module):
         chosen = _masked(capsules, targets, self.capsules_shape).sum(-2)
         x = self.seed(chosen).reshape(-1, *self.seed_shape)
         for layer in self.layers:
-            x = layer(nnx.relu(x))
+            x = layer(_standardized(nnx.relu(x)))
         height, width, _ = self.image_shape
         return nnx.sigmoid(x[:, :height, :width]).reshape(*chosen.shape[:-1], *self.image_shape)
+
+
+def _standardized(maps: Array) -> Array:
+    """Each example's. Otherwise Adam's first steps, multiplied over the layers, drive the sigmoid
+    so far into the background's shade that it never returns."""
+    x = maps - maps.mean((1, 2, 3), keepdims=True)
+    return x * lax.rsqrt(jnp.square(x).mean((1, 2, 3), keepdims=True) + _VARIANCE_FLOOR)
 
 
 def _masked(capsules: ArrayLike, targets: ArrayLike | None, shape: tuple[int, int]) -> Array:

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 from numpy.testing import assert_allclose
@@ -73,6 +74,26 @@ def test_the_deconvolutional_decoder_cannot_tell_which_class_it_draws():
     assert drawn.shape == (3, 13, 18, 2)
     assert_allclose(drawn[0], drawn[1], atol=1e-6)
     assert abs(drawn[0] - drawn[2]).max() > 0.01
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("background", [0, 1])
+def test_the_deconvolutional_decoder_does_not_stick_at_the_background(background):
+    images = np.full((4, 16, 16, 1), background, np.float32)
+    for n, image in enumerate(images):
+        image[3:13, 4 * n : 4 * n + 2] = 1 - background
+    decoder = DeconvDecoder(1, 8, (16, 16, 1), rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(decoder, optax.adam(1e-2), wrt=nnx.Param)
+
+    @nnx.jit
+    def step(decoder, optimizer):
+        error = nnx.value_and_grad(lambda x: jnp.square(x(half_length(4, 1, 8)) - images).sum())
+        value, gradients = error(decoder)
+        optimizer.update(decoder, gradients)
+        return value
+
+    errors = [step(decoder, optimizer) for _ in range(60)]
+    assert errors[-1] < 0.25 * np.square(images - background).sum()
 
 
 def test_a_stem_is_flaxs_convolutions_and_relus():

@@ -49,6 +49,11 @@ def accuracy(run: Run, state: State, split: Split) -> float:
     return run.program.steps.evaluate(state, run.hyper, split)[0]["accuracy"]
 
 
+def error_on_test(run: Run) -> float:
+    """As scored when the run ended."""
+    return 1 - (run.folder.result() or {})["test_accuracy"]
+
+
 def last_validation(run: Run) -> float:
     return [x["validation_accuracy"] for x in run.folder.read_log() if "validation_loss" in x][-1]
 

@@ -28,7 +28,7 @@ def main(settings: Settings) -> None:
         for count in counts:
             data = dataclasses.replace(whole, train=first_of_each_class(whole.train, count))
             for arm, run in study.compare(ARMS, shared, data, case=f"{count} a class"):
-                error = 1 - contest.accuracy(run, contest.state_of(run), data.test)
+                error = contest.error_on_test(run)
                 study.table("Test error", "examples a class").add(arm, count, error)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from scipy.stats import rankdata
 
 from caps_jax import CapsNetOutput, reconstruction_loss
+from caps_jax.models.trained import to_unit_range
 from experiments import command
 from experiments.data.dataset import Dataset
 from experiments.data.objects import OBJECTS, draw_objects
@@ -50,7 +51,7 @@ def _signs_of_an_object(output: CapsNetOutput, images: np.ndarray) -> dict[str, 
     signs = {"top score": ranked[:, -1], "lead": ranked[:, -1] - ranked[:, -2]}
     if output.reconstructions is None:
         return signs
-    errors = reconstruction_loss(output.reconstructions, np.float32(images) / 255)
+    errors = reconstruction_loss(output.reconstructions, to_unit_range(images))
     return signs | {"reconstruction": -np.asarray(errors)}
 
 

@@ -34,8 +34,7 @@ def main(settings: Settings) -> None:
         data = digits.mnist("mnist", scored, scored)
         shared = (study.network if settings.size == "tiny" else {}) | training
         for arm, run in study.compare(_ARMS | {"CNN": {"model": cnn}}, shared, data):
-            error = 1 - contest.accuracy(run, contest.state_of(run), data.test)
-            study.table("Test error").add(arm, "MNIST", error)
+            study.table("Test error").add(arm, "MNIST", contest.error_on_test(run))
 
 
 if __name__ == "__main__":

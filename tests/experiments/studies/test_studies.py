@@ -60,6 +60,9 @@ def test_the_rate_and_the_early_stop_follow_validation(tmp_path):
     assert len(list(tmp_path.glob("*/result.json"))) == 3
     assert saved.checkpoint_steps(runs[0].folder.path) == [0, 10, 20, 30, 40]
 
+    scored_again = contest.accuracy(runs[0], contest.state_of(runs[0]), misleading)
+    assert contest.error_on_test(runs[0]) == 1 - scored_again
+
     untrained = contest.accuracy(runs[0], contest.state_of(runs[0], 0), train)
     assert untrained < 0.7 < contest.last_validation(runs[0])
     early, late = (contest.stopped_at(runs[0], x) for x in (untrained + 1e-3, 0.999))

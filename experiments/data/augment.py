@@ -8,6 +8,9 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from caps_jax.models.trained import to_unit_range
+from experiments.data import warps
+
+_KNOTS = 4  # along each side, at which an elastic warp's shifts are drawn
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -17,13 +20,19 @@ class Augmentation:
     crop: int | None = None
     max_shift: int = 0
     fill: str = "zeros"
+    max_turn: float = 0.0
+    max_stretch: float = 0.0
+    elastic: float = 0.0
     flip: bool = False
     brightness: float = 0.0
     contrast: float = 0.0
 
     def __call__(self, key: Array, image: ArrayLike) -> Array:
         """A random variant of a uint8 image `[H, W, C]`, as floats in 0..1."""
-        x = to_unit_range(self._window(key, jnp.asarray(image)))
+        x = to_unit_range(image)
+        if self._warps:
+            x = self._warped(jax.random.fold_in(key, 4), x)
+        x = self._window(key, x)
         side, light, spread = jax.random.uniform(jax.random.fold_in(key, 1), (3,), x.dtype, -1, 1)
         if self.flip:
             x = jnp.where(side < 0, x[:, ::-1], x)
@@ -33,9 +42,21 @@ class Augmentation:
         return x
 
     def __str__(self) -> str:
-        fields = dataclasses.asdict(self) | {"fill": self.max_shift and self.fill}
+        fields = dataclasses.asdict(self) | {"fill": (self.max_shift or self._warps) and self.fill}
         flags = [f"--{k}" if v is True else f"--{k}={v}" for k, v in fields.items() if v]
         return " ".join(flags) or "no augmentation"
+
+    @property
+    def _warps(self) -> bool:
+        return bool(self.max_turn or self.max_stretch or self.elastic)
+
+    def _warped(self, key: Array, image: Array) -> Array:
+        for_map, for_bends = jax.random.split(key)
+        draws = jax.random.uniform(for_map, (3,), image.dtype, -1, 1)
+        linear = warps.linear_map(self.max_turn * draws[0], 0, 1 + self.max_stretch * draws[1:])
+        knots = self.elastic * jax.random.normal(for_bends, (2, _KNOTS, _KNOTS), image.dtype)
+        bends = jax.image.resize(knots, (2, *image.shape[:2]), "cubic")
+        return warps.place(image, linear, bends, "constant" if self.fill == "zeros" else "nearest")
 
     def _window(self, key: Array, image: Array) -> Array:
         height, width = (self.crop, self.crop) if self.crop else image.shape[:2]

@@ -1,4 +1,4 @@
-"""Affine maps of images. Positions are (row, column), in pixels from the image's centre."""
+"""Warps of images. Positions are (row, column), in pixels from the image's centre."""
 
 import jax
 import jax.numpy as jnp
@@ -24,11 +24,15 @@ def like_affnist(draws: Array) -> Array:
     return linear_map(_MOST_DEGREES * draws[0], _MOST_SHEAR * draws[1], stretch)
 
 
-def place(image: Array, linear: Array, shift: Array) -> Array:
-    """Moves what `[H, W, C]` shows at p to `linear @ p + shift`, with zeros around it."""
-    sources = product(inverse(linear), jnp.asarray(positions(image.shape)) - shift[:, None])
+def place(image: Array, linear: Array, shift: Array, mode: str = "constant") -> Array:
+    """Moves what `[H, W, C]` shows at p to `linear @ p + shift`.
+
+    The shift is `[2]`, or `[2, H, W]` for each pixel of the result. `mode` is `map_coordinates`'s:
+    by default there are zeros around the image.
+    """
+    sources = product(inverse(linear), jnp.asarray(positions(image.shape)) - shift.reshape(2, -1))
     sources += _centre(image.shape)
-    channels = jax.vmap(lambda x: map_coordinates(x, list(sources), 1), 2, 1)(image)
+    channels = jax.vmap(lambda x: map_coordinates(x, list(sources), 1, mode), 2, 1)(image)
     return channels.reshape(image.shape)
 
 

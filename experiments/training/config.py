@@ -19,6 +19,7 @@ _MAX_STEPS = 2**31 - 1  # The step counter is an int32.
 
 _SEED = Rule("from 0 to 2^32 - 1", lambda x: 0 <= x < 2**32)
 _DECAY = Rule("at least 0 and below 1", lambda x: 0 <= x < 1)
+_DEGREES = Rule("from 0 to 180", lambda x: 0 <= x <= 180)
 _SIDE = Rule(f"from 1 to {MAX_SIDE}", lambda x: 1 <= x <= MAX_SIDE)
 _WIDTHS = Rule(
     "positive integers between commas",
@@ -34,6 +35,14 @@ def _model(default: Any, doc: str, rule: Rule | None = None) -> Any:
 def _training(default: Any, doc: str, rule: Rule | None = None) -> Any:
     """Any other setting that the result depends on."""
     return setting(default, doc, rule, part="training")
+
+
+def _optional(doc: str, rule: Rule) -> Any:
+    """A training setting that 0 turns off. It is then no part of a run's identity.
+
+    So a run that was saved before there was such a setting keeps its name, and resumes.
+    """
+    return setting(0.0, doc, rule, part="training", optional=True)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -89,6 +98,10 @@ class Config:
     warmup: float = _training(0.1, "Share of the run over which the rate rises.", FRACTION)
     adam_b1: float = _training(0.9, "Decay of Adam's first moment.", _DECAY)
     adam_b2: float = _training(0.99, "Decay of Adam's second moment.", _DECAY)
+    average: float = _optional(
+        "The model is a running mean of the weights, over about this share of the steps so far.",
+        FRACTION,
+    )
     loss: str = _training("margin", "Of the classes.", one_of("margin", "spread", "cross_entropy"))
     m_plus: float = _training(0.9, "Length from which a present class costs nothing.", FRACTION)
     m_minus: float = _training(0.1, "Length up to which an absent class costs nothing.", FRACTION)
@@ -102,7 +115,10 @@ class Config:
         NOT_NEGATIVE,
     )
     max_shift: int = _training(2, "Training images move by up to this many pixels.", NOT_NEGATIVE)
-    fill: str = _training("zeros", "What a shift uncovers.", one_of("zeros", "edge"))
+    fill: str = _training("zeros", "What a shift or a warp uncovers.", one_of("zeros", "edge"))
+    max_turn: float = _optional("Training images turn by up to this many degrees.", _DEGREES)
+    max_stretch: float = _optional("Their height and width each change up to this share.", _DECAY)
+    elastic: float = _optional("They bend smoothly, by about this many pixels.", NOT_NEGATIVE)
     crop: int | None = _training(
         None, "The side of a square that is cut out: anywhere in training, else central.", POSITIVE
     )
@@ -187,7 +203,8 @@ class Config:
 
     def _part(self, part: str) -> dict[str, Any]:
         fields = (field for field in dataclasses.fields(self) if field.metadata.get("part") == part)
-        return {field.name: getattr(self, field.name) for field in fields}
+        values = ((field, getattr(self, field.name)) for field in fields)
+        return {field.name: x for field, x in values if x or "optional" not in field.metadata}
 
 
 ARGUMENTS = tuple(x.name for x in dataclasses.fields(Config) if x.metadata.get("part") == "model")

@@ -152,12 +152,13 @@ class RunFolder:
             raise RunError(f"{self.path} is not empty and holds no run: {cure}") from None
         except ValueError as error:
             raise RunError(f"{error}; {cure}") from error
+        ours = _settings(self._description)
         changes = [
             "the images, labels or splits differ"
             if name == "data_digest"
-            else f"{name} is {theirs.get(name)}, not {ours}"
-            for name, ours in _settings(self._description).items()
-            if theirs.get(name) != ours
+            else f"{name} is {theirs.get(name, 'unset')}, not {ours.get(name, 'unset')}"
+            for name in ours | theirs
+            if theirs.get(name) != ours.get(name)
         ]
         if changes:
             changed = "; ".join(changes)

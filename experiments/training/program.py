@@ -19,7 +19,7 @@ from experiments.training.parallel import Steps, all_devices
 from experiments.training.scoring import Hyperparameters
 from experiments.training.step import Learner, State
 
-_BYTES_PER_PARAMETER = 16  # the weight, its gradient and Adam's two moments
+_BYTES_PER_PARAMETER = 16  # at least: the weight, its gradient and Adam's two moments
 
 
 class Program:

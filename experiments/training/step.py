@@ -14,6 +14,7 @@ from caps_jax.models.classifier import Inside
 from caps_jax.models.images import centre_crop
 from caps_jax.models.trained import to_unit_range
 from experiments.data.dataset import Split
+from experiments.training.averaging import averaged, trained_weights
 from experiments.training.config import Config
 from experiments.training.scoring import Hyperparameters, Metrics, multi_hot, score
 
@@ -38,13 +39,20 @@ class Learner:
     config: Config
     total_steps: int
 
-    @property
-    def optimizer(self) -> optax.GradientTransformation:
-        return optax.scale_by_adam(self.config.adam_b1, self.config.adam_b2)
+    def optimizer(self, rate: Array | float = 0.0) -> optax.GradientTransformation:
+        """Its state does not depend on the rate."""
+        adam = optax.scale_by_adam(self.config.adam_b1, self.config.adam_b2)
+
+        def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+            directions, state = adam.update(grads, state)
+            return optax.tree.scale(-rate, directions), state
+
+        descent = optax.GradientTransformation(adam.init, update)
+        return averaged(descent, self.config.average) if self.config.average else descent
 
     def initial_state(self, model: nnx.Module) -> State:
         params, variables = nnx.state(model, nnx.Param, ...)
-        return State(jnp.int32(0), params, variables, self.optimizer.init(params))
+        return State(jnp.int32(0), params, variables, self.optimizer().init(params))
 
     def schedule(self, step: Array) -> Array:
         """The share of the peak rate. It is above 0 on every step, however short the run."""
@@ -63,8 +71,8 @@ class Learner:
         """One step. Devices along the axis `shared_over` hold parts of one batch of one run."""
         grads, variables, metrics = self.gradients(state, hyper, batch, shared_over)
         rate = hyper.learning_rate * self.schedule(state.step)
-        directions, optimizer = self.optimizer.update(grads, state.optimizer)
-        params = optax.apply_updates(state.params, optax.tree.scale(-rate, directions))
+        moves, optimizer = self.optimizer(rate).update(grads, state.optimizer)
+        params = optax.apply_updates(state.params, moves)
         new_state = State(state.step + 1, params, variables, optimizer)
         return new_state, metrics | {"learning_rate": rate}
 
@@ -87,7 +95,8 @@ class Learner:
             metrics = jax.tree.map(jnp.mean, each)
             return metrics["loss"], (nnx.state(model, nnx.Not(nnx.Param)), metrics)
 
-        grads, (variables, metrics) = jax.grad(mean_loss, has_aux=True)(state.params)
+        weights = trained_weights(state.params, state.optimizer)
+        grads, (variables, metrics) = jax.grad(mean_loss, has_aux=True)(weights)
         results = grads, variables, metrics
         return lax.pmean(results, shared_over) if shared_over else results
 

@@ -70,6 +70,40 @@ def test_brightness_and_contrast_span_their_ranges():
     np.testing.assert_allclose(spans, [74, 176, 25, 75], atol=1)
 
 
+def warped_positions(**settings):
+    """Where each pixel of 300 warped images came from, from the centre: `[300, 2, 21, 21]`."""
+    ramps = np.indices((21, 21), np.float32).transpose(1, 2, 0) - 10
+    keys = jax.random.split(jax.random.key(0), 300)
+    warp = jax.jit(jax.vmap(Augmentation(**settings), (0, None)))
+    return np.asarray(warp(keys, ramps)).transpose(0, 3, 1, 2)
+
+
+def test_turns_span_their_range_and_keep_distances():
+    rows, columns = warped_positions(max_turn=30.0)[:, :, 10, 15].T
+    degrees = np.degrees(np.arctan2(rows, columns))
+    np.testing.assert_allclose([degrees.min(), degrees.max()], [-30, 30], atol=1)
+    np.testing.assert_allclose(np.hypot(rows, columns), 5, rtol=1e-5)
+
+
+def test_height_and_width_stretch_apart():
+    factors = 5 / warped_positions(max_stretch=0.2)[:, :, 15, 15]
+    np.testing.assert_allclose([factors.min(0), factors.max(0)], [[0.8] * 2, [1.2] * 2], atol=0.01)
+    assert abs(np.corrcoef(factors.T)[0, 1]) < 0.2
+
+
+def test_bends_are_smooth_and_of_the_size_asked_for():
+    bends = (warped_positions(elastic=1.5) - (np.indices((21, 21)) - 10))[..., 6:15, 6:15]
+    assert 1.1 < bends.std() < 1.6
+    assert 0.05 < np.diff(bends).std() / bends.std() < 0.4
+
+
+def test_a_warp_uncovers_what_fill_says():
+    image, key = np.full((8, 8, 1), 255, np.uint8), jax.random.key(0)
+    zeros, edge = (Augmentation(max_turn=45.0, fill=x)(key, image) for x in ("zeros", "edge"))
+    assert zeros.min() < 0.9
+    np.testing.assert_allclose(edge, 1, rtol=1e-6)
+
+
 def test_images_keep_their_labels_when_shuffled_resumed_sharded_and_augmented():
     split, keys = Split(*shapes.coloured()), jax.random.split(jax.random.key(0), (4, 5))
     augment = Augmentation(

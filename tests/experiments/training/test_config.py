@@ -22,6 +22,9 @@ from tests import tiny
         {"decoder_hidden": "512,,3"},
         {"implementation": "fast"},
         {"workdir": ""},
+        {"average": 2.0},
+        {"max_turn": -1.0},
+        {"max_stretch": 1.0},
     ],
 )
 def test_a_bad_setting_is_named(bad):
@@ -52,8 +55,6 @@ def test_every_setting_that_matters_changes_the_default_folder():
         "stem": "downsampling",
         "fill": "edge",
         "init_from": "other",
-        "brightness": 0.1,
-        "contrast": 0.1,
         "workdir": "elsewhere",
         "implementation": "xla",
     }
@@ -61,7 +62,7 @@ def test_every_setting_that_matters_changes_the_default_folder():
     def changed(name, value):
         if name in special:
             return special[name]
-        return value / 2 if isinstance(value, float) else (value or 0) + 1
+        return (value / 2 or 0.1) if isinstance(value, float) else (value or 0) + 1
 
     def path(**settings):
         return default_path(Config(**settings).describe(tiny.mnist()))

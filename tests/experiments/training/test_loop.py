@@ -109,6 +109,24 @@ def test_a_signal_saves_and_the_run_resumes_exactly(number, step, finished, tmp_
 
 
 @pytest.mark.slow
+def test_an_averaged_run_saves_the_mean_of_the_plain_ones_weights(tmp_path, monkeypatch):
+    plain, averaged, weights = tmp_path / "plain", tmp_path / "averaged", []
+    tiny.train(plain, checkpoint_every=1, keep_checkpoints=6)
+    (plain / "result.json").unlink()
+    for step in range(6, 0, -1):
+        weights.append(tiny.weights(plain))
+        shutil.rmtree(plain / "checkpoints" / str(step))
+    after_step(monkeypatch, 4, lambda *results: signal.raise_signal(signal.SIGINT) or results)
+    with pytest.raises(RunError, match="saved at step 4"):
+        tiny.train(averaged, average=1.0)
+    with pytest.raises(RunError, match=r"average is 1\.0, not unset"):
+        tiny.train(averaged)
+    tiny.train(averaged, average=1.0)
+    assert_allclose(tiny.weights(averaged), np.mean(weights, 0), atol=2e-5)
+    assert abs(tiny.weights(averaged) - weights[0]).max() > 1e-3
+
+
+@pytest.mark.slow
 def test_a_checkpoint_moves_between_device_counts_and_back_ends(finished, halfway):
     flags = [*tiny.FLAGS, f"--workdir={halfway}", "--implementation=xla"]
     process = tiny.python("-m", "experiments.mnist", *flags, devices=1)

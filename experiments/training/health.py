@@ -8,7 +8,6 @@ import numpy as np
 from flax import nnx
 
 from caps_jax.models.classifier import Classifier, Inside
-from experiments.data.dataset import Dataset
 from experiments.training.config import Config
 
 _DEAD_LENGTH = 0.01
@@ -48,10 +47,13 @@ class Plateau(NamedTuple):
 
 
 class Plateaus:
-    """Watches the margin loss for the levels at which a network that has failed comes to rest."""
+    """Watches the margin loss for the levels at which a network that has failed comes to rest.
 
-    def __init__(self, config: Config, dataset: Dataset) -> None:
-        p, down = dataset.class_counts / dataset.train.size, config.down_weight
+    They follow from `p`, the share of the training inputs that show each class.
+    """
+
+    def __init__(self, config: Config, p: np.ndarray) -> None:
+        down = config.down_weight
         present, absent = p.sum(), down * (1 - p).sum()
         # Each class's best constant length costs this, times the squared gap between the margins.
         constant = (down * p * (1 - p) / (p + down * (1 - p))).sum()

@@ -5,11 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from caps_jax import CapsNetOutput, reconstruction_loss
 from caps_jax.models.trained import to_unit_range
-from experiments.data.dataset import Split
+from experiments.data.dataset import Dataset, Split
 from experiments.data.digits import overlap
 from experiments.training.scoring import Hyperparameters, Metrics, score
 from experiments.training.step import Learner, State
@@ -29,6 +30,12 @@ class Separator(Learner):
         errors = reconstruction_loss(draw_each(model, output, classes), digits).sum(1)
         loss = metrics["loss"] + hyper.reconstruction_weight * errors
         return metrics | {"loss": loss, "reconstruction_loss": errors}
+
+    def class_shares(self, dataset: Dataset) -> np.ndarray:
+        """A class is the first digit's, or is drawn from those that the first is not."""
+        p = super().class_shares(dataset)
+        odds = p / (1 - p)
+        return p + p * (odds.sum() - odds)
 
     def evaluate(self, state: State, hyper: Hyperparameters, batch: Split) -> tuple[Metrics, Any]:
         """A stored pair does not keep its digits apart, so the loss is that of the classes."""

@@ -13,7 +13,7 @@ from jax import Array, lax
 from caps_jax.models.classifier import Inside
 from caps_jax.models.images import centre_crop
 from caps_jax.models.trained import to_unit_range
-from experiments.data.dataset import Split
+from experiments.data.dataset import Dataset, Split
 from experiments.training.averaging import averaged, trained_weights
 from experiments.training.config import Config
 from experiments.training.scoring import Hyperparameters, Metrics, multi_hot, score
@@ -108,6 +108,10 @@ class Learner:
         for_dropout = jax.vmap(jax.random.fold_in, (0, None))(keys, 2)
         output = model(images, multi_hot(batch.labels, model.num_classes), keys=for_dropout)
         return score(output, images, batch.labels, hyper, self.config.loss, progress)
+
+    def class_shares(self, dataset: Dataset) -> np.ndarray:
+        """How often each class is among the targets of `practise`."""
+        return dataset.class_counts / dataset.train.size
 
     def evaluate(self, state: State, hyper: Hyperparameters, batch: Split) -> tuple[Metrics, Any]:
         """Each example's metrics and outputs. The model never sees the labels."""

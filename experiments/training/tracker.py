@@ -31,7 +31,7 @@ class Tracker:
         self._probed = train.images[
             np.linspace(0, train.size - 1, run.program.probe_size, dtype=int)
         ]
-        self._plateaus = health.Plateaus(config, run.dataset)
+        self._plateaus = health.Plateaus(config, run.program.learner.class_shares(run.dataset))
         self._board = Board(run.folder.path, self.first) if hosts.leads() else None
 
     def close(self) -> None:

@@ -6,6 +6,7 @@ from caps_jax import margin_loss
 from experiments.data.dataset import Dataset, Split
 from experiments.training import health
 from experiments.training.config import Config
+from experiments.training.step import Learner
 from tests import tiny
 
 
@@ -13,7 +14,8 @@ def warnings(labels, lengths, steps=150):
     """What a run says whose output is `lengths`, whatever the image."""
     classes = len(lengths)
     split = Split(np.zeros((len(labels), 1, 1, 1)), np.array(labels))
-    plateaus = health.Plateaus(Config(), Dataset("x", ("",) * classes, split, split, split))
+    data = Dataset("x", ("",) * classes, split, split, split)
+    plateaus = health.Plateaus(Config(), Learner(None, Config(), 1).class_shares(data))
     targets = jax.nn.one_hot(split.labels, classes)
     loss = float(margin_loss(np.broadcast_to(lengths, targets.shape), targets).mean())
     metrics = {"margin_loss": loss, "mean_length": np.mean(lengths)}

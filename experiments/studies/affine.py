@@ -22,11 +22,11 @@ _ARMS: studies.Arms = studies.ARMS | {
     "capsules, shared": {"share_weights": True},
     "uniform, shared": {"share_weights": True, "routing": "uniform"},
 }
-# Steps, validation digits, test digits, and the digits at each point of a curve.
+# The training, validation digits, test digits, and the digits at each point of a curve.
 _SIZES = {
-    "tiny": (2, 20, 20, 10),
-    "small": (860, 2000, 5000, 1000),
-    "full": (30_000, 5000, 10_000, 10_000),
+    "tiny": ({"steps": 2}, 20, 20, 10),
+    "small": ({"steps": 750, "batch_size": 32}, 1000, 2000, 500),
+    "full": ({"steps": 30_000}, 5000, 10_000, 10_000),
 }
 # For each argument of `linear_map`: its name, its values, and whether their signs alternate.
 _CURVES = {
@@ -42,7 +42,7 @@ class Settings(studies.Settings):
 
 
 def main(settings: Settings) -> None:
-    steps, held_out, scored, for_curves = _SIZES[settings.size]
+    training, held_out, scored, for_curves = _SIZES[settings.size]
     real = settings.affnist and digits.read_affnist(Path(settings.affnist).expanduser())
     with studies.conducted("affine", settings) as study:
         margin = digits.AFFNIST_MARGIN
@@ -54,7 +54,7 @@ def main(settings: Settings) -> None:
         study.examples |= {name: split.images for name, split in tests.items()}
         curves = _warped(centred.test.take(slice(for_curves)))
 
-        shared = contest.with_checkpoints(study.network | {"steps": steps, "max_shift": margin})
+        shared = contest.with_checkpoints(study.network | training | {"max_shift": margin})
         runs = study.compare(_ARMS, shared, data)
         level = min(contest.last_validation(run) for _, run in runs)
         for arm, run in runs:

@@ -13,18 +13,18 @@ from experiments.data.dataset import Split
 from experiments.studies import contest
 from experiments.studies.study import ARMS, Settings, conducted
 
-# Examples a class, steps whatever their number, validation digits and test digits.
+# Examples a class, the training whatever their number, validation digits and test digits.
 _SIZES = {
-    "tiny": ((10, 20), 2, 20, 20),
-    "small": ((10, 30, 100, 300, 1000), 400, 1000, 5000),
-    "full": ((10, 30, 100, 300, 1000), 5000, 5000, 10_000),
+    "tiny": ((10, 20), {"steps": 2}, 20, 20),
+    "small": ((10, 100, 1000), {"steps": 700, "batch_size": 32}, 1000, 5000),
+    "full": ((10, 30, 100, 300, 1000), {"steps": 5000}, 5000, 10_000),
 }
 
 
 def main(settings: Settings) -> None:
-    counts, steps, *scored = _SIZES[settings.size]
+    counts, training, *scored = _SIZES[settings.size]
     with conducted("low_data", settings) as study:
-        whole, shared = digits.mnist("mnist", *scored), study.network | {"steps": steps}
+        whole, shared = digits.mnist("mnist", *scored), study.network | training
         for count in counts:
             data = dataclasses.replace(whole, train=first_of_each_class(whole.train, count))
             for arm, run in study.compare(ARMS, shared, data, case=f"{count} a class"):

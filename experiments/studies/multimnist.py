@@ -20,19 +20,19 @@ from experiments.training.overlapping import Separator, draw_each, two_best
 from experiments.training.run import Run
 
 _PAPER = {"max_shift": digits.MULTIMNIST_MARGIN, "reconstruction_weight": 0.0005}
-# Steps, validation digits, test digits, and the partners of each.
+# The training, validation digits, test digits, and the partners of each.
 _SIZES = {
-    "tiny": (2, 100, 100, 1),
-    "small": (1700, 2000, 10_000, 1),
-    "full": (200_000, 5000, 10_000, 10),
+    "tiny": ({"steps": 2}, 100, 100, 1),
+    "small": ({"steps": 1600, "batch_size": 32}, 2000, 10_000, 1),
+    "full": ({"steps": 200_000}, 5000, 10_000, 10),
 }
 
 
 def main(settings: Settings) -> None:
-    steps, *scored = _SIZES[settings.size]
+    training, *scored = _SIZES[settings.size]
     with conducted("multimnist", settings) as study:
         data, single = digits.multimnist(*scored)
-        runs = study.compare(ARMS, study.network | _PAPER | {"steps": steps}, data, Separator)
+        runs = study.compare(ARMS, study.network | _PAPER | training, data, Separator)
         for arm, run in runs:
             scores, _ = run.program.steps.evaluate(contest.state_of(run), run.hyper, data.test)
             study.table("Test error").add(arm, "exact pair", 1 - scores["accuracy"])

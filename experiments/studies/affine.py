@@ -54,8 +54,8 @@ def main(settings: Settings) -> None:
         study.examples |= {name: split.images for name, split in tests.items()}
         curves = _warped(centred.test.take(slice(for_curves)))
 
-        shared = contest.with_checkpoints(study.network | training | {"max_shift": margin})
-        runs = study.compare(_ARMS, shared, data)
+        shared = study.network | training | {"max_shift": margin}
+        runs = study.compare(_ARMS, shared, data, stoppable=True)
         level = min(contest.last_validation(run) for _, run in runs)
         for arm, run in runs:
             matched = contest.stopped_at(run, level)

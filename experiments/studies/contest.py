@@ -1,4 +1,4 @@
-"""Trains one network of a study as every other is trained: at the best of the same few rates."""
+"""Trains one network of a study as every other is trained: at its best learning rate."""
 
 import math
 from collections.abc import Sequence
@@ -24,20 +24,21 @@ def tuned(
     seeds: int,
     folder: Path,
     learner: type[Learner],
-) -> list[Run]:
-    """A finished run for each seed, at the rate with which the first seed validates best.
+) -> tuple[list[Run], list[float]]:
+    """A finished run for each seed at the best of the ascending `rates`, and the rates tried.
 
-    A rate at which any seed diverges is passed over.
+    The first seed's validation score decides. A rate at which any seed diverges is passed over.
     """
     points = [{"learning_rate": rate, "seed": seed} for rate in rates for seed in range(seeds)]
     planned = trials.plan(settings, points, folder, lambda _: dataset, learner)
     by_rate = [planned[start : start + seeds] for start in range(0, len(planned), seeds)]
-    _complete([first for first, *_ in by_rate])
-    for group in sorted(by_rate, key=lambda group: _rank(Outcome.of(group[0]))):
+    ranking = _bracketed([first for first, *_ in by_rate])
+    tried = [rates[index] for index in sorted(ranking)]
+    for group in (by_rate[index] for index in ranking):
         _complete(group)
         if all(trial.run.folder.has_ended() for trial in group):
-            return [trial.run for trial in group]
-    raise RunError(f"at each of the rates {rates}, a run diverged: see failure.json in {folder}")
+            return [trial.run for trial in group], tried
+    raise RunError(f"at each of the rates {tried}, a run diverged: see failure.json in {folder}")
 
 
 def state_of(run: Run, step: int | None = None) -> State:
@@ -74,7 +75,22 @@ def stopped_at(run: Run, level: float) -> State:
 def with_checkpoints(settings: dict[str, Any], count: int = 20) -> dict[str, Any]:
     """Settings under which `stopped_at` has about so many to choose from."""
     every = math.ceil(settings["steps"] / count)
-    return settings | {"checkpoint_every": every, "keep_checkpoints": settings["steps"]}
+    return settings | {"checkpoint_every": every, "keep_checkpoints": count + 1}
+
+
+def _bracketed(ladder: list[trials.Trial]) -> list[int]:
+    """Runs trials from the middle outwards, until the best has no neighbour left to try.
+
+    Returns the places of those that ran, the best first.
+    """
+    ranking = [len(ladder) // 2]
+    while True:
+        best = ranking[0]
+        around = range(max(best - 1, 0), min(best + 2, len(ladder)))
+        _complete([ladder[index] for index in around])
+        ranking = sorted({*ranking, *around}, key=lambda x: (_rank(Outcome.of(ladder[x])), x))
+        if ranking[0] == best:
+            return ranking
 
 
 def _complete(group: list[trials.Trial]) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from caps_jax.models.saved import FORMAT_VERSION
 from experiments import command
-from experiments.command import PATH, Rule, one_of, setting
+from experiments.command import PATH, POSITIVE, Rule, one_of, setting
 from experiments.data.dataset import Dataset
 from experiments.figures.studies import draw_study
 from experiments.studies import contest
@@ -26,7 +26,8 @@ Arms = dict[str, dict[str, Any]]
 
 ARMS: Arms = {"capsules": {}, "uniform": {"routing": "uniform"}, "CNN": {"model": "matched_cnn"}}
 
-_RATES = {"tiny": (3e-3,), "small": (1e-3, 3e-3, 1e-2), "full": (3e-4, 1e-3, 3e-3, 1e-2)}
+_LADDER = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
+_RATES = {"tiny": (3e-3,), "small": _LADDER, "full": _LADDER}
 _NETWORKS: Arms = {
     "tiny": {"conv_features": 4, "primary_types": 2, "primary_dim": 2, "class_dim": 4}
     | {"hidden_types": 2, "decoder_hidden": "4", "batch_size": 8},
@@ -44,6 +45,8 @@ class Settings:
         one_of(*_NETWORKS),
     )
     seeds: int = setting(3, "Runs of each network.", _SEEDS)
+    steps: int | None = setting(None, "Of each run, in place of the size's.", POSITIVE)
+    learning_rate: float | None = setting(None, "For all runs. By default it is tuned.", POSITIVE)
     workdir: str | None = setting(None, "The study's folder. By default runs/NAME-SIZE.", PATH)
 
     def __post_init__(self) -> None:
@@ -68,16 +71,24 @@ class Study:
         dataset: Dataset,
         learner: type[Learner] = Learner,
         case: str = "",
+        stoppable: bool = False,
     ) -> list[tuple[str, Run]]:
-        """Trains or recalls each arm, and gives its name with each seed's run."""
-        found, rates = [], _RATES[self.settings.size]
+        """Trains or recalls each arm, and gives its name with each seed's run.
+
+        `stoppable` runs keep the checkpoints that `contest.stopped_at` chooses from.
+        """
+        asked, found = self.settings, []
+        rates = (asked.learning_rate,) if asked.learning_rate else _RATES[asked.size]
+        shared = shared | {"steps": asked.steps or shared["steps"]}
+        if stoppable:
+            shared = contest.with_checkpoints(shared)
         for arm, own in arms.items():
             name = f"{case}: {arm}" if case else arm
             print(f"\n== {name}", flush=True)
-            runs = contest.tuned(
-                shared | own, dataset, rates, self.settings.seeds, self.path, learner
+            runs, tried = contest.tuned(
+                shared | own, dataset, rates, asked.seeds, self.path, learner
             )
-            self._budgets[name] = _budget(runs) | {"rates_tried": rates}
+            self._budgets[name] = _budget(runs) | {"rates_tried": tried}
             found += [(arm, run) for run in runs]
         return found
 

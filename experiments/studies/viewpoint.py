@@ -44,7 +44,7 @@ def main(settings: Settings) -> None:
         )
         for angle, (data, novel) in cases.items():
             tests = {"familiar": data.test, "novel": novel}
-            runs = study.compare(_ARMS, contest.with_checkpoints(shared), data, case=angle)
+            runs = study.compare(_ARMS, shared, data, case=angle, stoppable=True)
             level = min(contest.last_validation(run) for _, run in runs)
             for arm, run in runs:
                 states = {"": contest.state_of(run), ", matched": contest.stopped_at(run, level)}

@@ -10,7 +10,7 @@ from PIL import Image
 from caps_jax.models import saved
 from experiments.data.dataset import Dataset, Split
 from experiments.errors import RunError
-from experiments.studies import contest, parts
+from experiments.studies import contest, parts, study
 from experiments.training.step import Learner
 from tests import shapes, tiny
 
@@ -30,16 +30,31 @@ STUDIES = {
 
 @pytest.mark.parametrize("name", STUDIES)
 def test_it_writes_tables_and_a_figure(name, tmp_path):
-    study, folder = importlib.import_module(f"experiments.studies.{name}"), tmp_path / "study"
+    module, folder = importlib.import_module(f"experiments.studies.{name}"), tmp_path / "study"
     np.savez(tmp_path / "views.npz", **shapes.views())
     own = {"dataset": str(tmp_path / "views.npz")} if name == "viewpoint" else {}
-    study.main(study.Settings(size="tiny", seeds=1, workdir=str(folder), **own))
+    module.main(module.Settings(size="tiny", seeds=1, workdir=str(folder), **own))
     result = json.loads((folder / "result.json").read_text())
     assert (len(result["networks"]), len(result["tables"])) == STUDIES[name]
     assert {(x["steps"], x["batch_size"]) for x in result["networks"].values()} == {(2, 8)}
     cells = [x for t in result["tables"] for row in t["rows"].values() for x in row.values()]
     assert np.shape(cells)[1] == 1 and np.isfinite(cells).all() and np.max(cells) <= 100
     assert np.asarray(Image.open(folder / "figure.png")).std() > 0
+
+
+def test_flags_set_the_length_and_the_rate(tmp_path):
+    settings = study.Settings(
+        size="tiny", seeds=1, steps=3, learning_rate=0.02, workdir=str(tmp_path)
+    )
+    train = Split(*shapes.coloured(24, (8, 8)))
+    data = Dataset("shapes", tuple(shapes.COLOURS), train, train, train)
+    shared = tiny.SETTINGS | {"stem": "downsampling", "steps": 40}
+    with study.conducted("shapes", settings) as it:
+        [(_, run)] = it.compare({"capsules": {}}, shared, data, stoppable=True)
+        it.table("Error").add("capsules", "test", contest.error_on_test(run))
+    budget = json.loads((tmp_path / "result.json").read_text())["networks"]["capsules"]
+    assert (budget["steps"], budget["learning_rate"], budget["rates_tried"]) == (3, 0.02, [0.02])
+    assert saved.checkpoint_steps(run.folder.path) == [0, 1, 2, 3]
 
 
 def test_a_foreign_folder_is_left_alone(tmp_path):
@@ -49,13 +64,29 @@ def test_a_foreign_folder_is_left_alone(tmp_path):
     assert [x.read_text() for x in tmp_path.iterdir()] == ["mine"]
 
 
+@pytest.mark.parametrize(
+    "rates, tried",
+    [
+        ((1e-9, 1e-8, 1e-7, 1e-6, 1e-5, 1e-4, 3e-2, 1e30, 1e31), slice(3, 8)),
+        ((1e-9, 1e-8, 3e-2, 1e28, 1e29, 1e30, 1e31, 1e32, 1e33), slice(1, 6)),
+    ],
+)
+def test_the_search_goes_on_until_the_best_rate_is_between_worse_ones(rates, tried, tmp_path):
+    train = Split(*shapes.coloured(60, (8, 8)))
+    data = Dataset("shapes", tuple(shapes.COLOURS), train, train, train)
+    settings = tiny.SETTINGS | {"stem": "downsampling", "steps": 40, "eval_limit": None}
+    [run], seen = contest.tuned(settings, data, rates, 1, tmp_path, Learner)
+    assert (run.config.learning_rate, tuple(seen)) == (3e-2, rates[tried])
+    assert len(list(tmp_path.iterdir())) == len(seen)
+
+
 def test_the_rate_and_the_early_stop_follow_validation(tmp_path):
     train = Split(*shapes.coloured(60, (8, 8)))
     misleading = train._replace(labels=(train.labels + 1) % 3)
     data = Dataset("shapes", tuple(shapes.COLOURS), train, train, misleading)
     settings = tiny.SETTINGS | {"stem": "downsampling", "steps": 40, "eval_limit": None}
     asked = contest.with_checkpoints(settings, 4), data, (1e-9, 3e-2, 1e30), 2, tmp_path, Learner
-    runs = contest.tuned(*asked)
+    runs, _ = contest.tuned(*asked)
     assert [(x.config.learning_rate, x.config.seed) for x in runs] == [(3e-2, 0), (3e-2, 1)]
     assert len(list(tmp_path.glob("*/result.json"))) == 3
     assert saved.checkpoint_steps(runs[0].folder.path) == [0, 10, 20, 30, 40]
@@ -69,7 +100,7 @@ def test_the_rate_and_the_early_stop_follow_validation(tmp_path):
     assert early.step == 0 and contest.accuracy(runs[0], late, train) > 0.9
 
     before = tiny.contents(tmp_path)
-    assert [x.folder.path for x in contest.tuned(*asked)] == [x.folder.path for x in runs]
+    assert [x.folder.path for x in contest.tuned(*asked)[0]] == [x.folder.path for x in runs]
     assert tiny.contents(tmp_path) == before
     with pytest.raises(RunError, match="a run diverged"):
         contest.tuned(asked[0], data, (1e30,), *asked[3:])

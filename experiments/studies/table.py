@@ -20,10 +20,10 @@ _ARMS: Arms = {
     # The authors' code scales the margin loss by 1/20, which comes to this in the paper's units.
     "3 iterations, reconstruction at 0.01": {"reconstruction_weight": 0.01},
 }
-# The training (1 epoch when small, 50 when full), the CNN, and the number of test digits.
+# The training (half an epoch when small, 50 when full), the CNN, and the number of test digits.
 _SIZES: dict[str, tuple[dict[str, Any], str, int]] = {
     "tiny": ({"steps": 2}, "matched_cnn", 20),
-    "small": ({"steps": 860}, "matched_cnn", 10_000),
+    "small": ({"steps": 430}, "matched_cnn", 10_000),
     "full": ({"steps": 21_500, "batch_size": 128}, "cnn", 10_000),
 }
 

@@ -11,9 +11,11 @@ import pytest
 import caps_jax
 from experiments.studies.study import budget_table
 from experiments.studies.tables import Table
+from experiments.training.config import Config
 from tests import shapes, tiny
 
 ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "docs/results"
 
 
 def page(name):
@@ -36,7 +38,7 @@ def test_links_lead_somewhere():
 
 def test_the_results_page_shows_what_the_studies_wrote():
     """Curves are left to the pictures."""
-    text, files = page("results.md"), sorted(ROOT.glob("docs/results/*.json"))
+    text, files = page("results.md"), sorted(RESULTS.glob("*.json"))
     assert [x.stem for x in files] == sorted(re.findall(r"!\[.*\]\(results/(\w+)\.png\)", text))
     assert files
     for path in files:
@@ -45,6 +47,23 @@ def test_the_results_page_shows_what_the_studies_wrote():
         assert budget_table(result["networks"]) in text
         for table in result["tables"]:
             assert table["axis"] or Table(**table).as_markdown() in text
+
+
+def test_the_headline_is_what_its_command_gave():
+    config, result, trials = (
+        json.loads((RESULTS / f"headline/{name}.json").read_bytes())
+        for name in ("config", "result", "tuning")
+    )
+    text, readme = page("results.md"), page("../README.md")
+    command = blocks("results.md", "bash").split("python -m ")[1]
+    given = Config(**{name: json.loads(x) for name, x in re.findall(r"--(\w+)=(\S+)", command)})
+    del config["training"]["data_digest"]
+    assert {name: getattr(given, name) for name in config["training"]} == config["training"]
+    assert (result["parameters"], result["test_examples"]) == (8_215_568, 10_000)
+    error = f"{1 - result['test_accuracy']:.2%} test error"
+    assert error in text and error in readme
+    for trial in trials:
+        assert f"| `{trial['flags']}` | {100 - 100 * trial['validation_accuracy']:.2f} |" in text
 
 
 @pytest.mark.slow

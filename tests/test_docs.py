@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 import caps_jax
+from caps_jax.models import saved
 from experiments.studies.study import budget_table
 from experiments.studies.tables import Table
-from experiments.training.config import Config
+from experiments.training.recipes import resolve
 from tests import shapes, tiny
 
 ROOT = Path(__file__).parents[1]
@@ -50,15 +51,12 @@ def test_the_results_page_shows_what_the_studies_wrote():
 
 
 def test_the_headline_is_what_its_command_gave():
-    config, result, trials = (
-        json.loads((RESULTS / f"headline/{name}.json").read_bytes())
-        for name in ("config", "result", "tuning")
-    )
+    folder = RESULTS / "headline"
+    result, trials = (json.loads((folder / x).read_bytes()) for x in ("result.json", "tuning.json"))
     text, readme = page("results.md"), page("../README.md")
     command = blocks("results.md", "bash").split("python -m ")[1]
-    given = Config(**{name: json.loads(x) for name, x in re.findall(r"--(\w+)=(\S+)", command)})
-    del config["training"]["data_digest"]
-    assert {name: getattr(given, name) for name in config["training"]} == config["training"]
+    config, data = resolve({k: json.loads(x) for k, x in re.findall(r"--(\w+)=(\S+)", command)})
+    assert config.describe(data) == saved.read_description(folder)
     assert (result["parameters"], result["test_examples"]) == (8_215_568, 10_000)
     error = f"{1 - result['test_accuracy']:.2%} test error"
     assert error in text and error in readme

@@ -116,11 +116,15 @@ class CapsNet(VectorClassifier):
     def primary_capsules(self, images: ArrayLike) -> Array:
         """The children, `[..., H', W', T, D]`. `primary_shape` holds those four sizes."""
         images = jnp.asarray(images)
-        return self._children(self._input(images)).reshape(*images.shape[:-3], *self.primary_shape)
+        children = self._children(self._features(self._input(images)))
+        return children.reshape(*images.shape[:-3], *self.primary_shape)
 
-    def _children(self, x: Array) -> Array:
-        primary = self.primary(self.stem(x))
-        return primary.reshape(x.shape[0], self.classes.in_capsules, self.primary.dim)
+    def _features(self, x: Array) -> Array:
+        return self.stem(x)
+
+    def _children(self, features: Array) -> Array:
+        primary = self.primary(features)
+        return primary.reshape(primary.shape[0], self.classes.in_capsules, self.primary.dim)
 
     def outline(self) -> list[str]:
         primary = f"{by(self.primary_shape[:3])} primary capsules of {self.primary.dim}"

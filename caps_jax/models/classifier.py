@@ -38,8 +38,16 @@ class CapsNetOutput:
 
 
 class Inside(NamedTuple):
-    """Lengths `[B, H, W, T]` of the last layer's children, and couplings `[iters, ..., J]`."""
+    """What a network holds for a batch.
 
+    Attributes:
+        stem: The features that the first capsules are made from, `[B, H, W, C]`.
+        primary: The lengths of the last layer's children, `[B, H, W, T]`.
+        couplings: Theirs, `[iters, B, H, W, T, J]`.
+        lengths: The classes' scores, `[B, J]`.
+    """
+
+    stem: Array
     primary: Array
     couplings: Array
     lengths: Array

@@ -64,10 +64,12 @@ class DeepCaps(VectorClassifier):
         self.primary_shape = (*grids[0], primary_types, primary_dim)
         self._add_head(sum(map(math.prod, grids)) * primary_types, None, rngs)
 
-    def _children(self, x: Array) -> Array:
+    def _features(self, x: Array) -> Array:
+        return self.stem(x)
+
+    def _children(self, features: Array) -> Array:
         types, dim = self.primary_shape[2:]
-        x = self.stem(x)
-        maps = [x.reshape(*x.shape[:3], types, x.shape[3] // types)]
+        maps = [features.reshape(*features.shape[:3], types, features.shape[3] // types)]
         for cell in self.cells:
             maps.append(cell(maps[-1]))
         rows = [u.reshape(u.shape[0], math.prod(u.shape[1:4]), dim) for u in maps[-2:]]

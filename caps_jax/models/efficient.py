@@ -63,9 +63,11 @@ class EfficientCapsNet(VectorClassifier):
         self.primary_shape = (1, 1, primary_types, primary_dim)
         self._add_head(primary_types, None, rngs)
 
-    def _children(self, x: Array) -> Array:
-        x = self.stem(at_least(x, _SMALLEST_IMAGE))
-        x, kernel, bias = promote(self.dtype, x, self.kernel[...], self.bias[...])
+    def _features(self, x: Array) -> Array:
+        return self.stem(at_least(x, _SMALLEST_IMAGE))
+
+    def _children(self, features: Array) -> Array:
+        x, kernel, bias = promote(self.dtype, features, self.kernel[...], self.bias[...])
         s = (x * kernel[None]).sum((1, 2)) + bias[None]
         return exponential_squash(s.reshape(s.shape[0], *self.primary_shape[2:]))
 

@@ -67,19 +67,22 @@ class MatrixCapsNet(Classifier):
         self.second = ConvMatrixCaps(hidden_types, hidden_types, 1, **common)
         self.classes = ClassMatrixCaps(self.grids[1], hidden_types, num_classes, **common)
 
-    def _children(self, x: Array) -> Capsules:
-        features = nnx.relu(self.conv(at_least(x, self.smallest)))
+    def _features(self, x: Array) -> Array:
+        return nnx.relu(self.conv(at_least(x, self.smallest)))
+
+    def _children(self, features: Array) -> Capsules:
         return self.second(self.first(self.primary(features)))
 
     def _classify(self, x: Array, keys: Array | None) -> CapsNetOutput:
-        poses, activations, _ = self.classes(self._children(x))
+        poses, activations, _ = self.classes(self._children(self._features(x)))
         return self._from_lengths(poses.reshape(*activations.shape, 16), activations)
 
     def inside(self, images: Array) -> Inside:
-        children = self._children(self._input(images))
+        features = self._features(self._input(images))
+        children = self._children(features)
         _, activations, shares = self.classes(children)
         shares = shares.reshape(-1, *children[1].shape, self.num_classes)
-        return Inside(children[1], shares, activations)
+        return Inside(features, children[1], shares, activations)
 
     def stored_votes(self) -> int:
         return math.prod(self.grids[0]) * self.first.kernel.size // 4

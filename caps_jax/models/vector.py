@@ -16,7 +16,7 @@ from caps_jax.models.classifier import CapsNetOutput, Classifier, Inside, Path
 
 
 class VectorClassifier(Classifier):
-    """A subclass makes the children, and then calls `_add_head`.
+    """A subclass makes its stem and the children, and then calls `_add_head`.
 
     Args:
         routing: As in `DenseCaps`. Under "inverted_attention", one linear read-out scores all
@@ -54,7 +54,11 @@ class VectorClassifier(Classifier):
         self._head = (class_dim, vote_scale, decoder, tuple(decoder_hidden))
         self._routing = (routing, routing_iters, routing_bias, leaky, stop_gradient)
 
-    def _children(self, x: Array) -> Array:
+    def _features(self, x: Array) -> Array:
+        """The stem's output, `[B, H, W, C]`."""
+        raise NotImplementedError
+
+    def _children(self, features: Array) -> Array:
         """`[B, I, D]`."""
         raise NotImplementedError
 
@@ -81,7 +85,7 @@ class VectorClassifier(Classifier):
         )
 
     def _classify(self, x: Array, keys: Array | None) -> CapsNetOutput:
-        return self._score(self.classes(self._children(x)))
+        return self._score(self.classes(self._children(self._features(x))))
 
     def _score(self, capsules: Array) -> CapsNetOutput:
         if self.read_out is None:
@@ -95,14 +99,15 @@ class VectorClassifier(Classifier):
         return self.decoder(output.capsules, best if targets is None else targets)
 
     def inside(self, images: Array) -> Inside:
-        children, grid = self._children(self._input(images)), self.primary_shape[:3]
+        features = self._features(self._input(images))
+        children, grid = self._children(features), self.primary_shape[:3]
         lengths = capsule_length(children[:, : math.prod(grid)]).reshape(-1, *grid)
         couplings = self.classes.couplings(children)[:, :, : math.prod(grid)]
         couplings = couplings.reshape(-1, *lengths.shape, self.num_classes)
-        return Inside(lengths, couplings, self._score(self.classes(children)).lengths)
+        return Inside(features, lengths, couplings, self._score(self.classes(children)).lengths)
 
     def activities(self, images: Array) -> dict[str, Array]:
-        children = self._children(self._input(images))
+        children = self._children(self._features(self._input(images)))
         return {"primary": children, "class": self.classes(children)}
 
     def stored_votes(self) -> int:

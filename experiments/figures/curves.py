@@ -12,7 +12,7 @@ _PANELS = {
     "Loss": ("loss", "margin_loss", "spread_loss", "cross_entropy_loss", "validation_loss"),
     "Accuracy": ("accuracy", "validation_accuracy"),
     "Mean capsule length": ("primary_length", "class_length", "longest_class_length"),
-    "Share of dead capsules": ("dead_primary", "dead_classes"),
+    "Share of dead channels and capsules": ("dead_stem", "dead_primary", "dead_classes"),
     "Coupling entropy (1 is uniform)": ("coupling_entropy",),
     "Learning rate": ("learning_rate",),
 }

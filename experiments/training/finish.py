@@ -80,7 +80,7 @@ def _routed(run: Run, images: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]
     # At the probe's own size, so that nothing is compiled again.
     state = jax.device_put(run.state, jax.local_devices()[0])
     inside = run.program.steps.look_inside(state, np.resize(images, (size, *images.shape[1:])))
-    primary, couplings, _ = (np.asarray(x, np.float32) for x in inside)
+    primary, couplings = (np.asarray(x, np.float32) for x in (inside.primary, inside.couplings))
     return [(primary[n], couplings[:, n]) for n in range(min(size, len(images)))]
 
 

@@ -23,14 +23,18 @@ def probe_size(model: nnx.Module) -> int:
 
 
 def vital_signs(inside: Inside) -> dict[str, float]:
-    """A capsule is dead if it is short in every example. Uniform couplings have an entropy of 1."""
-    primary, couplings, lengths = (np.asarray(x, np.float32) for x in inside)
+    """A capsule is dead if it is short in every example, and a channel if it never changes.
+
+    That covers a ReLU with a batch norm after it. Uniform couplings have an entropy of 1.
+    """
+    stem, primary, couplings, lengths = (np.asarray(x, np.float32) for x in inside)
     last = couplings[-1]
     entropy = -(last * np.log(np.where(last > 0, last, 1))).sum(-1).mean()
     return {
         "primary_length": float(primary.mean()),
         "longest_class_length": float(lengths.max(1).mean()),
         "class_length": float(lengths.mean()),
+        "dead_stem": float((np.ptp(stem, (0, 1, 2)) == 0).mean()),
         "dead_primary": float((primary.max(0) < _DEAD_LENGTH).mean()),
         "dead_classes": float((lengths.max(0) < _DEAD_LENGTH).mean()),
         "coupling_entropy": float(entropy / math.log(last.shape[-1])),

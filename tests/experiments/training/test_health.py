@@ -1,8 +1,9 @@
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
-from caps_jax import margin_loss
+from caps_jax import CapsNet, margin_loss
 from experiments.data.dataset import Dataset, Split
 from experiments.training import health
 from experiments.training.config import Config
@@ -53,16 +54,27 @@ def test_a_stuck_run_says_so_and_reports_it(tmp_path, capsys):
     assert tiny.metrics(tmp_path)[-1]["dead_classes"] == 1
 
 
+def test_the_probe_counts_the_channels_of_a_network_that_never_fire():
+    model = CapsNet((17, 17, 1), 3, conv_features=8, primary_types=2, rngs=nnx.Rngs(0))
+    images = jax.random.uniform(jax.random.key(0), (16, 17, 17, 1))
+    model.stem.conv.bias[...] = np.float32([-100] * 3 + [1] * 5)
+    assert health.vital_signs(model.inside(images))["dead_stem"] == 3 / 8
+
+
 def test_vital_signs():
     primary = np.array([[0.5, 0.0, 0.0, 0.0], [0.0, 0.3, 0.0, 0.005]]).reshape(2, 1, 1, 4)
     couplings = np.full((2, 2, 1, 1, 4, 2), 0.5)
     couplings[-1, 0] = [1, 0]
-    signs = health.vital_signs(health.Inside(primary, couplings, np.array([[0.8, 0], [0.4, 0]])))
+    stem = np.zeros((2, 3, 3, 5)) + np.array([0, -0.7, 0, 0, 0])  # A batch norm moves the zeros.
+    stem[0, 1, 2, 2] = stem[1, :, :, 3] = stem[:, 0, 0, 4] = 0.1
+    lengths = np.array([[0.8, 0], [0.4, 0]])
+    signs = health.vital_signs(health.Inside(stem, primary, couplings, lengths))
     assert signs == pytest.approx(
         {
             "primary_length": 0.805 / 8,
             "longest_class_length": 0.6,
             "class_length": 0.3,
+            "dead_stem": 0.4,
             "dead_primary": 0.5,
             "dead_classes": 0.5,
             "coupling_entropy": 0.5,

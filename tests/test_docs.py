@@ -50,16 +50,23 @@ def test_the_results_page_shows_what_the_studies_wrote():
             assert table["axis"] or Table(**table).as_markdown() in text
 
 
-def test_the_headline_is_what_its_command_gave():
-    folder = RESULTS / "headline"
-    result, trials = (json.loads((folder / x).read_bytes()) for x in ("result.json", "tuning.json"))
-    text, readme = page("results.md"), page("../README.md")
-    command = blocks("results.md", "bash").split("python -m ")[1]
+@pytest.mark.parametrize(
+    ("name", "place", "pages"),
+    [("headline", 1, ["results.md", "../README.md"]), ("headline/first", 2, ["results.md"])],
+)
+def test_a_headline_run_is_what_its_command_gave(name, place, pages):
+    folder = RESULTS / name
+    result = json.loads((folder / "result.json").read_bytes())
+    command = blocks("results.md", "bash").split("python -m ")[place]
     config, data = resolve({k: json.loads(x) for k, x in re.findall(r"--(\w+)=(\S+)", command)})
     assert config.describe(data) == saved.read_description(folder)
     assert (result["parameters"], result["test_examples"]) == (8_215_568, 10_000)
-    error = f"{1 - result['test_accuracy']:.2%} test error"
-    assert error in text and error in readme
+    assert all(f"{1 - result['test_accuracy']:.2%} test error" in page(x) for x in pages)
+
+
+def test_the_results_page_shows_the_headlines_trials():
+    text, trials = page("results.md"), json.loads((RESULTS / "headline/tuning.json").read_bytes())
+    assert trials
     for trial in trials:
         assert f"| `{trial['flags']}` | {100 - 100 * trial['validation_accuracy']:.2f} |" in text
 

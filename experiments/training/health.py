@@ -53,10 +53,12 @@ class Plateau(NamedTuple):
 class Plateaus:
     """Watches the margin loss for the levels at which a network that has failed comes to rest.
 
-    They follow from `p`, the share of the training inputs that show each class.
+    They follow from `p`, the share of the training inputs that show each class. A healthy run
+    is slow to cross them while its rate is low, so a step of the warm-up counts for less than one.
     """
 
-    def __init__(self, config: Config, p: np.ndarray) -> None:
+    def __init__(self, config: Config, p: np.ndarray, warmup_steps: int) -> None:
+        self._warmup_steps, self._uncounted = warmup_steps, 0.0
         down = config.down_weight
         present, absent = p.sum(), down * (1 - p).sum()
         # Each class's best constant length costs this, times the squared gap between the margins.
@@ -82,9 +84,11 @@ class Plateaus:
         ]
         self._recent: collections.deque[tuple[float, float]] = collections.deque(maxlen=2 * _WINDOW)
 
-    def observe(self, metrics: dict[str, float]) -> str | None:
+    def observe(self, step: int, metrics: dict[str, float]) -> str | None:
         """Takes one step's metrics. Each kind of plateau is named once."""
-        if "margin_loss" in metrics:
+        self._uncounted += min(1, step / (self._warmup_steps + 1))
+        if "margin_loss" in metrics and self._uncounted >= 1:
+            self._uncounted -= 1
             self._recent.append((metrics["margin_loss"], metrics["mean_length"]))
         if len(self._recent) < 2 * _WINDOW:
             return None

@@ -54,9 +54,13 @@ class Learner:
         params, variables = nnx.state(model, nnx.Param, ...)
         return State(jnp.int32(0), params, variables, self.optimizer().init(params))
 
+    @property
+    def warmup_steps(self) -> int:
+        return int(self.config.warmup * self.total_steps)
+
     def schedule(self, step: Array) -> Array:
         """The share of the peak rate. It is above 0 on every step, however short the run."""
-        warmup = int(self.config.warmup * self.total_steps)
+        warmup = self.warmup_steps
         rest = max(1, self.total_steps - warmup)
         decay = {
             "linear": optax.linear_schedule(1.0, 0.0, rest),

@@ -31,7 +31,10 @@ class Tracker:
         self._probed = train.images[
             np.linspace(0, train.size - 1, run.program.probe_size, dtype=int)
         ]
-        self._plateaus = health.Plateaus(config, run.program.learner.class_shares(run.dataset))
+        learner = run.program.learner
+        self._plateaus = health.Plateaus(
+            config, learner.class_shares(run.dataset), learner.warmup_steps
+        )
         self._board = Board(run.folder.path, self.first) if hosts.leads() else None
 
     def close(self) -> None:
@@ -48,7 +51,7 @@ class Tracker:
             self.run.check_finite(metrics["loss"], "the loss", step)
             if step % self.run.config.log_every == 0 or step == self.last:
                 self._log(step, metrics)
-            if warning := self._plateaus.observe(metrics):
+            if warning := self._plateaus.observe(step, metrics):
                 self._say(step, warning)
                 self._log(step, {"warning": warning})
 

@@ -11,16 +11,16 @@ from experiments.training.step import Learner
 from tests import tiny
 
 
-def warnings(labels, lengths, steps=150):
+def warnings(labels, lengths, steps=150, warmup=0):
     """What a run says whose output is `lengths`, whatever the image."""
     classes = len(lengths)
     split = Split(np.zeros((len(labels), 1, 1, 1)), np.array(labels))
     data = Dataset("x", ("",) * classes, split, split, split)
-    plateaus = health.Plateaus(Config(), Learner(None, Config(), 1).class_shares(data))
+    plateaus = health.Plateaus(Config(), Learner(None, Config(), 1).class_shares(data), warmup)
     targets = jax.nn.one_hot(split.labels, classes)
     loss = float(margin_loss(np.broadcast_to(lengths, targets.shape), targets).mean())
     metrics = {"margin_loss": loss, "mean_length": np.mean(lengths)}
-    return [w for _ in range(steps) if (w := plateaus.observe(metrics))]
+    return [w for step in range(steps) if (w := plateaus.observe(step + 1, metrics))]
 
 
 @pytest.mark.parametrize(
@@ -46,10 +46,16 @@ def test_a_loss_that_is_elsewhere_or_passes_through_is_no_plateau():
     assert warnings(range(10), [0.0] * 10, steps=59) == []
 
 
+def test_a_step_of_the_warm_up_counts_for_its_share_of_the_rate():
+    """The shares of steps 1 to n add up to n (n + 1) / 4002, which passes 60 at 490."""
+    assert warnings(range(10), [0.0] * 10, steps=489, warmup=2000) == []
+    assert len(warnings(range(10), [0.0] * 10, steps=490, warmup=2000)) == 1
+
+
 @pytest.mark.slow
 def test_a_stuck_run_says_so_and_reports_it(tmp_path, capsys):
-    tiny.train(tmp_path, vote_scale=1e-6, learning_rate=1e-12, steps=62, checkpoint_every=100)
-    assert "Step 60: The margin loss is stuck near 0.81" in capsys.readouterr().out
+    tiny.train(tmp_path, vote_scale=1e-6, learning_rate=1e-12, steps=70, checkpoint_every=100)
+    assert "Step 64: The margin loss is stuck near 0.81" in capsys.readouterr().out
     assert "stuck near 0.81" in (tmp_path / "report.html").read_text()
     assert tiny.metrics(tmp_path)[-1]["dead_classes"] == 1
 

@@ -37,14 +37,16 @@ def test_links_lead_somewhere():
             assert (path.parent / target).exists(), (path, target)
 
 
-def test_the_results_page_shows_what_the_studies_wrote():
+@pytest.mark.parametrize(("folder", "seeds"), [("", 3), ("longer/", 1)])
+def test_the_results_page_shows_what_the_studies_wrote(folder, seeds):
     """Curves are left to the pictures."""
-    text, files = page("results.md"), sorted(RESULTS.glob("*.json"))
-    assert [x.stem for x in files] == sorted(re.findall(r"!\[.*\]\(results/(\w+)\.png\)", text))
+    text, files = page("results.md"), sorted(RESULTS.glob(f"{folder}*.json"))
+    pictures = re.findall(rf"!\[.*\]\(results/{folder}(\w+)\.png\)", text)
+    assert [x.stem for x in files] == sorted(pictures)
     assert files
     for path in files:
         result = json.loads(path.read_bytes())
-        assert (result["study"], result["size"], result["seeds"]) == (path.stem, "small", 3)
+        assert (result["study"], result["size"], result["seeds"]) == (path.stem, "small", seeds)
         assert budget_table(result["networks"]) in text
         for table in result["tables"]:
             assert table["axis"] or Table(**table).as_markdown() in text

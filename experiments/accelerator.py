@@ -1,4 +1,4 @@
-"""Checks the kernel of the device at hand, times it, and trains on it.
+"""Trains on the device at hand, and checks and times every way to route on it.
 
 python -m experiments.accelerator --workdir=runs/accelerator
 
@@ -13,8 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from experiments import benchmark, command
-from experiments.benchmarks.entries import implementations_here
+from experiments import benchmark, command, memory
 from experiments.command import PATH, POSITIVE, setting
 from experiments.data.load import load
 from experiments.errors import RunError, one_line
@@ -34,23 +33,29 @@ class Settings:
 
 
 def stages(settings: Settings) -> dict[str, Callable[[], object]]:
-    folder, kernel = Path(settings.workdir), implementations_here("float32")[0]
+    folder = Path(settings.workdir)
 
     def race(name: str, **flags: Any) -> Callable[[], object]:
         return functools.partial(
             benchmark.main, benchmark.Settings(json=str(folder / f"{name}.json"), **flags)
         )
 
-    config = Config(workdir=str(folder / "mnist"), implementation=kernel, steps=settings.steps)
+    def training(name: str, **flags: Any) -> Callable[[], object]:
+        config = Config(workdir=str(folder / name), steps=settings.steps, **flags)
+        return lambda: train(config, load("mnist"))
+
+    unopposed = {"workload": _CHECKED, "baselines": False, "forward": False}
     return {
-        "float32": race("float32", workload=_CHECKED, precision="highest", baselines=False),
-        "bfloat16": race("bfloat16", workload=_CHECKED, dtype="bfloat16", baselines=False),
-        "peers": race("peers", workload="paper"),
-        "training": lambda: train(config, load("mnist")),
+        "default": training("default", autotune=False),
+        "peers": race("peers", workload="paper,shared,sequence256"),
+        "float32": race("float32", precision="highest", **unopposed),
+        "bfloat16": race("bfloat16", dtype="bfloat16", **unopposed),
+        "raced": training("raced", autotune=True),
     }
 
 
 def main(settings: Settings) -> None:
+    memory.share_gpu()
     outcomes, failed = [], []
     for name, stage in stages(settings).items():
         print(f"\n== {name}", flush=True)

@@ -1,6 +1,7 @@
 """Checks routing and the whole network against float64, and times them beside their peers.
 
 python -m experiments.benchmark --workload=all --json=timings.json
+python -m experiments.benchmark --layer=128x768:8x32 --types=1 --batch_size=32
 
 PyTorch takes part if it is installed: pip install -e ".[benchmark]"
 """
@@ -12,59 +13,83 @@ import os
 import jax
 
 from caps_jax.kernels import native
-from experiments import command
-from experiments.benchmarks import entries, layer, measure
-from experiments.benchmarks.table import table
-from experiments.benchmarks.workloads import NAMES, Layer, Workload, select
+from caps_jax.kernels.pallas import gpu
+from caps_jax.routing.rules import RULES
+from experiments import command, memory
+from experiments.benchmarks import entries, layer, measure, network
+from experiments.benchmarks.table import summary, table
+from experiments.benchmarks.workloads import LAYER, NAMES, Layer, Workload, parse_layer, select
 from experiments.command import POSITIVE, ending_in, one_of, setting
 from experiments.errors import RunError
 from experiments.figures.timings import plot_timings
 from experiments.training.config import Config
 from experiments.training.hardware import choose_back_end
 
+_USUAL = "paper,step"
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
-    workload: str = setting("paper,step", "What to time.", NAMES)
+    workload: str | None = setting(None, f"What to time. By default {_USUAL}.", NAMES)
+    layer: str | None = setting(None, "A layer of your own: children and parents.", LAYER)
+    types: int | None = setting(None, "Its child types T. By default one for each child.", POSITIVE)
+    routing: str = setting("dynamic", "The routing of every layer.", one_of(*RULES))
     batch_size: int | None = setting(None, "Replaces each workload's batch size.", POSITIVE)
     routing_iters: int | None = setting(None, "Replaces each workload's iterations.", POSITIVE)
     dtype: str = setting("float32", "Type of the inputs.", one_of("float32", "bfloat16"))
     precision: str = setting("default", "Precision of products.", one_of("default", "highest"))
     rounds: int = setting(7, "How often each contender is timed.", POSITIVE)
     baselines: bool = setting(True, "Also time textbook JAX and PyTorch.")
+    forms: bool = setting(True, "Also time each form of a layer's routing by itself.")
+    forward: bool = setting(True, "Also time a layer without its gradients.")
     json: str = setting(
         "runs/benchmark.json", "The timings. A .png goes beside it.", ending_in(".json")
     )
 
     def __post_init__(self) -> None:
         command.check(self)
+        if self.types and not self.layer:
+            raise RunError("--types belongs to a layer of your own: give --layer too")
 
     def workloads(self) -> dict[str, Workload]:
-        return {
-            name: dataclasses.replace(
-                workload,
-                batch_size=self.batch_size or workload.batch_size,
-                routing_iters=self.routing_iters or workload.routing_iters,
-            )
-            for name, workload in select(self.workload).items()
-        }
+        own = {"layer": parse_layer(self.layer, self.types)} if self.layer else {}
+        named = select(self.workload or _USUAL) if self.workload or not own else {}
+        return {name: self._adjusted(name, x) for name, x in (own | named).items()}
+
+    def _adjusted(self, name: str, workload: Workload) -> Workload:
+        if isinstance(workload, Layer):
+            workload = dataclasses.replace(workload, routing=self.routing)
+        elif self.routing != Settings.routing:
+            raise RunError(f"--routing is for layers, and {name} is a network: name a --workload")
+        return dataclasses.replace(
+            workload,
+            batch_size=self.batch_size or workload.batch_size,
+            routing_iters=self.routing_iters or workload.routing_iters,
+        )
 
 
 def main(settings: Settings) -> None:
-    path = command.writable(settings.json)
-    print(choose_back_end(Config())[1], flush=True)
+    memory.share_gpu()
+    workloads, path = settings.workloads(), command.writable(settings.json)
+    for workload in workloads.values():
+        if isinstance(workload, Layer):
+            layer.check_fits(workload)
+    print(f"{choose_back_end(Config())[1]}. One device is timed", flush=True)
+    if obstacle := entries.kernel_obstacle(settings.dtype):
+        print(f"The kernel is left out: {obstacle}")
     implementations = entries.implementations_here(settings.dtype)
     pytorch = entries.find_pytorch() if settings.baselines else None
     if settings.baselines and not pytorch:
         print('PyTorch is left out: it is not installed for this device (the "benchmark" extra)')
-    setup = entries.Setup(implementations, pytorch, settings.dtype, settings.precision)
-    workloads, races = settings.workloads(), {}
+    setup, races = entries.Setup(implementations, pytorch, settings.dtype, settings.precision), {}
     report = _about(setup)
     for name, workload in workloads.items():
         races[name] = _run(name, workload, setup, settings)
         timed = [dataclasses.asdict(race) for race in races[name]]
         report["workloads"][name] = dataclasses.asdict(workload) | {"races": timed}
         path.write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
+    if settings.baselines:
+        print(f"\n{summary(races)}")
     plot_timings(races, f"{report['device']}, {setup.dtype}", path.with_suffix(".png"))
     print(f"\nWrote {path} and {path.with_suffix('.png')}")
     results = (result for group in races.values() for race in group for result in race.results)
@@ -78,6 +103,8 @@ def _about(setup: entries.Setup) -> dict:
         device += f" ({os.cpu_count()} cores, vectors of {native.library().caps_lanes()})"
     return {
         "device": device,
+        "devices_timed": 1,
+        "devices_present": jax.device_count(),
         "jax": jax.__version__,
         "torch": setup.pytorch and setup.pytorch.torch.__version__,
         "dtype": setup.dtype,
@@ -89,18 +116,32 @@ def _about(setup: entries.Setup) -> dict:
 def _run(
     name: str, workload: Workload, setup: entries.Setup, settings: Settings
 ) -> list[measure.Race]:
-    sizes = f"batch {workload.batch_size:,}, iterations {workload.routing_iters}, {setup.dtype}"
+    iters = workload.passes if isinstance(workload, Layer) else workload.routing_iters
+    sizes = f"batch {workload.batch_size:,}, iterations {iters}, {setup.dtype}"
     print(f"\n{name}: {workload}; {sizes}", flush=True)
-    fit = not isinstance(workload, Layer) or layer.baselines_fit(workload)
-    if settings.baselines and not fit:
-        print("The baselines are left out: their votes would not fit in memory")
     races = []
-    for race in measure.races(workload, setup, settings.rounds, settings.baselines and fit):
-        races.append(race)
-        print(table(race), flush=True)
+    with jax.default_matmul_precision(setup.precision):
+        for heat in _heats(workload, setup, settings):
+            races.append(measure.race(heat, setup, settings.rounds))
+            print(table(races[-1]), flush=True)
     if rates := [f"{race.matmul_gflops:,.0f}" for race in races if race.matmul_gflops]:
         print(f"The limit is the least arithmetic at a matmul's {' and '.join(rates)} GFLOP/s")
     return races
+
+
+def _heats(workload: Workload, setup: entries.Setup, settings: Settings) -> list[entries.Heat]:
+    if not isinstance(workload, Layer):
+        return network.heats(workload, setup)
+    fit = layer.baselines_fit(workload)
+    if settings.baselines and not fit:
+        print("The baselines are left out: their votes would not fit in memory")
+    forms = entries.forms_here(setup.dtype, workload) if settings.forms else []
+    names = [*dict.fromkeys([*setup.implementations, *forms])]
+    if "gpu" in names and (reason := gpu.refusal(workload.sizes)):
+        print(f"The kernel is left out: {reason}")
+        names.remove("gpu")
+    setup = dataclasses.replace(setup, implementations=tuple(names))
+    return layer.heats(workload, setup, settings.baselines and fit, settings.forward)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from absl import app, flags, logging
 
+from experiments import memory
 from experiments.errors import RunError
 
 Settings = TypeVar("Settings")
@@ -101,6 +102,7 @@ def run_on_flags(
 
     If `only` names any settings, the others get no flag.
     """
+    memory.keep_freed_blocks()
     owners = {field: cls for cls in classes for field in dataclasses.fields(cls)}
     fields = [field for field in owners if not only or field.name in only]
     positional = [field.name for field in fields if field.metadata.get("positional")]

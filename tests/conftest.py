@@ -22,6 +22,7 @@ def compilation_cache(tmp_path_factory):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JAX_COMPILATION_CACHE_DIR", folder)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
         yield
 
@@ -52,7 +53,7 @@ _INTERPRETED = {
     name: dataclasses.replace(
         KERNELS[name],
         platform="cpu",
-        prepare=functools.partial(KERNELS[name].prepare, interpret=True),
+        forms={k: functools.partial(x, interpret=True) for k, x in KERNELS[name].forms.items()},
     )
     for name in ("gpu", "tpu")
 }

@@ -6,10 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.typing import DTypeLike
 
+from caps_jax import capsules
 from caps_jax.kernels import cpu, native
+from caps_jax.kernels.cpu import squashing
+from caps_jax.kernels.forms import FORMS
 from caps_jax.kernels.pallas import gpu, launch, tpu
 from caps_jax.kernels.passes import Passes
 
@@ -20,27 +23,43 @@ class Kernel:
 
     Attributes:
         platform: As JAX names it in lowering.
-        prepare: Takes `u`, `w`, `leaky` and `precision`.
-        missing: Why it cannot be used in this installation, and the cure; None if it can.
+        forms: By name. Each takes one device's `u` and `w`, the `sizes` of the whole call, `leaky`
+            and `precision`.
+        missing: Why it cannot be used on this machine, and the cure; None if it can.
         takes_bfloat16: If not, the inputs are widened to float32 first.
-        proven: It was measured right and faster than "xla" on real hardware, so None picks it.
+        squash: For the sums `[B, J, O]` of its passes.
     """
 
     platform: str
-    prepare: Callable[..., Passes]
+    forms: dict[str, Callable[..., Passes]] = dataclasses.field(hash=False)
     missing: Callable[[], str | None] = lambda: None
     takes_bfloat16: bool = True
-    proven: bool = False
+    squash: Callable[[Array], Array] = capsules.squash
 
 
 KERNELS = {
-    "cpu": Kernel("cpu", cpu.prepare, native.missing, takes_bfloat16=False, proven=True),
-    "gpu": Kernel("cuda", functools.partial(launch.prepare, gpu.plan), gpu.missing),
-    "tpu": Kernel("tpu", functools.partial(launch.prepare, tpu.plan)),
+    "cpu": Kernel("cpu", cpu.FORMS, native.missing, takes_bfloat16=False, squash=squashing.squash),
+    "gpu": Kernel("cuda", {"streamed": functools.partial(launch.prepare, gpu.plan)}, gpu.missing),
+    "tpu": Kernel("tpu", {"streamed": functools.partial(launch.prepare, tpu.plan)}),
 }
-IMPLEMENTATIONS = ("xla", *KERNELS)
 PLAIN = "plain"  # No back end: the stock operations alone, as converters to other formats need.
-_XLA = {"cpu": "xla", "default": "xla"}  # It takes another form on a CPU.
+_XLA = {"cpu": "xla", "default": "xla"}  # It takes other forms on a CPU.
+
+
+def with_forms(back_end: str) -> tuple[str, ...]:
+    """The implementations that fix a back end's form. With only one, that is its own name."""
+    forms = KERNELS[back_end].forms if back_end in KERNELS else FORMS
+    return tuple(f"{back_end}:{form}" for form in forms) if len(forms) > 1 else (back_end,)
+
+
+IMPLEMENTATIONS = ("xla", *KERNELS, *with_forms("xla"), *with_forms("cpu"))
+
+
+def split(implementation: str | None) -> tuple[str | None, str | None]:
+    """The back end and the form, where they are named."""
+    check_name(implementation)
+    back_end, _, form = (implementation or "").partition(":")
+    return back_end or None, form or None
 
 
 def obstacle(name: str, dtype: DTypeLike) -> str | None:
@@ -61,31 +80,31 @@ def by_platform(implementation: str | None, dtype: DTypeLike) -> dict[str, str]:
 
     Raises ValueError if a named implementation cannot run: only None ever falls back.
     """
-    check_name(implementation)
-    if implementation is None:
-        proven = {name: k for name, k in KERNELS.items() if k.proven}
-        return _XLA | {k.platform: name for name, k in proven.items() if not obstacle(name, dtype)}
-    if implementation == "xla":
+    name, _ = split(implementation)
+    if name is None:
+        return _XLA if obstacle("cpu", dtype) else _XLA | {"cpu": "cpu"}
+    if name == "xla":
         return _XLA
-    if reason := obstacle(implementation, dtype):
+    if reason := obstacle(name, dtype):
         raise ValueError(f'implementation "{implementation}" cannot run: {reason}')
-    return {KERNELS[implementation].platform: implementation}
+    return {KERNELS[name].platform: name}
 
 
 def choose(implementation: str | None, platform: str, dtype: DTypeLike) -> tuple[str, str | None]:
-    """The back end for a device's platform and, if a faster one was passed over, why."""
-    platform = "cuda" if platform == "gpu" else platform
+    """The implementation for a device's platform and, if a faster one was passed over, why."""
     table = by_platform(implementation, dtype)
-    name = table.get(platform, table.get("default"))
+    name = table.get("cuda" if platform == "gpu" else platform, table.get("default"))
     if name is None:
         raise ValueError(wrong_platform(str(implementation)))
-    proven = [n for n, k in KERNELS.items() if k.platform == platform and k.proven]
-    return name, obstacle(proven[0], dtype) if proven and not implementation else None
+    if implementation:
+        return implementation, None
+    return name, obstacle("cpu", dtype) if platform == "cpu" else None
 
 
-def wrong_platform(name: str) -> str:
+def wrong_platform(implementation: str) -> str:
+    platform = KERNELS[str(split(implementation)[0])].platform
     return (
-        f'implementation "{name}" runs only on the {KERNELS[name].platform} platform, '
+        f'implementation "{implementation}" runs only on the {platform} platform, '
         'and this is another: use "xla", or name none'
     )
 

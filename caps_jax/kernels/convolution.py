@@ -13,10 +13,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from caps_jax.capsules import Precision, widen
-from caps_jax.kernels import backends, toom_cook
+from caps_jax.kernels import backends, direct, toom_cook
+from caps_jax.partitioning import on_local_batch
 from caps_jax.varying import vary_like
 
 _LARGEST_STOCK_KERNEL = 5
+_LEAST_TRANSFORMED_ROW = 512  # taps x channels; below it, the transforms cost more than they save
 _LARGEST_THIN_PATCH = 32  # values, as in a first layer
 _LARGEST_WHOLE_PATCH = 1024  # values; larger patches are gathered a row of the filter at a time
 
@@ -31,8 +33,7 @@ def convolve(
 ) -> Array:
     """`x [..., H, W, C]` with `w [KH, KW, C, F]` gives `[..., H', W', F]`, as in `nnx.Conv`.
 
-    The "cpu" back end rounds more than the direct sum does (see toom_cook.py), so the highest
-    precision does without it.
+    Toom-Cook's algorithm rounds more than the direct sum, so the highest precision does without it.
     """
     if x.ndim < 3 or x.shape[-1] != w.shape[2] or x.shape[-3] < len(w) or x.shape[-2] < w.shape[1]:
         height, width, channels, _ = w.shape
@@ -40,14 +41,18 @@ def convolve(
             f"the input must be [..., H, W, {channels}] and at least {height}x{width}, "
             f"got {x.shape}"
         )
-    stock = functools.partial(_stock, stride=stride, precision=precision)
+    stock = functools.partial(direct.stock, stride=stride, precision=precision)
     branches: dict[str, Callable[..., Array]] = {"default": stock}
     if implementation != backends.PLAIN and x.size:
         on_kernel = backends.by_platform(implementation, x.dtype).get("cpu") == "cpu"
-        if form := _cpu_form(w.shape, stride, on_kernel and not _is_highest(precision)):
+        if form := _cpu_form(w.shape, stride, on_kernel, _is_highest(precision)):
             branches["cpu"] = functools.partial(_widened, form, stride=stride)
-    y = backends.dispatch(branches, x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:]), w)
-    return y.reshape(*x.shape[:-3], *y.shape[1:])
+
+    def local(x: Array, w: Array) -> Array:
+        y = backends.dispatch(branches, x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:]), w)
+        return y.reshape(*x.shape[:-3], *y.shape[1:])
+
+    return on_local_batch(local, x.ndim - 3, x, w)
 
 
 def patches(x: Array, size: int, stride: int) -> Array:
@@ -61,28 +66,22 @@ def patches(x: Array, size: int, stride: int) -> Array:
 
 
 def _cpu_form(
-    w_shape: tuple[int, ...], stride: int, may_transform: bool
+    w_shape: tuple[int, ...], stride: int, on_kernel: bool, exact: bool
 ) -> Callable[[Array, Array, int], Array] | None:
-    """None where the stock form is as fast. A small filter pays for no padding of its channels."""
+    """None where the stock form is as fast."""
     side = max(w_shape[:2])
     large = side > _LARGEST_STOCK_KERNEL
-    dense = side > 1 and stride == 1 and min(w_shape[2:]) >= toom_cook.CHANNELS
-    if may_transform and (large or dense) and toom_cook.suits(w_shape, stride):
-        return toom_cook.convolve
-    return _by_patches if large or math.prod(w_shape[:3]) <= _LARGEST_THIN_PATCH else None
+    if not on_kernel:
+        return _by_patches if large or math.prod(w_shape[:3]) <= _LARGEST_THIN_PATCH else None
+    dense = stride == 1 and side > 1 and side * min(w_shape[2:]) >= _LEAST_TRANSFORMED_ROW
+    transformed = (large or dense) and not exact and toom_cook.suits(w_shape, stride)
+    return toom_cook.convolve if transformed else direct.convolve
 
 
 def _is_highest(precision: Precision) -> bool:
     if precision is None:
         precision = jax.default_matmul_precision.value
     return precision in ("highest", "float32", lax.Precision.HIGHEST)
-
-
-def _stock(x: Array, w: Array, stride: int, precision: Precision) -> Array:
-    layout = ("NHWC", "HWIO", "NHWC")
-    return lax.conv_general_dilated(
-        x, w, (stride, stride), "VALID", dimension_numbers=layout, precision=precision
-    )
 
 
 def _widened(form: Callable[[Array, Array, int], Array], x: Array, w: Array, stride: int) -> Array:

@@ -4,7 +4,7 @@ The rows N come last, so that no platform pads a short axis. H is the 16 numbers
 D_ij = u_i W_ij + offset_i - centre_j.
 """
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import chex
 import jax
@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from caps_jax.capsules import Precision
 from caps_jax.kernels import native
+from caps_jax.partitioning import by_rows
 from caps_jax.varying import vary_like
 
 
@@ -22,6 +23,9 @@ class Votes(NamedTuple):
     u: Array
     w: Array
     offsets: Array
+
+
+_ROW_AXES = Votes(*cast(Any, (2, None, None)))
 
 
 class Gaussians(Protocol):
@@ -107,20 +111,32 @@ _distances.defvjp(lambda *args: (_distances(*args), args), _distances_backward)
 
 def _run_moments(votes: Votes, weights: Array, centre: Array) -> tuple[Array, Array]:
     """By `linear` and `square`."""
-    first, second = _call("caps_em_moments", [centre.shape] * 2, votes, [weights], [centre])
+
+    def local(votes: Votes, weights: Array, centre: Array) -> list[Array]:
+        return _call("caps_em_moments", [centre.shape] * 2, votes, [weights], [centre])
+
+    first, second = by_rows(local, (_ROW_AXES, 2, 2), 2, votes, weights, centre)
     return first, second
 
 
 def _run_scores(votes: Votes, centre: Array, linear: Array, square: Array) -> Array:
     """By `weights`."""
-    shape = (*votes.w.shape[:2], votes.u.shape[2])
-    return _call("caps_em_scores", [shape], votes, [], [centre, linear, square])[0]
+
+    def local(votes: Votes, of_parents: list[Array]) -> Array:
+        shape = (*votes.w.shape[:2], votes.u.shape[2])
+        return _call("caps_em_scores", [shape], votes, [], of_parents)[0]
+
+    return by_rows(local, (_ROW_AXES, 2), 2, votes, [centre, linear, square])
 
 
 def _run_grads(votes: Votes, weights: Array, centre: Array, linear: Array, square: Array) -> Votes:
     """By `u` and `w`."""
-    shapes, line = [votes.u.shape, votes.w.shape], [2 * square, linear - 2 * square * centre]
-    du, dw = _call("caps_em_grads", shapes, votes, [weights], line)
+
+    def local(votes: Votes, weights: Array, line: list[Array]) -> list[Array]:
+        return _call("caps_em_grads", [votes.u.shape, votes.w.shape], votes, [weights], line)
+
+    line = [2 * square, linear - 2 * square * centre]
+    du, dw = by_rows(local, (_ROW_AXES, 2, 2), [2, None], votes, weights, line)
     return Votes(du, dw, 0 * votes.offsets)
 
 

@@ -17,9 +17,15 @@ from caps_jax.varying import vary_like
 _HANDLERS = (
     "caps_route_sums",
     "caps_route_input_grads",
+    "caps_projected_sums",
+    "caps_projected_input_grads",
+    "caps_attend",
+    "caps_sum_positions",
+    "caps_contract",
     "caps_store_votes",
     "caps_stored_sums",
     "caps_stored_input_grads",
+    "caps_squash",
     "caps_conv_transform",
     "caps_conv_multiply",
     "caps_conv_weight_grad",
@@ -63,3 +69,8 @@ def call(
     results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
     function = jax.ffi.ffi_call(handler, results, vmap_method="sequential")
     return [vary_like(result, *arrays) for result in function(*arrays, **attributes)]
+
+
+def add_parts(parts: Array) -> Array:
+    """The sum over the first axis. Unlike XLA's own, it has a fixed order, and is fast."""
+    return functools.reduce(jnp.add, parts)

@@ -8,17 +8,55 @@ With votes V_ij = u_i W_ij, a guide g and the gradient ds of an iteration's sums
 """
 
 import abc
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
+Kept = tuple[Array, ...]  # What a pass leaves for later ones. Each array has the rows first.
+
+
+class Iteration(NamedTuple):
+    """One after the first, with what `route_pass` and `guide_grad` kept of it."""
+
+    guide: Array
+    ds: Array
+    forward: Kept
+    backward: Kept
+
 
 class Passes(abc.ABC):
-    """A pytree that holds `u [B, I, D]` and `w [T, J, D, O]` in a kernel's own layout.
+    """One form of routing on a kernel, for `u [B, I, D]` and `w [T, J, D, O]`.
 
-    Guides, sums and their gradients are `[B, J, O]`, in float32. A kernel takes them as one stack
-    of probes: the arrays that it compares the votes with.
+    Guides, sums and their gradients are `[B, J, O]`, in float32. `first` is what the first pass
+    kept, and `kept` what the same iteration's forward pass did.
     """
+
+    @abc.abstractmethod
+    def first_pass(self) -> tuple[Array, Kept]:
+        """s under uniform couplings."""
+
+    @abc.abstractmethod
+    def route_pass(self, first: Kept, guide: Array) -> tuple[Array, Kept]:
+        """s."""
+
+    @abc.abstractmethod
+    def guide_grad(self, first: Kept, kept: Kept, guide: Array, ds: Array) -> tuple[Array, Kept]:
+        """dg."""
+
+    @abc.abstractmethod
+    def input_grads(self, first: Kept, ds: Array, later: list[Iteration]) -> tuple[Array, Array]:
+        """du and dw through all iterations. `ds` is the first one's."""
+
+    @abc.abstractmethod
+    def input_grads_at_fixed_couplings(
+        self, first: Kept, kept: Kept, guide: Array, ds: Array
+    ) -> tuple[Array, Array]:
+        """du and dw through one later iteration, where db is 0."""
+
+
+class Recomputing(Passes):
+    """Passes that keep no couplings. They take a stack of probes, to compare the votes with."""
 
     @abc.abstractmethod
     def sums(self, probes: list[Array]) -> Array:
@@ -26,21 +64,25 @@ class Passes(abc.ABC):
 
     @abc.abstractmethod
     def gradients(self, probes: Array, fixed_couplings: bool = False) -> tuple[Array, Array]:
-        """du and dw, for (g, ds) of each later iteration and last the first iteration's ds.
+        """du and dw, for (g, ds) of each later iteration and last the first iteration's ds."""
 
-        With fixed couplings, db is 0.
-        """
+    def after(self, first: Kept) -> "Recomputing":
+        """The passes that follow a first one, for a form in which that keeps something."""
+        return self
 
-    def route_pass(self, guide: Array | None) -> Array:
-        return self.sums([] if guide is None else [guide])
+    def first_pass(self) -> tuple[Array, Kept]:
+        return self.sums([]), ()
 
-    def guide_grad(self, guide: Array, ds: Array) -> Array:
-        return self.sums([guide, ds])
+    def route_pass(self, first: Kept, guide: Array) -> tuple[Array, Kept]:
+        return self.after(first).sums([guide]), ()
 
-    def input_grads(self, guides: Array, dss: Array) -> tuple[Array, Array]:
-        """Takes every iteration's guide and ds, as `[iters, B, J, O]`. The first guide is zero."""
-        pairs = [x[r] for r in range(1, len(dss)) for x in (guides, dss)]
-        return self.gradients(jnp.stack([*pairs, dss[0]]))
+    def guide_grad(self, first: Kept, kept: Kept, guide: Array, ds: Array) -> tuple[Array, Kept]:
+        return self.after(first).sums([guide, ds]), ()
 
-    def input_grads_at_fixed_couplings(self, guide: Array, ds: Array) -> tuple[Array, Array]:
-        return self.gradients(jnp.stack([guide, ds, jnp.zeros_like(ds)]), fixed_couplings=True)
+    def input_grads(self, first: Kept, ds: Array, later: list[Iteration]) -> tuple[Array, Array]:
+        return self.after(first).gradients(jnp.stack([*(x for it in later for x in (it.guide, it.ds)), ds]))
+
+    def input_grads_at_fixed_couplings(
+        self, first: Kept, kept: Kept, guide: Array, ds: Array
+    ) -> tuple[Array, Array]:
+        return self.after(first).gradients(jnp.stack([guide, ds, jnp.zeros_like(ds)]), fixed_couplings=True)

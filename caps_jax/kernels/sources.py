@@ -11,6 +11,13 @@ FOLDER = Path(__file__).parent / "cpp"
 
 def library_name() -> str:
     """The library's file name, without its suffix."""
-    files = sorted([*FOLDER.glob("*.cc"), *FOLDER.glob("*.h")])
-    digest = hashlib.sha256(b"".join(file.read_bytes() for file in files))
-    return f"_cpu_{digest.hexdigest()[:12]}"
+    return "_cpu_" + _digest([*FOLDER.glob("*.cc"), *FOLDER.glob("*.h")])
+
+
+def package_digest() -> str:
+    """Changes with any source of the package, and so with anything that could change its speed."""
+    return _digest([*FOLDER.iterdir(), *FOLDER.parents[1].rglob("*.py")])
+
+
+def _digest(files: list[Path]) -> str:
+    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()[:12]

@@ -16,11 +16,13 @@ import numpy as np
 from jax import Array
 
 from caps_jax.kernels import native
+from caps_jax.partitioning import by_rows
 from caps_jax.varying import vary_like
 
 # With infinity, these serve 6 outputs of 5 taps. Rounding error grows fast with more points.
 _POINTS = (0, 1, -1, 2, -2, 1 / 2, -1 / 2, 4 / 3, -3 / 4)
 _MAX_OUTPUTS, _MAX_TAPS = 6, 5
+_TILE_AXIS = 3  # of an array at the points
 CHANNELS = 64  # kChannels in cpp/kernels.h
 
 
@@ -129,18 +131,26 @@ def _convolve(rows: Axis, columns: Axis, x: Array, w: Array) -> Array:
 
 def _forward(rows: Axis, columns: Axis, x: Array, w: Array) -> tuple[Array, tuple[Array, Array]]:
     inputs, taps, outputs = zip(matrices(rows), matrices(columns), strict=True)
-    x = _to_points(x, *inputs)
-    return _from_points(_multiply(x, w, *taps), *outputs), (x, w)
+
+    def local(x: Array, w: Array) -> tuple[Array, Array]:
+        x = _to_points(x, *inputs)
+        return _from_points(_multiply(x, w, *taps), *outputs), x
+
+    y, at_points = by_rows(local, (0, None), (0, _TILE_AXIS), x, w)
+    return y, (at_points, w)
 
 
 def _backward(
     rows: Axis, columns: Axis, saved: tuple[Array, Array], dy: Array
 ) -> tuple[Array, Array]:
     inputs, taps, outputs = zip(matrices(rows), matrices(columns), strict=True)
-    x, w = saved
-    dy = _to_points(dy, *outputs)
-    (dw,) = native.call("caps_conv_weight_grad", [w.shape], x, dy, *map(jnp.asarray, taps))
-    return _from_points(_multiply(dy, w.swapaxes(2, 3), *taps), *inputs), dw
+
+    def local(x: Array, w: Array, dy: Array) -> tuple[Array, Array]:
+        dy = _to_points(dy, *outputs)
+        (dw,) = native.call("caps_conv_weight_grad", [w.shape], x, dy, *map(jnp.asarray, taps))
+        return _from_points(_multiply(dy, w.swapaxes(2, 3), *taps), *inputs), dw
+
+    return by_rows(local, (_TILE_AXIS, None, 0), (0, None), *saved, dy)
 
 
 _convolve.defvjp(_forward, _backward)

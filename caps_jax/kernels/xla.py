@@ -1,6 +1,7 @@
-"""The "xla" back end's routing pass: plain JAX, scanned over blocks of children.
+"""The "xla" back end's routing pass: the three forms of forms.py in plain JAX.
 
-Each block's votes are recomputed for the gradient, so they never exist all at once.
+They are written as einsums, since jaxlib 0.10.2 miscompiles the gradient of the same products and
+sums on a CPU once they are large.
 """
 
 import dataclasses
@@ -26,12 +27,58 @@ def couple(logits: Array, leaky: bool, axis: int = -1) -> Array:
     return weights / (weights.sum(axis, keepdims=True) + (jnp.exp(-top) if leaky else 0))
 
 
+class _Whole:
+    """A form that takes all of `u [B, I, D]` and `w [T, J, D, O]` at once."""
+
+    def __init__(
+        self, u: Array, w: Array, leaky: bool, precision: Precision, fixed_couplings: bool
+    ) -> None:
+        self.u = u.reshape(len(u), u.shape[1] // len(w), len(w), u.shape[2])
+        self.w = w
+        self.leaky = leaky
+        self.einsum = functools.partial(jnp.einsum, precision=precision)
+        self.fixed_couplings = fixed_couplings
+
+    def _couple(self, logits: Array, axis: int) -> Array:
+        couplings = couple(logits, self.leaky, axis)
+        return lax.stop_gradient(couplings) if self.fixed_couplings else couplings
+
+
+class Stored(_Whole):
+    """The stored form. `first_pass` makes the votes, so it comes before the loop."""
+
+    def first_pass(self) -> Array:
+        votes = self.einsum("bptd,tjdo->bptjo", self.u, self.w)
+        rows, positions, types, parents, out_dim = votes.shape
+        self.votes = votes.reshape(rows, positions * types, parents, out_dim)
+        return self.votes.sum(1) / (parents + self.leaky)
+
+    def route_pass(self, guide: Array) -> Array:
+        einsum = functools.partial(jnp.einsum, precision="highest")
+        couplings = self._couple(einsum("bijo,bjo->bij", self.votes, guide), 2)
+        return einsum("bij,bijo->bjo", couplings, self.votes)
+
+
+class Projected(_Whole):
+    """The projected form: attention, with a query for each type and parent."""
+
+    def first_pass(self) -> Array:
+        return self.einsum("btd,tjdo->bjo", self.u.sum(1), self.w) / (self.w.shape[1] + self.leaky)
+
+    def route_pass(self, guide: Array) -> Array:
+        queries = self.einsum("bjo,tjdo->btjd", guide, self.w)
+        couplings = self._couple(self.einsum("btjd,bptd->btjp", queries, self.u), 2)
+        sums = self.einsum("btjp,bptd->btjd", couplings, self.u)
+        return self.einsum("btjd,tjdo->bjo", sums, self.w)
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Blocks:
-    """The children and their weights, in blocks of t types at p positions.
+    """The streamed form: the children and their weights, in blocks of t types at p positions.
 
-    Padding is zero, and a zero vote adds nothing to any sum.
+    Each block's votes are recomputed for the gradient, so they never exist all at once. Padding is
+    zero, and a zero vote adds nothing to any sum.
     """
 
     u: Array  # [type block, position block, B, p, t, D]
@@ -64,8 +111,6 @@ class Blocks:
         return lax.scan(add_types, zeros, (self.u, self.w))[0]
 
     def _block_sums(self, u: Array, w: Array, guides: Sequence[Array | None]) -> Array:
-        # These are einsums, since jaxlib 0.10.2 miscompiles the gradient of the same products and
-        # sums on a CPU once they are large.
         einsum = functools.partial(jnp.einsum, precision=self.precision)
         votes = einsum("bptd,tjdo->bjpto", u, w)
 
@@ -79,7 +124,7 @@ class Blocks:
         return jnp.stack([sums(guide) for guide in guides])
 
 
-def prepare(u: Array, w: Array, leaky: bool, precision: Precision, on_cpu: bool) -> Blocks:
+def in_blocks(u: Array, w: Array, leaky: bool, precision: Precision, on_cpu: bool) -> Blocks:
     """Cuts `u [B, I, D]` and `w [T, J, D, O]` into blocks."""
     types, parents, in_dim, out_dim = w.shape
     rows, positions = len(u), u.shape[1] // types

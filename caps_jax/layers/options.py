@@ -64,10 +64,14 @@ def framed(x: Array, margins: Sequence[tuple[int, int]]) -> Array:
     return x
 
 
+def for_norm(options: dict[str, Any]) -> dict[str, Any]:
+    """Those of a layer's options that Flax's norms take."""
+    return {name: options[name] for name in ("dtype", "param_dtype", "rngs") if name in options}
+
+
 def batch_norm(features: int, options: dict[str, Any], scale: float = 1.0) -> nnx.BatchNorm:
     """With the types and `rngs` among a layer's options."""
-    taken = {name: options[name] for name in ("dtype", "param_dtype", "rngs") if name in options}
-    ones = nnx.initializers.constant(scale)
+    ones, taken = nnx.initializers.constant(scale), for_norm(options)
     return nnx.BatchNorm(features, momentum=_BATCH_NORM_MOMENTUM, scale_init=ones, **taken)
 
 

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from caps_jax.layers import options as layer_options
 from caps_jax.layers.conv import Conv
-from caps_jax.layers.options import check_sizes
+from caps_jax.layers.options import check_sizes, for_norm
 
 _LARGEST_GRID = 8
 _FEWEST_FEATURES = 32
@@ -110,11 +110,10 @@ class DownsamplingStem(nnx.Module):
 
 
 class _Block(nnx.Module):
-    def __init__(
-        self, in_features: int, features: int, stride: int, *, precision: Any, **options: Any
-    ) -> None:
-        self.conv = nnx.Conv(in_features, features, (3, 3), stride, precision=precision, **options)
-        self.norm = nnx.LayerNorm(features, reduction_axes=(1, 2, 3), **options)
+    def __init__(self, in_features: int, features: int, stride: int, **options: Any) -> None:
+        self.conv = Conv(in_features, features, stride=stride, padding="SAME", **options)
+        options["rngs"].params()  # Saved runs' seeds count on a key for the bias, as in nnx.Conv.
+        self.norm = nnx.LayerNorm(features, reduction_axes=(1, 2, 3), **for_norm(options))
 
     def __call__(self, x: Array) -> Array:
         return nnx.relu(self.norm(self.conv(x)))

@@ -94,7 +94,7 @@ class CapsNet(VectorClassifier):
         if paper:
             stem = PaperStem(image_shape[2], conv_features, gain=conv_gain, **common)
         elif stem == "downsampling":
-            stem = DownsamplingStem(self.image_shape, conv_features, **self._flax_options(rngs))
+            stem = DownsamplingStem(self.image_shape, conv_features, **common)
         elif isinstance(stem, str):
             raise ValueError(f'stem must be "paper", "downsampling" or a module, got {stem!r}')
         self.stem = stem

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from jax.typing import ArrayLike
 from caps_jax.capsules import Precision, widen
 from caps_jax.kernels import backends
 from caps_jax.kernels.gaussians import Gaussians, OnCpu, Stored, Votes
+from caps_jax.partitioning import on_local_batch
 from caps_jax.routing.inputs import check_iters, given_or, zero_padding
 
 _VARIANCE_FLOOR = 5e-4  # the authors' own; a parent with one child would have none
@@ -29,9 +30,9 @@ _COOLING = 0.95
 class Parents(NamedTuple):
     """`shares` are each iteration's R_ij, `[iters, ..., I, J]`."""
 
-    poses: Array
-    activations: Array
-    shares: Array
+    poses: Any
+    activations: Any
+    shares: Any
 
 
 class Options(NamedTuple):
@@ -103,26 +104,35 @@ def to_all(
             "u must be [..., I, 4, 4], activations [..., I] and w [T, J, 4, 4], "
             f"got {u.shape}, {a.shape} and {w.shape}"
         )
-    (*batch, children), parents = a.shape, w.shape[1]
+    children, parents = a.shape[-1], w.shape[1]
     if 0 in (children, *w.shape) or children % len(w):
         raise ValueError(f"the {len(w)} child types must divide the {children} children")
     check_iters(options.iters)
-    zeros, rows = jnp.zeros(parents, w.dtype), math.prod(batch)
+    zeros = jnp.zeros(parents, w.dtype)
     betas = given_or("beta_a", beta_a, zeros), given_or("beta_u", beta_u, zeros)
     places = given_or("coordinates", coordinates, jnp.zeros((children, 2), u.dtype))
+    present = zero_padding(jnp.ones_like(a), mask, 0).sum(-1)
+    batched = zero_padding(u, mask, 2), zero_padding(a, mask, 0), present
+    local = functools.partial(_to_all, options=options)
+    found = on_local_batch(local, a.ndim - 1, batched, (w, places, *betas), Parents(0, 0, 1))
+    return Parents(*(x.astype(dtype) for x in found))
+
+
+def _to_all(batched: tuple[Array, ...], shared: tuple[Array, ...], options: Options) -> Parents:
+    (u, a, present), (w, places, beta_a, beta_u) = batched, shared
+    (*batch, children), parents = a.shape, w.shape[1]
+    rows = math.prod(batch)
     votes = Votes(
-        zero_padding(u, mask, 2).reshape(rows, children, 16).transpose(1, 2, 0),
+        u.reshape(rows, children, 16).transpose(1, 2, 0),
         jnp.concatenate([w.reshape(len(w), parents, 16)] * (children // len(w))),
         lax.stop_gradient(places) @ np.eye(16, dtype=places.dtype)[[3, 7]],
     )
-    present = zero_padding(jnp.ones_like(a), mask, 0).sum(-1).reshape(1, rows)
-    a = zero_padding(a, mask, 0).reshape(rows, children).T
-    even_share = jnp.maximum(present, 1) / parents
-    poses, on, shares = _route(votes, a, *betas, even_share, _Everywhere(), options)
+    a, even_share = a.reshape(rows, children).T, jnp.maximum(present.reshape(1, rows), 1) / parents
+    poses, on, shares = _route(votes, a, beta_a, beta_u, even_share, _Everywhere(), options)
     return Parents(
-        poses.transpose(2, 0, 1).reshape(*batch, parents, 4, 4).astype(dtype),
-        on.T.reshape(*batch, parents).astype(dtype),
-        shares.transpose(0, 3, 1, 2).reshape(len(shares), *batch, children, parents).astype(dtype),
+        poses.transpose(2, 0, 1).reshape(*batch, parents, 4, 4),
+        on.T.reshape(*batch, parents),
+        shares.transpose(0, 3, 1, 2).reshape(len(shares), *batch, children, parents),
     )
 
 
@@ -134,18 +144,26 @@ def to_neighbours(
     A child's shares sum to 1 over all parent types at all the places that see it.
     """
     (u, a, w, beta_a, beta_u), dtype = widen(u, a, w, beta_a, beta_u)
+    local = functools.partial(_to_neighbours, stride=stride, options=options)
+    poses, on = on_local_batch(local, 1, (u, a), (w, beta_a, beta_u))
+    return poses.astype(dtype), on.astype(dtype)
+
+
+def _to_neighbours(
+    capsules: tuple[Array, Array], weights: tuple[Array, ...], stride: int, options: Options
+) -> tuple[Array, Array]:
+    (u, a), (w, beta_a, beta_u) = capsules, weights
     size, _, types, parents = w.shape[:4]
     reach = _Windows(u.shape[1], u.shape[2], size, stride, types)
     grid, children = reach.pixels.shape[2:], size * size * types
     rows = math.prod(grid) * u.shape[0]
-    u = reach.cut(u.reshape(*a.shape, 16).transpose(3, 4, 1, 2, 0)).reshape(children, 16, rows)
+    u = reach.cut(u.reshape(*a.shape, 16).transpose(3, 4, 0, 1, 2)).reshape(children, 16, rows)
     votes = Votes(u, w.reshape(children, parents, 16), jnp.zeros((children, 16), u.dtype))
     even_share = len(np.unique(reach.pixels)) * types / (math.prod(grid) * parents)
-    by_window = reach.cut(a.transpose(3, 1, 2, 0)).reshape(children, rows)
+    by_window = reach.cut(a.transpose(3, 0, 1, 2)).reshape(children, rows)
     poses, on, _ = _route(votes, by_window, beta_a, beta_u, even_share, reach, options)
-    poses = poses.reshape(parents, 16, *grid, a.shape[0]).transpose(4, 2, 3, 0, 1)
-    on = on.reshape(parents, *grid, a.shape[0]).transpose(3, 1, 2, 0)
-    return poses.reshape(*on.shape, 4, 4).astype(dtype), on.astype(dtype)
+    on = on.T.reshape(a.shape[0], *grid, parents)
+    return poses.transpose(2, 0, 1).reshape(*on.shape, 4, 4), on
 
 
 @dataclasses.dataclass(frozen=True)
@@ -161,7 +179,10 @@ class _Everywhere:
 
 @dataclasses.dataclass(frozen=True)
 class _Windows:
-    """A child stands in a row for each window that holds it. Rows run over places, then images."""
+    """A child stands in a row for each window that holds it.
+
+    An image's rows lie together, so that a sharded batch stays on its devices.
+    """
 
     height: int
     width: int
@@ -177,34 +198,34 @@ class _Windows:
         return windows[:: self.stride, :: self.stride].transpose(2, 3, 0, 1)
 
     def cut(self, x: Array) -> Array:
-        """`[..., H, W, B]` gives `[K K, ..., H', W', B]`."""
+        """`[..., H, W]` gives `[K K, ..., H', W']`."""
         spans = [(n - 1) * self.stride + 1 for n in self.pixels.shape[2:]]
 
         def at(row: int, column: int) -> Array:
-            strip = lax.slice_in_dim(x, row, row + spans[0], self.stride, x.ndim - 3)
-            return lax.slice_in_dim(strip, column, column + spans[1], self.stride, x.ndim - 2)
+            strip = lax.slice_in_dim(x, row, row + spans[0], self.stride, x.ndim - 2)
+            return lax.slice_in_dim(strip, column, column + spans[1], self.stride, x.ndim - 1)
 
         return jnp.stack([at(*offset) for offset in np.ndindex(self.size, self.size)])
 
     def copies(self, like: Array) -> Array:
         """How many rows hold each child of `[I, N]`."""
-        counts = np.bincount(self.pixels.ravel())[self.pixels].reshape(self.size**2, 1, -1, 1)
+        counts = np.bincount(self.pixels.ravel())[self.pixels].reshape(self.size**2, 1, 1, -1)
         whole = jnp.broadcast_to(counts.astype(like.dtype), self._by_slot(like).shape)
         return whole.reshape(like.shape)
 
     def pool(self, log_sums: Array) -> Array:
         """Replaces each entry of `[I, N]` by the log-sum-exp over all rows that hold its child."""
-        slots = self._by_slot(log_sums).swapaxes(1, 2)
+        slots = self._by_slot(log_sums).transpose(0, 3, 1, 2)
         x = slots.reshape(self.pixels.size, *slots.shape[2:])
         nothing = jnp.full_like(x[:1], jnp.finfo(x.dtype).min / 2)
         x = jnp.concatenate([x, nothing])[self._siblings()]
         top = lax.stop_gradient(x.max(0))
         pooled = jnp.log(jnp.exp(x - top[None]).sum(0)) + top
-        return pooled.reshape(slots.shape).swapaxes(1, 2).reshape(log_sums.shape)
+        return pooled.reshape(slots.shape).transpose(0, 2, 3, 1).reshape(log_sums.shape)
 
     def _by_slot(self, x: Array) -> Array:
         places = math.prod(self.pixels.shape[2:])
-        return x.reshape(self.size**2, self.types, places, x.shape[1] // places)
+        return x.reshape(self.size**2, self.types, x.shape[1] // places, places)
 
     def _siblings(self) -> np.ndarray:
         """A column for each slot, of the slots with its pixel, filled up with one past the last."""

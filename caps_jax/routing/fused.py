@@ -1,5 +1,6 @@
-"""Runs a routing rule without storing votes or logits, on the back end that suits."""
+"""Runs a routing rule on the back end, and in the form, that suit the platform and the sizes."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -9,9 +10,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from caps_jax.capsules import Precision
-from caps_jax.kernels import backends, guard, xla
-from caps_jax.routing import plain, streamed
-from caps_jax.routing.inputs import prepare
+from caps_jax.kernels import backends, forms, guard
+from caps_jax.routing import on_kernel, on_xla, plain
+from caps_jax.routing.inputs import on_rows, prepare
 from caps_jax.routing.rules import Rule
 from caps_jax.varying import vary_like
 
@@ -27,49 +28,61 @@ def route(
     **options: Any,
 ) -> Array:
     """Takes the arguments of `dynamic_routing`, and the arrays that the rule learns."""
-    rows, w, rule, batch_shape, dtype = prepare(kind, u, w, iters, **options)
-    if implementation == backends.PLAIN:
-        sums = plain.iterate(rule, rows, w, precision)[0]
-    else:
-        names = backends.by_platform(implementation, rows.dtype)
-        kernels = tuple((platform, backends.KERNELS.get(name)) for platform, name in names.items())
-        refusal = None if "default" in names else backends.wrong_platform(str(implementation))
-        sums = _last_sums(rows, w, rule, _Options(precision, dtype, kernels, refusal))
-    v = _output(rule, sums, rows, w, precision)
-    return v.reshape(*batch_shape, *rule.bias.shape).astype(dtype)
+    u, w, rule, dtype = prepare(kind, u, w, iters, **options)
+
+    def parents(rows: Array, w: Array, rule: Rule) -> Array:
+        if implementation == backends.PLAIN:
+            return rule.output(plain.iterate(rule, rows, w, precision)[0], rows, w, precision)
+        ways = _ways(implementation, forms.Sizes.of(rows.shape, w.shape), rule.iters, rows.dtype)
+        refusal = None if "default" in ways else backends.wrong_platform(str(implementation))
+        return _parents(rows, w, rule, _Options(precision, dtype, (*ways.items(),), refusal))
+
+    return on_rows(parents, u, w, rule).astype(dtype)
+
+
+class _Way(NamedTuple):
+    kernel: backends.Kernel | None  # None is "xla"
+    form: str
 
 
 class _Options(NamedTuple):
     precision: Precision
     given_dtype: jnp.dtype
-    kernels: tuple[tuple[str, backends.Kernel | None], ...]  # by platform; None is "xla"
+    ways: tuple[tuple[str, _Way], ...]  # by platform
     refusal: str | None  # for the other platforms, if a kernel was named
 
 
-@functools.partial(jax.jit, static_argnums=4)
-def _output(rule: Rule, sums: Array, u: Array, w: Array, precision: Precision) -> Array:
-    return rule.output(sums, u, w, precision)
+def _ways(
+    implementation: str | None, sizes: forms.Sizes, passes: int, dtype: jnp.dtype
+) -> dict[str, _Way]:
+    _, form = backends.split(implementation)
+    return {
+        platform: _Way(backends.KERNELS.get(name), form or forms.choose(name, platform, sizes, passes))
+        for platform, name in backends.by_platform(implementation, dtype).items()
+    }
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def _last_sums(u: Array, w: Array, rule: Rule, options: _Options) -> Array:
+def _parents(u: Array, w: Array, rule: Rule, options: _Options) -> Array:
     arrays = jax.tree.leaves((u, w, rule))
     u, w, rule = jax.tree.map(lambda x: vary_like(x, *arrays), (u, w, rule))
-    routes = {p: functools.partial(_sums_on, p, kernel, options) for p, kernel in options.kernels}
+    routes = {p: functools.partial(_route_on, p, way, options) for p, way in options.ways}
     if options.refusal is None:
         return backends.dispatch(dict(routes), u, w, rule)
-    ((platform, sums_on),) = routes.items()
+    ((platform, route_on),) = routes.items()
     zero = guard.zero_on(platform, options.refusal)
-    return sums_on(u, w, rule) + zero
+    return route_on(u, w, rule) + zero
 
 
-def _sums_on(
-    platform: str, kernel: backends.Kernel | None, options: _Options, u: Array, w: Array, rule: Rule
-) -> Array:
-    precision, given_dtype, *_ = options
+def _route_on(platform: str, way: _Way, options: _Options, u: Array, w: Array, rule: Rule) -> Array:
+    (precision, given_dtype, *_), (kernel, form) = options, way
     if kernel is None:
-        return streamed.on_xla(xla.prepare(u, w, rule.leaky, precision, platform == "cpu"), rule)
-    if kernel.takes_bfloat16 and given_dtype == jnp.bfloat16:
-        u, w = u.astype(given_dtype), w.astype(given_dtype)
-    prepared = functools.partial(kernel.prepare, leaky=rule.leaky, precision=precision)
-    return streamed.on_kernel(prepared, u, w, rule)
+        sums = on_xla.last_sums(form, u, w, rule, precision, platform == "cpu")
+    else:
+        narrow = kernel.takes_bfloat16 and given_dtype == jnp.bfloat16
+        inputs = [x.astype(given_dtype) if narrow else x for x in (u, w)]
+        fixed = {"sizes": forms.Sizes.of(u.shape, w.shape), "leaky": rule.leaky}
+        prepared = functools.partial(kernel.forms[form], precision=precision, **fixed)
+        rule = dataclasses.replace(rule, squash=kernel.squash)
+        sums = on_kernel.last_sums(prepared, *inputs, rule)
+    return rule.output(sums, u, w, precision)

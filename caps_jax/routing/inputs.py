@@ -2,12 +2,14 @@
 
 import math
 import numbers
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from caps_jax.capsules import check_children_fit_weights, widen
+from caps_jax.partitioning import on_local_batch
 from caps_jax.routing.rules import Rule
 
 
@@ -21,8 +23,8 @@ def prepare(
     mask: ArrayLike | None,
     stop_gradient: bool = False,
     **learnt: ArrayLike | None,
-) -> tuple[Array, Array, Rule, tuple[int, ...], jnp.dtype]:
-    """`u` as `[B, I, D]`, `w` and the rule, all widened; and the result's batch axes and type."""
+) -> tuple[Array, Array, Rule, jnp.dtype]:
+    """`u` with its padding zeroed, `w` and the rule, all widened; and the result's type."""
     (u, w), dtype = widen(u, w)
     check_children_fit_weights(u, w)
     check_iters(iters)
@@ -34,8 +36,20 @@ def prepare(
         stop_gradient=bool(stop_gradient),
         **{k: given_or(k, learnt.get(k), x.astype(u.dtype)) for k, x in neutral.items()},
     )
-    rows = zero_padding(u, mask, 1).reshape(math.prod(u.shape[:-2]), *u.shape[-2:])
-    return rows, w, rule, u.shape[:-2], dtype
+    return zero_padding(u, mask, 1), w, rule, dtype
+
+
+def on_rows(
+    function: Callable[[Array, Array, Rule], Array], u: Array, w: Array, rule: Rule, axis: int = 0
+) -> Array:
+    """Calls a function of `u [B, I, D]` for `[..., I, D]`. Its result has the rows on `axis`."""
+
+    def local(u: Array, shared: tuple[Array, Rule]) -> Array:
+        batch = u.shape[:-2]
+        x = function(u.reshape(math.prod(batch), *u.shape[-2:]), *shared)
+        return x.reshape(*x.shape[:axis], *batch, *x.shape[axis + 1 :])
+
+    return on_local_batch(local, u.ndim - 2, u, (w, rule), axis)
 
 
 def check_iters(iters: int) -> None:

@@ -11,7 +11,8 @@ from jax.typing import ArrayLike
 from caps_jax import capsules
 from caps_jax.capsules import Precision, squash, widen
 from caps_jax.kernels.xla import couple
-from caps_jax.routing.inputs import check_iters, given_or, prepare, zero_padding
+from caps_jax.partitioning import on_local_batch
+from caps_jax.routing.inputs import check_iters, given_or, on_rows, prepare, zero_padding
 from caps_jax.routing.rules import Dynamic, Rule
 from caps_jax.varying import vary_like
 
@@ -49,7 +50,8 @@ def route_votes(
     if votes.ndim < 3:
         raise ValueError(f"votes must be [..., I, J, O], got {votes.shape}")
     bias = given_or("bias", bias, jnp.zeros(votes.shape[-2:], votes.dtype))
-    return _route(zero_padding(votes, mask, 2), bias, iters, leaky, stop_gradient).astype(dtype)
+    route = functools.partial(_route, iters=iters, leaky=leaky, stop_gradient=stop_gradient)
+    return on_local_batch(route, votes.ndim - 3, zero_padding(votes, mask, 2), bias).astype(dtype)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
@@ -104,9 +106,9 @@ def couplings(
     **options: Any,
 ) -> Array:
     """`routing_couplings` for any rule."""
-    rows, w, rule, batch_shape, dtype = prepare(kind, u, w, iters, mask=mask, **options)
-    c = jnp.stack(iterate(rule, rows, w, precision)[1])
-    return zero_padding(c.reshape(len(c), *batch_shape, *c.shape[2:]), mask, 1).astype(dtype)
+    u, w, rule, dtype = prepare(kind, u, w, iters, mask=mask, **options)
+    c = on_rows(lambda u, w, rule: jnp.stack(iterate(rule, u, w, precision)[1]), u, w, rule, 1)
+    return zero_padding(c, mask, 1).astype(dtype)
 
 
 @functools.partial(jax.jit, static_argnums=3)

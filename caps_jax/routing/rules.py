@@ -10,6 +10,7 @@ A rule says how the next guide g follows from the sums s, and what the last sums
 import abc
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import ClassVar
 
 import jax
@@ -32,6 +33,8 @@ class Rule(abc.ABC):
     iters: int = dataclasses.field(metadata=_STATIC)
     leaky: bool = dataclasses.field(metadata=_STATIC)
     stop_gradient: bool = dataclasses.field(metadata=_STATIC)
+    # A back end may put its own in this place.
+    squash: Callable[[Array], Array] = dataclasses.field(default=squash, metadata=_STATIC)
 
     @staticmethod
     def neutral(types: int, parents: int, out_dim: int) -> dict[str, Array]:
@@ -51,10 +54,10 @@ class Dynamic(Rule):
     """The logits add up, so the guide is the sum of the earlier outputs."""
 
     def next_guide(self, guide: Array, sums: Array) -> Array:
-        return guide + squash(sums + self.bias[None])
+        return guide + self.squash(sums + self.bias[None])
 
     def output(self, sums: Array, u: Array, w: Array, precision: Precision) -> Array:
-        return squash(sums + self.bias[None])
+        return self.squash(sums + self.bias[None])
 
 
 @jax.tree_util.register_dataclass

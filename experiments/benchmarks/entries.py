@@ -10,11 +10,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from caps_jax.kernels import backends
+from caps_jax.kernels import backends, forms
+from experiments.benchmarks import checks
 from experiments.benchmarks.timing import Contender
+from experiments.benchmarks.workloads import Layer
+from experiments.memory import device_bytes
 
 TEXTBOOK = "Textbook JAX"
-TORCH = "torch.compile"
+TORCH, TORCH_EAGER = "torch.compile", "PyTorch eager"
+PEERS = (TEXTBOOK, TORCH, TORCH_EAGER)
 
 # Compiles a contender, and returns it with results that should match the float64 ones.
 Build = Callable[[], tuple[Contender, Sequence[Any]]]
@@ -22,18 +26,27 @@ Build = Callable[[], tuple[Contender, Sequence[Any]]]
 
 @dataclasses.dataclass(frozen=True)
 class Heat:
-    """Contenders that do the same work. `host` does only the host's part of the first one's."""
+    """Contenders that do the same work.
+
+    Attributes:
+        tolerance: Of the relative error against `expected`.
+        inspect: Takes a contender's results, and names any fault that their norms would hide.
+        host: Does only the host's part of the first contender's work.
+    """
 
     mode: str
+    batch_size: int
     expected: Sequence[np.ndarray]
     builds: dict[str, Build]
+    tolerance: float
     least_flops: int | None = None
+    inspect: Callable[[Sequence[Any]], str | None] = lambda _: None
     host: Contender | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
-    """`pytorch` is benchmarks/pytorch.py, if PyTorch can use the device that JAX is on."""
+    """`pytorch` is benchmarks/pytorch, if PyTorch can use the device that JAX is on."""
 
     implementations: tuple[str, ...]
     pytorch: ModuleType | None
@@ -42,16 +55,33 @@ class Setup:
 
     @property
     def tolerance(self) -> float:
-        """Of the relative error. By default, accelerators round the factors of a product."""
-        exact = jax.default_backend() == "cpu" or self.precision == "highest"
-        return 1e-4 if exact and self.dtype == "float32" else 5e-2
+        """Of one routing layer's relative error."""
+        return checks.tolerance(jax.default_backend(), self.dtype, self.precision)
+
+
+def kernel_obstacle(dtype: str) -> str | None:
+    """Why this platform's kernel is left out, if it is."""
+    name = jax.default_backend()
+    return backends.obstacle(name, dtype) if name in backends.KERNELS else "there is none"
 
 
 def implementations_here(dtype: str) -> tuple[str, ...]:
-    """This platform's kernel, proven or not, if it can run; and "xla"."""
-    name = jax.default_backend()
-    usable = name in backends.KERNELS and not backends.obstacle(name, dtype)
-    return (name, "xla") if usable else ("xla",)
+    """The back ends that can run on this platform. The default is the first."""
+    if kernel_obstacle(dtype):
+        return ("xla",)
+    kernel = jax.default_backend()
+    return (kernel, "xla") if backends.choose(None, kernel, dtype)[0] == kernel else ("xla", kernel)
+
+
+def forms_here(dtype: str, layer: Layer) -> list[str]:
+    """Every form of those back ends that the device has room for."""
+
+    def fits(implementation: str) -> bool:
+        back_end, form = backends.split(implementation)
+        needed = forms.footprint(str(back_end), form or "streamed", layer.sizes, layer.passes)
+        return needed < device_bytes() / 2
+
+    return [x for name in implementations_here(dtype) for x in backends.with_forms(name) if fits(x)]
 
 
 def find_pytorch() -> ModuleType | None:

@@ -1,6 +1,7 @@
 """The contenders for a routing layer."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,69 +10,95 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from caps_jax import dynamic_routing
-from experiments.benchmarks import entries
+from caps_jax.routing import fused
+from caps_jax.routing.rules import RULES
+from experiments.benchmarks import checks, entries
 from experiments.benchmarks.entries import Build, Heat, Setup
 from experiments.benchmarks.textbook import textbook_routing
 from experiments.benchmarks.timing import Contender
 from experiments.benchmarks.workloads import Layer
-from experiments.memory import device_bytes
+from experiments.errors import RunError
+from experiments.memory import device_bytes, host_bytes, in_words
 
-_CHECKED_ROWS = 8
+_CHECKED_ROWS, _CHECKED_VOTES = 8, 2**24
 _COPIES_OF_VOTES = 8  # About what the baselines hold at once, with gradients.
 
 Route = Callable[[Array, Array], Array]
 
 
+def check_fits(layer: Layer) -> None:
+    """Raises RunError if the inputs, or the float64 votes of one row, are too large to check."""
+    values = sum(map(math.prod, layer.shapes)) + 2 * layer.sizes.votes // layer.batch_size
+    if (needed := 4 * _COPIES_OF_VOTES * values) > host_bytes():
+        raise RunError(
+            f"checking {layer} at batch {layer.batch_size:,} needs about {in_words(needed)}, and "
+            f"this machine has {in_words(host_bytes())}"
+        )
+
+
 def baselines_fit(layer: Layer) -> bool:
-    return 4 * _COPIES_OF_VOTES * layer.votes < device_bytes()
+    return 4 * _COPIES_OF_VOTES * layer.sizes.votes < device_bytes()
 
 
-def heats(layer: Layer, setup: Setup, baselines: bool) -> list[Heat]:
-    """Forward, and with the gradients of the input and the weights.
+def routing_of(layer: Layer, implementation: str | None) -> Route:
+    """The library's routing for the layer, as a function of u and w."""
+    options = {"leaky": layer.leaky, "stop_gradient": layer.stop_gradient, "mask": None}
+    return lambda u, w: fused.route(
+        RULES[layer.routing], u, w, layer.passes, precision=None, implementation=implementation, **options
+    )
+
+
+def textbook_of(layer: Layer) -> Route:
+    return functools.partial(textbook_routing, iters=layer.passes, routing=layer.routing)
+
+
+def heats(layer: Layer, setup: Setup, baselines: bool, forward: bool = True) -> list[Heat]:
+    """Forward if asked, and with the gradients of the input and the weights.
 
     Float64 is computed for a few rows from all over the batch. The other rows' cotangents are zero
     in the check, so that it covers the weights' gradient in the very program that is timed.
     """
     arrays = _problem(layer, setup.dtype)
-    rows = np.unique(np.linspace(0, layer.batch_size - 1, _CHECKED_ROWS).astype(int))
+    count = np.clip(_CHECKED_VOTES * layer.batch_size // layer.sizes.votes, 1, _CHECKED_ROWS)
+    rows = np.unique(np.linspace(layer.batch_size - 1, 0, count).astype(int))
     few = np.zeros_like(arrays[2])
     few[rows] = arrays[2][rows]
-    iters = layer.routing_iters
-    textbook = functools.partial(textbook_routing, iters=iters)
     with jax.enable_x64(), jax.default_device(jax.local_devices(backend="cpu")[0]):
         exact = [np.float64(x) for x in (arrays[0][rows], arrays[1], few[rows])]
-        expected = jax.device_get(jax.jit(with_gradients(textbook))(*exact))
+        expected = jax.device_get(jax.jit(with_gradients(routing_of(layer, "plain")))(*exact))
 
-    routes: dict[str, Route] = {
-        entries.ours(name): functools.partial(dynamic_routing, iters=iters, implementation=name)
-        for name in setup.implementations
-    } | ({entries.TEXTBOOK: textbook} if baselines else {})
+    routes = {entries.ours(name): routing_of(layer, name) for name in setup.implementations}
+    routes |= {entries.TEXTBOOK: textbook_of(layer)} if baselines else {}
     on_device = jax.device_put(arrays)
 
     def checked(results: Sequence[Any]) -> list[np.ndarray]:
         return [np.asarray(x)[rows] if n < 2 else np.asarray(x) for n, x in enumerate(results)]
 
-    def build_jax(route: Route, gradients: bool) -> tuple[Contender, list[np.ndarray]]:
+    def build_jax(name: str, gradients: bool) -> tuple[Contender, list[np.ndarray]]:
+        route = routes[name]
         function = with_gradients(route) if gradients else lambda u, w, _: (route(u, w),)
         compiled, scratch = entries.compile_jax(function, *on_device)
-        contender = Contender(lambda: compiled(*on_device), scratch_bytes=scratch)
+        contender = Contender(lambda: compiled(*on_device), scratch_bytes=scratch, may_drop_out=name not in entries.PEERS)
         return contender, checked(compiled(*on_device[:2], few))
 
     def build_torch(pytorch: Any, gradients: bool) -> tuple[Contender, list[np.ndarray]]:
-        run = pytorch.routing(*arrays[:2], iters, gradients)
+        run = pytorch.routing(*arrays[:2], layer, gradients)
         contender = Contender(functools.partial(run, pytorch.to_torch(arrays[2])), pytorch.wait)
         return contender, checked([*map(pytorch.to_numpy, run(pytorch.to_torch(few)))])
 
     def heat(mode: str, gradients: bool) -> Heat:
         builds: dict[str, Build] = {
-            name: functools.partial(build_jax, route, gradients) for name, route in routes.items()
+            name: functools.partial(build_jax, name, gradients) for name in routes
         }
         if baselines and setup.pytorch:
             builds[entries.TORCH] = functools.partial(build_torch, setup.pytorch, gradients)
-        return Heat(mode, expected[: 3 if gradients else 1], builds, layer.least_flops(gradients))
+        right, flops = expected[: 3 if gradients else 1], layer.least_flops(gradients)
+        return Heat(mode, layer.batch_size, right, builds, setup.tolerance, flops, inspect)
 
-    return [heat("forward", False), heat("with gradients", True)]
+    def inspect(results: Sequence[Any]) -> str | None:
+        return checks.wrong_child(results[1], expected[1]) if len(results) > 1 else None
+
+    return [heat("forward", False)] * forward + [heat("with gradients", True)]
 
 
 def _problem(layer: Layer, dtype: str) -> list[np.ndarray]:

@@ -4,16 +4,12 @@ import dataclasses
 import functools
 import statistics
 import time
-from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
-import numpy as np
 
-from experiments.benchmarks import layer, network, timing
+from experiments.benchmarks import checks, timing
 from experiments.benchmarks.entries import Build, Heat, Setup
 from experiments.benchmarks.timing import Contender
-from experiments.benchmarks.workloads import Layer, Workload
 from experiments.errors import one_line
 
 
@@ -41,27 +37,9 @@ class Race:
     host_ms: float | None = None
 
 
-def races(workload: Workload, setup: Setup, rounds: int, baselines: bool) -> Iterator[Race]:
-    with jax.default_matmul_precision(setup.precision):
-        if isinstance(workload, Layer):
-            heats = layer.heats(workload, setup, baselines)
-        else:
-            heats = network.heats(workload, setup)
-        for heat in heats:
-            yield _race(heat, setup, rounds, workload.batch_size)
-
-
-def relative_error(results: Sequence[Any], expected: Sequence[np.ndarray]) -> float:
-    """The worst of the arrays' errors. It is NaN if any is."""
-    errors = [
-        np.linalg.norm(np.asarray(got, np.float64) - right) / np.linalg.norm(right)
-        for got, right in zip(results, expected, strict=True)
-    ]
-    return float(np.max(errors))
-
-
-def _race(heat: Heat, setup: Setup, rounds: int, batch_size: int) -> Race:
-    entered = [_enter(name, build, heat, setup.tolerance) for name, build in heat.builds.items()]
+def race(heat: Heat, setup: Setup, rounds: int) -> Race:
+    """The results are in the order of the heat's contenders."""
+    entered = [_enter(name, build, heat) for name, build in heat.builds.items()]
     passed = [(result, contender) for result, contender in entered if contender]
     flops, matmuls = _matmuls(setup) if passed and heat.least_flops else (0, [])
     samples = timing.race([*matmuls, *(contender for _, contender in passed)], rounds)
@@ -70,23 +48,23 @@ def _race(heat: Heat, setup: Setup, rounds: int, batch_size: int) -> Race:
         median = statistics.median(seconds)
         result.median_ms = 1e3 * median
         result.min_ms, result.max_ms = 1e3 * min(seconds), 1e3 * max(seconds)
-        result.examples_per_second = batch_size / median
+        result.examples_per_second = heat.batch_size / median
         result.share_of_limit = heat.least_flops and rate and heat.least_flops / rate / median
     host_ms = 1e3 * statistics.median(*timing.race([heat.host], rounds)) if heat.host else None
     return Race(heat.mode, rate and rate / 1e9, [result for result, _ in entered], host_ms)
 
 
-def _enter(
-    name: str, build: Build, heat: Heat, tolerance: float
-) -> tuple[Result, Contender | None]:
+def _enter(name: str, build: Build, heat: Heat) -> tuple[Result, Contender | None]:
     start = time.perf_counter()
     try:
         contender, results = build()
     except Exception as error:  # Compilers raise many types. The others are still worth timing.
         return Result(name, one_line(error)), None
-    seconds, error_size = time.perf_counter() - start, relative_error(results, heat.expected)
-    if not error_size < tolerance:
+    seconds, error_size = time.perf_counter() - start, checks.relative_error(results, heat.expected)
+    if not error_size < heat.tolerance:
         return Result(name, f"differs from float64 by {error_size:.1e}"), None
+    if fault := heat.inspect(results):
+        return Result(name, fault), None
     return Result(name, None, error_size, seconds, contender.scratch_bytes), contender
 
 

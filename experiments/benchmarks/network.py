@@ -1,10 +1,10 @@
-"""The contenders for the whole network. They start from the same weights, on the same digits."""
+"""The contenders for the whole network. They start from the same weights, on the same images."""
 
-import dataclasses
 import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -13,12 +13,16 @@ from experiments.benchmarks import entries
 from experiments.benchmarks.entries import Build, Heat, Setup
 from experiments.benchmarks.timing import Contender
 from experiments.benchmarks.workloads import Network
-from experiments.data.dataset import Split
+from experiments.data.dataset import Dataset, Split
 from experiments.data.load import load
 from experiments.training.config import Config
 from experiments.training.parallel import Steps
+from experiments.training.recipes import with_defaults
 from experiments.training.scoring import Hyperparameters, Metrics, score
 from experiments.training.step import Learner, State
+
+_PHOTOS, _PHOTO_CLASSES = (256, 64, 64, 3), tuple("abcde")
+_DEPTH = 10  # A whole network may round this many times as much as one routing layer.
 
 
 class _Idle(Learner):
@@ -32,12 +36,26 @@ class _Idle(Learner):
         return state, {name: touched + n for n, name in enumerate(metrics)}
 
 
+def problem(network: Network, **settings: Any) -> tuple[Config, Dataset]:
+    """The runner's default settings for the workload, and its data. Photos are seeded noise."""
+    if network.photos:
+        images = np.random.default_rng(0).integers(256, size=_PHOTOS, dtype=np.uint8)
+        split = Split(images, np.arange(len(images), dtype=np.int32) % len(_PHOTO_CLASSES))
+        dataset = Dataset("photos", _PHOTO_CLASSES, split, split, split)
+    else:
+        dataset = load("mnist")
+    given = {name: getattr(network, name) for name in ("model", "batch_size", "routing_iters")}
+    return with_defaults(given | settings | {"dataset": dataset.name}, dataset), dataset
+
+
 def heats(network: Network, setup: Setup) -> list[Heat]:
-    """Inference is checked by its lengths, and the runner's own step by its loss."""
-    # Without shifts, every contender sees the same images.
-    config = Config(batch_size=network.batch_size, routing_iters=network.routing_iters, max_shift=0)
-    config = dataclasses.replace(config, dtype=setup.dtype, precision=setup.precision)
-    dataset = load("mnist")
+    """Inference is checked by its lengths, and the runner's own step by its loss and gradients.
+
+    An untrained loss hardly depends on the routing, but the gradients on both sides of it do.
+    """
+    # Without augmentation, every contender sees the same images.
+    unaugmented = {"max_shift": 0, "flip": False, "brightness": 0.0, "contrast": 0.0}
+    config, dataset = problem(network, dtype=setup.dtype, precision=setup.precision, **unaugmented)
     rows = np.random.default_rng(0).integers(dataset.train.size, size=config.batch_size)
     batch = dataset.train.take(rows)
     hyper, classes = Hyperparameters.of(config, dataset.image_shape), len(dataset.class_names)
@@ -48,14 +66,24 @@ def heats(network: Network, setup: Setup) -> list[Heat]:
         shapes = nnx.eval_shape(lambda: description.build(nnx.Rngs(0), **options))
         return nnx.merge(nnx.graphdef(shapes), weights, copy=True)
 
-    with jax.enable_x64(), jax.default_device(jax.local_devices(backend="cpu")[0]):
-        images, targets = batch.images / 255, np.eye(classes)[batch.labels]
-        exact = model(dtype="float64", implementation="xla")
-        output = nnx.jit(type(exact).__call__)(exact, images, targets)
-        loss = np.mean(jax.jit(score)(output, images, batch.labels, hyper)["loss"])
-        expected = [np.asarray(loss if network.training else output.lengths)]
+    def exact_results(witnesses: list[Any], net: Any, images: Any, targets: Any) -> Any:
+        net = nnx.clone(net)
+        for variable, value in zip(_witnesses(net), witnesses, strict=True):
+            variable.set_value(value)
+        output = net(images, targets)
+        return jnp.mean(score(output, images, batch.labels, hyper)["loss"]), output.lengths
 
-    def stepper(kind: type[Learner], implementation: str) -> Contender:
+    with jax.enable_x64(), jax.default_device(jax.local_devices(backend="cpu")[0]):
+        exact = model(dtype="float64", implementation="xla")
+        witnesses = [np.float64(x[...]) for x in _witnesses(exact)]
+        (loss, lengths), grads = jax.device_get(
+            jax.jit(jax.value_and_grad(exact_results, has_aux=True))(
+                witnesses, exact, batch.images / 255, np.eye(classes)[batch.labels]
+            )
+        )
+        expected = [loss, *grads] if network.training else [lengths]
+
+    def stepper(kind: type[Learner], implementation: str) -> tuple[Contender, list[Any]]:
         """A step of the runner's loop: it gathers a batch, sends it, and reads the metrics."""
         net = model(implementation=implementation)
         learner = kind(nnx.graphdef(net), config, total_steps=1000)
@@ -68,11 +96,10 @@ def heats(network: Network, setup: Setup) -> list[Heat]:
             state, metrics = steps.train(state, numbers, steps.feed([dataset.train.take(rows)]))
             return metrics
 
-        return Contender(run, jax.device_get, scratch)
-
-    def build_step(implementation: str) -> tuple[Contender, list[Any]]:
-        contender = stepper(Learner, implementation)
-        return contender, [contender.run()["loss"][0]]
+        loss = run()["loss"][0]
+        moments = nnx.merge(learner.graph, state.optimizer.mu, state.variables)
+        grads = [np.asarray(x[...]) / (1 - config.adam_b1) for x in _witnesses(moments)]
+        return Contender(run, jax.device_get, scratch), [loss, *grads]
 
     def build_inference(implementation: str) -> tuple[Contender, list[Any]]:
         graph = nnx.graphdef(model(implementation=implementation))
@@ -83,20 +110,22 @@ def heats(network: Network, setup: Setup) -> list[Heat]:
         contender = Contender(lambda: compiled(*inputs), scratch_bytes=scratch)
         return contender, [contender.run()]
 
-    def build_torch(pytorch: Any) -> tuple[Contender, list[Any]]:
-        peer = pytorch.CapsNet(nnx.to_pure_dict(weights), config)
+    def build_torch(pytorch: Any, eager: bool) -> tuple[Contender, list[Any]]:
         make = pytorch.training_step if network.training else pytorch.inference
-        contender = Contender(make(peer, batch, setup.dtype), pytorch.wait)
-        return contender, [pytorch.to_numpy(contender.run())]
+        contender = Contender(make(nnx.to_pure_dict(weights), config, batch, eager), pytorch.wait)
+        return contender, [*map(pytorch.to_numpy, contender.run())]
 
+    build = functools.partial(stepper, Learner) if network.training else build_inference
     builds: dict[str, Build] = {
-        entries.ours(name): functools.partial(
-            build_step if network.training else build_inference, name
-        )
-        for name in setup.implementations
+        entries.ours(name): functools.partial(build, name) for name in setup.implementations
     }
     if setup.pytorch:
-        builds[entries.TORCH] = functools.partial(build_torch, setup.pytorch)
-    if not network.training:
-        return [Heat("forward", expected, builds)]
-    return [Heat("with gradients", expected, builds, host=stepper(_Idle, "xla"))]
+        builds[entries.TORCH] = functools.partial(build_torch, setup.pytorch, False)
+        builds[entries.TORCH_EAGER] = functools.partial(build_torch, setup.pytorch, True)
+    mode, host = ("with gradients", stepper(_Idle, "xla")[0]) if network.training else ("forward", None)
+    return [Heat(mode, config.batch_size, expected, builds, _DEPTH * setup.tolerance, host=host)]
+
+
+def _witnesses(net: Any) -> list[Any]:
+    """The weights whose gradients are checked: the vote matrices, and the children's bias."""
+    return [net.classes.kernel, net.primary.conv.bias if hasattr(net, "primary") else net.bias]

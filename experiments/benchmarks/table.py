@@ -1,8 +1,9 @@
 """A race as text."""
 
+from experiments.benchmarks.entries import PEERS
 from experiments.benchmarks.measure import Race, Result
 
-_COLUMNS = "{:16}{:>10}{:>17}{:>12}{:>8}{:>7}{:>12}{:>9}{:>9}"
+_COLUMNS = "{:25}{:>10}{:>17}{:>12}{:>8}{:>7}{:>12}{:>9}{:>9}"
 _HEADINGS = "median ms", "range", "examples/s", "time", "limit", "scratch", "compile", "error"
 
 
@@ -15,9 +16,19 @@ def table(race: Race) -> str:
     return "\n".join(lines)
 
 
+def summary(races: dict[str, list[Race]]) -> str:
+    """How many times as long each peer takes as the default, in each workload's last race."""
+    lines = [f"{'The default':16}{'ms':>9}" + "".join(f"{peer:>15}" for peer in PEERS)]
+    for name, (*_, race) in races.items():
+        ours, times = race.results[0].median_ms, {x.name: x.median_ms for x in race.results}
+        ratios = [f"{ms / ours:.1f}x" if ours and (ms := times.get(x)) else "" for x in PEERS]
+        lines.append(f"{name:16}{_ms(ours):>9}" + "".join(f"{x:>15}" for x in ratios))
+    return "\n".join(line.rstrip() for line in lines)
+
+
 def _line(result: Result, first: float) -> str:
     if result.failure:
-        return f"{result.name:16}  FAILED: {result.failure}"
+        return f"{result.name:25}  FAILED: {result.failure}"
     median, scratch = result.median_ms, result.scratch_bytes
     return _COLUMNS.format(
         result.name,

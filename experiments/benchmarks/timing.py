@@ -9,23 +9,34 @@ from typing import Any
 import jax
 
 _SAMPLE_SECONDS = 0.1  # Shorter calls are timed in runs of about this length.
+_FAR_BEHIND = 4
 
 
 @dataclasses.dataclass(frozen=True)
 class Contender:
-    """`run` is compiled already. It may return before its work is done, but `wait` does not."""
+    """`run` is compiled already. It may return before its work is done, but `wait` does not.
+
+    One that `may_drop_out` is timed only once, if it takes long and is far behind.
+    """
 
     run: Callable[[], Any]
     wait: Callable[[Any], object] = jax.block_until_ready
     scratch_bytes: int | None = None
+    may_drop_out: bool = False
 
 
 def race(contenders: list[Contender], rounds: int) -> list[list[float]]:
     """Each contender's seconds a call, in each round. A first round sets the length of a run."""
-    calls = [math.ceil(_SAMPLE_SECONDS / _seconds_a_call(c, 1)) for c in contenders]
+    trials = [_seconds_a_call(contender, 1) for contender in contenders]
+    droppable = [t for contender, t in zip(contenders, trials, strict=True) if contender.may_drop_out]
+    limit = _FAR_BEHIND * max(_SAMPLE_SECONDS, min(droppable, default=0))
     samples: list[list[float]] = [[] for _ in contenders]
     for _ in range(rounds):
-        for contender, count, seconds in zip(contenders, calls, samples, strict=True):
+        for contender, trial, seconds in zip(contenders, trials, samples, strict=True):
+            count = math.ceil(_SAMPLE_SECONDS / trial)
+            if contender.may_drop_out and trial > limit:
+                seconds[:] = [trial]
+                continue
             if count > 1:
                 _seconds_a_call(contender, 1)  # The one before has emptied the caches.
             seconds.append(_seconds_a_call(contender, count))

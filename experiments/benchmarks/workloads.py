@@ -1,8 +1,19 @@
 """The problems that can be timed."""
 
 import dataclasses
+import math
+import re
 
+import numpy as np
+
+from caps_jax.kernels.forms import Sizes, least_multiplications
+from caps_jax.routing.rules import RULES
 from experiments.command import Rule
+from experiments.errors import RunError
+
+_RANDOM_LAYERS = 30
+# A random layer is drawn again if it has more of any of these, so that the peers take seconds.
+_MOST_VALUES, _MOST_PRODUCTS = 2**25, 2**32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,10 +27,22 @@ class Layer:
     in_dim: int = 8
     parents: int = 10
     out_dim: int = 16
+    routing: str = "dynamic"
+    leaky: bool = False
+    stop_gradient: bool = False
 
     def __str__(self) -> str:
-        shared = f" in {self.types} types" if self.types < self.children else ""
-        return f"routing {self.children:,}x{self.in_dim}{shared} -> {self.parents}x{self.out_dim}"
+        shared = f" (T = {self.types:,})" if self.types < self.children else ""
+        children = f"{self.children:,}x{self.in_dim}{shared}"
+        return f"{self.routing} routing {children} -> {self.parents}x{self.out_dim}"
+
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes.of(*self.shapes[:2])
+
+    @property
+    def passes(self) -> int:
+        return RULES[self.routing].passes or self.routing_iters
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
@@ -30,33 +53,52 @@ class Layer:
             (self.batch_size, self.parents, self.out_dim),
         ]
 
-    @property
-    def votes(self) -> int:
-        return self.batch_size * self.children * self.parents * self.out_dim
-
     def least_flops(self, gradients: bool) -> int:
-        """The votes once, a sum for each iteration, and an agreement between each two.
-
-        Each product has two more in its gradient. The softmax is not counted.
-        """
-        return 2 * self.votes * (self.in_dim + 2 * self.routing_iters - 1) * (3 if gradients else 1)
+        """The arithmetic of the cheapest form. Each product has two more in its gradient."""
+        return 2 * least_multiplications(self.sizes, self.passes) * (3 if gradients else 1)
 
 
 @dataclasses.dataclass(frozen=True)
 class Network:
-    """The paper's network on MNIST."""
+    """A network of the runner's, with its default settings for digits or for photos."""
 
     training: bool
     batch_size: int = 128
     routing_iters: int = 3
+    model: str = "capsnet"
+    photos: bool = False
 
     def __str__(self) -> str:
-        return "training step, with decoder and Adam" if self.training else "images to lengths"
+        work = "training step, with decoder and Adam" if self.training else "images to lengths"
+        return f"{self.model} on {'64x64 photos' if self.photos else 'MNIST'}, {work}"
 
 
 Workload = Layer | Network
 
-WORKLOADS: dict[str, Workload] = {
+
+def random_layer(seed: int) -> Layer:
+    """Draws each size log-uniformly, and T from the divisors of the children."""
+    rng = np.random.default_rng(seed)
+    while True:
+        ranges = (1, 512), (8, 4096), (4, 1024), (2, 100), (4, 64)
+        rows, children, in_dim, parents, out_dim = (
+            round(math.exp(rng.uniform(*np.log(ends)))) for ends in ranges
+        )
+        types = int(rng.choice([n for n in range(1, children + 1) if children % n == 0]))
+        layer = Layer(rows, int(rng.integers(1, 6)), children, types, in_dim, parents, out_dim)
+        votes = layer.sizes.votes
+        largest = max(votes, *map(math.prod, layer.shapes))
+        if largest <= _MOST_VALUES and votes * in_dim <= _MOST_PRODUCTS:
+            return layer
+
+
+_SEQUENCES = {
+    "sequence32": Layer(64, children=500, types=1, in_dim=32),
+    "sequence64": Layer(256, children=50, types=1, in_dim=64, parents=4, out_dim=64),
+    "sequence256": Layer(64, children=128, types=1, in_dim=256),
+    "sequence768": Layer(32, children=128, types=1, in_dim=768, parents=8, out_dim=32),
+}
+_NAMED: dict[str, Workload] = {
     "paper": Layer(),
     "batch1": Layer(batch_size=1),
     "batch16": Layer(batch_size=16),
@@ -64,21 +106,42 @@ WORKLOADS: dict[str, Workload] = {
     "children": Layer(children=18_432, types=18_432),
     "parents": Layer(parents=100),
     "odd": Layer(children=1000, types=1000, in_dim=6, parents=7, out_dim=12),
-    "shared": Layer(types=32),
     # A 3x3 window of 12 types, at 6x6 places in each of 128 images.
     "conv": Layer(batch_size=4608, children=108, types=108, parents=16, out_dim=8),
     **{f"iters{n}": Layer(routing_iters=n) for n in (1, 2, 4, 5)},
+    "shared": Layer(types=32),
+    "photo": Layer(64, children=1024, types=16, parents=5),
+    **_SEQUENCES,
     "step": Network(training=True),
     "inference": Network(training=False),
+    "efficient_step": Network(training=True, batch_size=32, model="efficient"),
+    "photo_step": Network(training=True, batch_size=64, photos=True),
 }
+_RANDOM = {f"random{n}": random_layer(n) for n in range(_RANDOM_LAYERS)}
+WORKLOADS: dict[str, Workload] = _NAMED | _RANDOM
+_GROUPS = {"all": [*WORKLOADS], "sequences": [*_SEQUENCES], "random": [*_RANDOM]}
 
 NAMES = Rule(
-    f"all, or names between commas: {', '.join(WORKLOADS)}",
-    lambda x: x == "all" or all(name.strip() in WORKLOADS for name in x.split(",")),
+    f"names between commas: {', '.join([*_GROUPS, *_NAMED])}, "
+    f"or random0 to random{_RANDOM_LAYERS - 1}",
+    lambda x: all(name.strip() in (*_GROUPS, *WORKLOADS) for name in x.split(",")),
 )
+
+_LAYER = re.compile(r"([1-9]\d*)x([1-9]\d*):([1-9]\d*)x([1-9]\d*)", re.IGNORECASE)
+LAYER = Rule("IxD:JxO, as in 128x768:8x32", lambda x: bool(_LAYER.fullmatch(x)))
 
 
 def select(names: str) -> dict[str, Workload]:
     """The workloads of a flag that obeys NAMES."""
-    chosen = WORKLOADS if names == "all" else [name.strip() for name in names.split(",")]
-    return {name: WORKLOADS[name] for name in chosen}
+    given = [name.strip() for name in names.split(",")]
+    return {name: WORKLOADS[name] for x in given for name in _GROUPS.get(x, [x])}
+
+
+def parse_layer(text: str, types: int | None) -> Layer:
+    """The layer of a flag that obeys LAYER. By default each child has matrices of its own."""
+    children, in_dim, parents, out_dim = map(int, re.findall(r"\d+", text))
+    if children % (types or children):
+        raise RunError(f"--types must divide the {children:,} children, got {types:,}")
+    return Layer(
+        children=children, types=types or children, in_dim=in_dim, parents=parents, out_dim=out_dim
+    )

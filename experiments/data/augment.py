@@ -4,11 +4,11 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from caps_jax.models.trained import to_unit_range
-from experiments.data import warps
+from experiments.data import sampling, warps
 
 _KNOTS = 4  # along each side, at which an elastic warp's shifts are drawn
 
@@ -63,5 +63,4 @@ class Augmentation:
         margins = [(self.max_shift, self.max_shift)] * 2 + [(0, 0)]
         padded = jnp.pad(image, margins, "constant" if self.fill == "zeros" else self.fill)
         places = jnp.array([padded.shape[0] - height + 1, padded.shape[1] - width + 1])
-        row, column = jax.random.randint(key, (2,), 0, places)
-        return lax.dynamic_slice(padded, (row, column, 0), (height, width, image.shape[2]))
+        return sampling.window(padded, jax.random.randint(key, (2,), 0, places), (height, width))

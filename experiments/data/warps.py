@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.ndimage import map_coordinates
 from jax.typing import ArrayLike
+
+from experiments.data import sampling
 
 _MOST_DEGREES, _MOST_SHEAR, _MOST_STRETCH = 20, 0.2, 0.2  # about affNIST's
 _WARPED_AT_ONCE = 500
@@ -27,13 +28,12 @@ def like_affnist(draws: Array) -> Array:
 def place(image: Array, linear: Array, shift: Array, mode: str = "constant") -> Array:
     """Moves what `[H, W, C]` shows at p to `linear @ p + shift`.
 
-    The shift is `[2]`, or `[2, H, W]` for each pixel of the result. `mode` is `map_coordinates`'s:
+    The shift is `[2]`, or `[2, H, W]` for each pixel of the result. `mode` is `interpolate`'s:
     by default there are zeros around the image.
     """
     sources = product(inverse(linear), jnp.asarray(positions(image.shape)) - shift.reshape(2, -1))
     sources += _centre(image.shape)
-    channels = jax.vmap(lambda x: map_coordinates(x, list(sources), 1, mode), 2, 1)(image)
-    return channels.reshape(image.shape)
+    return sampling.interpolate(image, sources, mode).reshape(image.shape)
 
 
 def warp(images: np.ndarray, linear: ArrayLike, shifts: ArrayLike = 0) -> np.ndarray:

@@ -6,14 +6,14 @@ from matplotlib.figure import Figure
 
 from experiments.benchmarks.measure import Race
 
-_MARKERS = "osD^v"
+_MARKERS = "osD^vPX<>*p"
 
 
 def plot_timings(races: dict[str, list[Race]], title: str, path: Path) -> None:
     """A panel for each mode and a row for each workload, with medians and ranges on a log scale."""
     modes = sorted({race.mode for group in races.values() for race in group})
     names = [*dict.fromkeys(r.name for group in races.values() for x in group for r in x.results)]
-    figure = Figure(figsize=(1.5 + 5 * len(modes), 1.8 + 0.4 * len(races)), layout="constrained")
+    figure = Figure(figsize=(1.5 + 5 * len(modes), 2 + 0.1 * len(names) * (1 + len(races))), layout="constrained")
     legend = {}
     panels = figure.subplots(1, len(modes), sharey=True, squeeze=False)[0]
     for axes, mode in zip(panels, modes, strict=True):
@@ -21,13 +21,14 @@ def plot_timings(races: dict[str, list[Race]], title: str, path: Path) -> None:
             for result in (r for race in group if race.mode == mode for r in race.results):
                 if result.median_ms:
                     n = names.index(result.name)
-                    y = row + 0.12 * (n - (len(names) - 1) / 2)
+                    y = row + 0.7 / len(names) * (n - (len(names) - 1) / 2)
                     axes.plot([result.min_ms, result.max_ms], [y, y], color=f"C{n}")
-                    (legend[result.name],) = axes.plot(result.median_ms, y, f"C{n}{_MARKERS[n]}")
+                    style = {"color": f"C{n}", "marker": _MARKERS[n], "linestyle": ""}
+                    (legend[result.name],) = axes.plot(result.median_ms, y, **style)
         axes.set(title=mode.capitalize(), xscale="log", xlabel="milliseconds (lower is better)")
         axes.set_yticks(range(len(races)), list(races))
         axes.set_ylim(len(races) - 0.5, -0.5)
         axes.grid(alpha=0.3)
     figure.suptitle(title)
-    figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=len(names))
+    figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=min(len(names), 2 * len(modes)))
     figure.savefig(path, dpi=120)

@@ -62,7 +62,7 @@ def _findings(
     return Findings(
         name=run.dataset.name,
         class_names=run.dataset.class_names,
-        summary=[program.hardware, *program.summary(), *run.dataset.notes],
+        summary=[program.hardware, *program.summary(), *program.races, *run.dataset.notes],
         log=run.folder.read_log(),
         test=Split(centre_crop(test.images, run.description.image_shape), test.labels),
         names=run.dataset.names.get("test", np.arange(test.size)),

@@ -1,5 +1,6 @@
 """What is compiled for a run, and is shared by all runs that differ only in traced numbers."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -8,11 +9,12 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from caps_jax.kernels import backends
 from caps_jax.models.classifier import by
 from experiments.data.dataset import Dataset
 from experiments.errors import RunError, fitting, some_of
 from experiments.memory import device_bytes, in_words
-from experiments.training import health
+from experiments.training import autotune, health
 from experiments.training.config import Config
 from experiments.training.hardware import choose_back_end
 from experiments.training.parallel import Steps, all_devices
@@ -41,6 +43,7 @@ class Program:
             self._model = nnx.eval_shape(self._build, np.uint32(0))
         self.learner = learner(nnx.graphdef(self._model), config, self.total_steps)
         self.steps = Steps(self.learner, all_devices(), side_by_side)
+        self.races: list[str] = []
         self.shapes: State = jax.eval_shape(self.learner.initial_state, self._model)
         self.parameters = sum(x.size for x in jax.tree.leaves(self.shapes.params))
         self.probe_size = health.probe_size(self._model)
@@ -53,6 +56,7 @@ class Program:
         if self._compiled:
             return
         print(*self.dataset.notes, *self.summary(), sep="\n", flush=True)
+        self._autotune()
         batch = self.dataset.train.take(np.zeros(self.config.batch_size, int))
         hyper = Hyperparameters.of(self.config, self.dataset.image_shape)
         memory = self.steps.compile(self.shapes, hyper, batch).memory_analysis()
@@ -75,6 +79,15 @@ class Program:
             f"Network: {stages}; {self.parameters:,} parameters",
             f"Training: {self.total_steps:,} steps of {config.batch_size}; {config.augmentation}",
         ]
+
+    def _autotune(self) -> None:
+        rows = self.config.batch_size // self.devices_of_a_run
+        if choices := autotune.tune(self._model, self.config, rows, self.total_steps):
+            self.learner = dataclasses.replace(self.learner, graph=nnx.graphdef(self._model))
+            self.steps = Steps(self.learner, self.steps.devices, self.steps.side_by_side)
+            self.implementation = str(backends.split(choices[-1].implementation)[0])
+            self.races = [choice.outcome for choice in choices]
+            print(*self.races, sep="\n", flush=True)
 
     def _build(self, seed: Array) -> Any:
         rngs = nnx.Rngs(jax.random.key(seed))

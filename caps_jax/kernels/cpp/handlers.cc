@@ -2,6 +2,7 @@
 // tasks over XLA's thread pool. The Python callers have checked that the shapes agree.
 #include <atomic>
 #include <chrono>
+#include <cmath>
 #include <condition_variable>
 #include <functional>
 #include <memory>
@@ -18,6 +19,8 @@ namespace ffi = xla::ffi;
 using In = ffi::Buffer<ffi::F32>;
 using Out = ffi::ResultBuffer<ffi::F32>;
 
+#include "tasks.h"
+
 const Kernels* Widest(int max_lanes) {
 #ifdef __x86_64__
   __builtin_cpu_init();
@@ -31,58 +34,15 @@ const Kernels* Widest(int max_lanes) {
 
 std::atomic<const Kernels*> active{Widest(16)};
 
-std::atomic<Index> calls{0};
-
-// Routing is several calls in quick succession, and waking a thread can take longer than a small
-// one. So a thread stays awake for a moment before it sleeps.
-template <class Done>
-void Linger(Done done) {
-  const auto end = std::chrono::steady_clock::now() + std::chrono::microseconds(200);
-  while (!done() && std::chrono::steady_clock::now() < end) std::this_thread::yield();
-}
-
-// Runs task(a, b) for a < outer and b < inner. The caller works too and waits only for tasks that
-// have begun, so this cannot deadlock when the caller is itself a thread of a busy pool.
-ffi::Error RunTasks(ffi::ThreadPool& pool, Index outer, Index inner,
-                    const std::function<void(Index, Index)>& task) {
-  struct Progress {
-    std::atomic<Index> begun{0}, ended{0};
-    std::atomic<bool> out_of_memory{false};
-    std::mutex mutex;
-    std::condition_variable all_ended;
-  };
-  const Index count = outer * inner;
-  const auto progress = std::make_shared<Progress>();  // A late helper may outlive this call.
-  const auto work = [progress, count, inner, task = &task] {
-    for (Index n; (n = progress->begun++) < count;) {
-      try {
-        (*task)(n / inner, n % inner);
-      } catch (const std::bad_alloc&) {
-        progress->out_of_memory = true;
-      }
-      if (++progress->ended == count) {
-        const std::lock_guard<std::mutex> lock(progress->mutex);
-        progress->all_ended.notify_one();
-      }
-    }
-  };
-  const auto help = [work, call = count > 1 ? ++calls : 0] {
-    work();
-    Linger([call] { return calls != call; });
-  };
-  for (Index n = std::min(count, pool.num_threads()); n > 1; --n) pool.Schedule([help] { help(); });
-  work();
-  Linger([&] { return progress->ended == count; });
-  std::unique_lock<std::mutex> lock(progress->mutex);
-  progress->all_ended.wait(lock, [&] { return progress->ended == count; });
-  if (!progress->out_of_memory) return ffi::Error::Success();
-  return ffi::Error(ffi::ErrorCode::kResourceExhausted, "caps_jax's CPU kernel ran out of memory");
-}
-
 Routing AsRouting(In u, In w, In probes, bool leaky, bool fixed_couplings = false) {
   const auto us = u.dimensions(), ws = w.dimensions();
   return {us[0], us[1], ws[0], ws[1], ws[2], ws[3], probes.dimensions()[0],
           leaky, fixed_couplings, u.typed_data(), w.typed_data(), probes.typed_data()};
+}
+
+// Of forming all the votes, in lanes that may be empty.
+Index Multiplications(const Routing& r) {
+  return CeilDiv(r.rows, 16) * 16 * r.children * r.parents * r.in_dim * r.out_dim;
 }
 
 ffi::Error RouteSums(ffi::ThreadPool pool, In u, In w, In probes, bool leaky, Out sums) {
@@ -92,7 +52,7 @@ ffi::Error RouteSums(ffi::ThreadPool pool, In u, In w, In probes, bool leaky, Ou
   // Neighbouring tasks use the same weights, which then stay in cache.
   return RunTasks(pool, parts, CeilDiv(r.rows, kernels->lanes), [&](Index part, Index row_block) {
     kernels->route_sums(r, row_block, part, parts, sums->typed_data());
-  });
+  }, Multiplications(r));
 }
 
 ffi::Error RouteInputGrads(ffi::ThreadPool pool, In u, In w, In probes, bool leaky,
@@ -102,7 +62,105 @@ ffi::Error RouteInputGrads(ffi::ThreadPool pool, In u, In w, In probes, bool lea
   const Index parts = dw->dimensions()[0];
   return RunTasks(pool, parts, CeilDiv(r.types, kChildTile), [&](Index part, Index type_tile) {
     kernels->route_input_grads(r, type_tile, part, parts, du->typed_data(), dw->typed_data());
-  });
+  }, 3 * Multiplications(r));
+}
+
+ffi::Error ProjectedSums(ffi::ThreadPool pool, In u, In w, In probes, bool leaky, Index spans,
+                         Out sums) {
+  const Kernels* kernels = active;
+  const Routing r = AsRouting(u, w, probes, leaky);
+  const Index parts = sums->dimensions()[0];
+  return RunTasks(pool, CeilDiv(r.rows, kernels->lanes), parts, [&](Index row_block, Index part) {
+    kernels->projected_sums(r, row_block, part, parts, spans, sums->typed_data());
+  }, Multiplications(r));
+}
+
+ffi::Error ProjectedInputGrads(ffi::ThreadPool pool, In u, In w, In probes, bool leaky,
+                               bool fixed_couplings, Index spans, Out du, Out dw) {
+  const Kernels* kernels = active;
+  const Routing r = AsRouting(u, w, probes, leaky, fixed_couplings);
+  const Index parts = dw->dimensions()[0];
+  return RunTasks(pool, CeilDiv(r.types, r.TypesInLine()), parts, [&](Index tile, Index part) {
+    kernels->projected_input_grads(r, tile, part, parts, spans, du->typed_data(), dw->typed_data());
+  }, 3 * Multiplications(r));
+}
+
+// `couplings` is empty in a forward pass.
+ffi::Error Attend(ffi::ThreadPool pool, In keys, In queries, In couplings, bool leaky,
+                  bool shared_keys, Out factors, Out sums) {
+  const Kernels* kernels = active;
+  const auto qs = queries.dimensions();
+  const Attention a{qs[0], keys.dimensions()[1], qs[1], qs[2], qs[3], leaky, shared_keys,
+                    keys.typed_data(), queries.typed_data(),
+                    couplings.element_count() ? couplings.typed_data() : nullptr};
+  const Index parts = sums->dimensions()[0], pairs = a.rows * a.types;
+  const Index work = 2 * a.positions * a.parents * (a.size + 64);  // for each pair
+  const Index tasks = std::min(pairs, TasksFor(pairs * work));
+  return RunTasks(pool, tasks, parts, [&](Index n, Index part) {
+    kernels->attend(a, Share(pairs, n, tasks), part, parts, factors->typed_data(),
+                    sums->typed_data());
+  }, pairs * work);
+}
+
+// out [rows, size] = factor * the sum of x [rows, positions, size] over the positions.
+ffi::Error SumPositions(ffi::ThreadPool pool, In x, float factor, Out out) {
+  const Kernels* kernels = active;
+  const Index rows = x.dimensions()[0], positions = x.dimensions()[1], size = x.dimensions()[2];
+  const Index work = 16 * x.element_count(), tasks = std::min(rows, TasksFor(work));
+  return RunTasks(pool, 1, tasks, [&](Index, Index n) {
+    for (auto [row, end] = Share(rows, n, tasks); row < end; ++row) {
+      kernels->sum_positions(x.typed_data() + row * positions * size, positions, size, factor,
+                             out->typed_data() + row * size);
+    }
+  }, work);
+}
+
+// The operands are pairs (left, right), all alike, whose products are added. `axes` holds each
+// axis's group, its size and its three strides. The result's first axis is over parts of the depth.
+// If `overlapping`, several products may fall on one value of a batch entry.
+ffi::Error Contract(ffi::ThreadPool pool, ffi::RemainingArgs operands,
+                    ffi::Span<const int64_t> axes, bool overlapping, Out out) {
+  constexpr Index kLeastRows = 192, kEnoughTasks = 8;
+  const Kernels* kernels = active;
+  const auto data = [&](Index n) { return operands.get<In>(n)->typed_data(); };
+  const Index terms = operands.size() / 2;
+  std::vector<std::array<Index, 3>> places;
+  for (Index n = 0; n < terms; ++n) places.push_back({data(2 * n) - data(0), data(2 * n + 1) - data(1)});
+  Contraction c{{}, data(0), data(1)};
+  c.groups[kDepth] = {{terms, {}, places.data()}, {1, {}}};  // The last axis must be evenly spaced.
+  Index size[4] = {1, 1, 1, terms};
+  for (const int64_t* axis = axes.begin(); axis < axes.end(); axis += 5) {
+    c.groups[axis[0]].push_back({axis[1], {axis[2], axis[3], axis[4]}});
+    size[axis[0]] *= axis[1];
+  }
+  const Index parts = out->dimensions()[0], each = out->element_count() / parts;
+  if (!size[kDepth]) std::fill_n(out->typed_data(), parts * each, 0.0f);
+  if (!size[kDepth] || !each) return ffi::Error::Success();
+
+  // Reading `right` takes about as long as multiplying it by 16 rows.
+  const Index work = size[kBatch] * (size[kRows] + 16) * (size[kColumns] + 8) * (size[kDepth] + 8);
+  const Index tasks = TasksFor(work), widest = size[kDepth] <= 128 ? 1024 : 256;
+  const Index panels = CeilDiv(size[kColumns], 64), fewest = CeilDiv(size[kColumns], widest);
+  const Index most_rows = CeilDiv(tasks, size[kBatch] * fewest * parts);
+  const Index rows = overlapping ? 1 : std::min(CeilDiv(size[kRows], kLeastRows), most_rows);
+  const Index wanted = CeilDiv(std::min(tasks, kEnoughTasks), size[kBatch] * rows * parts);
+  const Index columns = overlapping ? 1 : std::clamp(wanted, fewest, panels);
+  const Index blocks = rows * columns * parts;
+  const Index batches = std::min(CeilDiv(tasks, blocks), size[kBatch]);
+  return RunTasks(pool, batches, blocks, [&](Index batch, Index n) {
+    const Index part = n / (rows * columns);
+    const Range some = Share(panels, n % columns, columns);
+    const Block block = {Share(size[kBatch], batch, batches),
+                         Share(size[kRows], n / columns % rows, rows),
+                         {64 * some.begin, std::min(64 * some.end, size[kColumns])},
+                         Share(size[kDepth], part, parts)};
+    float* to = out->typed_data() + part * each;
+    if (overlapping) {
+      const Index entry = each / size[kBatch];
+      std::fill(to + block[kBatch].begin * entry, to + block[kBatch].end * entry, 0.0f);
+    }
+    kernels->contract(c, block, overlapping, to);
+  }, work);
 }
 
 ffi::Error StoreVotes(ffi::ThreadPool pool, In u, In w, In no_probes, Out votes) {
@@ -110,7 +168,7 @@ ffi::Error StoreVotes(ffi::ThreadPool pool, In u, In w, In no_probes, Out votes)
   const Routing r = AsRouting(u, w, no_probes, false);
   return RunTasks(pool, 1, CeilDiv(r.children, kChildTile), [&](Index, Index tile) {
     kernels->store_votes(r, tile, votes->typed_data());
-  });
+  }, Multiplications(r));
 }
 
 ffi::Error StoredSums(ffi::ThreadPool pool, In u, In w, In probes, In votes, bool leaky, Out sums) {
@@ -119,7 +177,7 @@ ffi::Error StoredSums(ffi::ThreadPool pool, In u, In w, In probes, In votes, boo
   const Index parts = sums->dimensions()[0];
   return RunTasks(pool, parts, r.rows, [&](Index part, Index row) {
     kernels->stored_sums(r, votes.typed_data(), row, part, parts, sums->typed_data());
-  });
+  }, Multiplications(r));
 }
 
 ffi::Error StoredInputGrads(ffi::ThreadPool pool, In u, In w, In probes, In votes, bool leaky,
@@ -128,7 +186,19 @@ ffi::Error StoredInputGrads(ffi::ThreadPool pool, In u, In w, In probes, In vote
   const Routing r = AsRouting(u, w, probes, leaky, fixed_couplings);
   return RunTasks(pool, 1, CeilDiv(r.children, kChildTile), [&](Index, Index tile) {
     kernels->stored_input_grads(r, votes.typed_data(), tile, du->typed_data(), dw->typed_data());
-  });
+  }, Multiplications(r));
+}
+
+// Takes s, and for the gradient dv too.
+ffi::Error Squash(ffi::ThreadPool pool, ffi::RemainingArgs arrays, Out out) {
+  const Kernels* kernels = active;
+  const float* s = arrays.get<In>(0)->typed_data();
+  const float* dv = arrays.size() > 1 ? arrays.get<In>(1)->typed_data() : nullptr;
+  const Index size = out->dimensions().back(), capsules = out->element_count() / size;
+  const Index work = 32 * capsules * size, tasks = TasksFor(work);
+  return RunTasks(pool, 1, tasks, [&](Index, Index n) {
+    kernels->squash(s, dv, Share(capsules, n, tasks), size, out->typed_data());
+  }, work);
 }
 
 Matrix AsMatrix(In m) { return {m.typed_data(), m.dimensions()[0], m.dimensions()[1]}; }
@@ -203,7 +273,8 @@ ffi::Error EmGrads(ffi::ThreadPool pool, In u, In w, In offsets, In weights, In 
   });
 }
 
-auto ThreeInputs() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<In>().Arg<In>().Arg<In>(); }
+auto Pool() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
+auto ThreeInputs() { return Pool().Arg<In>().Arg<In>().Arg<In>(); }
 auto FiveInputs() { return ThreeInputs().Arg<In>().Arg<In>(); }
 
 }  // namespace
@@ -215,12 +286,26 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_route_sums, RouteSums,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_route_input_grads, RouteInputGrads,
                               ThreeInputs().Attr<bool>("leaky").Attr<bool>("fixed_couplings")
                                   .Ret<In>().Ret<In>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_projected_sums, ProjectedSums,
+                              ThreeInputs().Attr<bool>("leaky").Attr<Index>("spans").Ret<In>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_projected_input_grads, ProjectedInputGrads,
+                              ThreeInputs().Attr<bool>("leaky").Attr<bool>("fixed_couplings")
+                                  .Attr<Index>("spans").Ret<In>().Ret<In>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_attend, Attend,
+                              ThreeInputs().Attr<bool>("leaky").Attr<bool>("shared_keys")
+                                  .Ret<In>().Ret<In>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_sum_positions, SumPositions,
+                              Pool().Arg<In>().Attr<float>("factor").Ret<In>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_contract, Contract,
+                              Pool().RemainingArgs().Attr<ffi::Span<const int64_t>>("axes")
+                                  .Attr<bool>("overlapping").Ret<In>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_store_votes, StoreVotes, ThreeInputs().Ret<In>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_stored_sums, StoredSums,
                               ThreeInputs().Arg<In>().Attr<bool>("leaky").Ret<In>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_stored_input_grads, StoredInputGrads,
                               ThreeInputs().Arg<In>().Attr<bool>("leaky")
                                   .Attr<bool>("fixed_couplings").Ret<In>().Ret<In>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_squash, Squash, Pool().RemainingArgs().Ret<In>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_conv_transform, ConvTransform, ThreeInputs().Ret<In>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_conv_multiply, ConvMultiply, ThreeInputs().Arg<In>().Ret<In>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_conv_weight_grad, ConvWeightGrad,

@@ -25,17 +25,21 @@ constexpr int kRegisters = CAPS_REGISTERS;
 
 #include "simd.h"
 // Each builds on what stands above it.
+#include "contraction.h"
 #include "convolution.h"
 #include "gaussians.h"
 #include "routing.h"
+#include "attention.h"
+#include "projected.h"
+#include "squash.h"
 #include "stored.h"
 
 }  // namespace
 
-const Kernels CAPS_NAME = {kLanes,        RouteSums,  RouteInputGrads,
-                           StoreVotes,    StoredSums, StoredInputGrads,
-                           TransformTile, Multiply,   WeightGrad,
-                           Moments,       Scores,     PoseGrads};
+const Kernels CAPS_NAME = {
+    kLanes, RouteSums, RouteInputGrads, ProjectedSums, ProjectedInputGrads, Attend, SumPositions,
+    ContractBlock, StoreVotes, StoredSums, StoredInputGrads, Squash,
+    TransformTile, Multiply, WeightGrad, Moments, Scores, PoseGrads};
 
 }  // namespace caps
 

@@ -5,13 +5,17 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 #include <limits>
 #include <new>
 #include <type_traits>
 #include <utility>
 #include <vector>
+
+#include "arena.h"
 
 namespace caps {
 
@@ -30,6 +34,46 @@ struct Routing {
   const float* u;       // [rows, children, in_dim]
   const float* w;       // [types, parents, in_dim, out_dim]
   const float* probes;  // [num_probes, rows, parents, out_dim]
+
+  // Child types that fill a cache line, or all that there are.
+  Index TypesInLine() const { return std::min(types, CeilDiv(16, in_dim)); }
+};
+
+struct Range {
+  Index begin, end;
+};
+
+// The nth of `parts` even pieces of [0, count).
+constexpr Range Share(Index count, Index n, Index parts) {
+  return {count * n / parts, count * (n + 1) / parts};
+}
+
+struct Attention {
+  Index rows, positions, types, parents, size;
+  bool leaky;
+  bool shared_keys;        // All parents see the same key. If not, there is one type.
+  const float* keys;       // [rows, positions, types or parents, size]
+  const float* queries;    // [rows, types, parents, size]
+  const float* couplings;  // [rows, types, parents, positions], or null
+
+  Index KeyStride() const { return (shared_keys ? types : parents) * size; }
+};
+
+// out[batch, rows, columns] = the sum over depth of left[batch, rows, depth] right[batch, depth,
+// columns]. Each of the four is a group of axes, of which the last runs fastest.
+enum Operand { kLeft, kRight, kOut };
+enum GroupName { kBatch, kRows, kColumns, kDepth };
+
+struct Axis {
+  Index size, strides[3];
+  const std::array<Index, 3>* places = nullptr;  // Replace the strides, in any axis but the last.
+};
+using Group = std::vector<Axis>;
+using Block = std::array<Range, 4>;
+
+struct Contraction {
+  Group groups[4];
+  const float *left, *right;
 };
 
 // The votes of EM routing. A pose is a 4x4 matrix, and a gradient task owns a tile of children.
@@ -70,10 +114,19 @@ struct Kernels {
   void (*route_sums)(const Routing&, Index row_block, Index part, Index parts, float* sums);
   void (*route_input_grads)(const Routing&, Index type_tile, Index part, Index parts, float* du,
                             float* dw);
+  void (*projected_sums)(const Routing&, Index row_block, Index part, Index parts, Index spans,
+                         float* sums);
+  void (*projected_input_grads)(const Routing&, Index tile, Index part, Index parts, Index spans,
+                                float* du, float* dw);
+  void (*attend)(const Attention&, Range pairs, Index part, Index parts, float* factors,
+                 float* sums);
+  void (*sum_positions)(const float* x, Index positions, Index size, float factor, float* out);
+  void (*contract)(const Contraction&, const Block&, bool add, float* out);
   void (*store_votes)(const Routing&, Index tile, float* votes);
   void (*stored_sums)(const Routing&, const float* votes, Index row, Index part, Index parts,
                       float* sums);
   void (*stored_input_grads)(const Routing&, const float* votes, Index tile, float* du, float* dw);
+  void (*squash)(const float* s, const float* dv, Range capsules, Index size, float* out);
   void (*transform)(const Transform&, Index tile, Index block, const float* in, float* out);
   void (*multiply)(const Product&, Index row_point, Index out_block, const float* x,
                    const float* w, float* y);

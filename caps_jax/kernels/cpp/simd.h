@@ -51,9 +51,9 @@ CAPS_INLINE inline void Prefetch(const float* base, Index offset, Index count) {
 class Scratch {
  public:
   explicit Scratch(Index vectors)
-      : size_(vectors), data_(static_cast<Vec*>(operator new(size_ * sizeof(Vec), kAlignment))) {}
+      : size_(vectors), data_(static_cast<Vec*>(Arena::Local().Take(size_ * sizeof(Vec)))) {}
   Scratch(const Scratch&) = delete;
-  ~Scratch() { operator delete(data_, kAlignment); }
+  ~Scratch() { Arena::Local().GiveBack(data_); }
 
   Vec* at(Index i) const { return data_ + i; }
   Vec& operator[](Index i) const { return data_[i]; }
@@ -61,7 +61,6 @@ class Scratch {
   void Zero() const { std::memset(data_, 0, size_ * sizeof(Vec)); }
 
  private:
-  static constexpr std::align_val_t kAlignment{64};
   Index size_;
   Vec* data_;
 };
@@ -102,37 +101,38 @@ CAPS_INLINE inline void Transpose(Vec (&square)[kLanes]) {
   }
 }
 
+// body(offset, count) for each vector's worth of `size` floats. A full count is a constant.
+template <class Body>
+CAPS_INLINE inline void InVectors(Index size, Body body) {
+  Index n = 0;
+  for (; n + kLanes <= size; n += kLanes) body(n, kLanes);
+  if (n < size) body(n, size - n);
+}
+
 // to[i][row] = from[row * stride + i]. Lanes past the last row are zero.
 inline void ToLanes(const float* from, Index stride, Index rows, Index count, Vec* to) {
-  Index i = 0;
-  for (; i + kLanes <= count; i += kLanes) {
+  InVectors(count, [=](Index i, Index some) CAPS_INLINE {
     Vec square[kLanes];
     CAPS_UNROLL for (int row = 0; row < kLanes; ++row) {
-      square[row] = row < rows ? Load(from + row * stride + i) : Vec{};
+      square[row] = row < rows ? LoadSome(from + row * stride + i, some) : Vec{};
     }
     Transpose(square);
-    CAPS_UNROLL for (int k = 0; k < kLanes; ++k) to[i + k] = square[k];
-  }
-  for (; i < count; ++i) {
-    to[i] = Vec{};
-    for (Index row = 0; row < rows; ++row) to[i][row] = from[row * stride + i];
-  }
+    CAPS_UNROLL for (int k = 0; k < kLanes; ++k) {
+      if (k < some) to[i + k] = square[k];
+    }
+  });
 }
 
 // to[row * stride + i] = from[i][row].
 inline void FromLanes(const Vec* from, Index stride, Index rows, Index count, float* to) {
-  Index i = 0;
-  for (; i + kLanes <= count; i += kLanes) {
+  InVectors(count, [=](Index i, Index some) CAPS_INLINE {
     Vec square[kLanes];
-    CAPS_UNROLL for (int k = 0; k < kLanes; ++k) square[k] = from[i + k];
+    CAPS_UNROLL for (int k = 0; k < kLanes; ++k) square[k] = k < some ? from[i + k] : Vec{};
     Transpose(square);
     CAPS_UNROLL for (int row = 0; row < kLanes; ++row) {
-      if (row < rows) Store(to + row * stride + i, square[row]);
+      if (row < rows) StoreSome(to + row * stride + i, some, square[row]);
     }
-  }
-  for (; i < count; ++i) {
-    for (Index row = 0; row < rows; ++row) to[row * stride + i] = from[i][row];
-  }
+  });
 }
 
 // to[i] = the sum of from[i]'s lanes. Each round adds halves, and so merges two vectors into one.
@@ -159,10 +159,26 @@ CAPS_INLINE inline void InBlocks(Index begin, Index end, Block block) {
   if constexpr (kSize > 1) InBlocks<(kSize + 1) / 2>(begin, end, block);
 }
 
+struct Nothing {
+  CAPS_INLINE void operator()() const {}
+};
+
+// Prefetches the next bit of a stretch at each call. A burst of prefetches would stall the core.
+struct Stream {
+  const float* base;
+  Index next, end, step;
+
+  CAPS_INLINE void operator()() {
+    if (next < end) Prefetch(base, std::exchange(next, next + step), 1);
+  }
+};
+
 // put(i, j, sum over k < depth of a(i, k) * b(k, j)) for i < m and j < n, with kM x kN sums in
 // registers at a time. Either of a and b may return a float, which is then broadcast.
-template <int kM, int kN, class A, class B, class Put>
-CAPS_INLINE inline void Contract(Index m, Index n, Index depth, A a, B b, Put put) {
+// `meanwhile` is called once for each k.
+template <int kM, int kN, class A, class B, class Put, class Meanwhile = Nothing>
+CAPS_INLINE inline void Contract(Index m, Index n, Index depth, A a, B b, Put put,
+                                 Meanwhile&& meanwhile = {}) {
   InBlocks<kN>(0, n, [&](Index j0, auto width) CAPS_INLINE {
     InBlocks<kM>(0, m, [&](Index i0, auto height) CAPS_INLINE {
       constexpr int kHeight = decltype(height)::value, kWidth = decltype(width)::value;
@@ -171,6 +187,7 @@ CAPS_INLINE inline void Contract(Index m, Index n, Index depth, A a, B b, Put pu
         CAPS_UNROLL for (int j = 0; j < kWidth; ++j) sums[i][j] = Vec{};
       }
       for (Index k = 0; k < depth; ++k) {
+        meanwhile();
         CAPS_UNROLL for (int i = 0; i < kHeight; ++i) {
           const auto left = a(i0 + i, k);
           CAPS_UNROLL for (int j = 0; j < kWidth; ++j) sums[i][j] += left * b(k, j0 + j);

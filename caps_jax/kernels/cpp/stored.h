@@ -7,14 +7,6 @@ inline Index StoredAt(const Routing& r, Index row, Index child) {
   return (row * CeilDiv(r.children, kChildTile) * kChildTile + child) * r.parents * r.out_dim;
 }
 
-// body(offset, count) for each vector's worth of `size` floats. A full count is a constant.
-template <class Body>
-CAPS_INLINE inline void InVectors(Index size, Body body) {
-  Index n = 0;
-  for (; n + kLanes <= size; n += kLanes) body(n, kLanes);
-  if (n < size) body(n, size - n);
-}
-
 // Stores the votes of one tile of children.
 void StoreVotes(const Routing& r, Index tile, float* votes) {
   const Index J = r.parents, D = r.in_dim, O = r.out_dim, size = J * O;

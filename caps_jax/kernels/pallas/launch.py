@@ -14,9 +14,10 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from caps_jax.capsules import Precision
+from caps_jax.kernels.forms import Sizes
 from caps_jax.kernels.pallas.bodies import Bodies
-from caps_jax.kernels.pallas.plan import Plan, Sizes
-from caps_jax.kernels.passes import Passes
+from caps_jax.kernels.pallas.plan import Plan
+from caps_jax.kernels.passes import Recomputing
 
 _FASTEST = (None, "default", "fastest", "bfloat16", lax.Precision.DEFAULT)
 
@@ -25,13 +26,13 @@ def prepare(
     make_plan: Callable[[Sizes], Plan],
     u: Array,
     w: Array,
+    sizes: Sizes,
     leaky: bool,
     precision: Precision,
     interpret: bool = False,
-) -> Passes:
+) -> Recomputing:
     """Any precision above the default gives full float32 products: a TPU has nothing between."""
-    types, parents, in_dim, out_dim = w.shape
-    sizes = Sizes(len(u), u.shape[1] // types, types, parents, in_dim, out_dim)
+    sizes = sizes._replace(rows=len(u))
     plan = make_plan(sizes._replace(rows=max(1, len(u))))
     fast = u.dtype != jnp.float32 or (precision or jax.default_matmul_precision.value) in _FASTEST
     products = lax.Precision.DEFAULT if fast else lax.Precision.HIGHEST
@@ -39,23 +40,22 @@ def prepare(
     whole = [
         math.lcm(*blocks) for blocks in zip(plan.sums_block, plan.gradients_block, strict=True)
     ]
-    u = _pad(u.reshape(*sizes[:3], in_dim), [whole[0] * plan.lanes, *whole[1:], plan.in_dim])
+    u = _pad(u.reshape(*sizes[:3], sizes.in_dim), [whole[0] * plan.lanes, *whole[1:], plan.in_dim])
     u = u.reshape(-1, plan.lanes, *u.shape[1:]).transpose(0, 2, 3, 4, 1)
     w = _pad(w, [whole[2], plan.tile, plan.in_dim, plan.out_dim])
     w = w.reshape(len(w), -1, plan.tile, *w.shape[2:]).transpose(0, 1, 3, 4, 2)
-    bodies = Bodies(parents, leaky, products, plan.sequential)
+    bodies = Bodies(sizes.parents, leaky, products, plan.sequential)
     return _Padded(u, w.reshape(*w.shape[:3], -1), sizes, plan, bodies, interpret)
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _Padded(Passes):
+class _Padded(Recomputing):
     u: Array
     w: Array
-    sizes: Sizes = dataclasses.field(metadata={"static": True})
-    plan: Plan = dataclasses.field(metadata={"static": True})
-    bodies: Bodies = dataclasses.field(metadata={"static": True})
-    interpret: bool = dataclasses.field(metadata={"static": True})
+    sizes: Sizes
+    plan: Plan
+    bodies: Bodies
+    interpret: bool
 
     def sums(self, probes: list[Array]) -> Array:
         u, w, plan, (_, positions, types) = self.u, self.w, self.plan, self.plan.sums_block

@@ -5,15 +5,6 @@ import math
 from typing import Any, NamedTuple
 
 
-class Sizes(NamedTuple):
-    rows: int
-    positions: int
-    types: int
-    parents: int
-    in_dim: int
-    out_dim: int
-
-
 class Work(NamedTuple):
     """A count for each axis that the kernels loop over."""
 

@@ -2,7 +2,8 @@
 
 from jax.experimental.pallas import tpu
 
-from caps_jax.kernels.pallas.plan import Plan, Sizes, Work, even_block, round_up
+from caps_jax.kernels.forms import Sizes
+from caps_jax.kernels.pallas.plan import Plan, Work, even_block, round_up
 
 _SUBLANES, _LANES = 8, 128
 _VALUES_IN_BLOCK = 2**18  # 1 MiB each of u, w, du and dw, twice over, in a v4's 16 MiB of VMEM

@@ -28,14 +28,17 @@ def on_local_batch(
     mesh, specs = sharded[0].mesh, [x.spec for x in shardings[: len(jax.tree.leaves(batched))]]
     batch = next((spec[:batch_ndim] for spec in specs if any(spec[:batch_ndim])), ())
     in_specs = PartitionSpec(*batch), PartitionSpec()
-    placed = jax.reshard((batched, shared), tuple(NamedSharding(mesh, x) for x in in_specs))
-    return jax.shard_map(
+    out_specs = jax.tree.map(lambda n: PartitionSpec(*[None] * n, *batch), out_axes)
+    mapped = jax.shard_map(
         function,
         mesh=mesh,
         in_specs=in_specs,
-        out_specs=jax.tree.map(lambda n: PartitionSpec(*[None] * n, *batch), out_axes),
+        out_specs=out_specs,
         axis_names=set(mesh.explicit_axes),
-    )(*placed)
+    )
+    places = tuple(NamedSharding(mesh, spec) for spec in in_specs)
+    # Outside a jit, nothing but the arrays themselves knows the mesh's devices.
+    return jax.jit(lambda *arrays: mapped(*jax.reshard(arrays, places)))(batched, shared)
 
 
 def by_rows(function: Callable[..., Any], in_axes: Axes, out_axes: Axes, *args: Any) -> Any:

@@ -2,30 +2,30 @@
 
 python -m experiments.compile --target=v5e
 
-It shows what the real compiler refuses and the memory it needs, but runs and times nothing.
-docs/accelerators.md says what to install.
+It shows what the real compiler refuses, the memory it needs and on a GPU the kernels it launches,
+but runs and times nothing. docs/accelerators.md says what to install.
 """
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
 from flax import nnx
 
-from caps_jax import dynamic_routing
+from caps_jax.kernels.backends import with_forms
 from experiments import command
-from experiments.benchmarks.layer import with_gradients
+from experiments.benchmarks.launches import work_of
+from experiments.benchmarks.layer import routing_of, textbook_of, with_gradients
+from experiments.benchmarks.network import problem
 from experiments.benchmarks.targets import TARGETS, absent_devices
-from experiments.benchmarks.textbook import textbook_routing
 from experiments.benchmarks.workloads import NAMES, Layer, Network, select
 from experiments.command import one_of, setting
-from experiments.data.load import load
 from experiments.errors import RunError, one_line
-from experiments.training.config import Config
 from experiments.training.parallel import Steps
 from experiments.training.scoring import Hyperparameters
 from experiments.training.step import Learner
+
+_TEXTBOOK = "textbook"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,24 +54,34 @@ def main(settings: Settings) -> None:
     print(f"Compiling for {len(devices)} x {devices[0].device_kind}, in {settings.dtype}")
     failures = 0
     for name, workload in select(settings.workload).items():
-        for way in (kernel, "xla", "textbook") if isinstance(workload, Layer) else (kernel, "xla"):
-            lower: Any = _lower_layer if isinstance(workload, Layer) else _lower_network
+        is_layer = isinstance(workload, Layer)
+        lower: Any = lower_layer if is_layer else _lower_network
+        ways = ["default", kernel, *([*with_forms("xla"), _TEXTBOOK] if is_layer else [])]
+        for way in ways:
             try:
-                memory = lower(workload, way, settings.dtype, devices).compile().memory_analysis()
-                outcome = f"{memory.temp_size_in_bytes / 2**20:10,.1f} MiB of scratch"
+                outcome = _describe(lower(workload, way, settings.dtype, devices).compile(), kernel)
             except Exception as error:  # Compilers raise many types.
-                outcome, failures = f"FAILED: {one_line(error)}", failures + (way != "textbook")
-            print(f"{name:11}{way:9}{outcome}", flush=True)
+                outcome, failures = f"FAILED: {one_line(error)}", failures + (way != _TEXTBOOK)
+            print(f"{name:16}{way:14}{outcome}", flush=True)
     if failures:
         raise RunError(f"{failures} of the programs did not compile")
 
 
-def _lower_layer(layer: Layer, way: str, dtype: str, devices: list[Any]) -> Any:
-    """With gradients, on one device."""
-    ours = functools.partial(dynamic_routing, implementation=way)
-    route = functools.partial(
-        textbook_routing if way == "textbook" else ours, iters=layer.routing_iters
-    )
+def _describe(compiled: Any, kernel: str) -> str:
+    text = f"{compiled.memory_analysis().temp_size_in_bytes / 2**20:10,.1f} MiB of scratch"
+    if kernel != "gpu":
+        return text
+    work = work_of(compiled.as_text())
+    return f"{text}{work.launches:6} launches{work.traffic / 2**20:9,.0f} MiB of operands"
+
+
+def _implementation(way: str) -> str | None:
+    return None if way == "default" else way
+
+
+def lower_layer(layer: Layer, way: str, dtype: str, devices: list[Any]) -> Any:
+    """With gradients, on one device. `way` is an implementation, "default" or "textbook"."""
+    route = textbook_of(layer) if way == _TEXTBOOK else routing_of(layer, _implementation(way))
     mesh = jax.sharding.Mesh(devices[:1], "device")
     there = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
     inputs = [jax.ShapeDtypeStruct(shape, dtype, sharding=there) for shape in layer.shapes]
@@ -81,10 +91,10 @@ def _lower_layer(layer: Layer, way: str, dtype: str, devices: list[Any]) -> Any:
 
 def _lower_network(network: Network, way: str, dtype: str, devices: list[Any]) -> Any:
     """The runner's own step, with the workload's batch on each device."""
-    config = Config(batch_size=network.batch_size * len(devices), dtype=dtype)
-    dataset = load("mnist")
+    whole = dataclasses.replace(network, batch_size=network.batch_size * len(devices))
+    (config, dataset), implementation = problem(whole, dtype=dtype), _implementation(way)
     description = config.describe(dataset)
-    model = nnx.eval_shape(lambda: description.build(nnx.Rngs(0), implementation=way))
+    model = nnx.eval_shape(lambda: description.build(nnx.Rngs(0), implementation=implementation))
     learner = Learner(nnx.graphdef(model), config, total_steps=1000)
     batch = dataset.train.take(slice(config.batch_size))
     state, steps = jax.eval_shape(learner.initial_state, model), Steps(learner, devices)

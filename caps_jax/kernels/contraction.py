@@ -71,4 +71,6 @@ def contract(
     tasks = max(1, entries * math.ceil(rows * columns / _BLOCK))
     parts = 1 if batch else max(1, min(_ENOUGH_TASKS // tasks, terms * depth // _LEAST_DEPTH))
     attributes = {"axes": np.array(axes, np.int64).ravel(), "overlapping": bool(batch)}
-    return native.add_parts(*native.call("caps_contract", [(parts, *shape)], *operands, **attributes))
+    return native.add_parts(
+        *native.call("caps_contract", [(parts, *shape)], *operands, **attributes)
+    )

@@ -95,12 +95,16 @@ def _lower(ctx: Any, *args: Any, **params: Any) -> Any:
     return mlir.lower_fun(function, multiple_results=False)(ctx, *args, **params)
 
 
-def _transpose(operand: int, cotangent: Array, a: Any, b: Any, roles: str, window: _Window) -> Array:
+def _transpose(
+    operand: int, cotangent: Array, a: Any, b: Any, roles: str, window: _Window
+) -> Array:
     swapped = roles[2] + roles[1 - operand] + roles[operand]
     return _product.bind(cotangent, (b, a)[operand], roles=swapped, window=window)
 
 
-def _batch(args: tuple[Array, ...], axes: tuple[int | None, ...], **params: Any) -> tuple[Array, int]:
+def _batch(
+    args: tuple[Array, ...], axes: tuple[int | None, ...], **params: Any
+) -> tuple[Array, int]:
     return jax.vmap(sequential_vmap(functools.partial(_product.bind, **params)), (*axes,))(*args), 0
 
 

@@ -18,7 +18,8 @@ LANES = 16  # the most that a vector of the C++ has
 
 _FEW_ROWS = 6
 _ROOM_ON_CPU, _SMALL_ACCELERATOR = 2**31, 12 * 2**30  # bytes
-_PRODUCTS_IN_A_MOVE = 32  # About as many take the time that a value takes to come from memory.
+# The time of a multiplication and of a kernel launch, in values that could be moved meanwhile.
+_IN_MOVES_ON_CPU, _IN_MOVES_ON_ACCELERATOR = (1 / 32, 0), (1 / 128, 2e6)
 
 
 class Sizes(NamedTuple):
@@ -53,7 +54,9 @@ def choose(back_end: str, platform: str, sizes: Sizes, passes: int) -> str:
     """The form that costs least with gradients, among those that there is room for."""
     if back_end not in ("cpu", "xla"):
         return "streamed"
-    costs = _kernel_costs(sizes, passes) if back_end == "cpu" else _xla_costs(sizes, passes)
+    costs = (
+        _kernel_costs(sizes, passes) if back_end == "cpu" else _xla_costs(sizes, passes, platform)
+    )
     room = _ROOM_ON_CPU if platform == "cpu" else _accelerator_bytes() // 2
     fitting = [form for form in costs if footprint(back_end, form, sizes, passes) <= room]
     return min(fitting, key=costs.__getitem__, default="streamed")
@@ -85,14 +88,18 @@ def folds(sizes: Sizes) -> int:
     return min(sizes.positions, LANES // math.gcd(sizes.rows, LANES)) if sizes.rows < LANES else 1
 
 
-def _xla_costs(sizes: Sizes, passes: int) -> dict[str, float]:
-    """Values that pass through memory, and multiplications. Streaming is only for lack of room."""
+def _xla_costs(sizes: Sizes, passes: int, platform: str) -> dict[str, float]:
+    """Values that pass through memory, as counted in programs that were compiled for an H100.
+
+    Streaming does all that storing does and more, so it serves only for lack of room.
+    """
     (b, p, t, j, d, o), later = sizes, passes - 1
     children, couplings, weights = b * p * t * d, b * p * t * j, t * j * d * o
-    stored = (4 + 4 * later) * sizes.votes + 3 * b * p * weights / _PRODUCTS_IN_A_MOVE
-    products = 3 * (1 + 2 * later) * b * weights + 6 * later * couplings * d
-    moved = 6 * later * (children + 2 * b * t * j * d + weights)
-    return {"stored": stored, "projected": moved + products / _PRODUCTS_IN_A_MOVE}
+    product, launch = _IN_MOVES_ON_CPU if platform == "cpu" else _IN_MOVES_ON_ACCELERATOR
+    stored = (4 + 6 * later) * sizes.votes + 3 * (children + weights + product * b * p * weights)
+    projected = 3 * children + 3 * (1 + 2 * later) * weights * (1 + product * b)
+    each = 8 * children + (12 + 6 * product * d) * couplings + 13 * b * t * j * d + 10 * launch
+    return {"stored": stored, "projected": projected + later * each}
 
 
 # The kernel's costs are picoseconds on two Skylake cores, fitted to 90 layers. Only ratios matter.

@@ -80,9 +80,13 @@ class Recomputing(Passes):
         return self.after(first).sums([guide, ds]), ()
 
     def input_grads(self, first: Kept, ds: Array, later: list[Iteration]) -> tuple[Array, Array]:
-        return self.after(first).gradients(jnp.stack([*(x for it in later for x in (it.guide, it.ds)), ds]))
+        return self.after(first).gradients(
+            jnp.stack([*(x for it in later for x in (it.guide, it.ds)), ds])
+        )
 
     def input_grads_at_fixed_couplings(
         self, first: Kept, kept: Kept, guide: Array, ds: Array
     ) -> tuple[Array, Array]:
-        return self.after(first).gradients(jnp.stack([guide, ds, jnp.zeros_like(ds)]), fixed_couplings=True)
+        return self.after(first).gradients(
+            jnp.stack([guide, ds, jnp.zeros_like(ds)]), fixed_couplings=True
+        )

@@ -8,7 +8,7 @@ from jax import Array
 from caps_jax.capsules import squash
 from caps_jax.layers.conv import Conv
 from caps_jax.layers.conv_caps import ConvCaps
-from caps_jax.layers.options import batch_norm
+from caps_jax.layers.norms import BatchNorm
 
 
 class _Unrouted(nnx.Module):
@@ -19,7 +19,7 @@ class _Unrouted(nnx.Module):
             types * in_dim, types * dim, stride=stride, padding="SAME", use_bias=False, **options
         )
         # Capsules start with sums of length 1, where the squash is steepest.
-        self.norm = batch_norm(types * dim, options, scale=dim**-0.5)
+        self.norm = BatchNorm(types * dim, options, scale=dim**-0.5)
         self.dim = dim
 
     def __call__(self, u: Array) -> Array:

@@ -63,5 +63,5 @@ class Conv(nnx.Module):
             x, kernel, self.stride, precision=self.precision, implementation=self.implementation
         )
         if self.bias is not None:
-            y += jnp.broadcast_to(self.bias[...].astype(y.dtype), y.shape)
+            y += jnp.expand_dims(self.bias[...].astype(y.dtype), range(y.ndim - 1))
         return self.gain * y

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from caps_jax.kernels.convolution import patches
 from caps_jax.layers.dense import DenseCaps
 from caps_jax.layers.options import check_padding, check_sizes, pad
+from caps_jax.partitioning import on_local_batch
 
 
 class ConvCaps(nnx.Module):
@@ -70,7 +71,10 @@ class ConvCaps(nnx.Module):
                 f"children must be [..., H, W, {types}, {dim}] and at least {least}x{least}, "
                 f"got {x.shape}"
             )
-        batch = x.shape[:-4]
+        return on_local_batch(lambda x, _: self._cut(x), x.ndim - 4, x, ())
+
+    def _cut(self, x: Array) -> Array:
+        batch, (types, dim) = x.shape[:-4], self.child_shape
         x = x.reshape(math.prod(batch), *x.shape[-4:-2], types * dim)
         x = pad(x, self.kernel_size, self.stride, self.padding)
         x = patches(x, self.kernel_size, self.stride)

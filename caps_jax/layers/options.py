@@ -3,15 +3,10 @@
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
-from flax import nnx
-from jax import Array, lax
+from jax import Array, export, lax
 from jax.typing import ArrayLike, DTypeLike
-
-# Flax's 0.99 would leave an eighth of the initial statistics in place after 200 steps.
-_BATCH_NORM_MOMENTUM = 0.9
 
 
 def check_sizes(**sizes: int) -> None:
@@ -52,8 +47,10 @@ def pad(x: Array, kernel_size: int, stride: int, padding: str) -> Array:
 def framed(x: Array, margins: Sequence[tuple[int, int]]) -> Array:
     """Puts zeros above and below `[..., H, W, C]`, and left and right of it.
 
-    It concatenates because jax2onnx cannot convert `jnp.pad` with a free batch size.
+    With a free batch size it concatenates, because jax2onnx cannot convert that `jnp.pad`.
     """
+    if not any(map(export.is_symbolic_dim, x.shape)):
+        return jnp.pad(x, [*[(0, 0)] * (x.ndim - 3), *margins, (0, 0)])
     for axis, sizes in enumerate(margins, x.ndim - 3):
         before, after = (
             jnp.zeros((*x.shape[:axis], n, *x.shape[axis + 1 :]), x.dtype) for n in sizes
@@ -62,17 +59,6 @@ def framed(x: Array, margins: Sequence[tuple[int, int]]) -> Array:
             [part for part in (before, x, after) if part is x or part.shape[axis]], axis
         )
     return x
-
-
-def for_norm(options: dict[str, Any]) -> dict[str, Any]:
-    """Those of a layer's options that Flax's norms take."""
-    return {name: options[name] for name in ("dtype", "param_dtype", "rngs") if name in options}
-
-
-def batch_norm(features: int, options: dict[str, Any], scale: float = 1.0) -> nnx.BatchNorm:
-    """With the types and `rngs` among a layer's options."""
-    ones, taken = nnx.initializers.constant(scale), for_norm(options)
-    return nnx.BatchNorm(features, momentum=_BATCH_NORM_MOMENTUM, scale_init=ones, **taken)
 
 
 def promote(dtype: DTypeLike | None, *arrays: ArrayLike) -> list[Array]:

@@ -9,9 +9,9 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
-from caps_jax.layers import options as layer_options
 from caps_jax.layers.conv import Conv
-from caps_jax.layers.options import check_sizes, for_norm
+from caps_jax.layers.norms import BatchNorm, LayerNorm
+from caps_jax.layers.options import check_sizes
 
 _LARGEST_GRID = 8
 _FEWEST_FEATURES = 32
@@ -73,7 +73,7 @@ class ConvStem(nnx.Module):
                 (in_features, *features), features, sizes, steps, strict=False
             )
         )
-        self.norms = nnx.List(layer_options.batch_norm(n, options) for n in features if batch_norm)
+        self.norms = nnx.List(BatchNorm(n, options) for n in features if batch_norm)
 
     def __call__(self, images: ArrayLike) -> Array:
         x = jnp.asarray(images)
@@ -113,7 +113,7 @@ class _Block(nnx.Module):
     def __init__(self, in_features: int, features: int, stride: int, **options: Any) -> None:
         self.conv = Conv(in_features, features, stride=stride, padding="SAME", **options)
         options["rngs"].params()  # Saved runs' seeds count on a key for the bias, as in nnx.Conv.
-        self.norm = nnx.LayerNorm(features, reduction_axes=(1, 2, 3), **for_norm(options))
+        self.norm = LayerNorm(features, options)
 
     def __call__(self, x: Array) -> Array:
         return nnx.relu(self.norm(self.conv(x)))

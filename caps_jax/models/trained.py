@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -114,7 +115,8 @@ def load_with(run: Path, routing_iters: int | None = None, **options: Any) -> Tr
         options["routing_iters"] = routing_iters
     graph, state = nnx.split(nnx.eval_shape(lambda: description.build(nnx.Rngs(0), **options)))
     _, trees = saved.restore_checkpoint(run, description, model=nnx.to_pure_dict(state))
-    nnx.replace_by_pure_dict(state, trees["model"])
+    # By way of the host, so that the weights are tied to no device, and can join any mesh.
+    nnx.replace_by_pure_dict(state, jax.device_put(jax.device_get(trees["model"])))
     network = nnx.merge(graph, state)
     network.eval()
     return TrainedModel(

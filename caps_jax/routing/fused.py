@@ -57,7 +57,9 @@ def _ways(
 ) -> dict[str, _Way]:
     _, form = backends.split(implementation)
     return {
-        platform: _Way(backends.KERNELS.get(name), form or forms.choose(name, platform, sizes, passes))
+        platform: _Way(
+            backends.KERNELS.get(name), form or forms.choose(name, platform, sizes, passes)
+        )
         for platform, name in backends.by_platform(implementation, dtype).items()
     }
 

@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -30,11 +31,12 @@ def prepare(
     check_iters(iters)
     types, parents, _, out_dim = w.shape
     neutral = {"bias": jnp.zeros((parents, out_dim))} | kind.neutral(types, parents, out_dim)
+    arrays: Any = {k: given_or(k, learnt.get(k), x.astype(u.dtype)) for k, x in neutral.items()}
     rule = kind(
         iters=kind.passes or int(iters),
         leaky=bool(leaky),
         stop_gradient=bool(stop_gradient),
-        **{k: given_or(k, learnt.get(k), x.astype(u.dtype)) for k, x in neutral.items()},
+        **arrays,
     )
     return zero_padding(u, mask, 1), w, rule, dtype
 

@@ -44,7 +44,13 @@ def routing_of(layer: Layer, implementation: str | None) -> Route:
     """The library's routing for the layer, as a function of u and w."""
     options = {"leaky": layer.leaky, "stop_gradient": layer.stop_gradient, "mask": None}
     return lambda u, w: fused.route(
-        RULES[layer.routing], u, w, layer.passes, precision=None, implementation=implementation, **options
+        RULES[layer.routing],
+        u,
+        w,
+        layer.passes,
+        precision=None,
+        implementation=implementation,
+        **options,
     )
 
 
@@ -78,7 +84,11 @@ def heats(layer: Layer, setup: Setup, baselines: bool, forward: bool = True) -> 
         route = routes[name]
         function = with_gradients(route) if gradients else lambda u, w, _: (route(u, w),)
         compiled, scratch = entries.compile_jax(function, *on_device)
-        contender = Contender(lambda: compiled(*on_device), scratch_bytes=scratch, may_drop_out=name not in entries.PEERS)
+        contender = Contender(
+            lambda: compiled(*on_device),
+            scratch_bytes=scratch,
+            may_drop_out=name not in entries.PEERS,
+        )
         return contender, checked(compiled(*on_device[:2], few))
 
     def build_torch(pytorch: Any, gradients: bool) -> tuple[Contender, list[np.ndarray]]:

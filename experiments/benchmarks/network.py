@@ -21,7 +21,7 @@ from experiments.training.recipes import with_defaults
 from experiments.training.scoring import Hyperparameters, Metrics, score
 from experiments.training.step import Learner, State
 
-_PHOTOS, _PHOTO_CLASSES = (256, 64, 64, 3), tuple("abcde")
+_PHOTO, _PHOTO_CLASSES = (64, 64, 3), tuple("abcde")
 _DEPTH = 10  # A whole network may round this many times as much as one routing layer.
 
 
@@ -39,7 +39,9 @@ class _Idle(Learner):
 def problem(network: Network, **settings: Any) -> tuple[Config, Dataset]:
     """The runner's default settings for the workload, and its data. Photos are seeded noise."""
     if network.photos:
-        images = np.random.default_rng(0).integers(256, size=_PHOTOS, dtype=np.uint8)
+        images = np.random.default_rng(0).integers(
+            256, size=(network.batch_size, *_PHOTO), dtype=np.uint8
+        )
         split = Split(images, np.arange(len(images), dtype=np.int32) % len(_PHOTO_CLASSES))
         dataset = Dataset("photos", _PHOTO_CLASSES, split, split, split)
     else:
@@ -122,7 +124,9 @@ def heats(network: Network, setup: Setup) -> list[Heat]:
     if setup.pytorch:
         builds[entries.TORCH] = functools.partial(build_torch, setup.pytorch, False)
         builds[entries.TORCH_EAGER] = functools.partial(build_torch, setup.pytorch, True)
-    mode, host = ("with gradients", stepper(_Idle, "xla")[0]) if network.training else ("forward", None)
+    mode, host = (
+        ("with gradients", stepper(_Idle, "xla")[0]) if network.training else ("forward", None)
+    )
     return [Heat(mode, config.batch_size, expected, builds, _DEPTH * setup.tolerance, host=host)]
 
 

@@ -28,7 +28,9 @@ class Contender:
 def race(contenders: list[Contender], rounds: int) -> list[list[float]]:
     """Each contender's seconds a call, in each round. A first round sets the length of a run."""
     trials = [_seconds_a_call(contender, 1) for contender in contenders]
-    droppable = [t for contender, t in zip(contenders, trials, strict=True) if contender.may_drop_out]
+    droppable = [
+        t for contender, t in zip(contenders, trials, strict=True) if contender.may_drop_out
+    ]
     limit = _FAR_BEHIND * max(_SAMPLE_SECONDS, min(droppable, default=0))
     samples: list[list[float]] = [[] for _ in contenders]
     for _ in range(rounds):

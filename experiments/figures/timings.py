@@ -13,7 +13,10 @@ def plot_timings(races: dict[str, list[Race]], title: str, path: Path) -> None:
     """A panel for each mode and a row for each workload, with medians and ranges on a log scale."""
     modes = sorted({race.mode for group in races.values() for race in group})
     names = [*dict.fromkeys(r.name for group in races.values() for x in group for r in x.results)]
-    figure = Figure(figsize=(1.5 + 5 * len(modes), 2 + 0.1 * len(names) * (1 + len(races))), layout="constrained")
+    figure = Figure(
+        figsize=(1.5 + 5 * len(modes), 2 + 0.1 * len(names) * (1 + len(races))),
+        layout="constrained",
+    )
     legend = {}
     panels = figure.subplots(1, len(modes), sharey=True, squeeze=False)[0]
     for axes, mode in zip(panels, modes, strict=True):
@@ -30,5 +33,10 @@ def plot_timings(races: dict[str, list[Race]], title: str, path: Path) -> None:
         axes.set_ylim(len(races) - 0.5, -0.5)
         axes.grid(alpha=0.3)
     figure.suptitle(title)
-    figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=min(len(names), 2 * len(modes)))
+    figure.legend(
+        legend.values(),
+        legend.keys(),
+        loc="outside lower center",
+        ncols=min(len(names), 2 * len(modes)),
+    )
     figure.savefig(path, dpi=120)

@@ -75,7 +75,10 @@ def _routing_layers(model: Any, rows: int) -> list[tuple[DenseCaps, Layer]]:
         path: Any
 
         def __call__(self, children: Any, mask: Any = None) -> Array:
-            (*batch, count, _), (types, parents, in_dim, out_dim) = children.shape, self.kernel.shape
+            (*batch, count, _), (types, parents, in_dim, out_dim) = (
+                children.shape,
+                self.kernel.shape,
+            )
             sizes = math.prod(batch), self.iters, count, types, in_dim, parents, out_dim
             seen[self.path] = Layer(*sizes, self.routing, self.leaky, self.stop_gradient)
             return jnp.zeros((*batch, parents, out_dim), children.dtype)

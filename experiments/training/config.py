@@ -138,7 +138,9 @@ class Config:
         None, "The run folder. By default one in runs/ that is named after the settings.", PATH
     )
     implementation: str | None = setting(
-        None, "The back end, or BACKEND:FORM. By default the fastest that runs here.", one_of(*IMPLEMENTATIONS)
+        None,
+        "The back end, or BACKEND:FORM. By default the fastest that runs here.",
+        one_of(*IMPLEMENTATIONS),
     )
     autotune: bool | None = setting(
         None, "Race the ways to route first. By default only before a long run."

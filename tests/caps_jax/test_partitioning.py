@@ -149,9 +149,10 @@ MODULES = {
 
 def check_module(kind, module, inputs):
     graph, params, rest = nnx.split(module, nnx.Param, ...)
-    rest = jax.device_get(rest)
+    on_host = jax.device_get(rest)
 
     def call(params, x):
+        rest = jax.tree.map(jnp.asarray, on_host)
         return nnx.merge(graph, params, rest, copy=True)(x)
 
     check(kind, call, params, inputs, tolerance=1e-3)
@@ -170,7 +171,8 @@ def test_layers_and_models(kind, name):
 @pytest.mark.parametrize("name", ["paper", "downsampling"])
 @pytest.mark.slow
 def test_a_loaded_run(kind, name):
-    model = caps_jax.load(Path(__file__).parents[1] / "saved_runs/1" / name)
+    folder = Path(__file__).parents[1] / "saved_runs/1" / name
+    model = caps_jax.load(folder)
     images = RNG.integers(256, size=(8, *model.image_shape), dtype=np.uint8)
     lengths = jax.jit(lambda x: model(x).lengths)
     rows = NamedSharding(jax.make_mesh((4,), ("x",), (kind,)), PartitionSpec("x"))
@@ -178,5 +180,6 @@ def test_a_loaded_run(kind, name):
     assert "all-gather" not in compiled.as_text()
     assert relative_error(compiled(jax.device_put(images, rows)), lengths(images)) < 1e-5
     with jax.set_mesh(rows.mesh):
-        placed = jax.device_put(images, rows)
-        assert relative_error(nnx.jit(lambda m, x: m(x).lengths)(model, placed), compiled(placed)) < 1e-5
+        placed, as_argument = jax.device_put(images, rows), nnx.jit(lambda m, x: m(x).lengths)
+        for loaded in (model, caps_jax.load(folder)):
+            assert relative_error(as_argument(loaded, placed), compiled(placed)) < 1e-5

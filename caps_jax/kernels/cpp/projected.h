@@ -5,6 +5,18 @@
 constexpr Index kChunk = 12;  // positions that are worked on together
 constexpr int kColumns = kRegisters / 8;
 
+// Some rows of u at consecutive positions, which will be needed next.
+struct Chunk {
+  const Routing& r;
+  Index start, rows, width;
+
+  CAPS_INLINE void Fetch(Index position) const {
+    for (Index row = 0; row < rows; ++row) {
+      Prefetch(r.u, start + (row * r.children + position * r.types) * r.in_dim, width);
+    }
+  }
+};
+
 // The children that a task moves into the lanes together: enough types to fill a cache line, at one
 // span of the positions.
 struct Strip {
@@ -32,9 +44,17 @@ struct Strip {
     const Index rows = RowsInBlock(r, row_block), stride = r.children * r.in_dim;
     InPieces(r, row_block, position, count, [&](Index from, Index to, Index size) {
       ToLanes(r.u + from, stride, rows, size, u + to);
-      const Index next = position + count < end ? count * r.types : types - (position - begin) * r.types;
-      for (Index n = 0; n < rows; ++n) Prefetch(r.u, from + n * stride + next * r.in_dim, size);
     });
+  }
+
+  // Type t's share of the chunk that follows: the same types further on or, at the end of the
+  // span, the next types at its start.
+  Chunk Ahead(const Routing& r, Index row_block, Index position, Index count, Index t) const {
+    const Index child = position + count < end ? (position + count) * r.types + type
+                                               : begin * r.types + type + types;
+    const Range rows = Share(kLanes, t, types);
+    return {r, ((row_block * kLanes + rows.begin) * r.children + child) * r.in_dim,
+            rows.end - rows.begin, types * r.in_dim};
   }
 };
 
@@ -50,20 +70,29 @@ inline void Project(const Routing& r, Index type, const Vec* probes, Index count
   }
 }
 
-// Fills factors [count, probes, J] as Weigh does, for children that lie `stride` apart.
-inline void WeighProjected(const Routing& r, const Vec* u, Index stride, Index count, const Vec* q,
-                           Index num_probes, Vec* factors) {
-  const Index J = r.parents, D = r.in_dim, N = num_probes * J;
+// dots [count, N] = children that lie `stride` apart, times q [N, D].
+inline void DotChildren(const Vec* u, Index stride, Index count, Index D, const Vec* q, Index N,
+                        Vec* dots) {
   Contract<5, kColumns>(
       N, count, D, [=](Index n, Index d) { return q[n * D + d]; },
       [=](Index d, Index p) { return u[p * stride + d]; },
-      [=](Index n, Index p, Vec dot) { factors[p * N + n] = dot; });
-  for (Index p = 0; p < count; ++p) {
-    for (Index k = 0; k < num_probes; k += 2) {
-      Vec* logits = factors + p * N + k * J;
-      Softmax(logits, J, r.leaky);
-      if (k + 1 < num_probes) SoftmaxGrad(logits, logits + J, J, r.fixed_couplings);
-    }
+      [=](Index n, Index p, Vec dot) { dots[p * N + n] = dot; });
+}
+
+// Fills factors [count, probes, J] as Weigh does. The softmaxes leave time to fetch `ahead`.
+inline void WeighProjected(const Routing& r, const Vec* u, Index stride, Index count, const Vec* q,
+                           Index num_probes, Vec* factors, const Chunk& ahead) {
+  const Index J = r.parents, D = r.in_dim, N = num_probes * J;
+  DotChildren(u, stride, count, D, q, N, factors);
+  for (Index k = 0; k < num_probes; k += 2) {
+    InBlocks<4>(0, count, [&](Index first, auto together) CAPS_INLINE {
+      Vec* logits = factors + first * N + k * J;
+      Softmax<decltype(together)::value>(logits, J, r.leaky, N);
+      for (Index p = 0; p < together; ++p, logits += N) {
+        if (k + 1 < num_probes) SoftmaxGrad(logits, logits + J, J, r.fixed_couplings);
+        if (k == 0) ahead.Fetch(first + p);
+      }
+    });
   }
 }
 
@@ -105,7 +134,8 @@ void ProjectedSums(const Routing& r, Index row_block, Index part, Index parts, I
       s.Load(r, row_block, position, count, u.at(0));
       if (K == 0) AddUniform(r, u.at(0), width, count, z.at(0));
       for (Index t = 0; K && t < s.types; ++t) {
-        WeighProjected(r, u.at(t * D), width, count, q.at(t * K * J * D), K, factors.at(0));
+        WeighProjected(r, u.at(t * D), width, count, q.at(t * K * J * D), K, factors.at(0),
+                       s.Ahead(r, row_block, position, count, t));
         AddChildren(u.at(t * D), width, count, D, factors.at(0), K * J, J, z.at(t * J * D));
       }
     }
@@ -157,7 +187,8 @@ void ProjectedInputGrads(const Routing& r, Index tile, Index part, Index parts, 
       for (Index t = 0; t < s.types; ++t) {
         const Vec *queries = q.at(t * K * J * D), *weights = factors.at(0), *base = dtotal.at(t * D);
         Vec* to = du.at(t * D);
-        WeighProjected(r, u.at(t * D), width, count, queries, K - 1, factors.at(0));
+        WeighProjected(r, u.at(t * D), width, count, queries, K - 1, factors.at(0),
+                       s.Ahead(r, row_block, position, count, t));
         AddChildren(u.at(t * D), width, count, D, weights, N, N, z.at(t * N * D));
         Contract<4, kColumns>(
             count, D, N, [=](Index p, Index n) { return weights[p * N + n]; },

@@ -51,14 +51,27 @@ CAPS_INLINE inline Vec Dot(const Vec (&vote)[kWidth], const Vec* probe, Vec star
   return sums[0] + sums[1];
 }
 
-// Turns one child's logits into its couplings.
-inline void Softmax(Vec* logits, Index parents, bool leaky) {
-  Vec top = leaky ? Vec{} : logits[0];
-  for (Index j = 0; j < parents; ++j) top = logits[j] > top ? logits[j] : top;
-  Vec total = leaky ? Exp(-top) : Vec{};
-  for (Index j = 0; j < parents; ++j) total += logits[j] = Exp(logits[j] - top);
-  const Vec share = 1.0f / total;
-  for (Index j = 0; j < parents; ++j) logits[j] *= share;
+// Turns the logits of kCount children, `stride` apart, into couplings. Each step of one child's
+// waits for the step before, so several are faster together.
+template <int kCount = 1>
+inline void Softmax(Vec* logits, Index parents, bool leaky, Index stride = 0) {
+  Vec top[kCount], total[kCount];
+  CAPS_UNROLL for (int i = 0; i < kCount; ++i) top[i] = leaky ? Vec{} : logits[i * stride];
+  for (Vec* x = logits; x < logits + parents; ++x) {
+    CAPS_UNROLL for (int i = 0; i < kCount; ++i) {
+      top[i] = x[i * stride] > top[i] ? x[i * stride] : top[i];
+    }
+  }
+  CAPS_UNROLL for (int i = 0; i < kCount; ++i) total[i] = leaky ? Exp(-top[i]) : Vec{};
+  for (Vec* x = logits; x < logits + parents; ++x) {
+    CAPS_UNROLL for (int i = 0; i < kCount; ++i) {
+      total[i] += x[i * stride] = Exp(x[i * stride] - top[i]);
+    }
+  }
+  CAPS_UNROLL for (int i = 0; i < kCount; ++i) total[i] = 1.0f / total[i];
+  for (Vec* x = logits; x < logits + parents; ++x) {
+    CAPS_UNROLL for (int i = 0; i < kCount; ++i) x[i * stride] *= total[i];
+  }
 }
 
 // Turns (c, a) into (db, c): the factors of g and of ds in the votes' gradient.

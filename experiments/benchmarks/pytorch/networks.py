@@ -62,7 +62,11 @@ class CapsNet(Network):
 
     def primary_capsules(self, images: Tensor) -> Tensor:
         config = self.config
-        x = (config.conv_gain * self.stem(images)).relu() if self.paper else self.stem(2 * images - 1)
+        x = (
+            (config.conv_gain * self.stem(images)).relu()
+            if self.paper
+            else self.stem(2 * images - 1)
+        )
         s = config.primary_gain * self.primary(x)
         return squash(s.permute(0, 2, 3, 1).reshape(len(s), -1, config.primary_dim))
 

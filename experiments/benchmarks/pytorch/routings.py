@@ -56,5 +56,7 @@ def route(u: Tensor, w: Tensor, iters: int, routing: str, prior: Tensor | None =
         s = stored.sums(logits)
         v = functional.layer_norm(s, (out_dim,)) if inverted else squash(s)
         if r < iters - 1:
-            logits = stored.agreement(v / out_dim**0.5) if inverted else logits + stored.agreement(v)
+            logits = (
+                stored.agreement(v / out_dim**0.5) if inverted else logits + stored.agreement(v)
+            )
     return v

@@ -41,14 +41,18 @@ def on_local_batch(
     return jax.jit(lambda *arrays: mapped(*jax.reshard(arrays, places)))(batched, shared)
 
 
-def by_rows(function: Callable[..., Any], in_axes: Axes, out_axes: Axes, *args: Any) -> Any:
+def by_rows(
+    function: Callable[..., Any], in_axes: Axes, out_axes: Axes, *args: Any, platform: str = "cpu"
+) -> Any:
     """`function(*args)` for a kernel, which XLA cannot split over automatic mesh axes by itself.
 
     The axes say where each array has its rows. A result with None is a sum over the rows. It has
-    no derivative, so it belongs inside the rules of a `custom_vjp`.
+    no derivative, so it belongs inside the rules of a `custom_vjp`. `platform` is the kernel's:
+    a program for other devices is left without any trace of this.
     """
     mesh = jax.sharding.get_abstract_mesh()
-    if jax.device_count() == 1 or (mesh.axis_names and not mesh.auto_axes):
+    here = jax.default_backend() == {"cuda": "gpu"}.get(platform, platform)
+    if not here or jax.device_count() == 1 or (mesh.axis_names and not mesh.auto_axes):
         return function(*args)
     leaves, in_tree = jax.tree.flatten(args)
     function = jax.jit(function)  # custom_partitioning takes constants only inside a jit.

@@ -9,20 +9,37 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from caps_jax.kernels import cpu, gaussians, native, toom_cook
+from caps_jax.kernels import direct, gaussians, native, toom_cook
+from caps_jax.kernels.cpu import squashing
+from caps_jax.kernels.passes import Iteration
 from tests.reference import relative_error
+from tests.ways import LAYOUTS
 
 
 def routing(rng):
-    limits = [rng.choice([6, 40]), rng.choice([1, 5]), 70, 20, 20, 36]
+    limits = [rng.choice([6, 40]), rng.choice([1, 5, 40]), rng.choice([2, 40]), 12, 36, 20]
     rows, positions, types, parents, in_dim, out_dim = (int(rng.integers(n)) + 1 for n in limits)
-    u = rng.standard_normal((rows, positions * types, in_dim), np.float32)
-    w = 0.1 * rng.standard_normal((types, parents, in_dim, out_dim), np.float32)
-    probes = rng.standard_normal((2 * rng.integers(1, 4) + 1, rows, parents, out_dim), np.float32)
-    passes = cpu.prepare(jnp.asarray(u), jnp.asarray(w), bool(rng.integers(2)), None)
-    sums = [passes.sums([*probes[:n]]) for n in range(3)]
-    kinds = [(probes, False), (probes[:1], False), (probes[:2], True)]
-    return *sums, *(dx for x, fixed in kinds for dx in passes.gradients(jnp.asarray(x), fixed))
+    u = jnp.asarray(rng.standard_normal((rows, positions * types, in_dim), np.float32))
+    w = jnp.asarray(0.1 * rng.standard_normal((types, parents, in_dim, out_dim), np.float32))
+    guide, ds = jnp.asarray(0.3 * rng.standard_normal((2, rows, parents, out_dim), np.float32))
+    name = rng.choice([name for name in LAYOUTS if name != "few rows" or positions == 1])
+    passes = LAYOUTS[name](u, w, bool(rng.integers(2)))
+    uniform, first = passes.first_pass()
+    sums, forward = passes.route_pass(first, guide)
+    dguide, backward = passes.guide_grad(first, forward, guide, ds)
+    later = [Iteration(guide, ds, forward, backward)] * int(rng.integers(3))
+    fixed = passes.input_grads_at_fixed_couplings(first, forward, guide, ds)
+    squashed, pull_back = jax.vjp(squashing.squash, sums)
+    return uniform, dguide, squashed, *pull_back(ds), *passes.input_grads(first, ds, later), *fixed
+
+
+def direct_convolution(rng):
+    stride, kernel = int(rng.integers(1, 4)), rng.integers(1, 4, 2)
+    channels, features = rng.integers(1, rng.choice([5, 80]), 2)
+    x = rng.standard_normal((rng.integers(1, 4), *kernel + rng.integers(0, 20, 2), channels))
+    w = rng.standard_normal((*kernel, channels, features))
+    y, pull_back = jax.vjp(lambda x, w: direct.convolve(x, w, stride), *map(jnp.float32, (x, w)))
+    return y, *pull_back(y)
 
 
 def convolution(rng):
@@ -53,7 +70,7 @@ def main():
     for lanes in (4, 8, 16):
         library.caps_limit_lanes(lanes)
         widths += [lanes] * (library.caps_lanes() == lanes)
-    for case, count in [(routing, 24), (convolution, 6), (em, 8)]:
+    for case, count in [(routing, 40), (direct_convolution, 8), (convolution, 6), (em, 8)]:
         for seed in range(count):
             results = []
             for lanes in widths:

@@ -8,9 +8,9 @@ import functools
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_batching import sequential_vmap
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from caps_jax.kernels.contraction import contract, strides_of
@@ -28,8 +28,10 @@ class _Window(NamedTuple):
 
 def convolve(x: Array, w: Array, stride: int) -> Array:
     """The unpadded convolution of float32 `x [B, H, W, C]` with `w [KH, KW, C, F]`."""
+    if any(map(jax.export.is_symbolic_dim, x.shape)):
+        return stock(x, w, stride)
     window = _Window(x.shape[1:3], w.shape[:2], stride)
-    return _product.bind(vary_like(x, w), vary_like(w, x), roles="xwy", window=window)
+    return _bind(vary_like(x, w), vary_like(w, x), "xwy", window)
 
 
 def stock(x: Array, w: Array, stride: int, precision: Any = None) -> Array:
@@ -70,10 +72,12 @@ def _contract(a: Array, b: Array, roles: str, window: _Window) -> Array:
     return contract([given["y"], turned], sizes, strides, shapes["x"], batch="b")
 
 
-def _on_kernel(a: Array, b: Array, *, roles: str, window: _Window) -> Array:
+def _bind(a: Array, b: Array, roles: str, window: _Window) -> Array:
+    """The kernel's program is traced now, so that JAX sees any partitioning before it lowers."""
     *in_axes, out_axis = (None if role == "w" else 0 for role in roles)
     local = functools.partial(_contract, roles=roles, window=window)
-    return by_rows(local, tuple(in_axes), out_axis, a, b)
+    program = jax.make_jaxpr(functools.partial(by_rows, local, tuple(in_axes), out_axis))(a, b)
+    return _product.bind(a, b, roles=roles, window=window, program=program)
 
 
 def _on_xla(a: Array, b: Array, *, roles: str, window: _Window) -> Array:
@@ -89,30 +93,45 @@ def _on_xla(a: Array, b: Array, *, roles: str, window: _Window) -> Array:
     return jax.linear_transpose(linear, result)(given["y"])[0]
 
 
-def _lower(ctx: Any, *args: Any, **params: Any) -> Any:
+def _lower(ctx: Any, a: Any, b: Any, *, program: Any, **params: Any) -> Any:
     """An exported program cannot call the kernel."""
-    function = _on_xla if ctx.module_context.lowering_parameters.for_export else _on_kernel
-    return mlir.lower_fun(function, multiple_results=False)(ctx, *args, **params)
+    exported = ctx.module_context.lowering_parameters.for_export
+    function = (
+        functools.partial(_on_xla, **params)
+        if exported
+        else functools.partial(_run, program=program)
+    )
+    return mlir.lower_fun(function, multiple_results=False)(ctx, a, b)
+
+
+def _run(a: Array, b: Array, *, program: Any, **_: Any) -> Array:
+    return jaxpr_as_fun(program)(a, b)[0]
 
 
 def _transpose(
-    operand: int, cotangent: Array, a: Any, b: Any, roles: str, window: _Window
+    operand: int, cotangent: Array, a: Any, b: Any, *, roles: str, window: _Window, program: Any
 ) -> Array:
     swapped = roles[2] + roles[1 - operand] + roles[operand]
-    return _product.bind(cotangent, (b, a)[operand], roles=swapped, window=window)
+    return _bind(cotangent, (b, a)[operand], swapped, window)
 
 
 def _batch(
     args: tuple[Array, ...], axes: tuple[int | None, ...], **params: Any
 ) -> tuple[Array, int]:
-    return jax.vmap(sequential_vmap(functools.partial(_product.bind, **params)), (*axes,))(*args), 0
+    pairs = [*zip(args, axes, strict=True)]
+
+    def one(n: Array) -> Array:
+        taken = (
+            x if axis is None else lax.dynamic_index_in_dim(x, n, axis, False) for x, axis in pairs
+        )
+        return _product.bind(*taken, **params)
+
+    return lax.map(one, jnp.arange(next(x.shape[n] for x, n in pairs if n is not None))), 0
 
 
 _product = Primitive("caps_jax_convolution")
-_product.def_impl(_on_kernel)
-_product.def_abstract_eval(
-    lambda a, b, roles, window: a.update(shape=_shapes(a, b, roles, window)[roles[2]])
-)
+_product.def_impl(_run)
+_product.def_abstract_eval(lambda a, b, program, **_: a.update(shape=program.out_avals[0].shape))
 ad.defbilinear(_product, functools.partial(_transpose, 0), functools.partial(_transpose, 1))
 batching.primitive_batchers[_product] = _batch
 mlir.register_lowering(_product, _lower)

@@ -72,8 +72,8 @@ def _parents(u: Array, w: Array, rule: Rule, options: _Options) -> Array:
     if options.refusal is None:
         return backends.dispatch(dict(routes), u, w, rule)
     ((platform, route_on),) = routes.items()
-    zero = guard.zero_on(platform, options.refusal)
-    return route_on(u, w, rule) + zero
+    zero = guard.zero_on(platform, options.refusal)  # On the bias, it reaches the gradient too.
+    return route_on(u, w, dataclasses.replace(rule, bias=rule.bias + zero))
 
 
 def _route_on(platform: str, way: _Way, options: _Options, u: Array, w: Array, rule: Rule) -> Array:
@@ -86,5 +86,5 @@ def _route_on(platform: str, way: _Way, options: _Options, u: Array, w: Array, r
         fixed = {"sizes": forms.Sizes.of(u.shape, w.shape), "leaky": rule.leaky}
         prepared = functools.partial(kernel.forms[form], precision=precision, **fixed)
         rule = dataclasses.replace(rule, squash=kernel.squash)
-        sums = on_kernel.last_sums(prepared, *inputs, rule)
+        sums = on_kernel.last_sums(platform, prepared, *inputs, rule)
     return rule.output(sums, u, w, precision)

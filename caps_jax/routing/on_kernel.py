@@ -33,24 +33,31 @@ class _History(NamedTuple):
 _ROW_AXES = _History(guides=1, sums=1, first=0, later=0)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def last_sums(prepare: Prepare, u: Array, w: Array, rule: Rule) -> Array:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def last_sums(platform: str, prepare: Prepare, u: Array, w: Array, rule: Rule) -> Array:
     """The last iteration's sums, with first-order reverse-mode gradients."""
 
     def local(u: Array, w: Array, rule: Rule) -> Array:
         return _iterate(prepare, u, w, rule).sums[-1]
 
-    return by_rows(local, (0, None, None), 0, u, w, rule)
+    return by_rows(local, (0, None, None), 0, u, w, rule, platform=platform)
 
 
-def _forward(prepare: Prepare, u: Array, w: Array, rule: Rule) -> tuple[Array, tuple[Any, ...]]:
-    history = by_rows(functools.partial(_iterate, prepare), (0, None, None), _ROW_AXES, u, w, rule)
+def _forward(
+    platform: str, prepare: Prepare, u: Array, w: Array, rule: Rule
+) -> tuple[Array, tuple[Any, ...]]:
+    local = functools.partial(_iterate, prepare)
+    history = by_rows(local, (0, None, None), _ROW_AXES, u, w, rule, platform=platform)
     return history.sums[-1], (u, w, rule, history)
 
 
-def _backward(prepare: Prepare, saved: tuple[Any, ...], ds: Array) -> tuple[Array, Array, Rule]:
+def _backward(
+    platform: str, prepare: Prepare, saved: tuple[Any, ...], ds: Array
+) -> tuple[Array, Array, Rule]:
     local = functools.partial(_iterate_back, prepare)
-    return by_rows(local, (0, None, None, _ROW_AXES, 0), (0, None, None), *saved, ds)
+    return by_rows(
+        local, (0, None, None, _ROW_AXES, 0), (0, None, None), *saved, ds, platform=platform
+    )
 
 
 last_sums.defvjp(_forward, _backward)

@@ -50,8 +50,9 @@ class Steps:
         """The training step, for one run's arguments or their shapes."""
 
         def step(state: State, hyper: Hyperparameters, batch: Split) -> Any:
-            alone = self.side_by_side or len(self.devices) == 1  # A mean over one would be a copy.
-            state, metrics = self.learner.train(state, hyper, batch, None if alone else _AXIS)
+            state, metrics = self.learner.train(
+                state, hyper, batch, None if self.side_by_side else _AXIS
+            )
             if self.side_by_side:
                 return state, lax.all_gather(metrics, _AXIS)
             return state, jax.tree.map(lambda x: x[None], metrics)

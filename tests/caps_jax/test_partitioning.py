@@ -12,8 +12,8 @@ from flax import nnx
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import caps_jax
-from caps_jax.kernels.backends import IMPLEMENTATIONS
 from tests.reference import relative_error
+from tests.ways import WAYS
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 both_kinds = pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=str)
@@ -51,9 +51,9 @@ def check(kind, function, shared, *batched, mesh=((4,), ("x",)), spec=("x",), to
 
 
 @both_kinds
-@pytest.mark.parametrize("way", [None, "plain", *(x for x in IMPLEMENTATIONS if ":" in x), "gpu"])
+@pytest.mark.parametrize("way", [None, *(pytest.param(x, marks=pytest.mark.slow) for x in WAYS)])
 def test_dynamic_routing(kind, way):
-    if way == "gpu" and kind == AxisType.Explicit:
+    if way in ("gpu", "tpu") and kind == AxisType.Explicit:
         pytest.skip("the interpreter's own loops fail shard_map's check; test_pallas.py lowers it")
     mask = RNG.random((8, 6)) < 0.8
 

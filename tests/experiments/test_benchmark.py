@@ -1,14 +1,18 @@
 """That the benchmark compares like with like. How fast anything is, no test says."""
 
+import dataclasses
 import json
+import os
 
+import jax
 import numpy as np
 import pytest
 from PIL import Image
 
+from caps_jax.layers import dense
+from caps_jax.routing.rules import RULES
 from experiments import accelerator, benchmark
-from experiments.benchmarks import entries, layer, timing, workloads
-from experiments.benchmarks.textbook import textbook_routing
+from experiments.benchmarks import checks, entries, layer, network, timing, workloads
 from experiments.errors import RunError
 from tests import reference
 
@@ -17,6 +21,7 @@ from tests import reference
 def quick(monkeypatch):
     """Compiling PyTorch takes minutes."""
     monkeypatch.setattr(entries, "find_pytorch", lambda: None)
+    monkeypatch.setattr(os, "environ", os.environ.copy())
     monkeypatch.setattr(timing, "_SAMPLE_SECONDS", 1e-9)
     monkeypatch.setitem(workloads.WORKLOADS, "odd", workloads.Layer(9, 3, 6, 3, 4, 5, 2))
 
@@ -33,37 +38,103 @@ def test_a_layers_report(tmp_path, capsys):
     assert [race["mode"] for race in races] == ["forward", "with gradients"]
     for race, products in zip(races, (1, 3), strict=True):
         names = [result["name"] for result in race["results"]]
-        assert names == ['caps_jax "cpu"', 'caps_jax "xla"', "Textbook JAX"]
+        forms = [
+            f"{x}:{form}" for x in ("cpu", "xla") for form in ("streamed", "stored", "projected")
+        ]
+        assert names == [*map(entries.ours, ["cpu", "xla", *forms]), "Textbook JAX"]
         for result in race["results"]:
             seconds = result["median_ms"] / 1e3
-            flops = products * 2 * (9 * 6 * 5 * 2) * (4 + 3 + 2)
+            flops = products * 2 * (9 * 6 * 5 * 2) * (4 + 2 + 2)
             assert 0 < result["error"] < 1e-5
             assert result["min_ms"] <= result["median_ms"] <= result["max_ms"]
             assert result["examples_per_second"] == pytest.approx(9 / seconds)
             rate = 1e9 * race["matmul_gflops"]
             assert result["share_of_limit"] == pytest.approx(flops / rate / seconds)
-    assert "PyTorch is left out" in capsys.readouterr().out
+    output = capsys.readouterr().out
+    assert "PyTorch is left out" in output
+    assert "Devices: 4 x cpu" in output
+    assert "One device is timed" in output
     Image.open(tmp_path / "new/timings.png").verify()
 
 
+@pytest.mark.parametrize("routing", RULES)
 @pytest.mark.slow
-def test_the_training_step_is_checked_and_timed(tmp_path, monkeypatch):
+def test_a_layer_of_ones_own(routing, tmp_path):
+    flags = {"layer": "12x7:3x5", "types": 2, "batch_size": 3, "routing": routing, "rounds": 1}
+    path = tmp_path / "own.json"
+    benchmark.main(benchmark.Settings(**flags, forms=False, forward=False, json=str(path)))
+    report = json.loads(path.read_text())
+    ((name, found),) = report["workloads"].items()
+    sizes = [found[x] for x in ("children", "in_dim", "parents", "out_dim", "types", "routing")]
+    assert (name, sizes, report["devices_timed"]) == ("layer", [12, 7, 3, 5, 2, routing], 1)
+    assert [x["error"] < 1e-5 for x in found["races"][0]["results"]] == [True] * 3
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"layer": "128x768"}, "IxD:JxO"),
+        ({"layer": "0x8:2x2"}, "IxD:JxO"),
+        ({"layer": "10x8:2x2", "types": 3}, "must divide the 10 children"),
+        ({"layer": "99999999x9999:999x99"}, "needs about"),
+        ({"types": 3}, "give --layer too"),
+        ({"routing": "uniform"}, "step is a network"),
+    ],
+)
+def test_bad_flags(flags, message, tmp_path):
+    with pytest.raises(RunError, match=message):
+        benchmark.main(benchmark.Settings(**flags, json=str(tmp_path / "x.json")))
+
+
+@pytest.mark.parametrize("workload", ["step", "efficient_step", "photo_step"])
+@pytest.mark.slow
+def test_a_training_step_is_checked_and_timed(workload, tmp_path, monkeypatch):
     monkeypatch.setattr(entries, "implementations_here", lambda _: ("cpu",))
-    (race,) = run(tmp_path, "step", batch_size=2)
+    (race,) = run(tmp_path, workload, batch_size=2)
     (result,) = race["results"]
     assert race["host_ms"] > 0
     assert result["error"] < 1e-4
     assert result["median_ms"] > 0
 
 
-def test_the_limit_at_the_papers_sizes():
-    assert workloads.WORKLOADS["paper"].least_flops(gradients=True) == pytest.approx(1.84e9, 1e-3)
+@pytest.mark.slow
+def test_a_step_whose_routing_returns_zeros_fails_even_on_a_tpu(monkeypatch):
+    right = dense.fused.route
+
+    def route(*args, implementation, **options):
+        return (implementation == "xla") * right(*args, implementation=implementation, **options)
+
+    monkeypatch.setattr(dense.fused, "route", route)
+    monkeypatch.setattr(entries.Setup, "tolerance", checks.tolerance("tpu", "float32", "default"))
+    (heat,) = network.heats(workloads.Network(True, batch_size=2), entries.Setup(("cpu",), None))
+    ((_, results),) = [build() for build in heat.builds.values()]
+    assert checks.relative_error(results[:1], heat.expected[:1]) < heat.tolerance  # the loss alone
+    assert checks.relative_error(results, heat.expected) > heat.tolerance
+
+
+def test_the_limit_counts_the_cheapest_form():
+    flops = {
+        name: workloads.WORKLOADS[name].least_flops(False) for name in ("paper", "sequence768")
+    }
+    assert flops["paper"] == 2 * 128 * 1152 * 10 * 16 * (8 + 4)
+    assert flops["sequence768"] == 2 * 32 * 8 * 768 * (5 * 32 + 4 * 128)
+    uniform = workloads.Layer(types=32, routing="uniform")
+    assert uniform.least_flops(True) == 3 * 2 * 128 * 32 * 10 * 8 * 16
+
+
+def test_the_random_layers_keep_to_their_ranges():
+    layers = list(workloads.select("random").values())
+    assert len(set(layers)) == 30
+    ranges = {"batch_size": 512, "children": 4096, "in_dim": 1024, "parents": 100}
+    for name, most in ranges.items():
+        assert most / 2 < max(getattr(x, name) for x in layers) <= most
+    assert {x.routing_iters for x in layers} == {1, 2, 3, 4, 5}
 
 
 def test_the_textbook_baseline_is_the_papers_routing():
-    rng = np.random.default_rng(0)
-    u, w, dv = (rng.standard_normal(s, np.float32) for s in workloads.WORKLOADS["odd"].shapes)
-    results = layer.with_gradients(lambda u, w: textbook_routing(u, w, 3))(u, w, dv)
+    rng, odd = np.random.default_rng(0), workloads.WORKLOADS["odd"]
+    u, w, dv = (rng.standard_normal(s, np.float32) for s in odd.shapes)
+    results = layer.with_gradients(layer.textbook_of(odd))(u, w, dv)
     for got, expected in zip(results, reference.routing(u, w, 0 * dv[0], dv, 3), strict=False):
         assert reference.relative_error(got, expected) < 1e-5
 
@@ -74,13 +145,65 @@ def test_contenders_take_turns():
     assert "".join(calls) == "ababab"
 
 
+def test_only_our_own_slow_contenders_drop_out(monkeypatch):
+    monkeypatch.setattr(timing, "_seconds_a_call", lambda contender, _: contender.run())
+    entrants = [(1.0, True), (3.0, True), (5.0, True), (5.0, False)]
+    contenders = [timing.Contender(lambda t=t: t, may_drop_out=ours) for t, ours in entrants]
+    assert timing.race(contenders, 2) == [[1, 1], [3, 3], [5], [5, 5]]
+
+
+def spoil(monkeypatch, change):
+    """Every implementation but the float64 reference becomes `change(route, u, w)`."""
+    right = layer.routing_of
+
+    def spoilt(sizes, name):
+        route = right(sizes, name)
+        return route if name == "plain" else lambda u, w: change(route, u, w)
+
+    monkeypatch.setattr(layer, "routing_of", spoilt)
+
+
+def bfloat16_inputs(route, u, w):
+    return route(*(jax.lax.reduce_precision(x, 8, 7) for x in (u, w)))
+
+
+def tf32_inputs(route, u, w):
+    return route(*(jax.lax.reduce_precision(x, 8, 10) for x in (u, w)))
+
+
+def a_child_dropped(route, u, w):
+    return route(u.at[:, -1].set(0), w)
+
+
+@pytest.mark.parametrize(
+    ("platform", "children", "change", "passes"),
+    [
+        ("gpu", 1152, tf32_inputs, True),
+        ("gpu", 1152, bfloat16_inputs, False),
+        ("tpu", 1152, bfloat16_inputs, True),
+        ("tpu", 1152, a_child_dropped, False),
+        ("tpu", 36_864, a_child_dropped, False),
+    ],
+)
+@pytest.mark.slow
+def test_an_accelerators_tolerance(platform, children, change, passes, monkeypatch):
+    spoil(monkeypatch, change)
+    monkeypatch.setattr(
+        entries.Setup, "tolerance", checks.tolerance(platform, "float32", "default")
+    )
+    setup, sizes = entries.Setup(("cpu",), None), workloads.Layer(4, children=children, types=32)
+    (heat,) = layer.heats(sizes, setup, baselines=False, forward=False)
+    race = benchmark.measure.race(dataclasses.replace(heat, least_flops=None), setup, 1)
+    assert (race.results[0].failure is None) == passes
+    assert passes or "differs from float64" in race.results[0].failure
+
+
 @pytest.mark.parametrize("factor", [1.001, np.nan])
 def test_a_contender_that_disagrees_is_not_timed(factor, tmp_path, monkeypatch):
-    right = layer.dynamic_routing
-    monkeypatch.setattr(layer, "dynamic_routing", lambda *a, **k: factor * right(*a, **k))
+    spoil(monkeypatch, lambda route, u, w: factor * route(u, w))
     monkeypatch.setattr(entries, "implementations_here", lambda _: ("cpu",))
     with pytest.raises(RunError, match='not timed: caps_jax "cpu"'):
-        run(tmp_path, "odd", baselines=False)
+        run(tmp_path, "odd", baselines=False, forms=False)
     races = json.loads((tmp_path / "new/timings.json").read_text())["workloads"]["odd"]["races"]
     assert [[result["median_ms"] for result in race["results"]] for race in races] == [[None]] * 2
 
@@ -91,5 +214,20 @@ def test_a_failed_stage_on_an_accelerator_does_not_stop_the_others(tmp_path, mon
     monkeypatch.setattr(accelerator, "train", lambda config, _: configs.append(config))
     with pytest.raises(RunError, match=r"^failed: bfloat16$"):
         accelerator.main(accelerator.Settings(workdir=str(tmp_path)))
-    assert [config.implementation for config in configs] == ["cpu"]
-    assert capsys.readouterr().out.count("passed") == 3
+    assert [(x.implementation, x.autotune) for x in configs] == [(None, False), (None, True)]
+    output = capsys.readouterr().out
+    assert output.split()[:2] == ["==", "default"]
+    assert output.count("passed") == 4
+
+
+def test_pytorch_is_left_room_on_a_gpu_unless_the_user_has_chosen(monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    benchmark.memory.share_gpu()
+    assert os.environ == {
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        "XLA_CLIENT_MEM_FRACTION": "0.5",
+    }
+    chosen = {"XLA_PYTHON_CLIENT_PREALLOCATE": "true", "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.3"}
+    monkeypatch.setattr(os, "environ", chosen.copy())
+    benchmark.memory.share_gpu()
+    assert os.environ == chosen

@@ -276,7 +276,7 @@ class Contractor {
       if (transposed_) wanted_.Add(right, columns_.data(), columns_.size(), slab.right);
       if (!transposed_) wanted_.Add(right, &right_depths_[slab.begin], slab.count, column_runs_);
     }
-    if (Index(slab.left.size()) < slab.count) {
+    if (left_runs_deep_) {
       wanted_.Add(left, &rows_[s.band * band_], Height(s), slab.left);
     } else {
       wanted_.Add(left, &left_depths_[slab.begin], slab.count, row_runs_[s.band]);
@@ -319,7 +319,9 @@ class Contractor {
 
   List<Runs> RowRuns() const {
     List<Runs> runs;
-    for (Index n = 0; n < bands_; ++n) runs.push_back(RunsOf(&rows_[n * band_], Height({0, n, 0})));
+    for (Index n = 0; !left_runs_deep_ && n < bands_; ++n) {
+      runs.push_back(RunsOf(&rows_[n * band_], Height({0, n, 0})));
+    }
     return runs;
   }
 
@@ -334,12 +336,14 @@ class Contractor {
   const Index depth_ = slabs_[0].count, width_ = panels_.size() * kPanel;
   const Index band_ = CeilDiv(rows_.size(), CeilDiv(rows_.size(), kMostBand));
   const Index bands_ = CeilDiv(rows_.size(), band_);
+  const bool left_runs_deep_ = Index(slabs_[0].left.size()) < depth_;  // and not along the rows
   const List<Runs> row_runs_ = RowRuns();
   const Runs column_runs_ = RunsOf(columns_.data(), columns_.size());
   const bool transposed_ = slabs_[0].right.size() * columns_.size() < column_runs_.size() * depth_;
 
   // Lines that lie far apart compete for the same few places in the cache, so they are copied.
-  const bool pack_left_ = depth_ > kLanes && left_depths_[1] - left_depths_[0] >= kFarApart;
+  const bool pack_left_ =
+      !left_runs_deep_ && depth_ > kLanes && left_depths_[1] - left_depths_[0] >= kFarApart;
   const Index left_stride_ = (CeilDiv(band_, kLanes) | 1) * kLanes;
   const Offsets packed_depths_ = Evenly(pack_left_ * depth_, left_stride_);
   const Offsets counting_ = Evenly(std::max(band_, kPanel), 1), sum_rows_ = Evenly(band_, kPanel);

@@ -12,10 +12,10 @@ from caps_jax.kernels import backends, native
 U, W = np.ones((8, 6, 3), np.float32), np.ones((6, 4, 3, 5), np.float32)
 
 
-def program(implementation, platform="cpu", u=U):
+def program(implementation, platform="cpu", u=U, w=W):
     route = functools.partial(dynamic_routing, implementation=implementation)
     gradient = jax.jit(jax.grad(lambda u, w: route(u, w).sum(), (0, 1)))
-    return gradient.trace(u, W).lower(lowering_platforms=(platform,)).as_text()
+    return gradient.trace(u, w).lower(lowering_platforms=(platform,)).as_text()
 
 
 def test_the_kernel_is_built():
@@ -24,7 +24,7 @@ def test_the_kernel_is_built():
 
 @pytest.mark.parametrize("implementation", ["cpu", None])
 def test_the_kernel_is_what_runs_on_a_cpu(implementation):
-    text = program(implementation)
+    text = program(implementation, u=jnp.ones((32, 64, 8)), w=jnp.ones((64, 10, 8, 16)))
     assert "@caps_route_sums" in text
     assert "@caps_route_input_grads" in text
     assert "stablehlo.while" in text
@@ -35,6 +35,21 @@ def test_a_few_rows_store_their_votes():
     text = program("cpu", u=U[:2])
     assert all(f"@caps_{name}" in text for name in ("store_votes", "stored_input_grads"))
     assert "@caps_route" not in text
+
+
+@pytest.mark.parametrize(
+    ("form", "handler"),
+    [("streamed", "route_input_grads"), ("stored", "attend"), ("projected", "projected_sums")],
+)
+def test_a_named_form_is_what_runs(form, handler):
+    text = program(f"cpu:{form}")
+    assert f"@caps_{handler}" in text
+    assert "dot_general" not in text
+
+
+def test_the_default_on_a_gpu_is_plain_jax_in_a_loop():
+    assert "custom_call @caps_" not in program(None, "cuda")
+    assert "scan[" in str(jax.make_jaxpr(lambda: dynamic_routing(U, W, implementation="xla"))())
 
 
 def test_xla_calls_no_kernel():
@@ -58,8 +73,9 @@ def test_a_named_kernel_never_falls_back():
         backends.choose("cpu", "tpu", "float32")
     with jax.enable_x64(), pytest.raises(ValueError, match='"xla" is the one for float64'):
         dynamic_routing(np.float64(U), W, implementation="cpu")
-    with pytest.raises(ValueError, match="must be one of"):
-        dynamic_routing(U, W, implementation="fast")
+    for name in ("fast", "cpu:fast", "gpu:stored", "plain:stored"):
+        with pytest.raises(ValueError, match="must be one of"):
+            dynamic_routing(U, W, implementation=name)
 
 
 def test_without_a_build_only_the_default_falls_back(without_kernel):

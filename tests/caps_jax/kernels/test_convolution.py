@@ -20,7 +20,8 @@ ONE_OUTPUT = (4, 7, 7, 32), 7, 32, 3
 FIRST_LAYER = (2, 12, 15, 3), 9, 5, 1
 SMALL_FILTER = (2, 6, 7, 4), 3, 5, 2
 THIN_FILTER = (2, 6, 7, 3), 3, 5, 2
-DENSE_FILTER = (2, 9, 12, 64), 3, 70, 1
+DENSE_FILTER = (2, 9, 12, 104), 5, 110, 1
+WIDE_STRIDE = (5, 14, 17, 40), 2, 150, 3
 
 
 def problem(x_shape, kernel, features, stride):
@@ -52,35 +53,56 @@ def test_toom_cook_is_within_its_stated_error(case, each_vector_width):
         assert worst_error(run(*inputs), expected) < 5e-5
 
 
-@pytest.mark.parametrize(
-    ("case", "options"),
-    [
-        (PAPER, {"precision": "highest"}),
-        (SEVERAL_TILES, {"implementation": "xla"}),
-        (FIRST_LAYER, {}),
-        (SMALL_FILTER, {}),
-        (THIN_FILTER, {}),
-    ],
-)
-def test_direct_forms(case, options):
+@pytest.mark.parametrize("case", [SEVERAL_TILES, FIRST_LAYER, SMALL_FILTER, THIN_FILTER])
+def test_the_forms_without_a_kernel(case):
     inputs, expected = problem(*case)
-    run = with_gradients(functools.partial(convolve, stride=case[-1], **options))
+    run = with_gradients(functools.partial(convolve, stride=case[-1], implementation="xla"))
     text = run.lower(*inputs).as_text()
     assert "@caps_" not in text
     assert ("stablehlo.convolution" in text) == (case is SMALL_FILTER)
     assert worst_error(run(*inputs), expected) < 1e-6
 
 
+@pytest.mark.parametrize("case", [PAPER, FIRST_LAYER, SMALL_FILTER, THIN_FILTER, WIDE_STRIDE])
+def test_the_direct_kernel(case, each_vector_width):
+    inputs, expected = problem(*case)
+    precision = "highest" if case is PAPER else None
+    run = with_gradients(functools.partial(convolve, stride=case[-1], precision=precision))
+    assert run.lower(*inputs).as_text().count("@caps_contract") == 3
+    for _ in each_vector_width():
+        assert worst_error(run(*inputs), expected) < 1e-6
+
+
+def test_the_direct_kernel_has_every_derivative_and_exports():
+    (x, w, _), (y, *_) = problem(*SMALL_FILTER)
+
+    def curvature(implementation):
+        def loss(x, w):
+            return jnp.sin(convolve(x, w, 2, implementation=implementation) / 9).sum()
+
+        return jax.jit(lambda x, w: jax.jvp(jax.grad(loss, (0, 1)), (x, w), (2 * x, -w))[1])
+
+    expected = curvature("plain")(x, w)
+    assert worst_error(curvature(None)(x, w), expected) < 1e-5
+    assert worst_error(jax.export.export(curvature(None))(x, w).call(x, w), expected) < 1e-5
+    assert relative_error(convolve(x, w, 2), y) < 1e-6  # without jit
+    any_batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 6, 7, 4"), x.dtype)
+    exported = jax.export.export(jax.jit(lambda x: convolve(x, w, 2)))(any_batch)
+    assert relative_error(exported.call(x), y) < 1e-6
+
+
 def test_the_default_precision_setting_is_followed():
     (x, w, _), _ = problem(*ONE_OUTPUT)
     with jax.default_matmul_precision("highest"):
-        assert "@caps_" not in jax.jit(lambda: convolve(x, w, 3)).lower().as_text()
+        assert "@caps_conv" not in jax.jit(lambda: convolve(x, w, 3)).lower().as_text()
 
 
-@pytest.mark.parametrize("implementation", ["cpu", "xla"])
-def test_transformations_and_bfloat16(implementation):
+@pytest.mark.parametrize(
+    "options", [{"implementation": "cpu"}, {"implementation": "xla"}, {"precision": "highest"}]
+)
+def test_transformations_and_bfloat16(options):
     inputs, expected = problem(*ONE_OUTPUT)
-    f = functools.partial(convolve, stride=3, implementation=implementation)
+    f = functools.partial(convolve, stride=3, **options)
     rows, mesh = PartitionSpec("x"), Mesh(jax.devices(), "x")
     sharded = jax.shard_map(f, mesh=mesh, in_specs=(rows, PartitionSpec()), out_specs=rows)
     for mapped in (sharded, jax.vmap(f, (0, None)), jax.pmap(f, in_axes=(0, None))):

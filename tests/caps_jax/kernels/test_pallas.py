@@ -1,6 +1,7 @@
 """The Pallas kernels lower for their own platforms. The contract suite checks their values."""
 
 import functools
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from jax.sharding import AbstractMesh, PartitionSpec
 
 from caps_jax import dynamic_routing
 from caps_jax.kernels.backends import KERNELS
+from experiments.benchmarks import entries
 from experiments.benchmarks.layer import with_gradients
 from experiments.benchmarks.workloads import WORKLOADS, Layer
 
@@ -63,3 +65,14 @@ def test_a_kernel_never_slips_into_interpret_mode(way):
 def test_matrices_past_the_gpus_limit_are_refused():
     with pytest.raises(ValueError, match="129x64 pad to over 8,192"):
         dynamic_routing(jnp.ones((2, 3, 129)), jnp.ones((3, 2, 129, 64)), implementation="gpu")
+
+
+@pytest.mark.parametrize(
+    ("capability", "runs"), [("7.5", False), ("gfx90a", False), ("10.0", True)]
+)
+def test_a_gpu_that_triton_refuses_is_left_out_with_the_reason(capability, runs, monkeypatch):
+    device = SimpleNamespace(device_kind="Card", compute_capability=capability)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(jax, "local_devices", lambda: [device])
+    assert entries.implementations_here("float32") == (("xla", "gpu") if runs else ("xla",))
+    assert (f"a Card has {capability}" in str(entries.kernel_obstacle("float32"))) != runs

@@ -1,4 +1,4 @@
-"""What every way of routing must do.
+"""What every way of routing must do: each form of each back end.
 
 "gpu" and "tpu" run in Pallas's interpret mode.
 """
@@ -14,12 +14,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from caps_jax import capsule_length, dynamic_routing, route_votes, votes
 from caps_jax.kernels import xla
-from caps_jax.kernels.backends import IMPLEMENTATIONS
 from tests import reference
 from tests.reference import CASE_U, relative_error
+from tests.ways import WAYS, WITHOUT_KERNEL
 
 pytestmark = pytest.mark.usefixtures("interpreted")
-every_way = pytest.mark.parametrize("way", ["plain", *IMPLEMENTATIONS])
+every_way = pytest.mark.parametrize("way", WAYS)
 
 
 def route(way, u, w, iters=3, **options):
@@ -118,7 +118,7 @@ def test_matches_float64(way, seed, sizes, each_vector_width):
         inputs[0][~mask] = np.nan
     expected = reference.routing(*inputs, iters, leaky, mask)
     run = with_gradients(lambda u, w, b: route(way, u, w, iters, bias=b, leaky=leaky, mask=mask))
-    for _ in each_vector_width() if way == "cpu" else [None]:
+    for _ in each_vector_width() if way.startswith("cpu") else [None]:
         assert_all_close(run(*inputs), expected)
 
 
@@ -127,12 +127,12 @@ def test_matches_float64(way, seed, sizes, each_vector_width):
 def test_xla_blocks_that_do_not_divide_the_children(sizes, monkeypatch):
     monkeypatch.setitem(xla.VOTES_IN_BLOCK, "cpu", 200)
     inputs = problem(*sizes)
-    assert np.prod(xla.prepare(*inputs[:2], False, None, on_cpu=True).u.shape[:2]) > 1
-    run = with_gradients(lambda u, w, b: route("xla", u, w, bias=b))
+    assert np.prod(xla.in_blocks(*inputs[:2], False, None, on_cpu=True).u.shape[:2]) > 1
+    run = with_gradients(lambda u, w, b: route("xla:streamed", u, w, bias=b))
     assert_all_close(run(*inputs), reference.routing(*inputs, 3))
 
 
-@pytest.mark.parametrize("way", ["plain", "xla", "cpu"])
+@pytest.mark.parametrize("way", [*WITHOUT_KERNEL, "cpu"])
 @pytest.mark.slow
 def test_the_papers_layer_at_batch_128(way):
     """XLA picks other CPU fusions for large arrays, and has miscompiled some of them."""
@@ -187,8 +187,10 @@ def under_shard_map(f, **options):
     return jax.shard_map(f, mesh=mesh, in_specs=(rows, whole, whole), out_specs=rows, **options)
 
 
-@pytest.mark.parametrize("way", ["plain", None, *IMPLEMENTATIONS])
-@pytest.mark.parametrize("transform", [under_vmap, under_pmap, under_shard_map])
+@pytest.mark.parametrize("way", [None, *WAYS])
+@pytest.mark.parametrize(
+    "transform", [under_vmap, pytest.param(under_pmap, marks=pytest.mark.slow), under_shard_map]
+)
 def test_transformations(way, transform):
     if way in ("gpu", "tpu") and transform is under_shard_map:
         # The interpreter's own loops fail this check. test_pallas.py lowers the kernels with it.
@@ -199,6 +201,7 @@ def test_transformations(way, transform):
 
 
 @every_way
+@pytest.mark.slow
 def test_vmap_over_weights(way):
     u, w, bias, dv = problem()
     ws = np.stack([w, 2 * w])
@@ -214,7 +217,7 @@ def test_bfloat16(way):
     assert_all_close(results, reference.routing(*inputs, 3), 1e-2)
 
 
-@pytest.mark.parametrize("way", ["plain", "xla", None])
+@pytest.mark.parametrize("way", [*WITHOUT_KERNEL, None])
 def test_float64(way):
     inputs = [x.astype(np.float64) for x in problem()]
     with jax.enable_x64():
@@ -222,7 +225,7 @@ def test_float64(way):
     assert_all_close(results, reference.routing(*inputs, 3), 1e-12)
 
 
-@pytest.mark.parametrize("way", ["plain", "xla"])
+@pytest.mark.parametrize("way", WITHOUT_KERNEL)
 def test_forward_mode_and_second_derivatives(way):
     u, w, bias, dv = problem()
     tangent = problem(seed=1)[1]

@@ -9,12 +9,11 @@ import pytest
 from numpy.testing import assert_allclose
 
 import caps_jax
-from caps_jax.kernels.backends import IMPLEMENTATIONS
 from tests import reference_family
 from tests.reference import CASE_U, relative_error
+from tests.ways import WAYS
 
 pytestmark = pytest.mark.usefixtures("interpreted")
-WAYS = ["plain", *IMPLEMENTATIONS]
 
 CASES = [
     ("dynamic", {"iters": 3, "stop_gradient": True}),
@@ -42,7 +41,7 @@ def expected(case, rows):
     return dv, reference_family.with_gradients(function, inputs_of(name, rows).values(), [dv])
 
 
-@pytest.mark.parametrize(("way", "rows"), [*((way, 17) for way in WAYS), ("cpu", 1)])
+@pytest.mark.parametrize(("way", "rows"), [*((way, 17) for way in WAYS), ("cpu:streamed", 1)])
 @pytest.mark.parametrize("case", range(len(CASES)), ids=lambda n: str(CASES[n]))
 def test_values_and_gradients_match_float64(way, rows, case):
     (name, options), (dv, right) = CASES[case], expected(case, rows)

@@ -77,6 +77,7 @@ def test_every_setting_that_matters_changes_the_default_folder():
     assert unchanged == {
         "workdir",
         "implementation",
+        "autotune",
         "log_every",
         "probe_every",
         "profile_steps",

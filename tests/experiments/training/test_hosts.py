@@ -122,3 +122,13 @@ def test_a_trace_and_a_compilation_cache_are_written(tmp_path):
     assert process.returncode == 0, process.stderr
     assert list(tmp_path.glob("run/tensorboard/plugins/profile/*/*.xplane.pb"))
     assert list(tmp_path.glob("cache/*"))
+
+
+@pytest.mark.slow
+def test_one_process_races_for_both(finished, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", "cache")
+    first, second = pair(tmp_path, "--autotune", "--implementation=cpu")
+    assert_exit_codes([first, second], 0, 0)
+    assert 'Chose "cpu:' in first.stdout
+    assert [len([*(tmp_path / n).glob("cache/caps_jax/routing/*")]) for n in "01"] == [1, 0]
+    assert_allclose(tiny.weights(tmp_path / "0/run"), tiny.weights(finished), atol=1e-4)

@@ -1,0 +1,62 @@
+"""Flax's norms for `[..., H, W, C]`, with the same state, in a form that has a cheaper gradient.
+
+Each works out a slope and an intercept from the statistics, and then touches the input once. With
+`(x - mean) * scale + bias`, XLA stores three more arrays of the input's size.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array, lax
+
+from caps_jax.capsules import widen
+
+# Flax's 0.99 would leave an eighth of the initial statistics in place after 200 steps.
+_MOMENTUM = 0.9
+
+
+class BatchNorm(nnx.BatchNorm):
+    """Normalises each channel over the batch and the positions. It takes a layer's options."""
+
+    def __init__(self, features: int, options: dict[str, Any], scale: float = 1.0) -> None:
+        ones = nnx.initializers.constant(scale)
+        super().__init__(features, momentum=_MOMENTUM, scale_init=ones, **_taken(options))
+
+    def __call__(self, x: Array) -> Array:  # type: ignore[override]
+        if self.use_running_average:
+            return _normalize(self, x, self.mean[...], self.var[...])
+        mean, variance = _moments(x, tuple(range(x.ndim - 1)), self.axis_name)
+        for running, new in (self.mean, mean), (self.var, variance):
+            blend = self.momentum * running[...] + (1 - self.momentum) * new.ravel()
+            running[...] = lax.stop_gradient(blend).astype(running.dtype)
+        return _normalize(self, x, mean, variance)
+
+
+class LayerNorm(nnx.LayerNorm):
+    """Normalises each example over its positions and channels. It takes a layer's options."""
+
+    def __init__(self, features: int, options: dict[str, Any]) -> None:
+        super().__init__(features, reduction_axes=(-3, -2, -1), **_taken(options))
+
+    def __call__(self, x: Array) -> Array:  # type: ignore[override]
+        return _normalize(self, x, *_moments(x, (-3, -2, -1)))
+
+
+def _taken(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: options[name] for name in ("dtype", "param_dtype", "rngs") if name in options}
+
+
+def _moments(x: Array, axes: tuple[int, ...], axis_name: str | None = None) -> tuple[Array, Array]:
+    (x,), _ = widen(x)
+    powers = jnp.stack([x.mean(axes, keepdims=True), jnp.square(x).mean(axes, keepdims=True)])
+    mean, square = lax.pmean(powers, axis_name) if axis_name else powers
+    return mean, jnp.maximum(0, square - jnp.square(mean))
+
+
+def _normalize(norm: Any, x: Array, mean: Array, variance: Array) -> Array:
+    arrays = norm.scale[...], norm.bias[...], mean, variance
+    scale, bias, mean, variance = (jnp.expand_dims(a, range(x.ndim - a.ndim)) for a in arrays)
+    slope = scale * lax.rsqrt(variance + norm.epsilon)
+    dtype = norm.dtype or jnp.result_type(x, scale)
+    return (x * slope + (bias - mean * slope)).astype(dtype)

@@ -1,0 +1,49 @@
+"""XLA's own compiler for an H100 takes the routing, and makes few kernels of it. Nothing is run."""
+
+import pytest
+
+from experiments.benchmarks.launches import work_of
+from experiments.benchmarks.targets import absent_devices
+from experiments.benchmarks.workloads import WORKLOADS
+from experiments.compile import lower_layer
+
+PROGRAM = """
+%body (p: f32[8]) -> f32[8] {
+  %p = f32[8]{0} parameter(0)
+  ROOT %a = f32[8]{0} fusion(%p), kind=kLoop, calls=%fused
+}
+
+ENTRY %main (x: f32[8]) -> bf16[2,4] {
+  %x = f32[8]{0} parameter(0)
+  %w = f32[8]{0} while(%x), condition=%c, body=%body, backend_config={"known_trip_count":{"n":"3"}}
+  ROOT %y = (bf16[2,4]{1,0}, s8[0]{0}) custom-call(%w, %x), custom_call_target="__cublas"
+}
+"""
+
+
+def test_a_loops_launches_count_for_each_trip():
+    assert work_of(PROGRAM) == (3 + 1, 3 * 64 + 64 + 16)
+
+
+def work(workload, way):
+    lowered = lower_layer(WORKLOADS[workload], way, "float32", absent_devices("h100"))
+    text = lowered.compile().as_text()
+    assert ("caps_route_grads" in text) == (way == "gpu")
+    return work_of(text)
+
+
+@pytest.mark.gpu_compiler
+@pytest.mark.parametrize(
+    ("workload", "way", "launches", "mib"),
+    [
+        ("paper", "default", 42, 1500),
+        ("shared", "default", 74, 400),
+        ("sequence768", "default", 42, 140),
+        ("iters1", "default", 16, 100),
+        ("paper", "gpu", 68, 480),
+    ],
+)
+def test_launches_and_traffic(workload, way, launches, mib):
+    found = work(workload, way)
+    assert 3 < found.launches <= launches
+    assert found.traffic <= mib * 2**20

@@ -5,6 +5,7 @@ import re
 import shlex
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -71,6 +72,12 @@ def test_the_results_page_shows_the_headlines_trials():
     assert trials
     for trial in trials:
         assert f"| `{trial['flags']}` | {100 - 100 * trial['validation_accuracy']:.2f} |" in text
+
+
+def test_the_example_of_sharding():
+    names = {"jax": jax, "jnp": jax.numpy, "caps_jax": caps_jax}
+    exec(blocks("library.md", "python"), names)
+    assert names["v"].sharding.shard_shape(names["v"].shape) == (8, 10, 16)
 
 
 @pytest.mark.slow

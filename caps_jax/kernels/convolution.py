@@ -1,7 +1,8 @@
 """The unpadded convolution, in a form that is fast on the platform at hand.
 
 On a CPU, XLA's gradient of a large filter is tens of times slower than the same products as a
-matmul, and that of a small one a few times. All forms have the same parameters.
+matmul, and that of a small one a few times. So the "cpu" back end takes every filter, by
+toom_cook.py or direct.py. All forms have the same parameters.
 """
 
 import functools

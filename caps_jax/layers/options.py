@@ -5,8 +5,10 @@ import numbers
 from collections.abc import Sequence
 
 import jax.numpy as jnp
-from jax import Array, export, lax
+from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
+
+from caps_jax.partitioning import on_local_batch
 
 
 def check_sizes(**sizes: int) -> None:
@@ -47,18 +49,20 @@ def pad(x: Array, kernel_size: int, stride: int, padding: str) -> Array:
 def framed(x: Array, margins: Sequence[tuple[int, int]]) -> Array:
     """Puts zeros above and below `[..., H, W, C]`, and left and right of it.
 
-    With a free batch size it concatenates, because jax2onnx cannot convert that `jnp.pad`.
+    It concatenates because jax2onnx cannot convert `jnp.pad` with a free batch size.
     """
-    if not any(map(export.is_symbolic_dim, x.shape)):
-        return jnp.pad(x, [*[(0, 0)] * (x.ndim - 3), *margins, (0, 0)])
-    for axis, sizes in enumerate(margins, x.ndim - 3):
-        before, after = (
-            jnp.zeros((*x.shape[:axis], n, *x.shape[axis + 1 :]), x.dtype) for n in sizes
-        )
-        x = jnp.concatenate(
-            [part for part in (before, x, after) if part is x or part.shape[axis]], axis
-        )
-    return x
+
+    def local(x: Array, _: object) -> Array:
+        for axis, sizes in enumerate(margins, x.ndim - 3):
+            before, after = (
+                jnp.zeros((*x.shape[:axis], n, *x.shape[axis + 1 :]), x.dtype) for n in sizes
+            )
+            x = jnp.concatenate(
+                [part for part in (before, x, after) if part is x or part.shape[axis]], axis
+            )
+        return x
+
+    return on_local_batch(local, x.ndim - 3, x, ())
 
 
 def promote(dtype: DTypeLike | None, *arrays: ArrayLike) -> list[Array]:

@@ -26,7 +26,7 @@ class PrimaryCaps(nnx.Module):
             so a small gain only slows this layer's learning under Adam.
         kernel_init: Makes the filter `[kernel_size, kernel_size, C, T D]`. By default LeCun's
             normal, over `gain`.
-        implementation: As in `dynamic_routing`. It matters on a CPU, for filters above 5x5.
+        implementation: As in `dynamic_routing`. It matters on a CPU.
         dtype: Of the computation; by default that of the input and the parameters.
         param_dtype: Of the parameters.
         precision: Of the convolution. On a CPU, "highest" gives up the fastest form for one that

@@ -21,7 +21,7 @@ def dynamic_routing(
     precision: Precision = None,
     implementation: str | None = None,
 ) -> Array:
-    """`route_votes(votes(u, w), ...)`, fused so that the votes are never stored.
+    """`route_votes(votes(u, w), ...)`, in whichever form costs least at these sizes.
 
     Sums are in at least float32.
 
@@ -37,7 +37,8 @@ def dynamic_routing(
         precision: Of the votes' products, as in `jax.numpy.einsum`. "cpu" always uses float32.
         implementation: "cpu", "gpu" and "tpu" are kernels, with first-order reverse-mode
             gradients. "xla" runs anywhere, and also in forward mode, to any order and in float64.
-            "plain" stores the votes, and has only stock operations, for export.
+            "plain" has only stock operations, for export. "cpu" and "xla" choose their form from
+            the sizes, unless ":streamed", ":stored" or ":projected" follows the name.
             A named one runs or raises. None takes "cpu" where it can run, and otherwise "xla".
 
     Returns:

@@ -103,6 +103,10 @@ def _choose(sizes: Layer, config: Config) -> Choice:
         choice = Choice(**json.loads(path.read_bytes()))
         if choice.implementation in candidates:
             return dataclasses.replace(choice, outcome=f"{choice.outcome} (remembered in {path})")
+    try:
+        jax.local_devices(backend="cpu")
+    except RuntimeError:
+        return Choice(asked or "xla", "No race: JAX_PLATFORMS lacks the cpu, which checks it")
     print(f"Racing {len(candidates)} implementations of {sizes}", flush=True)
     choice = _race(sizes, config, candidates)
     try:
@@ -124,7 +128,12 @@ def _race(sizes: Layer, config: Config, candidates: list[str]) -> Choice:
     times = sorted((x.median_ms, name) for name, x in results.items() if x.median_ms)
     dropped = [f'"{name}" was dropped: {x.failure}' for name, x in results.items() if x.failure]
     if not times:
-        raise RunError(f"no implementation of {sizes} is right here. {'. '.join(dropped)}")
+        raise RunError(
+            f"no implementation of {sizes} passed its check: try --precision=highest, or train "
+            f"unchecked with --noautotune. {'. '.join(dropped)}"
+        )
+    if obstacle := entries.kernel_obstacle(config.dtype):
+        dropped.append(f"The kernel was left out: {obstacle}")
     ranking = ", ".join(f'"{name}" {ms:.3g}' for ms, name in times)
     winner = times[0][1]
     summary = f'Chose "{winner}" for {sizes}. Milliseconds with gradients: {ranking}'

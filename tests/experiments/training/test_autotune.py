@@ -102,6 +102,19 @@ def test_only_a_long_run_races_unasked(monkeypatch):
     assert not tune(autotune=False, steps=10**6)
 
 
+def test_without_a_cpu_to_check_on_the_default_stays(monkeypatch):
+    devices = jax.local_devices()
+
+    def local_devices(backend=None):
+        if backend:
+            raise RuntimeError("Unknown backend cpu")
+        return devices
+
+    monkeypatch.setattr(jax, "local_devices", local_devices)
+    (choice,) = tune()
+    assert (choice.implementation, choice.outcome[:7]) == ("xla", "No race")
+
+
 def test_each_layer_races_at_its_own_sizes():
     model = nnx.eval_shape(lambda: DeepCaps((28, 28, 1), 10, leaky=True, rngs=nnx.Rngs(0)))
     found = [(x.sizes, x.leaky) for _, x in autotune._routing_layers(model, 5)]

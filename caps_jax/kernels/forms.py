@@ -16,7 +16,6 @@ import jax
 FORMS = ("streamed", "stored", "projected")
 LANES = 16  # the most that a vector of the C++ has
 
-_FEW_ROWS = 6
 _ROOM_ON_CPU, _SMALL_ACCELERATOR = 2**31, 12 * 2**30  # bytes
 # The time of a multiplication and of a kernel launch, in values that could be moved meanwhile.
 _IN_MOVES_ON_CPU, _IN_MOVES_ON_ACCELERATOR = (1 / 32, 0), (1 / 128, 2e6)
@@ -80,7 +79,7 @@ def is_narrow(sizes: Sizes) -> bool:
 
 def has_few_rows(sizes: Sizes) -> bool:
     """Whether the C++ stores the votes with a child in each lane, and not by matrix products."""
-    return sizes.positions == 1 and sizes.rows <= _FEW_ROWS
+    return sizes.positions == 1 and sizes.rows <= (6 if sizes.in_dim <= 2 * LANES else 2)
 
 
 def folds(sizes: Sizes) -> int:

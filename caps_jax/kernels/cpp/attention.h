@@ -75,7 +75,8 @@ void Attend(const Attention& a, Range pairs, Index part, Index parts, float* fac
       const Index at = pair * J * P + position;
       const float* keys = first_key + position * stride;
       const Index following = a.types == 1 ? kLanes : 0;  // With more types they lie apart.
-      Stream ahead{keys, count * stride, (count + following) * stride, a.shared_keys ? 16 : kLanes / 2};
+      Stream ahead{keys, count * stride, (count + following) * stride,
+                   a.shared_keys ? 16 : kLanes / 2};
       DotKeys(a, keys, count, a.queries + pair * J * E, dots.at(0), ahead);
       SumLanes(dots.at(0), J * kLanes, (a.couplings ? agreement : block).floats());
       if (a.couplings) {

@@ -18,7 +18,8 @@ Offsets OffsetsOf(const Group& group, Operand operand, Index begin, Index end) {
     Index offset = 0, rest = i;
     for (Index n = group.size(); n-- > 0; rest /= group[n].size) {
       const Index index = rest % group[n].size;
-      offset += group[n].places ? group[n].places[index][operand] : index * group[n].strides[operand];
+      offset +=
+          group[n].places ? group[n].places[index][operand] : index * group[n].strides[operand];
     }
     const Index stop = std::min(end, (i / last.size + 1) * last.size);
     for (; i < stop; ++i, offset += last.strides[operand]) offsets[i - begin] = offset;
@@ -188,7 +189,9 @@ class Wanted {
   // The list ends with a line that is at hand, as often as the last tile may need.
   void Close(Index depth) { std::fill_n(end_, depth, lines_.floats()); }
 
-  const float* const* Take(Index count) { return std::exchange(next_, std::min(end_, next_ + count)); }
+  const float* const* Take(Index count) {
+    return std::exchange(next_, std::min(end_, next_ + count));
+  }
 
  private:
   Scratch lines_;
@@ -271,7 +274,8 @@ class Contractor {
 
   void WantOperands(Step now, Step s) {
     const Slab& slab = slabs_[s.slab];
-    const float *left = c_.left + batch_[kLeft][s.entry], *right = c_.right + batch_[kRight][s.entry];
+    const float* left = c_.left + batch_[kLeft][s.entry];
+    const float* right = c_.right + batch_[kRight][s.entry];
     if (s.band == 0 && (s.entry == 0 || batch_[kRight][s.entry] != batch_[kRight][now.entry])) {
       if (transposed_) wanted_.Add(right, columns_.data(), columns_.size(), slab.right);
       if (!transposed_) wanted_.Add(right, &right_depths_[slab.begin], slab.count, column_runs_);

@@ -125,7 +125,9 @@ ffi::Error Contract(ffi::ThreadPool pool, ffi::RemainingArgs operands,
   const auto data = [&](Index n) { return operands.get<In>(n)->typed_data(); };
   const Index terms = operands.size() / 2;
   std::vector<std::array<Index, 3>> places;
-  for (Index n = 0; n < terms; ++n) places.push_back({data(2 * n) - data(0), data(2 * n + 1) - data(1)});
+  for (Index n = 0; n < terms; ++n) {
+    places.push_back({data(2 * n) - data(0), data(2 * n + 1) - data(1)});
+  }
   Contraction c{{}, data(0), data(1)};
   c.groups[kDepth] = {{terms, {}, places.data()}, {1, {}}};  // The last axis must be evenly spaced.
   Index size[4] = {1, 1, 1, terms};

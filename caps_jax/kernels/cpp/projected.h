@@ -127,7 +127,9 @@ void ProjectedSums(const Routing& r, Index row_block, Index part, Index parts, I
   for (Index n = strips * part / parts; n < strips * (part + 1) / parts; ++n) {
     const Strip s(r, n / spans, n % spans, spans);
     const Index width = s.types * D;
-    for (Index t = 0; t < s.types; ++t) Project(r, s.type + t, probes.at(0), K, q.at(t * K * J * D));
+    for (Index t = 0; t < s.types; ++t) {
+      Project(r, s.type + t, probes.at(0), K, q.at(t * K * J * D));
+    }
     z.Zero();
     for (Index position = s.begin; position < s.end; position += kChunk) {
       const Index count = std::min(kChunk, s.end - position);
@@ -185,7 +187,8 @@ void ProjectedInputGrads(const Routing& r, Index tile, Index part, Index parts, 
       s.Load(r, row_block, position, count, u.at(0));
       AddUniform(r, u.at(0), width, count, total.at(0));
       for (Index t = 0; t < s.types; ++t) {
-        const Vec *queries = q.at(t * K * J * D), *weights = factors.at(0), *base = dtotal.at(t * D);
+        const Vec *queries = q.at(t * K * J * D), *weights = factors.at(0);
+        const Vec* base = dtotal.at(t * D);
         Vec* to = du.at(t * D);
         WeighProjected(r, u.at(t * D), width, count, queries, K - 1, factors.at(0),
                        s.Ahead(r, row_block, position, count, t));
@@ -209,7 +212,9 @@ void ProjectedInputGrads(const Routing& r, Index tile, Index part, Index parts, 
           Contract<4, kColumns>(
               count, O, K - 1, [=](Index d, Index k) { return sums[k * J * D + d]; },
               [=](Index k, Index o) { return probe[k * J * O + o]; },
-              [=](Index d, Index o, Vec sum) { products[d * O + o] = sum + uniform[d] * first[o]; });
+              [=](Index d, Index o, Vec sum) {
+                products[d * O + o] = sum + uniform[d] * first[o];
+              });
           SumLanes(products, count * O, block.floats());
           float* dw = dw_out + t * size + (j * D + d0) * O;
           InVectors(count * O, [&](Index n, Index some) CAPS_INLINE {

@@ -5,7 +5,8 @@ constexpr Index kWorthSharing = 1 << 19;  // multiplications
 // How many tasks this many multiplications are cut into. Both their number and their size grow.
 Index TasksFor(Index multiplications) {
   if (multiplications < kWorthSharing) return 1;
-  return std::min<Index>(2 * std::ceil(std::sqrt(double(multiplications) / kWorthSharing) / 2), 256);
+  const double tasks = std::sqrt(double(multiplications) / kWorthSharing);
+  return std::min<Index>(2 * std::ceil(tasks / 2), 256);
 }
 
 // Routing is several calls in quick succession, and waking a thread can take longer than a small
@@ -42,7 +43,8 @@ class Job {
     std::unique_lock<std::mutex> lock(mutex_);
     all_ended_.wait(lock, done);
     if (!out_of_memory_) return ffi::Error::Success();
-    return ffi::Error(ffi::ErrorCode::kResourceExhausted, "caps_jax's CPU kernel ran out of memory");
+    return ffi::Error(ffi::ErrorCode::kResourceExhausted,
+                      "caps_jax's CPU kernel ran out of memory");
   }
 
  private:

@@ -1,0 +1,36 @@
+"""The data of the saved runs. It is plain arithmetic, so that it is the same for ever."""
+
+import struct
+
+import numpy as np
+from PIL import ExifTags, Image
+
+LABELS = np.arange(30) % 3
+_N, _Y, _X = np.indices((30, 8, 8))
+GREY = np.uint8(60 * LABELS[_N] + (_N * 7 + _Y * _Y * 3 + _X * (_N + 1) * 5) % 101)
+COLOUR = np.stack([GREY, GREY[:, ::-1], 255 - GREY], -1)
+
+
+def _folders(root, images, suffix=".png", rows=range(30), **options):
+    for n in rows:
+        (folder := root / "abc"[LABELS[n]]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(images[n]).save(folder / f"{n:02}{suffix}", **options)
+
+
+def write(root):
+    np.savez(root / "arrays.npz", images=GREY, labels=LABELS)
+    _folders(root / "photos", COLOUR)
+    _folders(root / "fewer", COLOUR, rows=range(27))
+    _folders(root / "scans", np.uint16(GREY) * 16)
+    speck = GREY[..., None].repeat(3, 3)
+    speck[4, 0, 0] = 255, 0, 0
+    _folders(root / "speck", speck)
+    _folders(root / "scenes/seg_train", COLOUR, rows=range(21))
+    _folders(root / "scenes/seg_test", COLOUR, rows=range(21, 30))
+    turned = Image.Exif()
+    turned[ExifTags.Base.Orientation] = 6
+    _folders(root / "turned", GREY[:, :6], ".tif", exif=turned)
+    (root / "emnist").mkdir()
+    for name, x in {"images-idx3": GREY, "labels-idx1": np.uint8(LABELS)}.items():
+        header = struct.pack(f">HBB{x.ndim}I", 0, 8, x.ndim, *x.shape)
+        (root / f"emnist/emnist-digits-train-{name}-ubyte").write_bytes(header + x.tobytes())

@@ -10,6 +10,8 @@ from jax.custom_batching import sequential_vmap
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding, PartitionSpec
 
+from caps_jax import reverse_mode
+
 Axes = Any  # As `in_axes` of `jax.vmap`: a prefix of a pytree, with an int or None for each leaf.
 
 
@@ -50,7 +52,7 @@ def by_rows(
     no derivative, so it belongs inside the rules of a `custom_vjp`. `platform` is the kernel's:
     a program for other devices is left without any trace of this.
     """
-    mesh = jax.sharding.get_abstract_mesh()
+    args, mesh = reverse_mode.operands(args), jax.sharding.get_abstract_mesh()
     here = jax.default_backend() == {"cuda": "gpu"}.get(platform, platform)
     if not here or jax.device_count() == 1 or (mesh.axis_names and not mesh.auto_axes):
         return function(*args)

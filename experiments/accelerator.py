@@ -15,6 +15,7 @@ from typing import Any
 
 from experiments import benchmark, command, memory
 from experiments.command import PATH, POSITIVE, setting
+from experiments.console import say
 from experiments.data.load import load
 from experiments.errors import RunError, one_line
 from experiments.training.config import Config
@@ -58,7 +59,7 @@ def main(settings: Settings) -> None:
     memory.share_gpu()
     outcomes, failed = [], []
     for name, stage in stages(settings).items():
-        print(f"\n== {name}", flush=True)
+        say(f"\n== {name}")
         start, outcome = time.perf_counter(), "passed"
         try:
             stage()
@@ -68,7 +69,7 @@ def main(settings: Settings) -> None:
             outcome = f"FAILED: {one_line(error)}"
             failed.append(name)
         outcomes.append(f"{name:10}{time.perf_counter() - start:5.0f} s  {outcome}")
-    print("", *outcomes, sep="\n")
+    say("", *outcomes)
     if failed:
         raise RunError(f"failed: {', '.join(failed)}")
 

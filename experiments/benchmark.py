@@ -7,7 +7,6 @@ PyTorch takes part if it is installed: pip install -e ".[benchmark]"
 """
 
 import dataclasses
-import json
 import os
 
 import jax
@@ -19,11 +18,13 @@ from experiments import command, memory
 from experiments.benchmarks import entries, layer, measure, network
 from experiments.benchmarks.table import summary, table
 from experiments.benchmarks.workloads import LAYER, NAMES, Layer, Workload, parse_layer, select
-from experiments.command import POSITIVE, ending_in, one_of, setting
+from experiments.command import ITERATIONS, POSITIVE, ending_in, one_of, setting
+from experiments.console import say
 from experiments.errors import RunError
 from experiments.figures.timings import plot_timings
 from experiments.training.config import Config
 from experiments.training.hardware import choose_back_end
+from experiments.writing import writable, write_json, write_png
 
 _USUAL = "paper,step"
 
@@ -35,7 +36,7 @@ class Settings:
     types: int | None = setting(None, "Its child types T. By default one for each child.", POSITIVE)
     routing: str = setting("dynamic", "The routing of every layer.", one_of(*RULES))
     batch_size: int | None = setting(None, "Replaces each workload's batch size.", POSITIVE)
-    routing_iters: int | None = setting(None, "Replaces each workload's iterations.", POSITIVE)
+    routing_iters: int | None = setting(None, "Replaces each workload's iterations.", ITERATIONS)
     dtype: str = setting("float32", "Type of the inputs.", one_of("float32", "bfloat16"))
     precision: str = setting("default", "Precision of products.", one_of("default", "highest"))
     rounds: int = setting(7, "How often each contender is timed.", POSITIVE)
@@ -70,28 +71,28 @@ class Settings:
 
 def main(settings: Settings) -> None:
     memory.share_gpu()
-    workloads, path = settings.workloads(), command.writable(settings.json)
+    workloads, path = settings.workloads(), writable(settings.json)
     for workload in workloads.values():
         if isinstance(workload, Layer):
             layer.check_fits(workload)
-    print(f"{choose_back_end(Config())[1]}. One device is timed", flush=True)
+    say(f"{choose_back_end(Config())[1]}. One device is timed")
     if obstacle := entries.kernel_obstacle(settings.dtype):
-        print(f"The kernel is left out: {obstacle}")
+        say(f"The kernel is left out: {obstacle}")
     implementations = entries.implementations_here(settings.dtype)
     pytorch = entries.find_pytorch() if settings.baselines else None
     if settings.baselines and not pytorch:
-        print('PyTorch is left out: it is not installed for this device (the "benchmark" extra)')
+        say('PyTorch is left out: it is not installed for this device (the "benchmark" extra)')
     setup, races = entries.Setup(implementations, pytorch, settings.dtype, settings.precision), {}
     report = _about(setup)
     for name, workload in workloads.items():
         races[name] = _run(name, workload, setup, settings)
         timed = [dataclasses.asdict(race) for race in races[name]]
         report["workloads"][name] = dataclasses.asdict(workload) | {"races": timed}
-        path.write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
+        write_json(path, report)
     if settings.baselines:
-        print(f"\n{summary(races)}")
-    plot_timings(races, f"{report['device']}, {setup.dtype}", path.with_suffix(".png"))
-    print(f"\nWrote {path} and {path.with_suffix('.png')}")
+        say(f"\n{summary(races)}")
+    write_png(path.with_suffix(".png"), plot_timings(races, f"{report['device']}, {setup.dtype}"))
+    say(f"\nWrote {path} and {path.with_suffix('.png')}")
     results = (result for group in races.values() for race in group for result in race.results)
     if failed := sorted({result.name for result in results if result.failure}):
         raise RunError(f"failed, and so not timed: {', '.join(failed)}")
@@ -118,14 +119,14 @@ def _run(
 ) -> list[measure.Race]:
     iters = workload.passes if isinstance(workload, Layer) else workload.routing_iters
     sizes = f"batch {workload.batch_size:,}, iterations {iters}, {setup.dtype}"
-    print(f"\n{name}: {workload}; {sizes}", flush=True)
+    say(f"\n{name}: {workload}; {sizes}")
     races = []
     with jax.default_matmul_precision(setup.precision):
         for heat in _heats(workload, setup, settings):
             races.append(measure.race(heat, setup, settings.rounds))
-            print(table(races[-1]), flush=True)
+            say(table(races[-1]))
     if rates := [f"{race.matmul_gflops:,.0f}" for race in races if race.matmul_gflops]:
-        print(f"The limit is the least arithmetic at a matmul's {' and '.join(rates)} GFLOP/s")
+        say(f"The limit is the least arithmetic at a matmul's {' and '.join(rates)} GFLOP/s")
     return races
 
 
@@ -134,11 +135,11 @@ def _heats(workload: Workload, setup: entries.Setup, settings: Settings) -> list
         return network.heats(workload, setup)
     fit = layer.baselines_fit(workload)
     if settings.baselines and not fit:
-        print("The baselines are left out: their votes would not fit in memory")
+        say("The baselines are left out: their votes would not fit in memory")
     forms = entries.forms_here(setup.dtype, workload) if settings.forms else []
     names = [*dict.fromkeys([*setup.implementations, *forms])]
     if "gpu" in names and (reason := gpu.refusal(workload.sizes)):
-        print(f"The kernel is left out: {reason}")
+        say(f"The kernel is left out: {reason}")
         names.remove("gpu")
     setup = dataclasses.replace(setup, implementations=tuple(names))
     return layer.heats(workload, setup, settings.baselines and fit, settings.forward)

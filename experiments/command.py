@@ -3,8 +3,6 @@
 import dataclasses
 import io
 import math
-import os
-import signal
 import sys
 import typing
 from collections.abc import Callable, Sequence
@@ -13,8 +11,8 @@ from typing import Any, TypeVar
 
 from absl import app, flags, logging
 
-from experiments import memory
-from experiments.errors import RunError
+from experiments import console, memory, signals
+from experiments.errors import RunError, explained
 
 Settings = TypeVar("Settings")
 
@@ -47,6 +45,7 @@ POSITIVE = Rule("above 0", lambda x: 0 < x < math.inf)
 NOT_NEGATIVE = Rule("0 or more", lambda x: 0 <= x < math.inf)
 FRACTION = Rule("from 0 to 1", lambda x: 0 <= x <= 1)
 PATH = Rule("a path", bool)
+ITERATIONS = Rule("above 0 and at most 1,000", lambda x: 0 < x <= 1000)
 
 
 def setting(default: Any, doc: str, rule: Rule | None = None, **more: Any) -> Any:
@@ -81,15 +80,6 @@ def take(cls: type[Settings], given: dict[str, Any]) -> tuple[Settings, dict[str
     return cls(**{name: given[name] for name in names & given.keys()}), others
 
 
-def writable(name: str) -> Path:
-    """The path of a file that a command will write at its end, with its folder made."""
-    path = Path(name).expanduser()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise RunError(f"{path} is no file that can be written")
-    return path
-
-
 def run(cls: type[Settings], main: Callable[[Settings], object]) -> None:
     """Parses the command line into `cls`, calls `main`, and exits."""
     run_on_flags([cls], lambda given: main(cls(**given)))
@@ -118,16 +108,17 @@ def run_on_flags(
             _exit(f"unexpected argument {argv[1]!r}: flags are written --name=value")
         if not flags.FLAGS["verbosity"].present:
             logging.set_verbosity(logging.WARNING)  # Orbax has dozens of INFO lines for each save.
-        typing.cast(io.TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
-        given = {x.name: flags.FLAGS[x.name].value for x in named if flags.FLAGS[x.name].present}
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
+        values = {x.name: flags.FLAGS[x.name].value for x in named if flags.FLAGS[x.name].present}
+        given = {name: tuple(x) if isinstance(x, list) else x for name, x in values.items()}
         try:
-            main(given | dict.fromkeys(positional, tuple(argv[1:])))
-        except RunError as error:
-            _exit(str(error), error.exit_code)
-        except OSError as error:
-            _exit(str(error))
-        except KeyboardInterrupt:
-            _exit("interrupted", 128 + signal.SIGINT)
+            with signals.raising_stops():
+                main(given | dict.fromkeys(positional, tuple(argv[1:])))
+        except BaseException as error:
+            if known := explained(error):
+                _exit(str(known), known.exit_code)
+            raise
 
     app.run(start, flags_parser=_parse)
 
@@ -140,5 +131,5 @@ def _parse(argv: list[str]) -> list[str]:
 
 
 def _exit(message: str, code: int = 1) -> typing.NoReturn:
-    print(message, file=sys.stderr)
+    console.complain(message)
     sys.exit(code)

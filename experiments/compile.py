@@ -20,6 +20,7 @@ from experiments.benchmarks.network import problem
 from experiments.benchmarks.targets import TARGETS, absent_devices
 from experiments.benchmarks.workloads import NAMES, Layer, Network, select
 from experiments.command import one_of, setting
+from experiments.console import say
 from experiments.errors import RunError, one_line
 from experiments.training.parallel import Steps
 from experiments.training.scoring import Hyperparameters
@@ -51,7 +52,7 @@ def main(settings: Settings) -> None:
         raise RunError(
             f'no compiler for {settings.target}: install the "{extra}" extra ({cause})'
         ) from error
-    print(f"Compiling for {len(devices)} x {devices[0].device_kind}, in {settings.dtype}")
+    say(f"Compiling for {len(devices)} x {devices[0].device_kind}, in {settings.dtype}")
     failures = 0
     for name, workload in select(settings.workload).items():
         is_layer = isinstance(workload, Layer)
@@ -62,7 +63,7 @@ def main(settings: Settings) -> None:
                 outcome = _describe(lower(workload, way, settings.dtype, devices).compile(), kernel)
             except Exception as error:  # Compilers raise many types.
                 outcome, failures = f"FAILED: {one_line(error)}", failures + (way != _TEXTBOOK)
-            print(f"{name:16}{way:14}{outcome}", flush=True)
+            say(f"{name:16}{way:14}{outcome}")
     if failures:
         raise RunError(f"{failures} of the programs did not compile")
 
@@ -95,7 +96,7 @@ def _lower_network(network: Network, way: str, dtype: str, devices: list[Any]) -
     (config, dataset), implementation = problem(whole, dtype=dtype), _implementation(way)
     description = config.describe(dataset)
     model = nnx.eval_shape(lambda: description.build(nnx.Rngs(0), implementation=implementation))
-    learner = Learner(nnx.graphdef(model), config, total_steps=1000)
+    learner = Learner.of(model, config, total_steps=1000)
     batch = dataset.train.take(slice(config.batch_size))
     state, steps = jax.eval_shape(learner.initial_state, model), Steps(learner, devices)
     lower = steps.lower if network.training else steps.lower_evaluation

@@ -1,6 +1,7 @@
 """Failures that a user can put right. A command prints them as one line."""
 
 import contextlib
+import signal
 from collections.abc import Iterator, Sequence
 
 
@@ -15,6 +16,26 @@ class RunError(Exception):
     def is_stop(self) -> bool:
         """Whether a signal asked for it."""
         return self.exit_code > 128
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal has come. As with Ctrl-C, `except Exception` lets it pass."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def explained(error: BaseException) -> RunError | None:
+    """Any failure that is no bug, as a RunError."""
+    if isinstance(error, RunError):
+        return error
+    if isinstance(error, KeyboardInterrupt):
+        return RunError("interrupted", 128 + getattr(error, "number", signal.SIGINT))
+    if isinstance(error, OSError):
+        return RunError(str(error))
+    if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+        return RunError(f"out of memory: lower --batch_size or --image_size ({one_line(error)})")
+    return None
 
 
 @contextlib.contextmanager
@@ -42,5 +63,5 @@ def fitting() -> Iterator[None]:
     """Around the building of a network for some data."""
     try:
         yield
-    except ValueError as error:
+    except (ValueError, OverflowError) as error:
         raise RunError(f"the network does not fit the data: {error}") from error

@@ -12,7 +12,6 @@ import json
 import logging
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -23,10 +22,13 @@ from jax.extend.core import jaxpr_as_fun
 
 import caps_jax
 from experiments import classifiers, command
-from experiments.command import PATH, POSITIVE, setting
+from experiments.command import ITERATIONS, PATH, setting
+from experiments.console import say
 from experiments.errors import RunError, one_line
+from experiments.writing import writable, write_together
 
 _TOLERANCE = 1e-3
+_EXACT: dict[str, Any] = {"dtype": "float32", "precision": "highest"}
 _PLATFORMS = ("cpu", "cuda", "tpu")
 
 Function = Callable[[Any], tuple[Any, Any]]
@@ -36,19 +38,22 @@ Function = Callable[[Any], tuple[Any, Any]]
 class Settings:
     workdir: str | None = setting(None, "The folder of a training run.", PATH, required=True)
     output: str | None = setting(None, "The file to write.", PATH, required=True)
-    routing_iters: int | None = setting(None, "By default as in training.", POSITIVE)
+    routing_iters: int | None = setting(None, "By default as in training.", ITERATIONS)
 
     def __post_init__(self) -> None:
         command.check(self)
 
 
 def main(settings: Settings) -> None:
-    path = command.writable(str(settings.output))
-    if path.name in ("config", "result") or path.suffix in (".json", ".jsonl"):
+    path = writable(str(settings.output))
+    if path.name in ("config", "result", "origin", "failure", "sweep") or path.suffix in (
+        ".json",
+        ".jsonl",
+    ):
         raise RunError("--output must name a model's file, such as model.onnx or model.jax")
     run = str(settings.workdir), "workdir", settings.routing_iters
-    live = classifiers.load(*run, dtype="float32")
-    plain = classifiers.load(*run, dtype="float32", implementation="plain")
+    live = classifiers.load(*run, **_EXACT)
+    plain = classifiers.load(*run, **_EXACT, implementation="plain")
     plain.network.decoder = None
 
     def function(images: Array) -> tuple[Array, Array]:
@@ -63,11 +68,13 @@ def main(settings: Settings) -> None:
         "multi_label": live.multi_label,
         "image_shape": live.image_shape,
         "input": "images: float32 in 0..1, [batch, height, width, channels]",
+        "resize": "stretch to image_shape with Pillow's BICUBIC filter, then divide by 255",
+        "pixel_range": live.pixel_range,
         "outputs": ["lengths: [batch, classes]", "capsules: [batch, classes, size]"],
     }
-    path.write_bytes(content)
-    Path(f"{path}.json").write_text(json.dumps(about, indent=2) + "\n", encoding="utf-8")
-    print(f"Wrote {path} and {path}.json. Its lengths are within {difference:.0e} of the model's")
+    beside = writable(f"{path}.json")
+    write_together({beside: json.dumps(about, indent=2).encode() + b"\n", path: content})
+    say(f"Wrote {path} and {path}.json. Its lengths are within {difference:.0e} of the model's")
 
 
 def _to_jax(function: Function, shape: tuple[int, ...]) -> tuple[bytes, Function]:

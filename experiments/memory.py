@@ -3,10 +3,13 @@
 A process that outgrows the host's is killed, with no error.
 """
 
+import contextlib
 import ctypes
 import importlib.util
 import os
 import platform
+import resource
+from pathlib import Path
 
 import jax
 
@@ -14,6 +17,9 @@ import jax
 # can hold a large block, and a threshold of -1 is never reached.
 _KEEPING = {-8: 1, -4: 0, -1: -1}
 _GPU_SHARES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+_PROCESS, _CGROUPS = Path("/proc/self"), Path("/sys/fs/cgroup")
+# By controller: the folder and the file that hold a group's limit, in versions 2 and 1.
+_CGROUP_LIMITS = {"": ("", "memory.max"), "memory": ("memory", "memory.limit_in_bytes")}
 
 
 def keep_freed_blocks() -> None:
@@ -39,7 +45,9 @@ def share_gpu() -> None:
 
 
 def host_bytes() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    """The machine's memory, or less under a container's, a scheduler's or ulimit's cap."""
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([physical, *_cgroup_caps(), *_ulimit_caps()])
 
 
 def device_bytes() -> int:
@@ -50,3 +58,32 @@ def device_bytes() -> int:
 
 def in_words(size: float) -> str:
     return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.0f} MiB"
+
+
+def _cgroup_caps() -> list[int]:
+    """Those of this process's groups, and of all groups above them."""
+    caps = []
+    for line in _read(_PROCESS / "cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        for controller in _CGROUP_LIMITS.keys() & controllers.split(","):
+            (folder, name), below = _CGROUP_LIMITS[controller], Path(group.lstrip("/"))
+            texts = (_read(_CGROUPS / folder / x / name) for x in (below, *below.parents))
+            caps += [int(text) for text in texts if text.strip().isdecimal()]
+    return caps
+
+
+def _ulimit_caps() -> list[int]:
+    """They count addresses, of which JAX's threads reserve many that they never use."""
+    pages = [int(n) for n in _read(_PROCESS / "statm").split()] or [0] * 6
+    reserved = {resource.RLIMIT_AS: pages[0] - pages[1], resource.RLIMIT_DATA: pages[5] - pages[1]}
+    return [
+        max(0, cap - max(0, unused) * os.sysconf("SC_PAGE_SIZE"))
+        for limit, unused in reserved.items()
+        if (cap := resource.getrlimit(limit)[0]) != resource.RLIM_INFINITY
+    ]
+
+
+def _read(path: Path) -> str:
+    with contextlib.suppress(OSError):
+        return path.read_text(encoding="utf-8", errors="surrogateescape")
+    return ""

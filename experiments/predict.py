@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import itertools
 import sys
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,11 +19,13 @@ from flax import nnx
 import caps_jax
 from caps_jax.models.trained import name_of, predicted
 from experiments import classifiers, command
-from experiments.command import PATH, POSITIVE, ending_in, setting
+from experiments.command import ITERATIONS, PATH, POSITIVE, ending_in, setting
+from experiments.console import complain
 from experiments.data import arrays, npz
-from experiments.data.files import find_images
-from experiments.errors import RunError
+from experiments.data.files import Tree
+from experiments.errors import RunError, some_of
 from experiments.spreadsheet import open_csv, write_rows
+from experiments.writing import replacing, writable
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,7 +34,8 @@ class Settings:
     output: str | None = setting(None, "Writes the CSV there, not to stdout.", ending_in(".csv"))
     poses: str | None = setting(None, "Also writes the class capsules there.", ending_in(".npz"))
     batch_size: int = setting(32, "Images that are scored at once.", POSITIVE)
-    routing_iters: int | None = setting(None, "By default as in training.", POSITIVE)
+    routing_iters: int | None = setting(None, "By default as in training.", ITERATIONS)
+    exclude: tuple[str, ...] = setting((), "Leaves out what matches, in folders.", repeated=True)
     paths: tuple[str, ...] = setting((), "Files and folders.", positional=True)
 
     def __post_init__(self) -> None:
@@ -39,57 +43,80 @@ class Settings:
 
 
 def main(settings: Settings) -> None:
-    files = _files(settings.paths)
-    output, poses_file = (x and command.writable(x) for x in (settings.output, settings.poses))
+    files = _files(settings.paths, settings.exclude)
+    output, poses_file = (x and writable(x) for x in (settings.output, settings.poses))
     if poses_file and poses_file.resolve() in [path.resolve() for path in files]:
         raise RunError(f"--poses would overwrite the input {poses_file}")
     model = classifiers.load(str(settings.workdir), "workdir", settings.routing_iters)
-    failures: list[str] = []
-    paths, poses = [], []
+    trouble, paths, poses = _Trouble(), [], []
     with open_csv(output) if output else contextlib.nullcontext(sys.stdout) as table:
         write_rows(table, [["path", "label", *model.class_names]])
-        for path, lengths, capsules in _scored(model, _images(model, files, failures), settings):
+        for path, lengths, capsules in _scored(model, _images(model, files, trouble), settings):
+            if not np.isfinite(lengths).all():
+                trouble.failures.append(f"{path}: the model's output is not finite")
+                continue
             label = name_of(predicted(lengths, model.multi_label), model.class_names)
             write_rows(table, [[path, label, *(f"{length:.6f}" for length in lengths)]])
-            if poses_file:
-                paths.append(path)
-                poses.append(capsules)
+            paths.append(path)
+            poses += [capsules] if poses_file else []
+        if not paths:  # Earlier files of these names are then kept.
+            trouble.tell()
     if poses_file:
-        with poses_file.open("wb") as file:
+        with replacing(poses_file) as file:
             np.savez(file, paths=paths, poses=poses, class_names=model.class_names)
-    if failures:
-        raise RunError("\n".join([*failures, f"{len(failures)} of the files could not be scored"]))
+    trouble.tell()
 
 
-def _files(paths: tuple[str, ...]) -> list[Path]:
+class _Trouble:
+    """The files that could not be scored, and those whose scores are in doubt, by the reason."""
+
+    def __init__(self) -> None:
+        self.failures: list[str] = []
+        self.doubts: dict[str, list[str]] = {}
+
+    def tell(self) -> None:
+        complain(*(f"Warning: {reason}: {some_of(x, 3)}" for reason, x in self.doubts.items()))
+        if self.failures:
+            count = f"{len(self.failures)} of the files could not be scored"
+            raise RunError("\n".join([*self.failures, count]))
+
+
+def _files(paths: tuple[str, ...], exclude: tuple[str, ...]) -> list[Path]:
     if not paths:
         raise RunError("name at least one image, folder or .npz after the flags")
     files = []
     for path in (Path(text).expanduser() for text in paths):
         if not path.exists():
             raise RunError(f"{path} does not exist")
-        if not (found := find_images(path, []) if path.is_dir() else [path]):
+        if not (found := Tree(path, exclude).images(path) if path.is_dir() else [path]):
             raise RunError(f"{path} holds no images")
         files += found
     return files
 
 
 def _images(
-    model: caps_jax.TrainedModel, files: list[Path], failures: list[str]
+    model: caps_jax.TrainedModel, files: list[Path], trouble: _Trouble
 ) -> Iterator[tuple[str, np.ndarray]]:
-    """A file that cannot be read is added to `failures`, and does not stop the others."""
+    """A file that cannot be read does not stop the others."""
     for path in files:
         try:
-            if path.suffix.lower() != ".npz":
-                yield str(path), model.prepare(path)
-                continue
-            for stored in (x for (_, role), x in npz.find_arrays(path).items() if role == "images"):
-                for row, pixels in enumerate(
-                    itertools.chain.from_iterable(arrays.pixel_chunks(stored))
-                ):
-                    yield f"{stored.name}[{row}]", model.prepare(pixels)
+            for name, image in _within(path):
+                with warnings.catch_warnings(record=True, action="always") as caught:
+                    pixels = model.prepare(image)
+                for warning in caught or ():
+                    trouble.doubts.setdefault(str(warning.message), []).append(name)
+                yield name, pixels
         except (ValueError, RunError) as error:
-            failures.append(str(error) if str(path) in str(error) else f"{path}: {error}")
+            trouble.failures.append(str(error) if str(path) in str(error) else f"{path}: {error}")
+
+
+def _within(path: Path) -> Iterator[tuple[str, Path | np.ndarray]]:
+    if path.suffix.lower() != ".npz":
+        yield str(path), path
+        return
+    for stored in (x for (_, role), x in npz.find_arrays(path).items() if role == "images"):
+        rows = itertools.chain.from_iterable(arrays.image_chunks(stored))
+        yield from ((f"{stored.name}[{n}]", image) for n, image in enumerate(rows))
 
 
 def _scored(

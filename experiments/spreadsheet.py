@@ -1,28 +1,30 @@
-"""Writes CSV in which users' text cannot become a formula."""
+"""Writes CSV in which users' text cannot become a formula, or end a row."""
 
+import contextlib
 import csv
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TextIO
+from typing import IO
 
-_FORMULA_STARTS = (
-    "=",
-    "+",
-    "-",
-    "@",
-    "'",
-)  # The apostrophe is here so that escaping can be undone.
+from experiments.console import printable
+from experiments.writing import replacing
 
+ENCODING = "utf-8-sig"  # Without a byte-order mark, Excel garbles accents.
 
-def open_csv(path: Path) -> TextIO:
-    """Without a byte-order mark, Excel garbles accents."""
-    return path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="")
+# The apostrophe is here so that escaping can be undone.
+_FORMULA_STARTS = ("=", "+", "-", "@", "'")
 
 
-def write_rows(file: TextIO, rows: Iterable[Iterable[object]]) -> None:
-    csv.writer(file, lineterminator="\n").writerows(map(_as_text, row) for row in rows)
+def open_csv(path: Path) -> contextlib.AbstractContextManager[IO[str]]:
+    return replacing(path, ENCODING)
 
 
-def _as_text(cell: object) -> object:
-    risky = isinstance(cell, str) and cell.lstrip().startswith(_FORMULA_STARTS)
-    return f"'{cell}" if risky else cell
+def write_rows(file: IO[str], rows: Iterable[Iterable[object]]) -> None:
+    csv.writer(file, lineterminator="\n").writerows(map(as_cell, row) for row in rows)
+
+
+def as_cell(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    text = printable(value)
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text

@@ -7,17 +7,19 @@ is new. See docs/sweeps.md.
 """
 
 import contextlib
+import os
 from pathlib import Path
 from typing import Any
 
 from experiments import command
+from experiments.console import say
 from experiments.errors import RunError
 from experiments.figures import sweep_report
-from experiments.figures.html import write_page
 from experiments.sweeps import folder, results, trials
 from experiments.sweeps.space import Space
 from experiments.training import hosts
 from experiments.training.config import Config
+from experiments.writing import write_text
 
 
 def main(given: dict[str, Any]) -> None:
@@ -28,26 +30,30 @@ def main(given: dict[str, Any]) -> None:
         hosts.check_same(points, "their trials")
         hosts.agreed(lambda: folder.check_owner(path))
         planned = trials.plan(fixed, points, path)
-        hosts.agreed(lambda: claims.enter_context(folder.claimed(path)))
+        read_only = hosts.agreed(lambda: path.exists() and not os.access(path, os.W_OK))
+        if not read_only:
+            hosts.agreed(lambda: claims.enter_context(folder.claimed(path)))
         done = hosts.agreed(lambda: [trial.is_done() for trial in planned])
         left = [trial for trial, is_done in zip(planned, done, strict=True) if not is_done]
-        print(
+        say(
             f"Trials: {len(planned):,}, of which {len(left):,} are left to run. Training steps to "
-            f"compile: {len(trials.by_program(left))}\n{planned[0].run.program.hardware}",
-            flush=True,
+            f"compile: {len(trials.by_program(left))}",
+            planned[0].run.program.hardware,
+            *dict.fromkeys(note for trial in planned for note in trial.notes),
+            *hosts.agreed(lambda: trials.on_recalled(planned)),
         )
-        for note in dict.fromkeys(note for trial in planned for note in trial.notes):
-            print(note, flush=True)
         trials.run_all(left)
-        hosts.agreed(lambda: _conclude(planned, path))
+        hosts.agreed(lambda: _conclude(planned, path, read_only))
 
 
-def _conclude(planned: list[trials.Trial], path: Path) -> None:
+def _conclude(planned: list[trials.Trial], path: Path, read_only: bool) -> None:
     outcomes = [results.Outcome.of(trial) for trial in planned]
     ranks = results.ranking(outcomes)
-    results.write_csv(outcomes, path / "results.csv")
-    write_page(path / "report.html", sweep_report.render(ranks))
-    print(f"\n{results.as_text(results.table(ranks))}\nFiles are in {path}")
+    say("", results.as_text(results.table(ranks)))
+    if not read_only:
+        results.write_csv(outcomes, path / "results.csv")
+        write_text(path / "report.html", sweep_report.render(ranks))
+    say(f"Files are in {path}" + ", which is read-only and was not changed" * read_only)
     if not any(outcome.scores for outcome in outcomes):
         raise RunError("every trial diverged: try lower learning rates")
 

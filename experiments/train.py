@@ -14,7 +14,7 @@ from experiments.errors import RunError
 from experiments.training import hosts
 from experiments.training.config import Config
 from experiments.training.loop import train
-from experiments.training.recipes import resolve
+from experiments.training.planning import resolve
 
 
 def main(given: dict[str, Any]) -> None:

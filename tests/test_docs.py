@@ -13,7 +13,7 @@ import caps_jax
 from caps_jax.models import saved
 from experiments.studies.study import budget_table
 from experiments.studies.tables import Table
-from experiments.training.recipes import resolve
+from experiments.training.planning import resolve
 from tests import shapes, tiny
 
 ROOT = Path(__file__).parents[1]

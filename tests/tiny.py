@@ -41,21 +41,25 @@ def train(workdir, dataset=None, **changes):
     return loop.train(config(workdir=str(workdir), **changes), dataset or mnist())
 
 
-def python(*arguments, devices=4, cwd=None):
-    """Runs a new process."""
-    environment = os.environ | {
+def environment(devices=4):
+    return os.environ | {
         "JAX_PLATFORMS": "cpu",
         "JAX_NUM_CPU_DEVICES": str(devices),
         "PYTHONPATH": str(Path(caps_jax.__file__).parents[1]),
     }
+
+
+def python(*arguments, devices=4, cwd=None):
+    """Runs a new process."""
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(
-        command, env=environment, cwd=cwd, capture_output=True, text=True, timeout=240
+        command, env=environment(devices), cwd=cwd, capture_output=True, text=True, timeout=240
     )
 
 
 def weights(workdir):
-    return np.concatenate([np.ravel(x) for x in jax.tree.leaves(nnx.state(caps_jax.load(workdir)))])
+    state = nnx.state(caps_jax.load(workdir), nnx.Not(nnx.RngState))
+    return np.concatenate([np.ravel(x) for x in jax.tree.leaves(state)])
 
 
 def metrics(workdir):

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from caps_jax import reverse_mode
 from caps_jax.capsules import Precision
 from caps_jax.kernels import native
 from caps_jax.partitioning import by_rows
@@ -73,7 +74,7 @@ class OnCpu:
 
 def _alike(*trees: Votes | Array) -> tuple:
     leaves = jax.tree.leaves(trees)
-    return jax.tree.map(lambda x: vary_like(x, *leaves), trees)
+    return reverse_mode.inputs(jax.tree.map(lambda x: vary_like(x, *leaves), trees))
 
 
 @jax.custom_vjp

@@ -14,9 +14,10 @@ def library_name() -> str:
     return "_cpu_" + _digest([*FOLDER.glob("*.cc"), *FOLDER.glob("*.h")])
 
 
-def package_digest() -> str:
-    """Changes with any source of the package, and so with anything that could change its speed."""
-    return _digest([*FOLDER.iterdir(), *FOLDER.parents[1].rglob("*.py")])
+def package_digest(*others: Path) -> str:
+    """Changes with any source of the package, or of these other packages."""
+    modules = (file for root in (FOLDER.parents[1], *others) for file in root.rglob("*.py"))
+    return _digest([*FOLDER.iterdir(), *modules])
 
 
 def _digest(files: list[Path]) -> str:

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from caps_jax import reverse_mode
 from caps_jax.kernels import native
 from caps_jax.partitioning import by_rows
 from caps_jax.varying import vary_like
@@ -69,7 +70,8 @@ def convolve(x: Array, w: Array, stride: int) -> Array:
     rows, columns = (Axis(x.shape[1 + i], w.shape[i], stride) for i in range(2))
     tiles = _cut(_cut(_pad_channels(x, 1), 2, columns), 1, rows)  # [B, tile, h, tile, w, C]
     tiles = tiles.swapaxes(2, 3).reshape(-1, rows.tile_inputs, columns.tile_inputs, tiles.shape[-1])
-    y = _convolve(rows, columns, vary_like(tiles, w), vary_like(_pad_channels(w, 2), x))
+    operands = vary_like(tiles, w), vary_like(_pad_channels(w, 2), x)
+    y = _convolve(rows, columns, *reverse_mode.inputs(operands))
     y = y.reshape(len(x), rows.tiles, columns.tiles, *y.shape[1:]).swapaxes(2, 3)
     y = y.reshape(len(x), rows.tiles * rows.tile_outputs, -1, y.shape[-1])
     return y[:, : rows.outputs, : columns.outputs, : w.shape[-1]]

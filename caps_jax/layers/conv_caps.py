@@ -14,6 +14,13 @@ from caps_jax.layers.options import check_padding, check_sizes, pad
 from caps_jax.partitioning import on_local_batch
 
 
+def _of_patch(name: str) -> Any:
+    """An attribute of a `ConvCaps` that is its `DenseCaps`'s."""
+    return property(
+        lambda self: getattr(self.patch, name), lambda self, x: setattr(self.patch, name, x)
+    )
+
+
 class ConvCaps(nnx.Module):
     """One `DenseCaps` for all patches. Maps `[..., H, W, T, D]` to `[..., H', W', J, O]`.
 
@@ -35,6 +42,14 @@ class ConvCaps(nnx.Module):
         >>> layer(jnp.ones((2, 9, 9, 4, 8))).shape
         (2, 4, 4, 6, 16)
     """
+
+    iters = _of_patch("iters")
+    routing = _of_patch("routing")
+    leaky = _of_patch("leaky")
+    stop_gradient = _of_patch("stop_gradient")
+    implementation = _of_patch("implementation")
+    dtype = _of_patch("dtype")
+    precision = _of_patch("precision")
 
     def __init__(
         self,

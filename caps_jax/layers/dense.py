@@ -113,6 +113,8 @@ class DenseCaps(nnx.Module):
                 f"children must be [..., {self.in_capsules}, {w.shape[2]}], got {u.shape}"
             )
         bias = None if self.bias is None else self.bias[...]
+        # nnx.tabulate wraps the methods of nnx.Dict, which then call each other without end.
+        learnt = {k: x[...] for k, x in vars(self.learnt).items() if isinstance(x, nnx.Variable)}
         return route(
             rule_named(self.routing),
             u,
@@ -123,6 +125,6 @@ class DenseCaps(nnx.Module):
             mask=mask,
             stop_gradient=self.stop_gradient,
             precision=self.precision,
-            **{name: x[...] for name, x in self.learnt.items()},
+            **learnt,
             **more,
         )

@@ -1,54 +1,90 @@
 """Brings files and arrays to a model's input: uint8 pixels `[H, W, C]` of one shape."""
 
+import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 from jax import Array
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
+
+from caps_jax.models.pixels import PixelRange, to_uint8
 
 Pixels = TypeVar("Pixels", np.ndarray, Array)
 
-_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM", "AVIF")
+FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM", "AVIF")
+DEEP_WHITE = 2**16 - 1
+
+_OVERSAMPLING = 4  # of a JPEG that is decoded at a reduced size
+# ImageOps.exif_transpose also writes the EXIF again, which fails on a tag of an unusual type.
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
-def read(path: str | os.PathLike[str]) -> np.ndarray:
-    """A file's upright RGB pixels, with white behind any transparency.
+def read(
+    path: str | os.PathLike[str], pixel_range: PixelRange | None = None, side: int | None = None
+) -> np.ndarray:
+    """A file as uint8 RGB. The arguments are as in `to_rgb` and `decode`.
 
     Raises ValueError, with the path, if it is no readable image.
     """
+    with opened(path) as image:
+        return to_rgb(decode(image, side), pixel_range)
+
+
+@contextlib.contextmanager
+def opened(path: str | os.PathLike[str], mapped: bool = False) -> Iterator[Image.Image]:
+    """A file whose header has been read. Any fault meanwhile is a ValueError with the path.
+
+    `mapped` lets Pillow map it into memory, which scrambles a turned and uncompressed TIFF.
+    """
     try:
-        with Image.open(path, formats=_FORMATS) as opened:
-            image = ImageOps.exif_transpose(opened)
-        if image.mode.startswith("I;16"):  # Pillow's own conversion would clip it to white.
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        if image.mode in ("I", "F"):
-            raise ValueError("its 32-bit pixels have no fixed range; save it with 8 or 16 bits")
-        if image.has_transparency_data:
-            white = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(white, image.convert("RGBA"))
-        return np.asarray(image.convert("RGB"))
+        with Path(path).open("rb") as file:
+            yield Image.open(path if mapped else file, formats=FORMATS)
     except Image.UnidentifiedImageError:
-        raise ValueError(f"{path} is not an image in {', '.join(_FORMATS)}") from None
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise ValueError(f"{path} is not an image in {', '.join(FORMATS)}") from None
+    except MemoryError:
+        raise
+    except Exception as error:  # Pillow's plug-ins raise many types.
         raise ValueError(f"{path} cannot be read: {error}") from error
 
 
-def to_uint8(pixels: np.ndarray) -> np.ndarray:
-    """Takes integers in 0..255, or floats in 0..1. Raises ValueError for anything else."""
-    if pixels.dtype == np.uint8:
-        return pixels
-    if pixels.dtype.kind not in "biuf":
-        raise ValueError(f"pixels must be numbers, got {pixels.dtype}")
-    white = 255 if pixels.dtype.kind in "iu" else 1
-    low, high = float(pixels.min()), float(pixels.max())
-    if not -1e-3 < low <= high < white + 1e-3:
-        found = "NaN" if np.isnan(low) else f"values from {low:g} to {high:g}"
-        raise ValueError(
-            f"pixels must be floats in 0..1 or integers in 0..255, got {pixels.dtype} with {found}"
-        )
-    return np.rint(pixels * np.float32(255 / white)).astype(np.uint8)
+def is_deep(image: Image.Image) -> bool:
+    """Whether it has more than 8 bits. Pillow keeps them only in a grey image."""
+    return image.mode.startswith(("I", "F"))
+
+
+def decode(image: Image.Image, side: int | None = None) -> np.ndarray:
+    """Upright pixels: `[H, W, 1]` as they are stored if deep, and else RGB on white.
+
+    If they will be resized to at most `side`, a far larger JPEG is decoded at a reduced size.
+    """
+    if side:
+        image.draft(None, (_OVERSAMPLING * side,) * 2)
+    image.load()
+    if (turn := _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
+        image = image.transpose(turn)
+    if is_deep(image):
+        return np.asarray(image)[..., None]
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return np.asarray(image.convert("RGB"))
+
+
+def to_rgb(decoded: np.ndarray, pixel_range: PixelRange | None) -> np.ndarray:
+    """A decoded file as uint8 RGB. Without a range, deep integers span 16 bits."""
+    pixels = to_uint8(decoded, pixel_range, DEEP_WHITE)
+    return pixels if pixels.shape[2] == 3 else pixels.repeat(3, 2)
 
 
 def conform(pixels: np.ndarray, shape: Sequence[int]) -> np.ndarray:

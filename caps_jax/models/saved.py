@@ -1,18 +1,19 @@
-"""Reads and writes the parts of a run folder that hold a model. docs/runs.md has the format."""
+"""Reads what a run folder says of its model. docs/runs.md has the format."""
 
 import dataclasses
 import json
 from pathlib import Path
 from typing import Any
 
-import jax
-import orbax.checkpoint as ocp
 from flax import nnx
 
 from caps_jax.models.kinds import NETWORKS, defaults_of
 
 FORMAT_VERSION = 1
+# The rules by which data is read and defaults are chosen. A run keeps those that it began with.
+EDITION = 2
 CONFIG_FILE = "config.json"
+ORIGIN_FILE = "origin.json"
 RESULT_FILE = "result.json"
 CHECKPOINTS = "checkpoints"
 
@@ -29,6 +30,7 @@ class Description:
         class_names: In the order of its outputs.
         multi_label: Whether an image may have any number of classes.
         training: The settings that it was trained with. The library does not read them.
+        pixel_range: The values of black and white in images of over 8 bits, if they have a range.
     """
 
     format_version: int = FORMAT_VERSION
@@ -39,6 +41,11 @@ class Description:
     class_names: list[str]
     multi_label: bool
     training: dict[str, Any]
+    pixel_range: list[float] | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        """A field that is None is left out, so that a new one changes no saved run's hash."""
+        return {name: x for name, x in dataclasses.asdict(self).items() if x is not None}
 
     def build(self, rngs: nnx.Rngs, **options: Any) -> Any:
         """The network, with fresh weights. It is given those of the options that it takes."""
@@ -72,81 +79,25 @@ def read_description(run: Path) -> Description:
 
 
 def read_result(run: Path) -> dict[str, Any] | None:
-    """The contents of result.json, or None if the run has not finished."""
-    path = run / RESULT_FILE
+    """The contents of result.json, or None if the run has yet to be scored."""
+    return read_record(run / RESULT_FILE, "steps")
+
+
+def read_edition(run: Path) -> int:
+    """The first edition did not say so."""
+    return (read_record(run / ORIGIN_FILE, "edition") or {"edition": 1})["edition"]
+
+
+def read_record(path: Path, key: str) -> dict[str, Any] | None:
+    """A JSON object that has this key. A damaged file counts as a missing one."""
     try:
-        return json.loads(path.read_bytes()) if path.exists() else None
-    except ValueError as error:
-        raise ValueError(f"{path} is damaged: remove it to score the run again") from error
+        record = json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
+    return record if isinstance(record, dict) and key in record else None
 
 
 def checkpoint_steps(run: Path) -> list[int]:
     """The steps of the whole checkpoints, in order. Orbax renames one to its step once it is."""
     names = (path.name for path in (run / CHECKPOINTS).glob("*"))
     return sorted(int(name) for name in names if name.isdecimal())
-
-
-def save_checkpoint(
-    run: Path, step: int, description: Description, notes: dict[str, Any], **trees: Any
-) -> None:
-    """Saves pytrees of arrays and JSON notes, whole or not at all."""
-    items = {name: ocp.args.StandardSave(tree) for name, tree in trees.items()}
-    about = ocp.args.JsonSave({"description": dataclasses.asdict(description), "notes": notes})
-    with _checkpointer() as checkpointer:
-        checkpointer.save(_folder(run, step), ocp.args.Composite(about=about, **items))
-
-
-def restore_checkpoint(
-    run: Path, description: Description, step: int | None = None, **like: Any
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A checkpoint's notes, and those of its pytrees for which an example is given.
-
-    Without a step it is the newest.
-
-    Raises:
-        FileNotFoundError: There is no checkpoint, or a finished run lacks its last.
-        ValueError: It is damaged, or belongs to another run.
-    """
-    steps = checkpoint_steps(run)
-    if not steps:
-        raise FileNotFoundError(f"{run / CHECKPOINTS} holds no checkpoint")
-    if (result := read_result(run)) and result["steps"] != steps[-1]:
-        raise FileNotFoundError(f"the final checkpoint {_folder(run, result['steps'])} is missing")
-    folder = _folder(run, steps[-1] if step is None else step)
-    about = _restore(folder, about=ocp.args.JsonRestore())["about"]
-    if about["description"] != dataclasses.asdict(description):
-        raise ValueError(f"checkpoint {folder} was saved with other settings than {CONFIG_FILE}'s")
-    # Naming a device makes the checkpoint independent of the devices that wrote it.
-    here = jax.NamedSharding(jax.sharding.Mesh(jax.local_devices()[:1], "device"), jax.P())
-    like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here), like)
-    items = {name: ocp.args.StandardRestore(tree) for name, tree in like.items()}
-    return about["notes"], _restore(folder, **items)
-
-
-def _restore(folder: Path, **items: Any) -> dict[str, Any]:
-    try:
-        with _checkpointer() as checkpointer:
-            return dict(checkpointer.restore(folder, ocp.args.Composite(**items)))
-    except Exception as error:  # Orbax and TensorStore raise many types, some of them bare.
-        cause = " ".join(str(error).split())[:200]
-        raise ValueError(f"checkpoint {folder} is damaged or incomplete: {cause}") from error
-
-
-def _checkpointer() -> ocp.Checkpointer:
-    """For this process by itself. By default, Orbax waits for all others to do the same."""
-    here = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(here, {here}, f"caps_jax_{here}")
-    registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
-    arrays = ocp.StandardCheckpointHandler(multiprocessing_options=alone)
-    notes = ocp.JsonCheckpointHandler(multiprocessing_options=alone)
-    for kind in (ocp.args.StandardSave, ocp.args.StandardRestore):
-        registry.add(None, kind, arrays)
-    for kind in (ocp.args.JsonSave, ocp.args.JsonRestore):
-        registry.add(None, kind, notes)
-    options = ocp.CompositeOptions(multiprocessing_options=alone)
-    handler = ocp.CompositeCheckpointHandler(composite_options=options, handler_registry=registry)
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)
-
-
-def _folder(run: Path, step: int) -> Path:
-    return run.resolve() / CHECKPOINTS / str(step)

@@ -1,25 +1,19 @@
 """A trained model, as it is used after training."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
+from caps_jax.models import checkpoints, pixels, saved, streams
 from caps_jax.models import images as files
-from caps_jax.models import saved
-
-
-def to_unit_range(images: ArrayLike) -> Array:
-    """Turns uint8 pixels into floats in 0..1, and leaves floats as they are."""
-    images = jnp.asarray(images)
-    return images.astype(jnp.float32) / 255 if images.dtype == jnp.uint8 else images
 
 
 def predicted(lengths: Any, multi_label: bool) -> Any:
@@ -40,6 +34,8 @@ class TrainedModel(nnx.Module):
         class_names: In the order of the output's lengths.
         multi_label: If so, an image has each class whose length is over 0.5; if not, the longest.
         image_shape: Height, width and channels of the images that it takes.
+        pixel_range: The values of black and white in images of over 8 bits, if the run has them.
+        draft: Whether a large JPEG is decoded at a reduced size, as it was in training.
     """
 
     def __init__(
@@ -49,31 +45,43 @@ class TrainedModel(nnx.Module):
         *,
         multi_label: bool = False,
         image_shape: Sequence[int] | None = None,
+        pixel_range: Sequence[float] | None = None,
+        draft: bool = False,
     ) -> None:
         self.network = network
         self.class_names = tuple(class_names)
         self.multi_label = multi_label
         self.image_shape = tuple(image_shape or network.image_shape)
+        self.pixel_range = (pixel_range[0], pixel_range[1]) if pixel_range else None
+        self.draft = draft
 
     def prepare(self, image: str | os.PathLike[str] | ArrayLike) -> np.ndarray:
         """One image of any size as uint8 of `image_shape`, resized as the training images were.
 
         Args:
             image: A file, or an array `[H, W]` or `[H, W, C]` of uint8 or of floats in 0..1.
+                With a `pixel_range`, all values but uint8 are raw ones. It warns if they seem to
+                be on another scale.
 
         Raises:
             ValueError: It cannot be read, or its pixels or channels do not fit.
         """
         if isinstance(image, str | os.PathLike):
-            return files.conform(files.read(image), self.image_shape)
-        pixels = np.asarray(image)
-        if pixels.ndim not in (2, 3):
-            raise ValueError(f"an image must be [H, W] or [H, W, C], got {pixels.shape}")
-        return files.conform(files.to_uint8(np.atleast_3d(pixels)), self.image_shape)
+            with files.opened(image) as file:
+                raw = files.decode(file, max(self.image_shape[:2]) if self.draft else None)
+                scaled, white = files.to_rgb(raw, self.pixel_range), files.DEEP_WHITE
+        elif (raw := np.asarray(image)).ndim in (2, 3):
+            scaled, white = pixels.to_uint8(np.atleast_3d(raw), self.pixel_range), 255
+        else:
+            raise ValueError(f"an image must be [H, W] or [H, W, C], got {raw.shape}")
+        if reason := pixels.misfit(raw, self.pixel_range, white):
+            warnings.warn(reason, stacklevel=2)
+        return files.conform(scaled, self.image_shape)
 
     def preprocess(self, images: ArrayLike) -> Array:
         """The network's input, for `[..., *image_shape]` of uint8 or of floats in 0..1."""
-        images = to_unit_range(images)
+        pixels.check_unit_range(images)
+        images = pixels.to_unit_range(images)
         if images.shape[-3:] != self.image_shape:
             raise ValueError(
                 f"the shape of images must end in {self.image_shape}, got {images.shape}; "
@@ -113,15 +121,19 @@ def load_with(run: Path, routing_iters: int | None = None, **options: Any) -> Tr
         if not description.iterates:
             raise ValueError(f"the network of {run} has no routing iterations to change")
         options["routing_iters"] = routing_iters
-    graph, state = nnx.split(nnx.eval_shape(lambda: description.build(nnx.Rngs(0), **options)))
-    _, trees = saved.restore_checkpoint(run, description, model=nnx.to_pure_dict(state))
+    shapes = nnx.eval_shape(lambda: description.build(nnx.Rngs(0), **options))
+    graph, everything = nnx.split(shapes)
+    random, state = nnx.split_state(everything, nnx.RngState, ...)
+    _, trees = checkpoints.restore(run, description, model=nnx.to_pure_dict(state))
     # By way of the host, so that the weights are tied to no device, and can join any mesh.
     nnx.replace_by_pure_dict(state, jax.device_put(jax.device_get(trees["model"])))
-    network = nnx.merge(graph, state)
+    network = nnx.merge(graph, streams.seeded(random, jax.random.key(0)), state)
     network.eval()
     return TrainedModel(
         network,
         description.class_names,
         multi_label=description.multi_label,
         image_shape=description.input_shape,
+        pixel_range=description.pixel_range,
+        draft=saved.read_edition(run) > 1,
     )

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from caps_jax import reverse_mode
 from caps_jax.capsules import Precision
 from caps_jax.kernels import backends, forms, guard
 from caps_jax.routing import on_kernel, on_xla, plain
@@ -86,5 +87,5 @@ def _route_on(platform: str, way: _Way, options: _Options, u: Array, w: Array, r
         fixed = {"sizes": forms.Sizes.of(u.shape, w.shape), "leaky": rule.leaky}
         prepared = functools.partial(kernel.forms[form], precision=precision, **fixed)
         rule = dataclasses.replace(rule, squash=kernel.squash)
-        sums = on_kernel.last_sums(platform, prepared, *inputs, rule)
+        sums = on_kernel.last_sums(platform, prepared, *reverse_mode.inputs((*inputs, rule)))
     return rule.output(sums, u, w, precision)

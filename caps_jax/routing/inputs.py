@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -12,6 +13,8 @@ from jax.typing import ArrayLike
 from caps_jax.capsules import check_children_fit_weights, widen
 from caps_jax.partitioning import on_local_batch
 from caps_jax.routing.rules import Rule
+
+MAX_ITERS = 10_000
 
 
 def prepare(
@@ -58,6 +61,8 @@ def check_iters(iters: int) -> None:
     """Raises ValueError unless the count is a positive integer that is known while tracing."""
     if isinstance(iters, bool) or not isinstance(iters, numbers.Integral) or iters < 1:
         raise ValueError(f"iters must be an integer of at least 1, static under jit, got {iters!r}")
+    if iters > MAX_ITERS:
+        raise ValueError(f"iters must be at most {MAX_ITERS:,}, got {iters:,}")
 
 
 def given_or(name: str, given: ArrayLike | None, default: Array) -> Array:
@@ -72,8 +77,30 @@ def zero_padding(x: Array, mask: ArrayLike | None, trailing_axes: int) -> Array:
     """Zeroes the children whose mask is False. A zero vote adds nothing, whatever its coupling."""
     if mask is None:
         return x
-    mask, shape = jnp.asarray(mask), x.shape[: x.ndim - trailing_axes]
+    (mask, invalid), shape = _as_booleans(mask), x.shape[: x.ndim - trailing_axes]
     broadcasts = all(m in (1, n) for m, n in zip(mask.shape[::-1], shape[::-1], strict=False))
     if mask.shape[-1:] != shape[-1:] or mask.ndim > len(shape) or not broadcasts:
         raise ValueError(f"mask must be [..., I], which is {shape}, got {mask.shape}")
-    return jnp.where(jnp.broadcast_to(mask, shape)[(..., *[None] * trailing_axes)], x, 0)
+    x = jnp.where(jnp.broadcast_to(mask, shape)[(..., *[None] * trailing_axes)], x, 0)
+    return x if invalid is None else jnp.where(invalid, jnp.nan, x)
+
+
+def _as_booleans(mask: ArrayLike) -> tuple[Array, Array | None]:
+    """The mask, and whether it is invalid if only a run can tell. Known values raise ValueError.
+
+    Weights, or the -inf that attention adds to its logits, would all count as True.
+    """
+    with jax.ensure_compile_time_eval():
+        values = jnp.asarray(mask)
+        if values.dtype == bool:
+            return values, None
+        is_float = jnp.issubdtype(values.dtype, jnp.floating)
+        invalid = ((values != 0) & (values != 1) if is_float else values < 0).any()
+    if isinstance(invalid, jax.core.Tracer):
+        return values != 0, invalid
+    if invalid:
+        raise ValueError(
+            "mask must be booleans, or 0 for padding and 1 for a child. For a mask that is added "
+            "to logits, pass mask == 0; for weights, multiply the children by them"
+        )
+    return values != 0, None

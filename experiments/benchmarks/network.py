@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from caps_jax.models.trained import to_unit_range
+from caps_jax.models.pixels import to_unit_range
 from experiments.benchmarks import entries
 from experiments.benchmarks.entries import Build, Heat, Setup
 from experiments.benchmarks.timing import Contender
@@ -88,7 +88,7 @@ def heats(network: Network, setup: Setup) -> list[Heat]:
     def stepper(kind: type[Learner], implementation: str) -> tuple[Contender, list[Any]]:
         """A step of the runner's loop: it gathers a batch, sends it, and reads the metrics."""
         net = model(implementation=implementation)
-        learner = kind(nnx.graphdef(net), config, total_steps=1000)
+        learner = kind.of(net, config, total_steps=1000)
         steps, first = Steps(learner, jax.local_devices()[:1]), learner.initial_state(net)
         scratch = entries.scratch_bytes(steps.compile(first, hyper, batch))
         state, numbers = steps.seat([first]), steps.seat([hyper])

@@ -6,12 +6,12 @@ import functools
 import math
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO
 
 import numpy as np
 
-from caps_jax.models.images import to_uint8
+from caps_jax.models.pixels import PixelRange, to_uint8
 from experiments.data import source
 from experiments.data.dataset import Split
 from experiments.data.labels import to_classes
@@ -28,6 +28,7 @@ class Stored:
 
     Attributes:
         open: Gives a stream that is at the array's first byte.
+        transposed: Whether its images are stored column by column.
     """
 
     name: str
@@ -35,6 +36,7 @@ class Stored:
     dtype: np.dtype
     open: Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
     fortran_order: bool = False
+    transposed: bool = False
 
     def chunks(self) -> Iterator[np.ndarray]:
         count, row_bytes = self.shape[0], self.dtype.itemsize * math.prod(self.shape[1:])
@@ -64,7 +66,10 @@ def naming_faults(name: str) -> Iterator[None]:
 
 
 def pair_up(
-    where: str, arrays: dict[tuple[str, str], Stored], class_names: list[str] | None = None
+    where: str,
+    arrays: dict[tuple[str, str], Stored],
+    notes: Sequence[str],
+    class_names: list[str] | None = None,
 ) -> Source:
     """Makes a source of arrays that are keyed by their split, and by "images" or "labels"."""
     splits = sorted({"train", *(split for split, _ in arrays)})
@@ -76,12 +81,14 @@ def pair_up(
         if image_shape(images) and images.shape[:1] != labels.shape[:1]:
             raise RunError(f"{images.name} is {images.shape}, but {labels.name} is {labels.shape}")
     stored = {split: arrays[split, "labels"] for split in splits}
-    names, by_split = to_classes({s: (x.name, x.whole()) for s, x in stored.items()}, class_names)
+    classes = to_classes({s: (x.name, x.whole()) for s, x in stored.items()}, class_names)
     parts = {
         split: Part(source.rows(len(x)), functools.partial(_read, arrays[split, "images"], x))
-        for split, x in by_split.items()
+        for split, x in classes.labels.items()
     }
-    return Source(names, parts, image_shape(arrays["train", "images"]))
+    train = arrays["train", "images"]
+    deep = train.chunks if train.dtype.kind in "iuf" and train.dtype != np.uint8 else tuple
+    return Source(classes.names, parts, image_shape(train), (*notes, *classes.notes), deep)
 
 
 def image_shape(images: Stored) -> tuple[int, ...]:
@@ -97,20 +104,26 @@ def image_shape(images: Stored) -> tuple[int, ...]:
     return shape
 
 
-def pixel_chunks(images: Stored) -> Iterator[np.ndarray]:
-    """uint8 `[n, H, W, C]`."""
-    shape, brightest = image_shape(images), 0
+def image_chunks(images: Stored) -> Iterator[np.ndarray]:
+    """Upright `[n, H, W, C]`, with the values that are stored."""
+    shape, values = image_shape(images), set()
     for chunk in images.chunks():
-        with naming_faults(images.name):
-            pixels = to_uint8(chunk).reshape(-1, *shape)
-        brightest = max(brightest, int(pixels.max()))
-        yield pixels
-    if brightest == 1:
+        values |= {chunk.min(), chunk.max()} if chunk.dtype.kind in "iu" else set()
+        pixels = chunk.reshape(-1, *shape)
+        yield pixels.swapaxes(1, 2) if images.transposed else pixels
+    if 1 in values and values <= {0, 1}:
         raise RunError(f"{images.name} has only 0 and 1 of 255: if 1 is white, save it as floats")
 
 
-def _read(images: Stored, labels: np.ndarray, _: tuple[int, int]) -> Iterator[Split]:
+def _read(
+    images: Stored, labels: np.ndarray, pixel_range: PixelRange | None, _: tuple[int, int]
+) -> Iterator[Split]:
     start = 0
-    for pixels in pixel_chunks(images):
+    for chunk in image_chunks(images):
+        try:
+            pixels = to_uint8(chunk, pixel_range)
+        except ValueError as error:
+            cure = "scale them, or give --pixel_range=LOW:HIGH"
+            raise RunError(f"{images.name} cannot be used: {error}: {cure}") from error
         yield Split(pixels, labels[start : start + len(pixels)])
         start += len(pixels)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from caps_jax.models.trained import to_unit_range
+from caps_jax.models.pixels import to_unit_range
 from experiments.data import sampling, warps
 
 _KNOTS = 4  # along each side, at which an elastic warp's shifts are drawn

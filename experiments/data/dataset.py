@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from caps_jax.models.pixels import PixelRange
+from caps_jax.models.saved import EDITION
+
 
 class Split(NamedTuple):
     """uint8 images `[N, H, W, C]`, and class numbers `[N]` or multi-hot labels `[N, J]`."""
@@ -31,6 +34,9 @@ class Dataset:
         names: For each split, its examples' file names or rows in the source.
         made: The splits that were held out from the source's training images.
         notes: What the user should know about the source.
+        edition: Of the rules by which it was read, and by which its defaults are chosen.
+        pixel_range: What became black and white, if the source has over 8 bits.
+        init_digest: Of the weights of the run whose splits it keeps, if there is one.
     """
 
     name: str
@@ -41,6 +47,9 @@ class Dataset:
     names: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     made: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    edition: int = EDITION
+    pixel_range: PixelRange | None = None
+    init_digest: str | None = None
 
     @property
     def splits(self) -> dict[str, Split]:
@@ -67,9 +76,23 @@ class Dataset:
             digest.update(labels.astype("<i4").data)
         return digest.hexdigest()[:16]
 
+    @functools.cached_property
+    def fingerprints(self) -> dict[str, np.ndarray]:
+        return {name: fingerprints(split.images) for name, split in self.splits.items()}
+
+    def copied(self, split: str) -> np.ndarray:
+        """Which of a split's images have the very pixels of a training image."""
+        return np.isin(self.fingerprints[split], self.fingerprints["train"])
+
     @property
     def image_shape(self) -> tuple[int, ...]:
         return self.train.images.shape[1:]
+
+
+def fingerprints(images: np.ndarray) -> np.ndarray:
+    """A uint64 for each image, which any other pixels would change."""
+    digests = (hashlib.blake2b(image.tobytes(), digest_size=8).digest() for image in images)
+    return np.frombuffer(b"".join(digests), "<u8")
 
 
 def training_batches(split: Split, batch_size: int, seed: int, first_step: int) -> Iterator[Split]:

@@ -1,104 +1,141 @@
-"""A folder of class folders, with or without train, val and test above them."""
+"""Image files in class folders."""
 
 import functools
 import itertools
-import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+from PIL import ExifTags, Image
 
 from caps_jax.models import images
-from experiments.data import source
+from caps_jax.models.pixels import PixelRange
+from experiments.data import layout, oddities, source
 from experiments.data.dataset import Split
-from experiments.data.files import find_images, is_image, visible
-from experiments.data.source import Part, Source
+from experiments.data.files import Tree, is_image
+from experiments.data.source import Part, Reading, Source
 from experiments.errors import RunError, some_of
 
-_CHUNK = 256
+Found = TypeVar("Found")
+
+_CHUNK, _MOST_MEASURED = 256, 512
 
 
-def read_folders(root: Path) -> Source:
-    folders = _split_folders(root)
-    classes = {split: _class_folders(folder) for split, folder in folders.items()}
-    names = tuple(sorted(classes["train"]))
+class _Header(NamedTuple):
+    deep: bool
+    pages: bool
+
+
+def read_folders(tree: Tree, reading: Reading) -> Source:
+    as_given = reading.layout == "literal" or reading.edition == 1
+    found = layout.literal(tree) if as_given else layout.inferred(tree)
+    names = tuple(sorted(found.splits["train"]))
     parts, files = {}, {}
-    skipped = [path for folder in {root, *folders.values()} for path in _loose_files(folder)]
-    for split, by_name in classes.items():
-        if unknown := sorted(by_name.keys() - names):
-            raise RunError(f"{folders[split]} has classes that training lacks: {some_of(unknown)}")
-        found = [find_images(by_name[name], skipped) if name in by_name else [] for name in names]
-        empty = [
-            str(by_name[n]) for n, x in zip(names, found, strict=True) if n in by_name and not x
-        ]
-        if empty and (split == "train" or not any(found)):
-            raise RunError(f"no images in the class folder {some_of(empty)}: fill or remove it")
-        files[split] = [*itertools.chain.from_iterable(found)]
-        labels = np.repeat(np.arange(len(names), dtype=np.int32), [len(x) for x in found])
+    for split, folders in found.splits.items():
+        by_class = _images_by_class(tree, split, folders, names)
+        files[split] = [*itertools.chain.from_iterable(by_class)]
+        labels = np.repeat(np.arange(len(names), dtype=np.int32), [len(x) for x in by_class])
         source.check_count(len(labels))
-        relative = np.array([path.relative_to(root).as_posix() for path in files[split]], object)
-        parts[split] = Part(relative, functools.partial(_read, files[split], labels))
-    left_out = some_of(sorted(path.relative_to(root).as_posix() for path in skipped))
-    notes = (f"Left out, as no image in a class folder: {left_out}",) if skipped else ()
-    return Source(names, parts, _typical_shape(files["train"]), notes)
+        read = functools.partial(_read, files[split], labels, reading.edition)
+        parts[split] = Part(np.array([*map(tree.name, files[split])], object), read)
+    every = [*itertools.chain.from_iterable(files.values())]
+    headers = {x: header for x in every if isinstance(header := _look(_header, x), _Header)}
+    deep = [path for path in files["train"] if path in headers and headers[path].deep]
+    paged = [tree.name(path) for path, header in headers.items() if header.pages]
+    notes = [*found.notes, *_strays(tree, found), *oddities.masks([*map(tree.name, every)])]
+    notes += [f"Only the first page or frame is read of {some_of(paged)}"] * bool(paged)
+    return Source(
+        names,
+        parts,
+        _typical_shape(files["train"], reading.edition),
+        (*notes, *tree.notes()),
+        functools.partial(_stored, [deep[n] for n in source.sample(len(deep), _MOST_MEASURED)]),
+        images.DEEP_WHITE,
+    )
 
 
-def _split_folders(root: Path) -> dict[str, Path]:
-    """A folder named train that holds the images themselves is a class, as of vehicles."""
-    folders = [path for path in visible(root) if path.is_dir()]
-    splits = {source.split_named(path.name): path for path in folders}
-    if "train" not in splits:
-        return {"train": root}
-    only_splits = None not in splits and len(splits) == len(folders)
-    if not only_splits and any(map(is_image, _loose_files(splits["train"]))):
-        return {"train": root}
-    if not only_splits:
+def _images_by_class(
+    tree: Tree, split: str, folders: layout.Classes, names: Sequence[str]
+) -> list[list[Path]]:
+    if unknown := sorted(folders.keys() - names):
         raise RunError(
-            f"{root} must hold either class folders, or one each of train, val and test; "
-            f"it holds {some_of([path.name for path in folders], 8)}"
+            f"{folders[unknown[0]].parent} has classes that training lacks: {some_of(unknown)}"
         )
-    return {str(split): path for split, path in splits.items()}
+    found = {name: tree.images(folder) for name, folder in folders.items()}
+    empty = [str(folders[name]) for name, paths in found.items() if not paths]
+    if empty and (split == "train" or len(empty) == len(found)):
+        raise RunError(
+            f"no images in the class folder {some_of(empty)}: fill, remove or --exclude it"
+        )
+    return [found.get(name, []) for name in names]
 
 
-def _class_folders(folder: Path) -> dict[str, Path]:
-    """macOS spells accents in another way than Linux, and both mean one class."""
-    paths = [path for path in visible(folder) if path.is_dir()]
-    classes = {unicodedata.normalize("NFC", path.name): path for path in paths}
-    if not classes:
-        raise RunError(f"{folder} has no class folders: put each class's images in a folder there")
-    if twins := [path.name for path in paths if path not in classes.values()]:
-        raise RunError(f"{folder} has two folders named {some_of(twins)}: merge them")
-    return classes
+def _strays(tree: Tree, found: layout.Layout) -> list[str]:
+    classes = {folder for folders in found.splits.values() for folder in folders.values()}
+    above = {x for folder in classes for x in folder.parents if x.is_relative_to(tree.root)}
+    paths = [path for folder in above for path in tree.entries(folder) if not path.is_dir()]
+    paths += [path for folder in classes for path in tree.files(folder) if not is_image(path)]
+    names = some_of(sorted(map(tree.name, paths)))
+    return [f"Left out, as no image in a class folder: {names}"] if paths else []
 
 
-def _loose_files(folder: Path) -> list[Path]:
-    return [path for path in visible(folder) if not path.is_dir()]
-
-
-def _decode(path: Path, size: tuple[int, int] | None) -> np.ndarray | ValueError:
+def _look(
+    at: Callable[[Image.Image], Found], path: Path, mapped: bool = False
+) -> Found | ValueError:
+    """An unreadable file gives its error, and is named when all are read."""
     try:
-        pixels = images.read(path)
+        with images.opened(path, mapped) as image:
+            return at(image)
     except ValueError as error:
         return error
-    return images.conform(pixels, (*size, 3)) if size else pixels
 
 
-def _typical_shape(files: Sequence[Path]) -> tuple[int, ...]:
-    decoded = (_decode(files[n], None) for n in source.sample(len(files)))
-    shapes = [x.shape for x in decoded if isinstance(x, np.ndarray)]
-    return source.typical_shape(shapes or [(1, 1, 3)])  # Reading will name the unreadable ones.
+def _header(image: Image.Image) -> _Header:
+    """A camera's second picture in a JPEG is a preview."""
+    pages = image.format != "MPO" and getattr(image, "is_animated", False)
+    return _Header(images.is_deep(image), pages)
 
 
-def _read(files: Sequence[Path], labels: np.ndarray, size: tuple[int, int]) -> Iterator[Split]:
+def _upright_shape(image: Image.Image) -> tuple[int, ...]:
+    if image.format not in ("JPEG", "MPO"):  # Pillow turns some others only as it loads them.
+        return *images.decode(image).shape[:2], 3
+    turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    return *(image.size if turned else image.size[::-1]), 3
+
+
+def _typical_shape(files: Sequence[Path], edition: int) -> tuple[int, ...]:
+    found = (_look(_upright_shape, files[n], edition == 1) for n in source.sample(len(files)))
+    return source.typical_shape([x for x in found if isinstance(x, tuple)] or [(1, 1, 3)])
+
+
+def _stored(files: Sequence[Path]) -> Iterator[np.ndarray]:
+    decoded = (_look(images.decode, path) for path in files)
+    return (pixels[None] for pixels in decoded if isinstance(pixels, np.ndarray))
+
+
+def _read(
+    files: Sequence[Path],
+    labels: np.ndarray,
+    edition: int,
+    pixel_range: PixelRange | None,
+    size: tuple[int, int],
+) -> Iterator[Split]:
     """It reads to the end before it fails, so that one run names all the unreadable files."""
+
+    def resized(image: Image.Image) -> np.ndarray:
+        decoded = images.decode(image, max(size) if edition > 1 else None)
+        return images.conform(images.to_rgb(decoded, pixel_range), (*size, 3))
+
     errors: list[str] = []
     with ThreadPoolExecutor(max_workers=4) as pool:
         for start in range(0, len(files), _CHUNK):
             chunk = slice(start, start + _CHUNK)
-            decoded = list(pool.map(functools.partial(_decode, size=size), files[chunk]))
-            errors += [str(x) for x in decoded if isinstance(x, ValueError)]
+            found = list(pool.map(lambda x: _look(resized, x, edition == 1), files[chunk]))
+            errors += [str(x) for x in found if isinstance(x, ValueError)]
             if not errors:
-                yield Split(np.array(decoded), labels[chunk])
+                yield Split(np.array(found), labels[chunk])
     if errors:
-        raise RunError(f"repair or remove {len(errors)} of the files: {some_of(errors, 20, '; ')}")
+        named = some_of(errors, 20, "; ")
+        raise RunError(f"repair, remove or --exclude {len(errors)} of the files: {named}")

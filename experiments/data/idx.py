@@ -1,6 +1,7 @@
 """A folder of IDX files, as MNIST, Fashion-MNIST and their kin come: gzipped or plain."""
 
 import contextlib
+import dataclasses
 import functools
 import gzip
 import re
@@ -11,29 +12,42 @@ from typing import IO, cast
 import numpy as np
 
 from experiments.data.arrays import Stored, naming_faults, pair_up
-from experiments.data.files import visible
-from experiments.data.source import Source, split_named
+from experiments.data.files import Tree
+from experiments.data.source import Reading, Source, split_named
 from experiments.errors import RunError
 
+TURNED_UPRIGHT = "EMNIST's images are stored transposed, and are turned upright"
+
+_MOST_WRAPPERS = 4
 _NAME = re.compile(r"(.*)(images|labels)[-._]idx\d[-._]\w+(\.gz)?", re.IGNORECASE)
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
 
-def idx_files(folder: Path) -> list[Path]:
-    """A file that is there both plain and gzipped counts once."""
-    paths = [path for path in visible(folder) if _NAME.fullmatch(path.name) and path.is_file()]
+def idx_files(tree: Tree) -> list[Path]:
+    """Those in the folder, or in a wrapper. One that is both plain and gzipped counts once."""
+    folder, paths = tree.root, []
+    for _ in range(_MOST_WRAPPERS):
+        paths = [x for x in tree.entries(folder) if _NAME.fullmatch(x.name) and x.is_file()]
+        if paths or len(inside := tree.folders(folder)) != 1:
+            break
+        folder = inside[0]
     return [path for path in paths if path.suffix != ".gz" or path.with_suffix("") not in paths]
 
 
-def read_idx(folder: Path) -> Source:
+def read_idx(tree: Tree, reading: Reading) -> Source:
     arrays: dict[tuple[str, str], Stored] = {}
-    for path in idx_files(folder):
+    for path in idx_files(tree):
         prefix, role = _NAME.findall(path.name)[0][:2]
-        split = next(filter(None, map(split_named, re.split("[-._ ]", prefix))), "train")
+        words = re.split("[-._ ]", prefix.lower())
+        split = next(filter(None, map(split_named, words)), "train")
         if other := arrays.get((split, role.lower())):
-            raise RunError(f"{other.name} and {path} are both {split} {role}: keep one")
-        arrays[split, role.lower()] = _stored(path)
-    return pair_up(str(folder), arrays)
+            raise RunError(
+                f"{other.name} and {path} are both {split} {role}: leave one out with --exclude"
+            )
+        transposed = "emnist" in words and reading.edition > 1
+        arrays[split, role.lower()] = dataclasses.replace(_stored(path), transposed=transposed)
+    notes = [TURNED_UPRIGHT] if any(x.transposed for x in arrays.values()) else []
+    return pair_up(str(tree.root), arrays, [*notes, *tree.notes()])
 
 
 def _stored(path: Path) -> Stored:

@@ -1,28 +1,36 @@
 """From the value of --dataset to a Dataset."""
 
+import dataclasses
 import importlib
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
 from caps_jax.models.images import conform
-from experiments.data import splits
+from caps_jax.models.pixels import PixelRange
+from caps_jax.models.trained import name_of
+from experiments import console
+from experiments.data import colour, oddities, ranges, splits
 from experiments.data.arrays import naming_faults
-from experiments.data.dataset import Dataset, Split
+from experiments.data.dataset import Dataset, Split, fingerprints
+from experiments.data.earlier import Earlier
+from experiments.data.files import Tree
 from experiments.data.folders import read_folders
 from experiments.data.idx import idx_files, read_idx
-from experiments.data.labels import check_class_count
+from experiments.data.labels import check_class_count, without_unused
 from experiments.data.npz import read_npz
-from experiments.data.source import Part, Source
+from experiments.data.source import Part, Reading, Source
 from experiments.errors import RunError, some_of
 from experiments.memory import host_bytes, in_words
 
 DEFAULT_SIDE, MAX_SIDE = 64, 512
 
 _MNIST = Path(__file__).parent / "mnist_files"
+_USUAL = Reading()
 _HELD_OUT = {"test": (0.15, 10_000), "validation": (0.1, 5_000)}  # a share, and the most
 
 
@@ -32,54 +40,120 @@ def load(
     image_size: int | None = None,
     validation_size: int | None = None,
     image_shape: Sequence[int] | None = None,
+    reading: Reading = _USUAL,
+    earlier: Earlier | None = None,
 ) -> Dataset:
-    """Reads, resizes and splits a source. `image_shape` overrules the data's own shape."""
-    name, source = _open(dataset)
+    """Reads, resizes and splits a source.
+
+    `image_shape` overrules the data's own. Images keep the splits that they had in `earlier`.
+    """
+    source = _open(dataset, reading)
     shape = tuple(image_shape or _scaled(source.shape, image_size))
     _check(source, shape)
     counts = _counts_to_hold_out(source, validation_size)
-
-    parts = dict(source.parts)
-    names_of = {split: part.names for split, part in parts.items()}
-    train = _read(parts.pop("train"), shape, may_be_grey=image_shape is None)
-    data = {split: _read(part, train.images.shape[1:]) for split, part in parts.items()}
-
-    copies = splits.first_copies(train.images)
-    notes = (*source.notes, *_contradictions(train, copies, names_of["train"]))
-    order = splits.held_out_order(train.labels, copies)
-    *held_out, kept = map(np.sort, np.split(order, np.cumsum([*counts.values()], dtype=int)))
-    for split, rows in zip(counts, held_out, strict=True):
-        data[split], names_of[split] = train.take(rows), names_of["train"][rows]
-    data["train"], names_of["train"] = splits.keep_in_place(train, kept), names_of["train"][kept]
-
-    result = Dataset(
-        name, source.class_names, **data, names=names_of, made=tuple(counts), notes=notes
-    )
-    if empty := np.array(source.class_names)[result.class_counts == 0].tolist():
+    whole = _read_all(source, shape, image_shape is None, reading, earlier)
+    whole = dataclasses.replace(whole, name=name_of_source(dataset))
+    result = _split(whole, counts, validation_size is not None, earlier)
+    if empty := np.array(result.class_names)[result.class_counts == 0].tolist():
         raise RunError(f"there is no training image of the class {some_of(empty)}")
-    return result
+    return dataclasses.replace(result, notes=(*result.notes, *oddities.copies_of_training(result)))
 
 
 def load_whole(dataset: str, image_size: int) -> tuple[str, tuple[str, ...], dict[str, Split]]:
     """A source's name, its class names and its own splits, with every example in its place."""
-    name, source = _open(dataset)
+    source = _open(dataset, _USUAL)
     shape = _scaled(source.shape, image_size)
     _check(source, shape)
-    return name, source.class_names, {split: _read(x, shape) for split, x in source.parts.items()}
+    whole = _read_all(source, shape, False, _USUAL, None)
+    return name_of_source(dataset), whole.class_names, {x: whole.splits[x] for x in source.parts}
 
 
-def _open(dataset: str) -> tuple[str, Source]:
-    if dataset == "mnist":
-        return dataset, read_idx(_MNIST)
-    if dataset.startswith("tfds:"):  # TFDS is slow to import, and only this needs it.
-        return dataset, importlib.import_module("experiments.data.tfds").read_tfds(dataset[5:])
+def name_of_source(dataset: str) -> str:
+    if dataset == "mnist" or dataset.startswith("tfds:"):
+        return dataset
     path = Path(dataset).expanduser()
-    if path.is_dir():
-        return path.resolve().name, (read_idx if idx_files(path) else read_folders)(path)
-    if path.is_file() and path.suffix.lower() == ".npz":
-        return path.stem, read_npz(path)
-    found = "is neither" if path.exists() else "does not exist"
-    raise RunError(f"--dataset must be mnist, tfds:NAME, a folder or an .npz, and {path} {found}")
+    return path.resolve().name if path.is_dir() else path.stem
+
+
+def _open(dataset: str, reading: Reading) -> Source:
+    """With a note on the settings that this kind of source has no use for."""
+    path = _MNIST if dataset == "mnist" else Path(dataset).expanduser()
+    if dataset.startswith("tfds:"):  # TFDS is slow to import, and only this needs it.
+        tfds = importlib.import_module("experiments.data.tfds")
+        source, idle = tfds.read_tfds(dataset[5:], reading), ["exclude", "layout"]
+    elif path.is_dir() and idx_files(tree := Tree(path, reading.exclude)):
+        source, idle = read_idx(tree, reading), ["layout", "label"]
+    elif path.is_dir():
+        source, idle = read_folders(tree, reading), ["label"]
+    elif path.is_file() and path.suffix.lower() == ".npz":
+        source, idle = read_npz(path), ["exclude", "layout", "label"]
+    else:
+        found = "is neither" if path.exists() else "does not exist"
+        raise RunError(
+            f"--dataset must be mnist, tfds:NAME, a folder or an .npz, and {path} {found}"
+        )
+    flags = ", ".join(f"--{x}" for x in idle if getattr(reading, x) != getattr(_USUAL, x))
+    notes = [f"Without effect on this kind of data: {flags}"] if flags else []
+    return dataclasses.replace(source, notes=(*source.notes, *notes))
+
+
+def _read_all(
+    source: Source,
+    shape: tuple[int, ...],
+    may_be_grey: bool,
+    reading: Reading,
+    earlier: Earlier | None,
+) -> Dataset:
+    """The source's own splits. Those that it lacks are empty."""
+    pixel_range, notes = None, list(source.notes)
+    if reading.edition > 1:
+        inherited = earlier and earlier.description.pixel_range
+        of_run = (inherited[0], inherited[1]) if inherited else None
+        pixel_range, on_range = ranges.choose(source, reading.pixel_range, of_run)
+        notes += on_range
+    names = {split: part.names for split, part in source.parts.items()}
+    train = _read(source.parts["train"], pixel_range, shape, may_be_grey)
+    if reading.edition > 1 and train.images.shape[3] == 3:
+        is_grey, on_colour = colour.strays(train, names["train"])
+        if may_be_grey:
+            notes += on_colour
+            train = (
+                train._replace(images=_conformed(train.images, (*shape[:2], 1)))
+                if is_grey
+                else train
+            )
+    data = {
+        split: train if split == "train" else _read(part, pixel_range, train.images.shape[1:])
+        for split, part in source.parts.items()
+    }
+    classes = without_unused(source.class_names, {split: x.labels for split, x in data.items()})
+    data = {split: Split(x.images, classes.labels[split]) for split, x in data.items()}
+    notes += [
+        *classes.notes,
+        *oddities.twin_classes(classes.names),
+        *oddities.darkness(train.images),
+    ]
+    lacking = {split: data["train"].take(slice(0)) for split in _HELD_OUT}
+    about: dict[str, Any] = {"edition": reading.edition, "pixel_range": pixel_range}
+    about |= lacking | data
+    return Dataset("", classes.names, names=names, notes=tuple(notes), **about)
+
+
+def _split(whole: Dataset, counts: dict[str, int], exact: bool, earlier: Earlier | None) -> Dataset:
+    """Holds out the splits that are lacking. It overwrites the training images of `whole`."""
+    train, names, prints = whole.train, whole.names["train"], fingerprints(whole.train.images)
+    copies, roles = splits.first_copies(prints), np.full(train.size, "", object)
+    notes = [*whole.notes, *oddities.contradictions(train, copies, names)]
+    if earlier:
+        roles = earlier.roles(prints, names, [name_of(y, whole.class_names) for y in train.labels])
+    order = splits.held_out_order(train.labels, copies)
+    rows = splits.hold_out(order, counts, roles, ["validation"] if exact else [])
+    data = {split: train.take(rows[split]) for split in counts}
+    data["train"] = splits.keep_in_place(train, rows["train"])
+    changes: dict[str, Any] = {"names": whole.names | {x: names[rows[x]] for x in rows}, **data}
+    result = dataclasses.replace(whole, made=tuple(counts), **changes)
+    notes += earlier.notes(result, {x: roles[rows[x]] for x in rows}) if earlier else []
+    return dataclasses.replace(result, notes=tuple(notes))
 
 
 def _scaled(shape: tuple[int, ...], longer_side: int | None) -> tuple[int, ...]:
@@ -97,8 +171,9 @@ def _check(source: Source, shape: tuple[int, ...]) -> None:
     count = sum(len(part.names) for part in source.parts.values())
     if (needed := count * math.prod(shape)) > host_bytes() / 2:
         raise RunError(
-            f"{count:,} images of {shape} take {in_words(needed)}, and the limit is half of this "
-            f"machine's {in_words(host_bytes())}: lower --image_size, or use fewer images"
+            f"{count:,} images of {shape} take {in_words(needed)}, and the limit is half of the "
+            f"{in_words(host_bytes())} that this process may use: lower --image_size, or use "
+            "fewer images"
         )
 
 
@@ -119,16 +194,18 @@ def _counts_to_hold_out(source: Source, validation_size: int | None) -> dict[str
     return counts
 
 
-def _read(part: Part, shape: tuple[int, ...], may_be_grey: bool = False) -> Split:
+def _read(
+    part: Part, pixel_range: PixelRange | None, shape: tuple[int, ...], may_be_grey: bool = False
+) -> Split:
     """If `may_be_grey`, three channels are kept as one until an image with colour turns up."""
     grey = may_be_grey and shape[2] == 3
     images = np.zeros((len(part.names), *shape[:2], 1 if grey else shape[2]), np.uint8)
     labels, done = [], 0
-    with tqdm(desc="Reading images", total=len(images), delay=3, leave=False, disable=None) as bar:
-        for pixels, chunk_labels in part.read((shape[0], shape[1])):
+    quiet: dict[str, Any] = {"delay": 3, "leave": False, "disable": None, "file": console.Stderr()}
+    with tqdm(desc="Reading images", total=len(images), **quiet) as bar:
+        for pixels, chunk_labels in part.read(pixel_range, (shape[0], shape[1])):
             if pixels.shape[1:] != shape:
-                with naming_faults("an image"):
-                    pixels = np.array([conform(image, shape) for image in pixels])
+                pixels = _conformed(pixels, shape)
             if grey and (pixels != pixels[..., :1]).any():
                 grey, earlier, images = False, images, np.zeros((len(images), *shape), np.uint8)
                 images[:done] = earlier[:done]
@@ -140,7 +217,6 @@ def _read(part: Part, shape: tuple[int, ...], may_be_grey: bool = False) -> Spli
     return Split(images, np.concatenate(labels))
 
 
-def _contradictions(split: Split, copies: np.ndarray, names: np.ndarray) -> list[str]:
-    differs = (split.labels != split.labels[copies]).reshape(split.size, -1).any(1)
-    pairs = [f"{names[copies[row]]} and {names[row]}" for row in np.flatnonzero(differs)]
-    return [f"The same image has two labels: {some_of(pairs, 3, '; ')}"] if pairs else []
+def _conformed(images: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    with naming_faults("an image"):
+        return np.fromiter((conform(x, shape) for x in images), (np.uint8, shape), len(images))

@@ -24,7 +24,11 @@ def read_npz(path: Path) -> Source:
     class_names = None
     if "class_names" in _keys(path):
         class_names = [str(x) for x in as_text(_stored(path, "class_names").whole()).ravel()]
-    return pair_up(str(path), find_arrays(path), class_names)
+    arrays = find_arrays(path)
+    used = {x.name for x in arrays.values()} | {f"{path}[class_names]"}
+    unused = [key for key in _keys(path) if f"{path}[{key}]" not in used]
+    note = f"Left out, as no key for images, labels or class_names: {some_of(unused, 8)}"
+    return pair_up(str(path), arrays, [note] if unused else [], class_names)
 
 
 def find_arrays(path: Path, more: Sequence[str] = ()) -> dict[tuple[str, str], Stored]:

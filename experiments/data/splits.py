@@ -1,6 +1,6 @@
 """Makes the splits that a source lacks. They depend on the data alone, never on a run's seed."""
 
-import hashlib
+from collections.abc import Collection
 
 import numpy as np
 
@@ -9,11 +9,9 @@ from experiments.data.dataset import Split
 _ROWS_MOVED = 1024
 
 
-def first_copies(images: np.ndarray) -> np.ndarray:
+def first_copies(fingerprints: np.ndarray) -> np.ndarray:
     """For each image, the row of the first one with the same pixels."""
-    digests = (hashlib.blake2b(image, digest_size=16).digest() for image in images)
-    keys = np.fromiter(digests, "S16", len(images))
-    _, first, places = np.unique(keys, return_index=True, return_inverse=True)
+    _, first, places = np.unique(fingerprints, return_index=True, return_inverse=True)
     return first[places]
 
 
@@ -31,6 +29,37 @@ def held_out_order(labels: np.ndarray, copies: np.ndarray) -> np.ndarray:
     classes = labels[by_class]
     ranks = np.arange(len(labels)) - (counts.cumsum() - counts)[classes]
     return by_class[np.argsort((ranks + 0.5) / counts[classes], kind="stable")]
+
+
+def hold_out(
+    order: np.ndarray, counts: dict[str, int], roles: np.ndarray, exact: Collection[str] = ()
+) -> dict[str, np.ndarray]:
+    """The ascending rows of each split that is made, and of "train".
+
+    Args:
+        order: Of `held_out_order`.
+        counts: The size of each split, if all images are new.
+        roles: Each row's split in an earlier run, which it keeps, or "" for a new image.
+        exact: The splits whose size was asked for. Only those, and any that would be empty, take
+            images that had trained.
+    """
+    share_new, rows = (roles == "").mean(), {}
+    for split, count in counts.items():
+        own, new, trained = (order[roles[order] == role] for role in (split, "", "train"))
+        taken = np.concatenate(
+            [own, new[: max(0, min(count - len(own), round(count * share_new)))]]
+        )
+        if split in exact or not len(taken):
+            taken = np.concatenate([own, new, trained])[:count]
+        rows[split], order = np.sort(taken), order[~np.isin(order, taken)]
+    return rows | {"train": np.sort(order)}
+
+
+def in_proportion(labels: np.ndarray, limit: int | None) -> np.ndarray | slice:
+    """The ascending rows of at most so many examples, with each class in its proportion."""
+    if limit is None or limit >= len(labels):
+        return slice(None)
+    return np.sort(held_out_order(labels, np.arange(len(labels)))[:limit])
 
 
 def keep_in_place(split: Split, rows: np.ndarray) -> Split:

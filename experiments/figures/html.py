@@ -3,9 +3,10 @@
 import base64
 import html
 import io
-from pathlib import Path
 
 from PIL import Image
+
+from experiments.console import printable
 
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1b1b1b; background: white;
@@ -32,8 +33,8 @@ class Html(str):
 
 def tag(name: str, /, *children: object, **attributes: object) -> Html:
     """`class_` stands for the attribute `class`."""
-    given = "".join(f' {k.rstrip("_")}="{html.escape(str(v))}"' for k, v in attributes.items())
-    inside = "".join(x if isinstance(x, Html) else html.escape(str(x)) for x in children)
+    given = "".join(f' {k.rstrip("_")}="{_text(v)}"' for k, v in attributes.items())
+    inside = "".join(x if isinstance(x, Html) else _text(x) for x in children)
     return Html(f"<{name}{given}>" + ("" if name in ("img", "meta") else f"{inside}</{name}>"))
 
 
@@ -55,6 +56,5 @@ def page(title: str, *body: Html) -> str:
     return "<!doctype html>" + tag("html", head, tag("body", tag("h1", title), *body), lang="en")
 
 
-def write_page(path: Path, text: str) -> None:
-    """A file's name may hold bytes that are no text."""
-    path.write_text(text, encoding="utf-8", errors="backslashreplace")
+def _text(value: object) -> str:
+    return html.escape(printable(str(value)))

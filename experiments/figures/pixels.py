@@ -20,7 +20,7 @@ def to_picture(pixels: ArrayLike, side: int | None = None) -> Image.Image:
     image = Image.fromarray(x if x.shape[-1] == 3 else x[..., 0])
     scale = (side or max(image.size)) / max(image.size)
     size = (math.ceil(image.width * scale), math.ceil(image.height * scale))
-    return image.resize(size, Image.Resampling.NEAREST)
+    return image.resize(size, Image.Resampling.NEAREST if scale >= 1 else Image.Resampling.BOX)
 
 
 def figure_to_picture(figure: Figure) -> Image.Image:

@@ -8,12 +8,12 @@ from experiments.figures.confusion import confusion
 from experiments.figures.curves import plot_curves
 from experiments.figures.findings import Findings
 from experiments.figures.html import Html, page, picture, tag
-from experiments.figures.perturbations import NUDGES, as_grid
+from experiments.figures.perturbations import MOST_DIMS, NUDGES, as_grid
 from experiments.figures.pixels import to_picture
 
 _SIDE = 96
 _ERRORS = 20
-_CLASSES_MAPPED = 3
+_CLASSES_MAPPED, _ITERATIONS_MAPPED = 3, 6
 
 
 def render(found: Findings) -> str:
@@ -80,8 +80,8 @@ def _reconstructions(found: Findings) -> list[Html]:
 
 def _perturbations(found: Findings) -> list[Html]:
     text = (
-        "A row for each dimension of the longest capsule. From left to right, that dimension is "
-        f"moved by {NUDGES[0]:.2f} to +{NUDGES[-1]:.2f}."
+        f"A row for each dimension of the longest capsule, up to {MOST_DIMS}. From left to right, "
+        f"that dimension is moved by {NUDGES[0]:.2f} to +{NUDGES[-1]:.2f}."
     )
     grids = [
         tag(
@@ -110,7 +110,11 @@ def _routing(found: Findings) -> list[Html]:
 def _routing_table(found: Findings, n: int) -> Html:
     row = found.shown[n]
     classes = np.argsort(-found.lengths[row])[:_CLASSES_MAPPED]
-    favour = routing_maps.favour(*found.routed[n])[..., classes]
+    primary, couplings = found.routed[n]
+    iterations = np.unique(np.linspace(0, len(couplings) - 1, _ITERATIONS_MAPPED).round()).astype(
+        int
+    )
+    favour = routing_maps.favour(primary, couplings[iterations])[..., classes]
     scale, image = np.abs(favour).max(), found.test.images[row]
 
     def line(k: int) -> Html:
@@ -120,6 +124,6 @@ def _routing_table(found: Findings, n: int) -> Html:
         return tag("tr", tag("th", f"{name} ({found.lengths[row, classes[k]]:.2f})"), *cells)
 
     corner = tag("th", picture(to_picture(image, _SIDE), found.truth(row)))
-    head = tag("tr", corner, *(tag("th", f"Iteration {r + 1}") for r in range(len(favour))))
+    head = tag("tr", corner, *(tag("th", f"Iteration {r + 1}") for r in iterations))
     caption = tag("caption", f"{found.truth(row)}. Full colour is {scale:.1%} of an even share.")
     return tag("table", caption, head, *map(line, range(len(classes))))

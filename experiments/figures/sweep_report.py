@@ -7,6 +7,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from experiments.console import printable
 from experiments.figures.html import Html, page, picture, tag
 from experiments.figures.pixels import figure_to_picture
 from experiments.sweeps.results import Outcome, Rank, table
@@ -68,6 +69,6 @@ def _on_axis(axes: Axes, values: list[Any]) -> list[float]:
     if len(kinds) > 6 and not isinstance(kinds[0], str):
         axes.set_xscale("log" if 0 < 10 * kinds[0] <= kinds[-1] else "linear")
         return values
-    axes.set_xticks(range(len(kinds)), map(str, kinds), parse_math=False)
+    axes.set_xticks(range(len(kinds)), [printable(str(x)) for x in kinds], parse_math=False)
     axes.margins(x=0.2)
     return [kinds.index(value) for value in values]

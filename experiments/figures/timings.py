@@ -1,15 +1,15 @@
 """Plots a benchmark's times."""
 
-from pathlib import Path
-
 from matplotlib.figure import Figure
+from PIL import Image
 
 from experiments.benchmarks.measure import Race
+from experiments.figures.pixels import figure_to_picture
 
 _MARKERS = "osD^vPX<>*p"
 
 
-def plot_timings(races: dict[str, list[Race]], title: str, path: Path) -> None:
+def plot_timings(races: dict[str, list[Race]], title: str) -> Image.Image:
     """A panel for each mode and a row for each workload, with medians and ranges on a log scale."""
     modes = sorted({race.mode for group in races.values() for race in group})
     names = [*dict.fromkeys(r.name for group in races.values() for x in group for r in x.results)]
@@ -39,4 +39,4 @@ def plot_timings(races: dict[str, list[Race]], title: str, path: Path) -> None:
         loc="outside lower center",
         ncols=min(len(names), 2 * len(modes)),
     )
-    figure.savefig(path, dpi=120)
+    return figure_to_picture(figure)

@@ -1,5 +1,6 @@
 """Trains one network of a study as every other is trained: at its best learning rate."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,11 +9,12 @@ from typing import Any
 import jax
 
 from caps_jax.models import saved
+from experiments.console import say
 from experiments.data.dataset import Dataset, Split
 from experiments.errors import RunError
 from experiments.sweeps import trials
 from experiments.sweeps.results import Outcome
-from experiments.training.finish import score_test
+from experiments.training.results import score_test
 from experiments.training.run import Run
 from experiments.training.step import Learner, State
 
@@ -30,7 +32,10 @@ def tuned(
     The first seed's validation score decides. A rate at which any seed diverges is passed over.
     """
     points = [{"learning_rate": rate, "seed": seed} for rate in rates for seed in range(seeds)]
-    planned = trials.plan(settings, points, folder, lambda _: dataset, learner)
+    planned = trials.plan(
+        settings, points, folder, lambda _, n: dataclasses.replace(dataset, edition=n), learner
+    )
+    say(*trials.on_recalled(planned))
     by_rate = [planned[start : start + seeds] for start in range(0, len(planned), seeds)]
     ranking = _bracketed([first for first, *_ in by_rate])
     tried = [rates[index] for index in sorted(ranking)]
@@ -56,7 +61,7 @@ def error_on_test(run: Run) -> float:
 
 
 def last_validation(run: Run) -> float:
-    return [x["validation_accuracy"] for x in run.folder.read_log() if "validation_loss" in x][-1]
+    return Outcome.of(trials.Trial({}, run, [])).scores["validation_accuracy"]
 
 
 def stopped_at(run: Run, level: float) -> State:
@@ -75,7 +80,7 @@ def stopped_at(run: Run, level: float) -> State:
 def with_checkpoints(settings: dict[str, Any], count: int = 20) -> dict[str, Any]:
     """Settings under which `stopped_at` has about so many to choose from."""
     every = math.ceil(settings["steps"] / count)
-    return settings | {"checkpoint_every": every, "keep_checkpoints": count + 1}
+    return settings | {"checkpoint_every": every, "keep_every": every}
 
 
 def _bracketed(ladder: list[trials.Trial]) -> list[int]:

@@ -15,7 +15,7 @@ from flax import nnx
 from jax import Array
 
 from caps_jax.models.classifier import Classifier
-from caps_jax.models.trained import to_unit_range
+from caps_jax.models.pixels import to_unit_range
 from experiments import command
 from experiments.data import digits, warps
 from experiments.data.dataset import Split

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.stats import rankdata
 
 from caps_jax import CapsNetOutput, reconstruction_loss
-from caps_jax.models.trained import to_unit_range
+from caps_jax.models.pixels import to_unit_range
 from experiments import command
 from experiments.data.dataset import Dataset
 from experiments.data.objects import OBJECTS, draw_objects

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ import numpy as np
 from caps_jax.models.saved import FORMAT_VERSION
 from experiments import command
 from experiments.command import PATH, POSITIVE, Rule, one_of, setting
+from experiments.console import say
 from experiments.data.dataset import Dataset
 from experiments.figures.studies import draw_study
 from experiments.studies import contest
@@ -21,6 +21,7 @@ from experiments.sweeps import folder
 from experiments.training import hosts
 from experiments.training.run import Run
 from experiments.training.step import Learner
+from experiments.writing import write_json, write_png, write_text
 
 Arms = dict[str, dict[str, Any]]
 
@@ -84,7 +85,7 @@ class Study:
             shared = contest.with_checkpoints(shared)
         for arm, own in arms.items():
             name = f"{case}: {arm}" if case else arm
-            print(f"\n== {name}", flush=True)
+            say(f"\n== {name}")
             runs, tried = contest.tuned(
                 shared | own, dataset, rates, asked.seeds, self.path, learner
             )
@@ -107,10 +108,10 @@ class Study:
             "tables": [dataclasses.asdict(table) for table in tables],
         }
         text = "\n\n".join([budget_table(self._budgets), *(x.as_markdown() for x in tables)])
-        (self.path / "result.json").write_text(json.dumps(result) + "\n", encoding="utf-8")
-        (self.path / "table.md").write_text(text + "\n", encoding="utf-8")
-        draw_study(tables, self.examples).save(self.path / "figure.png")
-        print(f"\n{text}\n\nFiles are in {self.path}")
+        write_json(self.path / "result.json", result, None)
+        write_text(self.path / "table.md", text + "\n")
+        write_png(self.path / "figure.png", draw_study(tables, self.examples))
+        say(f"\n{text}\n\nFiles are in {self.path}")
 
 
 @contextlib.contextmanager

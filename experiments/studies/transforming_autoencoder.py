@@ -11,19 +11,24 @@ from typing import Any
 import numpy as np
 
 from experiments import command
+from experiments.console import say
+from experiments.data.dataset import Dataset
 from experiments.errors import RunError
 from experiments.figures.redrawings import EXAMPLES, draw_redrawings, plot_shifts
-from experiments.training import recipes
-from experiments.training.finish import each_class_in_turn, score_test
+from experiments.training.finish import each_class_in_turn, write_and_draw
 from experiments.training.loop import complete
+from experiments.training.planning import resolve
 from experiments.training.program import Program
 from experiments.training.redrawing import Redrawer, RedrawingConfig
+from experiments.training.results import score_test
 from experiments.training.run import Run
+from experiments.writing import write_png
 
 _EXAMPLES_IN_A_RUN = 1_100_000  # 20 epochs of MNIST
 _FEWEST_TO_FIT = 10
 _FLAGS = (
     *("dataset", "image_size", "validation_size", "transform", "max_shift"),
+    *("exclude", "layout", "label", "pixel_range"),
     *("num_capsules", "recognition_units", "generation_units"),
     *("epochs", "steps", "batch_size", "learning_rate", "schedule", "warmup", "seed"),
     *("eval_limit", "workdir", "log_every", "checkpoint_every"),
@@ -31,8 +36,19 @@ _FLAGS = (
 
 
 def main(given: dict[str, Any]) -> dict[str, Any]:
+    config, dataset = resolve(given, _with_defaults, RedrawingConfig)
+    run = Run(config, Program(config, dataset, learner=Redrawer))
+    result = complete(run, _conclude)
+    say(
+        f"The poses explain {result['test_explained_variance']:.1%} of the variance of the true "
+        f"shift on {result['test_examples']:,} test images. The squared error of an image is "
+        f"{result['test_loss']:.2f}. Files are in {run.folder.path}"
+    )
+    return result
+
+
+def _with_defaults(given: dict[str, Any], dataset: Dataset) -> RedrawingConfig:
     asked = RedrawingConfig(**given)
-    dataset = recipes.load_for(asked)
     if dataset.validation.size < _FEWEST_TO_FIT or not asked.max_shift:
         raise RunError(
             f"reading shifts from poses needs {_FEWEST_TO_FIT} validation images, and a "
@@ -41,15 +57,7 @@ def main(given: dict[str, Any]) -> dict[str, Any]:
     length: dict[str, Any] = (
         {} if asked.steps else {"epochs": _EXAMPLES_IN_A_RUN / dataset.train.size}
     )
-    config = RedrawingConfig(**length | given)
-    run = Run(config, Program(config, dataset, learner=Redrawer))
-    result = complete(run, _conclude)
-    print(
-        f"The poses explain {result['test_explained_variance']:.1%} of the variance of the true "
-        f"shift on {result['test_examples']:,} test images. The squared error of an image is "
-        f"{result['test_loss']:.2f}. Files are in {run.folder.path}"
-    )
-    return result
+    return RedrawingConfig(**length | given)
 
 
 def explained_variance(true: np.ndarray, predicted: np.ndarray) -> float:
@@ -60,7 +68,7 @@ def explained_variance(true: np.ndarray, predicted: np.ndarray) -> float:
 
 def _conclude(run: Run) -> dict[str, Any]:
     """Poses have a scale of their own, so a 2x2 map to pixels is fitted on validation images."""
-    steps, validation = run.program.steps, run.dataset.validation.take(slice(run.config.eval_limit))
+    steps, validation = run.program.steps, run.scored("validation")
     _, known = steps.evaluate(run.state, run.hyper, validation)
     to_pixels = np.linalg.lstsq(known[:, 1], known[:, 0], rcond=None)[0]
     test, result, shifts = score_test(run)
@@ -71,10 +79,13 @@ def _conclude(run: Run) -> dict[str, Any]:
     }
     shown = test.take(each_class_in_turn(test.labels)[:EXAMPLES])
     redrawn = steps.predict(run.state, run.hyper, shown)
-    draw_redrawings(*redrawn[:3]).save(run.folder.path / "transformed.png")
-    plot = plot_shifts(true, predicted, result["test_explained_variance"])
-    plot.save(run.folder.path / "shifts.png")
-    run.folder.write_result(result)
+
+    def draw() -> None:
+        write_png(run.folder.path / "transformed.png", draw_redrawings(*redrawn[:3]))
+        plot = plot_shifts(true, predicted, result["test_explained_variance"])
+        write_png(run.folder.path / "shifts.png", plot)
+
+    write_and_draw(run, result, draw)
     return result
 
 

@@ -5,6 +5,7 @@ import statistics
 from pathlib import Path
 from typing import Any
 
+from experiments.errors import RunError
 from experiments.spreadsheet import open_csv, write_rows
 from experiments.sweeps.trials import Trial
 
@@ -26,8 +27,15 @@ class Outcome:
         folder = trial.run.folder
         if (result := folder.result()) is None:
             return cls(folder.path.name, trial.varied, folder.failure(), {}, [])
-        lines = [line for line in folder.read_log() if "validation_accuracy" in line]
-        scores = {name: (lines[-1] | result)[name] for name in _SCORES}
+        lines = [line for line in folder.log.read() if "validation_accuracy" in line]
+        last = next((line for line in lines if line["step"] == result["steps"]), {})
+        if not (last | result).keys() >= {*_SCORES}:
+            raise RunError(
+                f"{folder.log.path} lacks the last validation: remove that trial's result.json, "
+                "and it is scored again"
+            )
+        scores = {name: (last | result)[name] for name in _SCORES}
+        lines = [line for line in lines if line is not last] + [scores | {"step": result["steps"]}]
         curve = [(line["step"], line["validation_accuracy"]) for line in lines]
         return cls(folder.path.name, trial.varied, None, scores, curve)
 

@@ -6,14 +6,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from experiments.data.dataset import Dataset
+from experiments.console import say
 from experiments.errors import RunError
 from experiments.training import hosts, recipes
 from experiments.training.config import Config
 from experiments.training.finish import finish
-from experiments.training.folder import default_path
 from experiments.training.loop import fit
+from experiments.training.planning import Load, resolve_all
 from experiments.training.program import Program
+from experiments.training.results import on_recalling
 from experiments.training.run import Diverged, Run
 from experiments.training.scoring import Hyperparameters
 from experiments.training.step import Learner
@@ -35,28 +36,32 @@ def plan(
     fixed: dict[str, Any],
     points: list[dict[str, Any]],
     folder: Path,
-    load: Callable[[Config], Dataset] = recipes.load_for,
+    load: Load = recipes.load_for,
     learner: type[Learner] = Learner,
 ) -> list[Trial]:
     """Raises RunError for any trial that cannot run, and writes nothing."""
-    asked = [Config(**fixed | point) for point in points]
-    datasets: dict[tuple[Any, ...], Dataset] = {}
     programs: dict[Config, Program] = {}
-    trials: dict[str, Trial] = {}
-    untraced = {name: getattr(Config, name) for name in Hyperparameters._fields}
-    for point, flags in zip(points, asked, strict=True):
-        source = tuple(getattr(flags, name) for name in recipes.DATA_SETTINGS)
-        dataset = datasets[source] = datasets.get(source) or load(flags)
+    untraced = {name: getattr(Config, name) for name in (*Hyperparameters._fields, "workdir")}
+    trials = []
+    for given, config, dataset, notes in resolve_all([fixed | x for x in points], folder, load):
         if not dataset.validation.size:
             raise RunError("a sweep ranks by validation score, so --validation_size cannot be 0")
-        config = recipes.with_defaults(fixed | point, dataset)
         shared = dataclasses.replace(config, **untraced)
         if shared not in programs:
             programs[shared] = Program(shared, dataset, side_by_side=True, learner=learner)
-        name = default_path(config.describe(dataset)).name
-        run = Run(dataclasses.replace(config, workdir=str(folder / name)), programs[shared])
-        trials.setdefault(name, Trial(point, run, recipes.unused(fixed | point, config)))
-    return list(trials.values())
+        varied = {name: given[name] for name in points[0]}
+        trials.append(Trial(varied, Run(config, programs[shared]), notes))
+    return trials
+
+
+def on_recalled(trials: list[Trial]) -> list[str]:
+    """What the user should know of those that had finished, each line once."""
+    results = ((trial.run.folder.result(), trial.run.config) for trial in trials)
+    return [
+        *dict.fromkeys(
+            x for result, config in results if result for x in on_recalling(result, config)
+        )
+    ]
 
 
 def by_program(trials: list[Trial]) -> dict[Program, list[Trial]]:
@@ -86,7 +91,7 @@ def _run_wave(trials: list[Trial], conclude: Callable[[Run], object]) -> None:
                     raise failure
                 conclude(trial.run)
             except Diverged as error:
-                print(f"{trial.run.folder.path.name} failed: {error}", flush=True)
+                say(f"{trial.run.folder.path.name} failed: {error}")
                 if hosts.leads():
                     trial.run.folder.write_failure(str(error))
             del trial.run.state  # A long sweep could not keep them all in memory.

@@ -20,9 +20,11 @@ from caps_jax import DenseCaps
 from caps_jax.kernels import backends, sources
 from experiments.benchmarks import entries, layer, measure
 from experiments.benchmarks.workloads import Layer
+from experiments.console import say
 from experiments.errors import RunError
 from experiments.training import hosts
 from experiments.training.config import Config
+from experiments.writing import write_json
 
 # A race takes about a quarter of a minute, and may save a good part of the routing's time. That
 # time is guessed from the sizes alone, so that a resumed run decides as it did before.
@@ -107,13 +109,11 @@ def _choose(sizes: Layer, config: Config) -> Choice:
         jax.local_devices(backend="cpu")
     except RuntimeError:
         return Choice(asked or "xla", "No race: JAX_PLATFORMS lacks the cpu, which checks it")
-    print(f"Racing {len(candidates)} implementations of {sizes}", flush=True)
+    say(f"Racing {len(candidates)} implementations of {sizes}")
     choice = _race(sizes, config, candidates)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        unfinished = path.with_suffix(f".{os.getpid()}")
-        unfinished.write_text(json.dumps(dataclasses.asdict(choice)) + "\n", encoding="utf-8")
-        unfinished.replace(path)
+        write_json(path, dataclasses.asdict(choice))
     except OSError as error:
         return dataclasses.replace(choice, outcome=f"{choice.outcome} (not remembered: {error})")
     return choice

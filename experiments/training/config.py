@@ -8,11 +8,24 @@ from caps_jax.kernels.backends import IMPLEMENTATIONS
 from caps_jax.models.kinds import CAPSULE_NETWORKS, CLASSIFIERS, defaults_of
 from caps_jax.models.saved import Description
 from caps_jax.routing.rules import RULES
-from experiments.command import FRACTION, NOT_NEGATIVE, PATH, POSITIVE, Rule, check, one_of, setting
+from experiments.command import (
+    FRACTION,
+    ITERATIONS,
+    NOT_NEGATIVE,
+    PATH,
+    POSITIVE,
+    Rule,
+    check,
+    one_of,
+    setting,
+)
+from experiments.data import ranges
 from experiments.data.augment import Augmentation
 from experiments.data.dataset import Dataset
 from experiments.data.load import DEFAULT_SIDE, MAX_SIDE
+from experiments.data.source import Reading
 from experiments.errors import RunError
+from experiments.training.identity import always_described
 
 _PAPER_WEIGHT_PER_MEAN = 0.0005 * 784
 _MAX_STEPS = 2**31 - 1  # The step counter is an int32.
@@ -37,14 +50,6 @@ def _training(default: Any, doc: str, rule: Rule | None = None) -> Any:
     return setting(default, doc, rule, part="training")
 
 
-def _optional(doc: str, rule: Rule) -> Any:
-    """A training setting that 0 turns off. It is then no part of a run's identity.
-
-    So a run that was saved before there was such a setting keeps its name, and resumes.
-    """
-    return setting(0.0, doc, rule, part="training", optional=True)
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
     """The data, the model and the training are a run's identity. The rest may change later."""
@@ -56,6 +61,18 @@ class Config:
     validation_size: int | None = setting(
         None, "Training examples that are held out. By default 10%, up to 5,000.", NOT_NEGATIVE
     )
+    exclude: tuple[str, ...] = setting(
+        (), "Leaves out the files and folders that match, as in '*_mask.png'.", repeated=True
+    )
+    layout: str = setting(
+        "auto",
+        "With literal, the top folders are the classes, unless all are named train, val or test.",
+        one_of("auto", "literal"),
+    )
+    label: str | None = setting(None, "The feature of a TFDS set that is the class.")
+    pixel_range: str | None = setting(
+        None, "Black and white in images of over 8 bits. By default measured.", ranges.RANGE
+    )
 
     model: str = setting("capsnet", "The kind of network.", one_of(*CLASSIFIERS))
     match: str = setting(
@@ -66,7 +83,7 @@ class Config:
         "paper", "What comes before the primary capsules.", one_of("paper", "downsampling")
     )
     standardize: bool = _model(False, "Bring each image to mean 0 and spread 1.")
-    routing_iters: int = _model(3, "Routing iterations; 1 is uniform couplings.", POSITIVE)
+    routing_iters: int = _model(3, "Routing iterations; 1 is uniform couplings.", ITERATIONS)
     stop_gradient: bool = _model(False, "Take the last couplings as constants in the gradient.")
     conv_features: int = _model(256, "Channels that the stem ends with.", POSITIVE)
     conv_gain: float = _model(3.0, "Scales how fast the paper's stem learns.", POSITIVE)
@@ -98,11 +115,14 @@ class Config:
     warmup: float = _training(0.1, "Share of the run over which the rate rises.", FRACTION)
     adam_b1: float = _training(0.9, "Decay of Adam's first moment.", _DECAY)
     adam_b2: float = _training(0.99, "Decay of Adam's second moment.", _DECAY)
-    average: float = _optional(
+    average: float = _training(
+        0.0,
         "The model is a running mean of the weights, over about this share of the steps so far.",
         FRACTION,
     )
-    loss: str = _training("margin", "Of the classes.", one_of("margin", "spread", "cross_entropy"))
+    loss: str = _training(
+        "margin", "The classification loss.", one_of("margin", "spread", "cross_entropy")
+    )
     m_plus: float = _training(0.9, "Length from which a present class costs nothing.", FRACTION)
     m_minus: float = _training(0.1, "Length up to which an absent class costs nothing.", FRACTION)
     down_weight: float = _training(0.5, "Weight of absent classes in the loss.", NOT_NEGATIVE)
@@ -116,9 +136,11 @@ class Config:
     )
     max_shift: int = _training(2, "Training images move by up to this many pixels.", NOT_NEGATIVE)
     fill: str = _training("zeros", "What a shift or a warp uncovers.", one_of("zeros", "edge"))
-    max_turn: float = _optional("Training images turn by up to this many degrees.", _DEGREES)
-    max_stretch: float = _optional("Their height and width each change up to this share.", _DECAY)
-    elastic: float = _optional("They bend smoothly, by about this many pixels.", NOT_NEGATIVE)
+    max_turn: float = _training(0.0, "Training images turn by up to this many degrees.", _DEGREES)
+    max_stretch: float = _training(
+        0.0, "Their height and width each change up to this share.", _DECAY
+    )
+    elastic: float = _training(0.0, "They bend smoothly, by about this many pixels.", NOT_NEGATIVE)
     crop: int | None = _training(
         None, "The side of a square that is cut out: anywhere in training, else central.", POSITIVE
     )
@@ -128,10 +150,10 @@ class Config:
     seed: int = _training(0, "Seeds the weights, the shuffling and the augmentation.", _SEED)
     init_from: str | None = _training(None, "A run whose weights this one starts from.", PATH)
     eval_routing_iters: int | None = _training(
-        None, "Routing iterations in validation and test. By default as in training.", POSITIVE
+        None, "Routing iterations in validation and test. By default as in training.", ITERATIONS
     )
     eval_limit: int | None = _training(
-        None, "Caps the validation and test examples, for quick trials.", POSITIVE
+        None, "Caps the validation and test examples, with each class in proportion.", POSITIVE
     )
 
     workdir: str | None = setting(
@@ -153,6 +175,9 @@ class Config:
         None, "Steps between checkpoints. By default 1% of the run, or 250.", POSITIVE
     )
     keep_checkpoints: int = setting(2, "How many of the newest checkpoints are kept.", POSITIVE)
+    keep_every: int | None = setting(
+        None, "Also keeps the checkpoints whose steps are multiples of this.", POSITIVE
+    )
     profile_steps: int = setting(0, "Records a profiler trace of this many steps.", NOT_NEGATIVE)
 
     def __post_init__(self) -> None:
@@ -167,6 +192,15 @@ class Config:
         if steps > _MAX_STEPS:
             raise RunError(f"a run has at most {_MAX_STEPS:,} steps: lower --steps or --epochs")
         return math.ceil(steps)
+
+    def reading(self, edition: int) -> Reading:
+        return Reading(
+            edition=edition,
+            exclude=tuple(self.exclude),
+            layout=self.layout,
+            label=self.label,
+            pixel_range=ranges.parse(self.pixel_range or ""),
+        )
 
     @property
     def augmentation(self) -> Augmentation:
@@ -194,29 +228,40 @@ class Config:
         return taken
 
     def describe(self, dataset: Dataset) -> Description:
-        """The run's identity, which is what config.json holds."""
+        """The run's identity, which is what config.json holds.
+
+        A setting that is newer than the format is left out while it has its default, which must
+        keep the old behaviour. So saved runs keep their names, and resume.
+        """
+        defaults = {x.name: x.default for x in dataclasses.fields(self)} | defaults_of(self.model)
+        always = always_described(self.model)
+        arguments, training = (
+            {name: x for name, x in part.items() if name in always or x != defaults[name]}
+            for part in (self.arguments(), self._part("training"))
+        )
+        data = {"dataset": dataset.name, "data_digest": dataset.digest}
+        start = {"init_digest": dataset.init_digest} if dataset.init_digest else {}
         return Description(
             model=self.model,
-            arguments=self.arguments(),
+            arguments=arguments,
             image_shape=list(self.cropped(dataset.image_shape)),
             input_shape=list(dataset.image_shape),
             class_names=list(dataset.class_names),
             multi_label=dataset.multi_label,
-            training={"dataset": dataset.name, "data_digest": dataset.digest}
-            | self._part("training"),
+            training=data | training | start,
+            pixel_range=list(dataset.pixel_range) if dataset.pixel_range else None,
         )
 
     def _part(self, part: str) -> dict[str, Any]:
         fields = (field for field in dataclasses.fields(self) if field.metadata.get("part") == part)
-        values = ((field, getattr(self, field.name)) for field in fields)
-        return {field.name: x for field, x in values if x or "optional" not in field.metadata}
+        return {field.name: getattr(self, field.name) for field in fields}
 
 
 ARGUMENTS = tuple(x.name for x in dataclasses.fields(Config) if x.metadata.get("part") == "model")
 
 # The settings that a result depends on.
 SWEEPABLE = (
-    *("dataset", "image_size", "validation_size", "model", "match"),
+    *("dataset", "image_size", "validation_size", "label", "pixel_range", "model", "match"),
     *(field.name for field in dataclasses.fields(Config) if "part" in field.metadata),
 )
 

@@ -1,5 +1,6 @@
 """The end of a run: the one look at the test set, the pictures, and result.json."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,50 +8,50 @@ import numpy as np
 
 from caps_jax import CapsNetOutput
 from caps_jax.models.images import centre_crop
+from caps_jax.models.saved import RESULT_FILE
+from experiments.console import complain
 from experiments.data.dataset import Split
+from experiments.errors import one_line
 from experiments.figures import report
 from experiments.figures.findings import Findings
-from experiments.figures.html import write_page
 from experiments.figures.perturbations import perturb
 from experiments.figures.reconstructions import EXAMPLES, draw_reconstructions
+from experiments.signals import deferred_stops
 from experiments.training import hosts
+from experiments.training.results import on_copies, score_test
 from experiments.training.run import Run
+from experiments.writing import write_png, write_text
 
 _INSPECTED = 5
 
 
 def finish(run: Run) -> dict[str, Any]:
-    """Of a classifier."""
+    """Scores a classifier on the test split, and writes its result and its report."""
     test, result, lengths = score_test(run)
     shown = each_class_in_turn(test.labels)[:EXAMPLES]
     output = run.program.steps.predict(run.state, run.hyper, test.take(shown))
-    hosts.agreed(
-        lambda: _write(run, _findings(run, test, shown, output, result=result, lengths=lengths))
-    )
+
+    def draw() -> None:
+        findings = _findings(run, test, shown, output, result=result, lengths=lengths)
+        write_text(run.folder.path / "report.html", report.render(findings))
+        if output.reconstructions is not None:
+            write_png(run.folder.path / "reconstructions.png", draw_reconstructions(findings))
+
+    hosts.agreed(lambda: write_and_draw(run, result, draw))
     return result
 
 
-def score_test(run: Run) -> tuple[Split, dict[str, Any], np.ndarray]:
-    """The test split, the contents of result.json, and what is kept of each example's output."""
-    program = run.program
-    test = run.dataset.test.take(slice(run.config.eval_limit))
-    scores, kept = program.steps.evaluate(run.state, run.hyper, test)
-    run.check_finite(scores["loss"], "the test loss", program.total_steps)
-    result = {f"test_{x}": scores[x] for x in ("accuracy", "loss", "examples") if x in scores} | {
-        "steps": program.total_steps,
-        "parameters": program.parameters,
-        "images_per_second": program.total_steps * run.config.batch_size / run.seconds,
-        "implementation": program.implementation,
-        "devices": program.devices_of_a_run,
-    }
-    return test, result, kept
-
-
-def _write(run: Run, findings: Findings) -> None:
-    if findings.output.reconstructions is not None:
-        draw_reconstructions(findings).save(run.folder.path / "reconstructions.png")
-    write_page(run.folder.path / "report.html", report.render(findings))
-    run.folder.write_result(findings.result)
+def write_and_draw(run: Run, result: dict[str, Any], draw: Callable[[], None]) -> None:
+    """Writes the result first, so that no failure of the pictures costs it."""
+    with deferred_stops():
+        run.folder.write_result(result)
+        try:
+            draw()
+        except Exception as error:  # Fonts, plots and memory fail in many ways.
+            complain(
+                f"The result is saved, but its pictures failed ({one_line(error)}). To try again, "
+                f"remove {run.folder.path / RESULT_FILE} and run the same command"
+            )
 
 
 def _findings(
@@ -62,10 +63,18 @@ def _findings(
     return Findings(
         name=run.dataset.name,
         class_names=run.dataset.class_names,
-        summary=[program.hardware, *program.summary(), *program.races, *run.dataset.notes],
-        log=run.folder.read_log(),
+        summary=[
+            *on_copies(known["result"]),
+            program.hardware,
+            *program.summary(),
+            *program.races,
+            *run.dataset.notes,
+        ],
+        log=run.folder.log.read(),
         test=Split(centre_crop(test.images, run.description.image_shape), test.labels),
-        names=run.dataset.names.get("test", np.arange(test.size)),
+        names=run.dataset.names.get("test", np.arange(run.dataset.test.size))[
+            run.scored_rows("test")
+        ],
         shown=shown,
         output=output,
         routed=_routed(run, test.images[shown[:_INSPECTED]]),

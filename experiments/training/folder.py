@@ -1,99 +1,78 @@
 """The run folder: claiming it, and what is written there. docs/runs.md has the format."""
 
 import contextlib
-import dataclasses
-import hashlib
-import json
-import os
-import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
 import jax
 from flax import nnx
 
-from caps_jax.models import saved
-from caps_jax.models.trained import name_of
-from experiments.data.dataset import Dataset
+from caps_jax.models import checkpoints, saved
 from experiments.errors import RunError
-from experiments.spreadsheet import open_csv, write_rows
+from experiments.training import locks, versions
+from experiments.training.identity import differences
+from experiments.training.log import Log
 from experiments.training.step import State
-
-LOCK = ".lock"
-_UNFINISHED = ".unfinished"  # A file has this name until it is whole.
-
-
-def default_path(description: saved.Description) -> Path:
-    """A folder that follows from the settings, so the same command finds it and no other does."""
-    identity = json.dumps(dataclasses.asdict(description), sort_keys=True)
-    digest = hashlib.sha256(identity.encode()).hexdigest()[:12]
-    name = re.sub(r"\W+", "-", description.training["dataset"])[:50]
-    return Path("runs", f"{name}-{digest}")
-
-
-@contextlib.contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Makes a folder, and keeps other processes out of it."""
-    path.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(path / LOCK).acquire(blocking=False)
-    except filelock.Timeout:
-        raise RunError(f"{path} is in use by another process") from None
-    with lock:
-        yield
+from experiments.writing import write_json
 
 
 class RunFolder:
     """A folder that is new, empty, or holds the described run."""
 
     def __init__(self, path: Path, description: saved.Description) -> None:
-        self.path = path
+        self.path, self.log = path, Log(path)
         self._description = description
-        self._metrics = path / "metrics.jsonl"
-        self._result = path / saved.RESULT_FILE
         self._failure = path / "failure.json"
 
     @contextlib.contextmanager
-    def claimed(self) -> Iterator[None]:
-        with locked(self.path):
+    def claimed(self, edition: int) -> Iterator[None]:
+        with locks.locked(self.path):
             self.check_owner()
             if not (self.path / saved.CONFIG_FILE).exists():
-                self._write_json(saved.CONFIG_FILE, dataclasses.asdict(self._description))
+                origin = {"edition": edition, "versions": versions.current()}
+                write_json(self.path / saved.ORIGIN_FILE, origin)
+                write_json(self.path / saved.CONFIG_FILE, self._description.as_json())
             yield
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """Turns a failure to write into the line that ends the run."""
+        try:
+            yield
+        except OSError as error:
+            steps = saved.checkpoint_steps(self.path)
+            kept = f"The checkpoint of step {steps[-1]} is kept. " if steps else ""
+            raise RunError(
+                f"cannot write to {self.path}: {error.strerror or error}. {kept}"
+                "Once that is put right, the same command resumes"
+            ) from error
 
     def has_begun(self) -> bool:
         """Whether there should be a checkpoint: the first is saved before any of these exist."""
-        logged = self._metrics.exists() or self.has_ended()
+        logged = self.log.path.exists() or self.has_ended()
         return logged or bool(saved.checkpoint_steps(self.path))
 
     def has_ended(self) -> bool:
-        return self._result.exists()
+        return self.result() is not None
 
-    def write_split(self, dataset: Dataset) -> None:
-        """Lists the examples that were held out from the source's training images."""
-        with open_csv(self.path / "split.csv") as file:
-            write_rows(file, [("split", "example", "label")])
-            for split in dataset.made:
-                pairs = zip(dataset.names[split], dataset.splits[split].labels, strict=True)
-                write_rows(file, ((split, n, name_of(y, dataset.class_names)) for n, y in pairs))
-
-    def save(self, state: State, notes: dict[str, Any], keep: int) -> None:
-        """Saves a checkpoint, and only then removes all but the `keep` newest."""
-        saved.save_checkpoint(self.path, int(state.step), self._description, notes, **_trees(state))
-        for step in saved.checkpoint_steps(self.path)[:-keep]:
-            shutil.rmtree(self.path / saved.CHECKPOINTS / str(step))
-        for killed_save in self.path.glob(f"{saved.CHECKPOINTS}/*.orbax-checkpoint-tmp*"):
-            shutil.rmtree(killed_save)
+    def save(self, state: State, notes: dict[str, Any], keep: int, every: int | None) -> None:
+        """Saves a checkpoint, and then keeps the `keep` newest and the multiples of `every`."""
+        folder = self.path / saved.CHECKPOINTS
+        try:
+            checkpoints.save(self.path, int(state.step), self._description, notes, **_trees(state))
+            for step in saved.checkpoint_steps(self.path)[:-keep]:
+                if not every or step % every:
+                    (folder / str(step)).rename(folder / f"{step}{checkpoints.UNFINISHED}-old")
+        finally:
+            for unfinished in folder.glob(f"*{checkpoints.UNFINISHED}*"):
+                shutil.rmtree(unfinished, ignore_errors=True)
 
     def restore(self, like: State, step: int | None = None) -> tuple[State, dict[str, Any]]:
         """A checkpoint's state and notes, by default the newest's."""
         try:
-            notes, trees = saved.restore_checkpoint(
-                self.path, self._description, step, **_trees(like)
-            )
+            notes, trees = checkpoints.restore(self.path, self._description, step, **_trees(like))
         except (FileNotFoundError, ValueError) as error:
             raise RunError(f"cannot open the run: {error}") from error
         model = nnx.merge_state(like.params, like.variables)
@@ -104,70 +83,43 @@ class RunFolder:
         )
         return State(trees["optimizer"]["step"], params, variables, optimizer), notes
 
-    def log(self, record: dict[str, Any]) -> None:
-        with self._metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(record) + "\n")
-
-    def read_log(self) -> list[dict[str, Any]]:
-        return [json.loads(line) for line in self._metrics.read_bytes().splitlines()]
-
-    def log_size(self) -> int:
-        return self._metrics.stat().st_size if self._metrics.exists() else 0
-
-    def cut_log(self, size: int) -> None:
-        """Drops what was logged after a checkpoint, since those steps will be run again."""
-        if self.log_size() > size:
-            os.truncate(self._metrics, size)
-
     def result(self) -> dict[str, Any] | None:
         return saved.read_result(self.path)
 
     def write_result(self, result: dict[str, Any]) -> None:
-        self._write_json(self._result.name, result)
+        with self.writing():
+            write_json(self.path / saved.RESULT_FILE, result)
 
     def failure(self) -> str | None:
         """Why a sweep gave this run up, if it did."""
-        return json.loads(self._failure.read_bytes())["reason"] if self._failure.exists() else None
+        return (saved.read_record(self._failure, "reason") or {}).get("reason")
 
     def write_failure(self, reason: str) -> None:
-        self._write_json(self._failure.name, {"reason": reason})
-
-    def _write_json(self, name: str, value: dict[str, Any]) -> None:
-        unfinished = self.path / _UNFINISHED
-        unfinished.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
-        unfinished.replace(self.path / name)
+        with self.writing():
+            write_json(self._failure, {"reason": reason})
 
     def check_owner(self) -> None:
-        """Raises RunError, having touched nothing, if the folder holds anything else."""
+        """Raises RunError, having touched nothing, if the folder holds anything else.
+
+        If it holds this run under other names or idle settings, those are taken over.
+        """
         cure = "choose another --workdir"
         if not self.path.exists():
             return
         if not self.path.is_dir():
             raise RunError(f"{self.path} is not a folder: {cure}")
-        if {path.name for path in self.path.iterdir()} <= {LOCK, _UNFINISHED}:
+        begun = saved.read_record(self.path / saved.ORIGIN_FILE, "edition")
+        if locks.contents(self.path) <= ({saved.ORIGIN_FILE} if begun else set()):
             return
         try:
-            theirs = _settings(saved.read_description(self.path))
+            theirs = saved.read_description(self.path)
         except FileNotFoundError:
             raise RunError(f"{self.path} is not empty and holds no run: {cure}") from None
         except ValueError as error:
             raise RunError(f"{error}; {cure}") from error
-        ours = _settings(self._description)
-        changes = [
-            "the images, labels or splits differ"
-            if name == "data_digest"
-            else f"{name} is {theirs.get(name, 'unset')}, not {ours.get(name, 'unset')}"
-            for name in ours | theirs
-            if theirs.get(name) != ours.get(name)
-        ]
-        if changes:
-            changed = "; ".join(changes)
-            raise RunError(f"{self.path} holds a run with other settings ({changed}): {cure}")
-
-
-def _settings(description: saved.Description) -> dict[str, Any]:
-    fields = dataclasses.asdict(description)
-    return fields.pop("arguments") | fields.pop("training") | fields
+        if changes := "; ".join(differences(theirs, self._description)):
+            raise RunError(f"{self.path} holds a run with other settings ({changes}): {cure}")
+        self._description = theirs
 
 
 def _name(path: Any) -> str:

@@ -12,13 +12,15 @@ from experiments.training.config import Config
 
 _DEAD_LENGTH = 0.01
 _MOST_PROBED, _MOST_VOTES = 32, 2**24
+_ITERS_IN_A_VOTE = 16  # The couplings of so many iterations take about the room of the votes.
 _WINDOW = 30  # steps; a plateau fills two such windows
 _TOLERANCE = 0.05
 
 
-def probe_size(model: nnx.Module) -> int:
+def probe_size(model: nnx.Module, config: Config) -> int:
     """Couplings need all the votes in memory, so a large layer is probed with fewer examples."""
     votes = model.stored_votes() if isinstance(model, Classifier) else 0
+    votes *= math.ceil((config.eval_routing_iters or config.routing_iters) / _ITERS_IN_A_VOTE)
     return votes and min(max(_MOST_VOTES // votes, 1), _MOST_PROBED)
 
 

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import os
 import pickle
-import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,7 +14,8 @@ from jax.experimental import multihost_utils
 
 from experiments import command
 from experiments.command import NOT_NEGATIVE, POSITIVE, Rule, setting
-from experiments.errors import RunError, one_line
+from experiments.console import complain
+from experiments.errors import RunError, explained, one_line
 
 Result = TypeVar("Result")
 
@@ -144,7 +144,6 @@ def _leaving_at_once_on_errors() -> Iterator[None]:
             f"process {jax.process_index()} failed or lost another; the same commands resume from "
             f"the last checkpoint ({one_line(error)})"
         )
-        known = error if isinstance(error, RunError) else known
-        print(known, file=sys.stderr, flush=True)
-        print(end="", flush=True)
+        known = explained(error) or known
+        complain(known)
         os._exit(known.exit_code)

@@ -3,23 +3,24 @@
 import collections
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
+from experiments.console import say
 from experiments.data.dataset import Dataset
 from experiments.errors import RunError
+from experiments.signals import deferred_stops
 from experiments.training import hosts
 from experiments.training.config import Config
 from experiments.training.finish import finish
 from experiments.training.profiler import Profiler
 from experiments.training.program import Program
 from experiments.training.progress import Progress
+from experiments.training.results import on_copies, on_recalling
 from experiments.training.run import Diverged, Run
 from experiments.training.scoring import Metrics
-from experiments.training.signals import deferred_stops
 from experiments.training.tracker import Tracker
 
 # Steps that are queued beyond the one whose metrics are read. A CPU's queue only takes memory.
@@ -31,10 +32,11 @@ def train(config: Config, dataset: Dataset) -> dict[str, Any]:
     """Trains, resumes or recalls a classifier, and returns the contents of its result.json."""
     run = Run(config, Program(config, dataset))
     result = complete(run, finish)
-    print(
+    say(
+        *on_copies(result),
         f"Test accuracy {result['test_accuracy']:.2%} and loss {result['test_loss']:.4f} "
         f"on {result['test_examples']:,} examples, after {result['steps']:,} steps "
-        f"at {result['images_per_second']:,.0f} images/s. Files are in {run.folder.path}"
+        f"at {result['images_per_second']:,.0f} images/s. Files are in {run.folder.path}",
     )
     return result
 
@@ -42,20 +44,21 @@ def train(config: Config, dataset: Dataset) -> dict[str, Any]:
 def complete(run: Run, conclude: Callable[[Run], dict[str, Any]]) -> dict[str, Any]:
     """Does what is left of a run. `conclude` scores it, and writes and returns its result."""
     program = run.program
-    print(program.hardware, flush=True)
+    say(program.hardware)
     if not hosts.agreed(run.folder.has_ended):
         program.compile()
     with contextlib.ExitStack() as claims:
         run.open(claims)
         if (result := hosts.agreed(run.folder.result)) is not None:
+            say(*run.dataset.notes, *on_recalling(result, run.config))
             return result
         first = int(run.state.step)
         verb = "Resuming" if first else "Starting"
-        print(f"{verb} {run.folder.path} at step {first:,} of {program.total_steps:,}", flush=True)
+        say(f"{verb} {run.folder.path} at step {first:,} of {program.total_steps:,}")
         (failure,) = fit([run])
         if failure:
             raise failure
-        print("Scoring the test images", flush=True)
+        say("Scoring the test images")
         return conclude(run)
 
 
@@ -67,21 +70,27 @@ def fit(runs: Sequence[Run]) -> list[Diverged | None]:
         stack.callback(progress.close)
         trackers = [stack.enter_context(contextlib.closing(Tracker(x, progress))) for x in runs]
         profiler = stack.enter_context(contextlib.closing(Profiler(runs[0], total - first)))
-        _advance(trackers, progress, profiler, stack.enter_context(deferred_stops()))
+        signals = stack.enter_context(deferred_stops())
+        stop = _advance(trackers, progress, profiler, signals)
+        if stop := stop or hosts.highest(max(signals, default=0)):
+            step = min((int(x.run.state.step) for x in trackers if not x.failure), default=first)
+            message = f"stopped and saved at step {step}: the same command resumes"
+            raise RunError(message, exit_code=128 + stop)
     return [tracker.failure for tracker in trackers]
 
 
 def _advance(
     trackers: list[Tracker], progress: Progress, profiler: Profiler, signals: list[int]
-) -> None:
+) -> int:
+    """Steps until all runs have ended, or have saved for a signal, whose number it returns."""
     steps = trackers[0].run.program.steps
     with progress.paused():
         state = steps.seat([tracker.run.state for tracker in trackers])
         hyper = steps.seat([tracker.run.hyper for tracker in trackers])
     unread: collections.deque[tuple[int, Metrics]] = collections.deque()
-    for tick in itertools.count(1):
-        if not any(tracker.is_active(tick) for tracker in trackers):
-            return
+    tick = stop = 0
+    while not stop and any(tracker.is_active(tick + 1) for tracker in trackers):
+        tick += 1
         with profiler.step(tick):
             batch = steps.feed([next(tracker.batches) for tracker in trackers])
             state, metrics = steps.train(state, hyper, batch)
@@ -93,9 +102,7 @@ def _advance(
         for n in (n for n in due if trackers[n].is_active(tick)):
             with progress.paused():
                 trackers[n].attend(tick, functools.partial(steps.state_of, state, n), bool(stop))
-        if stop and (saved := [x.first + tick for x in trackers if x.is_active(tick)]):
-            message = f"stopped and saved at step {min(saved)}: the same command resumes"
-            raise RunError(message, exit_code=128 + stop)
+    return stop
 
 
 def _record(tick: int, on_device: Metrics, trackers: list[Tracker], progress: Progress) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from caps_jax import CapsNetOutput, reconstruction_loss
-from caps_jax.models.trained import to_unit_range
+from caps_jax.models.pixels import to_unit_range
 from experiments.data.dataset import Dataset, Split
 from experiments.data.digits import overlap
 from experiments.training.scoring import Hyperparameters, Metrics, score

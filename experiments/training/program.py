@@ -11,6 +11,7 @@ from jax import Array
 
 from caps_jax.kernels import backends
 from caps_jax.models.classifier import by
+from experiments.console import say
 from experiments.data.dataset import Dataset
 from experiments.errors import RunError, fitting, some_of
 from experiments.memory import device_bytes, in_words
@@ -41,28 +42,28 @@ class Program:
         self.total_steps = config.total_steps(dataset)
         with fitting():
             self._model = nnx.eval_shape(self._build, np.uint32(0))
-        self.learner = learner(nnx.graphdef(self._model), config, self.total_steps)
+        self.learner = learner.of(self._model, config, self.total_steps)
         self.steps = Steps(self.learner, all_devices(), side_by_side)
         self.races: list[str] = []
         self.shapes: State = jax.eval_shape(self.learner.initial_state, self._model)
         self.parameters = sum(x.size for x in jax.tree.leaves(self.shapes.params))
-        self.probe_size = health.probe_size(self._model)
+        self.probe_size = health.probe_size(self._model, config)
         self._initial_state = jax.jit(lambda seed: self.learner.initial_state(self._build(seed)))
         self._compiled = False
-        _check_memory(_BYTES_PER_PARAMETER * self.parameters)
+        _check_memory(_BYTES_PER_PARAMETER * self.parameters, dataset)
 
     def compile(self) -> None:
         """Says what will be trained, and refuses a step that would not fit in memory."""
         if self._compiled:
             return
-        print(*self.dataset.notes, *self.summary(), sep="\n", flush=True)
+        say(*self.dataset.notes, *self.summary())
         self._autotune()
         batch = self.dataset.train.take(np.zeros(self.config.batch_size, int))
         hyper = Hyperparameters.of(self.config, self.dataset.image_shape)
         memory = self.steps.compile(self.shapes, hyper, batch).memory_analysis()
         needed = memory.temp_size_in_bytes + memory.argument_size_in_bytes
-        print(f"Memory: the compiled step takes {in_words(needed)} on each device", flush=True)
-        _check_memory(needed)
+        say(f"Memory: the compiled step takes {in_words(needed)} on each device")
+        _check_memory(needed, self.dataset)
         self._compiled = True
 
     def initial_state(self, seed: int) -> State:
@@ -87,17 +88,20 @@ class Program:
             self.steps = Steps(self.learner, self.steps.devices, self.steps.side_by_side)
             self.implementation = str(backends.split(choices[-1].implementation)[0])
             self.races = [choice.outcome for choice in choices]
-            print(*self.races, sep="\n", flush=True)
+            say(*self.races)
 
     def _build(self, seed: Array) -> Any:
         rngs = nnx.Rngs(jax.random.key(seed))
         return self.config.describe(self.dataset).build(rngs, implementation=self.implementation)
 
 
-def _check_memory(needed: int) -> None:
-    if needed > device_bytes():
+def _check_memory(needed: int, dataset: Dataset) -> None:
+    """CPU devices share their memory with the data."""
+    data = sum(x.images.nbytes for x in dataset.splits.values()) // jax.local_device_count()
+    room = max(0, device_bytes() - (data if jax.default_backend() == "cpu" else 0))
+    if needed > room:
         raise RunError(
-            f"a step needs at least {in_words(needed)}, and a device has {in_words(device_bytes())}"
+            f"a step needs at least {in_words(needed)}, and a device has {in_words(room)} for it"
             ": lower --batch_size or --image_size, or use --stem=downsampling or --share_weights"
         )
 

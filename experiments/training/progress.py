@@ -3,11 +3,12 @@
 import collections
 import contextlib
 import statistics
-import sys
 import time
 from collections.abc import Iterator
 
 from tqdm import tqdm
+
+from experiments import console
 
 _STEPS_AVERAGED = 20
 _FORMATS = {"loss": ".4f", "accuracy": ".1%"}
@@ -26,7 +27,8 @@ class Progress:
             initial=step,
             total=total_steps,
             bar_format="{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{desc}, {remaining} left",
-            mininterval=0.2 if sys.stderr.isatty() else 10,  # A log file keeps every update.
+            file=console.Stderr(),
+            mininterval=0.2 if console.Stderr().isatty() else 10,  # A log file keeps every update.
             smoothing=0.05,
             disable=not shown,
         )
@@ -55,7 +57,9 @@ class Progress:
 
     def say(self, line: str) -> None:
         if not self._bar.disable:
-            self._bar.write(line)
+            self._bar.clear()
+            console.say(line)
+            self._bar.refresh()
 
     def close(self) -> None:
         self._bar.close()

@@ -2,19 +2,19 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 from flax import nnx
 
 from caps_jax.models.kinds import defaults_of
+from caps_jax.models.saved import EDITION
+from experiments.data.colour import is_colourful
 from experiments.data.dataset import Dataset
 from experiments.data.load import load
 from experiments.errors import RunError, fitting
-from experiments.training import transfer
+from experiments.training import hosts, transfer
 from experiments.training.config import ARGUMENTS, Config, as_settings
-
-Settings = dict[str, Any]
+from experiments.training.identity import Settings, without_effect
 
 _EXAMPLES_IN_A_RUN = 100_000
 _FEWEST_EPOCHS, _MOST_EPOCHS = 3, 100
@@ -54,30 +54,40 @@ _RECIPES: dict[str, Settings] = {
 _EPOCHS_ON_MNIST = {"efficient": 6.0, "deep": 3.0, "inverted_attention": 2.0}
 _BUDGET = ("epochs", "batch_size")
 
-DATA_SETTINGS = ("dataset", "image_size", "validation_size", "init_from")  # what `load_for` reads
+_MOST_LAST_DECODER_WEIGHTS, _NARROWEST_DECODER = 2**22, 8
+# The settings of a capsule model that its size, and so that of matched_cnn, depends on.
+_SIZES = (
+    *("stem", "conv_features", "primary_types", "primary_dim", "hidden_types", "class_dim"),
+    *("share_weights", "routing", "routing_bias"),
+)
+
+# What `load_for` reads.
+DATA_SETTINGS = (
+    *("dataset", "image_size", "validation_size", "init_from"),
+    *("exclude", "layout", "label", "pixel_range"),
+)
 
 
-def resolve(given: Settings) -> tuple[Config, Dataset]:
-    """Loads the data, and fills in the flags that were not given."""
-    dataset = load_for(Config(**given))
-    config = with_defaults(given, dataset)
-    return config, dataclasses.replace(dataset, notes=(*dataset.notes, *unused(given, config)))
-
-
-def load_for(asked: Config) -> Dataset:
-    inherits = asked.init_from is not None and not asked.image_size
-    return load(
+def load_for(asked: Config, edition: int = EDITION) -> Dataset:
+    run = asked.init_from
+    start = hosts.agreed(lambda: transfer.start_of(run)) if run else None
+    dataset = load(
         asked.dataset,
         image_size=asked.image_size or _PAPERS.get(_name(asked), {}).get("image_size"),
         validation_size=asked.validation_size,
-        image_shape=transfer.settings_of(str(asked.init_from))[1] if inherits else None,
+        image_shape=start.run.description.input_shape if start and not asked.image_size else None,
+        reading=asked.reading(edition),
+        earlier=start.run if start and edition > 1 else None,
+    )
+    return (
+        dataclasses.replace(dataset, init_digest=start.digest) if start and edition > 1 else dataset
     )
 
 
 def with_defaults(given: Settings, dataset: Dataset) -> Config:
     """Later ones win: the network's own defaults, the data's, the recipes, --init_from's, flags."""
     asked = Config(**given)
-    inherited = transfer.settings_of(asked.init_from)[0] if asked.init_from else {}
+    inherited = transfer.settings_of(asked.init_from) if asked.init_from else {}
     usual = "matrix" if asked.routing == "em" else inherited.get("model", Config.model)
     model = given.get("model", usual)
     chosen = (inherited if inherited.get("model") == model else {}) | given | {"model": model}
@@ -99,17 +109,17 @@ def with_defaults(given: Settings, dataset: Dataset) -> Config:
     return _checked(Config(**defaults | chosen))
 
 
-def unused(given: Settings, config: Config) -> list[str]:
-    """A line for the flags that this network has no use for. A sweep over models has some."""
-    used = set(config.arguments())
+def unused(given: Settings, config: Config, dataset: Dataset) -> list[str]:
+    """A line for the flags that this run has no use for. A sweep over models has some."""
+    taken = set(config.arguments()) | ({"routing"} if config.model == "matrix" else set())
     if config.model == "matched_cnn" and "parameters" not in given:
-        used |= {"match", *defaults_of(config.match)}
-    used |= {"eval_routing_iters"} if "routing_iters" in config.arguments() else set()
-    used |= {"routing"} if config.model == "matrix" else set()
-    optional = (*ARGUMENTS, "match", "eval_routing_iters")
-    flags = ", ".join(f"--{name}" for name in given if name in optional and name not in used)
+        match = _match_of(given, dataset)
+        taken |= {"match"} | (set(_SIZES) & match.arguments().keys())
+    idle = ({*ARGUMENTS, "match"} - taken) | without_effect(config.describe(dataset))
+    flags = ", ".join(f"--{name}" for name in given if name in idle)
     routing = f" and --routing={config.routing}" * ("routing" in config.arguments())
-    return [f"Without effect under --model={config.model}{routing}: {flags}"] if flags else []
+    line = f"Without effect under --model={config.model}{routing}, with these settings: {flags}"
+    return [line] if flags else []
 
 
 def _checked(config: Config) -> Config:
@@ -123,12 +133,16 @@ def _checked(config: Config) -> Config:
 
 def _to_match(given: Settings, dataset: Dataset) -> Settings:
     """The size of a capsule model without its decoder, and the budget that it is trained on."""
-    own = {"model": Config(**given).match, "decoder": "none", "init_from": None}
-    config = with_defaults(given | own, dataset)
+    config = _match_of(given, dataset)
     with fitting():
         network = nnx.eval_shape(lambda: config.describe(dataset).build(nnx.Rngs(0)))
     parameters = sum(x.size for x in jax.tree.leaves(nnx.state(network, nnx.Param)))
     return {"parameters": parameters} | {name: getattr(config, name) for name in _BUDGET}
+
+
+def _match_of(given: Settings, dataset: Dataset) -> Config:
+    own = {"model": Config(**given).match, "decoder": "none", "init_from": None}
+    return with_defaults(given | own, dataset)
 
 
 def _name(asked: Config) -> str:
@@ -140,11 +154,16 @@ def _for_data(asked: Config, dataset: Dataset, model: str) -> Settings:
     """Colour is taken for photos, in which a thing may stand anywhere and face either way."""
     if _name(asked) in _PAPERS:
         return _PAPERS[_name(asked)]
-    photos = dataset.image_shape[2] == 3
+    first = dataset.edition == 1
+    photos = dataset.image_shape[2] == 3 if first else is_colourful(dataset.train.images)
+    hidden, last = (128, 256) if photos else map(int, Config.decoder_hidden.split(","))
+    if not first:
+        room = _MOST_LAST_DECODER_WEIGHTS // math.prod(asked.cropped(dataset.image_shape))
+        last = min(last, max(room, _NARROWEST_DECODER))
     epochs = min(max(_EXAMPLES_IN_A_RUN // dataset.train.size, _FEWEST_EPOCHS), _MOST_EPOCHS)
     smaller = {"stem": "downsampling", "conv_features": 128, "primary_types": 16}
     return (smaller | {"share_weights": photos} if model == "capsnet" else {}) | {
-        "decoder_hidden": "128,256" if photos else Config.decoder_hidden,
+        "decoder_hidden": f"{hidden},{last}",
         "epochs": float(epochs),
         "max_shift": min(dataset.image_shape[:2]) // (8 if photos else 16),
         "fill": "edge",

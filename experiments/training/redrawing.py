@@ -10,7 +10,7 @@ from jax import Array
 
 from caps_jax import reconstruction_loss
 from caps_jax.models.autoencoder import TRANSFORMS
-from caps_jax.models.trained import to_unit_range
+from caps_jax.models.pixels import to_unit_range
 from experiments.command import NOT_NEGATIVE, POSITIVE, one_of, setting
 from experiments.data.dataset import Split
 from experiments.data.warps import inverse, like_affnist, place, product

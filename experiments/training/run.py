@@ -9,10 +9,16 @@ import numpy as np
 from flax import nnx
 
 from caps_jax.models import saved
+from experiments.console import say
+from experiments.data import earlier
+from experiments.data.dataset import Split
+from experiments.data.splits import in_proportion
 from experiments.errors import RunError
 from experiments.training import hosts, transfer
 from experiments.training.config import Config
-from experiments.training.folder import RunFolder, default_path
+from experiments.training.folder import RunFolder
+from experiments.training.identity import folder_name
+from experiments.training.planning import RUNS
 from experiments.training.program import Program
 from experiments.training.scoring import Hyperparameters
 from experiments.training.step import State
@@ -31,9 +37,10 @@ class Run:
         self.config, self.program, self.dataset = config, program, program.dataset
         self.hyper = Hyperparameters.of(config, self.dataset.image_shape)
         self.description = config.describe(self.dataset)
-        workdir = config.workdir or default_path(self.description)
+        workdir = config.workdir or RUNS / folder_name(self.description)
         self.folder = RunFolder(Path(workdir).expanduser(), self.description)
         self.seconds = 0.0
+        self.last_validation: dict[str, float] | None = None
         hosts.check_same((self.description, self._periods()), "their settings or data")
         hosts.agreed(self.folder.check_owner)
 
@@ -46,12 +53,19 @@ class Run:
         return self.config.checkpoint_every or max(250, self.program.total_steps // 100)
 
     def open(self, claims: contextlib.ExitStack) -> None:
-        """Claims the folder, and restores the newest checkpoint or saves the first."""
+        """Restores the newest checkpoint or saves the first. A finished run is only read."""
         leaves, self.seconds = hosts.agreed(lambda: self._open(claims))
         self.state = jax.tree.unflatten(jax.tree.structure(self.program.shapes), leaves)
 
     def save(self) -> None:
         hosts.agreed(self._save)
+
+    def scored_rows(self, split: str) -> np.ndarray | slice:
+        return in_proportion(self.dataset.splits[split].labels, self.config.eval_limit)
+
+    def scored(self, split: str) -> Split:
+        """The validation or test examples, within --eval_limit."""
+        return self.dataset.splits[split].take(self.scored_rows(split))
 
     def check_finite(self, value: float, what: str, step: int) -> None:
         if not math.isfinite(value):
@@ -67,22 +81,27 @@ class Run:
     def _open(self, claims: contextlib.ExitStack) -> tuple[list[np.ndarray], float]:
         if not self.folder.has_begun():
             self.state = self._first_state()  # It can be refused, so it comes before any writing.
-        claims.enter_context(self.folder.claimed())
-        if self.folder.has_begun():
-            state, notes = self.folder.restore(self.program.shapes)
-            self.state, self.seconds = jax.device_get(state), notes["training_seconds"]
+        with self.folder.writing():
             if not self.folder.has_ended():
-                self.folder.cut_log(notes["metrics_bytes"])
-        else:
-            self.folder.write_split(self.dataset)
-            self._save()
+                claims.enter_context(self.folder.claimed(self.dataset.edition))
+            if self.folder.has_begun():
+                state, notes = self.folder.restore(self.program.shapes)
+                self.state, self.seconds = jax.device_get(state), notes["training_seconds"]
+                if not self.folder.has_ended():
+                    self.folder.log.cut(notes["metrics_bytes"])
+            else:
+                earlier.remember(self.dataset, self.folder.path)
+                self._save()
         return jax.tree.leaves(self.state), self.seconds
 
     def _save(self) -> None:
         for leaf in jax.tree.leaves(self.state):
             self.check_finite(np.abs(leaf).max(), "a weight", int(self.state.step))
-        notes = {"training_seconds": self.seconds, "metrics_bytes": self.folder.log_size()}
-        self.folder.save(self.state, notes, self.config.keep_checkpoints)
+        notes = {"training_seconds": self.seconds, "metrics_bytes": self.folder.log.size()}
+        with self.folder.writing():
+            self.folder.save(
+                self.state, notes, self.config.keep_checkpoints, self.config.keep_every
+            )
 
     def _first_state(self) -> State:
         state = self.program.initial_state(self.config.seed)
@@ -90,6 +109,6 @@ class Run:
             return state
         fresh = nnx.merge_state(state.params, state.variables)
         taken, line = transfer.take_weights(self.config.init_from, fresh, self.dataset.class_names)
-        print(line, flush=True)
+        say(line)
         params, variables = nnx.split_state(taken, nnx.Param, ...)
         return state._replace(params=params, variables=variables)

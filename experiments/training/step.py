@@ -1,7 +1,7 @@
 """What one device computes: the loss, a training step and an evaluation step."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,17 +10,20 @@ import optax
 from flax import nnx
 from jax import Array, lax
 
+from caps_jax.models import streams
 from caps_jax.models.classifier import Inside
 from caps_jax.models.images import centre_crop
-from caps_jax.models.trained import to_unit_range
+from caps_jax.models.pixels import to_unit_range
 from experiments.data.dataset import Dataset, Split
 from experiments.training.averaging import averaged, trained_weights
 from experiments.training.config import Config
 from experiments.training.scoring import Hyperparameters, Metrics, multi_hot, score
 
+_STATISTICS = nnx.Not(nnx.Any(nnx.Param, nnx.RngState))
+
 
 class State(NamedTuple):
-    """`variables` is whatever a model holds besides parameters, such as batch statistics."""
+    """`variables` is what a model holds besides parameters and random streams: batch statistics."""
 
     step: Array
     params: nnx.State
@@ -38,6 +41,11 @@ class Learner:
     graph: nnx.GraphDef
     config: Config
     total_steps: int
+    random: nnx.State = dataclasses.field(default_factory=lambda: nnx.State({}))  # only its shapes
+
+    @classmethod
+    def of(cls, model: nnx.Module, config: Config, total_steps: int) -> Self:
+        return cls(nnx.graphdef(model), config, total_steps, nnx.state(model, nnx.RngState))
 
     def optimizer(self, rate: Array | float = 0.0) -> optax.GradientTransformation:
         """Its state does not depend on the rate."""
@@ -51,7 +59,7 @@ class Learner:
         return averaged(descent, self.config.average) if self.config.average else descent
 
     def initial_state(self, model: nnx.Module) -> State:
-        params, variables = nnx.state(model, nnx.Param, ...)
+        params, variables = nnx.state(model, nnx.Param, _STATISTICS)
         return State(jnp.int32(0), params, variables, self.optimizer().init(params))
 
     @property
@@ -91,13 +99,14 @@ class Learner:
         progress = state.step / max(1, self.total_steps - 1)
 
         def mean_loss(params: nnx.State) -> tuple[Array, tuple[nnx.State, Metrics]]:
-            model = nnx.merge(self.graph, params, state.variables, copy=True)
+            random = streams.seeded(self.random, jax.random.fold_in(keys[0], 5))
+            model = nnx.merge(self.graph, params, state.variables, random, copy=True)
             model.train()
             # Statistics of the whole batch make the result independent of the devices.
             model.set_attributes(nnx.BatchNorm, axis_name=shared_over, raise_if_not_found=False)
             each = self.practise(model, hyper, batch, keys, progress)
             metrics = jax.tree.map(jnp.mean, each)
-            return metrics["loss"], (nnx.state(model, nnx.Not(nnx.Param)), metrics)
+            return metrics["loss"], (nnx.state(model, _STATISTICS), metrics)
 
         weights = trained_weights(state.params, state.optimizer)
         grads, (variables, metrics) = jax.grad(mean_loss, has_aux=True)(weights)
@@ -132,7 +141,8 @@ class Learner:
 
     def model(self, state: State) -> Any:
         """For evaluation."""
-        model = nnx.merge(self.graph, state.params, state.variables, copy=True)
+        random = streams.seeded(self.random, jax.random.key(0))
+        model = nnx.merge(self.graph, state.params, state.variables, random, copy=True)
         model.eval()
         if self.config.eval_routing_iters:
             model.set_attributes(iters=self.config.eval_routing_iters, raise_if_not_found=False)

@@ -35,7 +35,8 @@ class Tracker:
         self._plateaus = health.Plateaus(
             config, learner.class_shares(run.dataset), learner.warmup_steps
         )
-        self._board = Board(run.folder.path, self.first) if hosts.leads() else None
+        with run.folder.writing():
+            self._board = Board(run.folder.path, self.first) if hosts.leads() else None
 
     def close(self) -> None:
         if self._board:
@@ -89,8 +90,8 @@ class Tracker:
 
     def _validate(self, step: int, state: State) -> None:
         run = self.run
-        split = run.dataset.validation.take(slice(run.config.eval_limit))
-        scores, _ = run.program.steps.evaluate(state, run.hyper, split)
+        scores, _ = run.program.steps.evaluate(state, run.hyper, run.scored("validation"))
+        run.last_validation = scores
         run.check_finite(scores["loss"], "the validation loss", step)
         self._log(step, {f"validation_{name}": value for name, value in scores.items()})
         accuracy = f"accuracy {scores['accuracy']:.2%} and " if "accuracy" in scores else ""
@@ -102,5 +103,6 @@ class Tracker:
 
     def _log(self, step: int, record: dict[str, Any]) -> None:
         if self._board:
-            self.run.folder.log({"step": step} | record)
-            self._board.write(step, record)
+            with self.run.folder.writing():
+                self.run.folder.log.append({"step": step} | record)
+                self._board.write(step, record)

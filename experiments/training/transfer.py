@@ -1,20 +1,37 @@
 """Starts a run from another's weights. What belongs to a class goes to the class of its name."""
 
+import hashlib
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from flax import nnx
 
 from experiments import classifiers
+from experiments.data.earlier import Earlier
 from experiments.errors import RunError, some_of
 from experiments.training.config import model_settings
 
 
-def settings_of(run: str) -> tuple[dict[str, Any], list[int]]:
-    """The flags that make the same network, and the shape of the images that it takes."""
-    description = classifiers.describe(run, "init_from")
-    return model_settings(description), description.input_shape
+class Start(NamedTuple):
+    """A run to start from, and a digest of its weights."""
+
+    run: Earlier
+    digest: str
+
+
+def start_of(run: str) -> Start:
+    weights = nnx.state(classifiers.load(run, "init_from"), nnx.Not(nnx.RngState))
+    digest = hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in jax.tree.leaves(weights)))
+    earlier = Earlier.of(Path(run).expanduser(), classifiers.describe(run, "init_from"))
+    return Start(earlier, digest.hexdigest()[:16])
+
+
+def settings_of(run: str) -> dict[str, Any]:
+    """The flags that make the same network."""
+    return model_settings(classifiers.describe(run, "init_from"))
 
 
 def take_weights(run: str, ours: nnx.State, class_names: Sequence[str]) -> tuple[nnx.State, str]:

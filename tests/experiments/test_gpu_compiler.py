@@ -6,6 +6,7 @@ from experiments.benchmarks.launches import work_of
 from experiments.benchmarks.targets import absent_devices
 from experiments.benchmarks.workloads import WORKLOADS
 from experiments.compile import lower_layer
+from tests import tiny
 
 PROGRAM = """
 %body (p: f32[8]) -> f32[8] {
@@ -47,3 +48,12 @@ def test_launches_and_traffic(workload, way, launches, mib):
     found = work(workload, way)
     assert 3 < found.launches <= launches
     assert found.traffic <= mib * 2**20
+
+
+@pytest.mark.gpu_compiler
+def test_the_command_compiles_every_way():
+    process = tiny.python(
+        "-m", "experiments.compile", "--target=h100", "--workload=batch16,photo_step"
+    )
+    assert process.returncode == 0, process.stdout + process.stderr
+    assert process.stdout.count("launches") == 6 + 2

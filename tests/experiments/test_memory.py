@@ -1,7 +1,9 @@
 import platform
+import resource
 
 import pytest
 
+from experiments import memory
 from tests import tiny
 
 # The second large block costs no page faults if the first one's memory was kept.
@@ -32,3 +34,32 @@ command.run_on_flags([], main) if sys.argv.pop() == "command" else main(None)
 def test_a_command_keeps_freed_memory_and_the_library_changes_nothing(caller):
     process = tiny.python("-c", _FAULTS, caller)
     assert (int(process.stdout) < 32) == (caller == "command"), process.stderr
+
+
+@pytest.mark.parametrize(
+    ("groups", "file"),
+    [
+        ("0::/slurm/job/step", "slurm/job/memory.max"),
+        ("0::/", "memory.max"),
+        ("3:cpu:/a\n2:blkio,memory:/docker/x", "memory/memory.limit_in_bytes"),
+    ],
+)
+def test_a_cgroups_cap_is_seen(groups, file, tmp_path, monkeypatch):
+    for name, text in {
+        "slurm/job/step/memory.max": "max\n",
+        file: "1000\n",
+        "cgroup": groups,
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(memory, "_PROCESS", tmp_path)
+    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
+    assert memory.host_bytes() == 1000
+
+
+def test_ulimits_cap_is_seen_without_the_addresses_that_are_only_reserved(tmp_path, monkeypatch):
+    (tmp_path / "statm").write_text("300 100 0 0 0 150 0")
+    caps = {resource.RLIMIT_AS: (2**24, 2**24), resource.RLIMIT_DATA: (resource.RLIM_INFINITY,) * 2}
+    monkeypatch.setattr(memory, "_PROCESS", tmp_path)
+    monkeypatch.setattr(resource, "getrlimit", caps.get)
+    assert memory.host_bytes() == 2**24 - 200 * resource.getpagesize()

@@ -1,13 +1,18 @@
 """The whole job on a folder of images: train, report, predict, start again, export."""
 
 import csv
+import dataclasses
+import errno
 import html
 import io
 import json
+import os
 import re
 import shutil
 import struct
+from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -18,7 +23,7 @@ import caps_jax
 from experiments import export, predict, train
 from experiments.errors import RunError
 from experiments.training import program
-from experiments.training.recipes import resolve
+from experiments.training.planning import resolve
 from tests import shapes, tiny
 
 NAMES = ("<img src=x onerror=alert(1)>", "=1+1", 'café, "$x^$"')
@@ -145,6 +150,7 @@ def test_the_predict_command_prints_only_csv(run, photos):
     [
         ({"workdir": None}, "give --workdir"),
         ({"workdir": "."}, "not a run folder"),
+        ({"routing_iters": 10**9}, "at most 1,000"),
         ({"paths": ()}, "at least one"),
         ({"paths": ("absent",)}, "does not exist"),
         ({"paths": (".",)}, "holds no images"),
@@ -193,6 +199,41 @@ def test_an_export_runs_by_itself_at_any_batch_size(stem, suffix, request, tmp_p
     assert_allclose(json.loads(process.stdout), model(images).lengths, rtol=1e-3, atol=1e-6)
     about = json.loads(path.with_name(f"{path.name}.json").read_text())
     assert about["class_names"] == list(model.class_names)
+    assert "BICUBIC" in about["resize"]
+
+
+@pytest.mark.slow
+def test_an_export_is_in_full_float32_and_a_failed_one_keeps_the_last(run, tmp_path, monkeypatch):
+    settings = export.Settings(workdir=str(run), output=str(tmp_path / "model.jax"))
+    export.main(settings)
+    before = tiny.contents(tmp_path)
+    text = jax.export.deserialize(bytearray(before[Path("model.jax")])).mlir_module()
+    products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", text)
+    assert products
+    assert [x for x in products if "HIGHEST" not in x] == []
+
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match=r"No space left on device: .*model\.jax"):
+        export.main(dataclasses.replace(settings, routing_iters=1))
+    assert tiny.contents(tmp_path) == before
+
+
+@pytest.mark.slow
+def test_scans_with_odd_names_keep_their_range_to_predict_and_export(tmp_path, capsys):
+    scans, names = np.uint16(IMAGES[..., 0] + 20 * LABELS[:, None, None]) * 8, ("a\r", "猫", "\x1b")
+    root = shapes.write_folders(tmp_path / "scans [1]", scans, LABELS, names)
+    run = fit(root, tmp_path / "project [v2]/run")
+    assert caps_jax.load(run).pixel_range == (scans.min(), scans.max())
+    assert "<th>猫</th>" in (run / "report.html").read_text("utf-8")
+    assert (run / "reconstructions.png").exists()
+    assert "\x1b" not in capsys.readouterr().out
+    predict.main(predict.Settings(workdir=str(run), paths=(str(root / names[0]),)))
+    assert [row[1] for row in rows_of(capsys.readouterr().out)[1:]] == [r"a\r"] * 20
+    export.main(export.Settings(workdir=str(run), output=str(tmp_path / "model")))
+    assert json.loads((tmp_path / "model.json").read_text())["pixel_range"][1] == scans.max()
 
 
 def test_the_children_stay_bounded_and_too_large_a_step_is_refused(tmp_path, monkeypatch):

@@ -132,3 +132,17 @@ def test_the_ranking_is_by_validation_and_failed_seeds_do_not_flatter():
         ["1", "60.00%", "14.14%", "2", "0"],
         ["2", "99.00%", "-", "1", "1"],
     ]
+
+
+@pytest.mark.slow
+def test_damaged_trials_are_scored_again_and_a_read_only_sweep_is_shown(
+    tmp_path, monkeypatch, capsys
+):
+    rows = run(tmp_path, "seed=0,1")
+    (tmp_path / rows[0]["trial"] / "result.json").write_text("")
+    (tmp_path / rows[1]["trial"] / "metrics.jsonl").write_text('{"step": 1, "lo')
+    assert run(tmp_path, "seed=0,1") == rows
+    monkeypatch.setattr("os.access", lambda *_: False)
+    (tmp_path / "report.html").unlink()
+    assert run(tmp_path, "seed=0,1") == rows
+    assert capsys.readouterr().out.endswith("read-only and was not changed\n")

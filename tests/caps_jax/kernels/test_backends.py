@@ -67,7 +67,7 @@ def test_a_network_lowers_for_accelerators_without_the_cpu_forms(platform):
 
 
 def test_a_named_kernel_never_falls_back():
-    with pytest.raises(Exception, match=r"(?i)platform"):
+    with pytest.raises(ValueError, match="runs only on the cpu platform"):
         program("cpu", "tpu")
     with pytest.raises(ValueError, match="runs only on the cpu platform"):
         backends.choose("cpu", "tpu", "float32")

@@ -1,6 +1,7 @@
 """Each layout behind the C++'s forms, at sizes that the choice by cost would never give it."""
 
 import functools
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ import caps_jax
 from caps_jax.kernels.contraction import einsum
 from caps_jax.kernels.cpu import squashing
 from caps_jax.routing import on_kernel, rules
-from tests import reference
+from tests import reference, tiny
 from tests.reference import relative_error
 from tests.ways import LAYOUTS
 
@@ -87,3 +88,33 @@ def test_the_kernels_squash_is_the_librarys(scale, each_vector_width):
         for got, right in zip(run(squashing.squash), expected, strict=True):
             atol = max(1e-37, 1e-6 * np.abs(np.nan_to_num(right)).max())
             np.testing.assert_allclose(got, right, rtol=1e-5, atol=atol)
+
+
+# The growth of the peak resident memory, in KiB, while a compiled gradient runs.
+_PEAK = """
+import re, sys
+from pathlib import Path
+import jax, jax.numpy as jnp
+import caps_jax
+
+def peak():
+    return int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
+
+u, w = jnp.ones((1024, 1152, 8)), jnp.ones((1152, 10, 8, 16))
+route = lambda w, u: caps_jax.dynamic_routing(u, w, implementation=sys.argv[1]).sum()
+compiled = jax.jit(jax.grad(route)).lower(w, u).compile()
+Path("/proc/self/clear_refs").write_text("5")
+before = peak()
+compiled(w, u).block_until_ready()
+print(peak() - before)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize(("form", "is_small"), [("streamed", True), ("stored", False)])
+@pytest.mark.slow
+def test_the_kernels_own_buffers_are_far_smaller_than_the_votes(form, is_small):
+    """XLA's count of scratch memory does not see what the C++ allocates."""
+    process = tiny.python("-c", _PEAK, f"cpu:{form}", devices=1)
+    assert process.returncode == 0, process.stderr
+    assert (1024 * int(process.stdout) < 4 * 1024 * 1152 * 160 / 8) == is_small

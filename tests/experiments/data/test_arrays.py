@@ -63,6 +63,23 @@ def test_labels_may_count_from_one_or_be_multi_hot(npz):
     assert_array_equal(data.test.labels, several[data.names["test"]])
 
 
+@pytest.mark.parametrize(
+    ("contents", "names"),
+    [
+        ({"labels": np.array([-1, 0, 1])[Y]}, ("-1", "0", "1")),
+        ({"labels": np.array([-1, 1, 10**12])[Y]}, ("-1", "1", "1000000000000")),
+        ({"labels": 2 * Y}, ("0", "2", "4")),
+        ({"labels": Y + 1, "class_names": list("abc")}, tuple("abc")),
+        ({"labels": 2 * Y, "class_names": list("abcdef")}, tuple("ace")),
+        ({"labels": np.eye(5)[2 * Y]}, ("0", "2", "4")),
+        ({"labels": np.column_stack([Y, *[np.arange(36)] * 7])}, ("0", "1", "2")),
+    ],
+)
+def test_labels_need_not_count_from_0(contents, names, npz):
+    data = npz(images=X, **contents)
+    assert (data.class_names, data.digest) == (names, npz(images=X, labels=Y).digest)
+
+
 def spoilt(array, value):
     copy = array.astype(type(value))
     copy.flat[-1] = value
@@ -84,8 +101,8 @@ def spoilt(array, value):
         ({"labels": spoilt(Y, 7), "class_names": list("abcdefg")}, "the label 7"),
         ({"labels": spoilt(Y, 0.5)}, "the label 0.5"),
         ({"labels": spoilt(Y, np.nan)}, "the label nan"),
-        ({"labels": 2 * Y}, "no training image of the class 1, 3"),
-        ({"labels": spoilt(Y, 10**12)}, "2 to 1,000 classes"),
+        ({"labels": Y + 1, "class_names": list("abcd")}, "could count from 0 or from 1"),
+        ({"class_names": list("abcd"), "x_test": X, "y_test": Y + 1}, "no training image of"),
         ({"labels": 0 * Y}, "2 to 1,000 classes"),
         ({"labels": Y[1:]}, r"is \(35,\)"),
         ({"labels": np.full((36, 3), 0.3)}, "a 0 or a 1"),

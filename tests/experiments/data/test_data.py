@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 from experiments.data import splits
 from experiments.data.augment import Augmentation
-from experiments.data.dataset import Split, training_batches
+from experiments.data.dataset import Split, fingerprints, training_batches
 from experiments.training.parallel import shard
 from tests import shapes, tiny
 
@@ -127,5 +127,5 @@ def test_a_held_out_split_has_each_class_in_proportion(counts, share):
 
 def test_copies_of_an_image_stay_in_one_split():
     images, labels = (np.concatenate([x, x]) for x in shapes.coloured())
-    held = splits.held_out_order(labels, splits.first_copies(images))[:12]
+    held = splits.held_out_order(labels, splits.first_copies(fingerprints(images)))[:12]
     assert sorted(held) == sorted((held + 36) % 72)

@@ -57,11 +57,8 @@ def test_given_splits_are_kept_and_missing_ones_made(tmp_path):
     assert (data.made, data.test.size, data.validation.labels.tolist()) == (("test",), 5, [1, 1])
     with pytest.raises(RunError, match="has a validation split"):
         load(str(tmp_path), validation_size=3)
-    shapes.write_folders(tmp_path / "test", IMAGES[:1], [0], ["other"])
+    shapes.write_folders(tmp_path / "test", IMAGES[:2], [0, 1], ["other", "green"])
     with pytest.raises(RunError, match="training lacks: other"):
-        load(str(tmp_path))
-    (tmp_path / "pred").mkdir()
-    with pytest.raises(RunError, match="either class folders, or"):
         load(str(tmp_path))
 
 
@@ -85,7 +82,7 @@ def test_the_shape_follows_the_data(tmp_path, monkeypatch):
 
 def test_faults_are_named(root):
     shutil.copy(root / "green/002.png", root / "café/twin.png")
-    assert "café/twin.png and green/002.png" in load(str(root)).notes[0]
+    assert "café/twin.png and green/002.png" in " ".join(load(str(root)).notes)
     for name in ("café/a.jpg", "green/b.heic"):
         (root / name).write_bytes(b"")
     with pytest.raises(RunError, match=r"2 of the files: .*a\.jpg.*b\.heic"):

@@ -3,6 +3,7 @@
 import functools
 import http.server
 import importlib.util
+import io
 import itertools
 import threading
 
@@ -13,9 +14,10 @@ from numpy.testing import assert_array_equal
 from PIL import Image
 
 from experiments.data.load import load
+from experiments.data.source import Reading
 from experiments.data.views import read_views
 from experiments.errors import RunError
-from experiments.training.recipes import resolve
+from experiments.training.planning import resolve
 from tests import shapes
 
 IMAGES, LABELS = shapes.coloured()
@@ -134,6 +136,45 @@ def test_smallnorbs_viewpoints_are_the_papers(url, monkeypatch):
         data, novel = views.by(angle)
         assert [set(x.images[:, 0, 0, channel]) for x in data.splits.values()] == [codes] * 3
         assert data.test.size + novel.size == 5 * 26
+
+
+def encoded(image, kind="PNG"):
+    image.save(file := io.BytesIO(), kind)
+    return io.BytesIO(file.getvalue())
+
+
+def test_every_mode_is_converted_and_the_label_can_be_chosen(url, monkeypatch):
+    def examples():
+        for n in range(24):
+            image = Image.new("RGB", (128, 128), (10 * n, 50, 0))
+            file = [(image.quantize(),), (image.convert("RGBA"),), (image.convert("CMYK"), "JPEG")]
+            labels = {"angle_label": n % 2, "object_id": n % 3, "angle": 0}
+            yield n, {"image": encoded(*file[n % 3])} | labels
+
+    builder = tfds.builder_cls("coil100")
+    monkeypatch.setattr(builder, "_split_generators", lambda *_, **__: {"train": examples()})
+    data = load("tfds:coil100")
+    assert (len(data.class_names), data.image_shape[2]) == (3, 3)
+    assert data.notes[0] == "The label is object_id. --label chooses another: angle_label"
+    assert_array_equal(np.rint(data.train.images[:, 0, 0, 0] / 10) % 3, data.train.labels)
+    assert abs(data.train.images[..., 1] - 50.0).max() <= 2
+    assert len(load("tfds:coil100", reading=Reading(label="angle_label")).class_names) == 2
+    with pytest.raises(RunError, match="give --label=angle_label or object_id"):
+        load("tfds:coil100", reading=Reading(label="angle"))
+
+
+def test_emnists_letters_are_upright_and_26(url, monkeypatch):
+    images = np.random.default_rng(0).integers(0, 256, (52, 28, 28), np.uint8)
+
+    def examples():
+        for n, image in enumerate(images):
+            yield n, {"image": Image.fromarray(image.T), "label": n % 26 + 1}
+
+    splits = {"train": examples(), "test": examples()}
+    monkeypatch.setattr(tfds.builder_cls("emnist"), "_split_generators", lambda *_, **__: splits)
+    data = load("tfds:emnist/letters", validation_size=0)
+    assert data.class_names == tuple(map(str, range(1, 27)))
+    assert {x.tobytes() for x in data.test.images} == {x.tobytes() for x in images}
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,11 @@
 import dataclasses
 
-import numpy as np
 import pytest
 
 from experiments.errors import RunError
 from experiments.training.config import Config
-from experiments.training.folder import default_path
+from experiments.training.identity import folder_name
+from experiments.training.recipes import DATA_SETTINGS
 from tests import tiny
 
 
@@ -13,6 +13,9 @@ from tests import tiny
     "bad",
     [
         {"routing_iters": 0},
+        {"routing_iters": 10**9},
+        {"eval_routing_iters": 1001},
+        {"pixel_range": "9:1"},
         {"learning_rate": float("nan")},
         {"epochs": float("inf")},
         {"batch_size": -4},
@@ -30,12 +33,6 @@ from tests import tiny
 def test_a_bad_setting_is_named(bad):
     with pytest.raises(RunError, match=f"--{next(iter(bad))} "):
         Config(**bad)
-
-
-@pytest.mark.parametrize("shape", [(28, 28, 1), (224, 224, 3)])
-def test_reconstruction_weighs_the_same_at_any_image_size(shape):
-    squared_errors = np.prod(shape) * 0.5**2
-    assert Config().weight_of_reconstruction(shape) * squared_errors == pytest.approx(0.098)
 
 
 def test_the_default_is_one_whole_epoch():
@@ -65,10 +62,10 @@ def test_every_setting_that_matters_changes_the_default_folder():
         return (value / 2 or 0.1) if isinstance(value, float) else (value or 0) + 1
 
     def path(**settings):
-        return default_path(Config(**settings).describe(tiny.mnist()))
+        return folder_name(Config(**settings).describe(tiny.mnist()))
 
     settings = dataclasses.asdict(Config())
-    for name in ("dataset", "image_size", "validation_size", "match"):
+    for name in {*DATA_SETTINGS, "match"} - {"init_from"}:
         del settings[name]  # These act through the data, or through other settings.
     owners = {"hidden_types": "matrix", "dropout": "cnn", "parameters": "matched_cnn"}
     usual = {name: {"model": owners.get(name, "capsnet")} for name in settings}
@@ -83,5 +80,6 @@ def test_every_setting_that_matters_changes_the_default_folder():
         "profile_steps",
         "checkpoint_every",
         "keep_checkpoints",
+        "keep_every",
     }
     assert len(set(paths.values())) == len(paths) - len(unchanged) + 1

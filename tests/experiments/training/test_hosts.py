@@ -103,15 +103,15 @@ def test_a_sweep_uses_the_devices_of_both(finished, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "flags",
+    ("flags", "message"),
     [
-        {"coordinator": "127.0.0.1:1"},
-        {"coordinator": "127.0.0.1", "num_processes": 2, "process_id": 0},
-        {"coordinator": "127.0.0.1:1", "num_processes": 2, "process_id": 2},
+        ({"coordinator": "127.0.0.1:1"}, "give all of"),
+        ({"coordinator": "127.0.0.1", "num_processes": 2, "process_id": 0}, "must be HOST:PORT"),
+        ({"coordinator": "127.0.0.1:1", "num_processes": 2, "process_id": 2}, "must be below"),
     ],
 )
-def test_an_incomplete_cluster_is_refused(flags):
-    with pytest.raises(RunError, match="--"):
+def test_an_incomplete_cluster_is_refused(flags, message):
+    with pytest.raises(RunError, match=message):
         Cluster(**flags)
 
 

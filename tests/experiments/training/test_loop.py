@@ -12,6 +12,7 @@ from PIL import Image
 
 import caps_jax
 from experiments.data.dataset import Dataset, Split
+from experiments.data.splits import in_proportion
 from experiments.errors import RunError
 from experiments.training import tracker
 from experiments.training.parallel import Steps
@@ -32,9 +33,13 @@ def after_step(monkeypatch, step, action):
 def test_the_run_folder(finished):
     assert json.loads((finished / "config.json").read_text())["format_version"] == 1
     result = json.loads((finished / "result.json").read_text())
-    model, test = caps_jax.load(finished), tiny.mnist().test.take(slice(20))
+    model, test = caps_jax.load(finished), tiny.mnist().test
+    test = test.take(in_proportion(test.labels, 20))
     assert result.pop("images_per_second") > 0
     assert result.pop("test_loss") > 0
+    assert result.pop("versions")["jax"] == jax.__version__
+    for name in ("validation_accuracy", "validation_loss"):
+        assert result.pop(name) == tiny.metrics(finished)[-2][name]
     assert result == {
         "test_accuracy": np.mean(
             np.argmax(np.asarray(model(test.images).lengths), -1) == test.labels

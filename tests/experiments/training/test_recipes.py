@@ -3,7 +3,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from experiments.data.dataset import Split
+from experiments.data.dataset import Dataset, Split
 from experiments.errors import RunError
 from experiments.training import recipes
 from experiments.training.config import Config
@@ -55,14 +55,29 @@ def test_the_matched_cnn_has_the_size_and_the_budget_of_its_match(match, count):
         ({"model": "cnn", "routing": "em", "dropout": 0.1, "match": "deep"}, "--routing, --match"),
         ({"routing": "uniform", "routing_iters": 2, "seed": 1}, "--routing_iters"),
         ({"model": "matched_cnn", "primary_types": 4, "hidden_types": 4}, "--hidden_types"),
+        ({"stem": "downsampling", "conv_gain": 2.0}, "--conv_gain"),
+        ({"decoder": "deconv", "decoder_hidden": "4"}, "--decoder_hidden"),
+        (
+            {"model": "cnn", "m_plus": 0.8, "reconstruction_weight": 1.0},
+            "--m_plus, --reconstruction_weight",
+        ),
+        ({"model": "matched_cnn", "routing_iters": 2}, "--routing_iters"),
         ({"routing": "em", "routing_iters": 3, "eval_routing_iters": 1}, None),
     ],
 )
 def test_flags_without_effect_are_named(given, idle):
-    lines = recipes.unused(given, chosen(**given))
+    lines = recipes.unused(given, chosen(**given), tiny.mnist())
     assert [line.split(": ")[1] for line in lines] == ([idle] if idle else [])
 
 
 def test_a_flag_without_effect_does_not_make_another_run():
     one, three = (chosen(model="cnn", routing_iters=n).describe(tiny.mnist()) for n in (1, 3))
     assert one == three
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_the_decoder_stays_in_proportion_on_large_images(channels):
+    images = np.random.default_rng(0).integers(256, size=(4, 224, 224, channels), dtype=np.uint8)
+    split = Split(images, np.arange(4) % 2)
+    data = Dataset("large", ("a", "b"), split, split, split)
+    assert Program(recipes.with_defaults({"dataset": "large"}, data), data).parameters < 6e6

@@ -1,3 +1,4 @@
+import dataclasses
 import math
 
 import jax.numpy as jnp
@@ -27,3 +28,18 @@ def test_worked_examples(loss, labels, progress, expected):
     hyper = Hyperparameters.of(Config(), (28, 28, 1))
     metrics = score(OUTPUT, None, np.array(labels), hyper, loss, progress)
     assert metrics["loss"][0] == metrics[f"{loss}_loss"][0] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "flags", "expected"),
+    [
+        ((28, 28, 1), {}, 0.098),  # the paper's 0.0005, times 784 errors of 0.25
+        ((60, 40, 3), {}, 0.098),
+        ((2, 3, 1), {"reconstruction_weight": 2.0}, 3.0),
+    ],
+)
+def test_the_total_adds_the_weighted_sum_of_squared_pixel_errors(shape, flags, expected):
+    output = dataclasses.replace(OUTPUT, reconstructions=jnp.full((1, *shape), 0.75))
+    hyper = Hyperparameters.of(Config(**flags), shape)
+    metrics = score(output, jnp.full((1, *shape), 0.25), np.array([0]), hyper)
+    assert metrics["loss"][0] == pytest.approx(0.17 + expected, rel=1e-5)

@@ -1,0 +1,88 @@
+"""What makes two runs the same run: the settings that each describes, and those that it uses."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from caps_jax.models.saved import Description
+
+Settings = dict[str, Any]
+
+# What config.json holds even at its default. Saved runs' names depend on it, so it never changes,
+# but for a row for each new model.
+_TRAINING = (
+    "epochs steps batch_size learning_rate schedule warmup adam_b1 adam_b2 loss m_plus m_minus "
+    "down_weight spread_start spread_end reconstruction_weight max_shift fill crop flip brightness "
+    "contrast seed init_from eval_routing_iters eval_limit"
+)
+_CLASSIFIER = "standardize dtype precision"
+_VECTORS = (
+    f"{_CLASSIFIER} routing routing_iters stop_gradient routing_bias leaky primary_types "
+    "primary_dim class_dim vote_scale decoder decoder_hidden"
+)
+_ARGUMENTS = {
+    "capsnet": f"{_VECTORS} stem conv_features conv_gain primary_gain share_weights",
+    "efficient": _VECTORS,
+    "deep": _VECTORS,
+    "matrix": f"{_CLASSIFIER} routing_iters conv_features primary_types hidden_types",
+    "cnn": f"{_CLASSIFIER} dropout conv_features",
+    "matched_cnn": f"{_CLASSIFIER} dropout parameters",
+    "transforming_autoencoder": (
+        "dtype precision transform num_capsules recognition_units generation_units"
+    ),
+}
+_MOVES = ("max_shift", "max_turn", "max_stretch", "elastic")
+
+# For each setting that other settings can leave without effect: when it has one.
+_MATTERS: dict[str, Callable[[Settings], object]] = {
+    "conv_gain": lambda x: x.get("stem") == "paper",
+    "decoder_hidden": lambda x: x.get("decoder") == "dense",
+    "reconstruction_weight": lambda x: x.get("decoder"),
+    "stop_gradient": lambda x: x.get("routing") != "uniform" and x.get("routing_iters") != 1,
+    "eval_routing_iters": lambda x: "routing_iters" in x,
+    **dict.fromkeys(("m_plus", "m_minus", "down_weight"), lambda x: x["loss"] == "margin"),
+    **dict.fromkeys(("spread_start", "spread_end"), lambda x: x["loss"] == "spread"),
+    "fill": lambda x: any(map(x.get, _MOVES)),
+}
+
+
+def always_described(model: str) -> set[str]:
+    return {*_TRAINING.split(), *_ARGUMENTS[model].split()}
+
+
+def folder_name(description: Description) -> str:
+    """It follows from the settings, so the same command finds it and no other does."""
+    digest = hashlib.sha256(json.dumps(description.as_json(), sort_keys=True).encode()).hexdigest()
+    name = re.sub(r"\W+", "-", description.training["dataset"])[:50]
+    return f"{name}-{digest[:12]}"
+
+
+def without_effect(description: Description) -> set[str]:
+    """The settings that the others leave no say."""
+    settings = description.arguments | description.training
+    return {name for name, matters in _MATTERS.items() if not matters(settings)}
+
+
+def identity(description: Description) -> Settings:
+    """All that the result depends on. A name is left out where a digest stands for it."""
+    fields = description.as_json()
+    settings = fields.pop("arguments") | fields.pop("training") | fields
+    names = {"dataset", "init_from"} if "init_digest" in settings else {"dataset"}
+    left_out = without_effect(description) | names
+    return {name: x for name, x in settings.items() if name not in left_out}
+
+
+def differences(theirs: Description, ours: Description) -> list[str]:
+    """In words. There are none if the two are the same run."""
+    a, b = identity(theirs), identity(ours)
+    digests = {
+        "data_digest": "the images, labels or splits differ",
+        "init_digest": "the weights of --init_from differ",
+    }
+    return [
+        digests.get(name) or f"{name} is {a.get(name, 'unset')}, not {b.get(name, 'unset')}"
+        for name in b | a
+        if a.get(name) != b.get(name)
+    ]

@@ -108,6 +108,8 @@ def run_on_flags(
             _exit(f"unexpected argument {argv[1]!r}: flags are written --name=value")
         if not flags.FLAGS["verbosity"].present:
             logging.set_verbosity(logging.WARNING)  # Orbax has dozens of INFO lines for each save.
+            # It also logs a traceback in each of its threads, for an error that it then raises.
+            logging.get_absl_handler().addFilter(lambda x: "orbax" not in Path(x.pathname).parts)
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
         values = {x.name: flags.FLAGS[x.name].value for x in named if flags.FLAGS[x.name].present}

@@ -17,6 +17,7 @@ FORMS = ("streamed", "stored", "projected")
 LANES = 16  # the most that a vector of the C++ has
 
 _ROOM_ON_CPU, _SMALL_ACCELERATOR = 2**31, 12 * 2**30  # bytes
+_MOST_UNROLLED = 32  # passes. The C++'s other forms unroll their loop, which is slow to compile.
 # The time of a multiplication and of a kernel launch, in values that could be moved meanwhile.
 _IN_MOVES_ON_CPU, _IN_MOVES_ON_ACCELERATOR = (1 / 32, 0), (1 / 128, 2e6)
 
@@ -51,7 +52,7 @@ def least_multiplications(sizes: Sizes, passes: int) -> int:
 
 def choose(back_end: str, platform: str, sizes: Sizes, passes: int) -> str:
     """The form that costs least with gradients, among those that there is room for."""
-    if back_end not in ("cpu", "xla"):
+    if back_end not in ("cpu", "xla") or (back_end == "cpu" and passes > _MOST_UNROLLED):
         return "streamed"
     costs = (
         _kernel_costs(sizes, passes) if back_end == "cpu" else _xla_costs(sizes, passes, platform)

@@ -90,7 +90,7 @@ def _is_output(path: Path, depth: int = 3) -> bool:
         return False
     if any(saved.read_record(path / x, "format_version") for x in (saved.CONFIG_FILE, SWEEP_FILE)):
         return True
-    found = False
+    found = path.name == "runs"
     for entry in _visible(path):
         is_plot = entry.suffix == ".png" and saved.read_record(
             entry.with_suffix(".json"), "workloads"

@@ -43,3 +43,8 @@ def test_whatever_is_chosen_on_a_cpu_holds_at_most_two_gib(back_end, rows, other
     sizes = Sizes(rows, *others)
     form = forms.choose(back_end, "cpu", sizes, passes)
     assert forms.footprint(back_end, form, sizes, passes) <= 2**31
+
+
+def test_many_iterations_take_the_form_whose_loop_stays_rolled():
+    sequences = Sizes(32, 128, 1, 10, 256, 16)
+    assert [forms.choose("cpu", "cpu", sequences, n) for n in (5, 100)] == ["projected", "streamed"]

@@ -27,6 +27,8 @@ from caps_jax.routing.vectors import (
     uniform_routing,
 )
 
+__version__ = "0.2.0"
+
 __all__ = [
     "CapsNet",
     "CapsNetOutput",

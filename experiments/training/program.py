@@ -14,7 +14,7 @@ from caps_jax.models.classifier import by
 from experiments.console import say
 from experiments.data.dataset import Dataset
 from experiments.errors import RunError, fitting, some_of
-from experiments.memory import device_bytes, in_words
+from experiments.memory import in_words, make_room, room_for_step
 from experiments.training import autotune, health
 from experiments.training.config import Config
 from experiments.training.hardware import choose_back_end
@@ -96,9 +96,8 @@ class Program:
 
 
 def _check_memory(needed: int, dataset: Dataset) -> None:
-    """CPU devices share their memory with the data."""
-    data = sum(x.images.nbytes for x in dataset.splits.values()) // jax.local_device_count()
-    room = max(0, device_bytes() - (data if jax.default_backend() == "cpu" else 0))
+    room = room_for_step(sum(split.images.nbytes for split in dataset.splits.values()))
+    make_room(needed, room)
     if needed > room:
         raise RunError(
             f"a step needs at least {in_words(needed)}, and a device has {in_words(room)} for it"

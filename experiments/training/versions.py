@@ -5,16 +5,15 @@ import importlib.metadata
 from pathlib import Path
 from typing import Any
 
+from caps_jax import __version__
 from caps_jax.kernels.sources import package_digest
 
 
 @functools.cache
 def current() -> dict[str, str]:
     """`sources` changes with any edit to the library or the runner."""
-    installed = importlib.metadata.distributions(name="caps_jax")
-    release = next((x.version for x in installed), "not installed")
     others = {name: importlib.metadata.version(name) for name in ("jax", "flax", "optax")}
-    return {"caps_jax": release, "sources": package_digest(Path(__file__).parents[1]), **others}
+    return {"caps_jax": __version__, "sources": package_digest(Path(__file__).parents[1]), **others}
 
 
 def of_result(result: dict[str, Any]) -> str:

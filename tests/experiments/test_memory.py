@@ -11,7 +11,7 @@ _FAULTS = """
 import resource, sys, threading
 import numpy as np
 import caps_jax
-from experiments import command
+from experiments import command, memory
 
 def twice():
     np.ones(2**24).sum()
@@ -20,16 +20,18 @@ def twice():
     print(resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before)
 
 def main(_):
+    memory.make_room(*((1, 4) if caller == "large step" else (1, 100)))
     thread = threading.Thread(target=twice)
     thread.start()
     thread.join()
 
-command.run_on_flags([], main) if sys.argv.pop() == "command" else main(None)
+caller = sys.argv.pop()
+main(None) if caller == "library" else command.run_on_flags([], main)
 """
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the setting is glibc's")
-@pytest.mark.parametrize("caller", ["command", "library"])
+@pytest.mark.parametrize("caller", ["command", "large step", "library"])
 @pytest.mark.slow
 def test_a_command_keeps_freed_memory_and_the_library_changes_nothing(caller):
     process = tiny.python("-c", _FAULTS, caller)
@@ -63,3 +65,5 @@ def test_ulimits_cap_is_seen_without_the_addresses_that_are_only_reserved(tmp_pa
     monkeypatch.setattr(memory, "_PROCESS", tmp_path)
     monkeypatch.setattr(resource, "getrlimit", caps.get)
     assert memory.host_bytes() == 2**24 - 200 * resource.getpagesize()
+    caps[resource.RLIMIT_AS] = (2**24 + 200 * resource.getpagesize(),) * 2
+    assert memory.room_for_step(2**23) == 2**23 // 2 // 4  # for two steps, on each of four devices

@@ -13,13 +13,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from experiments import benchmark, command, memory
-from experiments.command import PATH, POSITIVE, setting
-from experiments.console import say
-from experiments.data.load import load
-from experiments.errors import RunError, one_line
-from experiments.training.config import Config
-from experiments.training.loop import train
+from caps_jax.data.load import load
+from caps_jax.support import memory
+from caps_jax.support.console import say
+from caps_jax.support.errors import RunError, one_line
+from caps_jax.support.settings import PATH, POSITIVE, check, setting
+from caps_jax.training.config import Config
+from caps_jax.training.loop import train
+from experiments import benchmark, command
 
 _CHECKED = "paper,odd,shared,batch1"
 
@@ -30,7 +31,7 @@ class Settings:
     steps: int | None = setting(None, "Training steps, instead of one epoch.", POSITIVE)
 
     def __post_init__(self) -> None:
-        command.check(self)
+        check(self)
 
 
 def stages(settings: Settings) -> dict[str, Callable[[], object]]:

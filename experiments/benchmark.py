@@ -13,18 +13,21 @@ import jax
 
 from caps_jax.kernels import native
 from caps_jax.kernels.pallas import gpu
+from caps_jax.racing import entries, layer, measure
+from caps_jax.racing.layer import Layer
 from caps_jax.routing.rules import RULES
-from experiments import command, memory
-from experiments.benchmarks import entries, layer, measure, network
+from caps_jax.support import memory
+from caps_jax.support.console import say
+from caps_jax.support.errors import RunError
+from caps_jax.support.settings import ITERATIONS, POSITIVE, check, ending_in, one_of, setting
+from caps_jax.support.writing import writable, write_json, write_png
+from caps_jax.training.config import Config
+from caps_jax.training.hardware import choose_back_end
+from experiments import command
+from experiments.benchmarks import network
+from experiments.benchmarks.plot import plot_timings
 from experiments.benchmarks.table import summary, table
-from experiments.benchmarks.workloads import LAYER, NAMES, Layer, Workload, parse_layer, select
-from experiments.command import ITERATIONS, POSITIVE, ending_in, one_of, setting
-from experiments.console import say
-from experiments.errors import RunError
-from experiments.figures.timings import plot_timings
-from experiments.training.config import Config
-from experiments.training.hardware import choose_back_end
-from experiments.writing import writable, write_json, write_png
+from experiments.benchmarks.workloads import LAYER, NAMES, Workload, parse_layer, select
 
 _USUAL = "paper,step"
 
@@ -48,7 +51,7 @@ class Settings:
     )
 
     def __post_init__(self) -> None:
-        command.check(self)
+        check(self)
         if self.types and not self.layer:
             raise RunError("--types belongs to a layer of your own: give --layer too")
 
@@ -116,23 +119,23 @@ def _about(setup: entries.Setup) -> dict:
 
 def _run(
     name: str, workload: Workload, setup: entries.Setup, settings: Settings
-) -> list[measure.Race]:
+) -> list[measure.Timings]:
     iters = workload.passes if isinstance(workload, Layer) else workload.routing_iters
     sizes = f"batch {workload.batch_size:,}, iterations {iters}, {setup.dtype}"
     say(f"\n{name}: {workload}; {sizes}")
     races = []
     with jax.default_matmul_precision(setup.precision):
-        for heat in _heats(workload, setup, settings):
-            races.append(measure.race(heat, setup, settings.rounds))
+        for case in _heats(workload, setup, settings):
+            races.append(measure.race(case, setup, settings.rounds))
             say(table(races[-1]))
     if rates := [f"{race.matmul_gflops:,.0f}" for race in races if race.matmul_gflops]:
         say(f"The limit is the least arithmetic at a matmul's {' and '.join(rates)} GFLOP/s")
     return races
 
 
-def _heats(workload: Workload, setup: entries.Setup, settings: Settings) -> list[entries.Heat]:
+def _heats(workload: Workload, setup: entries.Setup, settings: Settings) -> list[entries.Case]:
     if not isinstance(workload, Layer):
-        return network.heats(workload, setup)
+        return network.cases(workload, setup)
     fit = layer.baselines_fit(workload)
     if settings.baselines and not fit:
         say("The baselines are left out: their votes would not fit in memory")
@@ -142,7 +145,7 @@ def _heats(workload: Workload, setup: entries.Setup, settings: Settings) -> list
         say(f"The kernel is left out: {reason}")
         names.remove("gpu")
     setup = dataclasses.replace(setup, implementations=tuple(names))
-    return layer.heats(workload, setup, settings.baselines and fit, settings.forward)
+    return layer.cases(workload, setup, settings.baselines and fit, settings.forward)
 
 
 if __name__ == "__main__":

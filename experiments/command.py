@@ -2,7 +2,6 @@
 
 import dataclasses
 import io
-import math
 import sys
 import typing
 from collections.abc import Callable, Sequence
@@ -11,8 +10,9 @@ from typing import Any, TypeVar
 
 from absl import app, flags, logging
 
-from experiments import console, memory, signals
-from experiments.errors import RunError, explained
+from caps_jax.support import console, memory, signals
+from caps_jax.support.errors import explained
+from caps_jax.support.settings import kind_of
 
 Settings = TypeVar("Settings")
 
@@ -23,61 +23,6 @@ _DEFINE: dict[type, Callable[..., object]] = {
     str: flags.DEFINE_string,
     tuple: flags.DEFINE_multi_string,
 }
-
-
-@dataclasses.dataclass(frozen=True)
-class Rule:
-    """A condition on a setting, worded to follow "must be"."""
-
-    wording: str
-    holds: Callable[[Any], bool]
-
-
-def one_of(*choices: str) -> Rule:
-    return Rule(f"one of {', '.join(choices)}", lambda x: x in choices)
-
-
-def ending_in(suffix: str) -> Rule:
-    return Rule(f"a file name that ends in {suffix}", lambda x: Path(x).suffix.lower() == suffix)
-
-
-POSITIVE = Rule("above 0", lambda x: 0 < x < math.inf)
-NOT_NEGATIVE = Rule("0 or more", lambda x: 0 <= x < math.inf)
-FRACTION = Rule("from 0 to 1", lambda x: 0 <= x <= 1)
-PATH = Rule("a path", bool)
-ITERATIONS = Rule("above 0 and at most 1,000", lambda x: 0 < x <= 1000)
-
-
-def setting(default: Any, doc: str, rule: Rule | None = None, **more: Any) -> Any:
-    """A field of a settings dataclass. `more` goes into its metadata.
-
-    A `required` one must be given, and a `repeated` one may be given often. A `positional` one
-    takes the arguments that are no flags.
-    """
-    return dataclasses.field(default=default, metadata={"doc": doc, "rule": rule, **more})
-
-
-def check(settings: Any) -> None:
-    """Raises RunError for the first setting that breaks its rule."""
-    for field in dataclasses.fields(settings):
-        value, rule = getattr(settings, field.name), field.metadata["rule"]
-        if value is None and field.metadata.get("required"):
-            raise RunError(f"give --{field.name}. {field.metadata['doc']}")
-        if rule and value is not None and not rule.holds(value):
-            raise RunError(f"--{field.name} must be {rule.wording}, got {value!r}")
-
-
-def kind_of(cls: Any, name: str) -> type:
-    """A setting's type: int, for int | None."""
-    hint = typing.get_type_hints(cls)[name]
-    return (*typing.get_args(hint), hint)[0]
-
-
-def take(cls: type[Settings], given: dict[str, Any]) -> tuple[Settings, dict[str, Any]]:
-    """The given flags that belong to `cls`, as one of it, and the others."""
-    names = {field.name for field in dataclasses.fields(typing.cast(Any, cls))}
-    others = {name: value for name, value in given.items() if name not in names}
-    return cls(**{name: given[name] for name in names & given.keys()}), others
 
 
 def run(cls: type[Settings], main: Callable[[Settings], object]) -> None:

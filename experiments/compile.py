@@ -13,18 +13,18 @@ import jax
 from flax import nnx
 
 from caps_jax.kernels.backends import with_forms
+from caps_jax.racing.layer import Layer, routing_of, textbook_of, with_gradients
+from caps_jax.support.console import say
+from caps_jax.support.errors import RunError, one_line
+from caps_jax.support.settings import check, one_of, setting
+from caps_jax.training.parallel import Steps
+from caps_jax.training.scoring import Hyperparameters
+from caps_jax.training.step import Learner
 from experiments import command
 from experiments.benchmarks.launches import work_of
-from experiments.benchmarks.layer import routing_of, textbook_of, with_gradients
 from experiments.benchmarks.network import problem
 from experiments.benchmarks.targets import TARGETS, absent_devices
-from experiments.benchmarks.workloads import NAMES, Layer, Network, select
-from experiments.command import one_of, setting
-from experiments.console import say
-from experiments.errors import RunError, one_line
-from experiments.training.parallel import Steps
-from experiments.training.scoring import Hyperparameters
-from experiments.training.step import Learner
+from experiments.benchmarks.workloads import NAMES, Network, select
 
 _TEXTBOOK = "textbook"
 
@@ -37,7 +37,7 @@ class Settings:
     precision: str = setting("default", "Precision of products.", one_of("default", "highest"))
 
     def __post_init__(self) -> None:
-        command.check(self)
+        check(self)
 
 
 def main(settings: Settings) -> None:

@@ -21,11 +21,12 @@ from jax import Array
 from jax.extend.core import jaxpr_as_fun
 
 import caps_jax
-from experiments import classifiers, command
-from experiments.command import ITERATIONS, PATH, setting
-from experiments.console import say
-from experiments.errors import RunError, one_line
-from experiments.writing import writable, write_together
+from caps_jax.support.console import say
+from caps_jax.support.errors import RunError, one_line
+from caps_jax.support.settings import ITERATIONS, PATH, check, setting
+from caps_jax.support.writing import writable, write_together
+from caps_jax.training import opening
+from experiments import command
 
 _TOLERANCE = 1e-3
 _EXACT: dict[str, Any] = {"dtype": "float32", "precision": "highest"}
@@ -41,7 +42,7 @@ class Settings:
     routing_iters: int | None = setting(None, "By default as in training.", ITERATIONS)
 
     def __post_init__(self) -> None:
-        command.check(self)
+        check(self)
 
 
 def main(settings: Settings) -> None:
@@ -52,8 +53,8 @@ def main(settings: Settings) -> None:
     ):
         raise RunError("--output must name a model's file, such as model.onnx or model.jax")
     run = str(settings.workdir), "workdir", settings.routing_iters
-    live = classifiers.load(*run, **_EXACT)
-    plain = classifiers.load(*run, **_EXACT, implementation="plain")
+    live = opening.load(*run, **_EXACT)
+    plain = opening.load(*run, **_EXACT, implementation="plain")
     plain.network.decoder = None
 
     def function(images: Array) -> tuple[Array, Array]:

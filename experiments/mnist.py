@@ -5,9 +5,9 @@ python -m experiments.mnist --routing_iters=3
 Run the same command again to resume a run, or to see its result.
 """
 
+from caps_jax.training.config import Config
+from caps_jax.training.hosts import Cluster
 from experiments import command, train
-from experiments.training.config import Config
-from experiments.training.hosts import Cluster
 
 if __name__ == "__main__":
     command.run_on_flags([Config, Cluster], lambda given: train.main({"dataset": "mnist"} | given))

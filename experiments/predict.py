@@ -17,15 +17,16 @@ import numpy as np
 from flax import nnx
 
 import caps_jax
+from caps_jax.data import arrays, npz
+from caps_jax.data.files import Tree
 from caps_jax.models.trained import name_of, predicted
-from experiments import classifiers, command
-from experiments.command import ITERATIONS, PATH, POSITIVE, ending_in, setting
-from experiments.console import complain
-from experiments.data import arrays, npz
-from experiments.data.files import Tree
-from experiments.errors import RunError, some_of
-from experiments.spreadsheet import open_csv, write_rows
-from experiments.writing import replacing, writable
+from caps_jax.support.console import complain
+from caps_jax.support.errors import RunError, some_of
+from caps_jax.support.settings import ITERATIONS, PATH, POSITIVE, check, ending_in, setting
+from caps_jax.support.spreadsheet import open_csv, write_rows
+from caps_jax.support.writing import replacing, writable
+from caps_jax.training import opening
+from experiments import command
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,7 +40,7 @@ class Settings:
     paths: tuple[str, ...] = setting((), "Files and folders.", positional=True)
 
     def __post_init__(self) -> None:
-        command.check(self)
+        check(self)
 
 
 def main(settings: Settings) -> None:
@@ -47,7 +48,7 @@ def main(settings: Settings) -> None:
     output, poses_file = (x and writable(x) for x in (settings.output, settings.poses))
     if poses_file and poses_file.resolve() in [path.resolve() for path in files]:
         raise RunError(f"--poses would overwrite the input {poses_file}")
-    model = classifiers.load(str(settings.workdir), "workdir", settings.routing_iters)
+    model = opening.load(str(settings.workdir), "workdir", settings.routing_iters)
     trouble, paths, poses = _Trouble(), [], []
     with open_csv(output) if output else contextlib.nullcontext(sys.stdout) as table:
         write_rows(table, [["path", "label", *model.class_names]])

@@ -11,19 +11,20 @@ import os
 from pathlib import Path
 from typing import Any
 
+from caps_jax.reports import sweep_report
+from caps_jax.support.console import say
+from caps_jax.support.errors import RunError
+from caps_jax.support.settings import take
+from caps_jax.support.writing import write_text
+from caps_jax.sweeps import folder, results, trials
+from caps_jax.sweeps.space import Space
+from caps_jax.training import hosts
+from caps_jax.training.config import Config
 from experiments import command
-from experiments.console import say
-from experiments.errors import RunError
-from experiments.figures import sweep_report
-from experiments.sweeps import folder, results, trials
-from experiments.sweeps.space import Space
-from experiments.training import hosts
-from experiments.training.config import Config
-from experiments.writing import write_text
 
 
 def main(given: dict[str, Any]) -> None:
-    space, given = command.take(Space, given)
+    space, given = take(Space, given)
     with hosts.joined(given) as fixed, contextlib.ExitStack() as claims:
         path = Path(fixed.pop("workdir", None) or "runs/sweep").expanduser()
         points = space.trials(fixed)

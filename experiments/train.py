@@ -9,12 +9,12 @@ Run the same command again to resume a run, or to see its result.
 
 from typing import Any
 
+from caps_jax.support.errors import RunError
+from caps_jax.training import hosts
+from caps_jax.training.config import Config
+from caps_jax.training.loop import train
+from caps_jax.training.planning import resolve
 from experiments import command
-from experiments.errors import RunError
-from experiments.training import hosts
-from experiments.training.config import Config
-from experiments.training.loop import train
-from experiments.training.planning import resolve
 
 
 def main(given: dict[str, Any]) -> None:

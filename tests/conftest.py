@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import shutil
 
 import hypothesis
 import jax
@@ -7,6 +8,7 @@ import pytest
 
 from caps_jax.kernels import native
 from caps_jax.kernels.backends import KERNELS
+from tests import tiny
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None
@@ -64,3 +66,24 @@ def interpreted(monkeypatch):
     """Runs the Pallas kernels on the CPU, which the library itself never does."""
     for name, kernel in _INTERPRETED.items():
         monkeypatch.setitem(KERNELS, name, kernel)
+
+
+@pytest.fixture(scope="session")
+def finished(tmp_path_factory):
+    """A tiny run that was never interrupted. Do not change it."""
+    workdir = tmp_path_factory.mktemp("finished")
+    tiny.train(workdir)
+    return workdir
+
+
+@pytest.fixture
+def copy(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "copy")
+
+
+@pytest.fixture
+def halfway(copy):
+    """The copy as it was at its checkpoint of step 3, but for later lines in the log."""
+    (copy / "result.json").unlink()
+    shutil.rmtree(copy / "checkpoints/6")
+    return copy

@@ -11,9 +11,9 @@ import pytest
 
 import caps_jax
 from caps_jax.models import saved
+from caps_jax.training.planning import resolve
 from experiments.studies.study import budget_table
 from experiments.studies.tables import Table
-from experiments.training.planning import resolve
 from tests import shapes, tiny
 
 ROOT = Path(__file__).parents[1]

@@ -17,11 +17,11 @@ from numpy.testing import assert_allclose
 
 import caps_jax
 from caps_jax.models import kinds, saved
+from caps_jax.support.settings import setting
+from caps_jax.training import identity, planning, recipes
+from caps_jax.training.config import Config
 from experiments import sweep, train
-from experiments.command import setting
 from experiments.studies import transforming_autoencoder
-from experiments.training import identity, planning, recipes
-from experiments.training.config import Config
 from tests import saved_data, tiny
 
 SAVED = Path(__file__).parent / "saved_runs/1"

@@ -12,8 +12,8 @@ from numpy.testing import assert_allclose
 
 import caps_jax
 from caps_jax.models import saved
+from caps_jax.training.config import model_settings
 from experiments import train
-from experiments.training.config import model_settings
 from tests import tiny
 
 ROOT = Path(__file__).parent / "saved_runs"

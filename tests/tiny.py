@@ -12,9 +12,9 @@ import numpy as np
 from flax import nnx
 
 import caps_jax
-from experiments.data.load import load
-from experiments.training import loop
-from experiments.training.config import Config
+from caps_jax.data.load import load
+from caps_jax.training import loop
+from caps_jax.training.config import Config
 
 SETTINGS = {
     "conv_features": 4,

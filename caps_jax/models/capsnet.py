@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from caps_jax.layers.primary import PrimaryCaps
 from caps_jax.layers.stems import DownsamplingStem, PaperStem
-from caps_jax.models.classifier import by
+from caps_jax.models.classifier import format_shape
 from caps_jax.models.vector import VectorClassifier
 
 _PAPER_KERNEL_SIZE, _PAPER_STRIDE = 9, 2
@@ -127,7 +127,7 @@ class CapsNet(VectorClassifier):
         return primary.reshape(primary.shape[0], self.classes.in_capsules, self.primary.dim)
 
     def outline(self) -> list[str]:
-        primary = f"{by(self.primary_shape[:3])} primary capsules of {self.primary.dim}"
+        primary = f"{format_shape(self.primary_shape[:3])} primary capsules of {self.primary.dim}"
         return [f"{self.stem_name} stem", primary, *self._head_outline()]
 
 

@@ -37,7 +37,7 @@ class CapsNetOutput:
     reconstructions: Array | None = None
 
 
-class Inside(NamedTuple):
+class RoutingTrace(NamedTuple):
     """What a network holds for a batch.
 
     Attributes:
@@ -112,7 +112,7 @@ class Classifier(nnx.Module):
     def _redraw(self, output: CapsNetOutput, targets: ArrayLike | None) -> Array | None:
         return None
 
-    def inside(self, images: Array) -> Inside | None:
+    def trace(self, images: Array) -> RoutingTrace | None:
         """What the last routing does with `[B, H, W, C]`, if there is one."""
         return None
 
@@ -121,7 +121,7 @@ class Classifier(nnx.Module):
         raise NotImplementedError
 
     def stored_votes(self) -> int:
-        """How many numbers `inside` holds for one image, or 0 if there is nothing to see."""
+        """How many numbers `trace` holds for one image, or 0 if there is nothing to see."""
         return 0
 
     def outline(self) -> list[str]:
@@ -158,7 +158,7 @@ class Classifier(nnx.Module):
         return CapsNetOutput(capsules=capsules, lengths=lengths, logits=logits)
 
 
-def by(shape: Sequence[int]) -> str:
+def format_shape(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape))
 
 

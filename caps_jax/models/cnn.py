@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from caps_jax.layers.options import check_sizes
 from caps_jax.layers.stems import ConvStem
-from caps_jax.models.classifier import CapsNetOutput, Classifier, Path, by
+from caps_jax.models.classifier import CapsNetOutput, Classifier, Path, format_shape
 
 _LARGEST_UNSTRIDED = 48
 _LAST_GRID, _WIDEST_FIRST_STAGE, _MOST_DOUBLINGS = 4, 32, 2
@@ -61,7 +61,11 @@ class _Convolutional(Classifier):
 
     def outline(self) -> list[str]:
         widths = ", ".join(str(layer.out_features) for layer in self.hidden)
-        return [f"convolutions to {by(self.feature_shape)}", widths, f"{self.num_classes} logits"]
+        return [
+            f"convolutions to {format_shape(self.feature_shape)}",
+            widths,
+            f"{self.num_classes} logits",
+        ]
 
     def class_axes(self) -> dict[Path, int]:
         return {("read_out", "kernel"): 1, ("read_out", "bias"): 0}

@@ -11,7 +11,7 @@ from jax import Array
 from caps_jax.layers.cells import Cell
 from caps_jax.layers.options import check_sizes
 from caps_jax.layers.stems import ConvStem
-from caps_jax.models.classifier import by
+from caps_jax.models.classifier import format_shape
 from caps_jax.models.vector import VectorClassifier
 
 _FEWEST_CELLS, _LARGEST_LAST_GRID = 4, 4
@@ -76,5 +76,7 @@ class DeepCaps(VectorClassifier):
         return jnp.concatenate(rows, 1)
 
     def outline(self) -> list[str]:
-        cells = f"{len(self.cells)} cells with {by(self.primary_shape[2:])} at each position"
+        cells = (
+            f"{len(self.cells)} cells with {format_shape(self.primary_shape[2:])} at each position"
+        )
         return [cells, f"{self.classes.in_capsules} capsules", *self._head_outline()]

@@ -10,7 +10,7 @@ from jax import Array
 from caps_jax.capsules import exponential_squash
 from caps_jax.layers.options import check_sizes, promote
 from caps_jax.layers.stems import ConvStem
-from caps_jax.models.classifier import at_least, by
+from caps_jax.models.classifier import at_least, format_shape
 from caps_jax.models.vector import VectorClassifier
 
 _FEATURES, _KERNEL_SIZES = (32, 64, 64), (5, 3, 3, 3)
@@ -73,7 +73,10 @@ class EfficientCapsNet(VectorClassifier):
 
     def outline(self) -> list[str]:
         *_, types, dim = self.primary_shape
-        stages = [f"4 convolutions to {by(self.kernel.shape)}", f"{types} capsules of {dim}"]
+        stages = [
+            f"4 convolutions to {format_shape(self.kernel.shape)}",
+            f"{types} capsules of {dim}",
+        ]
         return stages + self._head_outline()
 
 

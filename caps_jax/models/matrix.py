@@ -10,7 +10,14 @@ from jax import Array
 
 from caps_jax.layers.conv import Conv
 from caps_jax.layers.matrix import Capsules, ClassMatrixCaps, ConvMatrixCaps, PrimaryMatrixCaps
-from caps_jax.models.classifier import CapsNetOutput, Classifier, Inside, Path, at_least, by
+from caps_jax.models.classifier import (
+    CapsNetOutput,
+    Classifier,
+    Path,
+    RoutingTrace,
+    at_least,
+    format_shape,
+)
 
 _FIRST_KERNEL_SIZE = 5
 _LARGEST_GRID, _SMALLEST_GRID = 16, 7
@@ -77,12 +84,12 @@ class MatrixCapsNet(Classifier):
         poses, activations, _ = self.classes(self._children(self._features(x)))
         return self._from_lengths(poses.reshape(*activations.shape, 16), activations)
 
-    def inside(self, images: Array) -> Inside:
+    def trace(self, images: Array) -> RoutingTrace:
         features = self._features(self._input(images))
         children = self._children(features)
         _, activations, shares = self.classes(children)
         shares = shares.reshape(-1, *children[1].shape, self.num_classes)
-        return Inside(features, children[1], shares, activations)
+        return RoutingTrace(features, children[1], shares, activations)
 
     def stored_votes(self) -> int:
         return math.prod(self.grids[0]) * self.first.kernel.size // 4
@@ -90,8 +97,8 @@ class MatrixCapsNet(Classifier):
     def outline(self) -> list[str]:
         *_, primary, hidden = self.first.kernel.shape[:4]
         return [
-            f"{by((*self.grids[0], primary))} primary capsules of 4x4",
-            f"2 layers of EM routing to {by((*self.grids[1], hidden))}",
+            f"{format_shape((*self.grids[0], primary))} primary capsules of 4x4",
+            f"2 layers of EM routing to {format_shape((*self.grids[1], hidden))}",
             f"{self.num_classes} class capsules",
         ]
 

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from caps_jax.capsules import capsule_length
 from caps_jax.layers.decoder import DeconvDecoder, DenseDecoder
 from caps_jax.layers.dense import DenseCaps
-from caps_jax.models.classifier import CapsNetOutput, Classifier, Inside, Path
+from caps_jax.models.classifier import CapsNetOutput, Classifier, Path, RoutingTrace
 
 
 class VectorClassifier(Classifier):
@@ -98,13 +98,15 @@ class VectorClassifier(Classifier):
         best = jax.nn.one_hot(output.lengths.argmax(-1), self.num_classes)
         return self.decoder(output.capsules, best if targets is None else targets)
 
-    def inside(self, images: Array) -> Inside:
+    def trace(self, images: Array) -> RoutingTrace:
         features = self._features(self._input(images))
         children, grid = self._children(features), self.primary_shape[:3]
         lengths = capsule_length(children[:, : math.prod(grid)]).reshape(-1, *grid)
         couplings = self.classes.couplings(children)[:, :, : math.prod(grid)]
         couplings = couplings.reshape(-1, *lengths.shape, self.num_classes)
-        return Inside(features, lengths, couplings, self._score(self.classes(children)).lengths)
+        return RoutingTrace(
+            features, lengths, couplings, self._score(self.classes(children)).lengths
+        )
 
     def activities(self, images: Array) -> dict[str, Array]:
         children = self._children(self._features(self._input(images)))

@@ -8,18 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from caps_jax.data.dataset import Dataset, Split
+from caps_jax.data.load import load
 from caps_jax.models.pixels import to_unit_range
-from experiments.benchmarks import entries
-from experiments.benchmarks.entries import Build, Heat, Setup
-from experiments.benchmarks.timing import Contender
+from caps_jax.racing import entries
+from caps_jax.racing.entries import Build, Case, Setup
+from caps_jax.racing.timing import Contender
+from caps_jax.training.config import Config
+from caps_jax.training.parallel import Steps
+from caps_jax.training.recipes import with_defaults
+from caps_jax.training.scoring import Hyperparameters, Metrics, score
+from caps_jax.training.step import Learner, State
 from experiments.benchmarks.workloads import Network
-from experiments.data.dataset import Dataset, Split
-from experiments.data.load import load
-from experiments.training.config import Config
-from experiments.training.parallel import Steps
-from experiments.training.recipes import with_defaults
-from experiments.training.scoring import Hyperparameters, Metrics, score
-from experiments.training.step import Learner, State
 
 _PHOTO, _PHOTO_CLASSES = (64, 64, 3), tuple("abcde")
 _DEPTH = 10  # A whole network may round this many times as much as one routing layer.
@@ -50,7 +50,7 @@ def problem(network: Network, **settings: Any) -> tuple[Config, Dataset]:
     return with_defaults(given | settings | {"dataset": dataset.name}, dataset), dataset
 
 
-def heats(network: Network, setup: Setup) -> list[Heat]:
+def cases(network: Network, setup: Setup) -> list[Case]:
     """Inference is checked by its lengths, and the runner's own step by its loss and gradients.
 
     An untrained loss hardly depends on the routing, but the gradients on both sides of it do.
@@ -91,7 +91,7 @@ def heats(network: Network, setup: Setup) -> list[Heat]:
         learner = kind.of(net, config, total_steps=1000)
         steps, first = Steps(learner, jax.local_devices()[:1]), learner.initial_state(net)
         scratch = entries.scratch_bytes(steps.compile(first, hyper, batch))
-        state, numbers = steps.seat([first]), steps.seat([hyper])
+        state, numbers = steps.place([first]), steps.place([hyper])
 
         def run() -> Any:
             nonlocal state
@@ -127,7 +127,7 @@ def heats(network: Network, setup: Setup) -> list[Heat]:
     mode, host = (
         ("with gradients", stepper(_Idle, "xla")[0]) if network.training else ("forward", None)
     )
-    return [Heat(mode, config.batch_size, expected, builds, _DEPTH * setup.tolerance, host=host)]
+    return [Case(mode, config.batch_size, expected, builds, _DEPTH * setup.tolerance, host=host)]
 
 
 def _witnesses(net: Any) -> list[Any]:

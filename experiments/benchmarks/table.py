@@ -1,13 +1,13 @@
 """A race as text."""
 
-from experiments.benchmarks.entries import PEERS
-from experiments.benchmarks.measure import Race, Result
+from caps_jax.racing.entries import PEERS
+from caps_jax.racing.measure import Result, Timings
 
 _COLUMNS = "{:25}{:>10}{:>17}{:>12}{:>8}{:>7}{:>12}{:>9}{:>9}"
 _HEADINGS = "median ms", "range", "examples/s", "time", "limit", "scratch", "compile", "error"
 
 
-def table(race: Race) -> str:
+def table(race: Timings) -> str:
     """Times are also given as multiples of the first."""
     first = next((result.median_ms for result in race.results if result.median_ms), 1.0)
     lines = [_COLUMNS.format(race.mode, *_HEADINGS), *(_line(r, first) for r in race.results)]
@@ -16,7 +16,7 @@ def table(race: Race) -> str:
     return "\n".join(lines)
 
 
-def summary(races: dict[str, list[Race]]) -> str:
+def summary(races: dict[str, list[Timings]]) -> str:
     """How many times as long each peer takes as the default, in each workload's last race."""
     lines = [f"{'The default':16}{'ms':>9}" + "".join(f"{peer:>15}" for peer in PEERS)]
     for name, (*_, race) in races.items():

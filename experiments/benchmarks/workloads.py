@@ -6,56 +6,13 @@ import re
 
 import numpy as np
 
-from caps_jax.kernels.forms import Sizes, least_multiplications
-from caps_jax.routing.rules import RULES
-from experiments.command import Rule
-from experiments.errors import RunError
+from caps_jax.racing.layer import Layer
+from caps_jax.support.errors import RunError
+from caps_jax.support.settings import Constraint
 
 _RANDOM_LAYERS = 30
 # A random layer is drawn again if it has more of any of these, so that the peers take seconds.
 _MOST_VALUES, _MOST_PRODUCTS = 2**25, 2**32
-
-
-@dataclasses.dataclass(frozen=True)
-class Layer:
-    """A routing layer. The sizes default to the paper's."""
-
-    batch_size: int = 128
-    routing_iters: int = 3
-    children: int = 1152
-    types: int = 1152
-    in_dim: int = 8
-    parents: int = 10
-    out_dim: int = 16
-    routing: str = "dynamic"
-    leaky: bool = False
-    stop_gradient: bool = False
-
-    def __str__(self) -> str:
-        shared = f" (T = {self.types:,})" if self.types < self.children else ""
-        children = f"{self.children:,}x{self.in_dim}{shared}"
-        return f"{self.routing} routing {children} -> {self.parents}x{self.out_dim}"
-
-    @property
-    def sizes(self) -> Sizes:
-        return Sizes.of(*self.shapes[:2])
-
-    @property
-    def passes(self) -> int:
-        return RULES[self.routing].passes or self.routing_iters
-
-    @property
-    def shapes(self) -> list[tuple[int, ...]]:
-        """Of u, w and v."""
-        return [
-            (self.batch_size, self.children, self.in_dim),
-            (self.types, self.parents, self.in_dim, self.out_dim),
-            (self.batch_size, self.parents, self.out_dim),
-        ]
-
-    def least_flops(self, gradients: bool) -> int:
-        """The arithmetic of the cheapest form. Each product has two more in its gradient."""
-        return 2 * least_multiplications(self.sizes, self.passes) * (3 if gradients else 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,14 +78,14 @@ _RANDOM = {f"random{n}": random_layer(n) for n in range(_RANDOM_LAYERS)}
 WORKLOADS: dict[str, Workload] = _NAMED | _RANDOM
 _GROUPS = {"all": [*WORKLOADS], "sequences": [*_SEQUENCES], "random": [*_RANDOM]}
 
-NAMES = Rule(
+NAMES = Constraint(
     f"names between commas: {', '.join([*_GROUPS, *_NAMED])}, "
     f"or random0 to random{_RANDOM_LAYERS - 1}",
     lambda x: all(name.strip() in (*_GROUPS, *WORKLOADS) for name in x.split(",")),
 )
 
 _LAYER = re.compile(r"([1-9]\d*)x([1-9]\d*):([1-9]\d*)x([1-9]\d*)", re.IGNORECASE)
-LAYER = Rule("IxD:JxO, as in 128x768:8x32", lambda x: bool(_LAYER.fullmatch(x)))
+LAYER = Constraint("IxD:JxO, as in 128x768:8x32", lambda x: bool(_LAYER.fullmatch(x)))
 
 
 def select(names: str) -> dict[str, Workload]:

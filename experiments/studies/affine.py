@@ -11,12 +11,13 @@ from pathlib import Path
 
 import numpy as np
 
+from caps_jax.data import warps
+from caps_jax.data.dataset import Split
+from caps_jax.support.settings import PATH, setting
 from experiments import command
-from experiments.command import PATH, setting
-from experiments.data import digits, warps
-from experiments.data.dataset import Split
-from experiments.studies import contest
 from experiments.studies import study as studies
+from experiments.studies import tuning
+from experiments.studies.data import digits
 
 _ARMS: studies.Arms = studies.ARMS | {
     "capsules, shared": {"share_weights": True},
@@ -56,17 +57,17 @@ def main(settings: Settings) -> None:
 
         shared = study.network | training | {"max_shift": margin}
         runs = study.compare(_ARMS, shared, data, stoppable=True)
-        level = min(contest.last_validation(run) for _, run in runs)
+        level = min(tuning.last_validation(run) for _, run in runs)
         for arm, run in runs:
-            matched = contest.stopped_at(run, level)
-            for when, state in (("at the end", contest.state_of(run)), ("when matched", matched)):
+            matched = tuning.stopped_at(run, level)
+            for when, state in (("at the end", tuning.state_of(run)), ("when matched", matched)):
                 for name, split in tests.items():
                     study.table(f"Accuracy {when}").add(
-                        arm, name, contest.accuracy(run, state, split)
+                        arm, name, tuning.accuracy(run, state, split)
                     )
             for (axis, value), split in curves.items():
                 table = study.table("Accuracy when matched", axis)
-                table.add(arm, value, contest.accuracy(run, matched, split))
+                table.add(arm, value, tuning.accuracy(run, matched, split))
 
 
 def _warped(split: Split) -> dict[tuple[str, float], Split]:

@@ -14,14 +14,15 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from caps_jax.data import warps
+from caps_jax.data.dataset import Split
 from caps_jax.models.classifier import Classifier
 from caps_jax.models.pixels import to_unit_range
+from caps_jax.training.run import Run
 from experiments import command
-from experiments.data import digits, warps
-from experiments.data.dataset import Split
-from experiments.studies import contest
+from experiments.studies import tuning
+from experiments.studies.data import digits
 from experiments.studies.study import ARMS, Settings, Study, conducted
-from experiments.training.run import Run
 
 # Steps, validation digits, and test digits.
 _SIZES = {"tiny": (2, 100, 100), "small": (860, 1000, 1000), "full": (20_000, 5000, 10_000)}
@@ -127,7 +128,7 @@ def explained(
 
 
 def _looker(run: Run) -> Callable[[Split], Seen]:
-    model = run.program.learner.model(contest.state_of(run))
+    model = run.program.learner.model(tuning.state_of(run))
 
     def look(split: Split) -> Seen:
         batches = [_inside(model, x) for x in np.split(split.images, split.size // _BATCH)]

@@ -7,10 +7,10 @@ import dataclasses
 
 import numpy as np
 
+from caps_jax.data.dataset import Split
 from experiments import command
-from experiments.data import digits
-from experiments.data.dataset import Split
-from experiments.studies import contest
+from experiments.studies import tuning
+from experiments.studies.data import digits
 from experiments.studies.study import ARMS, Settings, conducted
 
 # Examples a class, the training whatever their number, validation digits and test digits.
@@ -28,7 +28,7 @@ def main(settings: Settings) -> None:
         for count in counts:
             data = dataclasses.replace(whole, train=first_of_each_class(whole.train, count))
             for arm, run in study.compare(ARMS, shared, data, case=f"{count} a class"):
-                error = contest.error_on_test(run)
+                error = tuning.error_on_test(run)
                 study.table("Test error", "examples a class").add(arm, count, error)
 
 

@@ -9,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from caps_jax.data.dataset import Split
 from caps_jax.models.pixels import to_unit_range
+from caps_jax.tasks.overlapping import Separator, draw_each, two_best
+from caps_jax.training.run import Run
 from experiments import command
-from experiments.data import digits
-from experiments.data.dataset import Split
-from experiments.figures.studies import EXAMPLES
-from experiments.studies import contest
+from experiments.studies import tuning
+from experiments.studies.data import digits
+from experiments.studies.figure import EXAMPLES
 from experiments.studies.study import ARMS, Settings, conducted
-from experiments.training.overlapping import Separator, draw_each, two_best
-from experiments.training.run import Run
 
 _PAPER = {"max_shift": digits.MULTIMNIST_MARGIN, "reconstruction_weight": 0.0005}
 # The training, validation digits, test digits, and the partners of each.
@@ -34,7 +34,7 @@ def main(settings: Settings) -> None:
         data, single = digits.multimnist(*scored)
         runs = study.compare(ARMS, study.network | _PAPER | training, data, Separator)
         for arm, run in runs:
-            scores, _ = run.program.steps.evaluate(contest.state_of(run), run.hyper, data.test)
+            scores, _ = run.program.steps.evaluate(tuning.state_of(run), run.hyper, data.test)
             study.table("Test error").add(arm, "exact pair", 1 - scores["accuracy"])
             study.table("Test error").add(arm, "each digit", 1 - scores["digit_accuracy"])
         study.examples |= _pulled_apart(runs[0][1], single)
@@ -43,7 +43,7 @@ def main(settings: Settings) -> None:
 def _pulled_apart(run: Run, single: Split) -> dict[str, np.ndarray]:
     """The first test pairs, right or wrong, as the capsules' first seed draws them."""
     (sums, _), true, classes = digits.fixed_pairs(single)
-    model = run.program.learner.model(contest.state_of(run))
+    model = run.program.learner.model(tuning.state_of(run))
     output = nnx.jit(lambda model: model(to_unit_range(sums[:EXAMPLES])))(model)
     best, classes = np.asarray(two_best(output)), classes[:EXAMPLES]
     crossed = (best * classes[:, ::-1]).sum((1, 2)) > (best * classes).sum((1, 2))

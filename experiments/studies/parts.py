@@ -10,11 +10,11 @@ import numpy as np
 from scipy.stats import rankdata
 
 from caps_jax import CapsNetOutput, reconstruction_loss
+from caps_jax.data.dataset import Dataset
 from caps_jax.models.pixels import to_unit_range
 from experiments import command
-from experiments.data.dataset import Dataset
-from experiments.data.objects import OBJECTS, draw_objects
-from experiments.studies import contest
+from experiments.studies import tuning
+from experiments.studies.data.objects import OBJECTS, draw_objects
 from experiments.studies.study import ARMS, Settings, conducted
 
 # Steps, training objects, and objects in each other split.
@@ -28,7 +28,7 @@ def main(settings: Settings) -> None:
         data, shuffled = Dataset("objects", tuple(OBJECTS), *splits), draw_objects(few, 2, True)
         study.examples |= {"intact": data.test.images, "shuffled": shuffled.images}
         for arm, run in study.compare(ARMS, study.network | {"steps": steps}, data):
-            state, scores = contest.state_of(run), []
+            state, scores = tuning.state_of(run), []
             for name, split in (("intact", data.test), ("shuffled", shuffled)):
                 output = run.program.steps.predict(state, run.hyper, split)
                 scores.append(_signs_of_an_object(output, split.images))

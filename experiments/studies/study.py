@@ -9,19 +9,18 @@ from typing import Any
 import jax
 import numpy as np
 
+from caps_jax.data.dataset import Dataset
 from caps_jax.models.saved import FORMAT_VERSION
-from experiments import command
-from experiments.command import PATH, POSITIVE, Rule, one_of, setting
-from experiments.console import say
-from experiments.data.dataset import Dataset
-from experiments.figures.studies import draw_study
-from experiments.studies import contest
+from caps_jax.support.console import say
+from caps_jax.support.settings import PATH, POSITIVE, Constraint, check, one_of, setting
+from caps_jax.support.writing import write_json, write_png, write_text
+from caps_jax.sweeps import folder
+from caps_jax.training import hosts
+from caps_jax.training.run import Run
+from caps_jax.training.step import Learner
+from experiments.studies import tuning
+from experiments.studies.figure import draw_study
 from experiments.studies.tables import Table, markdown
-from experiments.sweeps import folder
-from experiments.training import hosts
-from experiments.training.run import Run
-from experiments.training.step import Learner
-from experiments.writing import write_json, write_png, write_text
 
 Arms = dict[str, dict[str, Any]]
 
@@ -35,7 +34,7 @@ _NETWORKS: Arms = {
     "small": {"conv_features": 64, "primary_types": 8, "decoder_hidden": "128,256"},
     "full": {},
 }
-_SEEDS = Rule("from 1 to 100", lambda x: 1 <= x <= 100)
+_SEEDS = Constraint("from 1 to 100", lambda x: 1 <= x <= 100)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,7 +50,7 @@ class Settings:
     workdir: str | None = setting(None, "The study's folder. By default runs/NAME-SIZE.", PATH)
 
     def __post_init__(self) -> None:
-        command.check(self)
+        check(self)
 
 
 class Study:
@@ -76,17 +75,17 @@ class Study:
     ) -> list[tuple[str, Run]]:
         """Trains or recalls each arm, and gives its name with each seed's run.
 
-        `stoppable` runs keep the checkpoints that `contest.stopped_at` chooses from.
+        `stoppable` runs keep the checkpoints that `tuning.stopped_at` chooses from.
         """
         asked, found = self.settings, []
         rates = (asked.learning_rate,) if asked.learning_rate else _RATES[asked.size]
         shared = shared | {"steps": asked.steps or shared["steps"]}
         if stoppable:
-            shared = contest.with_checkpoints(shared)
+            shared = tuning.with_checkpoints(shared)
         for arm, own in arms.items():
             name = f"{case}: {arm}" if case else arm
             say(f"\n== {name}")
-            runs, tried = contest.tuned(
+            runs, tried = tuning.tuned(
                 shared | own, dataset, rates, asked.seeds, self.path, learner
             )
             self._budgets[name] = _budget(runs) | {"rates_tried": tried}

@@ -8,8 +8,8 @@ It trains the paper's own network at every size but tiny.
 from typing import Any
 
 from experiments import command
-from experiments.data import digits
-from experiments.studies import contest
+from experiments.studies import tuning
+from experiments.studies.data import digits
 from experiments.studies.study import Arms, Settings, conducted
 
 _ARMS: Arms = {
@@ -34,7 +34,7 @@ def main(settings: Settings) -> None:
         data = digits.mnist("mnist", scored, scored)
         shared = (study.network if settings.size == "tiny" else {}) | training
         for arm, run in study.compare(_ARMS | {"CNN": {"model": cnn}}, shared, data):
-            study.table("Test error").add(arm, "MNIST", contest.error_on_test(run))
+            study.table("Test error").add(arm, "MNIST", tuning.error_on_test(run))
 
 
 if __name__ == "__main__":

@@ -10,19 +10,19 @@ from typing import Any
 
 import numpy as np
 
+from caps_jax.data.dataset import Dataset
+from caps_jax.reports.redrawings import EXAMPLES, draw_redrawings, plot_shifts
+from caps_jax.support.console import say
+from caps_jax.support.errors import RunError
+from caps_jax.support.writing import write_png
+from caps_jax.tasks.redrawing import Redrawer, RedrawingConfig
+from caps_jax.training.finish import each_class_in_turn, write_and_draw
+from caps_jax.training.loop import complete
+from caps_jax.training.planning import resolve
+from caps_jax.training.program import Program
+from caps_jax.training.results import score_test
+from caps_jax.training.run import Run
 from experiments import command
-from experiments.console import say
-from experiments.data.dataset import Dataset
-from experiments.errors import RunError
-from experiments.figures.redrawings import EXAMPLES, draw_redrawings, plot_shifts
-from experiments.training.finish import each_class_in_turn, write_and_draw
-from experiments.training.loop import complete
-from experiments.training.planning import resolve
-from experiments.training.program import Program
-from experiments.training.redrawing import Redrawer, RedrawingConfig
-from experiments.training.results import score_test
-from experiments.training.run import Run
-from experiments.writing import write_png
 
 _EXAMPLES_IN_A_RUN = 1_100_000  # 20 epochs of MNIST
 _FEWEST_TO_FIT = 10

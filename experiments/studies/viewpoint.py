@@ -10,11 +10,11 @@ run ends.
 import dataclasses
 from typing import Any
 
+from caps_jax.support.settings import PATH, setting
 from experiments import command
-from experiments.command import PATH, setting
-from experiments.data.views import SMALLNORB, read_views
-from experiments.studies import contest
 from experiments.studies import study as studies
+from experiments.studies import tuning
+from experiments.studies.data.views import SMALLNORB, read_views
 
 _ARMS = studies.ARMS | {"matrix capsules": {"model": "matrix"}}
 _SIDE = 48
@@ -45,12 +45,12 @@ def main(settings: Settings) -> None:
         for angle, (data, novel) in cases.items():
             tests = {"familiar": data.test, "novel": novel}
             runs = study.compare(_ARMS, shared, data, case=angle, stoppable=True)
-            level = min(contest.last_validation(run) for _, run in runs)
+            level = min(tuning.last_validation(run) for _, run in runs)
             for arm, run in runs:
-                states = {"": contest.state_of(run), ", matched": contest.stopped_at(run, level)}
+                states = {"": tuning.state_of(run), ", matched": tuning.stopped_at(run, level)}
                 for when, state in states.items():
                     for name, split in tests.items():
-                        error = 1 - contest.accuracy(run, state, split)
+                        error = 1 - tuning.accuracy(run, state, split)
                         study.table(f"Error on new objects' {angle}s").add(arm, name + when, error)
 
 

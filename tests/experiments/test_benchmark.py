@@ -10,10 +10,11 @@ import pytest
 from PIL import Image
 
 from caps_jax.layers import dense
+from caps_jax.racing import checks, entries, layer, timing
 from caps_jax.routing.rules import RULES
+from caps_jax.support.errors import RunError
 from experiments import accelerator, benchmark
-from experiments.benchmarks import checks, entries, layer, network, timing, workloads
-from experiments.errors import RunError
+from experiments.benchmarks import network, workloads
 from tests import reference
 
 
@@ -106,10 +107,10 @@ def test_a_step_whose_routing_returns_zeros_fails_even_on_a_tpu(monkeypatch):
 
     monkeypatch.setattr(dense.fused, "route", route)
     monkeypatch.setattr(entries.Setup, "tolerance", checks.tolerance("tpu", "float32", "default"))
-    (heat,) = network.heats(workloads.Network(True, batch_size=2), entries.Setup(("cpu",), None))
-    ((_, results),) = [build() for build in heat.builds.values()]
-    assert checks.relative_error(results[:1], heat.expected[:1]) < heat.tolerance  # the loss alone
-    assert checks.relative_error(results, heat.expected) > heat.tolerance
+    (case,) = network.cases(workloads.Network(True, batch_size=2), entries.Setup(("cpu",), None))
+    ((_, results),) = [build() for build in case.builds.values()]
+    assert checks.relative_error(results[:1], case.expected[:1]) < case.tolerance  # the loss alone
+    assert checks.relative_error(results, case.expected) > case.tolerance
 
 
 def test_the_limit_counts_the_cheapest_form():
@@ -192,8 +193,8 @@ def test_an_accelerators_tolerance(platform, children, change, passes, monkeypat
         entries.Setup, "tolerance", checks.tolerance(platform, "float32", "default")
     )
     setup, sizes = entries.Setup(("cpu",), None), workloads.Layer(4, children=children, types=32)
-    (heat,) = layer.heats(sizes, setup, baselines=False, forward=False)
-    race = benchmark.measure.race(dataclasses.replace(heat, least_flops=None), setup, 1)
+    (case,) = layer.cases(sizes, setup, baselines=False, forward=False)
+    race = benchmark.measure.race(dataclasses.replace(case, least_flops=None), setup, 1)
     assert (race.results[0].failure is None) == passes
     assert passes or "differs from float64" in race.results[0].failure
 

@@ -28,7 +28,7 @@ runpy.run_module("experiments.mnist", run_name="__main__")
 LOAD = """
 import json, sys
 import caps_jax
-from experiments.data.load import load
+from caps_jax.data.load import load
 
 model = caps_jax.load(sys.argv[1])
 print(json.dumps([model.class_names, model(load("mnist").test.images[:4]).lengths.tolist()]))

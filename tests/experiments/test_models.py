@@ -12,8 +12,8 @@ from numpy.testing import assert_allclose
 
 import caps_jax
 from caps_jax.models.kinds import CLASSIFIERS
+from caps_jax.support.errors import RunError
 from experiments import export, predict, sweep, train
-from experiments.errors import RunError
 from tests import shapes, tiny
 
 SMALL = {"conv_features": 4, "primary_types": 2, "primary_dim": 4, "class_dim": 4}

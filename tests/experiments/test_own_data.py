@@ -20,10 +20,10 @@ from PIL import Image
 from tensorboardX.proto.event_pb2 import Event
 
 import caps_jax
+from caps_jax.support.errors import RunError
+from caps_jax.training import program
+from caps_jax.training.planning import resolve
 from experiments import export, predict, train
-from experiments.errors import RunError
-from experiments.training import program
-from experiments.training.planning import resolve
 from tests import shapes, tiny
 
 NAMES = ("<img src=x onerror=alert(1)>", "=1+1", 'café, "$x^$"')

@@ -8,16 +8,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
+from caps_jax.support.errors import RunError
+from caps_jax.sweeps import results
+from caps_jax.sweeps.space import Space
 from experiments import sweep
-from experiments.errors import RunError
-from experiments.sweeps import results
-from experiments.sweeps.space import Space
 from tests import tiny
 
 # Dies when two of the second group's eight checkpoints of step 3 are saved.
 KILLED = """
 import itertools, runpy, signal
-from experiments.training.run import Run
+from caps_jax.training.run import Run
 
 save, count = Run.save, itertools.count()
 Run.save = lambda run: save(run) if next(count) < 18 else signal.raise_signal(signal.SIGKILL)

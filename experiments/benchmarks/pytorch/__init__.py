@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from caps_jax.data.dataset import Split
+from caps_jax.racing.layer import Layer
+from caps_jax.training.config import Config
 from experiments.benchmarks.pytorch.networks import NETWORKS, Weights
 from experiments.benchmarks.pytorch.routings import route
-from experiments.benchmarks.workloads import Layer
-from experiments.data.dataset import Split
-from experiments.training.config import Config
 
 # PyTorch's name for the device that JAX is on, or None if it cannot use that device.
 DEVICE = {"cpu": "cpu", "gpu": "cuda" if torch.cuda.is_available() else None}.get(

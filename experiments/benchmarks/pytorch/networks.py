@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from caps_jax.training.config import Config
 from experiments.benchmarks.pytorch.routings import exponential_squash, route, squash
-from experiments.training.config import Config
 
 Weights = dict[Any, Any]
 

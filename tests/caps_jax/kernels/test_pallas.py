@@ -10,9 +10,9 @@ from jax.sharding import AbstractMesh, PartitionSpec
 
 from caps_jax import dynamic_routing
 from caps_jax.kernels.backends import KERNELS
-from experiments.benchmarks import entries
-from experiments.benchmarks.layer import with_gradients
-from experiments.benchmarks.workloads import WORKLOADS, Layer
+from caps_jax.racing import entries
+from caps_jax.racing.layer import Layer, with_gradients
+from experiments.benchmarks.workloads import WORKLOADS
 
 CALLS = {"gpu": "__gpu$xla.gpu.triton", "tpu": "tpu_custom_call"}
 KINDS = {"gpu": "NVIDIA H100 80GB HBM3", "tpu": "TPU v5 lite"}

@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from caps_jax import CapsNetOutput
-from experiments.data import digits
-from experiments.data.dataset import Dataset, Split
+from caps_jax.data.dataset import Dataset, Split
+from caps_jax.tasks.overlapping import Separator
+from caps_jax.training.config import Config
+from caps_jax.training.scoring import Hyperparameters
 from experiments.studies import equivariance, low_data, parts
+from experiments.studies.data import digits
 from experiments.studies.tables import Table
-from experiments.training.config import Config
-from experiments.training.overlapping import Separator
-from experiments.training.scoring import Hyperparameters
 
 SCORES = st.lists(st.integers(0, 5), min_size=1, max_size=9).map(np.array)
 

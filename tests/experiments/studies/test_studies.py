@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from caps_jax.data.dataset import Dataset, Split
 from caps_jax.models import saved
-from experiments.data.dataset import Dataset, Split
-from experiments.errors import RunError
-from experiments.studies import contest, parts, study
-from experiments.training.step import Learner
+from caps_jax.support.errors import RunError
+from caps_jax.training.step import Learner
+from experiments.studies import parts, study, tuning
 from tests import shapes, tiny
 
 pytestmark = pytest.mark.slow
@@ -51,7 +51,7 @@ def test_flags_set_the_length_and_the_rate(tmp_path):
     shared = tiny.SETTINGS | {"stem": "downsampling", "steps": 40}
     with study.conducted("shapes", settings) as it:
         [(_, run)] = it.compare({"capsules": {}}, shared, data, stoppable=True)
-        it.table("Error").add("capsules", "test", contest.error_on_test(run))
+        it.table("Error").add("capsules", "test", tuning.error_on_test(run))
     budget = json.loads((tmp_path / "result.json").read_text())["networks"]["capsules"]
     assert (budget["steps"], budget["learning_rate"], budget["rates_tried"]) == (3, 0.02, [0.02])
     assert saved.checkpoint_steps(run.folder.path) == [0, 1, 2, 3]
@@ -75,7 +75,7 @@ def test_the_search_goes_on_until_the_best_rate_is_between_worse_ones(rates, tri
     train = Split(*shapes.coloured(60, (8, 8)))
     data = Dataset("shapes", tuple(shapes.COLOURS), train, train, train)
     settings = tiny.SETTINGS | {"stem": "downsampling", "steps": 40, "eval_limit": None}
-    [run], seen = contest.tuned(settings, data, rates, 1, tmp_path, Learner)
+    [run], seen = tuning.tuned(settings, data, rates, 1, tmp_path, Learner)
     assert (run.config.learning_rate, tuple(seen)) == (3e-2, rates[tried])
     assert len(list(tmp_path.iterdir())) == len(seen)
 
@@ -85,22 +85,22 @@ def test_the_rate_and_the_early_stop_follow_validation(tmp_path):
     misleading = train._replace(labels=(train.labels + 1) % 3)
     data = Dataset("shapes", tuple(shapes.COLOURS), train, train, misleading)
     settings = tiny.SETTINGS | {"stem": "downsampling", "steps": 40, "eval_limit": None}
-    asked = contest.with_checkpoints(settings, 4), data, (1e-9, 3e-2, 1e30), 2, tmp_path, Learner
-    runs, _ = contest.tuned(*asked)
+    asked = tuning.with_checkpoints(settings, 4), data, (1e-9, 3e-2, 1e30), 2, tmp_path, Learner
+    runs, _ = tuning.tuned(*asked)
     assert [(x.config.learning_rate, x.config.seed) for x in runs] == [(3e-2, 0), (3e-2, 1)]
     assert len(list(tmp_path.glob("*/result.json"))) == 3
     assert saved.checkpoint_steps(runs[0].folder.path) == [0, 10, 20, 30, 40]
 
-    scored_again = contest.accuracy(runs[0], contest.state_of(runs[0]), misleading)
-    assert contest.error_on_test(runs[0]) == 1 - scored_again
+    scored_again = tuning.accuracy(runs[0], tuning.state_of(runs[0]), misleading)
+    assert tuning.error_on_test(runs[0]) == 1 - scored_again
 
-    untrained = contest.accuracy(runs[0], contest.state_of(runs[0], 0), train)
-    assert untrained < 0.7 < contest.last_validation(runs[0])
-    early, late = (contest.stopped_at(runs[0], x) for x in (untrained + 1e-3, 0.999))
-    assert early.step == 0 and contest.accuracy(runs[0], late, train) > 0.9
+    untrained = tuning.accuracy(runs[0], tuning.state_of(runs[0], 0), train)
+    assert untrained < 0.7 < tuning.last_validation(runs[0])
+    early, late = (tuning.stopped_at(runs[0], x) for x in (untrained + 1e-3, 0.999))
+    assert early.step == 0 and tuning.accuracy(runs[0], late, train) > 0.9
 
     before = tiny.contents(tmp_path)
-    assert [x.folder.path for x in contest.tuned(*asked)[0]] == [x.folder.path for x in runs]
+    assert [x.folder.path for x in tuning.tuned(*asked)[0]] == [x.folder.path for x in runs]
     assert tiny.contents(tmp_path) == before
     with pytest.raises(RunError, match="a run diverged"):
-        contest.tuned(asked[0], data, (1e30,), *asked[3:])
+        tuning.tuned(asked[0], data, (1e30,), *asked[3:])

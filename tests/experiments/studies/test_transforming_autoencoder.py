@@ -5,11 +5,11 @@ from numpy.testing import assert_allclose
 from PIL import Image
 
 import caps_jax
+from caps_jax.data.warps import place
+from caps_jax.support.errors import RunError
+from caps_jax.tasks.redrawing import Redrawer, RedrawingConfig
 from experiments import predict
-from experiments.data.warps import place
-from experiments.errors import RunError
 from experiments.studies import transforming_autoencoder as study
-from experiments.training.redrawing import Redrawer, RedrawingConfig
 from tests import tiny
 
 

@@ -1,0 +1,129 @@
+"""Images and labels in stored arrays, which IDX and .npz files have in common."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO
+
+import numpy as np
+
+from caps_jax.data import source
+from caps_jax.data.dataset import Split
+from caps_jax.data.labels import to_classes
+from caps_jax.data.source import Part, Source
+from caps_jax.models.pixels import PixelRange, to_uint8
+from caps_jax.support.errors import RunError
+
+_CHUNK_BYTES = 2**23
+_MAX_CHANNELS = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    """An array in a file. It is read in chunks, so that floats never are in memory all at once.
+
+    Attributes:
+        open: Gives a stream that is at the array's first byte.
+        transposed: Whether its images are stored column by column.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    open: Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
+    fortran_order: bool = False
+    transposed: bool = False
+
+    def chunks(self) -> Iterator[np.ndarray]:
+        count, row_bytes = self.shape[0], self.dtype.itemsize * math.prod(self.shape[1:])
+        step = count if self.fortran_order else _CHUNK_BYTES // max(1, row_bytes) + 1
+        with naming_faults(self.name), self.open() as stream:
+            for start in range(0, count, step):
+                rows = min(step, count - start)
+                data = stream.read(rows * row_bytes)
+                if len(data) < rows * row_bytes:
+                    raise EOFError("it is cut short")
+                array = np.frombuffer(data, self.dtype)
+                yield array.reshape(rows, *self.shape[1:], order="F" if self.fortran_order else "C")
+
+    def whole(self) -> np.ndarray:
+        if not self.shape or 0 in self.shape:
+            raise RunError(f"{self.name} must have a row for each item, but has shape {self.shape}")
+        source.check_count(self.shape[0])
+        return np.concatenate(list(self.chunks()))
+
+
+@contextlib.contextmanager
+def naming_faults(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, EOFError, ValueError, zlib.error, zipfile.BadZipFile) as error:
+        raise RunError(f"{name} cannot be used: {error}") from error
+
+
+def pair_up(
+    where: str,
+    arrays: dict[tuple[str, str], Stored],
+    notes: Sequence[str],
+    class_names: list[str] | None = None,
+) -> Source:
+    """Makes a source of arrays that are keyed by their split, and by "images" or "labels"."""
+    splits = sorted({"train", *(split for split, _ in arrays)})
+    for split in splits:
+        for role in ("images", "labels"):
+            if (split, role) not in arrays:
+                raise RunError(f"{where} has no {split} {role}")
+        images, labels = arrays[split, "images"], arrays[split, "labels"]
+        if image_shape(images) and images.shape[:1] != labels.shape[:1]:
+            raise RunError(f"{images.name} is {images.shape}, but {labels.name} is {labels.shape}")
+    stored = {split: arrays[split, "labels"] for split in splits}
+    classes = to_classes({s: (x.name, x.whole()) for s, x in stored.items()}, class_names)
+    parts = {
+        split: Part(source.rows(len(x)), functools.partial(_read, arrays[split, "images"], x))
+        for split, x in classes.labels.items()
+    }
+    train = arrays["train", "images"]
+    deep = train.chunks if train.dtype.kind in "iuf" and train.dtype != np.uint8 else tuple
+    return Source(classes.names, parts, image_shape(train), (*notes, *classes.notes), deep)
+
+
+def image_shape(images: Stored) -> tuple[int, ...]:
+    """`[H, W, C]`. Raises RunError unless the array plainly holds images."""
+    shape = images.shape[1:] if len(images.shape) == 4 else (*images.shape[1:], 1)
+    problem = f"{images.name} must be [N, H, W] or [N, H, W, C], but is {images.shape}"
+    if len(shape) != 3 or 0 in images.shape:
+        raise RunError(f"{problem}: reshape it")
+    if shape[0] <= 4 < shape[2]:
+        raise RunError(f"{problem}, which looks like [N, C, H, W]: use transpose(0, 2, 3, 1)")
+    if shape[2] > _MAX_CHANNELS:
+        raise RunError(f"{problem}, and {_MAX_CHANNELS} channels are the limit")
+    return shape
+
+
+def image_chunks(images: Stored) -> Iterator[np.ndarray]:
+    """Upright `[n, H, W, C]`, with the values that are stored."""
+    shape, values = image_shape(images), set()
+    for chunk in images.chunks():
+        values |= {chunk.min(), chunk.max()} if chunk.dtype.kind in "iu" else set()
+        pixels = chunk.reshape(-1, *shape)
+        yield pixels.swapaxes(1, 2) if images.transposed else pixels
+    if 1 in values and values <= {0, 1}:
+        raise RunError(f"{images.name} has only 0 and 1 of 255: if 1 is white, save it as floats")
+
+
+def _read(
+    images: Stored, labels: np.ndarray, pixel_range: PixelRange | None, _: tuple[int, int]
+) -> Iterator[Split]:
+    start = 0
+    for chunk in image_chunks(images):
+        try:
+            pixels = to_uint8(chunk, pixel_range)
+        except ValueError as error:
+            cure = "scale them, or give --pixel_range=LOW:HIGH"
+            raise RunError(f"{images.name} cannot be used: {error}: {cure}") from error
+        yield Split(pixels, labels[start : start + len(pixels)])
+        start += len(pixels)

@@ -1,0 +1,101 @@
+"""What a run remembers of its splits, so that one that starts from it can keep them."""
+
+import contextlib
+import csv
+import dataclasses
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from caps_jax.data.dataset import Dataset
+from caps_jax.models import saved
+from caps_jax.models.trained import name_of
+from caps_jax.support import spreadsheet
+from caps_jax.support.writing import replacing
+
+_LIST, _FINGERPRINTS = "split.csv", "fingerprints.npz"
+
+
+def remember(dataset: Dataset, run: Path) -> None:
+    """Lists the examples that were held out, and saves a fingerprint of every image."""
+    with spreadsheet.open_csv(run / _LIST) as file:
+        spreadsheet.write_rows(file, [("split", "example", "label")])
+        for split in dataset.made:
+            pairs = zip(dataset.names[split], dataset.splits[split].labels, strict=True)
+            rows = ((split, name, name_of(y, dataset.class_names)) for name, y in pairs)
+            spreadsheet.write_rows(file, rows)
+    with replacing(run / _FINGERPRINTS) as file:
+        np.savez(file, allow_pickle=False, **dataset.fingerprints)
+
+
+@dataclasses.dataclass(frozen=True)
+class Earlier:
+    """The run that a new one starts from.
+
+    Attributes:
+        held_out: The split of each example that it listed, by its name and its label.
+        fingerprints: Those of each of its splits. A run of release 0.1 has none.
+    """
+
+    description: saved.Description
+    held_out: dict[tuple[str, str], str]
+    fingerprints: dict[str, np.ndarray]
+
+    @classmethod
+    def of(cls, run: Path, description: saved.Description) -> "Earlier":
+        held_out, fingerprints = {}, {}
+        with (
+            contextlib.suppress(OSError, ValueError, csv.Error),
+            (run / _LIST).open(encoding=spreadsheet.ENCODING, newline="") as file,
+        ):
+            held_out = {(name, label): split for split, name, label in [*csv.reader(file)][1:]}
+        with (
+            contextlib.suppress(OSError, ValueError, EOFError, zipfile.BadZipFile),
+            np.load(run / _FINGERPRINTS) as arrays,
+        ):
+            fingerprints = dict(arrays)
+        return cls(description, held_out, fingerprints)
+
+    def roles(
+        self, fingerprints: np.ndarray, names: np.ndarray, labels: Sequence[str]
+    ) -> np.ndarray:
+        """Each image's split in that run, or "" if it is new: by its pixels, or else by its name.
+
+        The list has only what was held out, so there the rest of a known class counts as trained.
+        """
+        roles = np.full(len(names), "", object)
+        for split in ("test", "validation", "train"):
+            roles[np.isin(fingerprints, self.fingerprints.get(split, []))] = split
+        cells = ((spreadsheet.as_cell(x) for x in pair) for pair in zip(names, labels, strict=True))
+        listed = np.array([self.held_out.get((str(n), str(y)), "") for n, y in cells], object)
+        found = np.count_nonzero(listed)
+        # Rows have no names of their own, and by chance some would match in any other array.
+        by_chance = names.dtype != object and found < len(self.held_out)
+        if by_chance or 2 * np.count_nonzero(roles[listed != ""]) >= found:
+            return roles
+        known = {*self.description.class_names}
+        is_known = [label in known or self.description.multi_label for label in labels]
+        return np.where((listed == "") & is_known, "train", listed)
+
+    def notes(self, dataset: Dataset, roles: dict[str, np.ndarray]) -> list[str]:
+        """How many images keep their split, and whether any that are scored had trained that run.
+
+        `roles` has those of the splits that came from the source's training images.
+        """
+        notes, known = [], sum(map(np.count_nonzero, roles.values()))
+        if known and dataset.made:
+            notes.append(
+                f"{known:,} images are known from the --init_from run, and keep their split"
+            )
+        elif dataset.made:
+            notes.append("No image is known from the --init_from run, so the splits are made anew")
+        for split in ("validation", "test"):
+            trained = np.isin(dataset.fingerprints[split], self.fingerprints.get("train", []))
+            if count := (trained | (roles.get(split, "") == "train")).sum():
+                notes.append(
+                    f"{count:,} of the {len(trained):,} {split} images had trained the --init_from "
+                    "run, which flatters their score"
+                )
+        return notes

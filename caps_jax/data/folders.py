@@ -1,0 +1,141 @@
+"""Image files in class folders."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from caps_jax.data import layout, oddities, source
+from caps_jax.data.dataset import Split
+from caps_jax.data.files import Tree, is_image
+from caps_jax.data.source import Part, Reading, Source
+from caps_jax.models import images
+from caps_jax.models.pixels import PixelRange
+from caps_jax.support.errors import RunError, some_of
+
+Found = TypeVar("Found")
+
+_CHUNK, _MOST_MEASURED = 256, 512
+
+
+class _Header(NamedTuple):
+    deep: bool
+    pages: bool
+
+
+def read_folders(tree: Tree, reading: Reading) -> Source:
+    as_given = reading.layout == "literal" or reading.edition == 1
+    found = layout.literal(tree) if as_given else layout.inferred(tree)
+    names = tuple(sorted(found.splits["train"]))
+    parts, files = {}, {}
+    for split, folders in found.splits.items():
+        by_class = _images_by_class(tree, split, folders, names)
+        files[split] = [*itertools.chain.from_iterable(by_class)]
+        labels = np.repeat(np.arange(len(names), dtype=np.int32), [len(x) for x in by_class])
+        source.check_count(len(labels))
+        read = functools.partial(_read, files[split], labels, reading.edition)
+        parts[split] = Part(np.array([*map(tree.name, files[split])], object), read)
+    every = [*itertools.chain.from_iterable(files.values())]
+    headers = {x: header for x in every if isinstance(header := _look(_header, x), _Header)}
+    deep = [path for path in files["train"] if path in headers and headers[path].deep]
+    paged = [tree.name(path) for path, header in headers.items() if header.pages]
+    notes = [*found.notes, *_strays(tree, found), *oddities.masks([*map(tree.name, every)])]
+    notes += [f"Only the first page or frame is read of {some_of(paged)}"] * bool(paged)
+    return Source(
+        names,
+        parts,
+        _typical_shape(files["train"], reading.edition),
+        (*notes, *tree.notes()),
+        functools.partial(_stored, [deep[n] for n in source.sample(len(deep), _MOST_MEASURED)]),
+        images.DEEP_WHITE,
+    )
+
+
+def _images_by_class(
+    tree: Tree, split: str, folders: layout.Classes, names: Sequence[str]
+) -> list[list[Path]]:
+    if unknown := sorted(folders.keys() - names):
+        raise RunError(
+            f"{folders[unknown[0]].parent} has classes that training lacks: {some_of(unknown)}"
+        )
+    found = {name: tree.images(folder) for name, folder in folders.items()}
+    empty = [str(folders[name]) for name, paths in found.items() if not paths]
+    if empty and (split == "train" or len(empty) == len(found)):
+        raise RunError(
+            f"no images in the class folder {some_of(empty)}: fill, remove or --exclude it"
+        )
+    return [found.get(name, []) for name in names]
+
+
+def _strays(tree: Tree, found: layout.Layout) -> list[str]:
+    classes = {folder for folders in found.splits.values() for folder in folders.values()}
+    above = {x for folder in classes for x in folder.parents if x.is_relative_to(tree.root)}
+    paths = [path for folder in above for path in tree.entries(folder) if not path.is_dir()]
+    paths += [path for folder in classes for path in tree.files(folder) if not is_image(path)]
+    names = some_of(sorted(map(tree.name, paths)))
+    return [f"Left out, as no image in a class folder: {names}"] if paths else []
+
+
+def _look(
+    at: Callable[[Image.Image], Found], path: Path, mapped: bool = False
+) -> Found | ValueError:
+    """An unreadable file gives its error, and is named when all are read."""
+    try:
+        with images.opened(path, mapped) as image:
+            return at(image)
+    except ValueError as error:
+        return error
+
+
+def _header(image: Image.Image) -> _Header:
+    """A camera's second picture in a JPEG is a preview."""
+    pages = image.format != "MPO" and getattr(image, "is_animated", False)
+    return _Header(images.is_deep(image), pages)
+
+
+def _upright_shape(image: Image.Image) -> tuple[int, ...]:
+    if image.format not in ("JPEG", "MPO"):  # Pillow turns some others only as it loads them.
+        return *images.decode(image).shape[:2], 3
+    turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    return *(image.size if turned else image.size[::-1]), 3
+
+
+def _typical_shape(files: Sequence[Path], edition: int) -> tuple[int, ...]:
+    found = (_look(_upright_shape, files[n], edition == 1) for n in source.sample(len(files)))
+    return source.typical_shape([x for x in found if isinstance(x, tuple)] or [(1, 1, 3)])
+
+
+def _stored(files: Sequence[Path]) -> Iterator[np.ndarray]:
+    decoded = (_look(images.decode, path) for path in files)
+    return (pixels[None] for pixels in decoded if isinstance(pixels, np.ndarray))
+
+
+def _read(
+    files: Sequence[Path],
+    labels: np.ndarray,
+    edition: int,
+    pixel_range: PixelRange | None,
+    size: tuple[int, int],
+) -> Iterator[Split]:
+    """It reads to the end before it fails, so that one run names all the unreadable files."""
+
+    def resized(image: Image.Image) -> np.ndarray:
+        decoded = images.decode(image, max(size) if edition > 1 else None)
+        return images.conform(images.to_rgb(decoded, pixel_range), (*size, 3))
+
+    errors: list[str] = []
+    with ThreadPoolExecutor(max_workers=4) as pool:
+        for start in range(0, len(files), _CHUNK):
+            chunk = slice(start, start + _CHUNK)
+            found = list(pool.map(lambda x: _look(resized, x, edition == 1), files[chunk]))
+            errors += [str(x) for x in found if isinstance(x, ValueError)]
+            if not errors:
+                yield Split(np.array(found), labels[chunk])
+    if errors:
+        named = some_of(errors, 20, "; ")
+        raise RunError(f"repair, remove or --exclude {len(errors)} of the files: {named}")

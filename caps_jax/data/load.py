@@ -1,0 +1,222 @@
+"""From the value of --dataset to a Dataset."""
+
+import dataclasses
+import importlib
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from caps_jax.data import colour, oddities, ranges, splits
+from caps_jax.data.arrays import naming_faults
+from caps_jax.data.dataset import Dataset, Split, fingerprints
+from caps_jax.data.earlier import Earlier
+from caps_jax.data.files import Tree
+from caps_jax.data.folders import read_folders
+from caps_jax.data.idx import idx_files, read_idx
+from caps_jax.data.labels import check_class_count, without_unused
+from caps_jax.data.npz import read_npz
+from caps_jax.data.source import Part, Reading, Source
+from caps_jax.models.images import conform
+from caps_jax.models.pixels import PixelRange
+from caps_jax.models.trained import name_of
+from caps_jax.support import console
+from caps_jax.support.errors import RunError, some_of
+from caps_jax.support.memory import host_bytes, in_words
+
+DEFAULT_SIDE, MAX_SIDE = 64, 512
+
+_MNIST = Path(__file__).parent / "mnist_files"
+_USUAL = Reading()
+_HELD_OUT = {"test": (0.15, 10_000), "validation": (0.1, 5_000)}  # a share, and the most
+
+
+def load(
+    dataset: str,
+    *,
+    image_size: int | None = None,
+    validation_size: int | None = None,
+    image_shape: Sequence[int] | None = None,
+    reading: Reading = _USUAL,
+    earlier: Earlier | None = None,
+) -> Dataset:
+    """Reads, resizes and splits a source.
+
+    `image_shape` overrules the data's own. Images keep the splits that they had in `earlier`.
+    """
+    source = _open(dataset, reading)
+    shape = tuple(image_shape or _scaled(source.shape, image_size))
+    _check(source, shape)
+    counts = _counts_to_hold_out(source, validation_size)
+    whole = _read_all(source, shape, image_shape is None, reading, earlier)
+    whole = dataclasses.replace(whole, name=name_of_source(dataset))
+    result = _split(whole, counts, validation_size is not None, earlier)
+    if empty := np.array(result.class_names)[result.class_counts == 0].tolist():
+        raise RunError(f"there is no training image of the class {some_of(empty)}")
+    return dataclasses.replace(result, notes=(*result.notes, *oddities.copies_of_training(result)))
+
+
+def load_whole(dataset: str, image_size: int) -> tuple[str, tuple[str, ...], dict[str, Split]]:
+    """A source's name, its class names and its own splits, with every example in its place."""
+    source = _open(dataset, _USUAL)
+    shape = _scaled(source.shape, image_size)
+    _check(source, shape)
+    whole = _read_all(source, shape, False, _USUAL, None)
+    return name_of_source(dataset), whole.class_names, {x: whole.splits[x] for x in source.parts}
+
+
+def name_of_source(dataset: str) -> str:
+    if dataset == "mnist" or dataset.startswith("tfds:"):
+        return dataset
+    path = Path(dataset).expanduser()
+    return path.resolve().name if path.is_dir() else path.stem
+
+
+def _open(dataset: str, reading: Reading) -> Source:
+    """With a note on the settings that this kind of source has no use for."""
+    path = _MNIST if dataset == "mnist" else Path(dataset).expanduser()
+    if dataset.startswith("tfds:"):  # TFDS is slow to import, and only this needs it.
+        tfds = importlib.import_module("caps_jax.data.tfds")
+        source, idle = tfds.read_tfds(dataset[5:], reading), ["exclude", "layout"]
+    elif path.is_dir() and idx_files(tree := Tree(path, reading.exclude)):
+        source, idle = read_idx(tree, reading), ["layout", "label"]
+    elif path.is_dir():
+        source, idle = read_folders(tree, reading), ["label"]
+    elif path.is_file() and path.suffix.lower() == ".npz":
+        source, idle = read_npz(path), ["exclude", "layout", "label"]
+    else:
+        found = "is neither" if path.exists() else "does not exist"
+        raise RunError(
+            f"--dataset must be mnist, tfds:NAME, a folder or an .npz, and {path} {found}"
+        )
+    flags = ", ".join(f"--{x}" for x in idle if getattr(reading, x) != getattr(_USUAL, x))
+    notes = [f"Without effect on this kind of data: {flags}"] if flags else []
+    return dataclasses.replace(source, notes=(*source.notes, *notes))
+
+
+def _read_all(
+    source: Source,
+    shape: tuple[int, ...],
+    may_be_grey: bool,
+    reading: Reading,
+    earlier: Earlier | None,
+) -> Dataset:
+    """The source's own splits. Those that it lacks are empty."""
+    pixel_range, notes = None, list(source.notes)
+    if reading.edition > 1:
+        inherited = earlier and earlier.description.pixel_range
+        of_run = (inherited[0], inherited[1]) if inherited else None
+        pixel_range, on_range = ranges.choose(source, reading.pixel_range, of_run)
+        notes += on_range
+    names = {split: part.names for split, part in source.parts.items()}
+    train = _read(source.parts["train"], pixel_range, shape, may_be_grey)
+    if reading.edition > 1 and train.images.shape[3] == 3:
+        is_grey, on_colour = colour.strays(train, names["train"])
+        if may_be_grey:
+            notes += on_colour
+            train = (
+                train._replace(images=_conformed(train.images, (*shape[:2], 1)))
+                if is_grey
+                else train
+            )
+    data = {
+        split: train if split == "train" else _read(part, pixel_range, train.images.shape[1:])
+        for split, part in source.parts.items()
+    }
+    classes = without_unused(source.class_names, {split: x.labels for split, x in data.items()})
+    data = {split: Split(x.images, classes.labels[split]) for split, x in data.items()}
+    notes += [
+        *classes.notes,
+        *oddities.twin_classes(classes.names),
+        *oddities.darkness(train.images),
+    ]
+    lacking = {split: data["train"].take(slice(0)) for split in _HELD_OUT}
+    about: dict[str, Any] = {"edition": reading.edition, "pixel_range": pixel_range}
+    about |= lacking | data
+    return Dataset("", classes.names, names=names, notes=tuple(notes), **about)
+
+
+def _split(whole: Dataset, counts: dict[str, int], exact: bool, earlier: Earlier | None) -> Dataset:
+    """Holds out the splits that are lacking. It overwrites the training images of `whole`."""
+    train, names, prints = whole.train, whole.names["train"], fingerprints(whole.train.images)
+    copies, roles = splits.first_copies(prints), np.full(train.size, "", object)
+    notes = [*whole.notes, *oddities.contradictions(train, copies, names)]
+    if earlier:
+        roles = earlier.roles(prints, names, [name_of(y, whole.class_names) for y in train.labels])
+    order = splits.held_out_order(train.labels, copies)
+    rows = splits.hold_out(order, counts, roles, ["validation"] if exact else [])
+    data = {split: train.take(rows[split]) for split in counts}
+    data["train"] = splits.keep_in_place(train, rows["train"])
+    changes: dict[str, Any] = {"names": whole.names | {x: names[rows[x]] for x in rows}, **data}
+    result = dataclasses.replace(whole, made=tuple(counts), **changes)
+    notes += earlier.notes(result, {x: roles[rows[x]] for x in rows}) if earlier else []
+    return dataclasses.replace(result, notes=tuple(notes))
+
+
+def _scaled(shape: tuple[int, ...], longer_side: int | None) -> tuple[int, ...]:
+    scale = (longer_side or min(max(shape[:2]), DEFAULT_SIDE)) / max(shape[:2])
+    return *(max(1, round(side * scale)) for side in shape[:2]), shape[2]
+
+
+def _check(source: Source, shape: tuple[int, ...]) -> None:
+    names = source.class_names
+    check_class_count(len(names))
+    if len(set(names)) < len(names):
+        raise RunError(
+            f"classes share the name {some_of([n for n in names if names.count(n) > 1])}"
+        )
+    count = sum(len(part.names) for part in source.parts.values())
+    if (needed := count * math.prod(shape)) > host_bytes() / 2:
+        raise RunError(
+            f"{count:,} images of {shape} take {in_words(needed)}, and the limit is half of the "
+            f"{in_words(host_bytes())} that this process may use: lower --image_size, or use "
+            "fewer images"
+        )
+
+
+def _counts_to_hold_out(source: Source, validation_size: int | None) -> dict[str, int]:
+    available = len(source.parts["train"].names)
+    counts = {
+        split: min(math.ceil(share * available), most)
+        for split, (share, most) in _HELD_OUT.items()
+        if split not in source.parts
+    }
+    if validation_size is not None:
+        if "validation" not in counts:
+            raise RunError("--validation_size does not apply: the data has a validation split")
+        counts["validation"] = validation_size
+    if sum(counts.values()) >= available:
+        wanted = " and ".join(f"{count:,} for {split}" for split, count in counts.items())
+        raise RunError(f"{available:,} images are too few to hold out {wanted} (--validation_size)")
+    return counts
+
+
+def _read(
+    part: Part, pixel_range: PixelRange | None, shape: tuple[int, ...], may_be_grey: bool = False
+) -> Split:
+    """If `may_be_grey`, three channels are kept as one until an image with colour turns up."""
+    grey = may_be_grey and shape[2] == 3
+    images = np.zeros((len(part.names), *shape[:2], 1 if grey else shape[2]), np.uint8)
+    labels, done = [], 0
+    quiet: dict[str, Any] = {"delay": 3, "leave": False, "disable": None, "file": console.Stderr()}
+    with tqdm(desc="Reading images", total=len(images), **quiet) as bar:
+        for pixels, chunk_labels in part.read(pixel_range, (shape[0], shape[1])):
+            if pixels.shape[1:] != shape:
+                pixels = _conformed(pixels, shape)
+            if grey and (pixels != pixels[..., :1]).any():
+                grey, earlier, images = False, images, np.zeros((len(images), *shape), np.uint8)
+                images[:done] = earlier[:done]
+                del earlier
+            images[done : done + len(pixels)] = pixels[..., : images.shape[-1]]
+            labels.append(chunk_labels)
+            done += len(pixels)
+            bar.update(len(pixels))
+    return Split(images, np.concatenate(labels))
+
+
+def _conformed(images: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    with naming_faults("an image"):
+        return np.fromiter((conform(x, shape) for x in images), (np.uint8, shape), len(images))

@@ -1,0 +1,97 @@
+"""What every reader gives: data that is described, and can be refused, before it is read."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from caps_jax.data.dataset import Split
+from caps_jax.models.pixels import PixelRange
+from caps_jax.models.saved import EDITION
+from caps_jax.support.errors import RunError
+
+MAX_EXAMPLES = 5_000_000
+
+_SPLITS = {
+    "train": ("train", "training"),
+    "validation": ("validation", "valid", "val", "dev"),
+    "test": ("test", "testing", "t10k"),
+}
+_SAMPLED = 64
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Reading:
+    """How a source is read. But for `edition`, these are the settings of `Config`."""
+
+    edition: int = EDITION
+    exclude: tuple[str, ...] = ()
+    layout: str = "auto"
+    label: str | None = None
+    pixel_range: PixelRange | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """One of a source's own splits.
+
+    Attributes:
+        names: Each example's file name, or its row.
+        read: Yields the examples in order, a few at a time. It is told the pixel range, and the
+            height and width that are wanted. It may leave the resizing to its caller.
+    """
+
+    names: np.ndarray
+    read: Callable[[PixelRange | None, tuple[int, int]], Iterable[Split]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """A data set as its files describe it.
+
+    Attributes:
+        parts: "train", and perhaps "validation" and "test".
+        shape: A typical image's.
+        deep: Yields training images of over 8 bits as they are stored, a few at a time.
+        white: The integer that is white in those, if there is no pixel range.
+    """
+
+    class_names: tuple[str, ...]
+    parts: dict[str, Part]
+    shape: tuple[int, ...]
+    notes: tuple[str, ...] = ()
+    deep: Callable[[], Iterable[np.ndarray]] = tuple
+    white: int = 255
+
+
+def split_named(word: str) -> str | None:
+    """The split that a folder, file or key means by this word, if any."""
+    return next((split for split, words in _SPLITS.items() if word.lower() in words), None)
+
+
+def split_within(name: str) -> str | None:
+    """The one split that a longer name mentions, as seg_train, TestSet and val2017 do."""
+    words = re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
+    found = {split_named(word.lower().removesuffix("set")) for word in words} - {None}
+    return split_named(name) or (found.pop() if len(found) == 1 else None)
+
+
+def rows(count: int) -> np.ndarray:
+    """The names of examples that have only a place."""
+    check_count(count)
+    return np.arange(count)
+
+
+def check_count(count: int) -> None:
+    if count > MAX_EXAMPLES:
+        raise RunError(f"a split holds over {MAX_EXAMPLES:,} examples, which is the limit")
+
+
+def sample(count: int, most: int = _SAMPLED) -> list[int]:
+    """A few places from all over a split."""
+    return np.unique(np.linspace(0, count - 1, most if count else 0).astype(int)).tolist()
+
+
+def typical_shape(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+    return tuple(int(n) for n in np.median(shapes, 0))

@@ -1,0 +1,60 @@
+"""Builds a page that needs no other file. Whatever is not an `Html` is escaped."""
+
+import base64
+import html
+import io
+
+from PIL import Image
+
+from caps_jax.support.console import printable
+
+_STYLE = """
+body { font: 15px/1.45 system-ui, sans-serif; color: #1b1b1b; background: white;
+  max-width: 1100px; margin: 2em auto; padding: 0 1em; overflow-wrap: break-word }
+h2 { margin-top: 2em; border-bottom: 1px solid #ccc }
+img { max-width: 100%; vertical-align: top }
+figure { margin: 0; width: 200px; font-size: 13px }
+figure img { margin-right: 2px }
+table { border-collapse: collapse; font-size: 13px }
+th, td { padding: 3px 7px; text-align: center; max-width: 12em; font-weight: normal }
+summary { cursor: pointer }
+.row { display: flex; flex-wrap: wrap; gap: 16px }
+.wide { overflow-x: auto }
+.counts td { border: 1px solid #ddd }
+.faint { color: #666 }
+.wrong, .warning { color: #b00020 }
+.sharp { image-rendering: pixelated }
+"""
+
+
+class Html(str):
+    """Markup that is safe as it stands."""
+
+
+def tag(name: str, /, *children: object, **attributes: object) -> Html:
+    """`class_` stands for the attribute `class`."""
+    given = "".join(f' {k.rstrip("_")}="{_text(v)}"' for k, v in attributes.items())
+    inside = "".join(x if isinstance(x, Html) else _text(x) for x in children)
+    return Html(f"<{name}{given}>" + ("" if name in ("img", "meta") else f"{inside}</{name}>"))
+
+
+def picture(image: Image.Image, alt: str, **attributes: object) -> Html:
+    file = io.BytesIO()
+    image.save(file, "PNG")
+    source = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    return tag("img", src=source, alt=alt, **attributes)
+
+
+def page(title: str, *body: Html) -> str:
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", name="viewport", content="width=device-width"),
+        tag("title", title),
+        tag("style", Html(_STYLE)),
+    )
+    return "<!doctype html>" + tag("html", head, tag("body", tag("h1", title), *body), lang="en")
+
+
+def _text(value: object) -> str:
+    return html.escape(printable(str(value)))

@@ -1,0 +1,1 @@
+"""What any command needs: settings, errors, signals, memory, and writing to files and terminals."""

@@ -1,0 +1,100 @@
+"""From --grid and --range to each trial's settings."""
+
+import csv
+import dataclasses
+import difflib
+import itertools
+import math
+import random
+from typing import Any
+
+from absl import flags
+
+from caps_jax.support.errors import RunError
+from caps_jax.support.settings import NOT_NEGATIVE, POSITIVE, check, kind_of, setting
+from caps_jax.training.config import SWEEPABLE, Config
+
+MAX_TRIALS = 10_000
+
+_PARSERS: dict[type, Any] = {
+    bool: flags.BooleanParser(),
+    int: flags.IntegerParser(),
+    float: flags.FloatParser(),
+    str: flags.ArgumentParser(),
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Space:
+    grid: tuple[str, ...] = setting((), "NAME=A,B,...: every one of these values.", repeated=True)
+    range: tuple[str, ...] = setting(
+        (), "NAME=LOW:HIGH or NAME=LOW:HIGH:log: random values between them.", repeated=True
+    )
+    draws: int = setting(8, "How often the ranges are drawn from.", POSITIVE)
+    draw_seed: int = setting(0, "Seeds the draws.", NOT_NEGATIVE)
+
+    def __post_init__(self) -> None:
+        check(self)
+
+    def trials(self, fixed: dict[str, Any]) -> list[dict[str, Any]]:
+        """Every point of the grid, with every draw. More draws or values only add trials."""
+        grids, ranges = ([_named(text) for text in texts] for texts in (self.grid, self.range))
+        names = [name for name, _ in grids + ranges]
+        if not names:
+            raise RunError("give a --grid=NAME=A,B or a --range=NAME=LOW:HIGH")
+        for name in names:
+            if names.count(name) > 1 or name in fixed:
+                raise RunError(f"{name} is set twice: keep one flag, grid or range for it")
+        values = [[_parse(name, x) for x in _cells(name, text)] for name, text in grids]
+        draws = self.draws if ranges else 1
+        if (count := math.prod(map(len, values)) * draws) > MAX_TRIALS:
+            raise RunError(f"that makes {count:,} trials, and {MAX_TRIALS:,} are the limit")
+        for name, text in ranges:
+            for end in _ends(name, text)[:2]:
+                Config(**fixed | {name: end})
+        drawn = [[self._draw(name, text, n) for name, text in ranges] for n in range(draws)]
+        rows = ((*point, *draw) for draw in drawn for point in itertools.product(*values))
+        return [dict(zip(names, row, strict=True)) for row in dict.fromkeys(rows)]
+
+    def _draw(self, name: str, text: str, n: int) -> float:
+        """Floats have four digits, so that the table's value gives the very same run."""
+        low, high, log = _ends(name, text)
+        whole = isinstance(low, int)
+        share, top = random.Random(f"{self.draw_seed} {name} {n}").random(), high + whole
+        value = low * (top / low) ** share if log else low + share * (top - low)
+        return min(max(math.floor(value) if whole else float(f"{value:.4g}"), low), high)
+
+
+def _named(text: str) -> tuple[str, str]:
+    name, _, values = (part.strip() for part in text.partition("="))
+    if name not in SWEEPABLE:
+        near = difflib.get_close_matches(name, SWEEPABLE, 1)
+        hint = f"did you mean {near[0]}?" if near else "--help lists the settings"
+        raise RunError(f"{name!r} is no setting that a result depends on: {hint}")
+    return name, values
+
+
+def _cells(name: str, text: str) -> list[str]:
+    """A value with a comma of its own stands in double quotes."""
+    cells = [cell.strip() for row in csv.reader([text], skipinitialspace=True) for cell in row]
+    if not cells or not all(cells):
+        raise RunError(f"the grid of {name} lacks a value: write --grid={name}=A,B")
+    return cells
+
+
+def _parse(name: str, text: str) -> Any:
+    kind = kind_of(Config, name)
+    try:
+        return _PARSERS[kind].parse(text)
+    except ValueError:
+        raise RunError(f"{name} takes values of type {kind.__name__}, got {text!r}") from None
+
+
+def _ends(name: str, text: str) -> tuple[Any, Any, bool]:
+    ends, log = text.removesuffix(":log").split(":"), text.endswith(":log")
+    if len(ends) != 2 or kind_of(Config, name) not in (int, float):
+        raise RunError(f"a range is LOW:HIGH or LOW:HIGH:log of a number, got {name}={text}")
+    low, high = (_parse(name, end) for end in ends)
+    if not low < high or (log and low <= 0):
+        raise RunError(f"the range of {name} must rise, and with :log be above 0, got {text}")
+    return low, high, log

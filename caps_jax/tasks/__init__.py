@@ -1,0 +1,1 @@
+"""What a network is trained to do. `task.py` has the interface."""

@@ -1,0 +1,103 @@
+"""Signs that a capsule network is not learning: dead capsules, idle routing, and plateaus."""
+
+import collections
+import math
+from typing import NamedTuple
+
+import numpy as np
+from flax import nnx
+
+from caps_jax.models.classifier import Classifier, RoutingTrace
+from caps_jax.training.config import Config
+
+_DEAD_LENGTH = 0.01
+_MOST_PROBED, _MOST_VOTES = 32, 2**24
+_ITERS_IN_A_VOTE = 16  # The couplings of so many iterations take about the room of the votes.
+_WINDOW = 30  # steps; a plateau fills two such windows
+_TOLERANCE = 0.05
+
+
+def probe_size(model: nnx.Module, config: Config) -> int:
+    """Couplings need all the votes in memory, so a large layer is probed with fewer examples."""
+    votes = model.stored_votes() if isinstance(model, Classifier) else 0
+    votes *= math.ceil((config.eval_routing_iters or config.routing_iters) / _ITERS_IN_A_VOTE)
+    return votes and min(max(_MOST_VOTES // votes, 1), _MOST_PROBED)
+
+
+def diagnostics(inside: RoutingTrace) -> dict[str, float]:
+    """A capsule is dead if it is short in every example, and a channel if it never changes.
+
+    That covers a ReLU with a batch norm after it. Uniform couplings have an entropy of 1.
+    """
+    stem, primary, couplings, lengths = (np.asarray(x, np.float32) for x in inside)
+    last = couplings[-1]
+    entropy = -(last * np.log(np.where(last > 0, last, 1))).sum(-1).mean()
+    return {
+        "primary_length": float(primary.mean()),
+        "longest_class_length": float(lengths.max(1).mean()),
+        "class_length": float(lengths.mean()),
+        "dead_stem": float((np.ptp(stem, (0, 1, 2)) == 0).mean()),
+        "dead_primary": float((primary.max(0) < _DEAD_LENGTH).mean()),
+        "dead_classes": float((lengths.max(0) < _DEAD_LENGTH).mean()),
+        "coupling_entropy": float(entropy / math.log(last.shape[-1])),
+    }
+
+
+class Plateau(NamedTuple):
+    """The loss tells the kinds apart, but for three classes, where the mean length has to."""
+
+    loss: float
+    shortest: float
+    longest: float
+    advice: str
+
+
+class Plateaus:
+    """Watches the margin loss for the levels at which a network that has failed comes to rest.
+
+    They follow from `p`, the share of the training inputs that show each class. A healthy run
+    is slow to cross them while its rate is low, so a step of the warm-up counts for less than one.
+    """
+
+    def __init__(self, config: Config, p: np.ndarray, warmup_steps: int) -> None:
+        self._warmup_steps, self._uncounted = warmup_steps, 0.0
+        down = config.down_weight
+        present, absent = p.sum(), down * (1 - p).sum()
+        # Each class's best constant length costs this, times the squared gap between the margins.
+        constant = (down * p * (1 - p) / (p + down * (1 - p))).sum()
+        self._unseen = [
+            Plateau(
+                present * config.m_plus**2,
+                *(0.0, 0.05),
+                "every class capsule has length 0. Try a larger --vote_scale, or a lower "
+                "--learning_rate if the primary capsules have died",
+            ),
+            Plateau(
+                absent * (1 - config.m_minus) ** 2,
+                *(0.95, 1.01),
+                "every class capsule has length 1. Try a lower --learning_rate or --vote_scale",
+            ),
+            Plateau(
+                constant * (config.m_plus - config.m_minus) ** 2,
+                *(0.05, 0.95),
+                "the output ignores the input. Check that the images differ and match their "
+                "labels, and try a lower --learning_rate",
+            ),
+        ]
+        self._recent: collections.deque[tuple[float, float]] = collections.deque(maxlen=2 * _WINDOW)
+
+    def observe(self, step: int, metrics: dict[str, float]) -> str | None:
+        """Takes one step's metrics. Each kind of plateau is named once."""
+        self._uncounted += min(1, step / (self._warmup_steps + 1))
+        if "margin_loss" in metrics and self._uncounted >= 1:
+            self._uncounted -= 1
+            self._recent.append((metrics["margin_loss"], metrics["mean_length"]))
+        if len(self._recent) < 2 * _WINDOW:
+            return None
+        losses, lengths = np.reshape(self._recent, (2, _WINDOW, 2)).mean(1).T
+        for plateau in self._unseen:
+            flat = (abs(losses - plateau.loss) < _TOLERANCE * plateau.loss).all()
+            if flat and plateau.shortest <= lengths[1] < plateau.longest:
+                self._unseen.remove(plateau)
+                return f"The margin loss is stuck near {plateau.loss:.4g}: {plateau.advice}"
+        return None

@@ -1,0 +1,120 @@
+"""What is compiled for a run, and is shared by all runs that differ only in traced numbers."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from caps_jax.data.dataset import Dataset
+from caps_jax.kernels import backends
+from caps_jax.models.classifier import format_shape
+from caps_jax.support.console import say
+from caps_jax.support.errors import RunError, as_run_error, some_of
+from caps_jax.support.memory import in_words, make_room, room_for_step
+from caps_jax.training import autotune, health
+from caps_jax.training.config import Config
+from caps_jax.training.hardware import choose_back_end
+from caps_jax.training.parallel import Steps, all_devices
+from caps_jax.training.scoring import Hyperparameters
+from caps_jax.training.step import Learner, State
+
+_BYTES_PER_PARAMETER = 16  # at least: the weight, its gradient and Adam's two moments
+
+
+class Program:
+    """The constructor refuses settings that do not fit the data or the devices."""
+
+    def __init__(
+        self,
+        config: Config,
+        dataset: Dataset,
+        side_by_side: bool = False,
+        learner: type[Learner] = Learner,
+    ) -> None:
+        self.config, self.dataset = config, dataset
+        self.devices_of_a_run = 1 if side_by_side else jax.device_count()
+        _check_fit(config, dataset, self.devices_of_a_run)
+        self.implementation, self.hardware = choose_back_end(config)
+        self.total_steps = config.total_steps(dataset)
+        with as_run_error():
+            self._model = nnx.eval_shape(self._build, np.uint32(0))
+        self.learner = learner.of(self._model, config, self.total_steps)
+        self.steps = Steps(self.learner, all_devices(), side_by_side)
+        self.races: list[str] = []
+        self.shapes: State = jax.eval_shape(self.learner.initial_state, self._model)
+        self.parameters = sum(x.size for x in jax.tree.leaves(self.shapes.params))
+        self.probe_size = health.probe_size(self._model, config)
+        self._initial_state = jax.jit(lambda seed: self.learner.initial_state(self._build(seed)))
+        self._compiled = False
+        _check_memory(_BYTES_PER_PARAMETER * self.parameters, dataset)
+
+    def compile(self) -> None:
+        """Says what will be trained, and refuses a step that would not fit in memory."""
+        if self._compiled:
+            return
+        say(*self.dataset.notes, *self.summary())
+        self._autotune()
+        batch = self.dataset.train.take(np.zeros(self.config.batch_size, int))
+        hyper = Hyperparameters.of(self.config, self.dataset.image_shape)
+        memory = self.steps.compile(self.shapes, hyper, batch).memory_analysis()
+        needed = memory.temp_size_in_bytes + memory.argument_size_in_bytes
+        say(f"Memory: the compiled step takes {in_words(needed)} on each device")
+        _check_memory(needed, self.dataset)
+        self._compiled = True
+
+    def initial_state(self, seed: int) -> State:
+        return jax.device_get(self._initial_state(np.uint32(seed)))
+
+    def summary(self) -> list[str]:
+        """The data, the network and the training, a line each."""
+        config, data, model = self.config, self.dataset, self._model
+        sizes = ", ".join(f"{split.size:,} {name}" for name, split in data.splits.items())
+        stages = " -> ".join([format_shape(model.image_shape), *model.outline()])
+        return [
+            f"Data: {sizes} images of {format_shape(data.image_shape)} in {len(data.class_names)} classes "
+            f"({some_of(data.class_names, 10)})",
+            f"Network: {stages}; {self.parameters:,} parameters",
+            f"Training: {self.total_steps:,} steps of {config.batch_size}; {config.augmentation}",
+        ]
+
+    def _autotune(self) -> None:
+        rows = self.config.batch_size // self.devices_of_a_run
+        if choices := autotune.tune(self._model, self.config, rows, self.total_steps):
+            self.learner = dataclasses.replace(self.learner, graph=nnx.graphdef(self._model))
+            self.steps = Steps(self.learner, self.steps.devices, self.steps.side_by_side)
+            self.implementation = str(backends.split(choices[-1].implementation)[0])
+            self.races = [choice.outcome for choice in choices]
+            say(*self.races)
+
+    def _build(self, seed: Array) -> Any:
+        rngs = nnx.Rngs(jax.random.key(seed))
+        return self.config.describe(self.dataset).build(rngs, implementation=self.implementation)
+
+
+def _check_memory(needed: int, dataset: Dataset) -> None:
+    room = room_for_step(sum(split.images.nbytes for split in dataset.splits.values()))
+    make_room(needed, room)
+    if needed > room:
+        raise RunError(
+            f"a step needs at least {in_words(needed)}, and a device has {in_words(room)} for it"
+            ": lower --batch_size or --image_size, or use --stem=downsampling or --share_weights"
+        )
+
+
+def _check_fit(config: Config, dataset: Dataset, devices: int) -> None:
+    if config.batch_size % devices:
+        raise RunError(
+            f"--batch_size={config.batch_size} does not divide over {devices} devices: "
+            f"try {math.ceil(config.batch_size / devices) * devices}"
+        )
+    if config.batch_size > dataset.train.size:
+        raise RunError(f"--batch_size must be at most the {dataset.train.size} training images")
+    side = min(dataset.image_shape[:2])
+    if config.max_shift >= side:
+        raise RunError(f"--max_shift must be below the images' side of {side} pixels")
+    if (config.crop or 0) > side:
+        raise RunError(f"--crop must be at most the images' side of {side} pixels")

@@ -1,0 +1,86 @@
+"""The losses of a classifier, and the numbers that they are traced with."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.typing import ArrayLike
+
+from caps_jax import CapsNetOutput, margin_loss, reconstruction_loss, spread_loss
+from caps_jax.models.trained import predicted
+from caps_jax.training.config import Config
+
+Metrics = dict[str, Array]
+
+
+class Hyperparameters(NamedTuple):
+    """The settings that are traced, so that runs which differ in them share a compiled step."""
+
+    learning_rate: Array
+    m_plus: Array
+    m_minus: Array
+    down_weight: Array
+    spread_start: Array
+    spread_end: Array
+    reconstruction_weight: Array
+    seed: Array
+
+    @classmethod
+    def of(cls, config: Config, image_shape: tuple[int, ...]) -> "Hyperparameters":
+        numbers = [getattr(config, name) for name in cls._fields[:-2]]
+        numbers.append(config.weight_of_reconstruction(image_shape))
+        return cls._make([*map(np.float32, numbers), np.uint32(config.seed)])
+
+
+def multi_hot(labels: np.ndarray, num_classes: int) -> Array:
+    return jax.nn.one_hot(labels, num_classes) if labels.ndim == 1 else jnp.float32(labels)
+
+
+def score(
+    output: CapsNetOutput,
+    images: Array,
+    labels: np.ndarray,
+    hyper: Hyperparameters,
+    loss: str = "margin",
+    progress: ArrayLike = 1.0,
+) -> Metrics:
+    """The loss of each example, its two terms, and whether all of its labels are right.
+
+    `progress` is the share of the run that has passed.
+    """
+    right = predicted(output.lengths, multi_label=labels.ndim == 2) == labels
+    of_classes = _class_loss(output, labels, hyper, loss, progress)
+    if output.reconstructions is None:
+        reconstruction = jnp.zeros_like(of_classes)
+    else:
+        reconstruction = reconstruction_loss(output.reconstructions, images)
+    return {
+        "loss": of_classes + hyper.reconstruction_weight * reconstruction,
+        f"{loss}_loss": of_classes,
+        "reconstruction_loss": reconstruction,
+        "accuracy": right.reshape(len(labels), -1).all(1).astype(jnp.float32),
+        "mean_length": output.lengths.mean(-1, dtype=jnp.float32),
+    }
+
+
+def _class_loss(
+    output: CapsNetOutput,
+    labels: np.ndarray,
+    hyper: Hyperparameters,
+    loss: str,
+    progress: ArrayLike,
+) -> Array:
+    targets = multi_hot(labels, output.lengths.shape[-1])
+    if loss == "margin":
+        margins = {"m_plus": hyper.m_plus, "m_minus": hyper.m_minus}
+        return margin_loss(output.lengths, targets, down_weight=hyper.down_weight, **margins)
+    if loss == "spread":
+        margin = hyper.spread_start + (hyper.spread_end - hyper.spread_start) * progress
+        return spread_loss(output.lengths, targets, margin=margin)
+    logits = output.logits.astype(jnp.promote_types(output.logits.dtype, jnp.float32))
+    if labels.ndim == 2:
+        return optax.sigmoid_binary_cross_entropy(logits, targets).sum(-1)
+    return optax.softmax_cross_entropy(logits, targets)

@@ -1,0 +1,152 @@
+"""What one device computes: the loss, a training step and an evaluation step."""
+
+import dataclasses
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jax import Array, lax
+
+from caps_jax.data.dataset import Dataset, Split
+from caps_jax.models import streams
+from caps_jax.models.classifier import RoutingTrace
+from caps_jax.models.images import centre_crop
+from caps_jax.models.pixels import to_unit_range
+from caps_jax.training.averaging import averaged, trained_weights
+from caps_jax.training.config import Config
+from caps_jax.training.scoring import Hyperparameters, Metrics, multi_hot, score
+
+_STATISTICS = nnx.Not(nnx.Any(nnx.Param, nnx.RngState))
+
+
+class State(NamedTuple):
+    """`variables` is what a model holds besides parameters and random streams: batch statistics."""
+
+    step: Array
+    params: nnx.State
+    variables: nnx.State
+    optimizer: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Learner:
+    """The parts of a run that are fixed when its steps are compiled.
+
+    It teaches a classifier. For another task, replace `train_loss`, `evaluate` and `kept`.
+    """
+
+    graph: nnx.GraphDef
+    config: Config
+    total_steps: int
+    random: nnx.State = dataclasses.field(default_factory=lambda: nnx.State({}))  # only its shapes
+
+    @classmethod
+    def of(cls, model: nnx.Module, config: Config, total_steps: int) -> Self:
+        return cls(nnx.graphdef(model), config, total_steps, nnx.state(model, nnx.RngState))
+
+    def optimizer(self, rate: Array | float = 0.0) -> optax.GradientTransformation:
+        """Its state does not depend on the rate."""
+        adam = optax.scale_by_adam(self.config.adam_b1, self.config.adam_b2)
+
+        def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+            directions, state = adam.update(grads, state)
+            return optax.tree.scale(-rate, directions), state
+
+        descent = optax.GradientTransformation(adam.init, update)
+        return averaged(descent, self.config.average) if self.config.average else descent
+
+    def initial_state(self, model: nnx.Module) -> State:
+        params, variables = nnx.state(model, nnx.Param, _STATISTICS)
+        return State(jnp.int32(0), params, variables, self.optimizer().init(params))
+
+    @property
+    def warmup_steps(self) -> int:
+        return int(self.config.warmup * self.total_steps)
+
+    def schedule(self, step: Array) -> Array:
+        """The share of the peak rate. It is above 0 on every step, however short the run."""
+        warmup = self.warmup_steps
+        rest = max(1, self.total_steps - warmup)
+        decay = {
+            "linear": optax.linear_schedule(1.0, 0.0, rest),
+            "cosine": optax.cosine_decay_schedule(1.0, rest),
+            "exponential": optax.exponential_decay(1.0, 2000, 0.96, end_value=1e-3),
+        }[self.config.schedule]
+        return jnp.where(step < warmup, (step + 1) / (warmup + 1), decay(step - warmup))
+
+    def train(
+        self, state: State, hyper: Hyperparameters, batch: Split, shared_over: str | None
+    ) -> tuple[State, Metrics]:
+        """One step. Devices along the axis `shared_over` hold parts of one batch of one run."""
+        grads, variables, metrics = self.gradients(state, hyper, batch, shared_over)
+        rate = hyper.learning_rate * self.schedule(state.step)
+        moves, optimizer = self.optimizer(rate).update(grads, state.optimizer)
+        params = optax.apply_updates(state.params, moves)
+        new_state = State(state.step + 1, params, variables, optimizer)
+        return new_state, metrics | {"learning_rate": rate}
+
+    def gradients(
+        self, state: State, hyper: Hyperparameters, batch: Split, shared_over: str | None
+    ) -> tuple[nnx.State, nnx.State, Metrics]:
+        """The gradient of an augmented batch's mean loss, the new variables, and mean metrics."""
+        # An example's key follows from its place in the whole batch, whichever device has it.
+        first = lax.axis_index(shared_over) * batch.size if shared_over else 0
+        key = jax.random.fold_in(jax.random.key(hyper.seed), state.step)
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, first + jnp.arange(batch.size))
+        progress = state.step / max(1, self.total_steps - 1)
+
+        def mean_loss(params: nnx.State) -> tuple[Array, tuple[nnx.State, Metrics]]:
+            random = streams.seeded(self.random, jax.random.fold_in(keys[0], 5))
+            model = nnx.merge(self.graph, params, state.variables, random, copy=True)
+            model.train()
+            # Statistics of the whole batch make the result independent of the devices.
+            model.set_attributes(nnx.BatchNorm, axis_name=shared_over, raise_if_not_found=False)
+            each = self.train_loss(model, hyper, batch, keys, progress)
+            metrics = jax.tree.map(jnp.mean, each)
+            return metrics["loss"], (nnx.state(model, _STATISTICS), metrics)
+
+        weights = trained_weights(state.params, state.optimizer)
+        grads, (variables, metrics) = jax.grad(mean_loss, has_aux=True)(weights)
+        results = grads, variables, metrics
+        return lax.pmean(results, shared_over) if shared_over else results
+
+    def train_loss(
+        self, model: Any, hyper: Hyperparameters, batch: Split, keys: Array, progress: Array
+    ) -> Metrics:
+        """Each example's metrics in training, from a random key of its own."""
+        images = jax.vmap(self.config.augmentation)(keys, batch.images)
+        for_dropout = jax.vmap(jax.random.fold_in, (0, None))(keys, 2)
+        output = model(images, multi_hot(batch.labels, model.num_classes), keys=for_dropout)
+        return score(output, images, batch.labels, hyper, self.config.loss, progress)
+
+    def class_shares(self, dataset: Dataset) -> np.ndarray:
+        """How often each class is among the targets of `train_loss`."""
+        return dataset.class_counts / dataset.train.size
+
+    def evaluate(self, state: State, hyper: Hyperparameters, batch: Split) -> tuple[Metrics, Any]:
+        """Each example's metrics and outputs. The model never sees the labels."""
+        images = self._unaugmented(batch.images)
+        output = self.model(state)(images)
+        return score(output, images, batch.labels, hyper, self.config.loss), output
+
+    def kept(self, output: Any) -> np.ndarray:
+        """The part of the outputs that is small enough to keep for a whole split."""
+        return output.lengths
+
+    def trace(self, state: State, images: np.ndarray) -> RoutingTrace:
+        return self.model(state).trace(self._unaugmented(images))
+
+    def model(self, state: State) -> Any:
+        """For evaluation."""
+        random = streams.seeded(self.random, jax.random.key(0))
+        model = nnx.merge(self.graph, state.params, state.variables, random, copy=True)
+        model.eval()
+        if self.config.eval_routing_iters:
+            model.set_attributes(iters=self.config.eval_routing_iters, raise_if_not_found=False)
+        return model
+
+    def _unaugmented(self, images: np.ndarray) -> Array:
+        return to_unit_range(centre_crop(images, self.config.cropped(images.shape[1:])))

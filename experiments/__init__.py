@@ -1,1 +1,0 @@
-"""Commands that train and measure capsule networks. Only flags and files are promised."""

@@ -1,0 +1,123 @@
+"""MNIST on larger canvases: shifted, warped in affNIST's style, and overlapping in pairs.
+
+All that is made here follows from the digits alone, so every run is scored on the same images.
+"""
+
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.io
+from jax import Array, lax
+
+from caps_jax.data import warps
+from caps_jax.data.augment import Augmentation
+from caps_jax.data.dataset import Dataset, Split
+from caps_jax.data.load import load
+from caps_jax.support.errors import RunError, one_line
+
+AFFNIST_MARGIN, MULTIMNIST_MARGIN = 6, 4
+
+_AFFNIST_SIDE = 40
+_PAIRED_AMONG = 100
+
+
+def mnist(name: str, validation: int, test: int, margin: int = 0) -> Dataset:
+    """With the first so many digits of those splits, and with zeros all round."""
+    data, zeros = load("mnist"), [(0, 0), (margin, margin), (margin, margin), (0, 0)]
+    splits = data.train, data.validation.take(slice(validation)), data.test.take(slice(test))
+    train, held_out, scored = (Split(np.pad(x, zeros), y) for x, y in splits)
+    return Dataset(name, data.class_names, train, held_out, scored)
+
+
+def shifted(split: Split, most: int) -> Split:
+    shifts = np.random.RandomState(0).randint(-most, most + 1, (split.size, 2))
+    return split._replace(images=warps.warp(split.images, np.eye(2), shifts))
+
+
+def affnist_style(split: Split) -> Split:
+    """Turned, sheared and stretched, and then put anywhere that keeps the ink on the canvas."""
+    rng = np.random.RandomState(1)
+    maps = np.asarray(
+        jax.vmap(warps.like_affnist)(jnp.asarray(rng.uniform(-1, 1, (split.size, 4))))
+    )
+    pixels, shifts = warps.positions(split.images.shape[1:]), rng.uniform(size=(split.size, 2))
+    edge = pixels.max(1) - 1  # Interpolation spreads ink by up to a pixel.
+    for image, linear, shift in zip(split.images, maps, shifts, strict=True):
+        ink = linear @ pixels[:, image.any(-1).ravel()]
+        low, high = -edge - ink.min(1), edge - ink.max(1)
+        shift[:] = low + shift * (high - low)
+    return split._replace(images=warps.warp(split.images, maps, shifts))
+
+
+def read_affnist(path: Path) -> Split:
+    """One of affNIST's Matlab files, or a folder of them."""
+    files = sorted(path.glob("[!.]*.mat")) if path.is_dir() else [path]
+    if not files:
+        raise RunError(f"--affnist: {path} holds no .mat file")
+    return Split(*map(np.concatenate, zip(*map(_read_matlab, files), strict=True)))
+
+
+def _read_matlab(path: Path) -> Split:
+    try:
+        data = scipy.io.loadmat(path, simplify_cells=True)["affNISTdata"]
+        labels = np.ravel(data["label_int"]).astype(np.int32)
+        images = data["image"].T.reshape(len(labels), _AFFNIST_SIDE, _AFFNIST_SIDE, 1)
+        return Split(images.astype(np.uint8, casting="safe"), labels)
+    except Exception as error:  # The reader raises many types.
+        raise RunError(f"--affnist: {path} is no file of affNIST ({one_line(error)})") from error
+
+
+def overlap(keys: Array, images: Array, classes: Array) -> tuple[Array, Array, Array]:
+    """Lays another digit of the batch, of another class, over each. Both are shifted at random.
+
+    Args:
+        keys, images, classes: A key, a centred uint8 digit and a one-hot row for each example.
+
+    Returns:
+        The sums in 0..1 `[B, H, W, 1]`, their two digits `[B, 2, H, W, 1]`, and those digits'
+        classes `[B, 2, J]`.
+    """
+    images, classes = jnp.asarray(images), jnp.float32(classes)
+    shift = jax.vmap(Augmentation(max_shift=MULTIMNIST_MARGIN))
+
+    def pair(key: Array, n: Array) -> tuple[Array, Array]:
+        drawn = jax.random.split(key, 3)
+        other = jax.random.categorical(drawn[0], jnp.where(classes @ classes[n], -jnp.inf, 0))
+        both = jnp.stack([n, other])
+        return shift(drawn[1:], images[both]), classes[both]
+
+    digits, of_each = jax.vmap(pair)(keys, jnp.arange(len(images)))
+    return jnp.minimum(digits.sum(1), 1), digits, of_each
+
+
+def fixed_pairs(split: Split, seed: int = 0) -> tuple[Split, np.ndarray, np.ndarray]:
+    """As `overlap`, in uint8, for a split with one-hot labels whose size is a multiple of 100."""
+
+    def in_uint8(group: tuple[Array, Array, Array]) -> list[Array]:
+        sums, digits, classes = overlap(*group)
+        return [x.round().astype(jnp.uint8) for x in (255 * sums, 255 * digits, classes)]
+
+    keys = jax.random.split(jax.random.key(seed), split.size)
+    groups = tuple(x.reshape(-1, _PAIRED_AMONG, *x.shape[1:]) for x in (keys, *split))
+    sums, digits, classes = (np.concatenate(np.asarray(x)) for x in lax.map(in_uint8, groups))
+    return Split(sums, classes.max(1)), digits, classes
+
+
+def multimnist(validation: int, test: int, partners: int) -> tuple[Dataset, Split]:
+    """The data set, and the test digits that its test pairs are made of.
+
+    Its training digits are single, since training pairs them anew in each step. The others are
+    paired within their own split, `partners` times each.
+    """
+    data = mnist("multimnist", validation, test, MULTIMNIST_MARGIN)
+    one_hot = np.eye(len(data.class_names), dtype=np.uint8)
+    single = {name: Split(x, one_hot[y]) for name, (x, y) in data.splits.items()}
+
+    def paired(split: Split) -> Split:
+        rounds = (fixed_pairs(split, seed)[0] for seed in range(partners))
+        return Split(*map(np.concatenate, zip(*rounds, strict=True)))
+
+    held_out, scored = paired(single["validation"]), paired(single["test"])
+    return Dataset(data.name, data.class_names, single["train"], held_out, scored), single["test"]

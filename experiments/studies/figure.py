@@ -1,0 +1,66 @@
+"""A study's figure: rows of example images, and a panel for each table."""
+
+import math
+import textwrap
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure, SubFigure
+from PIL import Image
+
+from caps_jax.reports.pixels import figure_to_picture, to_picture
+from experiments.studies.tables import Table
+
+EXAMPLES = 12
+
+_WIDTH, _PANEL_HEIGHT, _ROW_HEIGHT = 10.0, 3.4, 0.75  # inches
+
+
+def draw_study(tables: list[Table], examples: dict[str, np.ndarray]) -> Image.Image:
+    columns = 3 if len(tables) > 4 else min(len(tables), 2)
+    rows = math.ceil(len(tables) / columns)
+    heights = [_ROW_HEIGHT * len(examples) + 0.1, _PANEL_HEIGHT * rows]
+    figure = Figure(figsize=(_WIDTH, sum(heights)), layout="constrained")
+    above, below = figure.subfigures(2, height_ratios=heights, squeeze=False)[:, 0]
+    _show(above, examples)
+    names = list(dict.fromkeys(row for table in tables for row in table.rows))
+    for n, table in enumerate(tables):
+        axes = below.add_subplot(rows, columns, n + 1)
+        colours = {row: f"C{names.index(row)}" for row in table.rows}
+        (_curves if table.axis else _dots)(axes, table, colours)
+        axes.set_title(textwrap.fill(f"{table.title} (%)", 100 // columns), fontsize=10)
+        axes.grid(alpha=0.3)
+        under = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.2), "frameon": False}
+        axes.legend(fontsize=7, ncols=6 // columns, **under)
+    return figure_to_picture(figure)
+
+
+def _show(figure: SubFigure, examples: dict[str, np.ndarray]) -> None:
+    for n, (name, images) in enumerate(examples.items()):
+        axes = figure.add_subplot(len(examples), 1, n + 1, xticks=[], yticks=[], frameon=False)
+        pictures = [np.asarray(to_picture(x).convert("RGB")) for x in images[:EXAMPLES]]
+        spaced = [np.pad(x, [(0, 0), (0, 2), (0, 0)], constant_values=255) for x in pictures]
+        axes.set_anchor("E")
+        axes.imshow(np.hstack(spaced), interpolation="nearest")
+        axes.set_ylabel(textwrap.fill(name, 12), fontsize=8, rotation=0, ha="right", va="center")
+
+
+def _curves(axes: Axes, table: Table, colours: dict[str, str]) -> None:
+    """The mean, and a band from the lowest seed to the highest. Columns are evenly spaced."""
+    for row, cells in table.rows.items():
+        x, y = [table.columns.index(column) for column in cells], np.array(list(cells.values()))
+        axes.plot(x, y.mean(1), "o-", markersize=3, color=colours[row], label=row)
+        axes.fill_between(x, y.min(1), y.max(1), color=colours[row], alpha=0.2, linewidth=0)
+    axes.set_xticks(range(len(table.columns)), table.columns)
+    axes.set_xlabel(str(table.axis))
+
+
+def _dots(axes: Axes, table: Table, colours: dict[str, str]) -> None:
+    """A dot for each seed."""
+    for n, (row, cells) in enumerate(table.rows.items()):
+        aside = 0.6 * ((n + 0.5) / len(table.rows) - 0.5)
+        points = [(table.columns.index(c) + aside, y) for c, ys in cells.items() for y in ys]
+        axes.plot(*np.transpose(points), "o", color=colours[row], alpha=0.7, label=row)
+    labels = [textwrap.fill(column, 12, break_long_words=False) for column in table.columns]
+    axes.set_xticks(range(len(labels)), labels, fontsize=8)
+    axes.set_xlim(-0.5, len(labels) - 0.5)

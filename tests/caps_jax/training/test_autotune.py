@@ -1,0 +1,141 @@
+"""The race really runs here. A candidate's time is given, since no test may depend on a clock."""
+
+import json
+
+import jax
+import pytest
+from flax import nnx
+
+from caps_jax import DeepCaps
+from caps_jax.racing import entries, layer, timing
+from caps_jax.support.errors import RunError
+from caps_jax.training import autotune
+from caps_jax.training.program import Program
+from tests import tiny
+
+CANDIDATES = ["cpu:streamed", "cpu:stored", "cpu:projected"]
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(timing, "_SAMPLE_SECONDS", 1e-9)
+
+
+def rig(monkeypatch, seconds, **faults):
+    """`seconds` are those of the candidates that get as far as being timed."""
+    right = layer.routing_of
+
+    def routing_of(sizes, name):
+        route = right(sizes, name)
+        fault = faults.get(name.partition(":")[2])
+        return (lambda u, w: fault(route, u, w)) if fault else route
+
+    def race(contenders, rounds):
+        return [[t] * rounds for _, t in zip(contenders, seconds, strict=True)]
+
+    monkeypatch.setattr(layer, "routing_of", routing_of)
+    monkeypatch.setattr(timing, "race", race)
+    monkeypatch.setattr(entries, "forms_here", lambda *_: CANDIDATES)
+
+
+def tune(**settings):
+    config = tiny.config(**{"autotune": True} | settings)
+    model = nnx.eval_shape(lambda: config.describe(tiny.mnist()).build(nnx.Rngs(0)))
+    choices = autotune.tune(model, config, 8, config.steps)
+    assert model.classes.implementation == (choices[0].implementation if choices else None)
+    return choices
+
+
+def broken(route, u, w):
+    raise RuntimeError("no such instruction")
+
+
+def wrong_gradient(route, u, w):
+    return route(u, 1.01 * w - jax.lax.stop_gradient(0.01 * w))
+
+
+def test_broken_and_wrong_candidates_are_dropped(monkeypatch):
+    rig(monkeypatch, [9.0], streamed=broken, stored=wrong_gradient)
+    (choice,) = tune()
+    assert choice.implementation == "cpu:projected"
+    assert '"cpu:streamed" was dropped: RuntimeError: no such instruction' in choice.outcome
+    assert '"cpu:stored" was dropped: differs from float64 by 1.0e-02' in choice.outcome
+
+
+def test_with_no_right_candidate_nothing_is_trained(monkeypatch):
+    rig(monkeypatch, [], streamed=broken, stored=broken, projected=broken)
+    with pytest.raises(RunError, match="no implementation of dynamic routing 72x4 -> 10x4"):
+        tune()
+
+
+@pytest.mark.slow
+def test_the_fastest_wins_and_is_remembered(monkeypatch, tmp_path):
+    rig(monkeypatch, [3.0, 1.0, 2.0])
+    assert tune()[0].implementation == "cpu:stored"
+    rig(monkeypatch, [1.0, 3.0, 2.0])
+    (again,) = tune()
+    assert again.implementation == "cpu:stored"
+    assert "remembered in" in again.outcome
+    (record,) = (tmp_path / "cache").rglob("*.json")
+    record.write_text("[1")
+    assert tune()[0].implementation == "cpu:streamed"
+    rig(monkeypatch, [3.0, 2.0, 1.0])
+    monkeypatch.setattr(autotune.importlib.metadata, "version", lambda _: "99")
+    assert tune()[0].implementation == "cpu:projected"
+
+
+@pytest.mark.slow
+def test_a_cache_that_cannot_be_written_stops_nothing(monkeypatch, tmp_path):
+    (tmp_path / "cache").write_text("a file")
+    rig(monkeypatch, [1.0])
+    (choice,) = tune(implementation="cpu:stored")
+    assert choice.implementation == "cpu:stored"
+    assert "not remembered" in choice.outcome
+
+
+def test_only_a_long_run_races_unasked(monkeypatch):
+    monkeypatch.setattr(autotune, "_choose", lambda *_: autotune.Choice("xla:stored", ""))
+    assert tune(autotune=None, steps=10**6)
+    assert not tune(autotune=None, steps=1000)
+    assert not tune(autotune=None, steps=10**6, implementation="cpu")
+    assert not tune(autotune=False, steps=10**6)
+
+
+def test_without_a_cpu_to_check_on_the_default_stays(monkeypatch):
+    devices = jax.local_devices()
+
+    def local_devices(backend=None):
+        if backend:
+            raise RuntimeError("Unknown backend cpu")
+        return devices
+
+    monkeypatch.setattr(jax, "local_devices", local_devices)
+    (choice,) = tune()
+    assert (choice.implementation, choice.outcome[:7]) == ("xla", "No race")
+
+
+def test_each_layer_races_at_its_own_sizes():
+    model = nnx.eval_shape(lambda: DeepCaps((28, 28, 1), 10, leaky=True, rngs=nnx.Rngs(0)))
+    found = [(x.sizes, x.leaky) for _, x in autotune._routing_layers(model, 5)]
+    assert found == [((5 * 2 * 2, 1, 72, 8, 8, 8), True), ((5, 1, 160, 10, 8, 32), True)]
+
+
+@pytest.mark.slow
+def test_the_winner_is_what_the_step_runs(monkeypatch):
+    rig(monkeypatch, [2.0, 3.0, 1.0])
+    program = Program(tiny.config(autotune=True), tiny.mnist())
+    program.compile()
+    assert "caps_projected_input_grads" in program.steps._train.as_text()
+
+
+@pytest.mark.slow
+def test_a_run_races_every_form_and_says_what_it_chose(tmp_path, capsys, finished):
+    result = tiny.train(tmp_path / "run", autotune=True)
+    (line,) = [x for x in capsys.readouterr().out.splitlines() if x.startswith("Chose")]
+    assert line.startswith(f'Chose "{result["implementation"]}:')
+    assert line.count('"cpu:') + line.count('"xla:') == 7
+    assert "dropped" not in line
+    expected = json.loads((finished / "result.json").read_text())["test_loss"]
+    assert result["test_loss"] == pytest.approx(expected, rel=1e-4)
+    assert (tmp_path / "run/config.json").read_text() == (finished / "config.json").read_text()

@@ -1,0 +1,134 @@
+"""Two real processes, of two devices each, on this machine's loopback address."""
+
+import json
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from numpy.testing import assert_allclose
+
+from caps_jax.support.errors import RunError
+from caps_jax.training.hosts import Cluster
+from tests import tiny
+
+# Keeps the collectives on loopback, whatever the host's name stands for. Then it runs a command,
+# and raises a signal in it before a given step.
+LAUNCH = """
+import functools, itertools, runpy, signal, sys
+from jaxlib import _jax
+from caps_jax.training.parallel import Steps
+
+gloo = _jax.make_gloo_tcp_collectives
+_jax.make_gloo_tcp_collectives = functools.partial(gloo, hostname="127.0.0.1")
+module, number, step = sys.argv.pop(1), int(sys.argv.pop(1)), int(sys.argv.pop(1))
+train, count = Steps.train, itertools.count(1)
+
+def interrupted(*args):
+    if next(count) == step:
+        signal.raise_signal(number)
+    return train(*args)
+
+Steps.train = interrupted
+runpy.run_module(module, run_name="__main__")
+"""
+
+
+def pair(root, *flags, module="experiments.mnist", faults=((0, 0), (0, 0)), second=()):
+    """Each process has a folder of its own, as on hosts that share no disk."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    cluster = [f"--coordinator={address}", "--num_processes=2", "--peer_timeout=10"]
+
+    def process(n):
+        (root / str(n)).mkdir(exist_ok=True)
+        arguments = [*tiny.FLAGS, *cluster, f"--process_id={n}", "--workdir=run", *flags]
+        arguments += second if n else []
+        return tiny.python(
+            "-c", LAUNCH, module, *faults[n], *arguments, devices=2, cwd=root / str(n)
+        )
+
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(process, range(2)))
+
+
+def assert_exit_codes(processes, *codes):
+    assert tuple(x.returncode for x in processes) == codes, [x.stderr[-3000:] for x in processes]
+
+
+@pytest.mark.slow
+def test_two_processes_match_one_and_resume_after_one_is_killed(finished, tmp_path):
+    killed = pair(tmp_path, faults=[(0, 0), (int(signal.SIGKILL), 5)])
+    assert killed[1].returncode == -signal.SIGKILL
+    assert killed[0].returncode in (1, -signal.SIGABRT)  # The latter is JAX's, for lost heartbeats.
+    first, second = pair(tmp_path)
+    assert_exit_codes([first, second], 0, 0)
+    assert "Devices: 4 x cpu in 2 processes." in first.stdout
+    assert "at step 3 of 6" in first.stdout
+    assert "accuracy" not in second.stdout + second.stderr
+    assert not list((tmp_path / "1").iterdir())
+    run = tmp_path / "0/run"
+    assert tiny.metrics(run) == [pytest.approx(x, rel=1e-5) for x in tiny.metrics(finished)]
+    assert_allclose(tiny.weights(run), tiny.weights(finished), atol=1e-5)
+    result = json.loads((run / "result.json").read_text())
+    assert (result["test_examples"], result["devices"]) == (20, 4)
+    (run / "result.json").unlink()
+    assert tiny.train(run)["test_loss"] == pytest.approx(result["test_loss"], rel=1e-5)
+
+
+@pytest.mark.slow
+def test_a_signal_to_one_process_saves_and_stops_both(tmp_path):
+    flags = "--steps=30", "--checkpoint_every=100"
+    assert_exit_codes(pair(tmp_path, *flags, faults=[(0, 0), (int(signal.SIGTERM), 2)]), 143, 143)
+    assert (tmp_path / "0/run/checkpoints/20").exists()
+
+
+@pytest.mark.slow
+def test_processes_with_other_settings_are_refused(tmp_path):
+    processes = pair(tmp_path, second=["--seed=1"])
+    assert_exit_codes(processes, 1, 1)
+    assert "the processes differ" in processes[0].stderr
+    assert not list(tmp_path.glob("*/*"))
+
+
+@pytest.mark.slow
+def test_a_sweep_uses_the_devices_of_both(finished, tmp_path):
+    grid = "--grid=learning_rate=0.01,1e30,0.003"
+    assert_exit_codes(pair(tmp_path, grid, module="experiments.sweep"), 0, 0)
+    rows = [x.split(",") for x in (tmp_path / "0/run/results.csv").read_text("utf-8").splitlines()]
+    assert [row[2] for row in rows[1:]] == ["finished", "failed", "finished"]
+    assert_allclose(
+        tiny.weights(tmp_path / "0/run" / rows[3][0]), tiny.weights(finished), atol=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"coordinator": "127.0.0.1:1"}, "give all of"),
+        ({"coordinator": "127.0.0.1", "num_processes": 2, "process_id": 0}, "must be HOST:PORT"),
+        ({"coordinator": "127.0.0.1:1", "num_processes": 2, "process_id": 2}, "must be below"),
+    ],
+)
+def test_an_incomplete_cluster_is_refused(flags, message):
+    with pytest.raises(RunError, match=message):
+        Cluster(**flags)
+
+
+@pytest.mark.slow
+def test_a_trace_and_a_compilation_cache_are_written(tmp_path):
+    flags = "--profile_steps=2", "--compilation_cache=cache", "--workdir=run", "--decoder=none"
+    process = tiny.python("-m", "experiments.mnist", *tiny.FLAGS, *flags, cwd=tmp_path)
+    assert process.returncode == 0, process.stderr
+    assert list(tmp_path.glob("run/tensorboard/plugins/profile/*/*.xplane.pb"))
+    assert list(tmp_path.glob("cache/*"))
+
+
+@pytest.mark.slow
+def test_one_process_races_for_both(finished, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", "cache")
+    first, second = pair(tmp_path, "--autotune", "--implementation=cpu")
+    assert_exit_codes([first, second], 0, 0)
+    assert 'Chose "cpu:' in first.stdout
+    assert [len([*(tmp_path / n).glob("cache/caps_jax/routing/*")]) for n in "01"] == [1, 0]
+    assert_allclose(tiny.weights(tmp_path / "0/run"), tiny.weights(finished), atol=1e-4)

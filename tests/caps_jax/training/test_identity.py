@@ -1,0 +1,115 @@
+"""Which run a command means, and what it says of one that it only recalls."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from caps_jax.support.errors import RunError
+from caps_jax.training import identity
+from caps_jax.training.planning import resolve
+from experiments import train
+from tests import shapes, tiny
+
+IMAGES, LABELS = shapes.coloured(120, (8, 8))
+FLAGS = tiny.SETTINGS | {"decoder": "none", "steps": 2, "eval_limit": None}
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    """A run on photos/, from within that folder."""
+    root = shapes.write_folders(tmp_path_factory.mktemp("x") / "photos", IMAGES, LABELS)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(root)
+        train.main(FLAGS | {"dataset": "."})
+    return root
+
+
+@pytest.fixture
+def run(project, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(project, tmp_path / "photos"))
+    return next(Path("runs").iterdir())
+
+
+@pytest.mark.parametrize(
+    "idle", [{}, {"conv_gain": 5.0, "decoder_hidden": "3"}, {"spread_end": 0.5}]
+)
+def test_the_same_run_is_recalled_and_says_so(idle, run, capsys):
+    train.main(FLAGS | {"dataset": "."} | idle)
+    said = capsys.readouterr().out
+    assert list(Path("runs").iterdir()) == [run]
+    assert "Recalling a finished run, from caps_jax " in said
+    assert "not the code that runs now" not in said
+    assert all(f"--{flag}" in said for flag in idle)
+
+
+def test_a_result_of_other_code_is_named(run, capsys):
+    result = json.loads((run / "result.json").read_text())
+    result["versions"]["jax"] = "0.1.2"
+    (run / "result.json").write_text(json.dumps(result))
+    train.main(FLAGS | {"dataset": "."})
+    assert "jax 0.1.2" in (said := capsys.readouterr().out)
+    assert "not the code that runs now" in said
+
+
+def test_the_data_may_be_renamed(run, tmp_path, capsys):
+    renamed = str(shutil.copytree(".", tmp_path / "other name"))
+    for flags in ({}, {"workdir": str(run)}):
+        train.main(FLAGS | {"dataset": renamed} | flags)
+        assert "Recalling" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_weights_of_init_from_are_part_of_a_run(run):
+    flags = FLAGS | {"dataset": ".", "init_from": str(run)}
+    train.main(flags | {"workdir": "second"})
+    before = resolve(flags)[0].workdir
+    shutil.rmtree(run)
+    train.main(FLAGS | {"dataset": ".", "workdir": str(run), "learning_rate": 0.1})
+    assert resolve(flags)[0].workdir != before
+    with pytest.raises(RunError, match="the weights of --init_from differ"):
+        train.main(flags | {"workdir": "second"})
+
+
+@pytest.mark.parametrize("known_by", ["pixels", "name", "name in release 0.1"])
+def test_images_keep_their_split_under_init_from(known_by, run):
+    _, before = resolve({"dataset": "."})
+    images, _ = shapes.coloured(20, (8, 8), seed=1)
+    shapes.write_folders(Path(), images[:1], [0], ["blue sky/0 new"])
+    shapes.write_folders(Path(), images, [0] * 20, ["new class"])
+    if known_by == "pixels":
+        Path("green/002.png").rename("green/renamed.png")
+    if "release" in known_by:
+        (run / "fingerprints.npz").unlink()
+    size = {"image_size": 6} if known_by == "name" else {}
+    _, after = resolve({"dataset": ".", "init_from": str(run)} | size)
+    for split, names in before.names.items():
+        assert {*names} - {"green/002.png"} <= {*after.names[split]}
+    assert 2 <= sum(name.startswith("new class") for name in after.names["test"]) <= 4
+
+
+def test_test_images_that_had_trained_are_counted(run, tmp_path):
+    data = resolve({"dataset": "."})[1]
+    arrays = {"x_train": IMAGES + 1, "y_train": LABELS, "x_test": data.train.images[:9]}
+    np.savez(tmp_path / "a.npz", y_test=data.train.labels[:9], **arrays)
+    notes = resolve({"dataset": str(tmp_path / "a.npz"), "init_from": str(run)})[1].notes
+    assert "9 of the 9 test images had trained the --init_from run" in notes[-1]
+
+
+@pytest.mark.parametrize(
+    ("settings", "idle"),
+    [
+        ({"stem": "downsampling", "decoder": "none"}, {"conv_gain": 9.0, "decoder_hidden": "7"}),
+        ({"decoder": "none", "max_shift": 0}, {"reconstruction_weight": 1.0, "fill": "edge"}),
+        ({"loss": "cross_entropy", "routing_iters": 1}, {"m_plus": 0.5, "stop_gradient": True}),
+    ],
+)
+@pytest.mark.slow
+def test_settings_that_are_called_idle_change_nothing(settings, idle, tmp_path):
+    assert idle.keys() <= identity.without_effect(tiny.config(**settings).describe(tiny.mnist()))
+    tiny.train(tmp_path / "a", steps=2, **settings)
+    tiny.train(tmp_path / "b", steps=2, **settings | idle)
+    assert_array_equal(tiny.weights(tmp_path / "a"), tiny.weights(tmp_path / "b"))

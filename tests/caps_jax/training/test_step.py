@@ -1,0 +1,126 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from numpy.testing import assert_allclose, assert_array_equal
+
+from caps_jax import CapsNetOutput
+from caps_jax.data.dataset import Split
+from caps_jax.training.parallel import Steps, shard
+from caps_jax.training.scoring import Hyperparameters
+from caps_jax.training.step import Learner
+from tests import tiny
+from tests.reference import relative_error
+
+
+def set_up(model=None, **changes):
+    config, data = tiny.config(**changes), tiny.mnist()
+    model = model or jax.jit(lambda: config.describe(data).build(nnx.Rngs(0)))()
+    learner = Learner(nnx.graphdef(model), config, config.steps)
+    state = jax.device_get(jax.jit(learner.initial_state)(model))
+    return learner, state, Hyperparameters.of(config, data.image_shape)
+
+
+def one_step(learner, states, hypers, batches):
+    steps = Steps(learner, jax.devices(), side_by_side=len(states) > 1)
+    steps.compile(states[0], hypers[0], batches[0])
+    return steps, *steps.train(steps.place(states), steps.place(hypers), steps.feed(batches))
+
+
+@pytest.mark.slow
+def test_evaluation_counts_every_example_once():
+    split, results = tiny.mnist().test.take(slice(103)), []
+    for batch_size, devices in [(1, 1), (32, 1), (200, 1), (1, 4), (32, 4), (200, 4)]:
+        learner, state, hyper = set_up(batch_size=batch_size)
+        results.append(Steps(learner, jax.devices()[:devices]).evaluate(state, hyper, split)[0])
+    each, _ = jax.jit(learner.evaluate)(state, hyper, split)
+    expected = {name: float(x.mean()) for name, x in each.items()} | {"examples": 103}
+    assert results == [pytest.approx(expected, rel=1e-5)] * 6
+
+
+def test_labels_do_not_reach_the_model_in_evaluation():
+    learner, state, hyper = set_up()
+    steps, split = Steps(learner, jax.devices()), tiny.mnist().test.take(slice(16))
+    outputs = [
+        steps.predict(state, hyper, x) for x in (split, Split(split.images, split.labels[::-1]))
+    ]
+    assert len(jax.tree.leaves(outputs[0])) == 4
+    jax.tree.map(assert_array_equal, *outputs)
+
+
+def test_in_training_the_decoder_draws_from_the_true_class():
+    learner, state, hyper = set_up()
+    batch = Split(tiny.mnist().train.images[:8], np.full(8, 7))
+    gradients, _, _ = jax.jit(learner.gradients, static_argnums=3)(state, hyper, batch, None)
+    by_class = gradients["decoder"]["layers"][0]["kernel"][...].reshape(10, -1)
+    assert np.flatnonzero(by_class.any(1)).tolist() == [7]
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("highest", 1e-5), ("default", 1e-3)])
+def test_one_and_four_devices_agree(precision, tolerance):
+    # These are wide enough for the C++ convolution.
+    learner, state, hyper = set_up(precision=precision, conv_features=32, primary_types=8)
+    step = jax.pmap(
+        lambda *x: learner.gradients(*x, "x"), "x", in_axes=(None, None, 0), out_axes=None
+    )
+    batch = tiny.mnist().train.take(slice(8))
+    one, four = (jax.tree.leaves(step(state, hyper, shard(batch, n))) for n in (1, 4))
+    assert all(relative_error(a, b) < tolerance for a, b in zip(four, one, strict=True))
+
+
+@pytest.mark.slow
+def test_devices_that_share_nothing_each_train_their_own_run():
+    learner, state, hyper = set_up()
+    batch = tiny.mnist().train.take(slice(8))
+    hypers = [hyper, hyper._replace(learning_rate=jnp.float32(0.1), seed=jnp.uint32(5))]
+    steps, states, together = one_step(learner, [state] * 2, hypers, [batch] * 2)
+    for n, h in enumerate(hypers):
+        alone, metrics = jax.jit(learner.train, static_argnums=3)(state, h, batch, None)
+        for name, value in metrics.items():
+            assert_allclose(together[name][n], value, rtol=1e-5)
+        moments = (jax.tree.leaves(x.optimizer.mu) for x in (steps.state_of(states, n), alone))
+        assert all(relative_error(a, b) < 1e-5 for a, b in zip(*moments, strict=True))
+    assert len(set(np.asarray(together["loss"]))) == 2
+
+
+def test_batch_statistics_are_carried_and_averaged():
+    class Normalised(nnx.Module):
+        num_classes = 10
+
+        def __init__(self):
+            self.norm = nnx.BatchNorm(1, momentum=0.0, rngs=nnx.Rngs(0))
+
+        def __call__(self, images, targets=None, keys=None):
+            x = self.norm(images)[:, 14, 9:19]
+            return CapsNetOutput(capsules=x, lengths=x[..., 0], logits=x[..., 0])
+
+    learner, state, hyper = set_up(Normalised(), max_shift=0)
+    batch = tiny.mnist().train.take(slice(8))
+    _, state, _ = one_step(learner, [state], [hyper], [batch])
+    assert_allclose(state.variables["norm"]["mean"][...], batch.images.mean() / 255, rtol=1e-5)
+    assert_allclose(state.variables["norm"]["var"][...], np.var(batch.images / 255), rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_evaluation_can_take_other_iterations():
+    batch, losses = tiny.mnist().test.take(slice(4)), []
+    for flags in [{"eval_routing_iters": 1}, {}]:
+        learner, state, hyper = set_up(vote_scale=3.0, **flags)
+        losses.append(jax.jit(learner.evaluate)(state, hyper, batch)[0]["loss"])
+    once = set_up(routing_iters=1)[0]
+    assert_allclose(jax.jit(once.evaluate)(state, hyper, batch)[0]["loss"], losses[0], rtol=1e-6)
+    assert not np.allclose(*losses, rtol=1e-4)
+
+
+@pytest.mark.parametrize("steps", [1, 3, 100])
+@pytest.mark.parametrize("warmup", [0, 0.1, 1])
+def test_every_step_has_a_rate(steps, warmup):
+    shares = Learner(None, tiny.config(warmup=warmup), steps).schedule(jnp.arange(steps))
+    assert ((shares > 0) & (shares <= 1)).all()
+    assert shares.argmax() == min(int(warmup * steps), steps - 1)
+
+
+def test_the_papers_schedule():
+    learner = Learner(None, tiny.config(warmup=0, schedule="exponential"), 10**6)
+    assert_allclose(learner.schedule(jnp.array([0, 4000, 10**6])), [1, 0.96**2, 1e-3], rtol=1e-5)

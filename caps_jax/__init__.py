@@ -4,6 +4,9 @@ Axes: `...` batch axes (none or several), I children, J parents, T child types, 
 child, O the size of a parent. Images are `[..., H, W, C]`.
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from caps_jax.capsules import capsule_length, squash, votes
 from caps_jax.layers.conv_caps import ConvCaps
 from caps_jax.layers.decoder import DeconvDecoder, DenseDecoder
@@ -18,14 +21,15 @@ from caps_jax.models.deep import DeepCaps
 from caps_jax.models.efficient import EfficientCapsNet
 from caps_jax.models.matrix import MatrixCapsNet
 from caps_jax.models.trained import TrainedModel, load
+from caps_jax.routing.dynamic import dynamic_routing, uniform_routing
 from caps_jax.routing.em import em_routing
+from caps_jax.routing.inverted_attention import inverted_attention_routing
 from caps_jax.routing.plain import route_votes, routing_couplings
-from caps_jax.routing.vectors import (
-    dynamic_routing,
-    inverted_attention_routing,
-    self_attention_routing,
-    uniform_routing,
-)
+from caps_jax.routing.rule import RoutingRule
+from caps_jax.routing.self_attention import self_attention_routing
+
+if TYPE_CHECKING:
+    from caps_jax.api import evaluate, fit
 
 __version__ = "0.2.0"
 
@@ -41,11 +45,14 @@ __all__ = [
     "EfficientCapsNet",
     "MatrixCapsNet",
     "PrimaryCaps",
+    "RoutingRule",
     "TrainedModel",
     "TransformingAutoencoder",
     "capsule_length",
     "dynamic_routing",
     "em_routing",
+    "evaluate",
+    "fit",
     "inverted_attention_routing",
     "load",
     "margin_loss",
@@ -58,3 +65,14 @@ __all__ = [
     "uniform_routing",
     "votes",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The runner is imported only when it is asked for."""
+    if name in ("evaluate", "fit"):
+        return getattr(importlib.import_module("caps_jax.api"), name)
+    raise AttributeError(f"module 'caps_jax' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

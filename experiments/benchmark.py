@@ -7,37 +7,56 @@ PyTorch takes part if it is installed: pip install -e ".[benchmark]"
 """
 
 import dataclasses
+import importlib
+import importlib.util
 import os
+from types import ModuleType
 
 import jax
 
+from caps_jax.extensions.names import ROLES, one_of_or_own
+from caps_jax.extensions.options import Options, frozen
 from caps_jax.kernels import native
 from caps_jax.kernels.pallas import gpu
+from caps_jax.models.classifier import Classifier
+from caps_jax.models.kinds import NETWORKS, rule_of
 from caps_jax.racing import entries, layer, measure
 from caps_jax.racing.layer import Layer
-from caps_jax.routing.rules import RULES
+from caps_jax.routing.table import ROUTINGS, as_rule
 from caps_jax.support import memory
 from caps_jax.support.console import say
 from caps_jax.support.errors import RunError
-from caps_jax.support.settings import ITERATIONS, POSITIVE, check, ending_in, one_of, setting
+from caps_jax.support.settings import ITERATIONS, POSITIVE, check, ending_in, one_of, setting, take
 from caps_jax.support.writing import writable, write_json, write_png
-from caps_jax.training.config import Config
+from caps_jax.training.config import FIELDS, Config
 from caps_jax.training.hardware import choose_back_end
 from experiments import command
 from experiments.benchmarks import network
 from experiments.benchmarks.plot import plot_timings
 from experiments.benchmarks.table import summary, table
+from experiments.benchmarks.textbook import WRITTEN, textbook_of
 from experiments.benchmarks.workloads import LAYER, NAMES, Workload, parse_layer, select
 
 _USUAL = "paper,step"
+_CLASSIFIERS = [name for name, x in NETWORKS.items() if issubclass(x, Classifier)]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
-    workload: str | None = setting(None, f"What to time. By default {_USUAL}.", NAMES)
+    workload: str | None = setting(
+        None, f"What to time. By default {_USUAL}, or step for --model or --stem.", NAMES
+    )
     layer: str | None = setting(None, "A layer of your own: children and parents.", LAYER)
-    types: int | None = setting(None, "Its child types T. By default one for each child.", POSITIVE)
-    routing: str = setting("dynamic", "The routing of every layer.", one_of(*RULES))
+    types: int | None = setting(
+        None, "The child types T of --layer. By default one for each child.", POSITIVE
+    )
+    routing: str | None = setting(
+        None, "Replaces each workload's routing.", one_of_or_own(*ROUTINGS)
+    )
+    stem: str | None = setting(
+        None, "Replaces each network's stem.", FIELDS["stem"].metadata["rule"]
+    )
+    model: str | None = setting(None, "Replaces each network.", one_of_or_own(*_CLASSIFIERS))
     batch_size: int | None = setting(None, "Replaces each workload's batch size.", POSITIVE)
     routing_iters: int | None = setting(None, "Replaces each workload's iterations.", ITERATIONS)
     dtype: str = setting("float32", "Type of the inputs.", one_of("float32", "bfloat16"))
@@ -55,16 +74,29 @@ class Settings:
         if self.types and not self.layer:
             raise RunError("--types belongs to a layer of your own: give --layer too")
 
-    def workloads(self) -> dict[str, Workload]:
+    def workloads(self, options: Options) -> dict[str, Workload]:
         own = {"layer": parse_layer(self.layer, self.types)} if self.layer else {}
-        named = select(self.workload or _USUAL) if self.workload or not own else {}
-        return {name: self._adjusted(name, x) for name, x in (own | named).items()}
+        usual = "step" if self.model or self.stem else _USUAL
+        named = select(self.workload or usual) if self.workload or not own else {}
+        found = {name: self._adjusted(x, options) for name, x in (own | named).items()}
+        if (self.model or self.stem) and all(isinstance(x, Layer) for x in found.values()):
+            raise RunError("--model and --stem are for networks: name a --workload such as step")
+        return found
 
-    def _adjusted(self, name: str, workload: Workload) -> Workload:
+    def _adjusted(self, workload: Workload, options: Options) -> Workload:
+        parts = {role: name for role in ROLES if (name := getattr(self, role))}
         if isinstance(workload, Layer):
-            workload = dataclasses.replace(workload, routing=self.routing)
-        elif self.routing != Settings.routing:
-            raise RunError(f"--routing is for layers, and {name} is a network: name a --workload")
+            routing = self.routing or str(workload.routing)
+            chosen = Config.of(options | {"routing": routing}).options_of("routing")
+            rule = rule_of(routing).with_options(**{k: frozen(x) for k, x in chosen.items()})
+            workload = dataclasses.replace(
+                workload, routing=routing if routing in WRITTEN else rule
+            )
+        else:
+            settings = tuple((parts | options).items())
+            workload = dataclasses.replace(
+                workload, model=self.model or workload.model, settings=settings
+            )
         return dataclasses.replace(
             workload,
             batch_size=self.batch_size or workload.batch_size,
@@ -72,9 +104,17 @@ class Settings:
         )
 
 
-def main(settings: Settings) -> None:
+def find_pytorch() -> ModuleType | None:
+    if importlib.util.find_spec("torch") is None:
+        return None
+    pytorch = importlib.import_module("experiments.benchmarks.pytorch")
+    return pytorch if pytorch.DEVICE else None
+
+
+def main(settings: Settings, options: Options | None = None) -> None:
+    """`options` are the keyword options of the model, stem or routing."""
     memory.share_gpu()
-    workloads, path = settings.workloads(), writable(settings.json)
+    workloads, path = settings.workloads(options or {}), writable(settings.json)
     for workload in workloads.values():
         if isinstance(workload, Layer):
             layer.check_fits(workload)
@@ -82,15 +122,15 @@ def main(settings: Settings) -> None:
     if obstacle := entries.kernel_obstacle(settings.dtype):
         say(f"The kernel is left out: {obstacle}")
     implementations = entries.implementations_here(settings.dtype)
-    pytorch = entries.find_pytorch() if settings.baselines else None
+    pytorch = find_pytorch() if settings.baselines else None
     if settings.baselines and not pytorch:
         say('PyTorch is left out: it is not installed for this device (the "benchmark" extra)')
-    setup, races = entries.Setup(implementations, pytorch, settings.dtype, settings.precision), {}
-    report = _about(setup)
+    setup = entries.Setup(implementations, pytorch, settings.dtype, settings.precision, textbook_of)
+    report, races = _about(setup), {}
     for name, workload in workloads.items():
         races[name] = _run(name, workload, setup, settings)
         timed = [dataclasses.asdict(race) for race in races[name]]
-        report["workloads"][name] = dataclasses.asdict(workload) | {"races": timed}
+        report["workloads"][name] = workload.as_json() | {"races": timed}
         write_json(path, report)
     if settings.baselines:
         say(f"\n{summary(races)}")
@@ -125,7 +165,7 @@ def _run(
     say(f"\n{name}: {workload}; {sizes}")
     races = []
     with jax.default_matmul_precision(setup.precision):
-        for case in _heats(workload, setup, settings):
+        for case in _cases(workload, setup, settings):
             races.append(measure.race(case, setup, settings.rounds))
             say(table(races[-1]))
     if rates := [f"{race.matmul_gflops:,.0f}" for race in races if race.matmul_gflops]:
@@ -133,12 +173,25 @@ def _run(
     return races
 
 
-def _heats(workload: Workload, setup: entries.Setup, settings: Settings) -> list[entries.Case]:
+def _cases(workload: Workload, setup: entries.Setup, settings: Settings) -> list[entries.Case]:
     if not isinstance(workload, Layer):
         return network.cases(workload, setup)
-    fit = layer.baselines_fit(workload)
+    if as_rule(workload.routing).of_votes:
+        say("A function of the votes has one implementation, and no peer")
+        return layer.cases(
+            workload,
+            dataclasses.replace(setup, implementations=("plain",)),
+            False,
+            settings.forward,
+        )
+    fit = workload.routing in WRITTEN and layer.baselines_fit(workload)
     if settings.baselines and not fit:
-        say("The baselines are left out: their votes would not fit in memory")
+        reason = (
+            "their votes would not fit in memory"
+            if workload.routing in WRITTEN
+            else "none has this routing"
+        )
+        say(f"The baselines are left out: {reason}")
     forms = entries.forms_here(setup.dtype, workload) if settings.forms else []
     names = [*dict.fromkeys([*setup.implementations, *forms])]
     if "gpu" in names and (reason := gpu.refusal(workload.sizes)):
@@ -149,4 +202,4 @@ def _heats(workload: Workload, setup: entries.Setup, settings: Settings) -> list
 
 
 if __name__ == "__main__":
-    command.run(Settings, main)
+    command.run_on_flags([Settings], lambda given: main(*take(Settings, given)), options=True)

@@ -1,21 +1,26 @@
 """Turns a frozen dataclass of settings into absl flags, and a function of it into a command."""
 
+import contextlib
 import dataclasses
 import io
+import re
 import sys
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from absl import app, flags, logging
 
+from caps_jax.extensions.names import ROLES
 from caps_jax.support import console, memory, signals
-from caps_jax.support.errors import explained
-from caps_jax.support.settings import kind_of
+from caps_jax.support.errors import RunError, explained
+from caps_jax.training.options import offered
+from experiments import usage
 
 Settings = TypeVar("Settings")
 
+_HELP = {"--help", "-help", "-h", "-?", "--helpshort"}
 _DEFINE: dict[type, Callable[..., object]] = {
     bool: flags.DEFINE_bool,
     int: flags.DEFINE_integer,
@@ -31,22 +36,31 @@ def run(cls: type[Settings], main: Callable[[Settings], object]) -> None:
 
 
 def run_on_flags(
-    classes: Sequence[Any], main: Callable[[dict[str, Any]], object], only: Sequence[str] = ()
+    classes: Sequence[Any],
+    main: Callable[[dict[str, Any]], object],
+    only: Sequence[str] = (),
+    options: bool = False,
 ) -> None:
-    """As `run`, but `main` gets only the settings that were given, and chooses the others.
+    """Calls `main` with only the settings that were given, so that it can choose the others.
 
-    If `only` names any settings, the others get no flag.
+    If `only` names any settings, the others get no flag. With `options`, the keyword options of
+    models, stems and routings are flags too.
     """
     memory.keep_freed_blocks()
-    owners = {field: cls for cls in classes for field in dataclasses.fields(cls)}
-    fields = [field for field in owners if not only or field.name in only]
+    fields = [field for cls in classes for field in dataclasses.fields(cls)]
     positional = [field.name for field in fields if field.metadata.get("positional")]
-    named = [field for field in fields if field.name not in positional]
-    for field in named:
-        kind = tuple if field.metadata.get("repeated") else kind_of(owners[field], field.name)
-        rule = field.metadata["rule"]
-        doc = field.metadata["doc"] + (f" Must be {rule.wording}." if rule else "")
-        _DEFINE[kind](field.name, field.default, doc, module_name=sys.argv[0])
+    named = [flag for cls in classes for flag in usage.flags_of(cls)]
+    with _explaining():
+        arguments = flags.FLAGS.read_flags_from_files(sys.argv[1:])
+        named += (
+            _option_flags(arguments, {*flags.FLAGS, *(x.name for x in named)}) if options else []
+        )
+    named = [flag for flag in named if not only or flag.name in only]
+    if _HELP.intersection(arguments):
+        console.say(usage.text(sys.modules["__main__"].__doc__ or "", named))
+        sys.exit()
+    for flag in named:
+        _DEFINE[flag.kind](flag.name, None, flag.doc, module_name=sys.argv[0])
 
     def start(argv: list[str]) -> None:
         if argv[1:] and not positional:
@@ -59,22 +73,42 @@ def run_on_flags(
             sys.stdout.reconfigure(errors="backslashreplace")
         values = {x.name: flags.FLAGS[x.name].value for x in named if flags.FLAGS[x.name].present}
         given = {name: tuple(x) if isinstance(x, list) else x for name, x in values.items()}
-        try:
-            with signals.raising_stops():
-                main(given | dict.fromkeys(positional, tuple(argv[1:])))
-        except BaseException as error:
-            if known := explained(error):
-                _exit(str(known), known.exit_code)
-            raise
+        with _explaining(), signals.raising_stops():
+            main(given | dict.fromkeys(positional, tuple(argv[1:])))
 
     app.run(start, flags_parser=_parse)
 
 
+def _option_flags(arguments: list[str], taken: set[str]) -> list[usage.Flag]:
+    """Imports the user's parts that the command line names, also in a --grid."""
+    found = re.findall(rf"(?<!\w)({'|'.join(ROLES)})\s*[=\n]([^\n]*)", "\n".join(arguments))
+    parts = [(role, name) for role, text in found for name in re.findall(r"[^\s,\"]+", text)]
+    offers = offered(part for part in parts if re.fullmatch(r"[\w.]+:[\w.]+", part[1]))
+    if clashes := sorted(taken & offers.keys()):
+        raise RunError(f"the option {clashes[0]} is a flag of this command's: rename it")
+    topic = "Options of a model, stem or routing"
+    return [
+        usage.Flag(name, bool if isinstance(default, bool) else str, default, doc, topic)
+        for name, (default, doc) in offers.items()
+    ]
+
+
 def _parse(argv: list[str]) -> list[str]:
-    try:
+    with _explaining():
         return flags.FLAGS(argv)
+
+
+@contextlib.contextmanager
+def _explaining() -> Iterator[None]:
+    """Ends the command with one line, for any failure that is no bug."""
+    try:
+        yield
     except flags.Error as error:
         _exit(f"{error} (--help lists the flags)")
+    except BaseException as error:
+        if known := explained(error):
+            _exit(str(known), known.exit_code)
+        raise
 
 
 def _exit(message: str, code: int = 1) -> typing.NoReturn:

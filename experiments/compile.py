@@ -13,17 +13,18 @@ import jax
 from flax import nnx
 
 from caps_jax.kernels.backends import with_forms
-from caps_jax.racing.layer import Layer, routing_of, textbook_of, with_gradients
+from caps_jax.racing.layer import Layer, routing_of, with_gradients
 from caps_jax.support.console import say
 from caps_jax.support.errors import RunError, one_line
 from caps_jax.support.settings import check, one_of, setting
+from caps_jax.training.hyperparameters import Hyperparameters
 from caps_jax.training.parallel import Steps
-from caps_jax.training.scoring import Hyperparameters
 from caps_jax.training.step import Learner
 from experiments import command
 from experiments.benchmarks.launches import work_of
 from experiments.benchmarks.network import problem
 from experiments.benchmarks.targets import TARGETS, absent_devices
+from experiments.benchmarks.textbook import textbook_of
 from experiments.benchmarks.workloads import NAMES, Network, select
 
 _TEXTBOOK = "textbook"
@@ -81,7 +82,7 @@ def _implementation(way: str) -> str | None:
 
 
 def lower_layer(layer: Layer, way: str, dtype: str, devices: list[Any]) -> Any:
-    """With gradients, on one device. `way` is an implementation, "default" or "textbook"."""
+    """Lowers a layer with gradients. `way` is an implementation, "default" or "textbook"."""
     route = textbook_of(layer) if way == _TEXTBOOK else routing_of(layer, _implementation(way))
     mesh = jax.sharding.Mesh(devices[:1], "device")
     there = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())

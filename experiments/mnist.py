@@ -2,6 +2,7 @@
 
 python -m experiments.mnist --routing_iters=3
 
+Defaults that are not shown follow the model: see docs/training.md.
 Run the same command again to resume a run, or to see its result.
 """
 
@@ -10,4 +11,6 @@ from caps_jax.training.hosts import Cluster
 from experiments import command, train
 
 if __name__ == "__main__":
-    command.run_on_flags([Config, Cluster], lambda given: train.main({"dataset": "mnist"} | given))
+    command.run_on_flags(
+        [Config, Cluster], lambda given: train.main({"dataset": "mnist"} | given), options=True
+    )

@@ -3,7 +3,7 @@
 python -m experiments.train --dataset=photos/
 
 --dataset is mnist, tfds:NAME, a folder of class folders, a folder of IDX files, or an .npz.
-The defaults shown for the flags are MNIST's. Other data gets its own: see docs/own-data.md.
+Defaults that are not shown follow the data and the model: see docs/training.md.
 Run the same command again to resume a run, or to see its result.
 """
 
@@ -25,4 +25,4 @@ def main(given: dict[str, Any]) -> None:
 
 
 if __name__ == "__main__":
-    command.run_on_flags([Config, hosts.Cluster], main)
+    command.run_on_flags([Config, hosts.Cluster], main, options=True)

@@ -19,7 +19,7 @@ import caps_jax
 from caps_jax.models import kinds, saved
 from caps_jax.support.settings import setting
 from caps_jax.training import identity, planning, recipes
-from caps_jax.training.config import Config
+from caps_jax.training.config import FIELDS, Config
 from experiments import sweep, train
 from experiments.studies import transforming_autoencoder
 from tests import saved_data, tiny
@@ -102,13 +102,13 @@ def test_a_new_setting_orphans_no_run(monkeypatch):
 
     @dataclasses.dataclass(frozen=True, kw_only=True)
     class NewerConfig(Config):
-        sharpness: float = setting(1.0, "", part="model")
         smoothing: float = setting(0.5, "", part="training")
 
     before = recipes.with_defaults({}, tiny.mnist()).describe(tiny.mnist())
     monkeypatch.setitem(kinds.NETWORKS, "capsnet", Newer)
+    monkeypatch.setitem(FIELDS, "smoothing", dataclasses.fields(NewerConfig)[-1])
     assert NewerConfig().describe(tiny.mnist()) == before
-    changed = NewerConfig(sharpness=2.0, smoothing=0.0).describe(tiny.mnist())
+    changed = NewerConfig.of({"sharpness": 2.0, "smoothing": 0.0}).describe(tiny.mnist())
     assert identity.differences(before, changed) == [
         "sharpness is unset, not 2.0",
         "smoothing is unset, not 0.0",

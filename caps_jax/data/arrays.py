@@ -3,11 +3,12 @@
 import contextlib
 import dataclasses
 import functools
+import io
 import math
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import IO
+from typing import IO, Any, Self
 
 import numpy as np
 
@@ -57,10 +58,30 @@ class Stored:
         return np.concatenate(list(self.chunks()))
 
 
+class InMemory(str):
+    """Images and labels in the place of a source's name."""
+
+    arrays: dict[tuple[str, str], Stored]
+
+    @classmethod
+    def of(cls, images: Any, labels: Any) -> Self:
+        source = cls("arrays")
+        source.arrays = {}
+        for role, given in {"images": images, "labels": labels}.items():
+            with naming_faults(role):
+                x = np.asarray(given)
+                x = x.astype(str) if x.dtype.hasobject else x
+            opened = functools.partial(io.BytesIO, x.tobytes())
+            source.arrays["train", role] = Stored(role, x.shape, x.dtype, opened)
+        return source
+
+
 @contextlib.contextmanager
 def naming_faults(name: str) -> Iterator[None]:
     try:
         yield
+    except RunError:
+        raise
     except (OSError, EOFError, ValueError, zlib.error, zipfile.BadZipFile) as error:
         raise RunError(f"{name} cannot be used: {error}") from error
 

@@ -28,7 +28,7 @@ class Split(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
-    """Only `validation` may guide a choice. `test` is scored once, when training has ended.
+    """Three splits. Only `validation` may guide a choice; `test` is scored once, at the end.
 
     Attributes:
         names: For each split, its examples' file names or rows in the source.
@@ -61,7 +61,7 @@ class Dataset:
 
     @property
     def class_counts(self) -> np.ndarray:
-        """In the training split."""
+        """Each class's examples in the training split."""
         labels = self.train.labels
         return (
             labels.sum(0) if self.multi_label else np.bincount(labels, None, len(self.class_names))
@@ -69,7 +69,7 @@ class Dataset:
 
     @functools.cached_property
     def digest(self) -> str:
-        """It changes with any pixel or label, and with an example's move to another split."""
+        """A hash that changes with any pixel or label, or an example's move to another split."""
         digest = hashlib.sha256()
         for images, labels in self.splits.values():
             digest.update(np.ascontiguousarray(images).data)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from caps_jax.data.dataset import Dataset
+from caps_jax.data.dataset import Dataset, fingerprints
 from caps_jax.models import saved
 from caps_jax.models.trained import name_of
 from caps_jax.support import spreadsheet
@@ -68,8 +68,7 @@ class Earlier:
         roles = np.full(len(names), "", object)
         for split in ("test", "validation", "train"):
             roles[np.isin(fingerprints, self.fingerprints.get(split, []))] = split
-        cells = ((spreadsheet.as_cell(x) for x in pair) for pair in zip(names, labels, strict=True))
-        listed = np.array([self.held_out.get((str(n), str(y)), "") for n, y in cells], object)
+        listed = self._listed(names, labels)
         found = np.count_nonzero(listed)
         # Rows have no names of their own, and by chance some would match in any other array.
         by_chance = names.dtype != object and found < len(self.held_out)
@@ -78,6 +77,17 @@ class Earlier:
         known = {*self.description.class_names}
         is_known = [label in known or self.description.multi_label for label in labels]
         return np.where((listed == "") & is_known, "train", listed)
+
+    def test_rows(self, whole: Dataset) -> np.ndarray | None:
+        """The rows of a source's training images that the run tested on, if it has them all."""
+        labels = [name_of(y, whole.class_names) for y in whole.train.labels]
+        (rows,) = np.nonzero(self._listed(whole.names["train"], labels) == "test")
+        complete = 0 < len(rows) == [*self.held_out.values()].count("test")
+        same = not self.fingerprints or self.is_test_split(whole.train.images[rows])
+        return rows if complete and same else None
+
+    def is_test_split(self, images: np.ndarray) -> bool:
+        return np.array_equal(fingerprints(images), self.fingerprints.get("test", [0]))
 
     def notes(self, dataset: Dataset, roles: dict[str, np.ndarray]) -> list[str]:
         """How many images keep their split, and whether any that are scored had trained that run.
@@ -99,3 +109,7 @@ class Earlier:
                     "run, which flatters their score"
                 )
         return notes
+
+    def _listed(self, names: np.ndarray, labels: Sequence[str]) -> np.ndarray:
+        cells = ((spreadsheet.as_cell(x) for x in pair) for pair in zip(names, labels, strict=True))
+        return np.array([self.held_out.get((str(n), str(y)), "") for n, y in cells], object)

@@ -30,7 +30,7 @@ class Tree:
         return path.relative_to(self.root).as_posix()
 
     def entries(self, folder: Path) -> list[Path]:
-        """In a fixed order."""
+        """A folder's files and folders, in a fixed order."""
         paths = [x for x in _visible(folder) if not self._is_excluded(x) and not _is_output(x)]
         return sorted(paths, key=lambda path: (composed(path.name), path.name))
 
@@ -38,7 +38,7 @@ class Tree:
         return [path for path in self.entries(folder) if path.is_dir()]
 
     def files(self, folder: Path, above: tuple[Path, ...] = ()) -> list[Path]:
-        """At any depth, also behind links."""
+        """The files at any depth, also behind links."""
         found: list[Path] = []
         if (here := folder.resolve()) in above:
             return found

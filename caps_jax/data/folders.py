@@ -122,7 +122,7 @@ def _read(
     pixel_range: PixelRange | None,
     size: tuple[int, int],
 ) -> Iterator[Split]:
-    """It reads to the end before it fails, so that one run names all the unreadable files."""
+    """Yields the resized images. It fails only at the end, and names all unreadable files."""
 
     def resized(image: Image.Image) -> np.ndarray:
         decoded = images.decode(image, max(size) if edition > 1 else None)

@@ -24,7 +24,7 @@ _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: "
 
 
 def idx_files(tree: Tree) -> list[Path]:
-    """Those in the folder, or in a wrapper. One that is both plain and gzipped counts once."""
+    """The IDX files in the folder or its wrapper. One both plain and gzipped counts once."""
     folder, paths = tree.root, []
     for _ in range(_MOST_WRAPPERS):
         paths = [x for x in tree.entries(folder) if _NAME.fullmatch(x.name) and x.is_file()]

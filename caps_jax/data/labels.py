@@ -48,7 +48,7 @@ def to_classes(stored: dict[str, tuple[str, np.ndarray]], class_names: list[str]
     if train.ndim == 2:
         return _from_rows({s: (stored[s][0], x) for s, x in arrays.items()}, class_names)
     values = _values(name, train, class_names)
-    check_class_count(len(values))
+    check_class_count(max(2, len(values)))  # One class can be scored, though not trained on.
     if class_names and values not in (class_names, [*range(len(values))]):
         pairs = [f"{value} is {x}" for value, x in zip(values, class_names, strict=True)]
         notes.append(f"The labels do not count from 0, so {some_of(pairs, 3)}")
@@ -63,7 +63,6 @@ def without_unused(names: tuple[str, ...], labels: dict[str, np.ndarray]) -> Cla
     unused = [names[n] for n in np.flatnonzero(~used)]
     if not unused:
         return Classes(names, labels, [])
-    check_class_count(int(used.sum()))
     numbers = (used.cumsum() - 1).astype(np.int32)
     return Classes(
         tuple(name for name in names if name not in unused),

@@ -11,7 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from caps_jax.data import colour, oddities, ranges, splits
-from caps_jax.data.arrays import naming_faults
+from caps_jax.data.arrays import InMemory, naming_faults, pair_up
 from caps_jax.data.dataset import Dataset, Split, fingerprints
 from caps_jax.data.earlier import Earlier
 from caps_jax.data.files import Tree
@@ -50,35 +50,55 @@ def load(
     source = _open(dataset, reading)
     shape = tuple(image_shape or _scaled(source.shape, image_size))
     _check(source, shape)
+    check_class_count(len(source.class_names))
     counts = _counts_to_hold_out(source, validation_size)
     whole = _read_all(source, shape, image_shape is None, reading, earlier)
     whole = dataclasses.replace(whole, name=name_of_source(dataset))
     result = _split(whole, counts, validation_size is not None, earlier)
+    check_class_count(len(result.class_names))
     if empty := np.array(result.class_names)[result.class_counts == 0].tolist():
         raise RunError(f"there is no training image of the class {some_of(empty)}")
     return dataclasses.replace(result, notes=(*result.notes, *oddities.copies_of_training(result)))
 
 
-def load_whole(dataset: str, image_size: int) -> tuple[str, tuple[str, ...], dict[str, Split]]:
-    """A source's name, its class names and its own splits, with every example in its place."""
-    source = _open(dataset, _USUAL)
-    shape = _scaled(source.shape, image_size)
+def load_whole(
+    dataset: str, size: int | Sequence[int], reading: Reading = _USUAL, as_run: bool = False
+) -> Dataset:
+    """A source's own splits, with every example in its place. Those that it lacks are empty.
+
+    `size` is the longer side, or the whole shape. If `as_run`, no pixel range is measured.
+    """
+    source = _open(dataset, reading)
+    shape = _scaled(source.shape, size) if isinstance(size, int) else tuple(size)
     _check(source, shape)
-    whole = _read_all(source, shape, False, _USUAL, None)
-    return name_of_source(dataset), whole.class_names, {x: whole.splits[x] for x in source.parts}
+    whole = _read_all(source, shape, False, reading, None, as_run)
+    return dataclasses.replace(whole, name=name_of_source(dataset))
+
+
+def address(dataset: str) -> str | None:
+    """The value of --dataset that names this source from any folder, if there is one."""
+    if isinstance(dataset, InMemory):
+        return None
+    return dataset if _is_named(dataset) else str(Path(dataset).expanduser().resolve())
+
+
+def _is_named(dataset: str) -> bool:
+    return dataset == "mnist" or dataset.startswith("tfds:")
 
 
 def name_of_source(dataset: str) -> str:
-    if dataset == "mnist" or dataset.startswith("tfds:"):
-        return dataset
+    if _is_named(dataset) or isinstance(dataset, InMemory):
+        return str(dataset)
     path = Path(dataset).expanduser()
     return path.resolve().name if path.is_dir() else path.stem
 
 
 def _open(dataset: str, reading: Reading) -> Source:
-    """With a note on the settings that this kind of source has no use for."""
+    """The source, with a note on the settings that its kind has no use for."""
     path = _MNIST if dataset == "mnist" else Path(dataset).expanduser()
-    if dataset.startswith("tfds:"):  # TFDS is slow to import, and only this needs it.
+    if isinstance(dataset, InMemory):
+        source, idle = pair_up("the data", dataset.arrays, []), ["exclude", "layout", "label"]
+    elif dataset.startswith("tfds:"):  # TFDS is slow to import, and only this needs it.
         tfds = importlib.import_module("caps_jax.data.tfds")
         source, idle = tfds.read_tfds(dataset[5:], reading), ["exclude", "layout"]
     elif path.is_dir() and idx_files(tree := Tree(path, reading.exclude)):
@@ -103,10 +123,11 @@ def _read_all(
     may_be_grey: bool,
     reading: Reading,
     earlier: Earlier | None,
+    as_run: bool = False,
 ) -> Dataset:
     """The source's own splits. Those that it lacks are empty."""
-    pixel_range, notes = None, list(source.notes)
-    if reading.edition > 1:
+    pixel_range, notes = reading.pixel_range if as_run else None, list(source.notes)
+    if reading.edition > 1 and not as_run:
         inherited = earlier and earlier.description.pixel_range
         of_run = (inherited[0], inherited[1]) if inherited else None
         pixel_range, on_range = ranges.choose(source, reading.pixel_range, of_run)
@@ -163,7 +184,6 @@ def _scaled(shape: tuple[int, ...], longer_side: int | None) -> tuple[int, ...]:
 
 def _check(source: Source, shape: tuple[int, ...]) -> None:
     names = source.class_names
-    check_class_count(len(names))
     if len(set(names)) < len(names):
         raise RunError(
             f"classes share the name {some_of([n for n in names if names.count(n) > 1])}"

@@ -32,7 +32,7 @@ def read_npz(path: Path) -> Source:
 
 
 def find_arrays(path: Path, more: Sequence[str] = ()) -> dict[tuple[str, str], Stored]:
-    """By split and role. A key is a role, and perhaps a split: images, x_train, test_labels.
+    """The arrays by split and role. A key is a role and perhaps a split: images, x_train.
 
     `more` names roles besides images and labels.
     """

@@ -68,3 +68,11 @@ def keep_in_place(split: Split, rows: np.ndarray) -> Split:
         moved = rows[start : start + _ROWS_MOVED]
         split.images[start : start + len(moved)] = split.images[moved]
     return Split(split.images[: len(rows)], split.labels[rows])
+
+
+def each_class_in_turn(labels: np.ndarray) -> np.ndarray:
+    """The rows of each class's first example, then of each one's second, and so on."""
+    classes = labels if labels.ndim == 1 else labels.argmax(1)
+    by_class = np.argsort(classes, kind="stable")
+    ranks = np.arange(len(classes)) - np.searchsorted(classes[by_class], classes[by_class])
+    return by_class[np.argsort(ranks, kind="stable")]

@@ -43,7 +43,7 @@ def warp(images: np.ndarray, linear: ArrayLike, shifts: ArrayLike = 0) -> np.nda
 
 
 def positions(image_shape: tuple[int, ...]) -> np.ndarray:
-    """Of all pixels, `[2, H W]`."""
+    """The positions of all pixels, `[2, H W]`."""
     return np.indices(image_shape[:2], np.float32).reshape(2, -1) - _centre(image_shape)
 
 

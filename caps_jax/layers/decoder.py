@@ -119,8 +119,8 @@ class DeconvDecoder(nnx.Module):
 
 
 def _standardized(maps: Array) -> Array:
-    """Each example's. Otherwise Adam's first steps, multiplied over the layers, drive the sigmoid
-    so far into the background's shade that it never returns."""
+    """Standardises each example. Otherwise Adam's first steps, multiplied over the layers, drive
+    the sigmoid so far into the background's shade that it never returns."""
     x = maps - maps.mean((1, 2, 3), keepdims=True)
     return x * lax.rsqrt(jnp.square(x).mean((1, 2, 3), keepdims=True) + _VARIANCE_FLOOR)
 

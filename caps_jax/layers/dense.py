@@ -11,11 +11,11 @@ from jax.typing import ArrayLike, DTypeLike
 
 from caps_jax.capsules import Precision
 from caps_jax.kernels.backends import check_name
-from caps_jax.layers.initial import vote_std
 from caps_jax.layers.options import check_sizes, promote
 from caps_jax.routing import fused, plain
-from caps_jax.routing.inputs import check_iters
-from caps_jax.routing.rules import rule_named
+from caps_jax.routing.inputs import check_iters, check_offered
+from caps_jax.routing.rule import RoutingRule
+from caps_jax.routing.table import Routing, as_rule
 
 
 class DenseCaps(nnx.Module):
@@ -27,8 +27,9 @@ class DenseCaps(nnx.Module):
         out_capsules: The parents, J.
         out_dim: The size of a parent, O.
         routing: "dynamic", "uniform", "self_attention" or "inverted_attention": the function of
-            that name. The layer also learns its `prior`, or its `scale` and `offset`.
-        iters: The iterations, for the first and the last of those. You may set it later.
+            that name. The layer also learns its `prior`, or its `scale` and `offset`. Or "max_min",
+            a subclass of `RoutingRule`, or a function `(votes [B, I, J, O], iters) -> [B, J, O]`.
+        iters: The iterations, if the routing has a choice of them. You may set it later.
         num_types: The child types T, which divide I. Child i uses the matrices of type i % T. By
             default each child has its own, as in the paper.
         use_bias: Learns a vector for each parent, which is added before the squash.
@@ -54,7 +55,7 @@ class DenseCaps(nnx.Module):
         out_capsules: int,
         out_dim: int,
         *,
-        routing: str = "dynamic",
+        routing: Routing = "dynamic",
         iters: int = 3,
         num_types: int | None = None,
         use_bias: bool = False,
@@ -79,8 +80,9 @@ class DenseCaps(nnx.Module):
             raise ValueError(f"num_types must divide in_capsules, got {num_types}, {in_capsules}")
         check_iters(iters)
         check_name(implementation)
-        rule = rule_named(routing)
-        std = vote_std(rule, (in_capsules, out_capsules, in_dim, out_dim), iters)
+        rule = as_rule(routing)
+        check_offered(rule, leaky=leaky, stop_gradient=stop_gradient, bias=use_bias)
+        std = rule.vote_std((in_capsules, out_capsules, in_dim, out_dim), iters)
         kernel_init = kernel_init or nnx.initializers.normal(std)
         shape = (num_types, out_capsules, in_dim, out_dim)
         self.kernel = nnx.Param(kernel_init(rngs.params(), shape, param_dtype))
@@ -95,6 +97,10 @@ class DenseCaps(nnx.Module):
         self.implementation = implementation
         self.dtype = dtype
         self.precision = precision
+
+    @property
+    def rule(self) -> type[RoutingRule]:
+        return as_rule(self.routing)
 
     def __call__(self, children: ArrayLike, mask: ArrayLike | None = None) -> Array:
         """Routes the children. `mask` is `[..., I]`, and False for padding."""
@@ -116,7 +122,7 @@ class DenseCaps(nnx.Module):
         # nnx.tabulate wraps the methods of nnx.Dict, which then call each other without end.
         learnt = {k: x[...] for k, x in vars(self.learnt).items() if isinstance(x, nnx.Variable)}
         return route(
-            rule_named(self.routing),
+            self.rule,
             u,
             w,
             self.iters,

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from caps_jax.capsules import Precision
 from caps_jax.layers.options import check_image_shape, check_sizes, flatten_images, promote
+from caps_jax.models.network import Network
 
 # The shape of a pose, and the paper's capsules, recognition units and generation units.
 TRANSFORMS = {"shift": ((2,), (30, 10, 20)), "affine": ((2, 3), (25, 40, 40))}
@@ -33,7 +35,7 @@ class AutoencoderOutput:
     presences: Array
 
 
-class TransformingAutoencoder(nnx.Module):
+class TransformingAutoencoder(Network):
     """Capsules that learn poses without labels, by drawing an image as it is after a known move.
 
     Each capsule recognises a pose and a presence, applies the move to the pose, and draws from the
@@ -53,6 +55,14 @@ class TransformingAutoencoder(nnx.Module):
         >>> output.images.shape, output.poses.shape
         ((5, 28, 28, 1), (5, 30, 2))
     """
+
+    task = "redrawing"
+    option_docs: ClassVar[dict[str, str]] = {
+        "transform": "The auto-encoder's kind of move: shift or affine.",
+        "num_capsules": "The auto-encoder's capsules. By default the paper's.",
+        "recognition_units": "Units with which a capsule finds its pose. By default the paper's.",
+        "generation_units": "Units with which a capsule draws. By default the paper's.",
+    }
 
     def __init__(
         self,

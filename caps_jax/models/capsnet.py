@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
+from caps_jax.extensions.options import Options
 from caps_jax.layers.primary import PrimaryCaps
 from caps_jax.layers.stems import DownsamplingStem, PaperStem
 from caps_jax.models.classifier import format_shape
@@ -58,6 +59,11 @@ class CapsNet(VectorClassifier):
         >>> output.lengths.shape, output.reconstructions.shape
         ((2, 10), (2, 28, 28, 1))
     """
+
+    option_docs: ClassVar[dict[str, str]] = {
+        "primary_kernel_size": "Primary capsules' filter size. By default it suits the stem.",
+        "primary_stride": "Primary capsules' stride. By default it suits the stem.",
+    }
 
     def __init__(
         self,
@@ -112,6 +118,17 @@ class CapsNet(VectorClassifier):
         self.primary_shape = (*grid, primary_types, primary_dim)
         shared_types = primary_types if share_weights else None
         self._add_head(math.prod(grid) * primary_types, shared_types, rngs)
+
+    @staticmethod
+    def recipe_for_own_images(photos: bool) -> Options:
+        smaller = {"stem": "downsampling", "conv_features": 128, "primary_types": 16}
+        return smaller | {"share_weights": photos}
+
+    @staticmethod
+    def idle(arguments: Options) -> set[str]:
+        by_stem = {"paper": set(), "downsampling": {"conv_gain"}}
+        unused = by_stem.get(arguments["stem"], {"conv_gain", "conv_features"})
+        return VectorClassifier.idle(arguments) | unused
 
     def primary_capsules(self, images: ArrayLike) -> Array:
         """The children, `[..., H', W', T, D]`. `primary_shape` holds those four sizes."""

@@ -145,7 +145,7 @@ def _merged(folder: Path) -> Iterator[Path]:
 
 
 def _checkpointer() -> ocp.Checkpointer:
-    """For this process by itself. By default, Orbax waits for all others to do the same."""
+    """A checkpointer for this process alone. Orbax's default waits for all the others."""
     here = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(here, {here}, f"caps_jax_{here}")
     registry = ocp.handlers.DefaultCheckpointHandlerRegistry()

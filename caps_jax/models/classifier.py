@@ -12,9 +12,9 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from caps_jax.capsules import Precision
+from caps_jax.extensions.options import Options
 from caps_jax.layers.options import check_image_shape, check_sizes, flatten_images, framed
-
-Path = tuple[str | int, ...]
+from caps_jax.models.network import Network
 
 
 @jax.tree_util.register_dataclass
@@ -53,7 +53,7 @@ class RoutingTrace(NamedTuple):
     lengths: Array
 
 
-class Classifier(nnx.Module):
+class Classifier(Network):
     """Maps images to a `CapsNetOutput`.
 
     Args:
@@ -106,30 +106,18 @@ class Classifier(nnx.Module):
         return dataclasses.replace(output, reconstructions=self._redraw(output, targets))
 
     def _classify(self, x: Array, keys: Array | None) -> CapsNetOutput:
-        """For `[B, H, W, C]`, without reconstructions."""
+        """The output for `[B, H, W, C]`, without reconstructions."""
         raise NotImplementedError
 
     def _redraw(self, output: CapsNetOutput, targets: ArrayLike | None) -> Array | None:
         return None
 
-    def trace(self, images: Array) -> RoutingTrace | None:
-        """What the last routing does with `[B, H, W, C]`, if there is one."""
-        return None
+    @staticmethod
+    def idle(arguments: Options) -> set[str]:
+        return set() if arguments.get("decoder") else {"reconstruction_weight"}
 
     def activities(self, images: Array) -> dict[str, Array]:
         """What each layer holds for `[B, H, W, C]`, by name, with its vectors on the last axis."""
-        raise NotImplementedError
-
-    def stored_votes(self) -> int:
-        """How many numbers `trace` holds for one image, or 0 if there is nothing to see."""
-        return 0
-
-    def outline(self) -> list[str]:
-        """The stages, in a few words each."""
-        raise NotImplementedError
-
-    def class_axes(self) -> dict[Path, int]:
-        """The axis that the classes divide among them, in the weights that have one."""
         raise NotImplementedError
 
     def _input(self, images: Array) -> Array:

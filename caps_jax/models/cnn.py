@@ -3,16 +3,18 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
+from caps_jax.extensions.options import Options
 from caps_jax.layers.options import check_sizes
 from caps_jax.layers.stems import ConvStem
-from caps_jax.models.classifier import CapsNetOutput, Classifier, Path, format_shape
+from caps_jax.models.classifier import CapsNetOutput, Classifier, format_shape
+from caps_jax.models.network import Path
 
 _LARGEST_UNSTRIDED = 48
 _LAST_GRID, _WIDEST_FIRST_STAGE, _MOST_DOUBLINGS = 4, 32, 2
@@ -20,6 +22,9 @@ _LAST_GRID, _WIDEST_FIRST_STAGE, _MOST_DOUBLINGS = 4, 32, 2
 
 class _Convolutional(Classifier):
     """Ends with ReLU layers, dropout and a linear read-out."""
+
+    title = "CNN"
+    recipe: ClassVar[Options] = {"loss": "cross_entropy", "learning_rate": 1e-3}  # Adam's usual
 
     def __init__(
         self, image_shape: Sequence[int], num_classes: int, *, dropout: float = 0.5, **options: Any
@@ -112,6 +117,8 @@ class MatchedCNN(_Convolutional):
     Each stage is two 3x3 convolutions with batch norms, and a 2x2 max-pool, until the map is at
     most 4x4. The stages take up to two thirds of the weights, and one hidden layer the rest.
     """
+
+    is_matched = True
 
     def __init__(
         self,

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from caps_jax.extensions.options import Options
 from caps_jax.layers.cells import Cell
 from caps_jax.layers.options import check_sizes
 from caps_jax.layers.stems import ConvStem
@@ -34,6 +35,9 @@ class DeepCaps(VectorClassifier):
         >>> nnx.eval_shape(lambda model: model(jnp.ones((2, 28, 28, 1))), model).capsules.shape
         (2, 10, 32)
     """
+
+    recipe: ClassVar[Options] = {"batch_size": 32}
+    mnist_epochs = 3.0
 
     def __init__(
         self,

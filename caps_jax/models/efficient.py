@@ -1,13 +1,14 @@
 """The network of Mazzia, Salvetti and Chiaberge (2021), "Efficient-CapsNet"."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
 from caps_jax.capsules import exponential_squash
+from caps_jax.extensions.options import Options
 from caps_jax.layers.options import check_sizes, promote
 from caps_jax.layers.stems import ConvStem
 from caps_jax.models.classifier import at_least, format_shape
@@ -33,6 +34,9 @@ class EfficientCapsNet(VectorClassifier):
         >>> model(jnp.ones((2, 28, 28, 1))).capsules.shape
         (2, 10, 16)
     """
+
+    recipe: ClassVar[Options] = {"batch_size": 32}
+    mnist_epochs = 6.0
 
     def __init__(
         self,

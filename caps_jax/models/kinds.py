@@ -1,32 +1,54 @@
 """The networks that a run folder can hold, by name, and the arguments that each takes."""
 
-import inspect
 from typing import Any
 
+from caps_jax.extensions import names
+from caps_jax.extensions.options import Options, keywords_of
 from caps_jax.models.autoencoder import TransformingAutoencoder
 from caps_jax.models.capsnet import CapsNet
-from caps_jax.models.classifier import Classifier
 from caps_jax.models.cnn import BaselineCNN, MatchedCNN
 from caps_jax.models.deep import DeepCaps
 from caps_jax.models.efficient import EfficientCapsNet
 from caps_jax.models.matrix import MatrixCapsNet
+from caps_jax.models.network import Network
+from caps_jax.models.own import OwnModel
+from caps_jax.routing.rule import RoutingRule
+from caps_jax.routing.table import as_rule
+from caps_jax.support.errors import RunError
 
-CAPSULE_NETWORKS: dict[str, type[Classifier]] = {
+NETWORKS: dict[str, type[Network]] = {
     "capsnet": CapsNet,
     "efficient": EfficientCapsNet,
     "deep": DeepCaps,
     "matrix": MatrixCapsNet,
+    "cnn": BaselineCNN,
+    "matched_cnn": MatchedCNN,
+    "transforming_autoencoder": TransformingAutoencoder,
 }
-CLASSIFIERS = CAPSULE_NETWORKS | {"cnn": BaselineCNN, "matched_cnn": MatchedCNN}
-NETWORKS: dict[str, Any] = {**CLASSIFIERS, "transforming_autoencoder": TransformingAutoencoder}
+
+# The arguments that the runner gives, and no flag.
+SUPPLIED = ("image_shape", "num_classes", "multi_label", "implementation", "rngs")
 
 
-def defaults_of(name: str) -> dict[str, Any]:
-    """Every argument of a network, with its default. `**options` stands for those of its base."""
-    found: dict[str, Any] = {}
-    for cls in NETWORKS[name].__mro__:
-        arguments = list(inspect.signature(cls.__init__).parameters.values())[1:]
-        found = {x.name: x.default for x in arguments if x.kind != x.VAR_KEYWORD} | found
-        if arguments[-1].kind != inspect.Parameter.VAR_KEYWORD:
-            break
-    return found
+def maker_of(name: str) -> Any:
+    """The class or function that makes a network. A user's own is imported."""
+    return names.find(name) if names.is_own(name) else NETWORKS[name]
+
+
+def class_of(name: str) -> type[Network]:
+    """The class that has the network's task and recipe."""
+    maker = maker_of(name)
+    return maker if isinstance(maker, type) and issubclass(maker, Network) else OwnModel
+
+
+def defaults_of(name: str) -> Options:
+    """Every argument of a network, with its default."""
+    return keywords_of(maker_of(name))
+
+
+def rule_of(name: str) -> type[RoutingRule]:
+    """The routing that a flag or a saved run names. A user's own is imported."""
+    try:
+        return as_rule(names.find(name) if names.is_own(name) else name)
+    except ValueError as error:
+        raise RunError(str(error)) from error

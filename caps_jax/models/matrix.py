@@ -2,22 +2,23 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp  # noqa: F401, for the example
 from flax import nnx
 from jax import Array
 
+from caps_jax.extensions.options import Options
 from caps_jax.layers.conv import Conv
 from caps_jax.layers.matrix import Capsules, ClassMatrixCaps, ConvMatrixCaps, PrimaryMatrixCaps
 from caps_jax.models.classifier import (
     CapsNetOutput,
     Classifier,
-    Path,
     RoutingTrace,
     at_least,
     format_shape,
 )
+from caps_jax.models.network import Path
 
 _FIRST_KERNEL_SIZE = 5
 _LARGEST_GRID, _SMALLEST_GRID = 16, 7
@@ -43,6 +44,15 @@ class MatrixCapsNet(Classifier):
         >>> nnx.eval_shape(lambda model: model(jnp.ones((2, 28, 28, 1))), model).capsules.shape
         (2, 10, 16)
     """
+
+    only_routing = "em"
+    recipe: ClassVar[Options] = {
+        "routing": "em",
+        "routing_iters": 2,
+        "loss": "spread",
+        "batch_size": 16,
+        "learning_rate": 1e-2,
+    }
 
     def __init__(
         self,

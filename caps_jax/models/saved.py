@@ -7,7 +7,12 @@ from typing import Any
 
 from flax import nnx
 
-from caps_jax.models.kinds import NETWORKS, defaults_of
+from caps_jax.extensions import names
+from caps_jax.extensions.options import Options, frozen
+from caps_jax.models import kinds
+from caps_jax.models.classifier import Classifier
+from caps_jax.models.network import Network
+from caps_jax.models.own import OwnModel
 
 FORMAT_VERSION = 1
 # The rules by which data is read and defaults are chosen. A run keeps those that it began with.
@@ -31,6 +36,8 @@ class Description:
         multi_label: Whether an image may have any number of classes.
         training: The settings that it was trained with. The library does not read them.
         pixel_range: The values of black and white in images of over 8 bits, if they have a range.
+        options: The keyword options of its "routing" and its "stem", if they have any.
+        sources: A digest of each MODULE:NAME that it uses.
     """
 
     format_version: int = FORMAT_VERSION
@@ -42,16 +49,41 @@ class Description:
     multi_label: bool
     training: dict[str, Any]
     pixel_range: list[float] | None = None
+    options: dict[str, Options] | None = None
+    sources: dict[str, str] | None = None
 
     def as_json(self) -> dict[str, Any]:
         """A field that is None is left out, so that a new one changes no saved run's hash."""
         return {name: x for name, x in dataclasses.asdict(self).items() if x is not None}
 
-    def build(self, rngs: nnx.Rngs, **options: Any) -> Any:
-        """The network, with fresh weights. It is given those of the options that it takes."""
-        offered = {"num_classes": len(self.class_names), "multi_label": self.multi_label} | options
-        taken = {name: offered[name] for name in offered.keys() & defaults_of(self.model).keys()}
-        return NETWORKS[self.model](self.image_shape, **self.arguments | taken, rngs=rngs)
+    @property
+    def own_code(self) -> list[str]:
+        """The MODULE:NAME of each part that `build` would import."""
+        parts = self.arguments | {"model": self.model}
+        return [parts[role] for role in names.ROLES if names.is_own(parts.get(role))]
+
+    def build(self, rngs: nnx.Rngs, **replaced: Any) -> Any:
+        """The network, with fresh weights. It is given those of `replaced` that it takes."""
+        offered = {"multi_label": self.multi_label} | replaced
+        takes, shape = kinds.defaults_of(self.model), tuple(self.image_shape)
+        arguments = self.arguments | {name: x for name, x in offered.items() if name in takes}
+        arguments = {name: frozen(x) for name, x in arguments.items()}
+        options = {k: {n: frozen(x) for n, x in v.items()} for k, v in (self.options or {}).items()}
+        if names.is_own(arguments.get("routing")) or "routing" in options:
+            rule = kinds.rule_of(arguments["routing"])
+            arguments["routing"] = rule.with_options(**options.get("routing", {}))
+        if names.is_own(stem := arguments.get("stem")):
+            arguments["stem"] = names.find(str(stem))(shape, rngs=rngs, **options.get("stem", {}))
+        sizes: list[Any] = [shape, len(self.class_names)]
+        classifies = issubclass(kinds.class_of(self.model), Classifier)
+        network = kinds.maker_of(self.model)(*sizes[: 1 + classifies], **arguments, rngs=rngs)
+        if not isinstance(network, Network):
+            network = OwnModel(network, *sizes, multi_label=self.multi_label, rngs=rngs)
+        if self.own_code and (implementation := replaced.get("implementation")):
+            network.set_attributes(
+                _is_ours, implementation=implementation, raise_if_not_found=False
+            )
+        return network
 
     @property
     def iterates(self) -> bool:
@@ -67,7 +99,8 @@ def read_description(run: Path) -> Description:
     try:
         fields = json.loads(path.read_bytes())
         version = fields["format_version"]
-        if version == FORMAT_VERSION and fields["model"] in NETWORKS:
+        known = version == FORMAT_VERSION and fields["model"] in kinds.NETWORKS
+        if known or (version == FORMAT_VERSION and names.is_own(fields["model"])):
             return Description(**fields)
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is damaged, or is not a caps_jax run's ({error!r})") from error
@@ -99,5 +132,9 @@ def read_record(path: Path, key: str) -> dict[str, Any] | None:
 
 def checkpoint_steps(run: Path) -> list[int]:
     """The steps of the whole checkpoints, in order. Orbax renames one to its step once it is."""
-    names = (path.name for path in (run / CHECKPOINTS).glob("*"))
-    return sorted(int(name) for name in names if name.isdecimal())
+    return sorted(int(x.name) for x in (run / CHECKPOINTS).glob("*") if x.name.isdecimal())
+
+
+def _is_ours(_: Any, module: Any) -> bool:
+    """Whether a module within a user's own is one of this package's layers."""
+    return type(module).__module__.startswith("caps_jax.")

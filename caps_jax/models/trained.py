@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -12,17 +12,21 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
+from caps_jax.extensions import sources
 from caps_jax.models import checkpoints, pixels, saved, streams
 from caps_jax.models import images as files
 
+if TYPE_CHECKING:
+    from caps_jax.serving.predict import Predictions
+
 
 def predicted(lengths: Any, multi_label: bool) -> Any:
-    """Of `[..., J]`: the longest class's number or, for each class, whether it is over one half."""
+    """The number of the longest of `[..., J]` or, for each class, whether it is over one half."""
     return lengths > 0.5 if multi_label else lengths.argmax(-1)
 
 
 def name_of(label: np.ndarray, class_names: Sequence[str]) -> str:
-    """Of one class number, or of a multi-hot row, whose names are joined by "|"."""
+    """The name of a class number, or the names of a multi-hot row, joined by "|"."""
     return "|".join(class_names[int(n)] for n in (np.flatnonzero(label) if label.ndim else [label]))
 
 
@@ -78,6 +82,24 @@ class TrainedModel(nnx.Module):
             warnings.warn(reason, stacklevel=2)
         return files.conform(scaled, self.image_shape)
 
+    def predict(self, inputs: Any, *, batch_size: int = 32) -> "Predictions":
+        """Scores images of any size, as `experiments.predict` does.
+
+        Args:
+            inputs: A file, a folder, an .npz, an array of one image or of several, or a list of
+                those. Three axes are one image if the last has 1, 3 or the model's channels.
+            batch_size: Images that are scored at once.
+
+        Returns:
+            `paths`, `labels`, `lengths [N, J]` and `capsules [N, J, O]`, with a row for each image.
+
+        Raises:
+            ValueError: An input cannot be read.
+        """
+        from caps_jax.serving.predict import predict  # `import caps_jax` loads none of the runner.
+
+        return predict(self, inputs, batch_size)
+
     def preprocess(self, images: ArrayLike) -> Array:
         """The network's input, for `[..., *image_shape]` of uint8 or of floats in 0..1."""
         pixels.check_unit_range(images)
@@ -99,6 +121,7 @@ def load(
     *,
     implementation: str | None = None,
     routing_iters: int | None = None,
+    trust_code: bool = False,
 ) -> TrainedModel:
     """Opens the newest checkpoint of a run folder, on any devices, in evaluation mode.
 
@@ -106,17 +129,35 @@ def load(
         path: The folder of a training run.
         implementation: As in `dynamic_routing`.
         routing_iters: Replaces the number of iterations that it was trained with.
+        trust_code: Lets it import, and so run, any routing, stem or model of a user's own that the
+            run names. It warns if that code has changed since.
 
     Raises:
         FileNotFoundError: The folder holds no run, or no checkpoint.
-        ValueError: The run is damaged, or in a newer format, or has no iterations to replace.
+        ValueError: The run is damaged, or in a newer format, or has no iterations to replace, or
+            needs `trust_code`.
     """
-    return load_with(Path(path), routing_iters, implementation=implementation)
+    return load_with(Path(path), routing_iters, trust_code, implementation=implementation)
 
 
-def load_with(run: Path, routing_iters: int | None = None, **options: Any) -> TrainedModel:
-    """As `load`. The options replace arguments that the network was trained with."""
+def check_trust(run: Path, description: saved.Description, trust_code: bool) -> None:
+    if description.own_code and not trust_code:
+        raise ValueError(
+            f"{run} uses {' and '.join(description.own_code)}, and opening it would run that code. "
+            "If you trust it, pass trust_code=True or --trust_code"
+        )
+
+
+def load_with(
+    run: Path, routing_iters: int | None = None, trust_code: bool = False, **options: Any
+) -> TrainedModel:
+    """Opens a run as `load` does. The options replace arguments that it was trained with."""
     description = saved.read_description(run)
+    check_trust(run, description, trust_code)
+    for name in description.own_code:
+        if sources.digest(name) != (description.sources or {}).get(name):
+            changed = f"{name} has changed since it trained {run}, so the results may be wrong"
+            warnings.warn(changed, stacklevel=3)
     if routing_iters is not None:
         if not description.iterates:
             raise ValueError(f"the network of {run} has no routing iterations to change")

@@ -10,9 +10,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from caps_jax.capsules import capsule_length
+from caps_jax.extensions.options import Options
 from caps_jax.layers.decoder import DeconvDecoder, DenseDecoder
 from caps_jax.layers.dense import DenseCaps
-from caps_jax.models.classifier import CapsNetOutput, Classifier, Path, RoutingTrace
+from caps_jax.models.classifier import CapsNetOutput, Classifier, RoutingTrace
+from caps_jax.models.network import Path
+from caps_jax.routing.table import ROUTINGS, Routing, as_rule, name_of_routing
 
 
 class VectorClassifier(Classifier):
@@ -37,7 +40,7 @@ class VectorClassifier(Classifier):
         image_shape: Sequence[int],
         num_classes: int,
         *,
-        routing: str = "dynamic",
+        routing: Routing = "dynamic",
         routing_iters: int = 3,
         routing_bias: bool = False,
         leaky: bool = False,
@@ -53,6 +56,16 @@ class VectorClassifier(Classifier):
             raise ValueError(f'decoder must be "dense", "deconv" or None, got {decoder!r}')
         self._head = (class_dim, vote_scale, decoder, tuple(decoder_hidden))
         self._routing = (routing, routing_iters, routing_bias, leaky, stop_gradient)
+
+    @staticmethod
+    def idle(arguments: Options) -> set[str]:
+        routing = arguments["routing"]
+        passes = routing in ROUTINGS and as_rule(routing).passes
+        unused = {
+            "decoder_hidden": arguments["decoder"] != "dense",
+            "stop_gradient": (passes or arguments.get("routing_iters")) == 1,
+        }
+        return Classifier.idle(arguments) | {name for name, is_idle in unused.items() if is_idle}
 
     def _features(self, x: Array) -> Array:
         """The stem's output, `[B, H, W, C]`."""
@@ -74,8 +87,7 @@ class VectorClassifier(Classifier):
             children, self.primary_shape[-1], *sizes, num_types=num_types, **options
         )
         self.classes.kernel[...] *= vote_scale
-        normalised = self.classes.routing == "inverted_attention"
-        self.read_out = nnx.Linear(dim, 1, **common) if normalised else None
+        self.read_out = None if self.classes.rule.length_is_score else nnx.Linear(dim, 1, **common)
         self.decoder: DenseDecoder | DeconvDecoder | None = (
             DenseDecoder(*sizes, self.image_shape, hidden=hidden, **common)
             if decoder == "dense"
@@ -113,10 +125,11 @@ class VectorClassifier(Classifier):
         return {"primary": children, "class": self.classes(children)}
 
     def stored_votes(self) -> int:
-        return self.classes.in_capsules * self.num_classes * self._head[0]
+        votes = self.classes.in_capsules * self.num_classes * self._head[0]
+        return 0 if self.classes.rule.of_votes else votes
 
     def _head_outline(self) -> list[str]:
-        routing = self.classes.routing.replace("_", " ")
+        routing = name_of_routing(self.classes.routing).removesuffix("_routing").replace("_", " ")
         return [f"{routing} routing", f"{self.num_classes} class capsules of {self._head[0]}"]
 
     def class_axes(self) -> dict[Path, int]:
@@ -124,6 +137,6 @@ class VectorClassifier(Classifier):
         return {
             ("classes", "kernel"): 1,
             ("classes", "bias"): 0,
-            ("classes", "learnt", "prior"): 1,
+            **{("classes", "learnt", k): n for k, n in self.classes.rule.class_axes.items()},
             **({("decoder", "layers", 0, "kernel"): 0} if dense else {}),
         }

@@ -12,7 +12,7 @@ _OF_ONE_CHILD = 0.25
 
 
 def tolerance(platform: str, dtype: str, precision: str) -> float:
-    """For one routing layer. By default, accelerators round the factors of a product."""
+    """The relative error that a layer may have. Accelerators round a product's factors."""
     if dtype != "float32":
         return _BFLOAT16
     if platform == "cpu" or precision == "highest":

@@ -1,20 +1,20 @@
-"""What a workload hands to the benchmark, and what the benchmark has to run it on."""
+"""What a workload hands to a race, and what the race has to run it on."""
 
 import dataclasses
-import importlib
-import importlib.util
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
 from caps_jax.kernels import backends, forms
 from caps_jax.racing import checks
-from caps_jax.racing.layer import Layer
 from caps_jax.racing.timing import Contender
 from caps_jax.support.memory import device_bytes
+
+if TYPE_CHECKING:
+    from caps_jax.racing.layer import Layer
 
 TEXTBOOK = "Textbook JAX"
 TORCH, TORCH_EAGER = "torch.compile", "PyTorch eager"
@@ -46,16 +46,17 @@ class Case:
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
-    """`pytorch` is benchmarks/pytorch, if PyTorch can use the device that JAX is on."""
+    """What a race is run with. The benchmark supplies the peers, `pytorch` and `textbook`."""
 
     implementations: tuple[str, ...]
     pytorch: ModuleType | None
     dtype: str = "float32"
     precision: str = "default"
+    textbook: Callable[..., Any] | None = None
 
     @property
     def tolerance(self) -> float:
-        """Of one routing layer's relative error."""
+        """The relative error that one routing layer may have."""
         return checks.tolerance(jax.default_backend(), self.dtype, self.precision)
 
 
@@ -73,7 +74,7 @@ def implementations_here(dtype: str) -> tuple[str, ...]:
     return (kernel, "xla") if backends.choose(None, kernel, dtype)[0] == kernel else ("xla", kernel)
 
 
-def forms_here(dtype: str, layer: Layer) -> list[str]:
+def forms_here(dtype: str, layer: "Layer") -> list[str]:
     """Every form of those back ends that the device has room for."""
 
     def fits(implementation: str) -> bool:
@@ -82,13 +83,6 @@ def forms_here(dtype: str, layer: Layer) -> list[str]:
         return needed < device_bytes() / 2
 
     return [x for name in implementations_here(dtype) for x in backends.with_forms(name) if fits(x)]
-
-
-def find_pytorch() -> ModuleType | None:
-    if importlib.util.find_spec("torch") is None:
-        return None
-    pytorch = importlib.import_module("experiments.benchmarks.pytorch")
-    return pytorch if pytorch.DEVICE else None
 
 
 def ours(implementation: str) -> str:

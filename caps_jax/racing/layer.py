@@ -16,10 +16,9 @@ from caps_jax.racing import checks, entries
 from caps_jax.racing.entries import Build, Case, Setup
 from caps_jax.racing.timing import Contender
 from caps_jax.routing import fused
-from caps_jax.routing.rules import RULES
+from caps_jax.routing.table import Routing, as_rule, name_of_routing
 from caps_jax.support.errors import RunError
 from caps_jax.support.memory import device_bytes, host_bytes, in_words
-from experiments.benchmarks.textbook import textbook_routing
 
 _CHECKED_ROWS, _CHECKED_VOTES = 8, 2**24
 _COPIES_OF_VOTES = 8  # About what the baselines hold at once, with gradients.
@@ -38,14 +37,22 @@ class Layer:
     in_dim: int = 8
     parents: int = 10
     out_dim: int = 16
-    routing: str = "dynamic"
+    routing: Routing = "dynamic"
     leaky: bool = False
     stop_gradient: bool = False
 
     def __str__(self) -> str:
         shared = f" (T = {self.types:,})" if self.types < self.children else ""
         children = f"{self.children:,}x{self.in_dim}{shared}"
-        return f"{self.routing} routing {children} -> {self.parents}x{self.out_dim}"
+        name = name_of_routing(self.routing).removesuffix("_routing")
+        return f"{name} routing {children} -> {self.parents}x{self.out_dim}"
+
+    def as_json(self) -> dict[str, Any]:
+        options = as_rule(self.routing).options()
+        routing = {"routing": name_of_routing(self.routing)} | (
+            {"options": options} if options else {}
+        )
+        return vars(self) | routing
 
     @property
     def sizes(self) -> Sizes:
@@ -53,11 +60,11 @@ class Layer:
 
     @property
     def passes(self) -> int:
-        return RULES[self.routing].passes or self.routing_iters
+        return as_rule(self.routing).passes or self.routing_iters
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
-        """Of u, w and v."""
+        """The shapes of u, w and v."""
         return [
             (self.batch_size, self.children, self.in_dim),
             (self.types, self.parents, self.in_dim, self.out_dim),
@@ -87,7 +94,7 @@ def routing_of(layer: Layer, implementation: str | None) -> Route:
     """The library's routing for the layer, as a function of u and w."""
     options = {"leaky": layer.leaky, "stop_gradient": layer.stop_gradient, "mask": None}
     return lambda u, w: fused.route(
-        RULES[layer.routing],
+        as_rule(layer.routing),
         u,
         w,
         layer.passes,
@@ -95,10 +102,6 @@ def routing_of(layer: Layer, implementation: str | None) -> Route:
         implementation=implementation,
         **options,
     )
-
-
-def textbook_of(layer: Layer) -> Route:
-    return functools.partial(textbook_routing, iters=layer.passes, routing=layer.routing)
 
 
 def cases(layer: Layer, setup: Setup, baselines: bool, forward: bool = True) -> list[Case]:
@@ -117,7 +120,8 @@ def cases(layer: Layer, setup: Setup, baselines: bool, forward: bool = True) -> 
         expected = jax.device_get(jax.jit(with_gradients(routing_of(layer, "plain")))(*exact))
 
     routes = {entries.ours(name): routing_of(layer, name) for name in setup.implementations}
-    routes |= {entries.TEXTBOOK: textbook_of(layer)} if baselines else {}
+    if baselines and setup.textbook:
+        routes[entries.TEXTBOOK] = setup.textbook(layer)
     on_device = jax.device_put(arrays)
 
     def checked(results: Sequence[Any]) -> list[np.ndarray]:

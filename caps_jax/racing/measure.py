@@ -15,7 +15,7 @@ from caps_jax.support.errors import one_line
 
 @dataclasses.dataclass
 class Result:
-    """One contender's. With a `failure` it was not timed. docs/performance.md has the meanings."""
+    """One contender's figures, as docs/performance.md explains them. With a `failure`, none."""
 
     name: str
     failure: str | None = None
@@ -38,7 +38,7 @@ class Timings:
 
 
 def race(case: Case, setup: Setup, rounds: int) -> Timings:
-    """The results are in the order of the case's contenders."""
+    """Checks and times a case's contenders, and gives their results in order."""
     entered = [_enter(name, build, case) for name, build in case.builds.items()]
     passed = [(result, contender) for result, contender in entered if contender]
     flops, matmuls = _matmuls(setup) if passed and case.least_flops else (0, [])

@@ -13,16 +13,16 @@ from caps_jax.models.trained import name_of, predicted
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Findings:
-    """Of the test set.
+    """A classifier's results on the test set.
 
     Attributes:
         test, names, lengths: Every example as the network saw it, its name, and its scores.
         shown, output: The rows of a few, and their outputs.
-        routed: For the first of those shown, `primary` and `couplings` of `RoutingTrace`; none for a CNN.
+        routed: For the first of those shown, a trace's `primary` and `couplings`; none for a CNN.
         perturbed: For the first ones too, the results of `perturb`; none without a decoder.
     """
 
-    name: str
+    title: str
     class_names: Sequence[str]
     summary: list[str]
     result: dict[str, Any]

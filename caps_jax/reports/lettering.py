@@ -11,7 +11,7 @@ _SIZE = 12
 
 
 def usual_font() -> ImageFont.FreeTypeFont:
-    """It comes with Matplotlib, and has accents."""
+    """Matplotlib's own font, which has accents."""
     return ImageFont.truetype(font_manager.findfont("DejaVu Sans"), _SIZE)
 
 

@@ -26,8 +26,7 @@ def render(found: Findings) -> str:
         "Routing": _routing(found),
     }
     body = (tag("section", tag("h2", title), *parts) for title, parts in sections.items() if parts)
-    kind = "Capsule network" if found.routed else "CNN"
-    return page(f"{kind} on {found.name}", *_overview(found), *body)
+    return page(found.title, *_overview(found), *body)
 
 
 def _overview(found: Findings) -> list[Html]:

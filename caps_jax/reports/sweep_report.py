@@ -2,6 +2,7 @@
 
 import math
 import urllib.parse
+from numbers import Real
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -27,10 +28,10 @@ def render(ranks: list[Rank]) -> str:
     failures = (f"{x.name} {x.varied}: {x.failure}" for x in outcomes if x.failure)
     return page(
         f"Sweep of {len(outcomes)} trials",
-        tag("p", "Ranked by mean validation accuracy. The spread is the deviation over seeds."),
+        tag("p", f"Ranked by mean {heading[-4]}. The spread is the deviation over seeds."),
         tag("div", tag("table", head, *body, class_="counts"), class_="wide"),
         *(tag("p", failure, class_="warning") for failure in failures),
-        picture(figure_to_picture(_plots(ranks)), "Validation accuracy by step and by setting"),
+        picture(figure_to_picture(_plots(ranks)), "The score by step and by setting"),
     )
 
 
@@ -53,10 +54,10 @@ def _plots(ranks: list[Rank]) -> Figure:
         (legend[n],) = curves.plot(*zip(*outcome.curve, strict=True), ".-", color=colour)
     best = sorted(legend)[:_HIGHLIGHTED]
     curves.legend([legend[n] for n in best], [f"rank {n + 1}" for n in best])
-    curves.set(xlabel="step", ylabel="validation accuracy")
-    accuracies = [outcome.scores["validation_accuracy"] for _, outcome in finished]
+    curves.set(xlabel="step", ylabel=ranks[0].outcomes[0].ranked_by.replace("_", " "))
+    scores = [outcome.scores[outcome.ranked_by] for _, outcome in finished]
     for axes, name in zip(panels, names, strict=True):
-        axes.scatter(_on_axis(axes, [x.varied[name] for _, x in finished]), accuracies, c=colours)
+        axes.scatter(_on_axis(axes, [x.varied[name] for _, x in finished]), scores, c=colours)
         axes.set(xlabel=name)
     for axes in figure.axes:
         axes.grid(alpha=0.3)
@@ -64,9 +65,11 @@ def _plots(ranks: list[Rank]) -> Figure:
 
 
 def _on_axis(axes: Axes, values: list[Any]) -> list[float]:
-    """Many numbers get a scale, logarithmic if they span a decade. Others get a local_step each."""
-    kinds = sorted(set(values))
-    if len(kinds) > 6 and not isinstance(kinds[0], str):
+    """Many numbers get a scale, logarithmic if they span a decade. Others get a tick each."""
+    kinds = sorted(
+        set(values), key=lambda x: (not isinstance(x, Real), x if isinstance(x, Real) else str(x))
+    )
+    if len(kinds) > 6 and isinstance(kinds[-1], Real):
         axes.set_xscale("log" if 0 < 10 * kinds[0] <= kinds[-1] else "linear")
         return values
     axes.set_xticks(range(len(kinds)), [printable(str(x)) for x in kinds], parse_math=False)

@@ -1,6 +1,6 @@
 """EM routing of 4x4 pose matrices (Hinton, Sabour and Frosst, 2018).
 
-Each parent is a Gaussian that is fitted to the votes for it. RoutingTrace, a pose is 16 numbers H, and
+Each parent is a Gaussian that is fitted to the votes for it. Inside, a pose is 16 numbers H, and
 each of N rows has its own I children and J parents.
 """
 

@@ -1,6 +1,5 @@
 """Runs a routing rule on the back end, and in the form, that suit the platform and the sizes."""
 
-import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -14,12 +13,12 @@ from caps_jax.capsules import Precision
 from caps_jax.kernels import backends, forms, guard
 from caps_jax.routing import on_kernel, on_xla, plain
 from caps_jax.routing.inputs import on_rows, prepare
-from caps_jax.routing.rules import Rule
+from caps_jax.routing.rule import RoutingRule
 from caps_jax.varying import vary_like
 
 
 def route(
-    kind: type[Rule],
+    kind: type[RoutingRule],
     u: ArrayLike,
     w: ArrayLike,
     iters: int,
@@ -31,9 +30,11 @@ def route(
     """Takes the arguments of `dynamic_routing`, and the arrays that the rule learns."""
     u, w, rule, dtype = prepare(kind, u, w, iters, **options)
 
-    def parents(rows: Array, w: Array, rule: Rule) -> Array:
+    def parents(rows: Array, w: Array, rule: RoutingRule) -> Array:
+        if kind.of_votes:
+            return plain.by_function(rule, rows, w, precision)
         if implementation == backends.PLAIN:
-            return rule.output(plain.iterate(rule, rows, w, precision)[0], rows, w, precision)
+            return rule.finish(plain.iterate(rule, rows, w, precision)[0], rows, w, precision)
         ways = _ways(implementation, forms.Sizes.of(rows.shape, w.shape), rule.iters, rows.dtype)
         refusal = None if "default" in ways else backends.wrong_platform(str(implementation))
         return _parents(rows, w, rule, _Options(precision, dtype, (*ways.items(),), refusal))
@@ -66,7 +67,7 @@ def _ways(
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def _parents(u: Array, w: Array, rule: Rule, options: _Options) -> Array:
+def _parents(u: Array, w: Array, rule: RoutingRule, options: _Options) -> Array:
     arrays = jax.tree.leaves((u, w, rule))
     u, w, rule = jax.tree.map(lambda x: vary_like(x, *arrays), (u, w, rule))
     routes = {p: functools.partial(_route_on, p, way, options) for p, way in options.ways}
@@ -74,10 +75,12 @@ def _parents(u: Array, w: Array, rule: Rule, options: _Options) -> Array:
         return backends.dispatch(dict(routes), u, w, rule)
     ((platform, route_on),) = routes.items()
     zero = guard.zero_on(platform, options.refusal)  # On the bias, it reaches the gradient too.
-    return route_on(u, w, dataclasses.replace(rule, bias=rule.bias + zero))
+    return route_on(u, w, rule.replace(bias=rule.bias + zero))
 
 
-def _route_on(platform: str, way: _Way, options: _Options, u: Array, w: Array, rule: Rule) -> Array:
+def _route_on(
+    platform: str, way: _Way, options: _Options, u: Array, w: Array, rule: RoutingRule
+) -> Array:
     (precision, given_dtype, *_), (kernel, form) = options, way
     if kernel is None:
         sums = on_xla.last_sums(form, u, w, rule, precision, platform == "cpu")
@@ -86,6 +89,6 @@ def _route_on(platform: str, way: _Way, options: _Options, u: Array, w: Array, r
         inputs = [x.astype(given_dtype) if narrow else x for x in (u, w)]
         fixed = {"sizes": forms.Sizes.of(u.shape, w.shape), "leaky": rule.leaky}
         prepared = functools.partial(kernel.forms[form], precision=precision, **fixed)
-        rule = dataclasses.replace(rule, squash=kernel.squash)
+        rule = rule.replace(squash=kernel.squash)
         sums = on_kernel.last_sums(platform, prepared, *reverse_mode.inputs((*inputs, rule)))
-    return rule.output(sums, u, w, precision)
+    return rule.finish(sums, u, w, precision)

@@ -10,15 +10,15 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from caps_jax.capsules import check_children_fit_weights, widen
+from caps_jax.capsules import check_children_fit_weights, squash, widen
 from caps_jax.partitioning import on_local_batch
-from caps_jax.routing.rules import Rule
+from caps_jax.routing.rule import RoutingRule
 
 MAX_ITERS = 10_000
 
 
 def prepare(
-    kind: type[Rule],
+    kind: type[RoutingRule],
     u: ArrayLike,
     w: ArrayLike,
     iters: int,
@@ -27,15 +27,19 @@ def prepare(
     mask: ArrayLike | None,
     stop_gradient: bool = False,
     **learnt: ArrayLike | None,
-) -> tuple[Array, Array, Rule, jnp.dtype]:
+) -> tuple[Array, Array, RoutingRule, jnp.dtype]:
     """`u` with its padding zeroed, `w` and the rule, all widened; and the result's type."""
     (u, w), dtype = widen(u, w)
     check_children_fit_weights(u, w)
     check_iters(iters)
+    check_offered(
+        kind, leaky=leaky, stop_gradient=stop_gradient, bias=learnt.get("bias") is not None
+    )
     types, parents, _, out_dim = w.shape
     neutral = {"bias": jnp.zeros((parents, out_dim))} | kind.neutral(types, parents, out_dim)
     arrays: Any = {k: given_or(k, learnt.get(k), x.astype(u.dtype)) for k, x in neutral.items()}
-    rule = kind(
+    rule = kind.of(
+        squash=squash,
         iters=kind.passes or int(iters),
         leaky=bool(leaky),
         stop_gradient=bool(stop_gradient),
@@ -45,11 +49,15 @@ def prepare(
 
 
 def on_rows(
-    function: Callable[[Array, Array, Rule], Array], u: Array, w: Array, rule: Rule, axis: int = 0
+    function: Callable[[Array, Array, RoutingRule], Array],
+    u: Array,
+    w: Array,
+    rule: RoutingRule,
+    axis: int = 0,
 ) -> Array:
     """Calls a function of `u [B, I, D]` for `[..., I, D]`. Its result has the rows on `axis`."""
 
-    def local(u: Array, shared: tuple[Array, Rule]) -> Array:
+    def local(u: Array, shared: tuple[Array, RoutingRule]) -> Array:
         batch = u.shape[:-2]
         x = function(u.reshape(math.prod(batch), *u.shape[-2:]), *shared)
         return x.reshape(*x.shape[:axis], *batch, *x.shape[axis + 1 :])
@@ -63,6 +71,12 @@ def check_iters(iters: int) -> None:
         raise ValueError(f"iters must be an integer of at least 1, static under jit, got {iters!r}")
     if iters > MAX_ITERS:
         raise ValueError(f"iters must be at most {MAX_ITERS:,}, got {iters:,}")
+
+
+def check_offered(kind: type[RoutingRule], **asked: bool) -> None:
+    """Raises ValueError for what only a rule can do, if the routing is a function of the votes."""
+    if kind.of_votes and (names := [name for name, is_asked in asked.items() if is_asked]):
+        raise ValueError(f"{kind.__name__} is a function of the votes, which has no {names[0]}")
 
 
 def given_or(name: str, given: ArrayLike | None, default: Array) -> Array:

@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from caps_jax.kernels.passes import Iteration, Kept, Passes
 from caps_jax.partitioning import by_rows
-from caps_jax.routing.rules import Rule
+from caps_jax.routing.rule import RoutingRule
 from caps_jax.varying import vary_like
 
 Prepare = Callable[[Array, Array], Passes]
@@ -34,17 +34,17 @@ _ROW_AXES = _History(guides=1, sums=1, first=0, later=0)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def last_sums(platform: str, prepare: Prepare, u: Array, w: Array, rule: Rule) -> Array:
+def last_sums(platform: str, prepare: Prepare, u: Array, w: Array, rule: RoutingRule) -> Array:
     """The last iteration's sums, with first-order reverse-mode gradients."""
 
-    def local(u: Array, w: Array, rule: Rule) -> Array:
+    def local(u: Array, w: Array, rule: RoutingRule) -> Array:
         return _iterate(prepare, u, w, rule).sums[-1]
 
     return by_rows(local, (0, None, None), 0, u, w, rule, platform=platform)
 
 
 def _forward(
-    platform: str, prepare: Prepare, u: Array, w: Array, rule: Rule
+    platform: str, prepare: Prepare, u: Array, w: Array, rule: RoutingRule
 ) -> tuple[Array, tuple[Any, ...]]:
     local = functools.partial(_iterate, prepare)
     history = by_rows(local, (0, None, None), _ROW_AXES, u, w, rule, platform=platform)
@@ -53,7 +53,7 @@ def _forward(
 
 def _backward(
     platform: str, prepare: Prepare, saved: tuple[Any, ...], ds: Array
-) -> tuple[Array, Array, Rule]:
+) -> tuple[Array, Array, RoutingRule]:
     local = functools.partial(_iterate_back, prepare)
     return by_rows(
         local, (0, None, None, _ROW_AXES, 0), (0, None, None), *saved, ds, platform=platform
@@ -63,13 +63,13 @@ def _backward(
 last_sums.defvjp(_forward, _backward)
 
 
-def _iterate(prepare: Prepare, u: Array, w: Array, rule: Rule) -> _History:
+def _iterate(prepare: Prepare, u: Array, w: Array, rule: RoutingRule) -> _History:
     passes = prepare(u, w)
     sums, first = passes.first_pass()
 
     def iterate(r: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
         guides, sums, later = carry
-        guide = rule.next_guide(guides[r - 1], sums[r - 1])
+        guide = rule.advance(guides[r - 1], sums[r - 1])
         s, kept = passes.route_pass(first, guide)
         return guides.at[r].set(guide), sums.at[r].set(s), [*later[1:], kept]
 
@@ -81,8 +81,8 @@ def _iterate(prepare: Prepare, u: Array, w: Array, rule: Rule) -> _History:
 
 
 def _iterate_back(
-    prepare: Prepare, u: Array, w: Array, rule: Rule, history: _History, ds: Array
-) -> tuple[Array, Array, Rule]:
+    prepare: Prepare, u: Array, w: Array, rule: RoutingRule, history: _History, ds: Array
+) -> tuple[Array, Array, RoutingRule]:
     passes, (guides, sums, first, forward) = prepare(u, w), history
     drule = jax.tree.map(jnp.zeros_like, rule)
     if rule.iters == 1:
@@ -94,7 +94,7 @@ def _iterate_back(
         dss, dguide, drule, forward, backward = carry
         r = rule.iters - n
         more, kept = passes.guide_grad(first, forward[-1], guides[r], dss[r])
-        pull_back = jax.vjp(type(rule).next_guide, rule, guides[r - 1], sums[r - 1])[1]
+        pull_back = jax.vjp(type(rule).advance, rule, guides[r - 1], sums[r - 1])[1]
         more, dguide, ds = pull_back(dguide + more)
         queues = [forward[-1], *forward[:-1]], [kept, *backward[:-1]]
         return dss.at[r - 1].set(ds), dguide, jax.tree.map(jnp.add, drule, more), *queues

@@ -10,7 +10,7 @@ from jax import Array, lax
 from caps_jax.capsules import Precision
 from caps_jax.kernels import xla
 from caps_jax.kernels.xla import Blocks
-from caps_jax.routing.rules import Rule
+from caps_jax.routing.rule import RoutingRule
 from caps_jax.varying import vary_like
 
 History = tuple[Array, Array]  # Each iteration's guide and sums, both [iters, B, J, O].
@@ -19,7 +19,7 @@ _MOST_UNROLLED = 8
 
 
 def last_sums(
-    form: str, u: Array, w: Array, rule: Rule, precision: Precision, on_cpu: bool
+    form: str, u: Array, w: Array, rule: RoutingRule, precision: Precision, on_cpu: bool
 ) -> Array:
     """The last iteration's sums."""
     if form == "streamed":
@@ -28,7 +28,7 @@ def last_sums(
     passes = kind(u, w, rule.leaky, precision, rule.stop_gradient)
 
     def iterate(_: Array, last: tuple[Array, Array]) -> tuple[Array, Array]:
-        guide = rule.next_guide(*last)
+        guide = rule.advance(*last)
         return guide, passes.route_pass(guide)
 
     # Unrolled, the compiler adds up the iterations' gradients in one sweep over the votes.
@@ -36,10 +36,10 @@ def last_sums(
     return lax.fori_loop(1, rule.iters, iterate, (jnp.zeros_like(sums), sums), unroll=unroll)[1]
 
 
-def _iterate(route_pass: Callable[[Array | None], Array], rule: Rule) -> History:
+def _iterate(route_pass: Callable[[Array | None], Array], rule: RoutingRule) -> History:
     def iterate(r: Array, history: History) -> History:
         guides, sums = history
-        guide = rule.next_guide(guides[r - 1], sums[r - 1])
+        guide = rule.advance(guides[r - 1], sums[r - 1])
         return guides.at[r].set(guide), sums.at[r].set(route_pass(guide))
 
     first = route_pass(None)
@@ -47,7 +47,7 @@ def _iterate(route_pass: Callable[[Array | None], Array], rule: Rule) -> History
     return lax.fori_loop(1, rule.iters, iterate, (zeros, zeros.at[0].set(first)))
 
 
-def _streamed(blocks: Blocks, rule: Rule) -> Array:
+def _streamed(blocks: Blocks, rule: RoutingRule) -> Array:
     if rule.stop_gradient and rule.iters > 1:
         guides, _ = _history(*lax.stop_gradient((blocks, rule)))
         return dataclasses.replace(blocks, fixed_couplings=True).route_pass(guides[-1])
@@ -55,13 +55,13 @@ def _streamed(blocks: Blocks, rule: Rule) -> Array:
 
 
 @jax.custom_jvp
-def _history(blocks: Blocks, rule: Rule) -> History:
+def _history(blocks: Blocks, rule: RoutingRule) -> History:
     return _iterate(blocks.route_pass, rule)
 
 
 @_history.defjvp
 def _history_jvp(
-    primals: tuple[Blocks, Rule], tangents: tuple[Blocks, Rule]
+    primals: tuple[Blocks, RoutingRule], tangents: tuple[Blocks, RoutingRule]
 ) -> tuple[History, History]:
     """A sum changes directly with the inputs, and through its guide with the earlier sums.
 
@@ -74,7 +74,7 @@ def _history_jvp(
 
     def step(dlast: History, known: tuple[History, Array]) -> tuple[History, History]:
         last, direct = known
-        guide, dguide = jax.jvp(type(rule).next_guide, (rule, *last), (drule, *dlast))
+        guide, dguide = jax.jvp(type(rule).advance, (rule, *last), (drule, *dlast))
         dsum = direct + jax.jvp(blocks.route_pass, (guide,), (dguide,))[1]
         return (dguide, dsum), (dguide, dsum)
 

@@ -13,7 +13,8 @@ from caps_jax.capsules import Precision, squash, widen
 from caps_jax.kernels.xla import couple
 from caps_jax.partitioning import on_local_batch
 from caps_jax.routing.inputs import check_iters, given_or, on_rows, prepare, zero_padding
-from caps_jax.routing.rules import Dynamic, Rule
+from caps_jax.routing.rule import RoutingRule
+from caps_jax.support.errors import RunError
 from caps_jax.varying import vary_like
 
 
@@ -92,11 +93,13 @@ def routing_couplings(
         >>> routing_couplings(jnp.ones((5, 6, 8)), jnp.ones((6, 10, 8, 16))).shape
         (3, 5, 6, 10)
     """
-    return couplings(Dynamic, u, w, iters, bias=bias, leaky=leaky, mask=mask, precision=precision)
+    return couplings(
+        RoutingRule, u, w, iters, bias=bias, leaky=leaky, mask=mask, precision=precision
+    )
 
 
 def couplings(
-    kind: type[Rule],
+    kind: type[RoutingRule],
     u: ArrayLike,
     w: ArrayLike,
     iters: int,
@@ -106,13 +109,17 @@ def couplings(
     **options: Any,
 ) -> Array:
     """`routing_couplings` for any rule."""
+    if kind.of_votes:
+        raise ValueError(f"{kind.__name__} is a function of the votes, whose couplings are unknown")
     u, w, rule, dtype = prepare(kind, u, w, iters, mask=mask, **options)
     c = on_rows(lambda u, w, rule: jnp.stack(iterate(rule, u, w, precision)[1]), u, w, rule, 1)
     return zero_padding(c, mask, 1).astype(dtype)
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def iterate(rule: Rule, u: Array, w: Array, precision: Precision) -> tuple[Array, list[Array]]:
+def iterate(
+    rule: RoutingRule, u: Array, w: Array, precision: Precision
+) -> tuple[Array, list[Array]]:
     """The last sums of `u [B, I, D]`, and each iteration's couplings."""
     votes = capsules.votes(u, w, precision=precision)
     einsum = functools.partial(jnp.einsum, precision="highest")
@@ -121,8 +128,19 @@ def iterate(rule: Rule, u: Array, w: Array, precision: Precision) -> tuple[Array
     sums = einsum("bij,bijo->bjo", history[0], votes)
     guide = jnp.zeros_like(sums)
     for _ in range(1, rule.iters):
-        guide = rule.next_guide(guide, sums)
+        guide = rule.advance(guide, sums)
         c = couple(einsum("bijo,bjo->bij", votes, guide), rule.leaky)
         history.append(lax.stop_gradient(c) if rule.stop_gradient else c)
         sums = einsum("bij,bijo->bjo", history[-1], votes)
     return sums, history
+
+
+def by_function(rule: RoutingRule, u: Array, w: Array, precision: Precision) -> Array:
+    """The parents of `u [B, I, D]` under a routing that is a function of the votes."""
+    parents = rule.of_votes(capsules.votes(u, w, precision=precision), rule.iters)
+    wanted = u.shape[0], w.shape[1], w.shape[3]
+    if (found := getattr(parents, "shape", type(parents).__name__)) != wanted:
+        raise RunError(
+            f"{type(rule).__name__} must return [B, J, O], which is {wanted}, got {found}"
+        )
+    return parents

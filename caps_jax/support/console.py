@@ -11,7 +11,7 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """With escapes such as \\r for control characters but tab and newline, and for stray bytes."""
+    """The text with escapes for stray bytes, and for control characters but tab and newline."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
@@ -38,7 +38,7 @@ class Stderr:
         return bool(sys.stderr and sys.stderr.isatty())
 
     def flush(self) -> None:
-        """Each write has done so."""
+        """Does nothing, since each write flushes."""
 
 
 def _print(lines: tuple[object, ...], stream: TextIO | None) -> None:

@@ -5,8 +5,8 @@ import signal
 from collections.abc import Iterator, Sequence
 
 
-class RunError(Exception):
-    """Its message names the cause and, where there is one, the cure."""
+class RunError(ValueError):
+    """A failure that the user can put right. Its message names the cause, and any cure."""
 
     def __init__(self, message: str, exit_code: int = 1) -> None:
         super().__init__(message)
@@ -63,5 +63,7 @@ def as_run_error() -> Iterator[None]:
     """Around the building of a network for some data."""
     try:
         yield
+    except RunError:
+        raise
     except (ValueError, OverflowError) as error:
         raise RunError(f"the network does not fit the data: {error}") from error

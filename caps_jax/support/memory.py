@@ -24,6 +24,8 @@ _PROCESS, _CGROUPS = Path("/proc/self"), Path("/sys/fs/cgroup")
 # By controller: the folder and the file that hold a group's limit, in versions 2 and 1.
 _CGROUP_LIMITS = {"": ("", "memory.max"), "memory": ("memory", "memory.limit_in_bytes")}
 
+_tuned: dict[int, int] = {}  # Only a command does so, and never the library.
+
 
 def keep_freed_blocks() -> None:
     """Stops glibc from giving a step's scratch memory back, to be faulted in again at the next.
@@ -32,12 +34,16 @@ def keep_freed_blocks() -> None:
     compiler on the many cores of an accelerator's host, so that is left alone. So is a process
     whose user has tuned malloc.
     """
-    _tune_malloc(_KEEPING)
+    plug_ins = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
+    on_cpu = jax.config.values["jax_platforms"] == "cpu" or not plug_ins
+    tuned = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "")
+    if on_cpu and not tuned and platform.libc_ver()[0] == "glibc":
+        _tune_malloc(_KEEPING)
 
 
 def make_room(step: int, room: int) -> None:
     """Undoes `keep_freed_blocks` for a step that takes a large part of the memory."""
-    if _ROOM_FOR_KEEPING * step > room:
+    if _tuned and _ROOM_FOR_KEEPING * step > room:
         _tune_malloc(_RETURNING)
 
 
@@ -55,13 +61,13 @@ def host_bytes() -> int:
 
 
 def device_bytes() -> int:
-    """For one device. CPU devices share the host's."""
+    """The memory of one device. CPU devices share the host's."""
     stats = jax.local_devices()[0].memory_stats()
     return stats["bytes_limit"] if stats else host_bytes() // jax.local_device_count()
 
 
 def room_for_step(data: int) -> int:
-    """On one device. CPU devices share the host's memory with the data and the process itself.
+    """A device's free memory. On a CPU, the data and the process itself take their share.
 
     What the process holds beyond its usual size has mostly been freed. A queued step has its
     addresses already, and ulimit counts those.
@@ -78,16 +84,13 @@ def in_words(size: float) -> str:
 
 
 def _tune_malloc(options: dict[int, int]) -> None:
-    plug_ins = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
-    on_cpu = jax.config.values["jax_platforms"] == "cpu" or not plug_ins
-    tuned = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "")
-    if on_cpu and not tuned and platform.libc_ver()[0] == "glibc":
-        for option, value in options.items():
-            ctypes.CDLL(None).mallopt(option, value)
+    _tuned.update(options)
+    for option, value in options.items():
+        ctypes.CDLL(None).mallopt(option, value)
 
 
 def _cgroup_caps() -> list[int]:
-    """Those of this process's groups, and of all groups above them."""
+    """The caps of this process's groups, and of all groups above them."""
     caps = []
     for line in _read(_PROCESS / "cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
@@ -99,7 +102,7 @@ def _cgroup_caps() -> list[int]:
 
 
 def _ulimit_caps() -> list[int]:
-    """They count addresses, of which JAX's threads reserve many that they never use."""
+    """The caps of ulimit, less the addresses that JAX's threads reserve and never use."""
     mapped, resident, data = _own_bytes()
     reserved = {resource.RLIMIT_AS: mapped - resident, resource.RLIMIT_DATA: data - resident}
     return [

@@ -1,9 +1,10 @@
 """Settings as the fields of frozen dataclasses. Flags, sweeps and help pages follow from them."""
 
 import dataclasses
+import difflib
 import math
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -41,7 +42,8 @@ def setting(default: Any, doc: str, rule: Constraint | None = None, **more: Any)
     """A field of a settings dataclass. `more` goes into its metadata.
 
     A `required` one must be given, and a `repeated` one may be given often. A `positional` one
-    takes the arguments that are no flags.
+    takes the arguments that are no flags. --help lists a `common` one first, and shows no default
+    that `varies`.
     """
     return dataclasses.field(default=default, metadata={"doc": doc, "rule": rule, **more})
 
@@ -49,7 +51,7 @@ def setting(default: Any, doc: str, rule: Constraint | None = None, **more: Any)
 def check(settings: Any) -> None:
     """Raises RunError for the first setting that breaks its rule."""
     for field in dataclasses.fields(settings):
-        value, rule = getattr(settings, field.name), field.metadata["rule"]
+        value, rule = getattr(settings, field.name), field.metadata.get("rule")
         if value is None and field.metadata.get("required"):
             raise RunError(f"give --{field.name}. {field.metadata['doc']}")
         if rule and value is not None and not rule.holds(value):
@@ -67,3 +69,9 @@ def take(cls: type[Settings], given: dict[str, Any]) -> tuple[Settings, dict[str
     names = {field.name for field in dataclasses.fields(typing.cast(Any, cls))}
     others = {name: value for name, value in given.items() if name not in names}
     return cls(**{name: given[name] for name in names & given.keys()}), others
+
+
+def unknown(name: str, known: Iterable[str], what: str = "setting") -> RunError:
+    near = difflib.get_close_matches(name, list(known), 1)
+    hint = f"did you mean {near[0]}?" if near else "--help lists the settings"
+    return RunError(f"{name!r} is no {what}: {hint}")

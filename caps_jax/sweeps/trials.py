@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,19 +9,17 @@ from caps_jax.support.console import say
 from caps_jax.support.errors import RunError
 from caps_jax.training import hosts, recipes
 from caps_jax.training.config import Config
-from caps_jax.training.finish import finish
+from caps_jax.training.hyperparameters import Hyperparameters
 from caps_jax.training.loop import fit
 from caps_jax.training.planning import Load, resolve_all
 from caps_jax.training.program import Program
-from caps_jax.training.results import on_recalling
+from caps_jax.training.results import finish, on_recalling
 from caps_jax.training.run import Diverged, Run
-from caps_jax.training.scoring import Hyperparameters
-from caps_jax.training.step import Learner
 
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    """`varied` holds the settings that the sweep chose."""
+    """One run of a sweep, with the settings that were `varied` for it."""
 
     varied: dict[str, Any]
     run: Run
@@ -37,9 +34,9 @@ def plan(
     points: list[dict[str, Any]],
     folder: Path,
     load: Load = recipes.load_for,
-    learner: type[Learner] = Learner,
+    task: str | None = None,
 ) -> list[Trial]:
-    """Raises RunError for any trial that cannot run, and writes nothing."""
+    """The trials at these points. It raises RunError if one cannot run, and writes nothing."""
     programs: dict[Config, Program] = {}
     untraced = {name: getattr(Config, name) for name in (*Hyperparameters._fields, "workdir")}
     trials = []
@@ -48,9 +45,13 @@ def plan(
             raise RunError("a sweep ranks by validation score, so --validation_size cannot be 0")
         shared = dataclasses.replace(config, **untraced)
         if shared not in programs:
-            programs[shared] = Program(shared, dataset, side_by_side=True, learner=learner)
+            programs[shared] = Program(shared, dataset, side_by_side=True, task=task)
         varied = {name: given[name] for name in points[0]}
         trials.append(Trial(varied, Run(config, programs[shared]), notes))
+    if len({trial.run.program.learner.task_name for trial in trials}) > 1:
+        raise RunError(
+            "these models have different tasks, and no score in common: sweep each alone"
+        )
     return trials
 
 
@@ -71,16 +72,16 @@ def by_program(trials: list[Trial]) -> dict[Program, list[Trial]]:
     return groups
 
 
-def run_all(trials: list[Trial], conclude: Callable[[Run], object] = finish) -> None:
-    """`conclude` scores a run that has reached its last step, and writes its result."""
+def run_all(trials: list[Trial], pictures: bool = True) -> None:
+    """Trains and scores the trials, as many at once as there are devices."""
     for program, group in by_program(trials).items():
         program.compile()
         slots = program.steps.slots
         for start in range(0, len(group), slots):
-            _run_wave(group[start : start + slots], conclude)
+            _run_wave(group[start : start + slots], pictures)
 
 
-def _run_wave(trials: list[Trial], conclude: Callable[[Run], object]) -> None:
+def _run_wave(trials: list[Trial], pictures: bool) -> None:
     runs = [trial.run for trial in trials]
     with contextlib.ExitStack() as claims:
         for run in runs:
@@ -89,7 +90,7 @@ def _run_wave(trials: list[Trial], conclude: Callable[[Run], object]) -> None:
             try:
                 if failure:
                     raise failure
-                conclude(trial.run)
+                finish(trial.run, pictures)
             except Diverged as error:
                 say(f"{trial.run.folder.path.name} failed: {error}")
                 if hosts.leads():

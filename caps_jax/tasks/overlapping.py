@@ -9,15 +9,18 @@ import numpy as np
 from jax import Array, lax
 
 from caps_jax import CapsNetOutput, reconstruction_loss
+from caps_jax.data.augment import Augmentation
 from caps_jax.data.dataset import Dataset, Split
 from caps_jax.models.pixels import to_unit_range
-from caps_jax.training.scoring import Hyperparameters, Metrics, score
-from caps_jax.training.step import Learner, State
-from experiments.studies.data.digits import overlap
+from caps_jax.tasks.classification import Classification
+from caps_jax.tasks.losses import score
+from caps_jax.training.hyperparameters import Hyperparameters, Metrics
+
+MAX_SHIFT = 4
 
 
-class Separator(Learner):
-    """It trains on single digits, which it pairs, and is evaluated on pairs."""
+class Overlapping(Classification):
+    """MultiMNIST's task. It trains on single digits, which it pairs, and is scored on pairs."""
 
     def train_loss(
         self, model: Any, hyper: Hyperparameters, batch: Split, keys: Array, progress: Array
@@ -37,10 +40,10 @@ class Separator(Learner):
         odds = p / (1 - p)
         return p + p * (odds.sum() - odds)
 
-    def evaluate(self, state: State, hyper: Hyperparameters, batch: Split) -> tuple[Metrics, Any]:
+    def evaluate(self, model: Any, hyper: Hyperparameters, batch: Split) -> tuple[Metrics, Any]:
         """A stored pair does not keep its digits apart, so the loss is that of the classes."""
         sums = to_unit_range(batch.images)
-        output = self.model(state)(sums)
+        output = model(sums)
         return self._score(output, sums, batch.labels, hyper), output
 
     def _score(
@@ -51,6 +54,29 @@ class Separator(Learner):
         del metrics["reconstruction_loss"]
         right = (two_best(output).sum(1) * targets).sum(1)
         return metrics | {"accuracy": jnp.float32(right == 2), "digit_accuracy": right / 2}
+
+
+def overlap(keys: Array, images: Array, classes: Array) -> tuple[Array, Array, Array]:
+    """Lays another digit of the batch, of another class, over each. Both are shifted at random.
+
+    Args:
+        keys, images, classes: A key, a centred uint8 digit and a one-hot row for each example.
+
+    Returns:
+        The sums in 0..1 `[B, H, W, 1]`, their two digits `[B, 2, H, W, 1]`, and those digits'
+        classes `[B, 2, J]`.
+    """
+    images, classes = jnp.asarray(images), jnp.float32(classes)
+    shift = jax.vmap(Augmentation(max_shift=MAX_SHIFT))
+
+    def pair(key: Array, n: Array) -> tuple[Array, Array]:
+        drawn = jax.random.split(key, 3)
+        other = jax.random.categorical(drawn[0], jnp.where(classes @ classes[n], -jnp.inf, 0))
+        both = jnp.stack([n, other])
+        return shift(drawn[1:], images[both]), classes[both]
+
+    digits, of_each = jax.vmap(pair)(keys, jnp.arange(len(images)))
+    return jnp.minimum(digits.sum(1), 1), digits, of_each
 
 
 def two_best(output: CapsNetOutput) -> Array:

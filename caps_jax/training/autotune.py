@@ -69,7 +69,7 @@ def _should_race(config: Config, layers: list[Layer], steps: int) -> bool:
 
 
 def _routing_layers(model: Any, rows: int) -> list[tuple[DenseCaps, Layer]]:
-    """Each layer with its sizes. A convolutional one's rows show only when the model is traced."""
+    """Each layer that has a choice, with its sizes, which show only when the model is traced."""
     found = {path: x for path, x in nnx.iter_graph(model) if isinstance(x, DenseCaps)}
     seen: dict[Any, Layer] = {}
 
@@ -93,7 +93,7 @@ def _routing_layers(model: Any, rows: int) -> list[tuple[DenseCaps, Layer]]:
 
     if found:
         jax.eval_shape(lambda graph_and_state: trace(nnx.merge(*graph_and_state)), nnx.split(model))
-    return [(found[path], sizes) for path, sizes in seen.items()]
+    return [(found[path], sizes) for path, sizes in seen.items() if not found[path].rule.of_votes]
 
 
 def _choose(sizes: Layer, config: Config) -> Choice:
@@ -145,7 +145,7 @@ def _record(sizes: Layer, config: Config, candidates: list[str]) -> Path:
     device = jax.local_devices()[0]
     host = (platform.node(), os.cpu_count()) if device.platform == "cpu" else ()
     versions = [importlib.metadata.version(x) for x in ("jax", "jaxlib")], sources.package_digest()
-    problem = dataclasses.astuple(sizes), config.dtype, config.precision, candidates
+    problem = sizes.as_json(), config.dtype, config.precision, candidates
     key = json.dumps([device.device_kind, device.client.platform_version, host, versions, problem])
     folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
     return folder / "caps_jax/routing" / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"

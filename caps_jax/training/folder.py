@@ -27,11 +27,11 @@ class RunFolder:
         self._failure = path / "failure.json"
 
     @contextlib.contextmanager
-    def claimed(self, edition: int) -> Iterator[None]:
+    def claimed(self, origin: dict[str, Any]) -> Iterator[None]:
         with locks.locked(self.path):
             self.check_owner()
             if not (self.path / saved.CONFIG_FILE).exists():
-                origin = {"edition": edition, "versions": versions.current()}
+                origin = origin | {"versions": versions.current()}
                 write_json(self.path / saved.ORIGIN_FILE, origin)
                 write_json(self.path / saved.CONFIG_FILE, self._description.as_json())
             yield

@@ -5,9 +5,9 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from flax import nnx
 
-from caps_jax.models.classifier import Classifier, RoutingTrace
+from caps_jax.models.classifier import RoutingTrace
+from caps_jax.models.network import Network
 from caps_jax.training.config import Config
 
 _DEAD_LENGTH = 0.01
@@ -17,9 +17,9 @@ _WINDOW = 30  # steps; a plateau fills two such windows
 _TOLERANCE = 0.05
 
 
-def probe_size(model: nnx.Module, config: Config) -> int:
+def probe_size(model: Network, config: Config) -> int:
     """Couplings need all the votes in memory, so a large layer is probed with fewer examples."""
-    votes = model.stored_votes() if isinstance(model, Classifier) else 0
+    votes = model.stored_votes()
     votes *= math.ceil((config.eval_routing_iters or config.routing_iters) / _ITERS_IN_A_VOTE)
     return votes and min(max(_MOST_VOTES // votes, 1), _MOST_PROBED)
 

@@ -24,12 +24,16 @@ _ACCELERATOR_CACHE = "~/.cache/caps_jax"
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Cluster:
-    """What a command runs on. No result depends on it."""
+    """Several hosts, and compiling"""
 
     distributed: bool = setting(False, "Join the other hosts of a TPU pod, Slurm or Open MPI job.")
-    coordinator: str | None = setting(None, "Elsewhere: an address of process 0.", _ADDRESS)
-    num_processes: int | None = setting(None, "With --coordinator: how many there are.", POSITIVE)
-    process_id: int | None = setting(None, "With --coordinator: this one's number.", NOT_NEGATIVE)
+    coordinator: str | None = setting(
+        None, "An address of process 0, where --distributed finds none.", _ADDRESS
+    )
+    num_processes: int | None = setting(None, "How many processes join --coordinator.", POSITIVE)
+    process_id: int | None = setting(
+        None, "This process's number among all that join --coordinator.", NOT_NEGATIVE
+    )
     peer_timeout: int = setting(100, "Seconds until a silent process counts as dead.", POSITIVE)
     compilation_cache: str | None = setting(
         None,
@@ -79,7 +83,7 @@ def agreed(action: Callable[[], Result]) -> Result:
 
 
 def highest(number: int) -> int:
-    """Of all the processes' numbers."""
+    """The highest of all the processes' numbers."""
     if jax.process_count() == 1:
         return number
     return int(multihost_utils.process_allgather(np.int32(number)).max())

@@ -6,12 +6,13 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from caps_jax.models.kinds import NETWORKS
 from caps_jax.models.saved import Description
 
 Settings = dict[str, Any]
 
-# What config.json holds even at its default. Saved runs' names depend on it, so it never changes,
-# but for a row for each new model.
+# What config.json holds even at its default. Saved runs' names depend on it, so it never changes.
+# A newer model needs no row.
 _TRAINING = (
     "epochs steps batch_size learning_rate schedule warmup adam_b1 adam_b2 loss m_plus m_minus "
     "down_weight spread_start spread_end reconstruction_weight max_shift fill crop flip brightness "
@@ -33,14 +34,11 @@ _ARGUMENTS = {
         "dtype precision transform num_capsules recognition_units generation_units"
     ),
 }
+_NEWER = "routing routing_iters stem decoder"  # Others read these.
 _MOVES = ("max_shift", "max_turn", "max_stretch", "elastic")
 
 # For each setting that other settings can leave without effect: when it has one.
 _MATTERS: dict[str, Callable[[Settings], object]] = {
-    "conv_gain": lambda x: x.get("stem") == "paper",
-    "decoder_hidden": lambda x: x.get("decoder") == "dense",
-    "reconstruction_weight": lambda x: x.get("decoder"),
-    "stop_gradient": lambda x: x.get("routing") != "uniform" and x.get("routing_iters") != 1,
     "eval_routing_iters": lambda x: "routing_iters" in x,
     **dict.fromkeys(("m_plus", "m_minus", "down_weight"), lambda x: x["loss"] == "margin"),
     **dict.fromkeys(("spread_start", "spread_end"), lambda x: x["loss"] == "spread"),
@@ -49,37 +47,46 @@ _MATTERS: dict[str, Callable[[Settings], object]] = {
 
 
 def always_described(model: str) -> set[str]:
-    return {*_TRAINING.split(), *_ARGUMENTS[model].split()}
+    return {*_TRAINING.split(), *_ARGUMENTS.get(model, _NEWER).split()}
 
 
 def folder_name(description: Description) -> str:
-    """It follows from the settings, so the same command finds it and no other does."""
+    """A name that follows from the settings, so the same command finds it and no other does."""
     digest = hashlib.sha256(json.dumps(description.as_json(), sort_keys=True).encode()).hexdigest()
     name = re.sub(r"\W+", "-", description.training["dataset"])[:50]
     return f"{name}-{digest[:12]}"
 
 
 def without_effect(description: Description) -> set[str]:
-    """The settings that the others leave no say."""
+    """The settings that the others leave no say. It imports none of a user's code."""
     settings = description.arguments | description.training
-    return {name for name, matters in _MATTERS.items() if not matters(settings)}
+    network = NETWORKS.get(description.model)
+    idle = network.idle(description.arguments) if network else set()
+    return idle | {name for name, matters in _MATTERS.items() if not matters(settings)}
 
 
 def identity(description: Description) -> Settings:
     """All that the result depends on. A name is left out where a digest stands for it."""
     fields = description.as_json()
-    settings = fields.pop("arguments") | fields.pop("training") | fields
+    options = {
+        f"the {r}'s {k}": x
+        for r, part in fields.pop("options", {}).items()
+        for k, x in part.items()
+    }
+    options |= {f"the source of {name}": x for name, x in fields.pop("sources", {}).items()}
+    settings = fields.pop("arguments") | fields.pop("training") | fields | options
     names = {"dataset", "init_from"} if "init_digest" in settings else {"dataset"}
     left_out = without_effect(description) | names
     return {name: x for name, x in settings.items() if name not in left_out}
 
 
 def differences(theirs: Description, ours: Description) -> list[str]:
-    """In words. There are none if the two are the same run."""
+    """What sets two descriptions apart, in words. Nothing does if they are the same run."""
     a, b = identity(theirs), identity(ours)
     digests = {
         "data_digest": "the images, labels or splits differ",
         "init_digest": "the weights of --init_from differ",
+        **{name: f"{name} has changed" for name in a.keys() & b if name.startswith("the source")},
     }
     return [
         digests.get(name) or f"{name} is {a.get(name, 'unset')}, not {b.get(name, 'unset')}"

@@ -16,7 +16,7 @@ class Log:
             file.write(json.dumps(record) + "\n")
 
     def read(self) -> list[dict[str, Any]]:
-        """Without any line that a crash or a full disk has cut."""
+        """The records, without any line that a crash or a full disk has cut."""
         records = []
         for line in self._bytes().splitlines():
             with contextlib.suppress(ValueError):

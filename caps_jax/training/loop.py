@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,13 +14,12 @@ from caps_jax.support.errors import RunError
 from caps_jax.support.signals import deferred_stops
 from caps_jax.training import hosts
 from caps_jax.training.config import Config
-from caps_jax.training.finish import finish
+from caps_jax.training.hyperparameters import Metrics
 from caps_jax.training.profiler import Profiler
 from caps_jax.training.program import Program
 from caps_jax.training.progress import Progress
-from caps_jax.training.results import on_copies, on_recalling
+from caps_jax.training.results import finish, on_copies, on_recalling
 from caps_jax.training.run import Diverged, Run
-from caps_jax.training.scoring import Metrics
 from caps_jax.training.tracker import Tracker
 
 # Steps that are queued beyond the one whose metrics are read. A CPU's queue only takes memory.
@@ -29,20 +28,15 @@ _STEPS_BETWEEN_ASKING_HOSTS = 20
 
 
 def train(config: Config, dataset: Dataset) -> dict[str, Any]:
-    """Trains, resumes or recalls a classifier, and returns the contents of its result.json."""
+    """Trains, resumes or recalls a run, and returns the contents of its result.json."""
     run = Run(config, Program(config, dataset))
-    result = complete(run, finish)
-    say(
-        *on_copies(result),
-        f"Test accuracy {result['test_accuracy']:.2%} and loss {result['test_loss']:.4f} "
-        f"on {result['test_examples']:,} examples, after {result['steps']:,} steps "
-        f"at {result['images_per_second']:,.0f} images/s. Files are in {run.folder.path}",
-    )
+    result = _complete(run)
+    summary = run.program.learner.task.summary(result)
+    say(*on_copies(result), f"{summary}. Files are in {run.folder.path}")
     return result
 
 
-def complete(run: Run, conclude: Callable[[Run], dict[str, Any]]) -> dict[str, Any]:
-    """Does what is left of a run. `conclude` scores it, and writes and returns its result."""
+def _complete(run: Run) -> dict[str, Any]:
     program = run.program
     say(program.hardware)
     if not hosts.agreed(run.folder.has_ended):
@@ -59,7 +53,7 @@ def complete(run: Run, conclude: Callable[[Run], dict[str, Any]]) -> dict[str, A
         if failure:
             raise failure
         say("Scoring the test images")
-        return conclude(run)
+        return finish(run)
 
 
 def fit(runs: Sequence[Run]) -> list[Diverged | None]:

@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from caps_jax.data.dataset import Split
 from caps_jax.models.classifier import RoutingTrace
-from caps_jax.training.scoring import Hyperparameters, Metrics
+from caps_jax.training.hyperparameters import Hyperparameters, Metrics
 from caps_jax.training.step import Learner, State
 
 _AXIS = "devices"
@@ -104,7 +104,7 @@ class Steps:
         return jax.tree.map(operator.methodcaller("addressable_data", 0), whole)
 
     def trace(self, state: State, images: np.ndarray) -> RoutingTrace:
-        """On one device, so a process may call it by itself."""
+        """Traces the routing on one device, so a process may call it by itself."""
         return self._trace(state, images)
 
     def predict(self, state: State, hyper: Hyperparameters, split: Split) -> Any:
@@ -116,14 +116,16 @@ class Steps:
     ) -> tuple[dict[str, float], np.ndarray]:
         """Mean metrics over every example with their count, and what is kept of its output."""
         batches = self._in_batches(state, hyper, split)
-        metrics, kept = _concatenate([(m, self.learner.kept(output)) for m, output in batches])
+        metrics, kept = _concatenate(
+            [(m, self.learner.task.eval_outputs(output)) for m, output in batches]
+        )
         means = {name: float(values.mean(dtype=np.float64)) for name, values in metrics.items()}
         return means | {"examples": len(kept)}, kept.astype(np.float32)
 
     def _in_batches(
         self, state: State, hyper: Hyperparameters, split: Split
     ) -> Iterator[tuple[Metrics, Any]]:
-        """One run on all devices. The last batch is filled up with repeats, which are dropped."""
+        """Evaluates one run on all devices. Repeats fill the last batch, and are dropped."""
         size = math.ceil(self.learner.config.batch_size / len(self.devices)) * len(self.devices)
         fixed = state._replace(optimizer=None), hyper
         if self._evaluate is None:

@@ -21,7 +21,6 @@ from caps_jax.training.config import Config
 from caps_jax.training.identity import Settings, folder_name, identity
 
 Load = Callable[[Config, int], Dataset]
-Complete = Callable[[Settings, Dataset], Config]
 
 RUNS = Path("runs")
 
@@ -32,7 +31,7 @@ _OLDER_RULES = (
 
 
 class Plan(NamedTuple):
-    """The config's `workdir` is the run's folder. `notes` name the flags without effect."""
+    """A run to be made. `config.workdir` is its folder, and `notes` name any idle flags."""
 
     given: Settings
     config: Config
@@ -46,14 +45,12 @@ class _Saved(NamedTuple):
     edition: int
 
 
-def resolve(
-    given: Settings, complete: Complete = recipes.with_defaults, kind: type[Config] = Config
-) -> tuple[Config, Dataset]:
+def resolve(given: Settings) -> tuple[Config, Dataset]:
     """Loads the data of one run, and fills in the flags that were not given."""
-    workdir = kind(**given).workdir
+    workdir = Config.of(given).workdir
     path = Path(workdir).expanduser() if workdir else None
     runs = hosts.agreed(lambda: _read([path] if path else _named_by_hash(RUNS)))
-    ((_, config, dataset, notes),) = _choose([given], runs, RUNS, recipes.load_for, complete, kind)
+    ((_, config, dataset, notes),) = _choose([given], runs, RUNS, recipes.load_for)
     config = dataclasses.replace(config, workdir=workdir or config.workdir)
     return config, dataclasses.replace(dataset, notes=(*dataset.notes, *notes))
 
@@ -61,19 +58,12 @@ def resolve(
 def resolve_all(each: Sequence[Settings], folder: Path, load: Load) -> list[Plan]:
     """The runs of a sweep's folder, all under one edition. The same run is planned once."""
     runs = hosts.agreed(lambda: _read(_named_by_hash(folder)))
-    return _choose(each, runs, folder, load, recipes.with_defaults, Config)
+    return _choose(each, runs, folder, load)
 
 
-def _choose(
-    each: Sequence[Settings],
-    runs: list[_Saved],
-    folder: Path,
-    load: Load,
-    complete: Complete,
-    kind: type[Config],
-) -> list[Plan]:
+def _choose(each: Sequence[Settings], runs: list[_Saved], folder: Path, load: Load) -> list[Plan]:
     """Today's edition, unless the first one finds more of the saved runs."""
-    asked, paths = [kind(**given) for given in each], {str(run.path) for run in runs}
+    asked, paths = [Config.of(given) for given in each], {str(run.path) for run in runs}
 
     def plans_under(edition: int) -> list[Plan]:
         datasets: dict[tuple[object, ...], Dataset] = {}
@@ -81,7 +71,7 @@ def _choose(
         for given, flags in zip(each, asked, strict=True):
             source = tuple(getattr(flags, name) for name in recipes.DATA_SETTINGS)
             dataset = datasets[source] = datasets.get(source) or load(flags, edition)
-            config = complete(given, dataset)
+            config = recipes.with_defaults(given, dataset)
             plans.append(Plan(given, config, dataset, recipes.unused(given, config, dataset)))
         return _placed(plans, runs, folder)
 
@@ -121,7 +111,7 @@ def _placed(plans: list[Plan], runs: list[_Saved], folder: Path) -> list[Plan]:
 
 
 def _key(description: saved.Description) -> str:
-    """As the flags are parsed, a number may be an integer or a float."""
+    """The identity as text, in which 1 and 1.0 are the same."""
     whole = json.loads(json.dumps(identity(description)), parse_int=float)
     return json.dumps(whole, sort_keys=True)
 

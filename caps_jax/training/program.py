@@ -18,22 +18,22 @@ from caps_jax.support.memory import in_words, make_room, room_for_step
 from caps_jax.training import autotune, health
 from caps_jax.training.config import Config
 from caps_jax.training.hardware import choose_back_end
+from caps_jax.training.hyperparameters import Hyperparameters
 from caps_jax.training.parallel import Steps, all_devices
-from caps_jax.training.scoring import Hyperparameters
 from caps_jax.training.step import Learner, State
 
 _BYTES_PER_PARAMETER = 16  # at least: the weight, its gradient and Adam's two moments
 
 
 class Program:
-    """The constructor refuses settings that do not fit the data or the devices."""
+    """A run's network and steps. It refuses settings that do not fit the data or the devices."""
 
     def __init__(
         self,
         config: Config,
         dataset: Dataset,
         side_by_side: bool = False,
-        learner: type[Learner] = Learner,
+        task: str | None = None,
     ) -> None:
         self.config, self.dataset = config, dataset
         self.devices_of_a_run = 1 if side_by_side else jax.device_count()
@@ -42,7 +42,7 @@ class Program:
         self.total_steps = config.total_steps(dataset)
         with as_run_error():
             self._model = nnx.eval_shape(self._build, np.uint32(0))
-        self.learner = learner.of(self._model, config, self.total_steps)
+        self.learner = Learner.of(self._model, config, self.total_steps, task)
         self.steps = Steps(self.learner, all_devices(), side_by_side)
         self.races: list[str] = []
         self.shapes: State = jax.eval_shape(self.learner.initial_state, self._model)
@@ -75,8 +75,8 @@ class Program:
         sizes = ", ".join(f"{split.size:,} {name}" for name, split in data.splits.items())
         stages = " -> ".join([format_shape(model.image_shape), *model.outline()])
         return [
-            f"Data: {sizes} images of {format_shape(data.image_shape)} in {len(data.class_names)} classes "
-            f"({some_of(data.class_names, 10)})",
+            f"Data: {sizes} images of {format_shape(data.image_shape)} in "
+            f"{len(data.class_names)} classes ({some_of(data.class_names, 10)})",
             f"Network: {stages}; {self.parameters:,} parameters",
             f"Training: {self.total_steps:,} steps of {config.batch_size}; {config.augmentation}",
         ]

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import statistics
+import sys
 import time
 from collections.abc import Iterator
 
@@ -23,12 +24,15 @@ class Progress:
         self._recent: collections.deque[list[dict[str, float]]] = collections.deque(
             maxlen=_STEPS_AVERAGED
         )
+        in_notebook = "ipykernel" in sys.modules
         self._bar = tqdm(
             initial=step,
             total=total_steps,
             bar_format="{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{desc}, {remaining} left",
-            file=console.Stderr(),
-            mininterval=0.2 if console.Stderr().isatty() else 10,  # A log file keeps every update.
+            file=sys.stdout if in_notebook else console.Stderr(),  # A notebook shows stderr in red.
+            mininterval=0.2
+            if in_notebook or console.Stderr().isatty()
+            else 10,  # A log file keeps every update.
             smoothing=0.05,
             disable=not shown,
         )

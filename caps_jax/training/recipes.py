@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 from flax import nnx
@@ -9,12 +10,19 @@ from flax import nnx
 from caps_jax.data.colour import is_colourful
 from caps_jax.data.dataset import Dataset
 from caps_jax.data.load import load
-from caps_jax.models.kinds import defaults_of
+from caps_jax.extensions import names
+from caps_jax.models import kinds
+from caps_jax.models.cnn import BaselineCNN
+from caps_jax.models.network import Network
+from caps_jax.models.own import OwnModel
 from caps_jax.models.saved import EDITION
 from caps_jax.support.errors import RunError, as_run_error
+from caps_jax.tasks.table import TASKS
 from caps_jax.training import hosts, transfer
-from caps_jax.training.config import ARGUMENTS, Config, as_settings
+from caps_jax.training.config import Config, as_settings
 from caps_jax.training.identity import Settings, without_effect
+from caps_jax.training.options import ARGUMENTS, defaults_of_part
+from caps_jax.training.settings import ONLY_ROUTINGS
 
 _EXAMPLES_IN_A_RUN = 100_000
 _FEWEST_EPOCHS, _MOST_EPOCHS = 3, 100
@@ -35,23 +43,6 @@ _PAPERS: dict[str, Settings] = {
 }
 _NEVER_FLIPPED = ("tfds:svhn_cropped",)
 
-# By model, and then by routing. The capsules' were chosen on MNIST's validation split, and the CNNs
-# have Adam's usual rate.
-_RECIPES: dict[str, Settings] = {
-    "efficient": {"batch_size": 32},
-    "deep": {"batch_size": 32},
-    "matrix": {
-        "routing": "em",
-        "routing_iters": 2,
-        "loss": "spread",
-        "batch_size": 16,
-        "learning_rate": 1e-2,
-    },
-    "cnn": {"loss": "cross_entropy", "learning_rate": 1e-3},
-    "matched_cnn": {"loss": "cross_entropy", "learning_rate": 1e-3},
-    "inverted_attention": {"loss": "cross_entropy", "vote_scale": 1.0},
-}
-_EPOCHS_ON_MNIST = {"efficient": 6.0, "deep": 3.0, "inverted_attention": 2.0}
 _BUDGET = ("epochs", "batch_size")
 
 _MOST_LAST_DECODER_WEIGHTS, _NARROWEST_DECODER = 2**22, 8
@@ -69,8 +60,7 @@ DATA_SETTINGS = (
 
 
 def load_for(asked: Config, edition: int = EDITION) -> Dataset:
-    run = asked.init_from
-    start = hosts.agreed(lambda: transfer.start_of(run)) if run else None
+    start = hosts.agreed(lambda: transfer.start_of(asked)) if asked.init_from else None
     dataset = load(
         asked.dataset,
         image_size=asked.image_size or _PAPERS.get(_name(asked), {}).get("image_size"),
@@ -86,36 +76,46 @@ def load_for(asked: Config, edition: int = EDITION) -> Dataset:
 
 def with_defaults(given: Settings, dataset: Dataset) -> Config:
     """Later ones win: the network's own defaults, the data's, the recipes, --init_from's, flags."""
-    asked = Config(**given)
-    inherited = transfer.settings_of(asked.init_from) if asked.init_from else {}
-    usual = "matrix" if asked.routing == "em" else inherited.get("model", Config.model)
-    model = given.get("model", usual)
+    asked = Config.of(given)
+    inherited = transfer.settings_of(asked) if asked.init_from else {}
+    model = given.get(
+        "model", ONLY_ROUTINGS.get(asked.routing, inherited.get("model", Config.model))
+    )
     chosen = (inherited if inherited.get("model") == model else {}) | given | {"model": model}
+    network = kinds.class_of(model)
 
-    defaults = as_settings(defaults_of(model)) | _for_data(asked, dataset, model)
-    routing = (defaults | chosen)["routing"] if "routing" in defaults else ""
-    for name in (model, routing):
-        defaults |= _RECIPES.get(name, {})
+    declared = as_settings({k: x for k, x in kinds.defaults_of(model).items() if k in ARGUMENTS})
+    defaults = declared | _for_data(asked, dataset, network)
+    parts = Config.of(defaults | chosen | {"epochs": Config.epochs})
+    owners: list[Any] = [network, *map(kinds.rule_of, filter(None, [parts.part_named("routing")]))]
+    for owner in owners:
+        defaults |= owner.recipe
     if _name(asked) in _MNIST:
-        defaults["epochs"] = max(_EPOCHS_ON_MNIST.get(x, Config.epochs) for x in (model, routing))
-    if dataset.multi_label and defaults.get("loss") == "spread":
-        defaults["loss"] = "margin"  # The spread loss sets no threshold for being present.
-    if model == "matched_cnn":
+        defaults["epochs"] = max(owner.mnist_epochs for owner in owners)
+    for role in names.ROLES if network is OwnModel else ("stem", "routing"):
+        options = defaults_of_part(role, name) if (name := parts.part_named(role)) else {}
+        defaults |= as_settings({k: x for k, x in options.items() if k in ARGUMENTS})
+    if network is OwnModel and getattr(_shapes(parts, dataset), "gives_logits", False):
+        defaults |= BaselineCNN.recipe
+    if network.is_matched:
         defaults |= _to_match(given, dataset)
+    defaults = TASKS[network.task].defaults(defaults, asked, dataset)
     most = 2 ** int(math.log2(dataset.train.size))
     defaults["batch_size"] = min(defaults.get("batch_size", Config.batch_size), most)
     if asked.steps:
         defaults["epochs"] = Config.epochs
-    return _checked(Config(**defaults | chosen))
+    return _checked(Config.of(defaults | chosen))
 
 
 def unused(given: Settings, config: Config, dataset: Dataset) -> list[str]:
     """A line for the flags that this run has no use for. A sweep over models has some."""
-    taken = set(config.arguments()) | ({"routing"} if config.model == "matrix" else set())
-    if config.model == "matched_cnn" and "parameters" not in given:
-        match = _match_of(given, dataset)
-        taken |= {"match"} | (set(_SIZES) & match.arguments().keys())
-    idle = ({*ARGUMENTS, "match"} - taken) | without_effect(config.describe(dataset))
+    network = kinds.class_of(config.model)
+    taken = set(config.arguments()) | ({"routing"} if network.only_routing else set())
+    if network.is_matched and "parameters" not in given:
+        taken |= {"match"} | (set(_SIZES) & _match_of(given, dataset).arguments().keys())
+    idle = ({*ARGUMENTS, "match", *dict(config.options)} - taken) | {*TASKS[network.task].idle}
+    idle |= without_effect(config.describe(dataset))
+    idle -= {*config.options_of("stem"), *config.options_of("routing")}
     flags = ", ".join(f"--{name}" for name in given if name in idle)
     routing = f" and --routing={config.routing}" * ("routing" in config.arguments())
     line = f"Without effect under --model={config.model}{routing}, with these settings: {flags}"
@@ -123,35 +123,45 @@ def unused(given: Settings, config: Config, dataset: Dataset) -> list[str]:
 
 
 def _checked(config: Config) -> Config:
-    if (config.routing == "em") != (config.model == "matrix") and "cnn" not in config.model:
+    """A routing that belongs to one network goes with no other that routes, and the reverse."""
+    only = kinds.class_of(config.model).only_routing
+    routes = only or "routing" in kinds.defaults_of(config.model)
+    if routes and (only or config.routing in ONLY_ROUTINGS) and config.routing != only:
+        routing = only or config.routing
         raise RunError(
-            f"--routing={config.routing} does not go with --model={config.model}: "
-            "--model=matrix has matrix capsules, which --routing=em alone routes"
+            f"--routing={config.routing} does not go with --model={config.model}: only "
+            f"--routing={routing} routes the capsules of --model={ONLY_ROUTINGS[routing]}"
         )
     return config
+
+
+def _shapes(config: Config, dataset: Dataset) -> Any:
+    """The network, with mere shapes for weights."""
+    with as_run_error():
+        return nnx.eval_shape(lambda: config.describe(dataset).build(nnx.Rngs(0)))
 
 
 def _to_match(given: Settings, dataset: Dataset) -> Settings:
     """The size of a capsule model without its decoder, and the budget that it is trained on."""
     config = _match_of(given, dataset)
-    with as_run_error():
-        network = nnx.eval_shape(lambda: config.describe(dataset).build(nnx.Rngs(0)))
-    parameters = sum(x.size for x in jax.tree.leaves(nnx.state(network, nnx.Param)))
+    parameters = sum(
+        x.size for x in jax.tree.leaves(nnx.state(_shapes(config, dataset), nnx.Param))
+    )
     return {"parameters": parameters} | {name: getattr(config, name) for name in _BUDGET}
 
 
 def _match_of(given: Settings, dataset: Dataset) -> Config:
-    own = {"model": Config(**given).match, "decoder": "none", "init_from": None}
+    own = {"model": given.get("match", Config.match), "decoder": "none", "init_from": None}
     return with_defaults(given | own, dataset)
 
 
 def _name(asked: Config) -> str:
-    """Without a TFDS version."""
+    """The data set's name, without a TFDS version."""
     return ":".join(asked.dataset.split(":")[:2])
 
 
-def _for_data(asked: Config, dataset: Dataset, model: str) -> Settings:
-    """Colour is taken for photos, in which a thing may stand anywhere and face either way."""
+def _for_data(asked: Config, dataset: Dataset, network: type[Network]) -> Settings:
+    """The data's defaults. In photos a thing may stand anywhere and face either way."""
     if _name(asked) in _PAPERS:
         return _PAPERS[_name(asked)]
     first = dataset.edition == 1
@@ -161,8 +171,7 @@ def _for_data(asked: Config, dataset: Dataset, model: str) -> Settings:
         room = _MOST_LAST_DECODER_WEIGHTS // math.prod(asked.cropped(dataset.image_shape))
         last = min(last, max(room, _NARROWEST_DECODER))
     epochs = min(max(_EXAMPLES_IN_A_RUN // dataset.train.size, _FEWEST_EPOCHS), _MOST_EPOCHS)
-    smaller = {"stem": "downsampling", "conv_features": 128, "primary_types": 16}
-    return (smaller | {"share_weights": photos} if model == "capsnet" else {}) | {
+    return network.recipe_for_own_images(photos) | {
         "decoder_hidden": f"{hidden},{last}",
         "epochs": float(epochs),
         "max_shift": min(dataset.image_shape[:2]) // (8 if photos else 16),

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ from flax import nnx
 
 from caps_jax.data import earlier
 from caps_jax.data.dataset import Split
+from caps_jax.data.load import address
 from caps_jax.data.splits import in_proportion
 from caps_jax.models import saved
 from caps_jax.support.console import say
@@ -17,10 +19,10 @@ from caps_jax.support.errors import RunError
 from caps_jax.training import hosts, transfer
 from caps_jax.training.config import Config
 from caps_jax.training.folder import RunFolder
+from caps_jax.training.hyperparameters import Hyperparameters
 from caps_jax.training.identity import folder_name
 from caps_jax.training.planning import RUNS
 from caps_jax.training.program import Program
-from caps_jax.training.scoring import Hyperparameters
 from caps_jax.training.step import State
 
 
@@ -29,7 +31,7 @@ class Diverged(RunError):
 
 
 class Run:
-    """The constructor writes nothing. `open` gives it a state, which is kept on the host."""
+    """A run and its folder. It writes nothing until `open` gives it a state, on the host."""
 
     state: State
 
@@ -75,6 +77,14 @@ class Run:
                 f"{what} is not finite at step {step}{kept}: try a lower --learning_rate"
             )
 
+    def _origin(self) -> dict[str, Any]:
+        """The edition, and the flags with which `evaluate` can read the data again."""
+        data = {name: getattr(self.config, name) for name in ("exclude", "layout", "label")}
+        return {
+            "edition": self.dataset.edition,
+            "data": {"dataset": address(self.config.dataset)} | data,
+        }
+
     def _periods(self) -> tuple[int, int]:
         return self.probe_every, self.checkpoint_every
 
@@ -83,7 +93,7 @@ class Run:
             self.state = self._first_state()  # It can be refused, so it comes before any writing.
         with self.folder.writing():
             if not self.folder.has_ended():
-                claims.enter_context(self.folder.claimed(self.dataset.edition))
+                claims.enter_context(self.folder.claimed(self._origin()))
             if self.folder.has_begun():
                 state, notes = self.folder.restore(self.program.shapes)
                 self.state, self.seconds = jax.device_get(state), notes["training_seconds"]
@@ -108,7 +118,7 @@ class Run:
         if self.config.init_from is None:
             return state
         fresh = nnx.merge_state(state.params, state.variables)
-        taken, line = transfer.take_weights(self.config.init_from, fresh, self.dataset.class_names)
+        taken, line = transfer.take_weights(self.config, fresh, self.dataset.class_names)
         say(line)
         params, variables = nnx.split_state(taken, nnx.Param, ...)
         return state._replace(params=params, variables=variables)

@@ -10,20 +10,23 @@ import optax
 from flax import nnx
 from jax import Array, lax
 
-from caps_jax.data.dataset import Dataset, Split
+from caps_jax.data.dataset import Split
 from caps_jax.models import streams
 from caps_jax.models.classifier import RoutingTrace
 from caps_jax.models.images import centre_crop
+from caps_jax.models.network import Network
 from caps_jax.models.pixels import to_unit_range
+from caps_jax.tasks.table import TASKS
+from caps_jax.tasks.task import Task
 from caps_jax.training.averaging import averaged, trained_weights
 from caps_jax.training.config import Config
-from caps_jax.training.scoring import Hyperparameters, Metrics, multi_hot, score
+from caps_jax.training.hyperparameters import Hyperparameters, Metrics
 
 _STATISTICS = nnx.Not(nnx.Any(nnx.Param, nnx.RngState))
 
 
 class State(NamedTuple):
-    """`variables` is what a model holds besides parameters and random streams: batch statistics."""
+    """A run's saved state. `variables` are the network's batch statistics."""
 
     step: Array
     params: nnx.State
@@ -33,19 +36,23 @@ class State(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Learner:
-    """The parts of a run that are fixed when its steps are compiled.
-
-    It teaches a classifier. For another task, replace `train_loss`, `evaluate` and `kept`.
-    """
+    """The parts of a run that are fixed when its steps are compiled."""
 
     graph: nnx.GraphDef
     config: Config
     total_steps: int
     random: nnx.State = dataclasses.field(default_factory=lambda: nnx.State({}))  # only its shapes
+    task_name: str = Network.task
 
     @classmethod
-    def of(cls, model: nnx.Module, config: Config, total_steps: int) -> Self:
-        return cls(nnx.graphdef(model), config, total_steps, nnx.state(model, nnx.RngState))
+    def of(cls, model: Any, config: Config, total_steps: int, task: str | None = None) -> Self:
+        """By default the task is the network's own."""
+        random = nnx.state(model, nnx.RngState)
+        return cls(nnx.graphdef(model), config, total_steps, random, task or model.task)
+
+    @property
+    def task(self) -> Task:
+        return TASKS[self.task_name](self.config)
 
     def optimizer(self, rate: Array | float = 0.0) -> optax.GradientTransformation:
         """Its state does not depend on the rate."""
@@ -104,49 +111,34 @@ class Learner:
             model.train()
             # Statistics of the whole batch make the result independent of the devices.
             model.set_attributes(nnx.BatchNorm, axis_name=shared_over, raise_if_not_found=False)
-            each = self.train_loss(model, hyper, batch, keys, progress)
+            each = self.task.train_loss(model, hyper, batch, keys, progress)
             metrics = jax.tree.map(jnp.mean, each)
             return metrics["loss"], (nnx.state(model, _STATISTICS), metrics)
 
         weights = trained_weights(state.params, state.optimizer)
         grads, (variables, metrics) = jax.grad(mean_loss, has_aux=True)(weights)
-        results = grads, variables, metrics
-        return lax.pmean(results, shared_over) if shared_over else results
 
-    def train_loss(
-        self, model: Any, hyper: Hyperparameters, batch: Split, keys: Array, progress: Array
-    ) -> Metrics:
-        """Each example's metrics in training, from a random key of its own."""
-        images = jax.vmap(self.config.augmentation)(keys, batch.images)
-        for_dropout = jax.vmap(jax.random.fold_in, (0, None))(keys, 2)
-        output = model(images, multi_hot(batch.labels, model.num_classes), keys=for_dropout)
-        return score(output, images, batch.labels, hyper, self.config.loss, progress)
+        def mean(x: Array) -> Array:
+            """A counter is the same on every device, and stays an integer."""
+            return lax.pmean(x, shared_over) if jnp.issubdtype(x.dtype, jnp.inexact) else x
 
-    def class_shares(self, dataset: Dataset) -> np.ndarray:
-        """How often each class is among the targets of `train_loss`."""
-        return dataset.class_counts / dataset.train.size
+        if not shared_over:
+            return grads, variables, metrics
+        grads, metrics = lax.pmean((grads, metrics), shared_over)
+        return grads, jax.tree.map(mean, variables), metrics
 
     def evaluate(self, state: State, hyper: Hyperparameters, batch: Split) -> tuple[Metrics, Any]:
-        """Each example's metrics and outputs. The model never sees the labels."""
-        images = self._unaugmented(batch.images)
-        output = self.model(state)(images)
-        return score(output, images, batch.labels, hyper, self.config.loss), output
-
-    def kept(self, output: Any) -> np.ndarray:
-        """The part of the outputs that is small enough to keep for a whole split."""
-        return output.lengths
+        return self.task.evaluate(self.model(state), hyper, batch)
 
     def trace(self, state: State, images: np.ndarray) -> RoutingTrace:
-        return self.model(state).trace(self._unaugmented(images))
+        model = self.model(state)
+        return model.trace(to_unit_range(centre_crop(images, model.image_shape)))
 
     def model(self, state: State) -> Any:
-        """For evaluation."""
+        """The network in evaluation mode."""
         random = streams.seeded(self.random, jax.random.key(0))
         model = nnx.merge(self.graph, state.params, state.variables, random, copy=True)
         model.eval()
         if self.config.eval_routing_iters:
             model.set_attributes(iters=self.config.eval_routing_iters, raise_if_not_found=False)
         return model
-
-    def _unaugmented(self, images: np.ndarray) -> Array:
-        return to_unit_range(centre_crop(images, self.config.cropped(images.shape[1:])))

@@ -18,7 +18,7 @@ _SECONDS_BETWEEN_FLUSHES = 10
 
 
 class Board:
-    """What an interrupted run wrote after `step` is hidden, since those steps are run again."""
+    """A run's event file. It hides what an interrupted run wrote after `step`."""
 
     def __init__(self, run: Path, step: int) -> None:
         folder = (run / "tensorboard").resolve()  # A relative path could be taken for a URL.

@@ -19,7 +19,7 @@ _STEPS_BETWEEN_VALIDATIONS = 200  # at least, in whole epochs
 
 
 class Tracker:
-    """A run that has ended or diverged keeps its slot, and what is computed there is ignored."""
+    """Follows one run. Once that has ended or diverged, what its slot computes is ignored."""
 
     def __init__(self, run: Run, progress: Progress) -> None:
         self.run, self.progress = run, progress
@@ -33,7 +33,7 @@ class Tracker:
         ]
         learner = run.program.learner
         self._plateaus = health.Plateaus(
-            config, learner.class_shares(run.dataset), learner.warmup_steps
+            config, learner.task.class_shares(run.dataset), learner.warmup_steps
         )
         with run.folder.writing():
             self._board = Board(run.folder.path, self.first) if hosts.leads() else None
@@ -43,7 +43,7 @@ class Tracker:
             self._board.close()
 
     def is_active(self, local_step: int) -> bool:
-        """A local_step counts the steps since this tracker was made."""
+        """Whether the run takes this step, counted from when the tracker was made."""
         return self.failure is None and self.first + local_step <= self.last
 
     def record(self, local_step: int, metrics: dict[str, float]) -> None:

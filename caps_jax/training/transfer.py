@@ -10,9 +10,10 @@ import numpy as np
 from flax import nnx
 
 from caps_jax.data.earlier import Earlier
-from caps_jax.support.errors import RunError, some_of
-from caps_jax.training import opening
-from caps_jax.training.config import model_settings
+from caps_jax.extensions.names import ROLES
+from caps_jax.models import saved, trained
+from caps_jax.support.errors import RunError, opening, some_of
+from caps_jax.training.config import Config, model_settings
 
 
 class Start(NamedTuple):
@@ -22,21 +23,22 @@ class Start(NamedTuple):
     digest: str
 
 
-def start_of(run: str) -> Start:
-    weights = nnx.state(opening.load(run, "init_from"), nnx.Not(nnx.RngState))
+def start_of(asked: Config) -> Start:
+    weights = nnx.state(_load(asked), nnx.Not(nnx.RngState))
     digest = hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in jax.tree.leaves(weights)))
-    earlier = Earlier.of(Path(run).expanduser(), opening.describe(run, "init_from"))
-    return Start(earlier, digest.hexdigest()[:16])
+    return Start(Earlier.of(*_trusted(asked)), digest.hexdigest()[:16])
 
 
-def settings_of(run: str) -> dict[str, Any]:
+def settings_of(asked: Config) -> dict[str, Any]:
     """The flags that make the same network."""
-    return model_settings(opening.describe(run, "init_from"))
+    return model_settings(_trusted(asked)[1])
 
 
-def take_weights(run: str, ours: nnx.State, class_names: Sequence[str]) -> tuple[nnx.State, str]:
+def take_weights(
+    asked: Config, ours: nnx.State, class_names: Sequence[str]
+) -> tuple[nnx.State, str]:
     """`ours` with the run's weights and statistics wherever they fit, and a line that says so."""
-    model = opening.load(run, "init_from")
+    run, model = asked.init_from, _load(asked)
     theirs, axes = dict(nnx.to_flat_state(nnx.state(model.network))), model.network.class_axes()
     taken, fresh = {}, []
     for path, variable in nnx.to_flat_state(ours):
@@ -54,6 +56,21 @@ def take_weights(run: str, ours: nnx.State, class_names: Sequence[str]) -> tuple
     known = sum(name in model.class_names for name in class_names)
     line = f"Weights from {run}, which knows {known} of the {len(class_names)} classes"
     return nnx.from_flat_state(taken), line + (f". Fresh: {some_of(fresh)}" if fresh else "")
+
+
+def _trusted(asked: Config) -> tuple[Path, saved.Description]:
+    """The run of --init_from. Code that the flags themselves name needs no further trust."""
+    with opening("init_from"):
+        description = saved.read_description(run := Path(str(asked.init_from)).expanduser())
+        named = {*description.own_code} <= {getattr(asked, role) for role in ROLES}
+        trained.check_trust(run, description, asked.trust_code or named)
+    return run, description
+
+
+def _load(asked: Config) -> trained.TrainedModel:
+    run, _ = _trusted(asked)
+    with opening("init_from"):
+        return trained.load_with(run, trust_code=True)
 
 
 def _by_class(

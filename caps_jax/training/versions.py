@@ -17,7 +17,7 @@ def current() -> dict[str, str]:
 
 
 def of_result(result: dict[str, Any]) -> str:
-    """In words, and whether they are today's."""
+    """A result's versions in words, and whether they are today's."""
     theirs = result.get("versions") or {"caps_jax": "0.1"}
     words = ", ".join(f"{name} {version}" for name, version in theirs.items())
     return words if theirs == current() else f"{words}, which is not the code that runs now"

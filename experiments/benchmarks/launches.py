@@ -18,7 +18,7 @@ class Work(NamedTuple):
 
 
 def work_of(text: str) -> Work:
-    """For `compiled.as_text()`. A loop's body counts once for each trip."""
+    """The work in `compiled.as_text()`. A loop's body counts once for each trip."""
     found = _COMPUTATION.findall(text)
     bodies = {name: _INSTRUCTION.findall(body) for _, name, body in found}
 

@@ -14,10 +14,11 @@ from caps_jax.models.pixels import to_unit_range
 from caps_jax.racing import entries
 from caps_jax.racing.entries import Build, Case, Setup
 from caps_jax.racing.timing import Contender
+from caps_jax.tasks.losses import score
 from caps_jax.training.config import Config
+from caps_jax.training.hyperparameters import Hyperparameters, Metrics
 from caps_jax.training.parallel import Steps
 from caps_jax.training.recipes import with_defaults
-from caps_jax.training.scoring import Hyperparameters, Metrics, score
 from caps_jax.training.step import Learner, State
 from experiments.benchmarks.workloads import Network
 
@@ -47,13 +48,16 @@ def problem(network: Network, **settings: Any) -> tuple[Config, Dataset]:
     else:
         dataset = load("mnist")
     given = {name: getattr(network, name) for name in ("model", "batch_size", "routing_iters")}
-    return with_defaults(given | settings | {"dataset": dataset.name}, dataset), dataset
+    return with_defaults(
+        given | dict(network.settings) | settings | {"dataset": dataset.name}, dataset
+    ), dataset
 
 
 def cases(network: Network, setup: Setup) -> list[Case]:
     """Inference is checked by its lengths, and the runner's own step by its loss and gradients.
 
     An untrained loss hardly depends on the routing, but the gradients on both sides of it do.
+    A network with settings may know no float64, so it is checked against itself on "plain".
     """
     # Without augmentation, every contender sees the same images.
     unaugmented = {"max_shift": 0, "flip": False, "brightness": 0.0, "contrast": 0.0}
@@ -75,15 +79,16 @@ def cases(network: Network, setup: Setup) -> list[Case]:
         output = net(images, targets)
         return jnp.mean(score(output, images, batch.labels, hyper)["loss"]), output.lengths
 
-    with jax.enable_x64(), jax.default_device(jax.local_devices(backend="cpu")[0]):
-        exact = model(dtype="float64", implementation="xla")
-        witnesses = [np.float64(x[...]) for x in _witnesses(exact)]
-        (loss, lengths), grads = jax.device_get(
-            jax.jit(jax.value_and_grad(exact_results, has_aux=True))(
-                witnesses, exact, batch.images / 255, np.eye(classes)[batch.labels]
+    def in_float64() -> list[Any]:
+        with jax.enable_x64(), jax.default_device(jax.local_devices(backend="cpu")[0]):
+            exact = model(dtype="float64", implementation="xla")
+            witnesses = [np.float64(x[...]) for x in _witnesses(exact)]
+            (loss, lengths), grads = jax.device_get(
+                jax.jit(jax.value_and_grad(exact_results, has_aux=True))(
+                    witnesses, exact, batch.images / 255, np.eye(classes)[batch.labels]
+                )
             )
-        )
-        expected = [loss, *grads] if network.training else [lengths]
+        return [loss, *grads] if network.training else [lengths]
 
     def stepper(kind: type[Learner], implementation: str) -> tuple[Contender, list[Any]]:
         """A step of the runner's loop: it gathers a batch, sends it, and reads the metrics."""
@@ -99,12 +104,16 @@ def cases(network: Network, setup: Setup) -> list[Case]:
             return metrics
 
         loss = run()["loss"][0]
-        moments = nnx.merge(learner.graph, state.optimizer.mu, state.variables)
-        grads = [np.asarray(x[...]) / (1 - config.adam_b1) for x in _witnesses(moments)]
+        if network.settings:
+            moments = [np.concatenate([np.ravel(x) for x in jax.tree.leaves(state.optimizer.mu)])]
+        else:
+            moments = _witnesses(nnx.merge(learner.graph, state.optimizer.mu, state.variables))
+        grads = [np.asarray(x[...]) / (1 - config.adam_b1) for x in moments]
         return Contender(run, jax.device_get, scratch), [loss, *grads]
 
     def build_inference(implementation: str) -> tuple[Contender, list[Any]]:
-        graph = nnx.graphdef(model(implementation=implementation))
+        (net := model(implementation=implementation)).eval()
+        graph = nnx.graphdef(net)
         inputs = jax.device_put((weights, batch.images))
         compiled, scratch = entries.compile_jax(
             lambda state, x: nnx.merge(graph, state)(to_unit_range(x)).lengths, *inputs
@@ -121,7 +130,9 @@ def cases(network: Network, setup: Setup) -> list[Case]:
     builds: dict[str, Build] = {
         entries.ours(name): functools.partial(build, name) for name in setup.implementations
     }
-    if setup.pytorch:
+    with jax.default_matmul_precision("highest"):
+        expected = jax.device_get(build("plain")[1]) if network.settings else in_float64()
+    if setup.pytorch and not network.settings:
         builds[entries.TORCH] = functools.partial(build_torch, setup.pytorch, False)
         builds[entries.TORCH_EAGER] = functools.partial(build_torch, setup.pytorch, True)
     mode, host = (

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import re
+from typing import Any
 
 import numpy as np
 
@@ -24,10 +25,15 @@ class Network:
     routing_iters: int = 3
     model: str = "capsnet"
     photos: bool = False
+    settings: tuple[tuple[str, Any], ...] = ()  # Any leave it without a peer in PyTorch.
+
+    def as_json(self) -> dict[str, Any]:
+        return vars(self) | {"settings": dict(self.settings)}
 
     def __str__(self) -> str:
-        work = "training step, with decoder and Adam" if self.training else "images to lengths"
-        return f"{self.model} on {'64x64 photos' if self.photos else 'MNIST'}, {work}"
+        work = "training step, with any decoder and Adam" if self.training else "images to lengths"
+        flags = "".join(f" --{name}={x}" for name, x in self.settings if name != "model")
+        return f"{self.model}{flags} on {'64x64 photos' if self.photos else 'MNIST'}, {work}"
 
 
 Workload = Layer | Network

@@ -11,7 +11,7 @@ from flax import nnx
 
 from caps_jax.data.dataset import Split
 from caps_jax.models.pixels import to_unit_range
-from caps_jax.tasks.overlapping import Separator, draw_each, two_best
+from caps_jax.tasks.overlapping import draw_each, two_best
 from caps_jax.training.run import Run
 from experiments import command
 from experiments.studies import tuning
@@ -32,7 +32,7 @@ def main(settings: Settings) -> None:
     training, *scored = _SIZES[settings.size]
     with conducted("multimnist", settings) as study:
         data, single = digits.multimnist(*scored)
-        runs = study.compare(ARMS, study.network | _PAPER | training, data, Separator)
+        runs = study.compare(ARMS, study.network | _PAPER | training, data, "overlapping")
         for arm, run in runs:
             scores, _ = run.program.steps.evaluate(tuning.state_of(run), run.hyper, data.test)
             study.table("Test error").add(arm, "exact pair", 1 - scores["accuracy"])

@@ -17,7 +17,6 @@ from caps_jax.support.writing import write_json, write_png, write_text
 from caps_jax.sweeps import folder
 from caps_jax.training import hosts
 from caps_jax.training.run import Run
-from caps_jax.training.step import Learner
 from experiments.studies import tuning
 from experiments.studies.figure import draw_study
 from experiments.studies.tables import Table, markdown
@@ -69,7 +68,7 @@ class Study:
         arms: Arms,
         shared: dict[str, Any],
         dataset: Dataset,
-        learner: type[Learner] = Learner,
+        task: str | None = None,
         case: str = "",
         stoppable: bool = False,
     ) -> list[tuple[str, Run]]:
@@ -85,9 +84,7 @@ class Study:
         for arm, own in arms.items():
             name = f"{case}: {arm}" if case else arm
             say(f"\n== {name}")
-            runs, tried = tuning.tuned(
-                shared | own, dataset, rates, asked.seeds, self.path, learner
-            )
+            runs, tried = tuning.tuned(shared | own, dataset, rates, asked.seeds, self.path, task)
             self._budgets[name] = _budget(runs) | {"rates_tried": tried}
             found += [(arm, run) for run in runs]
         return found

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """With an `axis`, that is what its columns are values of, and it is drawn as curves."""
+    """A study's scores. If its columns are values of an `axis`, it is drawn as curves."""
 
     title: str
     axis: str | None = None

@@ -14,9 +14,8 @@ from caps_jax.support.console import say
 from caps_jax.support.errors import RunError
 from caps_jax.sweeps import trials
 from caps_jax.sweeps.results import Outcome
-from caps_jax.training.results import score_test
 from caps_jax.training.run import Run
-from caps_jax.training.step import Learner, State
+from caps_jax.training.step import State
 
 
 def tuned(
@@ -25,7 +24,7 @@ def tuned(
     rates: Sequence[float],
     seeds: int,
     folder: Path,
-    learner: type[Learner],
+    task: str | None = None,
 ) -> tuple[list[Run], list[float]]:
     """A finished run for each seed at the best of the ascending `rates`, and the rates tried.
 
@@ -33,7 +32,7 @@ def tuned(
     """
     points = [{"learning_rate": rate, "seed": seed} for rate in rates for seed in range(seeds)]
     planned = trials.plan(
-        settings, points, folder, lambda _, n: dataclasses.replace(dataset, edition=n), learner
+        settings, points, folder, lambda _, n: dataclasses.replace(dataset, edition=n), task
     )
     say(*trials.on_recalled(planned))
     by_rate = [planned[start : start + seeds] for start in range(0, len(planned), seeds)]
@@ -47,7 +46,7 @@ def tuned(
 
 
 def state_of(run: Run, step: int | None = None) -> State:
-    """As saved at that step, by default the last."""
+    """The run's state at that step, by default the last."""
     return jax.device_get(run.folder.restore(run.program.shapes, step)[0])
 
 
@@ -56,7 +55,7 @@ def accuracy(run: Run, state: State, split: Split) -> float:
 
 
 def error_on_test(run: Run) -> float:
-    """As scored when the run ended."""
+    """The test error that the run ended with."""
     return 1 - (run.folder.result() or {})["test_accuracy"]
 
 
@@ -100,7 +99,7 @@ def _bracketed(ladder: list[trials.Trial]) -> list[int]:
 
 def _complete(group: list[trials.Trial]) -> None:
     left = [trial for trial in group if not trial.is_done()]
-    trials.run_all(left, lambda run: run.folder.write_result(score_test(run)[1]))
+    trials.run_all(left, pictures=False)
 
 
 def _rank(outcome: Outcome) -> tuple[float, float]:

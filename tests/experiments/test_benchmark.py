@@ -11,10 +11,10 @@ from PIL import Image
 
 from caps_jax.layers import dense
 from caps_jax.racing import checks, entries, layer, timing
-from caps_jax.routing.rules import RULES
 from caps_jax.support.errors import RunError
 from experiments import accelerator, benchmark
 from experiments.benchmarks import network, workloads
+from experiments.benchmarks.textbook import WRITTEN
 from tests import reference
 
 
@@ -58,7 +58,7 @@ def test_a_layers_report(tmp_path, capsys):
     Image.open(tmp_path / "new/timings.png").verify()
 
 
-@pytest.mark.parametrize("routing", RULES)
+@pytest.mark.parametrize("routing", WRITTEN)
 @pytest.mark.slow
 def test_a_layer_of_ones_own(routing, tmp_path):
     flags = {"layer": "12x7:3x5", "types": 2, "batch_size": 3, "routing": routing, "rounds": 1}

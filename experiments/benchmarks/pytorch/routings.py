@@ -1,5 +1,7 @@
 """The routings in plain PyTorch, on stored votes."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -47,16 +49,30 @@ class _Eager:
 def route(u: Tensor, w: Tensor, iters: int, routing: str, prior: Tensor | None = None) -> Tensor:
     """`u [B, I, D]` and `w [T, J, D, O]` give `[B, J, O]`. `prior` is self-attention's `[I, J]`."""
     stored = _ForTheCompiler(u, w) if torch.compiler.is_compiling() else _Eager(u, w)
-    logits, (_, parents, _, out_dim) = torch.zeros_like(stored.votes[..., 0]), w.shape
-    if routing == "self_attention":
-        logits = stored.agreement(stored.sums(logits) * (parents / out_dim**0.5))
-        return exponential_squash(stored.sums(logits, prior))
-    inverted = routing == "inverted_attention"
-    for r in range(iters):
-        s = stored.sums(logits)
-        v = functional.layer_norm(s, (out_dim,)) if inverted else squash(s)
-        if r < iters - 1:
-            logits = (
-                stored.agreement(v / out_dim**0.5) if inverted else logits + stored.agreement(v)
-            )
-    return v
+    return _WRITTEN[routing](stored, torch.zeros_like(stored.votes[..., 0]), w.shape, iters, prior)
+
+
+def _dynamic(stored: Any, logits: Tensor, shape: Any, iters: int, prior: Any) -> Tensor:
+    for _ in range(iters - 1):
+        logits = logits + stored.agreement(squash(stored.sums(logits)))
+    return squash(stored.sums(logits))
+
+
+def _self_attention(stored: Any, logits: Tensor, shape: Any, iters: int, prior: Any) -> Tensor:
+    logits = stored.agreement(stored.sums(logits) * (shape[1] / shape[3] ** 0.5))
+    return exponential_squash(stored.sums(logits, prior))
+
+
+def _inverted_attention(stored: Any, logits: Tensor, shape: Any, iters: int, prior: Any) -> Tensor:
+    for _ in range(iters - 1):
+        v = functional.layer_norm(stored.sums(logits), (shape[3],))
+        logits = stored.agreement(v / shape[3] ** 0.5)
+    return functional.layer_norm(stored.sums(logits), (shape[3],))
+
+
+_WRITTEN = {
+    "dynamic": _dynamic,
+    "uniform": _dynamic,
+    "self_attention": _self_attention,
+    "inverted_attention": _inverted_attention,
+}

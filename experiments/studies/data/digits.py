@@ -12,19 +12,19 @@ import scipy.io
 from jax import Array, lax
 
 from caps_jax.data import warps
-from caps_jax.data.augment import Augmentation
 from caps_jax.data.dataset import Dataset, Split
 from caps_jax.data.load import load
 from caps_jax.support.errors import RunError, one_line
+from caps_jax.tasks.overlapping import MAX_SHIFT, overlap
 
-AFFNIST_MARGIN, MULTIMNIST_MARGIN = 6, 4
+AFFNIST_MARGIN, MULTIMNIST_MARGIN = 6, MAX_SHIFT
 
 _AFFNIST_SIDE = 40
 _PAIRED_AMONG = 100
 
 
 def mnist(name: str, validation: int, test: int, margin: int = 0) -> Dataset:
-    """With the first so many digits of those splits, and with zeros all round."""
+    """MNIST with the first so many digits of those splits, and with zeros all round."""
     data, zeros = load("mnist"), [(0, 0), (margin, margin), (margin, margin), (0, 0)]
     splits = data.train, data.validation.take(slice(validation)), data.test.take(slice(test))
     train, held_out, scored = (Split(np.pad(x, zeros), y) for x, y in splits)
@@ -67,29 +67,6 @@ def _read_matlab(path: Path) -> Split:
         return Split(images.astype(np.uint8, casting="safe"), labels)
     except Exception as error:  # The reader raises many types.
         raise RunError(f"--affnist: {path} is no file of affNIST ({one_line(error)})") from error
-
-
-def overlap(keys: Array, images: Array, classes: Array) -> tuple[Array, Array, Array]:
-    """Lays another digit of the batch, of another class, over each. Both are shifted at random.
-
-    Args:
-        keys, images, classes: A key, a centred uint8 digit and a one-hot row for each example.
-
-    Returns:
-        The sums in 0..1 `[B, H, W, 1]`, their two digits `[B, 2, H, W, 1]`, and those digits'
-        classes `[B, 2, J]`.
-    """
-    images, classes = jnp.asarray(images), jnp.float32(classes)
-    shift = jax.vmap(Augmentation(max_shift=MULTIMNIST_MARGIN))
-
-    def pair(key: Array, n: Array) -> tuple[Array, Array]:
-        drawn = jax.random.split(key, 3)
-        other = jax.random.categorical(drawn[0], jnp.where(classes @ classes[n], -jnp.inf, 0))
-        both = jnp.stack([n, other])
-        return shift(drawn[1:], images[both]), classes[both]
-
-    digits, of_each = jax.vmap(pair)(keys, jnp.arange(len(images)))
-    return jnp.minimum(digits.sum(1), 1), digits, of_each
 
 
 def fixed_pairs(split: Split, seed: int = 0) -> tuple[Split, np.ndarray, np.ndarray]:

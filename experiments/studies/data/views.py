@@ -48,10 +48,15 @@ class Views:
 
 
 def read_views(dataset: str, image_size: int) -> Views:
-    """Of smallNORB or an .npz. A split that the source lacks is made of whole objects."""
+    """Reads smallNORB or an .npz. A split that the source lacks is made of whole objects."""
     if dataset != SMALLNORB and Path(dataset).suffix.lower() != ".npz":
         raise RunError(f"--dataset must be {SMALLNORB} or an .npz with view angles, got {dataset}")
-    name, class_names, splits = load_whole(dataset, image_size)
+    whole = load_whole(dataset, image_size)
+    name, class_names, splits = (
+        whole.name,
+        whole.class_names,
+        {x: whole.splits[x] for x in whole.names},
+    )
     read = _of_smallnorb if dataset == SMALLNORB else _of_npz
     about = [read(dataset, split, x.size) for split, x in splits.items()]
     objects, azimuths, elevations = map(np.concatenate, zip(*about, strict=True))

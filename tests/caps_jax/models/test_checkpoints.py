@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import caps_jax
-from caps_jax.models import checkpoints, saved
+from caps_jax.models import checkpoints, kinds, saved
+from caps_jax.models.network import Network
 
 ODD = st.lists(
     st.sampled_from([*"[]*?{}%#&:;'\"\\ ~$.\r\n\x1bé猫\udcff", "a", "[v2]", "%20", "gs:"]),
@@ -21,7 +22,7 @@ ODD = st.lists(
 WEIGHTS = {"read_out": {"kernel": np.float32(np.random.default_rng(0).random((50, 60)))}}
 
 
-class Tiny(nnx.Module):
+class Tiny(Network):
     def __init__(self, image_shape, *, rngs):
         self.image_shape = tuple(image_shape)
         self.read_out = nnx.Linear(50, 60, use_bias=False, rngs=rngs)
@@ -30,8 +31,7 @@ class Tiny(nnx.Module):
 @pytest.fixture(scope="module", autouse=True)
 def tiny_network():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(saved.NETWORKS, "tiny", Tiny)
-        patch.setattr(saved, "defaults_of", lambda _: {})
+        patch.setitem(kinds.NETWORKS, "tiny", Tiny)
         yield
 
 

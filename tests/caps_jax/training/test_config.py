@@ -65,6 +65,7 @@ def test_every_setting_that_matters_changes_the_default_folder():
         return folder_name(Config(**settings).describe(tiny.mnist()))
 
     settings = dataclasses.asdict(Config())
+    del settings["options"]
     for name in {*DATA_SETTINGS, "match"} - {"init_from"}:
         del settings[name]  # These act through the data, or through other settings.
     owners = {"hidden_types": "matrix", "dropout": "cnn", "parameters": "matched_cnn"}
@@ -81,5 +82,6 @@ def test_every_setting_that_matters_changes_the_default_folder():
         "checkpoint_every",
         "keep_checkpoints",
         "keep_every",
+        "trust_code",
     }
     assert len(set(paths.values())) == len(paths) - len(unchanged) + 1

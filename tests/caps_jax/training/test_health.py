@@ -16,7 +16,7 @@ def warnings(labels, lengths, steps=150, warmup=0):
     classes = len(lengths)
     split = Split(np.zeros((len(labels), 1, 1, 1)), np.array(labels))
     data = Dataset("x", ("",) * classes, split, split, split)
-    plateaus = health.Plateaus(Config(), Learner(None, Config(), 1).class_shares(data), warmup)
+    plateaus = health.Plateaus(Config(), Learner(None, Config(), 1).task.class_shares(data), warmup)
     targets = jax.nn.one_hot(split.labels, classes)
     loss = float(margin_loss(np.broadcast_to(lengths, targets.shape), targets).mean())
     metrics = {"margin_loss": loss, "mean_length": np.mean(lengths)}

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from caps_jax import CapsNetOutput
+from caps_jax.tasks.losses import score
 from caps_jax.training.config import Config
-from caps_jax.training.scoring import Hyperparameters, score
+from caps_jax.training.hyperparameters import Hyperparameters
 
 LENGTHS = jnp.array([[0.7, 0.2, 0.6]])
 OUTPUT = CapsNetOutput(capsules=LENGTHS[..., None], lengths=LENGTHS, logits=jnp.log(LENGTHS))

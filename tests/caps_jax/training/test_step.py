@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from caps_jax import CapsNetOutput
 from caps_jax.data.dataset import Split
+from caps_jax.training.hyperparameters import Hyperparameters
 from caps_jax.training.parallel import Steps, shard
-from caps_jax.training.scoring import Hyperparameters
 from caps_jax.training.step import Learner
 from tests import tiny
 from tests.reference import relative_error

@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 
 from caps_jax.models import saved
 from caps_jax.support.errors import RunError
-from caps_jax.training import finish
+from caps_jax.tasks import classification
 from caps_jax.training.tracker import Tracker
 from experiments import sweep
 from tests import tiny
@@ -86,7 +86,7 @@ def test_failed_pictures_do_not_cost_the_result(copy, monkeypatch, capsys):
     def too_large(*_):
         raise MemoryError
 
-    monkeypatch.setattr(finish, "perturb", too_large)
+    monkeypatch.setattr(classification, "perturb", too_large)
     (copy / "result.json").unlink()
     assert tiny.train(copy) == saved.read_result(copy)
     assert "its pictures failed (MemoryError" in capsys.readouterr().err

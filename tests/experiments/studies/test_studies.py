@@ -10,7 +10,6 @@ from PIL import Image
 from caps_jax.data.dataset import Dataset, Split
 from caps_jax.models import saved
 from caps_jax.support.errors import RunError
-from caps_jax.training.step import Learner
 from experiments.studies import parts, study, tuning
 from tests import shapes, tiny
 
@@ -75,7 +74,7 @@ def test_the_search_goes_on_until_the_best_rate_is_between_worse_ones(rates, tri
     train = Split(*shapes.coloured(60, (8, 8)))
     data = Dataset("shapes", tuple(shapes.COLOURS), train, train, train)
     settings = tiny.SETTINGS | {"stem": "downsampling", "steps": 40, "eval_limit": None}
-    [run], seen = tuning.tuned(settings, data, rates, 1, tmp_path, Learner)
+    [run], seen = tuning.tuned(settings, data, rates, 1, tmp_path)
     assert (run.config.learning_rate, tuple(seen)) == (3e-2, rates[tried])
     assert len(list(tmp_path.iterdir())) == len(seen)
 
@@ -85,7 +84,7 @@ def test_the_rate_and_the_early_stop_follow_validation(tmp_path):
     misleading = train._replace(labels=(train.labels + 1) % 3)
     data = Dataset("shapes", tuple(shapes.COLOURS), train, train, misleading)
     settings = tiny.SETTINGS | {"stem": "downsampling", "steps": 40, "eval_limit": None}
-    asked = tuning.with_checkpoints(settings, 4), data, (1e-9, 3e-2, 1e30), 2, tmp_path, Learner
+    asked = tuning.with_checkpoints(settings, 4), data, (1e-9, 3e-2, 1e30), 2, tmp_path
     runs, _ = tuning.tuned(*asked)
     assert [(x.config.learning_rate, x.config.seed) for x in runs] == [(3e-2, 0), (3e-2, 1)]
     assert len(list(tmp_path.glob("*/result.json"))) == 3

@@ -1,3 +1,5 @@
+import json
+
 import jax
 import numpy as np
 import pytest
@@ -7,8 +9,9 @@ from PIL import Image
 import caps_jax
 from caps_jax.data.warps import place
 from caps_jax.support.errors import RunError
-from caps_jax.tasks.redrawing import Redrawer, RedrawingConfig
-from experiments import predict
+from caps_jax.tasks.redrawing import Redrawing, explained_variance
+from caps_jax.training.config import Config
+from experiments import export, predict, sweep
 from experiments.studies import transforming_autoencoder as study
 from tests import tiny
 
@@ -30,9 +33,9 @@ def test_placing_shifts_and_turns():
 def test_the_move_takes_the_input_to_the_target(transform):
     dot = np.zeros((28, 28, 1), np.uint8)
     dot[7:12, 16:21] = 255
-    learner = Redrawer(None, RedrawingConfig(transform=transform), 1)
+    task = Redrawing(Config.of({"model": "transforming_autoencoder", "transform": transform}))
     keys = jax.random.split(jax.random.key(0), 8)
-    pairs = jax.device_get(jax.jit(jax.vmap(learner._pair, (0, None)))(keys, dot))
+    pairs = jax.device_get(jax.jit(jax.vmap(task._pair, (0, None)))(keys, dot))
     for before, after, move, _ in zip(*pairs, strict=True):
         start = centroid(before)
         moved = start + move if transform == "shift" else move @ [*start, 1]
@@ -42,7 +45,7 @@ def test_the_move_takes_the_input_to_the_target(transform):
 
 def test_explained_variance():
     true = np.array([[1.0, 0], [-1, 0], [0, 2], [0, -2]])
-    assert [study.explained_variance(true, k * true) for k in (1, 0.5, 0)] == [1, 0.75, 0]
+    assert [explained_variance(true, k * true) for k in (1, 0.5, 0)] == [1, 0.75, 0]
 
 
 @pytest.mark.slow
@@ -56,8 +59,20 @@ def test_the_study_runs_and_its_model_opens(transform, tmp_path):
     assert study.main(flags | {"workdir": str(tmp_path)}) == result
     assert all(np.std(Image.open(tmp_path / x)) > 0 for x in ("transformed.png", "shifts.png"))
     assert caps_jax.load(tmp_path)(tiny.mnist().test.images[:3]).presences.shape == (3, 4)
-    with pytest.raises(RunError, match="no classifier"):
-        predict.main(predict.Settings(workdir=str(tmp_path), paths=(str(tmp_path),)))
+
+
+@pytest.mark.slow
+def test_it_sweeps_predicts_and_exports(tmp_path, capsys):
+    flags = {"model": "transforming_autoencoder", "num_capsules": 2, "steps": 20, "eval_limit": 32}
+    sweep.main(flags | {"workdir": str(tmp_path), "grid": ["learning_rate=1e-9,3e-3"]})
+    heading, best, _ = capsys.readouterr().out.splitlines()[-4:-1]
+    assert ("validation loss" in heading, best.split()[0]) == (True, "0.003")
+    run = str(next(tmp_path.glob("mnist-*")))
+    np.savez(tmp_path / "a.npz", images=tiny.mnist().test.images[:2])
+    predict.main(predict.Settings(workdir=run, paths=(str(tmp_path / "a.npz"),)))
+    assert capsys.readouterr().out.startswith("path,presence 0,presence 1\n")
+    export.main(export.Settings(workdir=run, output=str(tmp_path / "model")))
+    assert json.loads((tmp_path / "model.json").read_text())["outputs"][1].startswith("poses")
 
 
 def test_it_needs_validation_images(tmp_path):

@@ -1,6 +1,4 @@
-"""The losses of a classifier, and the numbers that they are traced with."""
-
-from typing import NamedTuple
+"""A classifier's losses and metrics, for each example."""
 
 import jax
 import jax.numpy as jnp
@@ -11,28 +9,7 @@ from jax.typing import ArrayLike
 
 from caps_jax import CapsNetOutput, margin_loss, reconstruction_loss, spread_loss
 from caps_jax.models.trained import predicted
-from caps_jax.training.config import Config
-
-Metrics = dict[str, Array]
-
-
-class Hyperparameters(NamedTuple):
-    """The settings that are traced, so that runs which differ in them share a compiled step."""
-
-    learning_rate: Array
-    m_plus: Array
-    m_minus: Array
-    down_weight: Array
-    spread_start: Array
-    spread_end: Array
-    reconstruction_weight: Array
-    seed: Array
-
-    @classmethod
-    def of(cls, config: Config, image_shape: tuple[int, ...]) -> "Hyperparameters":
-        numbers = [getattr(config, name) for name in cls._fields[:-2]]
-        numbers.append(config.weight_of_reconstruction(image_shape))
-        return cls._make([*map(np.float32, numbers), np.uint32(config.seed)])
+from caps_jax.training.hyperparameters import Hyperparameters, Metrics
 
 
 def multi_hot(labels: np.ndarray, num_classes: int) -> Array:

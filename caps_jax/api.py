@@ -1,0 +1,125 @@
+"""Training and evaluating from Python. The commands do the same from flags."""
+
+import contextlib
+import dataclasses
+import numbers
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from caps_jax.data.arrays import InMemory
+from caps_jax.extensions import names
+from caps_jax.models.trained import TrainedModel, load
+from caps_jax.serving.evaluation import evaluate_run
+from caps_jax.support.errors import RunError
+from caps_jax.support.settings import kind_of, unknown
+from caps_jax.training import hosts, planning
+from caps_jax.training.config import FIELDS, Config
+from caps_jax.training.loop import train
+from caps_jax.training.options import offered
+
+_CLUSTER = {field.name for field in dataclasses.fields(hosts.Cluster)}
+_FOR_EVALUATION = (
+    *("batch_size", "eval_limit", "routing_iters", "implementation", "trust_code"),
+    *("exclude", "layout", "label", "pixel_range"),
+)
+_KINDS = {bool: bool, int: numbers.Integral, float: numbers.Real, str: str}
+
+
+@dataclasses.dataclass(frozen=True)
+class FinishedRun:
+    """What `fit` returns: the run's folder, the contents of its result.json, and its model."""
+
+    path: Path
+    result: dict[str, Any]
+    model: TrainedModel = dataclasses.field(repr=False)
+
+
+def fit(dataset: Any, **settings: Any) -> FinishedRun:
+    """Trains a network, as `experiments.train` does. The same call resumes or recalls the run.
+
+    Args:
+        dataset: What --dataset takes, or a pair of images `[N, H, W]` or `[N, H, W, C]` and labels.
+        **settings: The command's flags. `routing`, `stem` and `model` also take your function or
+            class itself, whose keyword options are then settings too.
+
+    Returns:
+        The run, with `path`, `result` and `model`.
+
+    Raises:
+        ValueError: The data or a setting cannot be used, or the run diverged.
+        KeyboardInterrupt: It was stopped, and has saved.
+    """
+    own = {k: names.name_for(x) for k, x in settings.items() if k in names.ROLES and callable(x)}
+    known = [*FIELDS, *_CLUSTER, *offered((settings | own).items())]
+    given = _as_flags(settings | own, known) | {"dataset": _as_source(dataset)}
+    on_cluster = hosts.joined(given) if _CLUSTER & given.keys() else contextlib.nullcontext(given)
+    with _stops_as_interrupts(), on_cluster as flags:
+        config, data = planning.resolve(flags)
+        result = train(config, data)
+    path = Path(str(config.workdir)).expanduser().absolute()
+    return FinishedRun(
+        path, result, load(path, implementation=config.implementation, trust_code=True)
+    )
+
+
+def evaluate(path: str | os.PathLike[str], dataset: Any = None, **settings: Any) -> dict[str, Any]:
+    """Scores a saved run, and writes nothing.
+
+    Args:
+        path: The run's folder.
+        dataset: As in `fit`; by default the run's own. Of that, and of data with a test split, the
+            test images are scored. Of any other, all are. Classes are matched by name.
+        **settings: Any of `batch_size`, `eval_limit`, `routing_iters`, `implementation`,
+            `trust_code`, `exclude`, `layout`, `label` and `pixel_range`.
+
+    Returns:
+        The scores, under result.json's names, such as `test_accuracy`.
+
+    Raises:
+        FileNotFoundError, ValueError: The run or the data cannot be used.
+    """
+    source = {} if dataset is None else {"dataset": _as_source(dataset)}
+    return evaluate_run(Path(path).expanduser(), _as_flags(settings, _FOR_EVALUATION) | source)
+
+
+def _as_source(dataset: Any) -> str:
+    if isinstance(dataset, str | os.PathLike):
+        return os.fspath(dataset)
+    if not isinstance(dataset, tuple | list) or len(dataset) != 2:
+        raise RunError(f"dataset must be a path, a name or (images, labels), got {type(dataset)}")
+    return InMemory.of(*dataset)
+
+
+def _as_flags(settings: dict[str, Any], known: Any) -> dict[str, Any]:
+    """The settings as the command line would give them. None stands for one that is not given."""
+    if strange := [name for name in settings if name not in known]:
+        raise unknown(strange[0], known)
+    plain = {k: x.item() if isinstance(x, np.generic) else x for k, x in settings.items()}
+    return {k: _typed(k, x) if k in FIELDS else x for k, x in plain.items() if x is not None}
+
+
+def _typed(name: str, value: Any) -> Any:
+    if FIELDS[name].metadata.get("repeated"):
+        return (value,) if isinstance(value, str) else tuple(value)
+    kind = kind_of(Config, name)
+    if kind is str and isinstance(value, tuple | list):
+        value = ",".join(map(str, value))
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(value, _KINDS[kind]) or isinstance(value, bool) != (kind is bool):
+        raise RunError(f"{name} must be of type {kind.__name__}, got {value!r}")
+    return kind(value)
+
+
+@contextlib.contextmanager
+def _stops_as_interrupts() -> Iterator[None]:
+    """So that a loop which catches failed runs does not also catch Ctrl-C."""
+    try:
+        yield
+    except RunError as error:
+        if error.is_stop:
+            raise KeyboardInterrupt(str(error)) from None
+        raise

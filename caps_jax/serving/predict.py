@@ -1,0 +1,101 @@
+"""Scores files, folders and arrays with a trained model."""
+
+import dataclasses
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from flax import nnx
+
+from caps_jax.data import arrays, npz
+from caps_jax.data.files import Tree
+from caps_jax.layers.options import check_sizes
+from caps_jax.models.trained import TrainedModel
+from caps_jax.support.errors import RunError
+from caps_jax.tasks.table import TASKS
+
+Named = tuple[str, Any]  # where an image came from, and its file or its pixels
+
+
+@dataclasses.dataclass(frozen=True)
+class Predictions:
+    """A row for each image.
+
+    Attributes:
+        paths: Its file, its row of an .npz, or "image N" for an array.
+        labels: The name of its class. Several are joined by "|". An auto-encoder gives None.
+        lengths: Each class's score, `[N, J]`, or an auto-encoder's presences.
+        capsules: Each class's pose, `[N, J, O]`, or an auto-encoder's poses.
+    """
+
+    paths: list[str]
+    labels: list[str | None]
+    lengths: np.ndarray
+    capsules: np.ndarray
+
+
+def predict(model: TrainedModel, inputs: Any, batch_size: int) -> Predictions:
+    check_sizes(batch_size=batch_size)
+    found = enumerate(_each(inputs, model.image_shape[2]))
+    images = ((name or f"image {n}", model.prepare(image)) for n, (name, image) in found)
+    if not (rows := list(scored(model, images, batch_size))):
+        raise RunError("there are no images to score")
+    paths, lengths, capsules = zip(*rows, strict=True)
+    labels = [TASKS[model.network.task].label(model, x) for x in lengths]
+    return Predictions(list(paths), labels, np.array(lengths), np.array(capsules))
+
+
+def files_at(path: Path, exclude: Sequence[str] = ()) -> list[Path]:
+    """A file, or a folder's images at any depth."""
+    if not path.exists():
+        raise RunError(f"{path} does not exist")
+    if not (found := Tree(path, exclude).images(path) if path.is_dir() else [path]):
+        raise RunError(f"{path} holds no images")
+    return found
+
+
+def images_in(path: Path) -> Iterator[Named]:
+    if path.suffix.lower() != ".npz":
+        yield str(path), path
+        return
+    for stored in (x for (_, role), x in npz.find_arrays(path).items() if role == "images"):
+        rows = itertools.chain.from_iterable(arrays.image_chunks(stored))
+        yield from ((f"{stored.name}[{n}]", image) for n, image in enumerate(rows))
+
+
+def scored(
+    model: TrainedModel, images: Iterable[Named], batch_size: int
+) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    """Each prepared image's name, scores and poses. All batches get the first one's size."""
+    size, left = 0, iter(images)
+    while batch := list(itertools.islice(left, batch_size)):
+        paths, pixels = zip(*batch, strict=True)
+        size = size or len(batch)
+        outputs = _served(model, np.resize(pixels, (size, *model.image_shape)))
+        yield from zip(paths, *(np.asarray(x, np.float32) for x in outputs), strict=False)
+
+
+def served(model: TrainedModel, images: Any) -> tuple[Any, ...]:
+    """The scores and the poses."""
+    output = model(images)
+    return tuple(getattr(output, name) for name in TASKS[model.network.task].served)
+
+
+_served = nnx.jit(served)
+
+
+def _each(inputs: Any, channels: int) -> Iterator[Named]:
+    if isinstance(inputs, str | os.PathLike):
+        for path in files_at(Path(inputs).expanduser()):
+            yield from images_in(path)
+    elif not hasattr(inputs, "__array__") and not hasattr(inputs, "__array_interface__"):
+        for item in inputs:
+            yield from _each(item, channels)
+    elif (x := np.asarray(inputs)).dtype.kind in "OU":
+        yield from _each(x.tolist(), channels)
+    else:
+        is_several = x.ndim == 4 or (x.ndim == 3 and x.shape[2] not in (1, 3, channels))
+        yield from (("", image) for image in (x if is_several else [x]))

@@ -1,0 +1,30 @@
+"""The flags that name a saved run."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from caps_jax.models.trained import TrainedModel, load_with
+from caps_jax.support.errors import opening
+from caps_jax.support.settings import ITERATIONS, PATH, check, setting
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SavedRun:
+    """The run"""
+
+    workdir: str | None = setting(None, "The folder of a training run.", PATH, required=True)
+    routing_iters: int | None = setting(
+        None, "Routing iterations. By default as in training.", ITERATIONS
+    )
+    trust_code: bool = setting(
+        False, "Import any routing, stem or model of your own that the run names."
+    )
+
+    def __post_init__(self) -> None:
+        check(self)
+
+    def open(self, **options: Any) -> TrainedModel:
+        with opening("workdir"):
+            run = Path(str(self.workdir)).expanduser()
+            return load_with(run, self.routing_iters, self.trust_code, **options)

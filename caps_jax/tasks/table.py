@@ -1,0 +1,12 @@
+"""The tasks that a network can name."""
+
+from caps_jax.tasks.classification import Classification
+from caps_jax.tasks.overlapping import Overlapping
+from caps_jax.tasks.redrawing import Redrawing
+from caps_jax.tasks.task import Task
+
+TASKS: dict[str, type[Task]] = {
+    "classification": Classification,
+    "overlapping": Overlapping,
+    "redrawing": Redrawing,
+}

@@ -1,0 +1,37 @@
+"""--help, and the package's place beside a user's own files."""
+
+import numpy as np
+import pytest
+
+from caps_jax.data.dataset import Dataset, Split
+from caps_jax.models.kinds import NETWORKS
+from caps_jax.training import recipes
+from caps_jax.training.config import Config
+from experiments import usage
+from tests import shapes, tiny
+
+
+def test_the_common_flags_come_first():
+    process = tiny.python("-m", "experiments.sweep", "--help")
+    lines = process.stdout.splitlines()
+    topics = [line for line in lines if line.endswith(":") and line[0] != " "]
+    assert (process.returncode, topics[:4]) == (0, ["Common:", "Trials:", "Data:", "Network:"])
+    assert lines[lines.index("Common:") + 1].startswith("  --grid ")
+
+
+@pytest.mark.parametrize("model", NETWORKS)
+def test_a_default_is_shown_only_if_it_always_applies(model):
+    split = Split(*shapes.coloured(36, (48, 48)))
+    grey = split._replace(images=np.ascontiguousarray(split.images[..., :1]))
+    shown = {x.name: x.default for x in usage.flags_of(Config) if x.default is not None}
+    for name, data in (("mnist", grey), ("photos", split), ("tfds:smallnorb", grey)):
+        for routing in ({}, {"routing": "inverted_attention"} if model == "capsnet" else {}):
+            dataset = Dataset(name, tuple("abc"), data, data, data)
+            config = recipes.with_defaults({"dataset": name, "model": model} | routing, dataset)
+            assert {k: getattr(config, k) for k in shown} == shown | {"model": model}
+
+
+def test_a_users_own_experiments_folder_is_not_hidden(tmp_path):
+    (tmp_path / "experiments").mkdir()
+    (tmp_path / "experiments/mine.py").write_text("import experiments.train\nprint('mine')")
+    assert tiny.python("-m", "experiments.mine", cwd=tmp_path).stdout == "mine\n"

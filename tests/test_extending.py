@@ -1,0 +1,211 @@
+"""docs/extending.md runs as it is written, from a folder outside the package."""
+
+import importlib
+import json
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import caps_jax
+from caps_jax.extensions import names, sources
+from caps_jax.training.planning import resolve
+from experiments import benchmark, export, predict, sweep, train
+from tests import shapes, tiny
+
+PAGE = (Path(__file__).parents[1] / "docs/extending.md").read_text(encoding="utf-8")
+FILES = dict(re.findall(r"```python\n# (\w+)\.py\n(.*?)```", PAGE, re.DOTALL))
+PARTS = {
+    "function": {"routing": "sigmoid:routing", "slope": 2},
+    "rule": {"routing": "sharper:Sharper", "gain": 2},
+    "stem": {"stem": "pooled:Stem", "width": 4, "drop": 0.5},
+    "model": {"model": "rows:Rows", "dim": 4},
+}
+IMAGES, LABELS = shapes.coloured(60, (8, 8))
+FLAGS = tiny.SETTINGS | {"dataset": "data.npz", "decoder": "none"}
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    for name, text in FILES.items():
+        (tmp_path / f"{name}.py").write_text(text)
+    np.savez(tmp_path / "data.npz", images=IMAGES, labels=LABELS)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    yield
+    for name in (*FILES, "helper"):
+        sys.modules.pop(name, None)
+
+
+def edit(name, old, new):
+    Path(f"{name}.py").write_text(Path(f"{name}.py").read_text().replace(old, new))
+
+
+def test_the_four_examples_are_short():
+    assert [len(text.splitlines()) < 24 for text in FILES.values()] == [True] * 4
+
+
+@pytest.mark.parametrize(
+    "block", re.findall(r"```bash\n(.*?)```", PAGE, re.DOTALL), ids=list(PARTS)
+)
+@pytest.mark.slow
+def test_the_commands(block):
+    for line in block.splitlines():
+        short = tiny.FLAGS if re.search("mnist|sweep", line) else []
+        quick = ["--noforward", "--noforms", "--rounds=1"] * ("benchmark" in line)
+        process = tiny.python(*shlex.split(line)[1:], *short, *quick, devices=1)
+        assert process.returncode == 0, process.stderr
+
+
+@pytest.mark.slow
+def test_the_example_in_python(monkeypatch, capsys):
+    fit = caps_jax.fit
+    monkeypatch.setattr("caps_jax.api.fit", lambda *x, **flags: fit(*x, **tiny.SETTINGS | flags))
+    exec(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)[-1], {})
+    assert "{'test_accuracy': " in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("part", PARTS)
+@pytest.mark.slow
+def test_it_resumes_predicts_and_exports_but_only_on_trust(part, capsys):
+    flags, run = FLAGS | PARTS[part] | {"workdir": "run"}, Path("run")
+    train.main(flags)
+    whole = caps_jax.load(run, trust_code=True)
+    (run / "result.json").unlink()
+    shutil.rmtree(run / "checkpoints/6")
+    train.main(flags)
+    scores = caps_jax.load(run, trust_code=True).predict(IMAGES[:3]).lengths
+    assert_array_equal(scores, whole.predict(IMAGES[:3]).lengths)
+    capsys.readouterr()
+    predict.main(predict.Settings(workdir="run", paths=("data.npz",), trust_code=True))
+    assert_allclose(
+        np.float32(capsys.readouterr().out.split()[1].split(",")[2:]), scores[0], 0, 1e-5
+    )
+    export.main(export.Settings(workdir="run", output="model", trust_code=True))
+    exported = jax.export.deserialize(bytearray(Path("model").read_bytes()))
+    assert_allclose(exported.call(np.float32(IMAGES[:3] / 255))[0], scores, atol=1e-5)
+
+    module = next(iter(PARTS[part].values())).partition(":")[0]
+    del sys.modules[module]
+    for opening in (
+        lambda: caps_jax.load(run),
+        lambda: caps_jax.evaluate(run),
+        lambda: predict.main(predict.Settings(workdir="run", paths=("data.npz",))),
+        lambda: export.main(export.Settings(workdir="run", output="model")),
+        lambda: resolve(FLAGS | {"init_from": "run"}),
+    ):
+        with pytest.raises(ValueError, match="trust_code=True or --trust_code"):
+            opening()
+    resolve(FLAGS | {"workdir": "run"})
+    assert module not in sys.modules
+
+
+@pytest.mark.slow
+def test_changed_code_is_not_the_old_run():
+    flags = FLAGS | PARTS["rule"]
+    train.main(flags)
+    before = resolve(flags)[0].workdir
+    edit("sharper", "guide + ", "")
+    with pytest.raises(ValueError, match="has changed since it was imported"):
+        resolve(flags)
+    importlib.reload(sys.modules["sharper"])
+    assert resolve(flags)[0].workdir != before
+    with pytest.raises(ValueError, match="the source of sharper:Sharper has changed"):
+        train.main(flags | {"workdir": before})
+    with pytest.warns(UserWarning, match="has changed since it trained"):
+        caps_jax.load(before, trust_code=True)
+
+
+def test_an_imported_file_counts_too():
+    Path("helper.py").write_text("def half(x):\n    return x / 2\n")
+    edit("sigmoid", "import jax\n", "import jax\nfrom helper import half\n")
+    before = sources.digest("sigmoid:routing")
+    edit("helper", "2", "3")
+    del sys.modules["helper"], sys.modules["sigmoid"]
+    assert sources.digest("sigmoid:routing") != before
+
+
+def test_code_in_a_notebook_counts_with_what_it_names():
+    def digest(factor=2, other=0, body="f(v)"):
+        cell = f"k, other = {factor}, {other}\ndef f(v): return k * v\ndef g(v, n): return {body}"
+        exec(cell, scope := {"__name__": "__main__"})
+        return sources.digest(names.name_for(scope["g"]))
+
+    assert digest() == digest(other=1)
+    assert len({digest(), digest(factor=3), digest(body="-f(v)")}) == 3
+
+
+@pytest.mark.parametrize("implementation", ["cpu:streamed", "cpu:projected", "xla:streamed"])
+def test_a_rule_runs_on_the_kernels(implementation):
+    from flax import nnx
+    from sharper import Sharper
+
+    def as_function(votes, iters):
+        logits = 0 * votes[..., 0]
+        for _ in range(iters):
+            parents = caps_jax.squash((jax.nn.softmax(logits)[..., None] * votes).sum(1))
+            logits += 4 * (votes * parents[:, None]).sum(-1)
+        return parents
+
+    def gradient(routing):
+        def loss(u):
+            options = {"routing": routing, "implementation": implementation, "rngs": nnx.Rngs(0)}
+            return caps_jax.DenseCaps(6, 4, 3, 5, **options)(u)[..., 0].sum()
+
+        return jax.jit(jax.grad(loss))
+
+    u = np.float32(np.random.default_rng(0).normal(size=(2, 6, 4)))
+    assert ("@caps_" in gradient(Sharper).lower(u).as_text()) == implementation.startswith("cpu")
+    assert_allclose(gradient(Sharper)(u), gradient(as_function)(u), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_options_are_swept_beside_routings_that_lack_them(capsys):
+    grid = ["routing=dynamic,sharper:Sharper", "gain=1,30"]
+    sweep.main(FLAGS | {"workdir": "sweep", "grid": grid, "vote_scale": 1.0})
+    assert "Trials: 3" in capsys.readouterr().out
+    losses = {}
+    for run in Path("sweep").glob("data-*"):
+        config, result = (json.loads((run / f"{x}.json").read_text()) for x in ("config", "result"))
+        losses[config.get("options", {}).get("routing", {}).get("gain")] = result["test_loss"]
+    assert losses[None] == pytest.approx(losses[1], rel=1e-4) != losses[30]
+
+
+@pytest.mark.parametrize("part", ["function", "stem", "model"])
+@pytest.mark.slow
+def test_the_benchmark(part):
+    (role, name), *options = PARTS[part].items()
+    what = {"layer": "8x4:3x4"} if role == "routing" else {"workload": "step"}
+    quick = {"batch_size": 4, "rounds": 1, "baselines": False, "json": "a.json"}
+    benchmark.main(benchmark.Settings(**{role: name} | what | quick), dict(options))
+    (workload,) = json.loads(Path("a.json").read_text())["workloads"].values()
+    assert (workload.get("options") or workload["settings"])[options[0][0]] == options[0][1]
+    assert all(x["median_ms"] for race in workload["races"] for x in race["results"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"routing": "absent:f"}, "cannot import absent:f"),
+        ({"routing": "sigmoid:absent"}, "sigmoid has no function or class absent"),
+        ({"routing": "ideas/sigmoid.py"}, "or MODULE:NAME"),
+        ({"routing": "pooled:Stem"}, "or a subclass of RoutingRule"),
+        ({"routing": "sigmoid:routing", "slope": "steep"}, "like its default 1.0"),
+        ({"routing": "sigmoid:routing", "slop": 2}, "did you mean slope"),
+        ({"routing": "sigmoid:routing", "leaky": True}, "has no leaky"),
+        ({"routing": lambda votes, iters: votes}, r"must return \[B, J, O\]"),
+        ({"routing": lambda votes, iters, seed=1: votes}, "seed of .* rename it"),
+        ({"model": lambda shape, classes, rngs: None}, "must be an NNX module"),
+    ],
+)
+def test_mistakes_are_named(flags, message):
+    with pytest.raises(ValueError, match=message):
+        caps_jax.fit(**FLAGS | flags)
+    assert not Path("runs").exists()

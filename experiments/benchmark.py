@@ -194,8 +194,8 @@ def _cases(workload: Workload, setup: entries.Setup, settings: Settings) -> list
         say(f"The baselines are left out: {reason}")
     forms = entries.forms_here(setup.dtype, workload) if settings.forms else []
     names = [*dict.fromkeys([*setup.implementations, *forms])]
-    if "gpu" in names and (reason := gpu.refusal(workload.sizes)):
-        say(f"The kernel is left out: {reason}")
+    if "gpu" in names and (refusal := gpu.refusal(workload.sizes)):
+        say(f"The kernel is left out: {refusal}")
         names.remove("gpu")
     setup = dataclasses.replace(setup, implementations=tuple(names))
     return layer.cases(workload, setup, settings.baselines and fit, settings.forward)

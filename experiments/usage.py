@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from caps_jax.support.settings import kind_of
+from caps_jax.support.settings import PATH, kind_of
 
 _COMMON, _WIDTH = "Common", 100
 
@@ -29,7 +29,9 @@ def flags_of(cls: Any) -> list[Flag]:
             owner = next(x for x in cls.__mro__ if field.name in inspect.get_annotations(x))
             topic = owner.__doc__ if "(" not in owner.__doc__ else "Flags"
             kind = tuple if about.get("repeated") else kind_of(cls, field.name)
-            doc = about["doc"] + (f" Must be {about['rule'].wording}." if about["rule"] else "")
+            doc = about["doc"] + (
+                f" Must be {about['rule'].wording}." if about["rule"] not in (None, PATH) else ""
+            )
             default = None if about.get("varies") else field.default
             found.append(
                 Flag(field.name, kind, default, doc, _COMMON if about.get("common") else topic)

@@ -7,6 +7,7 @@ a notebook or in the running script counts by itself, with what it names there.
 import functools
 import hashlib
 import inspect
+import site
 import sys
 import sysconfig
 import types
@@ -22,7 +23,10 @@ from caps_jax.extensions import names
 from caps_jax.extensions.options import is_plain
 from caps_jax.support.errors import RunError
 
-_LIBRARIES = [*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), Path(__file__).parents[1]]
+_INSTALLED = [
+    sysconfig.get_path(x) for x in ("stdlib", "purelib", "platlib")
+] + site.getsitepackages()
+_LIBRARIES = [*map(Path, [*_INSTALLED, site.getusersitepackages()]), Path(__file__).parents[1]]
 
 # Each module's spec and source when it was first seen. A reload gives it a new spec.
 _as_imported: weakref.WeakKeyDictionary[Any, tuple[Any, bytes]] = weakref.WeakKeyDictionary()
@@ -73,8 +77,8 @@ def _within(thing: Any) -> list[Any]:
         own = [thing.__code__, named] if interactive else [home, thing.__code__.co_firstlineno]
         return [*own, thing.__defaults__, thing.__kwdefaults__, held]
     if isinstance(thing, type) and getattr(home, "__name__", "__main__") == "__main__":
-        own = [(k, x) for k, x in vars(thing).items() if k[0] != "_" or inspect.isfunction(x)]
-        return [thing.__bases__, own]
+        members = {k: x for k, x in vars(thing).items() if k[0] != "_" or inspect.isfunction(x)}
+        return [thing.__bases__, members]
     return [home, getattr(thing, "__qualname__", type(thing).__name__)]
 
 

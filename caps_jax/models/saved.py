@@ -64,7 +64,7 @@ class Description:
 
     def build(self, rngs: nnx.Rngs, **replaced: Any) -> Any:
         """The network, with fresh weights. It is given those of `replaced` that it takes."""
-        offered = {"multi_label": self.multi_label} | replaced
+        offered: Options = {"multi_label": self.multi_label} | replaced
         takes, shape = kinds.defaults_of(self.model), tuple(self.image_shape)
         arguments = self.arguments | {name: x for name, x in offered.items() if name in takes}
         arguments = {name: frozen(x) for name, x in arguments.items()}

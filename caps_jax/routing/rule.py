@@ -106,7 +106,8 @@ class RoutingRule:
 
     @classmethod
     def with_options(cls, **options: Any) -> type["RoutingRule"]:
-        return _with_options(cls, tuple(options.items())) if options else cls
+        base: Any = cls
+        return _with_options(base, tuple(options.items())) if options else cls
 
     @classmethod
     def of(cls, **fields: Any) -> Self:
@@ -130,7 +131,7 @@ def rule_of_function(function: Callable[..., Array]) -> type[RoutingRule]:
 
 
 @functools.cache
-def _with_options(cls: type[RoutingRule], options: tuple[Any, ...]) -> type[RoutingRule]:
+def _with_options(cls: Any, options: tuple[Any, ...]) -> type[RoutingRule]:
     fields = dict(options)
     if cls.of_votes:
         fields = {"of_votes": staticmethod(functools.partial(cls.of_votes, **fields))}

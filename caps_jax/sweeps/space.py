@@ -110,7 +110,7 @@ def _parse(name: str, text: str, options: Offers) -> Any:
 
 def _ends(name: str, text: str, options: Offers) -> tuple[Any, Any, bool]:
     parts, log = text.removesuffix(":log").split(":"), text.endswith(":log")
-    ends = [_parse(name, end, options) for end in parts] if len(parts) == 2 else [None]
+    ends: list[Any] = [_parse(name, end, options) for end in parts] if len(parts) == 2 else [None]
     if not {*map(type, ends)} <= {int, float}:
         raise RunError(f"a range is LOW:HIGH or LOW:HIGH:log of a number, got {name}={text}")
     low, high = ends if type(ends[0]) is type(ends[1]) else map(float, ends)

@@ -1,0 +1,39 @@
+"""Max-min routing (Zhao et al., 2019), which rescales a child's logits in place of a softmax."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from caps_jax.capsules import squash
+
+_LEAST_SPREAD = 1e-18  # Its square, in the gradient, is still a float32.
+
+
+def max_min_routing(votes: Array, iters: int, least_coupling: float = 0.01) -> Array:
+    """The parents `[B, J, O]` of votes `[B, I, J, O]`. From b = 0 and c = 1 / J, `iters` times:
+
+        v_j = squash(sum_i c_ij votes_ij);   b_ij += votes_ij . v_j
+        c_ij = least + (1 - least) (b_ij - min_k b_ik) / (max_k b_ik - min_k b_ik)
+
+    A child's couplings do not sum to 1, and ignore the scale of its logits. If those are all equal,
+    it has the least coupling to every parent.
+    """
+
+    def parents(couplings: Array) -> Array:
+        return squash((couplings[..., None] * votes).sum(1))
+
+    def iterate(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        logits = carry[0] + (votes * carry[1][:, None]).sum(-1)
+        above = logits - _pick(logits, logits.argmin(-1))
+        spread = _pick(above, above.argmax(-1))
+        shares = above / jnp.where(spread > _LEAST_SPREAD, spread, 1)
+        return logits, parents(least_coupling + (1 - least_coupling) * shares)
+
+    zeros = jnp.zeros_like(votes[..., 0])
+    return lax.fori_loop(1, iters, iterate, (zeros, parents(zeros + 1 / votes.shape[2])))[1]
+
+
+def _pick(x: Array, index: Array) -> Array:
+    """One entry of each row. The gradient of `max` is 0 / 0 where XLA rounds its input two ways."""
+    return jnp.where(index[..., None] == jnp.arange(x.shape[-1])[None, None], x, 0).sum(
+        -1, keepdims=True
+    )

@@ -1,0 +1,25 @@
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+from numpy.testing import assert_allclose
+
+from caps_jax import DenseCaps
+from caps_jax.routing.max_min import max_min_routing
+
+
+def test_a_worked_example():
+    """One child. The first parents are 0.1, 0.5 and 0.9, so the logits are 0.1, 1.5 and 8.1."""
+    votes = np.float32([1, 3, 9]).reshape(1, 1, 3, 1)
+    sums = np.array([0.01, 0.01 + 0.99 * 1.4 / 8, 1]) * [1, 3, 9]
+    assert_allclose(max_min_routing(votes, 1).ravel(), [0.1, 0.5, 0.9], rtol=1e-6)
+    assert_allclose(max_min_routing(votes, 2).ravel(), sums**2 / (1 + sums**2), rtol=1e-5)
+
+
+@pytest.mark.parametrize("parents", [1, 3])
+def test_equal_logits_have_a_finite_gradient_and_padding_no_effect(parents):
+    layer = DenseCaps(4, 2, parents, 3, routing="max_min", rngs=nnx.Rngs(0))
+    u, mask = np.float32(np.random.default_rng(0).normal(size=(2, 4, 2))), np.arange(4) < 3
+    gradient = jax.jit(jax.grad(lambda u: layer(u, mask).sum()))(u)
+    assert np.isfinite(gradient).all()
+    assert (abs(gradient).sum((0, 2)) > 0).tolist() == mask.tolist()

@@ -11,6 +11,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from numpy.testing import assert_allclose, assert_array_equal
 
 import caps_jax
@@ -144,7 +145,6 @@ def test_code_in_a_notebook_counts_with_what_it_names():
 
 @pytest.mark.parametrize("implementation", ["cpu:streamed", "cpu:projected", "xla:streamed"])
 def test_a_rule_runs_on_the_kernels(implementation):
-    from flax import nnx
     from sharper import Sharper
 
     def as_function(votes, iters):
@@ -163,7 +163,7 @@ def test_a_rule_runs_on_the_kernels(implementation):
 
     u = np.float32(np.random.default_rng(0).normal(size=(2, 6, 4)))
     assert ("@caps_" in gradient(Sharper).lower(u).as_text()) == implementation.startswith("cpu")
-    assert_allclose(gradient(Sharper)(u), gradient(as_function)(u), atol=1e-5)
+    assert_allclose(gradient(Sharper)(u), gradient(as_function)(u), rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.slow

@@ -31,7 +31,7 @@ def name_for(thing: Any) -> str:
     while isinstance(named, functools.partial):
         named = named.func
     named = named if hasattr(named, "__qualname__") else type(named)
-    name = f"{named.__module__}:{named.__qualname__}"
+    name = f"{named.__module__}:{named.__qualname__}" + ".<given>" * (named is not thing)
     _given.pop(name, None)
     if _imported(name, may_import=False) is not thing:
         _given[name] = thing

@@ -75,9 +75,10 @@ class Config(settings.All):
         """The settings that the network has a use for, as it takes them."""
         takes = kinds.defaults_of(self.model)
         taken = {name: self._argument(name) for name in ARGUMENTS if name in takes}
+        taken |= self.options_of("model")
         if self.part_named("routing") and kinds.rule_of(self.routing).passes:
             taken.pop("routing_iters", None)
-        return self.options_of("model") | taken
+        return taken
 
     def part_named(self, role: str) -> str | None:
         """The model, stem or routing, if the network takes one."""

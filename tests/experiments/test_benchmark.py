@@ -21,7 +21,7 @@ from tests import reference
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     """Compiling PyTorch takes minutes."""
-    monkeypatch.setattr(entries, "find_pytorch", lambda: None)
+    monkeypatch.setattr(benchmark, "find_pytorch", lambda: None)
     monkeypatch.setattr(os, "environ", os.environ.copy())
     monkeypatch.setattr(timing, "_SAMPLE_SECONDS", 1e-9)
     monkeypatch.setitem(workloads.WORKLOADS, "odd", workloads.Layer(9, 3, 6, 3, 4, 5, 2))
@@ -79,7 +79,7 @@ def test_a_layer_of_ones_own(routing, tmp_path):
         ({"layer": "10x8:2x2", "types": 3}, "must divide the 10 children"),
         ({"layer": "99999999x9999:999x99"}, "needs about"),
         ({"types": 3}, "give --layer too"),
-        ({"routing": "uniform"}, "step is a network"),
+        ({"model": "deep", "workload": "paper"}, "are for networks"),
     ],
 )
 def test_bad_flags(flags, message, tmp_path):

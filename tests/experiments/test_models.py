@@ -11,7 +11,7 @@ from flax import nnx
 from numpy.testing import assert_allclose
 
 import caps_jax
-from caps_jax.models.kinds import CLASSIFIERS
+from caps_jax.models.kinds import NETWORKS
 from caps_jax.support.errors import RunError
 from experiments import export, predict, sweep, train
 from tests import shapes, tiny
@@ -37,7 +37,7 @@ def data(tmp_path_factory):
 
 
 def test_the_table_is_whole():
-    assert MODELS.keys() == CLASSIFIERS.keys()
+    assert MODELS.keys() == NETWORKS.keys() - {"transforming_autoencoder"}
 
 
 @pytest.mark.slow

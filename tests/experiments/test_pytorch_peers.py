@@ -4,6 +4,7 @@ import pytest
 
 from caps_jax.racing import checks, entries, layer
 from caps_jax.racing.layer import Layer
+from experiments import benchmark
 from experiments.benchmarks import network
 from experiments.benchmarks.workloads import Network
 
@@ -18,7 +19,7 @@ def error_of(case, contender):
 @pytest.fixture
 def setup(monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
-    return entries.Setup(("xla",), entries.find_pytorch())
+    return entries.Setup(("xla",), benchmark.find_pytorch())
 
 
 @pytest.mark.parametrize("routing", ["dynamic", "uniform", "self_attention", "inverted_attention"])

@@ -11,9 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import caps_jax
+from caps_jax import RoutingRule, squash
 from caps_jax.kernels.contraction import einsum
 from caps_jax.kernels.cpu import squashing
-from caps_jax.routing import on_kernel, rules
+from caps_jax.routing import on_kernel
 from tests import reference, tiny
 from tests.reference import relative_error
 from tests.ways import LAYOUTS
@@ -40,7 +41,9 @@ def test_a_layout_matches_float64(layout, sizes, each_vector_width):
     iters, leaky = 1 + rows % 3, bool(rows % 2)
 
     def route(u, w):
-        rule = rules.Dynamic(bias=bias, iters=iters, leaky=leaky, stop_gradient=False)
+        rule = RoutingRule.of(
+            squash=squash, bias=bias, iters=iters, leaky=leaky, stop_gradient=False
+        )
         prepare = functools.partial(LAYOUTS[layout], leaky=leaky)
         return caps_jax.squash(on_kernel.last_sums("cpu", prepare, u, w, rule))
 

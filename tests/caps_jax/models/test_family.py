@@ -7,14 +7,14 @@ from numpy.testing import assert_allclose
 
 from caps_jax import MatrixCapsNet, TransformingAutoencoder, spread_loss
 from caps_jax.models.cnn import _max_pool
-from caps_jax.models.kinds import CLASSIFIERS
+from caps_jax.models.kinds import NETWORKS
 from tests import tiny
 
 FULL = {"conv_features": 32, "primary_types": 32, "hidden_types": 32}
 
 
 def outline(name, *arguments, **options):
-    return nnx.eval_shape(lambda: CLASSIFIERS[name](*arguments, **options, rngs=nnx.Rngs(0)))
+    return nnx.eval_shape(lambda: NETWORKS[name](*arguments, **options, rngs=nnx.Rngs(0)))
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,7 @@ def test_published_parameter_counts(name, shape, classes, options, count):
     assert sum(x.size for x in jax.tree.leaves(nnx.state(model, nnx.Param))) == count
 
 
-@pytest.mark.parametrize("name", sorted(CLASSIFIERS.keys() - {"capsnet"}))
+@pytest.mark.parametrize("name", sorted(NETWORKS.keys() - {"capsnet", "transforming_autoencoder"}))
 @pytest.mark.parametrize(("batch", "shape"), [((), (1, 1, 1)), ((2, 3), (150, 37, 3))])
 def test_any_image_size_and_batch_axes(name, batch, shape):
     images = jax.ShapeDtypeStruct((*batch, *shape), jnp.float32)
@@ -46,7 +46,7 @@ def test_any_image_size_and_batch_axes(name, batch, shape):
 def test_a_new_network_is_neither_silent_nor_saturated_and_its_first_layer_learns(name):
     @jax.jit
     def run(images):
-        model = CLASSIFIERS[name]((28, 28, 1), 10, rngs=nnx.Rngs(0))
+        model = NETWORKS[name]((28, 28, 1), 10, rngs=nnx.Rngs(0))
 
         def loss(model):
             lengths = model(images).lengths
@@ -75,7 +75,7 @@ def test_the_class_layer_adds_each_childs_place_to_its_votes():
 
 
 def test_dropout_acts_only_with_keys_and_keeps_the_mean():
-    model = CLASSIFIERS["cnn"]((4, 4, 1), 3, conv_features=2, rngs=nnx.Rngs(0))
+    model = NETWORKS["cnn"]((4, 4, 1), 3, conv_features=2, rngs=nnx.Rngs(0))
     images, keys = jnp.ones((4000, 4, 4, 1)), jax.random.split(jax.random.key(0), 4000)
     plain, dropped = (
         nnx.jit(lambda m, k: m(images, keys=k).logits)(model, k) for k in (None, keys)

@@ -209,3 +209,11 @@ def test_mistakes_are_named(flags, message):
     with pytest.raises(ValueError, match=message):
         caps_jax.fit(**FLAGS | flags)
     assert not Path("runs").exists()
+
+
+@pytest.mark.slow
+def test_code_that_needs_the_batch_size_is_told_the_cure():
+    edit("rows", "*images.shape[:2]", "len(images), 8")
+    train.main(FLAGS | PARTS["model"] | {"workdir": "run"})
+    with pytest.raises(ValueError, match=r"write x.shape\[0\] for len"):
+        export.main(export.Settings(workdir="run", output="model", trust_code=True))

@@ -101,7 +101,7 @@ class TransformingAutoencoder(Network):
         """Takes floats in 0..1, `[..., H, W, C]`. Without moves, it redraws them where they are."""
         images = jnp.asarray(images)
         batch, x = images.shape[:-3], flatten_images(images, self.image_shape)
-        x = x.reshape(len(x), math.prod(self.image_shape))
+        x = x.reshape(x.shape[0], math.prod(self.image_shape))
         found = self.locate(nnx.sigmoid(self.recognise(x, "bi,kio->bko")))
         presences = nnx.sigmoid(found[..., -1])
         poses = moved = found[..., :-1].reshape(*presences.shape, *self.pose_shape)

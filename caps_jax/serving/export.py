@@ -65,8 +65,14 @@ def export(settings: Settings) -> None:
 
 def _to_jax(function: Function, shape: tuple[int, ...]) -> tuple[bytes, Function]:
     images = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("batch"), *shape), jnp.float32)
-    with jax.default_matmul_precision("highest"):
-        content = jax.export.export(jax.jit(function), platforms=_PLATFORMS)(images).serialize()
+    try:
+        with jax.default_matmul_precision("highest"):
+            content = jax.export.export(jax.jit(function), platforms=_PLATFORMS)(images).serialize()
+    except (TypeError, jax.errors.InconclusiveDimensionOperation) as error:
+        raise RunError(
+            "the model must take any batch size to be exported: in your own code, write x.shape[0] "
+            f"for len(x) ({one_line(error)})"
+        ) from error
     return bytes(content), jax.export.deserialize(content).call
 
 

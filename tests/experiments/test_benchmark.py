@@ -14,7 +14,7 @@ from caps_jax.racing import checks, entries, layer, timing
 from caps_jax.support.errors import RunError
 from experiments import accelerator, benchmark
 from experiments.benchmarks import network, workloads
-from experiments.benchmarks.textbook import WRITTEN
+from experiments.benchmarks.textbook import WRITTEN, textbook_of
 from tests import reference
 
 
@@ -135,7 +135,7 @@ def test_the_random_layers_keep_to_their_ranges():
 def test_the_textbook_baseline_is_the_papers_routing():
     rng, odd = np.random.default_rng(0), workloads.WORKLOADS["odd"]
     u, w, dv = (rng.standard_normal(s, np.float32) for s in odd.shapes)
-    results = layer.with_gradients(layer.textbook_of(odd))(u, w, dv)
+    results = layer.with_gradients(textbook_of(odd))(u, w, dv)
     for got, expected in zip(results, reference.routing(u, w, 0 * dv[0], dv, 3), strict=False):
         assert reference.relative_error(got, expected) < 1e-5
 

@@ -134,13 +134,13 @@ def test_an_imported_file_counts_too():
 
 
 def test_code_in_a_notebook_counts_with_what_it_names():
-    def digest(factor=2, other=0, body="f(v)"):
+    def digest(factor=2, other=0, body="f(v.other)"):
         cell = f"k, other = {factor}, {other}\ndef f(v): return k * v\ndef g(v, n): return {body}"
         exec(cell, scope := {"__name__": "__main__"})
         return sources.digest(names.name_for(scope["g"]))
 
     assert digest() == digest(other=1)
-    assert len({digest(), digest(factor=3), digest(body="-f(v)")}) == 3
+    assert len({digest(), digest(factor=3), digest(body="-f(v.other)")}) == 3
 
 
 @pytest.mark.parametrize("implementation", ["cpu:streamed", "cpu:projected", "xla:streamed"])

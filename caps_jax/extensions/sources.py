@@ -4,6 +4,7 @@ Code in a file counts with that whole file, and with the user's other files that
 a notebook or in the running script counts by itself, with what it names there.
 """
 
+import dis
 import functools
 import hashlib
 import inspect
@@ -97,8 +98,12 @@ def _of_module(module: types.ModuleType) -> list[Any]:
 
 
 def _names(code: types.CodeType) -> list[str]:
+    """The globals that code reads. Its `co_names` also has those of attributes."""
+    read = {
+        x.argval for x in dis.get_instructions(code) if x.opname in ("LOAD_GLOBAL", "LOAD_NAME")
+    }
     inner = (x for x in code.co_consts if isinstance(x, types.CodeType))
-    return sorted({*code.co_names}.union(*map(_names, inner)))
+    return sorted(read.union(*map(_names, inner)))
 
 
 def _file_of(module: types.ModuleType) -> Path | None:

@@ -17,12 +17,13 @@ def max_min_routing(votes: Array, iters: int, least_coupling: float = 0.01) -> A
     A child's couplings do not sum to 1, and ignore the scale of its logits. If those are all equal,
     it has the least coupling to every parent.
     """
+    by_parent = votes.swapaxes(1, 2)
 
     def parents(couplings: Array) -> Array:
-        return squash((couplings[..., None] * votes).sum(1))
+        return squash(jnp.einsum("bij,bjio->bjo", couplings, by_parent))
 
     def iterate(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        logits = carry[0] + (votes * carry[1][:, None]).sum(-1)
+        logits = carry[0] + jnp.einsum("bjio,bjo->bij", by_parent, carry[1])
         above = logits - _pick(logits, logits.argmin(-1))
         spread = _pick(above, above.argmax(-1))
         shares = above / jnp.where(spread > _LEAST_SPREAD, spread, 1)

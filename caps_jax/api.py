@@ -13,36 +13,37 @@ import numpy as np
 from caps_jax.data.arrays import InMemory
 from caps_jax.extensions import names
 from caps_jax.models.trained import TrainedModel, load
-from caps_jax.serving.evaluation import evaluate_run
+from caps_jax.serving.evaluation import Evaluation, evaluate_run
 from caps_jax.support.errors import RunError
-from caps_jax.support.settings import kind_of, unknown
+from caps_jax.support.settings import is_address, kind_of, unknown
 from caps_jax.training import hosts, planning
 from caps_jax.training.config import FIELDS, Config
 from caps_jax.training.loop import train
 from caps_jax.training.options import offered
 
 _CLUSTER = {field.name for field in dataclasses.fields(hosts.Cluster)}
-_FOR_EVALUATION = (
-    *("batch_size", "eval_limit", "routing_iters", "implementation", "trust_code"),
-    *("exclude", "layout", "label", "pixel_range"),
-)
+_FOR_EVALUATION = {x.name for x in dataclasses.fields(Evaluation)} - {"workdir", "dataset", "json"}
 _KINDS = {bool: bool, int: numbers.Integral, float: numbers.Real, str: str}
 
 
 @dataclasses.dataclass(frozen=True)
 class FinishedRun:
-    """What `fit` returns: the run's folder, the contents of its result.json, and its model."""
+    """What `fit` returns: the run's folder, the contents of its result.json, and its model.
 
-    path: Path
+    The `path` of a folder in a bucket is its address.
+    """
+
+    path: Path | str
     result: dict[str, Any]
     model: TrainedModel = dataclasses.field(repr=False)
 
 
-def fit(dataset: Any, **settings: Any) -> FinishedRun:
+def fit(dataset: Any = None, **settings: Any) -> FinishedRun:
     """Trains a network, as `experiments.train` does. The same call resumes or recalls the run.
 
     Args:
         dataset: What --dataset takes, or a pair of images `[N, H, W]` or `[N, H, W, C]` and labels.
+            With `continue_from` it is by default that run's.
         **settings: The command's flags. `routing`, `stem` and `model` also take your function or
             class itself, whose keyword options are then settings too.
 
@@ -55,12 +56,16 @@ def fit(dataset: Any, **settings: Any) -> FinishedRun:
     """
     own = {k: names.name_for(x) for k, x in settings.items() if k in names.ROLES and callable(x)}
     known = [*FIELDS, *_CLUSTER, *offered((settings | own).items())]
-    given = _as_flags(settings | own, known) | {"dataset": _as_source(dataset)}
+    inherits = dataset is None and settings.get("continue_from")
+    given = _as_flags(settings | own, known) | (
+        {} if inherits else {"dataset": _as_source(dataset)}
+    )
     on_cluster = hosts.joined(given) if _CLUSTER & given.keys() else contextlib.nullcontext(given)
     with _stops_as_interrupts(), on_cluster as flags:
         config, data = planning.resolve(flags)
         result = train(config, data)
-    path = Path(str(config.workdir)).expanduser().absolute()
+    workdir = str(config.workdir)
+    path = workdir if is_address(workdir) else Path(workdir).expanduser().absolute()
     return FinishedRun(
         path, result, load(path, implementation=config.implementation, trust_code=True)
     )
@@ -73,8 +78,9 @@ def evaluate(path: str | os.PathLike[str], dataset: Any = None, **settings: Any)
         path: The run's folder.
         dataset: As in `fit`; by default the run's own. Of that, and of data with a test split, the
             test images are scored. Of any other, all are. Classes are matched by name.
-        **settings: Any of `batch_size`, `eval_limit`, `routing_iters`, `implementation`,
-            `trust_code`, `exclude`, `layout`, `label` and `pixel_range`.
+        **settings: The flags of `experiments.evaluate`: any of `split`, `checkpoint`,
+            `routing_iters`, `eval_limit`, `batch_size`, `implementation`, `trust_code`, `exclude`,
+            `layout`, `label` and `pixel_range`. The run's own `eval_limit` does not apply.
 
     Returns:
         The scores, under result.json's names, such as `test_accuracy`.
@@ -83,7 +89,9 @@ def evaluate(path: str | os.PathLike[str], dataset: Any = None, **settings: Any)
         FileNotFoundError, ValueError: The run or the data cannot be used.
     """
     source = {} if dataset is None else {"dataset": _as_source(dataset)}
-    return evaluate_run(Path(path).expanduser(), _as_flags(settings, _FOR_EVALUATION) | source)
+    return evaluate_run(
+        _as_flags(settings, _FOR_EVALUATION) | source | {"workdir": os.fspath(path)}
+    )
 
 
 def _as_source(dataset: Any) -> str:

@@ -31,11 +31,11 @@ from caps_jax.support.writing import writable, write_json, write_png
 from caps_jax.training.config import FIELDS, Config
 from caps_jax.training.hardware import choose_back_end
 from experiments import command
-from experiments.benchmarks import network
+from experiments.benchmarks import network, sweep
 from experiments.benchmarks.plot import plot_timings
 from experiments.benchmarks.table import summary, table
 from experiments.benchmarks.textbook import WRITTEN, textbook_of
-from experiments.benchmarks.workloads import LAYER, NAMES, Workload, parse_layer, select
+from experiments.benchmarks.workloads import LAYER, NAMES, Network, Workload, parse_layer, select
 
 _USUAL = "paper,step"
 _CLASSIFIERS = [name for name, x in NETWORKS.items() if issubclass(x, Classifier)]
@@ -65,6 +65,9 @@ class Settings:
     baselines: bool = setting(True, "Also time textbook JAX and PyTorch.")
     forms: bool = setting(True, "Also time each form of a layer's routing by itself.")
     forward: bool = setting(True, "Also time a layer without its gradients.")
+    sweep: bool | None = setting(
+        None, "Also time the host's work in a sweep. By default only if no flag picks a workload."
+    )
     json: str = setting(
         "runs/benchmark.json", "The timings. A .png goes beside it.", ending_in(".json")
     )
@@ -134,6 +137,12 @@ def main(settings: Settings, options: Options | None = None) -> None:
         write_json(path, report)
     if settings.baselines:
         say(f"\n{summary(races)}")
+    picked = settings.workload or settings.layer or settings.model or settings.stem
+    if settings.sweep or (settings.sweep is None and not picked):
+        say("\nsweep: the paper's network, with steps that compute nothing")
+        report["sweep"] = sweep.measure(Network(training=True))
+        say(sweep.in_words(report["sweep"]))
+        write_json(path, report)
     write_png(path.with_suffix(".png"), plot_timings(races, f"{report['device']}, {setup.dtype}"))
     say(f"\nWrote {path} and {path.with_suffix('.png')}")
     results = (result for group in races.values() for race in group for result in race.results)

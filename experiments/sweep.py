@@ -1,6 +1,7 @@
-"""Trains many runs side by side, one on each device, and ranks them by a validation score.
+"""Trains many runs at once, one on each device, and ranks them by a validation score.
 
 python -m experiments.sweep --workdir=runs/sweep --grid=routing_iters=1,3 --grid=seed=0,1
+python -m experiments.sweep --range=learning_rate=1e-4:1e-1:log --draws=32 --search=tpe --prune
 
 It takes every flag of experiments.train. The same command resumes, and a wider grid runs only what
 is new. See docs/sweeps.md.

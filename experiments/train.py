@@ -18,7 +18,7 @@ from experiments import command
 
 
 def main(given: dict[str, Any]) -> None:
-    if "dataset" not in given:
+    if not given.keys() & {"dataset", "continue_from"}:
         raise RunError("give --dataset: mnist, tfds:NAME, a folder or an .npz")
     with hosts.joined(given) as flags:
         train(*resolve(flags))

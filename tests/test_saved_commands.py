@@ -71,10 +71,30 @@ def test_a_sweep_is_resumed(project, capsys):
     sweep.main(COMMANDS["sweep"]["flags"])
     assert "Trials: 3, of which 1 are left" in capsys.readouterr().out
     now = Path("runs/sweep/results.csv").read_text("utf-8-sig").splitlines()
-    for ours, theirs in zip(*map(csv.DictReader, (now, COMMANDS["sweep"]["results"])), strict=True):
+    tables = map(csv.DictReader, (now, COMMANDS["sweep"]["results"]))
+    for ours, theirs in zip(
+        *(sorted(x, key=lambda row: row["trial"]) for x in tables), strict=True
+    ):
         assert (ours["trial"], ours["status"]) == (theirs["trial"], theirs["status"])
         losses = (float(x["validation_loss"] or 0) for x in (ours, theirs))
         assert next(losses) == pytest.approx(next(losses), rel=2e-3)
+
+
+@pytest.mark.slow
+def test_a_run_is_scored_again_and_trained_further(project):
+    then = RUNS["brackets"]
+    train.main(then["flags"])
+    result, source = saved.read_result(Path(then["folder"])), then["flags"]["dataset"]
+    assert caps_jax.evaluate(then["folder"], source)["test_loss"] == pytest.approx(
+        result["test_loss"]
+    )
+    with pytest.warns(UserWarning, match="keeps no record of its training images"):
+        caps_jax.evaluate(
+            then["folder"],
+            (saved_data.GREY[:2], saved.read_description(Path(then["folder"])).class_names[:2]),
+        )
+    more = caps_jax.fit(source, continue_from=then["folder"], steps=result["steps"] + 1)
+    assert more.result["steps"] == result["steps"] + 1
 
 
 @pytest.mark.parametrize("command", COMMANDS["unchanged"], ids=lambda x: x["folder"])

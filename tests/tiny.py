@@ -57,8 +57,8 @@ def python(*arguments, devices=4, cwd=None):
     )
 
 
-def weights(workdir):
-    state = nnx.state(caps_jax.load(workdir), nnx.Not(nnx.RngState))
+def weights(workdir, **options):
+    state = nnx.state(caps_jax.load(workdir, **options), nnx.Not(nnx.RngState))
     return np.concatenate([np.ravel(x) for x in jax.tree.leaves(state)])
 
 

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -95,19 +94,21 @@ def fingerprints(images: np.ndarray) -> np.ndarray:
     return np.frombuffer(b"".join(digests), "<u8")
 
 
-def training_batches(split: Split, batch_size: int, seed: int, first_step: int) -> Iterator[Split]:
+class Batches:
     """Batches from shuffled epochs laid end to end, so that no example is ever dropped.
 
     A batch depends on the seed and the step alone, which is what makes resuming exact.
     """
 
-    @functools.lru_cache(maxsize=1)
-    def order(epoch: int) -> np.ndarray:
-        return np.random.default_rng([seed, epoch]).permutation(split.size)
+    def __init__(self, split: Split, batch_size: int, seed: int) -> None:
+        self._split, self._batch_size = split, batch_size
+        self._order = functools.lru_cache(maxsize=2)(
+            lambda epoch: np.random.default_rng([seed, epoch]).permutation(split.size)
+        )
 
-    start = first_step * batch_size
-    while True:
-        epochs, places = np.divmod(np.arange(start, start + batch_size), split.size)
-        indices = [order(int(epoch))[places[epochs == epoch]] for epoch in np.unique(epochs)]
-        yield split.take(np.concatenate(indices))
-        start += batch_size
+    def after(self, step: int, count: int) -> Split:
+        """The batches of so many steps, as `[count, batch_size, ...]`."""
+        size, start, end = self._split.size, *(self._batch_size * x for x in (step, step + count))
+        epochs = range(start // size, (end - 1) // size + 1)
+        parts = [self._order(n)[max(0, start - n * size) : end - n * size] for n in epochs]
+        return self._split.take(np.concatenate(parts).reshape(count, -1))

@@ -6,6 +6,7 @@ import dataclasses
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -78,16 +79,28 @@ class Earlier:
         is_known = [label in known or self.description.multi_label for label in labels]
         return np.where((listed == "") & is_known, "train", listed)
 
-    def test_rows(self, whole: Dataset) -> np.ndarray | None:
-        """The rows of a source's training images that the run tested on, if it has them all."""
+    def rows(self, whole: Dataset, split: str) -> np.ndarray | None:
+        """The rows of a source's training images that it held out as a split, if all are there."""
         labels = [name_of(y, whole.class_names) for y in whole.train.labels]
-        (rows,) = np.nonzero(self._listed(whole.names["train"], labels) == "test")
-        complete = 0 < len(rows) == [*self.held_out.values()].count("test")
-        same = not self.fingerprints or self.is_test_split(whole.train.images[rows])
+        (rows,) = np.nonzero(self._listed(whole.names["train"], labels) == split)
+        complete = len(rows) == [*self.held_out.values()].count(split)
+        same = not self.fingerprints or self.is_split(whole.train.images[rows], split)
         return rows if complete and same else None
 
-    def is_test_split(self, images: np.ndarray) -> bool:
-        return np.array_equal(fingerprints(images), self.fingerprints.get("test", [0]))
+    def is_split(self, images: np.ndarray, split: str) -> bool:
+        return np.array_equal(fingerprints(images), self.fingerprints.get(split, [0]))
+
+    def dataset(self, whole: Dataset) -> Dataset | None:
+        """The run's very data, if it can be made from a source's own splits."""
+        made = [x for x in ("test", "validation") if not whole.splits[x].size]
+        rows = {split: x for split in made if (x := self.rows(whole, split)) is not None}
+        rows["train"] = np.setdiff1d(
+            np.arange(whole.train.size), np.concatenate([[], *rows.values()])
+        )
+        parts: dict[str, Any] = {split: whole.train.take(x) for split, x in rows.items()}
+        names = whole.names | {split: whole.names["train"][x] for split, x in rows.items()}
+        found = dataclasses.replace(whole, names=names, made=tuple(made), **parts)
+        return found if found.digest == self.description.training["data_digest"] else None
 
     def notes(self, dataset: Dataset, roles: dict[str, np.ndarray]) -> list[str]:
         """How many images keep their split, and whether any that are scored had trained that run.

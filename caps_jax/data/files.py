@@ -9,8 +9,6 @@ from caps_jax.data.source import check_count
 from caps_jax.models import saved
 from caps_jax.support.errors import some_of
 
-SWEEP_FILE = "sweep.json"
-
 # Pillow cannot read the last two, but they are photos, so they are named and not passed over.
 _SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif"),
@@ -88,7 +86,8 @@ def _is_output(path: Path, depth: int = 3) -> bool:
     """Whether it is a run, a sweep or a study, or a folder such as runs/ that holds only those."""
     if not depth or not path.is_dir():
         return False
-    if any(saved.read_record(path / x, "format_version") for x in (saved.CONFIG_FILE, SWEEP_FILE)):
+    marks = (path / name for name in (saved.CONFIG_FILE, saved.SWEEP_FILE))
+    if any(saved.read_record(mark, "format_version") for mark in marks):
         return True
     found = path.name == "runs"
     for entry in _visible(path):

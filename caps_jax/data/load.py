@@ -75,19 +75,26 @@ def load_whole(
     return dataclasses.replace(whole, name=name_of_source(dataset))
 
 
+def load_as_run(dataset: str, run: Earlier, reading: Reading) -> Dataset:
+    """A source's own splits, read at a run's size and with its black and white."""
+    ends = reading.pixel_range or run.description.pixel_range
+    reading = dataclasses.replace(reading, pixel_range=(ends[0], ends[1]) if ends else None)
+    return load_whole(dataset, run.description.input_shape, reading, as_run=True)
+
+
 def address(dataset: str) -> str | None:
     """The value of --dataset that names this source from any folder, if there is one."""
     if isinstance(dataset, InMemory):
         return None
-    return dataset if _is_named(dataset) else str(Path(dataset).expanduser().resolve())
+    return dataset if is_named(dataset) else str(Path(dataset).expanduser().resolve())
 
 
-def _is_named(dataset: str) -> bool:
+def is_named(dataset: str) -> bool:
     return dataset == "mnist" or dataset.startswith("tfds:")
 
 
 def name_of_source(dataset: str) -> str:
-    if _is_named(dataset) or isinstance(dataset, InMemory):
+    if is_named(dataset) or isinstance(dataset, InMemory):
         return str(dataset)
     path = Path(dataset).expanduser()
     return path.resolve().name if path.is_dir() else path.stem

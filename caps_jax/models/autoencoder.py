@@ -12,6 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from caps_jax.capsules import Precision
+from caps_jax.extensions.options import Options
 from caps_jax.layers.options import check_image_shape, check_sizes, flatten_images, promote
 from caps_jax.models.network import Network
 
@@ -120,6 +121,13 @@ class TransformingAutoencoder(Network):
             poses=poses.reshape(*batch, *poses.shape[1:]),
             presences=presences.reshape(*batch, presences.shape[1]),
         )
+
+    @staticmethod
+    def idle(arguments: Options) -> set[str]:
+        """It has its own loss, and its own ways to move an image."""
+        losses = {"loss", "m_plus", "m_minus", "down_weight", "reconstruction_weight"}
+        changes = {"fill", "flip", "max_turn", "max_stretch", "elastic", "brightness", "contrast"}
+        return losses | changes | {"spread_start", "spread_end"}
 
     def outline(self) -> list[str]:
         """The stages, in a few words each."""

@@ -2,10 +2,9 @@
 
 import contextlib
 import errno
+import hashlib
 import json
 import os
-import re
-import tempfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,30 +12,23 @@ from typing import Any
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 
-from caps_jax.models import saved
-from caps_jax.models.saved import CHECKPOINTS, CONFIG_FILE, Description
-
-UNFINISHED = ".orbax-checkpoint-tmp"  # ends the name of a checkpoint that is not whole
+from caps_jax.models import orbax_files, saved
+from caps_jax.models.saved import BEST, CHECKPOINTS, CONFIG_FILE, Description
+from caps_jax.support.errors import some_of
 
 _OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_MANIFEST, _OWN_STORE = "manifest.ocdbt", "ocdbt.process_*"
 
 
 def save(
-    run: Path, step: int, description: Description, notes: dict[str, Any], **trees: Any
+    run: Path, name: int | str, description: Description, notes: dict[str, Any], **trees: Any
 ) -> None:
     """Saves pytrees of arrays and JSON notes, whole or not at all. Raises OSError if it cannot."""
-    checksums = {name: checksum(tree) for name, tree in trees.items()} | {"notes": _crc(notes)}
+    checksums = {item: checksum(tree) for item, tree in trees.items()} | {"notes": _crc(notes)}
     about = {"description": description.as_json(), "notes": notes, "checksums": checksums}
-    items = {name: ocp.args.StandardSave(tree) for name, tree in trees.items()}
     (run / CHECKPOINTS).mkdir(exist_ok=True)
     try:
-        with _plainly_named(run / CHECKPOINTS) as folder, _checkpointer() as checkpointer:
-            checkpointer.save(
-                folder / str(step), ocp.args.Composite(about=ocp.args.JsonSave(about), **items)
-            )
+        orbax_files.save(run / CHECKPOINTS / str(name), about, trees)
     except (MemoryError, OSError):
         raise
     except Exception as error:  # TensorStore reports a system's error as text.
@@ -46,12 +38,27 @@ def save(
         ) from error
 
 
+def choose(run: Path, description: Description, which: int | str | None = None) -> str:
+    """The name of the "best" checkpoint, the "last", or that of a step.
+
+    By default it is the one that the run is tested on: the best if it keeps that, else the last.
+    """
+    notes = restore(run, description)[0]
+    last, best = saved.checkpoint_steps(run)[-1], notes.get("best")
+    names = {str(step): str(step) for step in saved.checkpoint_steps(run)} | {"last": str(last)}
+    names |= dict.fromkeys(("best", str(best["step"])), f"{BEST}{best['step']}") if best else {}
+    if (which := which if which is None else str(which)) not in (None, *names):
+        cure = ". Only a run with --keep_best has one" * (which == "best")
+        raise ValueError(f"{run} has no checkpoint {which}, but {some_of([*names], 10)}{cure}")
+    return names[which or ("best" if best else "last")]
+
+
 def restore(
-    run: Path, description: Description, step: int | None = None, **like: Any
+    run: Path, description: Description, name: int | str | None = None, **like: Any
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """A checkpoint's notes, and those of its pytrees for which an example is given.
 
-    Without a step it is the newest.
+    Without a name it is the newest.
 
     Raises:
         FileNotFoundError: There is no checkpoint, or a finished run lacks its last.
@@ -62,23 +69,32 @@ def restore(
         raise FileNotFoundError(f"{run / CHECKPOINTS} holds no checkpoint")
     if (result := saved.read_result(run)) and result["steps"] != steps[-1]:
         raise FileNotFoundError(f"the final checkpoint {folders / str(result['steps'])} is missing")
-    folder = folders / str(steps[-1] if step is None else step)
+    folder = folders / str(steps[-1] if name is None else name)
     with _as_damage(folder):
-        about = _restore(folder, about=ocp.args.JsonRestore())["about"]
+        about = orbax_files.read_about(folder)
         theirs, notes, checksums = about["description"], about["notes"], about.get("checksums")
     if theirs != description.as_json():
         raise ValueError(f"checkpoint {folder} was saved with other settings than {CONFIG_FILE}'s")
-    # Naming a device makes the checkpoint independent of the devices that wrote it.
-    here = jax.NamedSharding(jax.sharding.Mesh(jax.local_devices()[:1], "device"), jax.P())
-    like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here), like)
+    if not like:
+        return notes, {}
     with _as_damage(folder):
-        trees = _restore(folder, **{k: ocp.args.StandardRestore(x) for k, x in like.items()})
-        found = {name: checksum(tree) for name, tree in trees.items()} | {"notes": _crc(notes)}
+        trees = orbax_files.read_trees(folder, like)
+        found = {item: checksum(tree) for item, tree in trees.items()} | {"notes": _crc(notes)}
         if checksums is not None and not found.items() <= checksums.items():
             raise ValueError("its checksum is wrong")
         if not all(np.isfinite(x).all() for x in jax.tree.leaves(trees)):
             raise ValueError("it holds values that are not finite")
     return notes, trees
+
+
+def digest(run: Path, description: Description) -> str:
+    """A hash that changes with the newest checkpoint's contents, without reading its arrays."""
+    restore(run, description)
+    step = saved.checkpoint_steps(run)[-1]
+    about = orbax_files.read_about(run / CHECKPOINTS / str(step))
+    known = about.get("checksums", {}) | {"notes": None}  # The notes hold times.
+    text = json.dumps([description.as_json(), step, known], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def checksum(tree: Any) -> int:
@@ -107,54 +123,3 @@ def _as_damage(folder: Path) -> Iterator[None]:
 
 def _cause(error: Exception) -> str:
     return " ".join(str(error).split())[:200]
-
-
-def _restore(folder: Path, **items: Any) -> dict[str, Any]:
-    with _plainly_named(folder) as plain, _merged(plain) as whole, _checkpointer() as checkpointer:
-        return dict(checkpointer.restore(whole, ocp.args.Composite(**items)))
-
-
-@contextlib.contextmanager
-def _plainly_named(folder: Path) -> Iterator[Path]:
-    """The folder, or a link to it: Orbax takes a path for a pattern, and TensorStore for text."""
-    folder = folder.resolve()
-    if re.fullmatch(r"[\w/.-]+", str(folder), re.ASCII) and UNFINISHED not in str(folder):
-        yield folder
-        return
-    with tempfile.TemporaryDirectory() as temporary:
-        (link := Path(temporary, folder.name)).symlink_to(folder)
-        yield link
-
-
-@contextlib.contextmanager
-def _merged(folder: Path) -> Iterator[Path]:
-    """The checkpoint, or a view of it in which each item has a manifest.
-
-    Below a path with brackets, release 0.1 left the arrays in the writing process's own store.
-    """
-    stores = [x for x in folder.glob(f"*/{_OWN_STORE}") if not (x.parent / _MANIFEST).exists()]
-    if not stores:
-        yield folder
-        return
-    with tempfile.TemporaryDirectory() as temporary:
-        for path in [*folder.glob("*/*"), *(x for store in stores for x in store.iterdir())]:
-            link = Path(temporary, path.relative_to(folder).parts[0], path.name)
-            link.parent.mkdir(exist_ok=True)
-            link.symlink_to(path)
-        yield Path(temporary)
-
-
-def _checkpointer() -> ocp.Checkpointer:
-    """A checkpointer for this process alone. Orbax's default waits for all the others."""
-    here = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(here, {here}, f"caps_jax_{here}")
-    registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
-    arrays = ocp.StandardCheckpointHandler(multiprocessing_options=alone)
-    notes = ocp.JsonCheckpointHandler(multiprocessing_options=alone)
-    for kind in (ocp.args.StandardSave, ocp.args.StandardRestore):
-        registry.add(None, kind, arrays)
-    for kind in (ocp.args.JsonSave, ocp.args.JsonRestore):
-        registry.add(None, kind, notes)
-    options = ocp.CompositeOptions(multiprocessing_options=alone)
-    handler = ocp.CompositeCheckpointHandler(composite_options=options, handler_registry=registry)
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)

@@ -20,7 +20,13 @@ EDITION = 2
 CONFIG_FILE = "config.json"
 ORIGIN_FILE = "origin.json"
 RESULT_FILE = "result.json"
+FAILURE_FILE = "failure.json"
+PRUNED_FILE = "pruned.json"
+SWEEP_FILE = "sweep.json"
+RECORDS = (CONFIG_FILE, ORIGIN_FILE, RESULT_FILE, FAILURE_FILE, PRUNED_FILE)
 CHECKPOINTS = "checkpoints"
+BEST = "best-"  # begins the name of the checkpoint that is best on validation data
+UNFINISHED = ".orbax-checkpoint-tmp"  # is in the name of a checkpoint that is not whole
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

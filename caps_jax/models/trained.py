@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 from caps_jax.extensions import sources
 from caps_jax.models import checkpoints, pixels, saved, streams
 from caps_jax.models import images as files
+from caps_jax.storage import places
 
 if TYPE_CHECKING:
     from caps_jax.serving.predict import Predictions
@@ -122,22 +123,26 @@ def load(
     implementation: str | None = None,
     routing_iters: int | None = None,
     trust_code: bool = False,
+    checkpoint: int | str | None = None,
 ) -> TrainedModel:
-    """Opens the newest checkpoint of a run folder, on any devices, in evaluation mode.
+    """Opens a run's model, on any devices, in evaluation mode.
 
     Args:
-        path: The folder of a training run.
+        path: The folder of a training run, which may be at a gs:// or s3:// address.
         implementation: As in `dynamic_routing`.
         routing_iters: Replaces the number of iterations that it was trained with.
         trust_code: Lets it import, and so run, any routing, stem or model of a user's own that the
             run names. It warns if that code has changed since.
+        checkpoint: "last", "best" or a step. By default the best if the run keeps that, or else
+            the last.
 
     Raises:
         FileNotFoundError: The folder holds no run, or no checkpoint.
         ValueError: The run is damaged, or in a newer format, or has no iterations to replace, or
             needs `trust_code`.
     """
-    return load_with(Path(path), routing_iters, trust_code, implementation=implementation)
+    run = places.readable(path)
+    return load_with(run, routing_iters, trust_code, checkpoint, implementation=implementation)
 
 
 def check_trust(run: Path, description: saved.Description, trust_code: bool) -> None:
@@ -149,7 +154,11 @@ def check_trust(run: Path, description: saved.Description, trust_code: bool) -> 
 
 
 def load_with(
-    run: Path, routing_iters: int | None = None, trust_code: bool = False, **options: Any
+    run: Path,
+    routing_iters: int | None = None,
+    trust_code: bool = False,
+    checkpoint: int | str | None = None,
+    **options: Any,
 ) -> TrainedModel:
     """Opens a run as `load` does. The options replace arguments that it was trained with."""
     description = saved.read_description(run)
@@ -165,7 +174,8 @@ def load_with(
     shapes = nnx.eval_shape(lambda: description.build(nnx.Rngs(0), **options))
     graph, everything = nnx.split(shapes)
     random, state = nnx.split_state(everything, nnx.RngState, ...)
-    _, trees = checkpoints.restore(run, description, model=nnx.to_pure_dict(state))
+    name = checkpoints.choose(run, description, checkpoint)
+    _, trees = checkpoints.restore(run, description, name, model=nnx.to_pure_dict(state))
     # By way of the host, so that the weights are tied to no device, and can join any mesh.
     nnx.replace_by_pure_dict(state, jax.device_put(jax.device_get(trees["model"])))
     network = nnx.merge(graph, streams.seeded(random, jax.random.key(0)), state)

@@ -1,8 +1,8 @@
-"""Scores a saved run on its own test images, or on other data."""
+"""Scores a saved run again: on its own test or validation images, or on other data."""
 
 import dataclasses
 import functools
-from pathlib import Path
+import warnings
 from typing import Any
 
 import jax
@@ -10,68 +10,126 @@ import numpy as np
 
 from caps_jax.data.dataset import Dataset, Split, fingerprints
 from caps_jax.data.earlier import Earlier
-from caps_jax.data.load import load_whole
+from caps_jax.data.load import load_as_run
 from caps_jax.data.splits import in_proportion
 from caps_jax.models import saved
 from caps_jax.models.trained import load_with
+from caps_jax.serving.settings import SavedRun
+from caps_jax.storage import places
+from caps_jax.support.console import say
 from caps_jax.support.errors import RunError, some_of
-from caps_jax.training.config import FIELDS, Config, model_settings
+from caps_jax.support.settings import ending_in, one_of, setting
+from caps_jax.support.writing import writable, write_json
+from caps_jax.training import continuing
+from caps_jax.training.config import FIELDS, Config
 from caps_jax.training.hyperparameters import Hyperparameters
 from caps_jax.training.identity import Settings
 from caps_jax.training.parallel import Steps
-from caps_jax.training.results import scores_on_test
+from caps_jax.training.results import scores_on
 from caps_jax.training.step import Learner
 
+_UNCOUNTED = (
+    "A run of release 0.1 keeps no record of its training images, so any among these are not "
+    "counted, and would flatter the scores"
+)
 
-def evaluate_run(path: Path, given: Settings) -> dict[str, Any]:
-    asked = Config.of(given)
-    iters = given.get("routing_iters")
-    model = load_with(path, iters, asked.trust_code, implementation=asked.implementation)
-    earlier = Earlier.of(path, description := saved.read_description(path))
-    trained = {name: x for name, x in description.training.items() if name in FIELDS}
-    trained |= {"eval_routing_iters": None} if iters else {}
-    data = {} if "dataset" in given else _own_data(path, description)
-    config = Config.of(model_settings(description) | trained | data | given)
 
-    reading = config.reading(saved.read_edition(path))
-    reading = dataclasses.replace(reading, pixel_range=reading.pixel_range or model.pixel_range)
-    test = _test_images(load_whole(config.dataset, model.image_shape, reading, True), earlier)
-    is_own = earlier.is_test_split(test.images)
-    if data and earlier.fingerprints and not is_own:
-        raise RunError(f"{config.dataset} has changed since {path} was trained: give it as dataset")
-    test = test.take(
-        in_proportion(test.labels, config.eval_limit if data or is_own else asked.eval_limit)
+def _as_in_training(name: str, doc: str = "") -> Any:
+    """A setting of the run's, which an evaluation can change."""
+    about = FIELDS[name].metadata
+    return setting(None, doc or about["doc"], about["rule"], repeated=about.get("repeated"))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Evaluation(SavedRun):
+    """Scoring"""
+
+    split: str = setting(
+        "test", "The images to score. Choose nothing by test.", one_of("test", "validation")
     )
+    json: str | None = setting(None, "A file for the scores.", ending_in(".json"))
+    dataset: str | None = _as_in_training("dataset", "Other labelled images than the run's.")
+    eval_limit: int | None = _as_in_training(
+        "eval_limit", "Caps the examples. By default all count."
+    )
+    batch_size: int | None = _as_in_training("batch_size")
+    implementation: str | None = _as_in_training("implementation")
+    exclude: tuple[str, ...] | None = _as_in_training("exclude")
+    layout: str | None = _as_in_training("layout")
+    label: str | None = _as_in_training("label")
+    pixel_range: str | None = _as_in_training("pixel_range")
+
+
+def report(given: Settings) -> None:
+    """Prints the scores, and writes them to --json."""
+    asked = Evaluation(**given)
+    path = writable(asked.json) if asked.json else None
+    if path and path.name in saved.RECORDS and path.with_name(saved.CONFIG_FILE).exists():
+        raise RunError(f"{path} is one of a run's own files: give --json another name")
+    try:
+        scores = evaluate_run(given)
+    except ValueError as error:
+        raise RunError(str(error)) from error
+    say(
+        *(
+            f"{name:32}{x:,}" if isinstance(x, int) else f"{name:32}{x:.4f}"
+            for name, x in scores.items()
+        )
+    )
+    if path:
+        write_json(path, scores)
+
+
+def evaluate_run(given: Settings) -> dict[str, Any]:
+    asked = Evaluation(**given)
+    opens = {field.name for field in dataclasses.fields(SavedRun)}
+    changed = {name: x for name, x in given.items() if name in FIELDS and name not in opens}
+    path, split, iters = places.readable(str(asked.workdir)), asked.split, asked.routing_iters
+    model = load_with(
+        path, iters, asked.trust_code, asked.checkpoint, implementation=asked.implementation
+    )
+    earlier = Earlier.of(path, description := saved.read_description(path))
+    trained = continuing.settings_of(description) | {"eval_limit": None}
+    trained |= {"eval_routing_iters": None} if iters else {}
+    own = {} if "dataset" in changed else continuing.data_of(path, description)
+    if own and not own["dataset"]:
+        raise RunError(f"{asked.workdir} does not know where its data is: give it as dataset")
+    config = Config.of(trained | own | changed)
+
+    whole = load_as_run(config.dataset, earlier, config.reading(saved.read_edition(path)))
+    images, trained_on = _images(whole, earlier, split), earlier.fingerprints.get("train")
+    if trained_on is None:  # A run of release 0.1 knows only the digest of all its data.
+        again = earlier.dataset(whole)
+        is_own, trained_on = bool(again), again.fingerprints["train"] if again else None
+    else:
+        is_own = earlier.is_split(images.images, split)
+    if own and not is_own:
+        raise RunError(
+            f"{config.dataset} has changed since {asked.workdir} was trained: give it as dataset"
+        )
+    if trained_on is None:
+        warnings.warn(_UNCOUNTED, stacklevel=3)
+    images = images.take(in_proportion(images.labels, config.eval_limit))
 
     learner = Learner.of(model.network, config, total_steps=1)
-    state, hyper = (
-        learner.initial_state(model.network),
-        Hyperparameters.of(config, model.image_shape),
-    )
+    state = learner.weights_of(model.network)
+    hyper = Hyperparameters.of(config, model.image_shape)
     evaluate = functools.partial(Steps(learner, jax.local_devices()).evaluate, state, hyper)
-    copied = np.isin(fingerprints(test.images), earlier.fingerprints.get("train", []))
-    return scores_on_test(evaluate, learner.task.scores, test, copied)[0]
+    copied = np.isin(fingerprints(images.images), [] if trained_on is None else trained_on)
+    return scores_on(split, evaluate, learner.task.scores, images, copied)[0]
 
 
-def _own_data(path: Path, description: saved.Description) -> Settings:
-    """The flags that read it. A run of release 0.1 has only its name."""
-    name = description.training["dataset"]
-    named = {"dataset": name if name == "mnist" or name.startswith("tfds:") else None}
-    data = (saved.read_record(path / saved.ORIGIN_FILE, "data") or {"data": named})["data"]
-    if data["dataset"] is None:
-        raise RunError(f"{path} does not know where its data is: give it as dataset")
-    return data
-
-
-def _test_images(whole: Dataset, earlier: Earlier) -> Split:
-    """The source's test split, or the one that the run held out of it, or else all of it."""
-    if whole.test.size:
-        test = whole.test
-    elif (rows := earlier.test_rows(whole)) is not None:
-        test = whole.train.take(rows)
+def _images(whole: Dataset, earlier: Earlier, split: str) -> Split:
+    """The source's split, or the one that the run held out of it. Else all of it is the test."""
+    if whole.splits[split].size:
+        found = whole.splits[split]
+    elif (rows := earlier.rows(whole, split)) is not None and len(rows):
+        found = whole.train.take(rows)
+    elif split == "test":
+        found = Split(*map(np.concatenate, zip(whole.train, whole.validation, strict=True)))
     else:
-        test = Split(*map(np.concatenate, zip(whole.train, whole.validation, strict=True)))
-    return test._replace(labels=_relabelled(test.labels, whole.class_names, earlier.description))
+        raise RunError(f"neither {whole.name} nor the run has a {split} split of these images")
+    return found._replace(labels=_relabelled(found.labels, whole.class_names, earlier.description))
 
 
 def _relabelled(labels: np.ndarray, names: tuple[str, ...], run: saved.Description) -> np.ndarray:

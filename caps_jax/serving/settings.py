@@ -1,21 +1,24 @@
 """The flags that name a saved run."""
 
 import dataclasses
-from pathlib import Path
 from typing import Any
 
 from caps_jax.models.trained import TrainedModel, load_with
+from caps_jax.storage import places
 from caps_jax.support.errors import opening
-from caps_jax.support.settings import ITERATIONS, PATH, check, setting
+from caps_jax.support.settings import ITERATIONS, PLACE, check, setting
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SavedRun:
     """The run"""
 
-    workdir: str | None = setting(None, "The folder of a training run.", PATH, required=True)
+    workdir: str | None = setting(None, "The folder of a training run.", PLACE, required=True)
     routing_iters: int | None = setting(
         None, "Routing iterations. By default as in training.", ITERATIONS
+    )
+    checkpoint: str | None = setting(
+        None, "last, best or a step. By default the one that the run was tested on."
     )
     trust_code: bool = setting(
         False, "Import any routing, stem or model of your own that the run names."
@@ -26,5 +29,5 @@ class SavedRun:
 
     def open(self, **options: Any) -> TrainedModel:
         with opening("workdir"):
-            run = Path(str(self.workdir)).expanduser()
-            return load_with(run, self.routing_iters, self.trust_code, **options)
+            run = places.readable(str(self.workdir))
+            return load_with(run, self.routing_iters, self.trust_code, self.checkpoint, **options)

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import math
+import re
 import typing
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -21,6 +22,11 @@ class Constraint:
     holds: Callable[[Any], bool]
 
 
+def is_address(text: str) -> bool:
+    """Whether it has a scheme, as gs://bucket has."""
+    return bool(re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", text))
+
+
 def one_of(*choices: str) -> Constraint:
     return Constraint(f"one of {', '.join(choices)}", lambda x: x in choices)
 
@@ -34,7 +40,11 @@ def ending_in(suffix: str) -> Constraint:
 POSITIVE = Constraint("above 0", lambda x: 0 < x < math.inf)
 NOT_NEGATIVE = Constraint("0 or more", lambda x: 0 <= x < math.inf)
 FRACTION = Constraint("from 0 to 1", lambda x: 0 <= x <= 1)
-PATH = Constraint("a path", bool)
+PATH = Constraint("a local path", lambda x: bool(x) and not is_address(x))
+PLACE = Constraint(
+    "a path, gs://BUCKET/FOLDER or s3://BUCKET/FOLDER",
+    lambda x: PATH.holds(x) or bool(re.fullmatch(r"(gs|s3):/(/(?!\.\.?(/|$))[^/]+)+/*", x)),
+)
 ITERATIONS = Constraint("above 0 and at most 1,000", lambda x: 0 < x <= 1000)
 
 

@@ -12,12 +12,16 @@ from typing import IO, Any
 from PIL import Image
 
 from caps_jax.support.errors import RunError
+from caps_jax.support.settings import is_address
 
 UNFINISHED = ".unfinished"  # begins a file's name until it is whole
+LOCK = ".lock"
 
 
 def writable(name: str) -> Path:
     """The path of a file that a command will write at its end, with its folder made."""
+    if is_address(name):
+        raise RunError(f"{name} is no local file, and only run folders can live at an address")
     path = Path(name).expanduser()
     path.parent.mkdir(parents=True, exist_ok=True)
     needed = [x for x in (path, not _is_device(path) and path.resolve().parent) if x and x.exists()]

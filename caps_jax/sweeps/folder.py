@@ -3,23 +3,42 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from caps_jax.data.files import SWEEP_FILE
-from caps_jax.models.saved import FORMAT_VERSION
+from caps_jax.models import saved
+from caps_jax.storage.places import Place
 from caps_jax.support.errors import RunError
 from caps_jax.support.writing import write_json
 from caps_jax.training import locks
 
 
-def check_owner(path: Path) -> None:
-    if not path.exists() or (path / SWEEP_FILE).exists():
+def check_owner(place: Place) -> None:
+    place.peek()
+    if not place.path.exists() or (place.path / saved.SWEEP_FILE).exists():
         return
-    if not path.is_dir() or locks.contents(path):
-        raise RunError(f"{path} is not empty and holds no sweep: choose another --workdir")
+    if not place.path.is_dir() or place.contents():
+        raise RunError(f"{place.address} is not empty and holds no sweep: choose another --workdir")
 
 
 @contextlib.contextmanager
-def claimed(path: Path) -> Iterator[None]:
-    with locks.locked(path):
-        write_json(path / SWEEP_FILE, {"format_version": FORMAT_VERSION}, None)
+def claimed(place: Place) -> Iterator[None]:
+    with locks.locked(place.path):
+        place.take_over()
+        remember(place)
         yield
+
+
+def record(path: Path) -> dict[str, Any]:
+    """The contents of sweep.json. Release 0.1 kept only the format's version."""
+    known = saved.read_record(path / saved.SWEEP_FILE, "format_version") or {}
+    if known.get("format_version", 0) > saved.FORMAT_VERSION:
+        raise RunError(f"{path} has a newer format than this caps_jax reads: upgrade it")
+    return {"format_version": saved.FORMAT_VERSION, "trials": {}} | known
+
+
+def remember(place: Place, trials: dict[str, Any] | None = None, **more: Any) -> None:
+    """Adds to sweep.json: the flags of trials, by their names, and anything else."""
+    known = record(place.path)
+    known["trials"] |= trials or {}
+    write_json(place.path / saved.SWEEP_FILE, known | more)
+    place.push(deep=False)

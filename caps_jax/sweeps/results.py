@@ -2,108 +2,127 @@
 
 import dataclasses
 import statistics
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from caps_jax.models import saved
 from caps_jax.support.errors import RunError
-from caps_jax.support.spreadsheet import open_csv, write_rows
-from caps_jax.sweeps.trials import Trial
+from caps_jax.sweeps.trials import FAILED, FINISHED, PRUNED, Trial, status_of
+from caps_jax.training.identity import Settings
+from caps_jax.training.log import Log
+from caps_jax.training.selection import Monitor
+
+_ACCURACY = Monitor("accuracy")
 
 
-def columns(names: tuple[str, ...]) -> list[str]:
-    return [f"{split}_{name}" for split in ("validation", "test") for name in names]
+def without_seed(settings: Settings) -> Settings:
+    return {name: x for name, x in settings.items() if name != "seed"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """A trial's `scores`, or none if it failed. `curve` has steps and the score that ranks it."""
+    """Where a trial stands.
+
+    Attributes:
+        scores: Its result.json, or else its last validation, and the `steps` until then.
+        curve: Steps, each with the score that ranks it.
+        reason: Why it was given up.
+    """
 
     name: str
-    varied: dict[str, Any]
-    failure: str | None
-    scores: dict[str, float]
+    varied: Settings
+    status: str
+    scores: dict[str, Any]
     curve: list[tuple[int, float]]
-    names: tuple[str, ...] = ("accuracy", "loss")  # of the task's scores
-
-    @property
-    def ranked_by(self) -> str:
-        return f"validation_{self.names[0]}"
+    monitor: Monitor = _ACCURACY
+    reason: str | None = None
 
     @classmethod
     def of(cls, trial: Trial) -> "Outcome":
-        folder, names = trial.run.folder, trial.run.program.learner.task.scores
-        ranked_by = columns(names)[0]
-        if (result := folder.result()) is None:
-            return cls(folder.path.name, trial.varied, folder.failure(), {}, [], names)
-        lines = [line for line in folder.log.read() if ranked_by in line]
-        last = next((line for line in lines if line["step"] == result["steps"]), {})
-        if not (last | result).keys() >= {*columns(names)}:
+        outcome = cls.read(trial.run.folder.path, trial.varied, trial.run.program.monitor)
+        if outcome.status == FINISHED and outcome.monitor.column not in outcome.scores:
             raise RunError(
-                f"{folder.log.path} lacks the last validation: remove that trial's result.json, "
-                "and it is scored again"
+                f"{trial.run.folder} lacks its {outcome.monitor.column}: remove that trial's "
+                "result.json, and it is scored again"
             )
-        scores = {name: (last | result)[name] for name in columns(names)}
-        lines = [line for line in lines if line is not last] + [scores | {"step": result["steps"]}]
-        curve = [(line["step"], line[ranked_by]) for line in lines]
-        return cls(folder.path.name, trial.varied, None, scores, curve, names)
+        return outcome
+
+    @classmethod
+    def read(cls, path: Path, varied: Settings, monitor: Monitor) -> "Outcome":
+        """A result of release 0.1 has its validation scores only in the log."""
+        (status, reason), result = status_of(path), saved.read_result(path) or {}
+        lines = [line for line in Log(path).read() if monitor.column in line]
+        last = next((x for x in lines[::-1] if x["step"] == result.get("steps", x["step"])), None)
+        scores = (last | {"steps": last["step"]} if last and status != FAILED else {}) | result
+        curve = {line["step"]: line[monitor.column] for line in lines}
+        if monitor.column in scores:
+            curve[scores.get("best_step", scores["steps"])] = scores[monitor.column]
+        return cls(path.name, varied, status, scores, sorted(curve.items()), monitor, reason)
+
+    @property
+    def score(self) -> float:
+        return self.scores[self.monitor.column]
+
+    @property
+    def order(self) -> tuple[Any, ...]:
+        """Sorts the finished first and the best first. Of others, those that came further lead."""
+        if self.monitor.column not in self.scores:
+            return 2, self.name
+        steps = 0 if self.status == FINISHED else self.scores["steps"]
+        merit = self.monitor.sign * self.score, -self.scores["validation_loss"]
+        return self.status != FINISHED, -steps, -merit[0], -merit[1], self.name
 
 
 @dataclasses.dataclass(frozen=True)
 class Rank:
     """The trials that differ only in their seed."""
 
-    settings: dict[str, Any]
+    settings: Settings
     outcomes: list[Outcome]
 
     @property
     def scores(self) -> list[float]:
-        return [x.scores[x.ranked_by] for x in self.outcomes if x.scores]
+        return [x.score for x in self.outcomes if x.status == FINISHED]
+
+    def count(self, status: str) -> int:
+        return sum(x.status == status for x in self.outcomes)
 
     @property
-    def failed(self) -> int:
-        return len(self.outcomes) - len(self.scores)
+    def order(self) -> tuple[Any, ...]:
+        """A mean that leaves out seeds would flatter, so those come after the complete ones."""
+        merit = self.outcomes[0].monitor.sign * statistics.fmean(self.scores or [0])
+        is_partial = len(self.scores) < len(self.outcomes)
+        return not self.scores, is_partial, -merit, min(x.order for x in self.outcomes)
 
 
 def ranking(outcomes: list[Outcome]) -> list[Rank]:
-    """The best first. A mean that leaves out failed seeds would flatter, so those come last."""
+    """The best first."""
     ranks: dict[tuple[Any, ...], Rank] = {}
     for outcome in outcomes:
-        settings = {name: value for name, value in outcome.varied.items() if name != "seed"}
+        settings = without_seed(outcome.varied)
         ranks.setdefault(tuple(settings.values()), Rank(settings, [])).outcomes.append(outcome)
-    sign = 1 if _is_loss(outcomes[0]) else -1
-    return sorted(
-        ranks.values(),
-        key=lambda x: (not x.scores, x.failed > 0, sign * statistics.fmean(x.scores or [0])),
-    )
+    return sorted(ranks.values(), key=lambda rank: rank.order)
 
 
 def table(ranks: list[Rank]) -> list[list[str]]:
     """The ranking, below a row of headings. The spread is the standard deviation over seeds."""
-    first = ranks[0].outcomes[0]
-    style = ".4f" if _is_loss(first) else ".2%"
-    rows = [[*ranks[0].settings, first.ranked_by.replace("_", " "), "spread", "seeds", "failed"]]
+    monitor = ranks[0].outcomes[0].monitor
+    lost = [FAILED, *[PRUNED] * any(rank.count(PRUNED) for rank in ranks)]
+    rows = [[*ranks[0].settings, monitor.column.replace("_", " "), "spread", "seeds", *lost]]
     for rank in ranks:
         scores = rank.scores
-        mean = f"{statistics.fmean(scores):{style}}" if scores else "-"
-        spread = f"{statistics.stdev(scores):{style}}" if len(scores) > 1 else "-"
-        rows.append([*map(str, [*rank.settings.values(), mean, spread, len(scores), rank.failed])])
+        mean = monitor.in_words(statistics.fmean(scores)) if scores else "-"
+        spread = monitor.in_words(statistics.stdev(scores)) if len(scores) > 1 else "-"
+        counts = len(scores), *map(rank.count, lost)
+        rows.append([*map(str, [*rank.settings.values(), mean, spread, *counts])])
     return rows
 
 
-def as_text(rows: list[list[str]]) -> str:
+def as_text(ranks: Sequence[Rank]) -> str:
+    """The table, with each rank's folders after its row."""
+    rows = table([*ranks])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
-
-
-def write_csv(outcomes: list[Outcome], path: Path) -> None:
-    names = columns(outcomes[0].names)
-    with open_csv(path) as file:
-        write_rows(file, [["trial", *outcomes[0].varied, "status", *names, "failure"]])
-        for x in outcomes:
-            status, scores = "finished" if x.scores else "failed", map(x.scores.get, names)
-            write_rows(file, [[x.name, *x.varied.values(), status, *scores, x.failure]])
-
-
-def _is_loss(outcome: Outcome) -> bool:
-    """Whether the ranking is by a loss. Any other score is a share, of which more is better."""
-    return outcome.ranked_by.endswith("loss")
+    folders = ["folders", *(" ".join(x.name for x in rank.outcomes) for rank in ranks)]
+    lines = ("  ".join(map(str.rjust, row, widths)) for row in rows)
+    return "\n".join(f"{line}  {names}" for line, names in zip(lines, folders, strict=True))

@@ -1,58 +1,94 @@
-"""Groups trials by the program that they can share, and runs each group a wave at a time."""
+"""Turns points of a sweep into runs. Those that differ only in traced numbers share a program."""
 
-import contextlib
 import dataclasses
+import threading
 from pathlib import Path
 from typing import Any
 
-from caps_jax.support.console import say
+from caps_jax.data.dataset import Dataset
+from caps_jax.models import saved
+from caps_jax.storage.places import Place
 from caps_jax.support.errors import RunError
-from caps_jax.training import hosts, recipes
+from caps_jax.training import recipes
 from caps_jax.training.config import Config
-from caps_jax.training.hyperparameters import Hyperparameters
-from caps_jax.training.loop import fit
-from caps_jax.training.planning import Load, resolve_all
+from caps_jax.training.hyperparameters import untraced
+from caps_jax.training.identity import Settings
+from caps_jax.training.planning import Load, data_key, resolve_all
 from caps_jax.training.program import Program
-from caps_jax.training.results import finish, on_recalling
-from caps_jax.training.run import Diverged, Run
+from caps_jax.training.results import on_recalling
+from caps_jax.training.run import Run
+
+FINISHED, FAILED, PRUNED, UNFINISHED = "finished", "failed", "pruned", "unfinished"
+# The file that gives the reason for each way to be given up.
+VERDICTS = {FAILED: saved.FAILURE_FILE, PRUNED: saved.PRUNED_FILE}
+
+
+def status_of(folder: Path) -> tuple[str, str | None]:
+    """Where a trial stands, and why it was given up if it was."""
+    if saved.read_result(folder) is not None:
+        return FINISHED, None
+    records = ((status, saved.read_record(folder / x, "reason")) for status, x in VERDICTS.items())
+    return next(((status, x["reason"]) for status, x in records if x), (UNFINISHED, None))
 
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
     """One run of a sweep, with the settings that were `varied` for it."""
 
-    varied: dict[str, Any]
+    varied: Settings
     run: Run
     notes: list[str]
 
-    def is_done(self) -> bool:
-        return self.run.folder.has_ended() or self.run.folder.failure() is not None
+    @property
+    def name(self) -> str:
+        return self.run.folder.path.name
+
+    def is_done(self, prunes: bool = False) -> bool:
+        """A sweep that does not prune takes a pruned trial to its end."""
+        return status_of(self.run.folder.path)[0] in (FINISHED, FAILED, *[PRUNED] * prunes)
 
 
-def plan(
-    fixed: dict[str, Any],
-    points: list[dict[str, Any]],
-    folder: Path,
-    load: Load = recipes.load_for,
-    task: str | None = None,
-) -> list[Trial]:
-    """The trials at these points. It raises RunError if one cannot run, and writes nothing."""
-    programs: dict[Config, Program] = {}
-    untraced = {name: getattr(Config, name) for name in (*Hyperparameters._fields, "workdir")}
-    trials = []
-    for given, config, dataset, notes in resolve_all([fixed | x for x in points], folder, load):
-        if not dataset.validation.size:
-            raise RunError("a sweep ranks by validation score, so --validation_size cannot be 0")
-        shared = dataclasses.replace(config, **untraced)
-        if shared not in programs:
-            programs[shared] = Program(shared, dataset, side_by_side=True, task=task)
-        varied = {name: given[name] for name in points[0]}
-        trials.append(Trial(varied, Run(config, programs[shared]), notes))
-    if len({trial.run.program.learner.task_name for trial in trials}) > 1:
-        raise RunError(
-            "these models have different tasks, and no score in common: sweep each alone"
-        )
-    return trials
+class Planner:
+    """Makes a sweep's trials, and keeps the data and the programs that they share."""
+
+    def __init__(
+        self, fixed: Settings, place: Place, load: Load = recipes.load_for, task: str | None = None
+    ) -> None:
+        self.fixed, self.place, self._read, self._task = fixed, place, load, task
+        self._datasets: dict[Any, Dataset] = {}
+        self._programs: dict[tuple[Config, int], Program] = {}
+        self._lock = threading.RLock()
+
+    def plan(self, points: list[Settings]) -> list[Trial]:
+        """The trials at these points. It raises RunError if one cannot run, and writes nothing."""
+        trials = []
+        plans = resolve_all([self.fixed | x for x in points], self.place.path, self._load)
+        for given, config, dataset, notes in plans:
+            if not dataset.validation.size:
+                raise RunError("a sweep ranks by validation, so --validation_size cannot be 0")
+            place = self.place / Path(str(config.workdir)).name
+            run = Run(config, self.program(config, dataset.edition), place)
+            run.check()
+            trials.append(Trial({name: given[name] for name in points[0]}, run, notes))
+        if len({program.learner.task_name for program in self._programs.values()}) > 1:
+            raise RunError(
+                "these models have different tasks, and no score in common: sweep each alone"
+            )
+        return trials
+
+    def program(self, config: Config, edition: int) -> Program:
+        if (key := (untraced(config), edition)) not in self._programs:
+            with self._lock:
+                if key not in self._programs:
+                    dataset = self._load(config, edition)
+                    self._programs[key] = Program(key[0], dataset, True, self._task)
+        return self._programs[key]
+
+    def _load(self, config: Config, edition: int) -> Dataset:
+        with self._lock:
+            key = data_key(config), edition
+            self._datasets[key] = self._datasets.get(key) or self._read(config, edition)
+            return self._datasets[key]
 
 
 def on_recalled(trials: list[Trial]) -> list[str]:
@@ -63,36 +99,3 @@ def on_recalled(trials: list[Trial]) -> list[str]:
             x for result, config in results if result for x in on_recalling(result, config)
         )
     ]
-
-
-def by_program(trials: list[Trial]) -> dict[Program, list[Trial]]:
-    groups: dict[Program, list[Trial]] = {}
-    for trial in trials:
-        groups.setdefault(trial.run.program, []).append(trial)
-    return groups
-
-
-def run_all(trials: list[Trial], pictures: bool = True) -> None:
-    """Trains and scores the trials, as many at once as there are devices."""
-    for program, group in by_program(trials).items():
-        program.compile()
-        slots = program.steps.slots
-        for start in range(0, len(group), slots):
-            _run_wave(group[start : start + slots], pictures)
-
-
-def _run_wave(trials: list[Trial], pictures: bool) -> None:
-    runs = [trial.run for trial in trials]
-    with contextlib.ExitStack() as claims:
-        for run in runs:
-            run.open(claims)
-        for trial, failure in zip(trials, fit(runs), strict=True):
-            try:
-                if failure:
-                    raise failure
-                finish(trial.run, pictures)
-            except Diverged as error:
-                say(f"{trial.run.folder.path.name} failed: {error}")
-                if hosts.leads():
-                    trial.run.folder.write_failure(str(error))
-            del trial.run.state  # A long sweep could not keep them all in memory.

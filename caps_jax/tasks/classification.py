@@ -23,7 +23,7 @@ from caps_jax.tasks.task import Result, Task
 from caps_jax.training.config import Config
 from caps_jax.training.hyperparameters import Hyperparameters, Metrics
 from caps_jax.training.identity import Settings
-from caps_jax.training.results import on_copies
+from caps_jax.training.results import on_scores
 
 if TYPE_CHECKING:
     from caps_jax.training.run import Run
@@ -60,7 +60,7 @@ class Classification(Task):
     def conclude(self, run: "Run", result: Result, outputs: np.ndarray) -> Callable[[], None]:
         test = run.scored("test")
         shown = each_class_in_turn(test.labels)[:EXAMPLES]
-        output = run.program.steps.predict(run.state, run.hyper, test.take(shown))
+        output = run.steps.predict(run.state, run.hyper, test.take(shown))
 
         def draw() -> None:
             findings = _findings(run, test, shown, output, result=result, lengths=outputs)
@@ -97,7 +97,7 @@ def _findings(
         title=f"{network.title} on {run.dataset.name}",
         class_names=run.dataset.class_names,
         summary=[
-            *on_copies(known["result"]),
+            *on_scores(known["result"]),
             program.hardware,
             *program.summary(),
             *program.races,
@@ -120,7 +120,6 @@ def _routed(run: "Run", images: np.ndarray) -> list[tuple[np.ndarray, np.ndarray
     if not (size := run.program.probe_size):
         return []
     # At the probe's own size, so that nothing is compiled again.
-    state = jax.device_put(run.state, jax.local_devices()[0])
-    inside = run.program.steps.trace(state, np.resize(images, (size, *images.shape[1:])))
+    inside = run.steps.trace(run.state, np.resize(images, (size, *images.shape[1:])))
     primary, couplings = (np.asarray(x, np.float32) for x in (inside.primary, inside.couplings))
     return [(primary[n], couplings[:, n]) for n in range(min(size, len(images)))]

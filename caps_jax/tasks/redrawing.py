@@ -43,10 +43,6 @@ class Redrawing(Task):
 
     scores = ("loss",)
     served: ClassVar[dict[str, str]] = {"presences": "capsules", "poses": "capsules, ..."}
-    idle = (
-        *("loss", "m_plus", "m_minus", "down_weight", "reconstruction_weight", "fill", "flip"),
-        *("max_turn", "max_stretch", "elastic", "brightness", "contrast"),
-    )
 
     @staticmethod
     def defaults(usual: Settings, asked: Config, dataset: Dataset) -> Settings:
@@ -84,7 +80,7 @@ class Redrawing(Task):
 
     def conclude(self, run: "Run", result: Result, outputs: np.ndarray) -> Callable[[], None]:
         """Scores the poses, by a 2x2 map to pixels that is fitted on validation images."""
-        steps, test = run.program.steps, run.scored("test")
+        steps, test = run.steps, run.scored("test")
         _, known = steps.evaluate(run.state, run.hyper, run.scored("validation"))
         to_pixels = np.linalg.lstsq(known[:, 1], known[:, 0], rcond=None)[0]
         for split, x in {"validation": known, "test": outputs}.items():

@@ -26,12 +26,10 @@ class Task(abc.ABC):
         scores: The metrics that result.json and sweeps give. A sweep ranks by the first.
         served: The fields of the network's output that `predict` and `export` give, with their
             axes: a score for each capsule, and then its pose.
-        idle: The settings that it has no use for.
     """
 
     scores: ClassVar[tuple[str, ...]]
     served: ClassVar[dict[str, str]]
-    idle: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, config: Config) -> None:
         self.config = config

@@ -29,7 +29,7 @@ def averaged(optimizer: optax.GradientTransformation, share: float) -> optax.Gra
         return Averaged(optimizer.init(params), jnp.int32(0), optax.tree.zeros_like(params))
 
     def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Averaged]:
-        moves, inner = optimizer.update(grads, state.inner)
+        moves, inner = optimizer.update(grads, state.inner, trained_weights(params, state))
         gap, weight = optax.tree.add(state.lead, moves), 1 / (1 + share * state.steps)
         lead = optax.tree.scale(1 - weight, gap)
         return optax.tree.scale(weight, gap), Averaged(inner, state.steps + 1, lead)

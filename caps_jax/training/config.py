@@ -20,6 +20,7 @@ from caps_jax.training.options import ARGUMENTS, defaults_of_part
 
 _PAPER_WEIGHT_PER_MEAN = 0.0005 * 784
 _MAX_STEPS = 2**31 - 1  # The step counter is an int32.
+_SELECTING = ("eval_every", "monitor")  # The result depends on these only if the best is kept.
 
 FIELDS = {field.name: field for field in dataclasses.fields(settings.All)}
 
@@ -41,6 +42,13 @@ class Config(settings.All):
             raise RunError(f"--m_minus must be below --m_plus, got {self.m_minus}, {self.m_plus}")
         if self.steps is not None and self.epochs != Config.epochs:
             raise RunError("--steps and --epochs both set the length of the run: give only one")
+        if self.init_from and self.continue_from:
+            raise RunError("--init_from and --continue_from both set the start: give only one")
+
+    @property
+    def selects(self) -> bool:
+        """Whether the model is the one that was best in validation."""
+        return self.keep_best or self.patience is not None
 
     def total_steps(self, dataset: Dataset) -> int:
         steps = self.steps or self.epochs * dataset.train.size / self.batch_size
@@ -116,6 +124,7 @@ class Config(settings.All):
         training = {
             k: getattr(self, k) for k, x in FIELDS.items() if x.metadata.get("part") == "training"
         }
+        training |= {k: getattr(self, k) for k in _SELECTING if self.selects}
         data = {"dataset": dataset.name, "data_digest": dataset.digest}
         start = {"init_digest": dataset.init_digest} if dataset.init_digest else {}
         parts = {role: name for role in names.ROLES if (name := self.part_named(role))}

@@ -3,33 +3,46 @@
 import contextlib
 import shutil
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from flax import nnx
 
 from caps_jax.models import checkpoints, saved
+from caps_jax.storage.places import Place
 from caps_jax.support.errors import RunError
 from caps_jax.support.writing import write_json
 from caps_jax.training import locks, versions
-from caps_jax.training.identity import differences
+from caps_jax.training.identity import differences, differing
 from caps_jax.training.log import Log
+from caps_jax.training.selection import Best
 from caps_jax.training.step import State
+
+
+class Checkpoint(NamedTuple):
+    """All that a run goes on from. `seconds` is the time that its steps have taken."""
+
+    state: State
+    seconds: float = 0.0
+    best: Best | None = None
 
 
 class RunFolder:
     """A folder that is new, empty, or holds the described run."""
 
-    def __init__(self, path: Path, description: saved.Description) -> None:
-        self.path, self.log = path, Log(path)
+    def __init__(self, place: Place, description: saved.Description) -> None:
+        self.place, self.path, self.log = place, place.path, Log(place.path)
         self._description = description
-        self._failure = path / "failure.json"
+        self._saved_best: int | None = None
+
+    def __str__(self) -> str:
+        return self.place.address
 
     @contextlib.contextmanager
     def claimed(self, origin: dict[str, Any]) -> Iterator[None]:
         with locks.locked(self.path):
             self.check_owner()
+            self.place.take_over()
             if not (self.path / saved.CONFIG_FILE).exists():
                 origin = origin | {"versions": versions.current()}
                 write_json(self.path / saved.ORIGIN_FILE, origin)
@@ -57,46 +70,54 @@ class RunFolder:
     def has_ended(self) -> bool:
         return self.result() is not None
 
-    def save(self, state: State, notes: dict[str, Any], keep: int, every: int | None) -> None:
-        """Saves a checkpoint, and then keeps the `keep` newest and the multiples of `every`."""
-        folder = self.path / saved.CHECKPOINTS
+    def save(self, checkpoint: Checkpoint, keep: int, every: int | None) -> None:
+        """Saves a checkpoint, and then keeps the best, the newest and the multiples of `every`."""
+        state, seconds, best = checkpoint
+        folder, description = self.path / saved.CHECKPOINTS, self._description
+        notes = {"training_seconds": seconds} | ({"best": best.as_json()} if best else {})
         try:
-            checkpoints.save(self.path, int(state.step), self._description, notes, **_trees(state))
-            for step in saved.checkpoint_steps(self.path)[:-keep]:
-                if not every or step % every:
-                    (folder / str(step)).rename(folder / f"{step}{checkpoints.UNFINISHED}-old")
+            if best and best.step != self._saved_best:
+                name = f"{saved.BEST}{best.step}"
+                shutil.rmtree(
+                    folder / name, ignore_errors=True
+                )  # A killed process may have left it.
+                checkpoints.save(self.path, name, description, {}, model=best.model)
+                self._saved_best = best.step
+            checkpoints.save(self.path, int(state.step), description, notes, **_trees(state))
+            old = [x for x in saved.checkpoint_steps(self.path)[:-keep] if not every or x % every]
+            bests = {x.name for x in folder.glob(f"{saved.BEST}*[0-9]")}
+            for name in map(str, [*old, *bests - {f"{saved.BEST}{self._saved_best}"}]):
+                (folder / name).rename(folder / f"{name}{saved.UNFINISHED}-old")
         finally:
-            for unfinished in folder.glob(f"*{checkpoints.UNFINISHED}*"):
+            for unfinished in folder.glob(f"*{saved.UNFINISHED}*"):
                 shutil.rmtree(unfinished, ignore_errors=True)
 
-    def restore(self, like: State, step: int | None = None) -> tuple[State, dict[str, Any]]:
-        """A checkpoint's state and notes, by default the newest's."""
+    def restore(self, like: State, step: int | None = None) -> Checkpoint:
+        """A checkpoint, on the host. By default it is the newest, with any best model."""
+        best, examples = None, _trees(like)
         try:
-            notes, trees = checkpoints.restore(self.path, self._description, step, **_trees(like))
+            notes, trees = checkpoints.restore(self.path, self._description, step, **examples)
+            if step is None and (noted := notes.get("best")):
+                name, model = f"{saved.BEST}{noted['step']}", examples["model"]
+                found = checkpoints.restore(self.path, self._description, name, model=model)[1]
+                best = Best(**noted, **jax.device_get(found))
+                self._saved_best = best.step
         except (FileNotFoundError, ValueError) as error:
             raise RunError(f"cannot open the run: {error}") from error
-        model = nnx.merge_state(like.params, like.variables)
-        nnx.replace_by_pure_dict(model, trees["model"])
-        params, variables = nnx.split_state(model, nnx.Param, ...)
+        trees = jax.device_get(trees)
         optimizer = jax.tree.map_with_path(
             lambda path, _: trees["optimizer"][_name(path)], like.optimizer
         )
-        return State(trees["optimizer"]["step"], params, variables, optimizer), notes
+        state = like._replace(step=trees["optimizer"]["step"], optimizer=optimizer)
+        return Checkpoint(with_model(state, trees["model"]), notes["training_seconds"], best)
 
     def result(self) -> dict[str, Any] | None:
         return saved.read_result(self.path)
 
-    def write_result(self, result: dict[str, Any]) -> None:
+    def write(self, name: str, record: dict[str, Any]) -> None:
+        """Writes result.json, or why a sweep gave the run up."""
         with self.writing():
-            write_json(self.path / saved.RESULT_FILE, result)
-
-    def failure(self) -> str | None:
-        """Why a sweep gave this run up, if it did."""
-        return (saved.read_record(self._failure, "reason") or {}).get("reason")
-
-    def write_failure(self, reason: str) -> None:
-        with self.writing():
-            write_json(self._failure, {"reason": reason})
+            write_json(self.path / name, record)
 
     def check_owner(self) -> None:
         """Raises RunError, having touched nothing, if the folder holds anything else.
@@ -109,17 +130,31 @@ class RunFolder:
         if not self.path.is_dir():
             raise RunError(f"{self.path} is not a folder: {cure}")
         begun = saved.read_record(self.path / saved.ORIGIN_FILE, "edition")
-        if locks.contents(self.path) <= ({saved.ORIGIN_FILE} if begun else set()):
+        if self.place.contents() <= ({saved.ORIGIN_FILE} if begun else set()):
             return
         try:
             theirs = saved.read_description(self.path)
         except FileNotFoundError:
-            raise RunError(f"{self.path} is not empty and holds no run: {cure}") from None
+            raise RunError(f"{self} is not empty and holds no run: {cure}") from None
         except ValueError as error:
             raise RunError(f"{error}; {cure}") from error
         if changes := "; ".join(differences(theirs, self._description)):
-            raise RunError(f"{self.path} holds a run with other settings ({changes}): {cure}")
+            if {"steps", "epochs"} & differing(theirs, self._description):
+                cure += f", and to train this run further add --continue_from={self}"
+            raise RunError(f"{self} holds a run with other settings ({changes}): {cure}")
         self._description = theirs
+
+
+def model_of(state: State) -> dict[Any, Any]:
+    """The weights and statistics, as a checkpoint holds them."""
+    return nnx.to_pure_dict(nnx.merge_state(state.params, state.variables))
+
+
+def with_model(state: State, model: dict[Any, Any]) -> State:
+    merged = jax.tree.map(lambda x: x, nnx.merge_state(state.params, state.variables))  # a copy
+    nnx.replace_by_pure_dict(merged, model)
+    params, variables = nnx.split_state(merged, nnx.Param, ...)
+    return state._replace(params=params, variables=variables)
 
 
 def _name(path: Any) -> str:
@@ -129,7 +164,4 @@ def _name(path: Any) -> str:
 
 def _trees(state: State) -> dict[str, Any]:
     optimizer = {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state.optimizer)}
-    return {
-        "model": nnx.to_pure_dict(nnx.merge_state(state.params, state.variables)),
-        "optimizer": optimizer | {"step": state.step},
-    }
+    return {"model": model_of(state), "optimizer": optimizer | {"step": state.step}}

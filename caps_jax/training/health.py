@@ -94,10 +94,11 @@ class Plateaus:
             self._recent.append((metrics["margin_loss"], metrics["mean_length"]))
         if len(self._recent) < 2 * _WINDOW:
             return None
-        losses, lengths = np.reshape(self._recent, (2, _WINDOW, 2)).mean(1).T
+        losses, lengths = zip(*self._recent, strict=True)  # NumPy is slower on so few.
+        means = sum(losses[:_WINDOW]) / _WINDOW, sum(losses[_WINDOW:]) / _WINDOW
         for plateau in self._unseen:
-            flat = (abs(losses - plateau.loss) < _TOLERANCE * plateau.loss).all()
-            if flat and plateau.shortest <= lengths[1] < plateau.longest:
+            flat = max(abs(x - plateau.loss) for x in means) < _TOLERANCE * plateau.loss
+            if flat and plateau.shortest <= sum(lengths[_WINDOW:]) / _WINDOW < plateau.longest:
                 self._unseen.remove(plateau)
                 return f"The margin loss is stuck near {plateau.loss:.4g}: {plateau.advice}"
         return None

@@ -1,6 +1,7 @@
 """Several processes as one. All take the same steps, and only the first touches any run folder."""
 
 import contextlib
+import contextvars
 import dataclasses
 import os
 import pickle
@@ -14,12 +15,21 @@ from jax.experimental import multihost_utils
 
 from caps_jax.support.console import complain
 from caps_jax.support.errors import RunError, explained, one_line
-from caps_jax.support.settings import NOT_NEGATIVE, POSITIVE, Constraint, check, setting, take
+from caps_jax.support.settings import (
+    NOT_NEGATIVE,
+    POSITIVE,
+    Constraint,
+    check,
+    is_address,
+    setting,
+    take,
+)
 
 Result = TypeVar("Result")
 
 _ADDRESS = Constraint("HOST:PORT", lambda x: ":" in x[1:] and x.rpartition(":")[2].isdecimal())
 _ACCELERATOR_CACHE = "~/.cache/caps_jax"
+_is_alone = contextvars.ContextVar("is_alone", default=False)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,8 +47,8 @@ class Cluster:
     peer_timeout: int = setting(100, "Seconds until a silent process counts as dead.", POSITIVE)
     compilation_cache: str | None = setting(
         None,
-        f"A folder for compiled programs. By default {_ACCELERATOR_CACHE} on a GPU or TPU, and "
-        "none on a CPU. An empty value turns it off.",
+        f"A folder for compiled programs. By default {_ACCELERATOR_CACHE} on TPUs and for one "
+        "process's GPUs, and otherwise none. An empty value turns it off.",
     )
 
     def __post_init__(self) -> None:
@@ -64,13 +74,27 @@ def joined(given: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield others
 
 
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """Within it, this thread acts as if there were no other process, as a sweep's trial does."""
+    token = _is_alone.set(True)
+    try:
+        yield
+    finally:
+        _is_alone.reset(token)
+
+
+def count() -> int:
+    return 1 if _is_alone.get() else jax.process_count()
+
+
 def leads() -> bool:
-    return jax.process_index() == 0
+    return count() == 1 or jax.process_index() == 0
 
 
 def agreed(action: Callable[[], Result]) -> Result:
     """Runs `action` in the first process. Every process gets its result, or raises its RunError."""
-    if jax.process_count() == 1:
+    if count() == 1:
         return action()
     try:
         outcome: Any = action() if leads() else None
@@ -84,7 +108,7 @@ def agreed(action: Callable[[], Result]) -> Result:
 
 def highest(number: int) -> int:
     """The highest of all the processes' numbers."""
-    if jax.process_count() == 1:
+    if count() == 1:
         return number
     return int(multihost_utils.process_allgather(np.int32(number)).max())
 
@@ -107,6 +131,8 @@ def _broadcast(value: Any) -> Any:
 def _connect(cluster: Cluster) -> None:
     local = (cluster.coordinator or "").startswith(("127.", "localhost:"))
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+    # XLA shares out a GPU's autotuning, and would wait for a process that compiles something else.
+    os.environ["XLA_FLAGS"] = f"--xla_gpu_shard_autotuning=false {os.environ.get('XLA_FLAGS', '')}"
     try:
         jax.distributed.initialize(
             cluster.coordinator,
@@ -129,12 +155,13 @@ def _keep_compiled_programs(folder: str | None) -> None:
         # On jax 0.12.1, a CPU program from the cache waits for ever for a newly compiled peer.
         jax.config.update("jax_enable_compilation_cache", False)
     if folder is None:
-        if jax.default_backend() == "cpu" or jax.config.values["jax_compilation_cache_dir"]:
+        # Only process 0 writes to a cache, and GPUs that then compile without it may wait for it.
+        has_none = {"cpu": True, "gpu": jax.process_count() > 1}.get(jax.default_backend())
+        if has_none or jax.config.values["jax_compilation_cache_dir"]:
             return
         folder = _ACCELERATOR_CACHE
-    jax.config.update(
-        "jax_compilation_cache_dir", str(Path(folder).expanduser()) if folder else None
-    )
+    path = folder if is_address(folder) else str(Path(folder).expanduser())
+    jax.config.update("jax_compilation_cache_dir", path if folder else None)
 
 
 @contextlib.contextmanager

@@ -42,6 +42,8 @@ _MATTERS: dict[str, Callable[[Settings], object]] = {
     "eval_routing_iters": lambda x: "routing_iters" in x,
     **dict.fromkeys(("m_plus", "m_minus", "down_weight"), lambda x: x["loss"] == "margin"),
     **dict.fromkeys(("spread_start", "spread_end"), lambda x: x["loss"] == "spread"),
+    "adam_b2": lambda x: x.get("optimizer") != "sgd",
+    "keep_best": lambda x: "patience" not in x,
     "fill": lambda x: any(map(x.get, _MOVES)),
 }
 
@@ -75,9 +77,26 @@ def identity(description: Description) -> Settings:
     }
     options |= {f"the source of {name}": x for name, x in fields.pop("sources", {}).items()}
     settings = fields.pop("arguments") | fields.pop("training") | fields | options
-    names = {"dataset", "init_from"} if "init_digest" in settings else {"dataset"}
+    names = {"dataset", *(("init_from", "continue_from") if "init_digest" in settings else ())}
     left_out = without_effect(description) | names
     return {name: x for name, x in settings.items() if name not in left_out}
+
+
+def key_of(description: Description, *left_out: str) -> str:
+    """The identity as text, in which 1 and 1.0 are the same."""
+    kept = {name: x for name, x in identity(description).items() if name not in left_out}
+    return json.dumps(json.loads(json.dumps(kept), parse_int=float), sort_keys=True)
+
+
+def training_key(description: Description) -> str:
+    """Runs with the same key reach the same weights, and differ at most in how they are scored."""
+    selects = description.training.keys() & {"keep_best", "patience"}
+    return key_of(description, *(() if selects else ("eval_routing_iters", "eval_limit")))
+
+
+def differing(theirs: Description, ours: Description) -> set[str]:
+    a, b = identity(theirs), identity(ours)
+    return {name for name in a | b if a.get(name) != b.get(name)}
 
 
 def differences(theirs: Description, ours: Description) -> list[str]:
@@ -85,7 +104,7 @@ def differences(theirs: Description, ours: Description) -> list[str]:
     a, b = identity(theirs), identity(ours)
     digests = {
         "data_digest": "the images, labels or splits differ",
-        "init_digest": "the weights of --init_from differ",
+        "init_digest": "the weights that it starts from differ",
         **{name: f"{name} has changed" for name in a.keys() & b if name.startswith("the source")},
     }
     return [

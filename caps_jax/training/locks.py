@@ -7,14 +7,7 @@ from pathlib import Path
 import filelock
 
 from caps_jax.support.errors import RunError
-from caps_jax.support.writing import UNFINISHED
-
-_LOCK = ".lock"
-
-
-def contents(folder: Path) -> set[str]:
-    """The names in it, without the lock and what a killed process left unfinished."""
-    return {x.name for x in folder.iterdir() if not x.name.startswith(UNFINISHED)} - {_LOCK}
+from caps_jax.support.writing import LOCK, UNFINISHED
 
 
 @contextlib.contextmanager
@@ -22,10 +15,10 @@ def locked(folder: Path) -> Iterator[None]:
     """Makes the folder if need be. Where there is no flock, a killed process leaves its lock."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(folder / _LOCK).acquire(blocking=False)
+        lock = filelock.FileLock(folder / LOCK).acquire(blocking=False)
     except filelock.Timeout:
         raise RunError(
-            f"{folder} is in use by another process. If none is running, remove {folder / _LOCK}"
+            f"{folder} is in use by another process. If none is running, remove {folder / LOCK}"
         ) from None
     except OSError as error:
         raise RunError(

@@ -6,6 +6,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from caps_jax.support.writing import write_text
+
 
 class Log:
     def __init__(self, run: Path) -> None:
@@ -17,20 +19,25 @@ class Log:
 
     def read(self) -> list[dict[str, Any]]:
         """The records, without any line that a crash or a full disk has cut."""
-        records = []
-        for line in self._bytes().splitlines():
-            with contextlib.suppress(ValueError):
-                records.append(json.loads(line))
-        return [x for x in records if isinstance(x, dict) and "step" in x]
+        return [*filter(None, map(_record, self._bytes().splitlines()))]
 
-    def size(self) -> int:
-        return self.path.stat().st_size if self.path.exists() else 0
+    def cut(self, step: int) -> None:
+        """Keeps the whole lines up to a step. The later steps will be run again."""
+        end = 0
+        for line in self._bytes().splitlines(keepends=True):
+            if not line.endswith(b"\n") or (_record(line) or {"step": 0})["step"] > step:
+                return os.truncate(self.path, end)
+            end += len(line)
 
-    def cut(self, size: int) -> None:
-        """Keeps the whole lines within so many bytes. The later steps will be run again."""
-        whole = self._bytes()[:size].rfind(b"\n") + 1
-        if whole < self.size():
-            os.truncate(self.path, whole)
+    def begin_with(self, records: list[dict[str, Any]]) -> None:
+        write_text(self.path, "".join(json.dumps(record) + "\n" for record in records))
 
     def _bytes(self) -> bytes:
         return self.path.read_bytes() if self.path.exists() else b""
+
+
+def _record(line: bytes) -> dict[str, Any] | None:
+    with contextlib.suppress(ValueError):
+        if isinstance(record := json.loads(line), dict) and "step" in record:
+            return record
+    return None

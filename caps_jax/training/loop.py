@@ -1,28 +1,28 @@
-"""The one trainer. It advances a run on all devices, or a sweep's runs on a device each."""
+"""The one trainer, of a run on all devices or of a sweep's trial on one."""
 
 import collections
 import contextlib
-import functools
-from collections.abc import Sequence
+import itertools
+import time
 from typing import Any
 
 import jax
 
-from caps_jax.data.dataset import Dataset
+from caps_jax.data.dataset import Batches, Dataset
 from caps_jax.support.console import say
 from caps_jax.support.errors import RunError
 from caps_jax.support.signals import deferred_stops
 from caps_jax.training import hosts
 from caps_jax.training.config import Config
-from caps_jax.training.hyperparameters import Metrics
+from caps_jax.training.parallel import Rows, each_step
 from caps_jax.training.profiler import Profiler
 from caps_jax.training.program import Program
 from caps_jax.training.progress import Progress
-from caps_jax.training.results import finish, on_copies, on_recalling
-from caps_jax.training.run import Diverged, Run
-from caps_jax.training.tracker import Tracker
+from caps_jax.training.results import on_recalling, on_scores, publish, score
+from caps_jax.training.run import Run
+from caps_jax.training.tracker import Overseer, Tracker
 
-# Steps that are queued beyond the one whose metrics are read. A CPU's queue only takes memory.
+# Steps that are queued beyond those whose metrics are read. A CPU's queue only takes memory.
 _STEPS_AHEAD = {"cpu": 1, "gpu": 8, "tpu": 8}
 _STEPS_BETWEEN_ASKING_HOSTS = 20
 
@@ -30,90 +30,81 @@ _STEPS_BETWEEN_ASKING_HOSTS = 20
 def train(config: Config, dataset: Dataset) -> dict[str, Any]:
     """Trains, resumes or recalls a run, and returns the contents of its result.json."""
     run = Run(config, Program(config, dataset))
+    run.check()
     result = _complete(run)
+    run.folder.place.release()
     summary = run.program.learner.task.summary(result)
-    say(*on_copies(result), f"{summary}. Files are in {run.folder.path}")
+    say(*on_scores(result), f"{summary}. Files are in {run.folder}")
     return result
 
 
 def _complete(run: Run) -> dict[str, Any]:
-    program = run.program
+    program, total = run.program, run.program.total_steps
     say(program.hardware)
     if not hosts.agreed(run.folder.has_ended):
-        program.compile()
-    with contextlib.ExitStack() as claims:
-        run.open(claims)
+        program.compile(run.devices)
+    with run.opened():
         if (result := hosts.agreed(run.folder.result)) is not None:
             say(*run.dataset.notes, *on_recalling(result, run.config))
             return result
-        first = int(run.state.step)
-        verb = "Resuming" if first else "Starting"
-        say(f"{verb} {run.folder.path} at step {first:,} of {program.total_steps:,}")
-        (failure,) = fit([run])
-        if failure:
-            raise failure
+        verb = "Resuming" if run.step else "Starting"
+        say(f"{verb} {run.folder} at step {run.step:,} of {total:,}")
+        with contextlib.closing(Progress(run.step, total)) as bar, deferred_stops() as signals:
+            advance(run, bar, signals)
+            run.wait()
+            if stop := hosts.highest(max(signals, default=0)):
+                message = f"stopped and saved at step {run.step}: the same command resumes"
+                raise RunError(message, exit_code=128 + stop)
         say("Scoring the test images")
-        return finish(run)
+        return publish(run, *score(run))
 
 
-def fit(runs: Sequence[Run]) -> list[Diverged | None]:
-    """Trains open runs of one program to their end, and returns why each one failed, if it did."""
-    first, total = min(int(run.state.step) for run in runs), runs[0].program.total_steps
-    with contextlib.ExitStack() as stack:
-        progress = Progress(first, total, len(runs) * runs[0].config.batch_size, hosts.leads())
-        stack.callback(progress.close)
-        trackers = [stack.enter_context(contextlib.closing(Tracker(x, progress))) for x in runs]
-        profiler = stack.enter_context(contextlib.closing(Profiler(runs[0], total - first)))
-        signals = stack.enter_context(deferred_stops())
-        stop = _advance(trackers, progress, profiler, signals)
-        if stop := stop or hosts.highest(max(signals, default=0)):
-            step = min((int(x.run.state.step) for x in trackers if not x.failure), default=first)
-            message = f"stopped and saved at step {step}: the same command resumes"
-            raise RunError(message, exit_code=128 + stop)
-    return [tracker.failure for tracker in trackers]
+def advance(run: Run, overseer: Overseer, signals: list[int]) -> Tracker:
+    """Steps an open run until it ends or there is a signal, and starts its last save.
+
+    Raises:
+        Diverged: A loss or a weight is not finite.
+    """
+    with (
+        contextlib.closing(Tracker(run, overseer)) as tracker,
+        contextlib.closing(Profiler(run)) as profiler,
+    ):
+        if not tracker.has_ended(run.step):
+            _advance(tracker, profiler, signals)
+    return tracker
 
 
-def _advance(
-    trackers: list[Tracker], progress: Progress, profiler: Profiler, signals: list[int]
-) -> int:
-    """Steps until all runs have ended, or have saved for a signal, whose number it returns."""
-    steps = trackers[0].run.program.steps
-    with progress.paused():
-        state = steps.place([tracker.run.state for tracker in trackers])
-        hyper = steps.place([tracker.run.hyper for tracker in trackers])
-    unread: collections.deque[tuple[int, Metrics]] = collections.deque()
-    local_step = stop = 0
-    while not stop and any(tracker.is_active(local_step + 1) for tracker in trackers):
-        local_step += 1
-        with profiler.step(local_step):
-            batch = steps.feed([next(tracker.batches) for tracker in trackers])
-            state, metrics = steps.train(state, hyper, batch)
-        unread.append((local_step, metrics))
-        stop = _stop_signal(signals, local_step)
-        due = [n for n, tracker in enumerate(trackers) if stop or tracker.needs_state(local_step)]
-        while len(unread) > (0 if due else _STEPS_AHEAD.get(jax.default_backend(), 1)):
-            _record(*unread.popleft(), trackers, progress)
-        for n in (n for n in due if trackers[n].is_active(local_step)):
-            with progress.paused():
-                trackers[n].after_step(
-                    local_step, functools.partial(steps.state_of, state, n), bool(stop)
-                )
-    return stop
+def _advance(tracker: Tracker, profiler: Profiler, signals: list[int]) -> None:
+    run, config = tracker.run, tracker.run.config
+    steps, step = run.steps, run.step
+    state, hyper = steps.place((run.last.state, run.hyper))
+    batches = Batches(run.dataset.train, config.batch_size, config.seed)
+    unread: collections.deque[tuple[int, int, Rows]] = collections.deque()
+    calls_ahead = max(1, _STEPS_AHEAD.get(jax.default_backend(), 1) // steps.per_call)
+    asked_every = max(1, _STEPS_BETWEEN_ASKING_HOSTS // steps.per_call) if hosts.count() > 1 else 1
+    due, clock = tracker.next_due(step), time.perf_counter()
+
+    for call in itertools.count(1):
+        count = min(steps.per_call, due - step)
+        with profiler.steps(step, count):
+            state, rows = steps.train(state, hyper, batches.after(step, steps.per_call), count)
+        step += count
+        unread.append((step, count, rows))
+        stops, saves = (False, False) if call % asked_every else _wishes(tracker, signals)
+        pauses = stops or saves or step == due
+        while len(unread) > (0 if pauses else calls_ahead):
+            last, count, rows = unread.popleft()
+            each, before, clock = each_step(rows, count), clock, time.perf_counter()
+            tracker.seconds += clock - before
+            tracker.record(last, each)
+        if pauses:
+            tracker.after_step(step, steps.local(state), stops or saves)
+            if stops or tracker.has_ended(step):
+                return
+            due, clock = tracker.next_due(step), time.perf_counter()
 
 
-def _record(
-    local_step: int, on_device: Metrics, trackers: list[Tracker], progress: Progress
-) -> None:
-    by_name, active = jax.device_get(on_device), []
-    for n, tracker in enumerate(trackers):
-        if tracker.is_active(local_step):
-            active.append({name: float(values[n]) for name, values in by_name.items()})
-            tracker.record(local_step, active[-1])
-    progress.advance(active)
-
-
-def _stop_signal(signals: list[int], local_step: int) -> int:
-    """A signal to any process stops them all at one step. Asking them makes the devices wait."""
-    if jax.process_count() > 1 and local_step % _STEPS_BETWEEN_ASKING_HOSTS:
-        return 0
-    return hosts.highest(max(signals, default=0))
+def _wishes(tracker: Tracker, signals: list[int]) -> tuple[bool, bool]:
+    """Whether any process wants to stop, and whether to save. Asking makes the devices wait."""
+    wish = hosts.highest(2 if signals else int(hosts.leads() and tracker.is_time_to_save))
+    return wish == 2, wish == 1

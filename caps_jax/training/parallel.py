@@ -3,12 +3,14 @@
 import functools
 import math
 import operator
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from caps_jax.data.dataset import Split
@@ -16,7 +18,11 @@ from caps_jax.models.classifier import RoutingTrace
 from caps_jax.training.hyperparameters import Hyperparameters, Metrics
 from caps_jax.training.step import Learner, State
 
+# The metrics' names, with an array that has a row of them for each step of a call.
+Rows = dict[tuple[str, ...], Array]
+
 _AXIS = "devices"
+_tracing = threading.Lock()  # A thread that waits for it then finds the other's trace.
 
 
 def all_devices() -> list[Any]:
@@ -29,83 +35,79 @@ def shard(batch: Split, devices: int) -> Split:
 
 
 class Steps:
-    """The compiled steps of a learner.
+    """A learner's compiled steps, on devices that hold one run and share its gradients.
 
-    The devices either hold one run and share its gradients, or hold a run each, `side_by_side`. In
-    that case states and hyperparameters have a device axis. Every process calls every method alike.
+    Each process that has some of the devices calls every method alike. `per_call` is the most
+    steps that the devices take for one call.
     """
 
-    def __init__(
-        self, learner: Learner, devices: Sequence[Any], side_by_side: bool = False
-    ) -> None:
-        self.learner, self.devices, self.side_by_side = learner, list(devices), side_by_side
-        self.slots = len(devices) if side_by_side else 1
+    def __init__(self, learner: Learner, devices: Sequence[Any], per_call: int = 1) -> None:
+        self.learner, self.devices, self.per_call = learner, list(devices), per_call
         mesh = Mesh(self.devices, _AXIS)
         self._whole, self._split = (NamedSharding(mesh, PartitionSpec(*x)) for x in ((), (_AXIS,)))
-        self._take = jax.jit(_take, out_shardings=self._whole)
-        self._trace = jax.jit(learner.trace)
+        self._train: Any = None
         self._evaluate: Any = None
 
     def lower(self, state: State, hyper: Hyperparameters, batch: Split) -> Any:
-        """The training step, for one run's arguments or their shapes."""
+        """The training steps of one call, for their arguments or those's shapes."""
+        axis = _AXIS if len(self.devices) > 1 else None
 
-        def step(state: State, hyper: Hyperparameters, batch: Split) -> Any:
-            state, metrics = self.learner.train(
-                state, hyper, batch, None if self.side_by_side else _AXIS
-            )
-            if self.side_by_side:
-                return state, lax.all_gather(metrics, _AXIS)
-            return state, jax.tree.map(lambda x: x[None], metrics)
+        def steps(state: State, hyper: Hyperparameters, batches: Split, count: Array) -> Any:
+            def step(n: Any, state: State) -> tuple[State, Metrics]:
+                return self.learner.jitted_train(state, hyper, batches.take(n), axis)
 
-        axis = 0 if self.side_by_side else None
-        if self.side_by_side:
-            state, hyper, batch = jax.tree.map(self._with_device_axis, (state, hyper, batch))
-        else:
-            batch = shard(batch, len(self.devices))
-        options = {"out_axes": (axis, None), "donate_argnums": 0}
-        return self._lower(step, (axis, axis, 0), (state, hyper, batch), **options)
+            names = tuple(sorted(jax.eval_shape(step, 0, state)[1]))
+
+            def recorded(n: Any, carry: tuple[State, Array]) -> tuple[State, Array]:
+                state, metrics = step(n, carry[0])
+                return state, carry[1].at[n].set(jnp.stack([metrics[name] for name in names]))
+
+            first = state, jnp.zeros((self.per_call, len(names)), jnp.float32)
+            loops = self.per_call > 1
+            state, rows = lax.fori_loop(0, count, recorded, first) if loops else recorded(0, first)
+            return state, {names: rows}
+
+        batches = Split(*(np.broadcast_to(x, (self.per_call, *x.shape)) for x in batch))
+        arguments = state, hyper, self._by_device(batches), np.int32(1)
+        return self._lower(steps, (None, None, 0, None), arguments, donate_argnums=0)
 
     def lower_evaluation(self, state: State, hyper: Hyperparameters, batch: Split) -> Any:
         def step(*args: Any) -> Any:
-            return lax.all_gather(self.learner.evaluate(*args), _AXIS, tiled=True)
+            return lax.all_gather(self.learner.jitted_evaluate(*args), _AXIS, tiled=True)
 
         arguments = state, hyper, shard(batch, len(self.devices))
-        return self._lower(step, (None, None, 0), arguments, out_axes=None)
+        return self._lower(step, (None, None, 0), arguments)
 
     def compile(self, state: State, hyper: Hyperparameters, batch: Split) -> Any:
-        """Compiles the training step now, so that the time it takes is not counted as training."""
-        self._train = self.lower(state, hyper, batch).compile()
+        """Compiles the training steps now, so that the time is not counted as training."""
+        self._train = self._train or self.lower(state, hyper, batch).compile()
         return self._train
 
-    def place(self, trees: Sequence[Any]) -> Any:
-        """Puts a pytree of each run on the devices. Empty slots repeat the last."""
-        if not self.side_by_side:
-            return jax.tree.map(functools.partial(_place, self._whole), *trees)
+    def place(self, tree: Any) -> Any:
+        """Puts a copy of a pytree on each device."""
+        return jax.tree.map(functools.partial(_place, self._whole), tree)
 
-        def stacked(*leaves: np.ndarray) -> jax.Array:
-            def piece(index: Any) -> np.ndarray:
-                return np.asarray(leaves[min(index[0].start or 0, len(leaves) - 1)])[None]
+    def train(
+        self, state: State, hyper: Hyperparameters, batches: Split, count: int = 1
+    ) -> tuple[State, Rows]:
+        """Starts a step for each of the first of `per_call` batches, and uses up the old state."""
+        stacked = self._by_device(batches)
+        if len(self.devices) > 1:  # A host sends only what its own devices take.
+            stacked = jax.tree.map(functools.partial(_place, self._split), stacked)
+        state, rows = self._train(state, hyper, stacked, np.int32(count))
+        jax.copy_to_host_async(rows)
+        return state, rows
 
-            return jax.make_array_from_callback((self.slots, *leaves[0].shape), self._split, piece)
-
-        return jax.tree.map(stacked, *trees)
-
-    def feed(self, batches: Sequence[Split]) -> Split:
-        """Starts each run's batch on its way. A host sends only what its own devices take."""
-        return self.place(batches) if self.side_by_side else self._scatter(*batches)
-
-    def train(self, state: State, hyper: Hyperparameters, batch: Split) -> tuple[State, Metrics]:
-        """One step, with a metric for each slot. The old state must not be read again."""
-        return self._train(state, hyper, batch)
-
-    def state_of(self, state: State, slot: int) -> State:
-        """One run's state, on a device of this host. It is good until the next step."""
-        whole = self._take(state, slot) if self.side_by_side else state
-        return jax.tree.map(operator.methodcaller("addressable_data", 0), whole)
+    def local(self, state: State) -> State:
+        """The state on a device of this host. It is good until the next step."""
+        return jax.tree.map(operator.methodcaller("addressable_data", 0), state)
 
     def trace(self, state: State, images: np.ndarray) -> RoutingTrace:
         """Traces the routing on one device, so a process may call it by itself."""
-        return self._trace(state, images)
+        here = next(x for x in self.devices if x.process_index == jax.process_index())
+        return self.learner.jitted_trace(
+            jax.device_put(state._replace(optimizer=None), here), images
+        )
 
     def predict(self, state: State, hyper: Hyperparameters, split: Split) -> Any:
         """The outputs for a few examples."""
@@ -132,42 +134,53 @@ class Steps:
             self._evaluate = self.lower_evaluation(
                 *fixed, split.take(np.zeros(size, int))
             ).compile()
-        fixed = jax.tree.map(functools.partial(_place, self._whole), fixed)
-        for start in range(0, split.size, size):
-            batch = self._scatter(split.take(np.arange(start, start + size) % split.size))
-            results = jax.device_get(self._evaluate(*fixed, batch))
-            yield jax.tree.map(operator.itemgetter(slice(split.size - start)), results)
+        fixed = self.place(fixed)
 
-    def _scatter(self, batch: Split) -> Split:
-        return Split(*(_place(self._split, x) for x in shard(batch, len(self.devices))))
+        def start(first: int) -> Any:
+            batch = shard(
+                split.take(np.arange(first, first + size) % split.size), len(self.devices)
+            )
+            return self._evaluate(*fixed, Split(*(_place(self._split, x) for x in batch)))
 
-    def _with_device_axis(self, x: Any) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((len(self.devices), *x.shape), x.dtype)
+        following = start(0)
+        for first in range(0, split.size, size):
+            results, following = following, first + size < split.size and start(first + size)
+            yield jax.tree.map(
+                operator.itemgetter(slice(split.size - first)), jax.device_get(results)
+            )
+
+    def _by_device(self, batches: Split) -> Split:
+        """From `[steps, batch, ...]` to `[devices, steps, rows, ...]`."""
+        shape = self.per_call, len(self.devices), -1
+        return Split(*(x.reshape(*shape, *x.shape[2:]).swapaxes(0, 1) for x in batches))
 
     def _lower(
         self, step: Callable[..., Any], in_axes: tuple[int | None, ...], args: Any, **options: Any
     ) -> Any:
         """pmap is told of this host's share, and the program that it makes takes whole arrays."""
+        hosts = len({device.process_index for device in self.devices})
 
         def share(axis: int | None, x: Any) -> np.ndarray:
-            shape = x.shape if axis is None else (x.shape[0] // jax.process_count(), *x.shape[1:])
+            shape = x.shape if axis is None else (x.shape[0] // hosts, *x.shape[1:])
             return np.broadcast_to(np.zeros((), x.dtype), shape)
 
         shares = [
             jax.tree.map(functools.partial(share, axis), tree)
             for axis, tree in zip(in_axes, args, strict=True)
         ]
-        return jax.pmap(step, _AXIS, in_axes=in_axes, devices=self.devices, **options).lower(
-            *shares
-        )
+        options |= {"in_axes": in_axes, "out_axes": None, "devices": self.devices}
+        with _tracing:
+            return jax.pmap(step, _AXIS, **options).lower(*shares)
+
+
+def each_step(rows: Rows, count: int) -> list[dict[str, float]]:
+    """The metrics of a call's steps. It waits for them."""
+    ((names, values),) = rows.items()
+    return [dict(zip(names, row, strict=True)) for row in np.asarray(values)[:count].tolist()]
 
 
 def _place(sharding: NamedSharding, x: Any) -> Any:
     return jax.make_array_from_callback(x.shape, sharding, np.asarray(x).__getitem__)
-
-
-def _take(state: State, slot: int) -> State:
-    return jax.tree.map(lambda x: x[slot], state)
 
 
 def _concatenate(trees: list[Any]) -> Any:

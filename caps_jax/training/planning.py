@@ -6,7 +6,6 @@ A run that exists keeps the edition of the rules by which its data was read and 
 import collections
 import contextlib
 import dataclasses
-import json
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -15,10 +14,11 @@ from typing import NamedTuple
 from caps_jax.data.dataset import Dataset
 from caps_jax.data.load import name_of_source
 from caps_jax.models import saved
+from caps_jax.storage import places
 from caps_jax.support.errors import RunError
-from caps_jax.training import hosts, recipes
+from caps_jax.training import continuing, hosts, recipes
 from caps_jax.training.config import Config
-from caps_jax.training.identity import Settings, folder_name, identity
+from caps_jax.training.identity import Settings, folder_name, key_of
 
 Load = Callable[[Config, int], Dataset]
 
@@ -39,7 +39,7 @@ class Plan(NamedTuple):
     notes: list[str]
 
 
-class _Saved(NamedTuple):
+class Saved(NamedTuple):
     path: Path
     description: saved.Description
     edition: int
@@ -48,8 +48,9 @@ class _Saved(NamedTuple):
 def resolve(given: Settings) -> tuple[Config, Dataset]:
     """Loads the data of one run, and fills in the flags that were not given."""
     workdir = Config.of(given).workdir
-    path = Path(workdir).expanduser() if workdir else None
-    runs = hosts.agreed(lambda: _read([path] if path else _named_by_hash(RUNS)))
+    if place := workdir and places.at(workdir):
+        hosts.agreed(place.peek)
+    runs = hosts.agreed(lambda: _read([place.path]) if place else saved_runs(RUNS))
     ((_, config, dataset, notes),) = _choose([given], runs, RUNS, recipes.load_for)
     config = dataclasses.replace(config, workdir=workdir or config.workdir)
     return config, dataclasses.replace(dataset, notes=(*dataset.notes, *notes))
@@ -57,21 +58,23 @@ def resolve(given: Settings) -> tuple[Config, Dataset]:
 
 def resolve_all(each: Sequence[Settings], folder: Path, load: Load) -> list[Plan]:
     """The runs of a sweep's folder, all under one edition. The same run is planned once."""
-    runs = hosts.agreed(lambda: _read(_named_by_hash(folder)))
+    runs = hosts.agreed(lambda: saved_runs(folder))
     return _choose(each, runs, folder, load)
 
 
-def _choose(each: Sequence[Settings], runs: list[_Saved], folder: Path, load: Load) -> list[Plan]:
+def _choose(each: Sequence[Settings], runs: list[Saved], folder: Path, load: Load) -> list[Plan]:
     """Today's edition, unless the first one finds more of the saved runs."""
-    asked, paths = [Config.of(given) for given in each], {str(run.path) for run in runs}
+    expanded, paths = [*map(continuing.expanded, each)], {str(run.path) for run in runs}
 
     def plans_under(edition: int) -> list[Plan]:
         datasets: dict[tuple[object, ...], Dataset] = {}
         plans = []
-        for given, flags in zip(each, asked, strict=True):
-            source = tuple(getattr(flags, name) for name in recipes.DATA_SETTINGS)
+        for given, settings in zip(each, expanded, strict=True):
+            source = data_key(flags := Config.of(settings))
             dataset = datasets[source] = datasets.get(source) or load(flags, edition)
-            config = recipes.with_defaults(given, dataset)
+            config = recipes.with_defaults(settings, dataset)
+            if config.continue_from:
+                continuing.check(config, dataset)
             plans.append(Plan(given, config, dataset, recipes.unused(given, config, dataset)))
         return _placed(plans, runs, folder)
 
@@ -93,16 +96,16 @@ def _choose(each: Sequence[Settings], runs: list[_Saved], folder: Path, load: Lo
     return plans
 
 
-def _placed(plans: list[Plan], runs: list[_Saved], folder: Path) -> list[Plan]:
+def _placed(plans: list[Plan], runs: list[Saved], folder: Path) -> list[Plan]:
     """Gives each the folder that its very flags made, or else any that holds the same run."""
     by_identity = collections.defaultdict(list)
     for run in runs:
-        by_identity[_key(run.description)].append(run)
+        by_identity[key_of(run.description)].append(run)
     placed: dict[Path, Plan] = {}
     for plan in plans:
         description = plan.config.describe(plan.dataset)
-        new = _Saved(folder / folder_name(description), description, plan.dataset.edition)
-        same = by_identity[_key(description)] = by_identity[_key(description)] or [new]
+        new = Saved(folder / folder_name(description), description, plan.dataset.edition)
+        same = by_identity[key_of(description)] = by_identity[key_of(description)] or [new]
         path = next((run for run in same if run.description == description), same[0]).path
         config = dataclasses.replace(plan.config, workdir=str(path))
         notes = placed[path].notes + plan.notes if path in placed else plan.notes
@@ -110,13 +113,7 @@ def _placed(plans: list[Plan], runs: list[_Saved], folder: Path) -> list[Plan]:
     return list(placed.values())
 
 
-def _key(description: saved.Description) -> str:
-    """The identity as text, in which 1 and 1.0 are the same."""
-    whole = json.loads(json.dumps(identity(description)), parse_int=float)
-    return json.dumps(whole, sort_keys=True)
-
-
-def _could_be(run: _Saved, given: Settings) -> bool:
+def _could_be(run: Saved, given: Settings) -> bool:
     """Whether it is worth reading the data again, to see if these flags made the run."""
     theirs = run.description.arguments | run.description.training
     named = name_of_source(given.get("dataset", Config.dataset)) in theirs["dataset"]
@@ -124,13 +121,19 @@ def _could_be(run: _Saved, given: Settings) -> bool:
     return (named or "workdir" in given) and all(theirs.get(k, x) == x for k, x in numbers.items())
 
 
-def _named_by_hash(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.glob("*") if re.search("-[0-9a-f]{12}$", path.name))
+def data_key(config: Config) -> tuple[object, ...]:
+    """Runs with the same key and edition have the same data."""
+    return tuple(getattr(config, name) for name in recipes.DATA_SETTINGS)
 
 
-def _read(paths: Iterable[Path]) -> list[_Saved]:
+def saved_runs(folder: Path) -> list[Saved]:
+    """The runs in it that are named by their hash."""
+    return _read(sorted(x for x in folder.glob("*") if re.search("-[0-9a-f]{12}$", x.name)))
+
+
+def _read(paths: Iterable[Path]) -> list[Saved]:
     runs = []
     for path in paths:
         with contextlib.suppress(OSError, ValueError):  # It is named if a run is to go there.
-            runs.append(_Saved(path, saved.read_description(path), saved.read_edition(path)))
+            runs.append(Saved(path, saved.read_description(path), saved.read_edition(path)))
     return runs

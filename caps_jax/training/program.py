@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +14,7 @@ from jax import Array
 from caps_jax.data.dataset import Dataset
 from caps_jax.kernels import backends
 from caps_jax.models.classifier import format_shape
-from caps_jax.support.console import say
+from caps_jax.support import console
 from caps_jax.support.errors import RunError, as_run_error, some_of
 from caps_jax.support.memory import in_words, make_room, room_for_step
 from caps_jax.training import autotune, health
@@ -20,54 +22,74 @@ from caps_jax.training.config import Config
 from caps_jax.training.hardware import choose_back_end
 from caps_jax.training.hyperparameters import Hyperparameters
 from caps_jax.training.parallel import Steps, all_devices
+from caps_jax.training.selection import Monitor
 from caps_jax.training.step import Learner, State
 
+Say = Callable[..., None]
+
 _BYTES_PER_PARAMETER = 16  # at least: the weight, its gradient and Adam's two moments
+STEPS_PER_CALL = 16  # Threads that feed several accelerators take turns at Python's lock.
 
 
 class Program:
-    """A run's network and steps. It refuses settings that do not fit the data or the devices."""
+    """A run's network and steps. It refuses settings that do not fit the data or the devices.
+
+    Its runs take all the devices, or `one_device` each.
+    """
 
     def __init__(
-        self,
-        config: Config,
-        dataset: Dataset,
-        side_by_side: bool = False,
-        task: str | None = None,
+        self, config: Config, dataset: Dataset, one_device: bool = False, task: str | None = None
     ) -> None:
         self.config, self.dataset = config, dataset
-        self.devices_of_a_run = 1 if side_by_side else jax.device_count()
-        _check_fit(config, dataset, self.devices_of_a_run)
+        self.devices = jax.local_devices()[:1] if one_device else all_devices()
+        _check_fit(config, dataset, len(self.devices))
+        shares_host = one_device and jax.local_device_count() > 1 and jax.default_backend() != "cpu"
+        self._per_call = config.steps_per_call or (STEPS_PER_CALL if shares_host else 1)
         self.implementation, self.hardware = choose_back_end(config)
         self.total_steps = config.total_steps(dataset)
         with as_run_error():
             self._model = nnx.eval_shape(self._build, np.uint32(0))
         self.learner = Learner.of(self._model, config, self.total_steps, task)
-        self.steps = Steps(self.learner, all_devices(), side_by_side)
+        self.monitor = Monitor.of(config, self.learner.task.scores)
+        self._steps: dict[tuple[Any, ...], Steps] = {}
         self.races: list[str] = []
         self.shapes: State = jax.eval_shape(self.learner.initial_state, self._model)
         self.parameters = sum(x.size for x in jax.tree.leaves(self.shapes.params))
         self.probe_size = health.probe_size(self._model, config)
         self._initial_state = jax.jit(lambda seed: self.learner.initial_state(self._build(seed)))
-        self._compiled = False
+        self._lock, self._prepared, self._measured = threading.Lock(), False, False
         _check_memory(_BYTES_PER_PARAMETER * self.parameters, dataset)
 
-    def compile(self) -> None:
-        """Says what will be trained, and refuses a step that would not fit in memory."""
-        if self._compiled:
-            return
-        say(*self.dataset.notes, *self.summary())
-        self._autotune()
+    def steps_on(self, devices: Sequence[Any]) -> Steps:
+        if (key := tuple(devices)) not in self._steps:
+            self._steps[key] = Steps(self.learner, devices, self._per_call)
+        return self._steps[key]
+
+    def prepare(self, say: Say = console.say) -> None:
+        """Says what will be trained, and runs any race. Only the first call does so."""
+        with self._lock:
+            if not self._prepared:
+                say(*self.dataset.notes, *self.summary())
+                self._autotune(say)
+            self._prepared = True
+
+    def compile(self, devices: Sequence[Any], say: Say = console.say) -> None:
+        """Compiles the training step for these devices, and refuses one that would not fit."""
+        with jax.default_device(next(x for x in devices if x in jax.local_devices())):
+            self.prepare(say)
         batch = self.dataset.train.take(np.zeros(self.config.batch_size, int))
         hyper = Hyperparameters.of(self.config, self.dataset.image_shape)
-        memory = self.steps.compile(self.shapes, hyper, batch).memory_analysis()
+        memory = self.steps_on(devices).compile(self.shapes, hyper, batch).memory_analysis()
         needed = memory.temp_size_in_bytes + memory.argument_size_in_bytes
-        say(f"Memory: the compiled step takes {in_words(needed)} on each device")
-        _check_memory(needed, self.dataset)
-        self._compiled = True
+        with self._lock:
+            if not self._measured:
+                say(f"Memory: the compiled step takes {in_words(needed)} on each device")
+                _check_memory(needed, self.dataset)
+            self._measured = True
 
     def initial_state(self, seed: int) -> State:
-        return jax.device_get(self._initial_state(np.uint32(seed)))
+        with self._lock, jax.default_device(jax.local_devices()[0]):  # so that it is compiled once
+            return jax.device_get(self._initial_state(np.uint32(seed)))
 
     def summary(self) -> list[str]:
         """The data, the network and the training, a line each."""
@@ -81,11 +103,11 @@ class Program:
             f"Training: {self.total_steps:,} steps of {config.batch_size}; {config.augmentation}",
         ]
 
-    def _autotune(self) -> None:
-        rows = self.config.batch_size // self.devices_of_a_run
+    def _autotune(self, say: Say) -> None:
+        rows = self.config.batch_size // len(self.devices)
         if choices := autotune.tune(self._model, self.config, rows, self.total_steps):
             self.learner = dataclasses.replace(self.learner, graph=nnx.graphdef(self._model))
-            self.steps = Steps(self.learner, self.steps.devices, self.steps.side_by_side)
+            self._steps.clear()
             self.implementation = str(backends.split(choices[-1].implementation)[0])
             self.races = [choice.outcome for choice in choices]
             say(*self.races)
@@ -113,6 +135,8 @@ def _check_fit(config: Config, dataset: Dataset, devices: int) -> None:
         )
     if config.batch_size > dataset.train.size:
         raise RunError(f"--batch_size must be at most the {dataset.train.size} training images")
+    if config.selects and not dataset.validation.size:
+        raise RunError("--keep_best and --patience choose by validation: --validation_size is 0")
     side = min(dataset.image_shape[:2])
     if config.max_shift >= side:
         raise RunError(f"--max_shift must be below the images' side of {side} pixels")

@@ -18,7 +18,7 @@ from caps_jax.models.own import OwnModel
 from caps_jax.models.saved import EDITION
 from caps_jax.support.errors import RunError, as_run_error
 from caps_jax.tasks.table import TASKS
-from caps_jax.training import hosts, transfer
+from caps_jax.training import continuing, hosts, transfer
 from caps_jax.training.config import Config, as_settings
 from caps_jax.training.identity import Settings, without_effect
 from caps_jax.training.options import ARGUMENTS, defaults_of_part
@@ -54,12 +54,14 @@ _SIZES = (
 
 # What `load_for` reads.
 DATA_SETTINGS = (
-    *("dataset", "image_size", "validation_size", "init_from"),
+    *("dataset", "image_size", "validation_size", "init_from", "continue_from"),
     *("exclude", "layout", "label", "pixel_range"),
 )
 
 
 def load_for(asked: Config, edition: int = EDITION) -> Dataset:
+    if asked.continue_from:
+        return continuing.load(asked)
     start = hosts.agreed(lambda: transfer.start_of(asked)) if asked.init_from else None
     dataset = load(
         asked.dataset,
@@ -113,7 +115,7 @@ def unused(given: Settings, config: Config, dataset: Dataset) -> list[str]:
     taken = set(config.arguments()) | ({"routing"} if network.only_routing else set())
     if network.is_matched and "parameters" not in given:
         taken |= {"match"} | (set(_SIZES) & _match_of(given, dataset).arguments().keys())
-    idle = ({*ARGUMENTS, "match", *dict(config.options)} - taken) | {*TASKS[network.task].idle}
+    idle = {*ARGUMENTS, "match", *dict(config.options)} - taken
     idle |= without_effect(config.describe(dataset))
     idle -= {*config.options_of("stem"), *config.options_of("routing")}
     flags = ", ".join(f"--{name}" for name in given if name in idle)

@@ -1,6 +1,7 @@
 """result.json: a run's scores, and what the user is told of them."""
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -17,65 +18,80 @@ from caps_jax.training.config import Config
 if TYPE_CHECKING:
     from caps_jax.training.run import Run
 
+_drawing = threading.Lock()  # Matplotlib is not safe in several threads.
 
-def finish(run: "Run", pictures: bool = True) -> dict[str, Any]:
-    """Scores a run on the test split. The result is written first, so no picture can cost it."""
-    result, outputs = _score(run)
-    draw = run.program.learner.task.conclude(run, result, outputs) if pictures else lambda: None
+
+def publish(run: "Run", result: dict[str, Any], draw: Callable[[], object]) -> dict[str, Any]:
+    """Writes the result and then its pictures, so that no picture can cost it."""
 
     def write() -> None:
         with deferred_stops():
-            run.folder.write_result(result)
+            run.folder.write(RESULT_FILE, result)
             try:
-                draw()
+                with _drawing:
+                    draw()
             except Exception as error:  # Fonts, plots and memory fail in many ways.
                 complain(
                     f"The result is saved, but its pictures failed ({one_line(error)}). To try "
-                    f"again, remove {run.folder.path / RESULT_FILE} and run the same command"
+                    f"again, remove {run.folder}/{RESULT_FILE} and run the same command"
                 )
+            run.folder.place.push()
 
+    run.wait()
     hosts.agreed(write)
     return result
 
 
-def scores_on_test(
+def scores_on(
+    split: str,
     evaluate: Callable[[Split], tuple[dict[str, float], np.ndarray]],
     names: Sequence[str],
-    test: Split,
+    examples: Split,
     copied: np.ndarray,
 ) -> tuple[dict[str, Any], np.ndarray]:
     """The scores under result.json's names, also without any copies; and the outputs."""
-    scores, outputs = evaluate(test)
-    result: dict[str, Any] = {f"test_{x}": scores[x] for x in (*names, "examples")}
+    scores, outputs = evaluate(examples)
+    result: dict[str, Any] = {f"{split}_{x}": scores[x] for x in (*names, "examples")}
     if copied.any():
-        result["test_copies"] = int(copied.sum())
+        result[f"{split}_copies"] = int(copied.sum())
     if copied.any() and not copied.all():
-        others, _ = evaluate(test.take(~copied))
-        result |= {f"test_{x}_without_copies": others[x] for x in names}
+        others, _ = evaluate(examples.take(~copied))
+        result |= {f"{split}_{x}_without_copies": others[x] for x in names}
     return result, outputs
 
 
-def _score(run: "Run") -> tuple[dict[str, Any], np.ndarray]:
-    program, names = run.program, run.program.learner.task.scores
-    evaluate = functools.partial(program.steps.evaluate, run.state, run.hyper)
+def score(run: "Run") -> tuple[dict[str, Any], Callable[[], None]]:
+    """The contents of a trained run's result.json, and the function that writes its pictures."""
+    program, task, best = run.program, run.program.learner.task, run.last.best
+    evaluate = functools.partial(run.steps.evaluate, run.state, run.hyper)
     copied = run.dataset.copied("test")[run.scored_rows("test")]
-    result, outputs = scores_on_test(evaluate, names, run.scored("test"), copied)
-    run.check_finite(result["test_loss"], "the test loss", program.total_steps)
+    result, outputs = scores_on("test", evaluate, task.scores, run.scored("test"), copied)
+    run.check_finite(result["test_loss"], "the test loss", run.step)
     if run.dataset.validation.size:
-        validation = run.last_validation or evaluate(run.scored("validation"))[0]
-        result |= {f"validation_{x}": validation[x] for x in names}
+        known = best.scores if best else run.last_validation
+        validation = known or evaluate(run.scored("validation"))[0]
+        result |= {f"validation_{x}": validation[x] for x in task.scores}
     result |= {
-        "steps": program.total_steps,
+        "steps": run.step,
+        **({"best_step": best.step} if best else {}),
+        **({"trained_in": run.trained_in.name} if run.trained_in else {}),
         "parameters": program.parameters,
-        "images_per_second": program.total_steps * run.config.batch_size / run.seconds,
+        "images_per_second": run.step * run.config.batch_size / run.last.seconds,
         "implementation": program.implementation,
-        "devices": program.devices_of_a_run,
+        "devices": len(run.devices),
         "versions": versions.current(),
     }
-    return result, outputs
+    return result, task.conclude(run, result, outputs)
 
 
-def on_copies(result: dict[str, Any]) -> list[str]:
+def on_scores(result: dict[str, Any]) -> list[str]:
+    """What a reader of the test scores should know."""
+    step = result.get("best_step")
+    chosen = [f"The model is that of step {step:,}, which was best in validation"] if step else []
+    return [*chosen, *_on_copies(result)]
+
+
+def _on_copies(result: dict[str, Any]) -> list[str]:
     if not (copies := result.get("test_copies")):
         return []
     if (accuracy := result.get("test_accuracy_without_copies")) is None:

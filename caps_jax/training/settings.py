@@ -18,6 +18,7 @@ from caps_jax.support.settings import (
     ITERATIONS,
     NOT_NEGATIVE,
     PATH,
+    PLACE,
     POSITIVE,
     Constraint,
     one_of,
@@ -32,6 +33,7 @@ _SEED = Constraint("from 0 to 2^32 - 1", lambda x: 0 <= x < 2**32)
 _DECAY = Constraint("at least 0 and below 1", lambda x: 0 <= x < 1)
 _DEGREES = Constraint("from 0 to 180", lambda x: 0 <= x <= 180)
 _SIDE = Constraint(f"from 1 to {MAX_SIDE}", lambda x: 1 <= x <= MAX_SIDE)
+_CALL = Constraint("from 1 to 256", lambda x: 1 <= x <= 256)
 _WIDTHS = Constraint(
     "positive integers between commas",
     lambda x: all(n.strip().isdecimal() and int(n) > 0 for n in x.split(",")),
@@ -147,15 +149,24 @@ class Training:
     batch_size: int = _training(
         64, "Examples in a step, over all devices.", POSITIVE, common=True, varies=True
     )
-    learning_rate: float = _training(3e-3, "Adam's peak rate.", POSITIVE, common=True, varies=True)
+    learning_rate: float = _training(3e-3, "The peak rate.", POSITIVE, common=True, varies=True)
     schedule: str = _training(
         "linear",
-        "Decay of the rate: to 0 at the end, or by 0.96 every 2,000 steps as in the paper's code.",
-        one_of("linear", "cosine", "exponential"),
+        "Decay of the rate: to 0 at the end, by 0.96 every 2,000 steps as in the paper's code, or "
+        "none.",
+        one_of("linear", "cosine", "exponential", "constant"),
     )
     warmup: float = _training(0.1, "Share of the run over which the rate rises.", FRACTION)
-    adam_b1: float = _training(0.9, "Decay of Adam's first moment.", _DECAY)
-    adam_b2: float = _training(0.99, "Decay of Adam's second moment.", _DECAY)
+    optimizer: str = _training("adam", "The optimiser.", one_of("adam", "adamw", "sgd", "lion"))
+    adam_b1: float = _training(0.9, "Adam's and Lion's b1, and the momentum of sgd.", _DECAY)
+    adam_b2: float = _training(0.99, "Adam's and Lion's b2.", _DECAY)
+    weight_decay: float | None = _training(
+        None,
+        "An L2 penalty under adam and sgd, by default 0. Decoupled decay under adamw and lion, by "
+        "default 0.0001 and 0.001.",
+        NOT_NEGATIVE,
+    )
+    clip_norm: float = _training(0.0, "Caps the gradient's norm, unless it is 0.", NOT_NEGATIVE)
     average: float = _training(
         0.0,
         "The model is a running mean of the weights, over about this share of the steps so far.",
@@ -164,7 +175,26 @@ class Training:
     seed: int = _training(
         0, "Seeds the weights, the shuffling and the augmentation.", _SEED, common=True
     )
-    init_from: str | None = _training(None, "A run whose weights this one starts from.", PATH)
+    init_from: str | None = _training(None, "A run whose weights this one starts from.", PLACE)
+    continue_from: str | None = _training(
+        None, "A run that this one takes further, to --steps or --epochs in all.", PLACE
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Validating:
+    """Validation and test"""
+
+    eval_every: int | None = setting(
+        None, "Steps between validations. By default whole epochs, of 200 or more.", POSITIVE
+    )
+    monitor: str | None = setting(
+        None, "The validation score that picks a checkpoint or a trial. By default the accuracy."
+    )
+    keep_best: bool = _training(False, "The model is the one that was best in validation.")
+    patience: int | None = _training(
+        None, "Stops after so many validations without a gain, and keeps the best.", POSITIVE
+    )
     eval_routing_iters: int | None = _training(
         None, "Routing iterations in validation and test. By default as in training.", ITERATIONS
     )
@@ -232,7 +262,7 @@ class Running:
     """Running and saving"""
 
     workdir: str | None = setting(
-        None, "The folder for the results. By default one in runs/.", PATH, common=True
+        None, "The folder for the results. By default one in runs/.", PLACE, common=True
     )
     implementation: str | None = setting(
         None,
@@ -246,17 +276,22 @@ class Running:
     probe_every: int | None = setting(
         None, "Steps between looks at the capsules. By default 1% of the run, or 50.", POSITIVE
     )
-    checkpoint_every: int | None = setting(
-        None, "Steps between checkpoints. By default 1% of the run, or 250.", POSITIVE
-    )
+    checkpoint_seconds: float = setting(60.0, "Seconds between checkpoints.", POSITIVE)
+    checkpoint_every: int | None = setting(None, "Also saves every so many steps.", POSITIVE)
     keep_checkpoints: int = setting(2, "How many of the newest checkpoints are kept.", POSITIVE)
     keep_every: int | None = setting(
-        None, "Also keeps the checkpoints whose steps are multiples of this.", POSITIVE
+        None, "Also saves every so many steps, and keeps those checkpoints.", POSITIVE
+    )
+    steps_per_call: int | None = setting(
+        None,
+        "Steps that a device takes for each call from the host. By default 1, or 16 in a sweep on "
+        "several accelerators.",
+        _CALL,
     )
     profile_steps: int = setting(0, "Records a profiler trace of this many steps.", NOT_NEGATIVE)
-    trust_code: bool = setting(False, "Lets --init_from import the code that its run names.")
+    trust_code: bool = setting(False, "Lets an earlier run import the code that it names.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class All(Running, Augmenting, Loss, Training, Model, Data):
+class All(Running, Augmenting, Loss, Validating, Training, Model, Data):
     """The data, the model and the training are a run's identity. The rest may change later."""

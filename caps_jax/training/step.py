@@ -1,6 +1,7 @@
 """What one device computes: the loss, a training step and an evaluation step."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -18,9 +19,10 @@ from caps_jax.models.network import Network
 from caps_jax.models.pixels import to_unit_range
 from caps_jax.tasks.table import TASKS
 from caps_jax.tasks.task import Task
-from caps_jax.training.averaging import averaged, trained_weights
+from caps_jax.training.averaging import trained_weights
 from caps_jax.training.config import Config
 from caps_jax.training.hyperparameters import Hyperparameters, Metrics
+from caps_jax.training.optimizers import optimizer, schedule
 
 _STATISTICS = nnx.Not(nnx.Any(nnx.Param, nnx.RngState))
 
@@ -54,45 +56,39 @@ class Learner:
     def task(self) -> Task:
         return TASKS[self.task_name](self.config)
 
-    def optimizer(self, rate: Array | float = 0.0) -> optax.GradientTransformation:
-        """Its state does not depend on the rate."""
-        adam = optax.scale_by_adam(self.config.adam_b1, self.config.adam_b2)
+    @functools.cached_property
+    def jitted_train(self) -> Any:
+        """`train`, which is then traced once for all the devices that it is compiled for."""
+        return jax.jit(self.train, static_argnums=3)
 
-        def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-            directions, state = adam.update(grads, state)
-            return optax.tree.scale(-rate, directions), state
+    @functools.cached_property
+    def jitted_evaluate(self) -> Any:
+        return jax.jit(self.evaluate)
 
-        descent = optax.GradientTransformation(adam.init, update)
-        return averaged(descent, self.config.average) if self.config.average else descent
+    @functools.cached_property
+    def jitted_trace(self) -> Any:
+        return jax.jit(self.trace)
 
     def initial_state(self, model: nnx.Module) -> State:
+        state = self.weights_of(model)
+        return state._replace(optimizer=optimizer(self.config).init(state.params))
+
+    @staticmethod
+    def weights_of(model: nnx.Module) -> State:
+        """A state that is enough for evaluation."""
         params, variables = nnx.state(model, nnx.Param, _STATISTICS)
-        return State(jnp.int32(0), params, variables, self.optimizer().init(params))
-
-    @property
-    def warmup_steps(self) -> int:
-        return int(self.config.warmup * self.total_steps)
-
-    def schedule(self, step: Array) -> Array:
-        """The share of the peak rate. It is above 0 on every step, however short the run."""
-        warmup = self.warmup_steps
-        rest = max(1, self.total_steps - warmup)
-        decay = {
-            "linear": optax.linear_schedule(1.0, 0.0, rest),
-            "cosine": optax.cosine_decay_schedule(1.0, rest),
-            "exponential": optax.exponential_decay(1.0, 2000, 0.96, end_value=1e-3),
-        }[self.config.schedule]
-        return jnp.where(step < warmup, (step + 1) / (warmup + 1), decay(step - warmup))
+        return State(jnp.int32(0), params, variables, None)
 
     def train(
         self, state: State, hyper: Hyperparameters, batch: Split, shared_over: str | None
     ) -> tuple[State, Metrics]:
         """One step. Devices along the axis `shared_over` hold parts of one batch of one run."""
         grads, variables, metrics = self.gradients(state, hyper, batch, shared_over)
-        rate = hyper.learning_rate * self.schedule(state.step)
-        moves, optimizer = self.optimizer(rate).update(grads, state.optimizer)
+        rate = hyper.learning_rate * schedule(self.config, self.total_steps, state.step)
+        descent = optimizer(self.config, rate, hyper.weight_decay, hyper.clip_norm)
+        moves, moments = descent.update(grads, state.optimizer, state.params)
         params = optax.apply_updates(state.params, moves)
-        new_state = State(state.step + 1, params, variables, optimizer)
+        new_state = State(state.step + 1, params, variables, moments)
         return new_state, metrics | {"learning_rate": rate}
 
     def gradients(

@@ -29,11 +29,11 @@ class Board:
         self._add(step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def write(self, step: int, record: dict[str, Any]) -> None:
-        for name, value in record.items():
-            self._add(
-                step,
-                summary=(summary.text if isinstance(value, str) else summary.scalar)(name, value),
-            )
+        texts = [summary.text(k, x).value[0] for k, x in record.items() if isinstance(x, str)]
+        numbers = [
+            {"tag": k, "simple_value": x} for k, x in record.items() if not isinstance(x, str)
+        ]
+        self._add(step, summary={"value": texts + numbers})  # Each event's checksum is slow.
         if time.monotonic() > self._flushed + _SECONDS_BETWEEN_FLUSHES:
             self._flushed = time.monotonic()
             self._writer.flush()

@@ -12,6 +12,7 @@ from flax import nnx
 from caps_jax.data.earlier import Earlier
 from caps_jax.extensions.names import ROLES
 from caps_jax.models import saved, trained
+from caps_jax.storage import places
 from caps_jax.support.errors import RunError, opening, some_of
 from caps_jax.training.config import Config, model_settings
 
@@ -26,12 +27,12 @@ class Start(NamedTuple):
 def start_of(asked: Config) -> Start:
     weights = nnx.state(_load(asked), nnx.Not(nnx.RngState))
     digest = hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in jax.tree.leaves(weights)))
-    return Start(Earlier.of(*_trusted(asked)), digest.hexdigest()[:16])
+    return Start(Earlier.of(*trusted(asked)), digest.hexdigest()[:16])
 
 
 def settings_of(asked: Config) -> dict[str, Any]:
     """The flags that make the same network."""
-    return model_settings(_trusted(asked)[1])
+    return model_settings(trusted(asked)[1])
 
 
 def take_weights(
@@ -58,17 +59,17 @@ def take_weights(
     return nnx.from_flat_state(taken), line + (f". Fresh: {some_of(fresh)}" if fresh else "")
 
 
-def _trusted(asked: Config) -> tuple[Path, saved.Description]:
-    """The run of --init_from. Code that the flags themselves name needs no further trust."""
-    with opening("init_from"):
-        description = saved.read_description(run := Path(str(asked.init_from)).expanduser())
+def trusted(asked: Config, flag: str = "init_from") -> tuple[Path, saved.Description]:
+    """The run that a flag names. Code that the flags themselves name needs no further trust."""
+    with opening(flag):
+        description = saved.read_description(run := places.readable(getattr(asked, flag)))
         named = {*description.own_code} <= {getattr(asked, role) for role in ROLES}
         trained.check_trust(run, description, asked.trust_code or named)
     return run, description
 
 
 def _load(asked: Config) -> trained.TrainedModel:
-    run, _ = _trusted(asked)
+    run, _ = trusted(asked)
     with opening("init_from"):
         return trained.load_with(run, trust_code=True)
 

@@ -17,7 +17,7 @@ from caps_jax.racing.timing import Contender
 from caps_jax.tasks.losses import score
 from caps_jax.training.config import Config
 from caps_jax.training.hyperparameters import Hyperparameters, Metrics
-from caps_jax.training.parallel import Steps
+from caps_jax.training.parallel import Steps, each_step
 from caps_jax.training.recipes import with_defaults
 from caps_jax.training.step import Learner, State
 from experiments.benchmarks.workloads import Network
@@ -26,7 +26,7 @@ _PHOTO, _PHOTO_CLASSES = (64, 64, 3), tuple("abcde")
 _DEPTH = 10  # A whole network may round this many times as much as one routing layer.
 
 
-class _Idle(Learner):
+class Idle(Learner):
     """Its step computes next to nothing, so what is left of the time is the host's."""
 
     def train(
@@ -34,7 +34,9 @@ class _Idle(Learner):
     ) -> tuple[State, Metrics]:
         _, metrics = jax.eval_shape(lambda: Learner.train(self, state, hyper, batch, None))
         touched = hyper.learning_rate * batch.images[0, 0, 0, 0] * batch.labels[0]
-        return state, {name: touched + n for n, name in enumerate(metrics)}
+        return state._replace(step=state.step + 1), {
+            name: touched + n for n, name in enumerate(metrics)
+        }
 
 
 def problem(network: Network, **settings: Any) -> tuple[Config, Dataset]:
@@ -96,14 +98,14 @@ def cases(network: Network, setup: Setup) -> list[Case]:
         learner = kind.of(net, config, total_steps=1000)
         steps, first = Steps(learner, jax.local_devices()[:1]), learner.initial_state(net)
         scratch = entries.scratch_bytes(steps.compile(first, hyper, batch))
-        state, numbers = steps.place([first]), steps.place([hyper])
+        state, numbers = steps.place((first, hyper))
 
         def run() -> Any:
             nonlocal state
-            state, metrics = steps.train(state, numbers, steps.feed([dataset.train.take(rows)]))
+            state, metrics = steps.train(state, numbers, dataset.train.take(rows[None]))
             return metrics
 
-        loss = run()["loss"][0]
+        loss = each_step(run(), 1)[0]["loss"]
         if network.settings:
             moments = [np.concatenate([np.ravel(x) for x in jax.tree.leaves(state.optimizer.mu)])]
         else:
@@ -136,7 +138,7 @@ def cases(network: Network, setup: Setup) -> list[Case]:
         builds[entries.TORCH] = functools.partial(build_torch, setup.pytorch, False)
         builds[entries.TORCH_EAGER] = functools.partial(build_torch, setup.pytorch, True)
     mode, host = (
-        ("with gradients", stepper(_Idle, "xla")[0]) if network.training else ("forward", None)
+        ("with gradients", stepper(Idle, "xla")[0]) if network.training else ("forward", None)
     )
     return [Case(mode, config.batch_size, expected, builds, _DEPTH * setup.tolerance, host=host)]
 

@@ -34,7 +34,7 @@ def main(settings: Settings) -> None:
         data, single = digits.multimnist(*scored)
         runs = study.compare(ARMS, study.network | _PAPER | training, data, "overlapping")
         for arm, run in runs:
-            scores, _ = run.program.steps.evaluate(tuning.state_of(run), run.hyper, data.test)
+            scores, _ = run.steps.evaluate(tuning.state_of(run), run.hyper, data.test)
             study.table("Test error").add(arm, "exact pair", 1 - scores["accuracy"])
             study.table("Test error").add(arm, "each digit", 1 - scores["digit_accuracy"])
         study.examples |= _pulled_apart(runs[0][1], single)

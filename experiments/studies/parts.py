@@ -30,7 +30,7 @@ def main(settings: Settings) -> None:
         for arm, run in study.compare(ARMS, study.network | {"steps": steps}, data):
             state, scores = tuning.state_of(run), []
             for name, split in (("intact", data.test), ("shuffled", shuffled)):
-                output = run.program.steps.predict(state, run.hyper, split)
+                output = run.steps.predict(state, run.hyper, split)
                 scores.append(_signs_of_an_object(output, split.images))
                 named = np.mean(output.lengths.argmax(1) == split.labels)
                 study.table("Named as the object that has its parts").add(arm, name, named)

@@ -11,6 +11,7 @@ import numpy as np
 
 from caps_jax.data.dataset import Dataset
 from caps_jax.models.saved import FORMAT_VERSION
+from caps_jax.storage.places import Place
 from caps_jax.support.console import say
 from caps_jax.support.settings import PATH, POSITIVE, Constraint, check, one_of, setting
 from caps_jax.support.writing import write_json, write_png, write_text
@@ -114,8 +115,8 @@ class Study:
 def conducted(name: str, settings: Settings) -> Iterator[Study]:
     """Claims the study's folder, and at the end writes what has been found."""
     study = Study(name, settings)
-    folder.check_owner(study.path)
-    with hosts.joined({}), folder.claimed(study.path):
+    folder.check_owner(place := Place(study.path))
+    with hosts.joined({}), folder.claimed(place):
         yield study
         study.write()
 

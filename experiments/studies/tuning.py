@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
-
 from caps_jax.data.dataset import Dataset, Split
 from caps_jax.models import saved
+from caps_jax.storage.places import Place
 from caps_jax.support.console import say
 from caps_jax.support.errors import RunError
-from caps_jax.sweeps import trials
+from caps_jax.sweeps import trials, workers
 from caps_jax.sweeps.results import Outcome
 from caps_jax.training.run import Run
 from caps_jax.training.step import State
@@ -31,15 +30,16 @@ def tuned(
     The first seed's validation score decides. A rate at which any seed diverges is passed over.
     """
     points = [{"learning_rate": rate, "seed": seed} for rate in rates for seed in range(seeds)]
-    planned = trials.plan(
-        settings, points, folder, lambda _, n: dataclasses.replace(dataset, edition=n), task
+    planner = trials.Planner(
+        settings, Place(folder), lambda _, n: dataclasses.replace(dataset, edition=n), task
     )
+    planned = planner.plan(points)
     say(*trials.on_recalled(planned))
     by_rate = [planned[start : start + seeds] for start in range(0, len(planned), seeds)]
-    ranking = _bracketed([first for first, *_ in by_rate])
+    ranking = _bracketed(planner, [first for first, *_ in by_rate])
     tried = [rates[index] for index in sorted(ranking)]
     for group in (by_rate[index] for index in ranking):
-        _complete(group)
+        _complete(planner, group)
         if all(trial.run.folder.has_ended() for trial in group):
             return [trial.run for trial in group], tried
     raise RunError(f"at each of the rates {tried}, a run diverged: see failure.json in {folder}")
@@ -47,11 +47,11 @@ def tuned(
 
 def state_of(run: Run, step: int | None = None) -> State:
     """The run's state at that step, by default the last."""
-    return jax.device_get(run.folder.restore(run.program.shapes, step)[0])
+    return run.folder.restore(run.program.shapes, step).state
 
 
 def accuracy(run: Run, state: State, split: Split) -> float:
-    return run.program.steps.evaluate(state, run.hyper, split)[0]["accuracy"]
+    return run.steps.evaluate(state, run.hyper, split)[0]["accuracy"]
 
 
 def error_on_test(run: Run) -> float:
@@ -79,10 +79,10 @@ def stopped_at(run: Run, level: float) -> State:
 def with_checkpoints(settings: dict[str, Any], count: int = 20) -> dict[str, Any]:
     """Settings under which `stopped_at` has about so many to choose from."""
     every = math.ceil(settings["steps"] / count)
-    return settings | {"checkpoint_every": every, "keep_every": every}
+    return settings | {"keep_every": every}
 
 
-def _bracketed(ladder: list[trials.Trial]) -> list[int]:
+def _bracketed(planner: trials.Planner, ladder: list[trials.Trial]) -> list[int]:
     """Runs trials from the middle outwards, until the best has no neighbour left to try.
 
     Returns the places of those that ran, the best first.
@@ -91,15 +91,15 @@ def _bracketed(ladder: list[trials.Trial]) -> list[int]:
     while True:
         best = ranking[0]
         around = range(max(best - 1, 0), min(best + 2, len(ladder)))
-        _complete([ladder[index] for index in around])
+        _complete(planner, [ladder[index] for index in around])
         ranking = sorted({*ranking, *around}, key=lambda x: (_rank(Outcome.of(ladder[x])), x))
         if ranking[0] == best:
             return ranking
 
 
-def _complete(group: list[trials.Trial]) -> None:
-    left = [trial for trial in group if not trial.is_done()]
-    trials.run_all(left, pictures=False)
+def _complete(planner: trials.Planner, group: list[trials.Trial]) -> None:
+    if left := [trial for trial in group if not trial.is_done()]:
+        workers.run_all(planner, left, pictures=False)
 
 
 def _rank(outcome: Outcome) -> tuple[float, float]:

@@ -41,7 +41,8 @@ def test_fit_gives_the_commands_run(finished):
     settings = tiny.SETTINGS | {"decoder_hidden": (4,), "epochs": 1, "seed": np.int64(0)}
     run = caps_jax.fit("mnist", workdir=finished, **settings)
     assert (run.path, run.result["steps"], run.model.class_names[9]) == (finished, 6, "9")
-    assert caps_jax.evaluate(finished)["test_loss"] == pytest.approx(run.result["test_loss"], 1e-5)
+    again = caps_jax.evaluate(finished, eval_limit=20)
+    assert again["test_loss"] == pytest.approx(run.result["test_loss"], 1e-5)
 
 
 def test_evaluate_repeats_the_result_on_the_runs_own_data(run, photos):
@@ -108,6 +109,6 @@ def test_bad_arguments_raise(dataset, settings, message):
 
 def test_a_notebook_gets_its_bar_on_stdout(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "ipykernel", ModuleType("ipykernel"))
-    Progress(0, 10, 1, shown=True).close()
+    Progress(0, 10).close()
     said = capsys.readouterr()
     assert ("0/10" in said.out, said.err) == (True, "")

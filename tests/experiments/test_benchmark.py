@@ -12,8 +12,9 @@ from PIL import Image
 from caps_jax.layers import dense
 from caps_jax.racing import checks, entries, layer, timing
 from caps_jax.support.errors import RunError
+from caps_jax.training.folder import RunFolder
 from experiments import accelerator, benchmark
-from experiments.benchmarks import network, workloads
+from experiments.benchmarks import network, sweep, workloads
 from experiments.benchmarks.textbook import WRITTEN, textbook_of
 from tests import reference
 
@@ -232,3 +233,16 @@ def test_pytorch_is_left_room_on_a_gpu_unless_the_user_has_chosen(monkeypatch):
     monkeypatch.setattr(os, "environ", chosen.copy())
     benchmark.memory.share_gpu()
     assert os.environ == chosen
+
+
+@pytest.mark.slow
+def test_the_hosts_cost_in_a_sweep_covers_every_step_and_save(monkeypatch):
+    save, saves = RunFolder.save, []
+    monkeypatch.setattr(
+        RunFolder, "save", lambda *x: saves.append(int(x[1].state.step)) or save(*x)
+    )
+    monkeypatch.setattr(sweep, "STEPS", 40)
+    small = {"conv_features": 4, "primary_types": 2, "decoder": "none"}
+    cost = sweep.measure(workloads.Network(training=True, settings=tuple(small.items())))
+    assert saves == [0] * 8 + [40] * 8
+    assert 0 < cost["saves_ms"] < cost["host_ms"]

@@ -1,72 +1,184 @@
 import csv
 import json
-import re
+import shlex
 import signal
+import threading
 
+import jax
+import optuna
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from optuna.storages.journal import JournalFileBackend, JournalStorage
 
+import caps_jax
+from caps_jax.models import saved
 from caps_jax.support.errors import RunError
 from caps_jax.sweeps import results
 from caps_jax.sweeps.space import Space
+from caps_jax.tasks.classification import Classification
+from caps_jax.training.parallel import Steps
+from caps_jax.training.tracker import Tracker
 from experiments import sweep
 from tests import tiny
 
-# Dies when two of the second group's eight checkpoints of step 3 are saved.
+# Dies in the middle of the seventh checkpoint.
 KILLED = """
 import itertools, runpy, signal
-from caps_jax.training.run import Run
+from caps_jax.models import checkpoints
 
-save, count = Run.save, itertools.count()
-Run.save = lambda run: save(run) if next(count) < 18 else signal.raise_signal(signal.SIGKILL)
+save, count = checkpoints.save, itertools.count(1)
+
+def dying(run, name, *args, **trees):
+    if next(count) == 7:
+        (run / "checkpoints" / f"{name}.orbax-checkpoint-tmp").mkdir(parents=True)
+        signal.raise_signal(signal.SIGKILL)
+    save(run, name, *args, **trees)
+
+checkpoints.save = dying
 runpy.run_module("experiments.sweep", run_name="__main__")
 """
 
+pytestmark = pytest.mark.usefixtures("two_devices")
+
+
+@pytest.fixture
+def two_devices(monkeypatch):
+    """Each device compiles for itself, which takes most of these tests' time."""
+    devices = jax.local_devices()[:2]
+    monkeypatch.setattr(jax, "local_devices", lambda **_: devices)
+
+
+@pytest.fixture
+def no_pictures(monkeypatch):
+    monkeypatch.setattr(Classification, "conclude", lambda *_: tuple)
+
 
 def run(workdir, *grid, **flags):
-    sweep.main(tiny.SETTINGS | {"workdir": str(workdir), "grid": grid} | flags)
+    given = tiny.SETTINGS | {"workdir": str(workdir), "grid": grid} | flags
+    sweep.main({name: x for name, x in given.items() if x is not None})
+    return rows_of(workdir)
+
+
+def rows_of(workdir):
     with (workdir / "results.csv").open(encoding="utf-8-sig") as file:
         return list(csv.DictReader(file))
 
 
+def study_of(workdir):
+    storage = JournalStorage(JournalFileBackend(str(workdir / "optuna.log")))
+    return optuna.load_study(study_name=None, storage=storage)
+
+
 def test_trials_match_lone_runs_beside_one_that_diverges(finished, tmp_path, capsys):
-    first, failed = run(tmp_path, "learning_rate=3e-3,1e30")
-    assert capsys.readouterr().out.startswith("Trials: 2, of which 2 are left")
+    first, failed = run(tmp_path, "learning_rate=1e30,3e-3")
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[0] == "Trials: 2, of which 2 are left to run"
     assert (first["status"], failed["status"]) == ("finished", "failed")
     assert "not finite" in failed["failure"]
     assert_allclose(tiny.weights(tmp_path / first["trial"]), tiny.weights(finished), atol=1e-4)
     alone = json.loads((finished / "result.json").read_text())
     assert float(first["test_loss"]) == pytest.approx(alone["test_loss"], rel=1e-4)
     assert "not finite" in (tmp_path / "report.html").read_text()
+    assert lines[-5].endswith(first["trial"])
+    winner = {*tiny.FLAGS, "--dataset=mnist", "--learning_rate=0.003"}
+    assert {*shlex.split(lines[-1])} == {"python", "-m", "experiments.train", *winner}
 
     before = [tiny.contents(tmp_path / row["trial"]) for row in (first, failed)]
-    rows = run(tmp_path, "learning_rate=3e-3,1e30", "seed=0,1")
-    assert capsys.readouterr().out.startswith("Trials: 4, of which 2 are left")
+    rows = run(tmp_path, "seed=0,1")
+    assert capsys.readouterr().out.startswith("Trials: 2, of which 1 are left")
     assert [tiny.contents(tmp_path / row["trial"]) for row in (first, failed)] == before
-    assert rows[0]["test_loss"] == first["test_loss"] != rows[1]["test_loss"]
-    recalled = tiny.train(tmp_path / rows[1]["trial"], seed=1)
-    assert recalled["test_loss"] == float(rows[1]["test_loss"])
+    assert sorted((x["seed"], x["learning_rate"], x["status"]) for x in rows) == [
+        ("0", "0.003", "finished"),
+        ("0", "1e+30", "failed"),
+        ("1", "0.003", "finished"),
+    ]
+    assert float(rows[0]["validation_accuracy"]) >= float(rows[1]["validation_accuracy"])
+    (other,) = (x for x in rows if x["seed"] == "1")
+    recalled = tiny.train(tmp_path / other["trial"], seed=1)
+    assert recalled["test_loss"] == float(other["test_loss"]) != float(first["test_loss"])
 
 
 @pytest.mark.slow
-def test_16_trials_compile_two_steps_and_survive_a_kill(tmp_path, monkeypatch):
-    monkeypatch.setenv("JAX_LOG_COMPILES", "1")
-    grids = ["routing_iters=1,3", "learning_rate=0.003,0.01", "m_plus=0.8,0.9", "seed=0,1"]
-    flags = [*tiny.FLAGS, "--decoder=none", *(f"--grid={grid}" for grid in grids)]
-    whole = tiny.python("-m", "experiments.sweep", *flags, "--workdir=a", devices=8, cwd=tmp_path)
-    assert whole.returncode == 0, whole.stderr
-    # Of all programs, only the training step takes a batch of 8 images for each of the 8 devices.
-    assert len(re.findall(r"Compiling .*uint8\[8,8,28,28,1\]", whole.stderr)) == 2
-    killed = tiny.python("-c", KILLED, *flags, "--workdir=b", devices=8, cwd=tmp_path)
-    assert killed.returncode == -signal.SIGKILL
-    resumed = tiny.python("-m", "experiments.sweep", *flags, "--workdir=b", devices=8, cwd=tmp_path)
-    assert resumed.stdout.startswith("Trials: 16, of which 8 are left"), resumed.stderr
-    assert resumed.stdout.splitlines()[-10:-1] == whole.stdout.splitlines()[-10:-1]
-    tables = [(tmp_path / name / "results.csv").read_bytes() for name in "ab"]
-    assert tables[0] == tables[1]
-    assert len(tables[0].splitlines()) == 17
+def test_a_free_device_takes_the_next_trial_while_another_is_held_up(
+    tmp_path, monkeypatch, no_pictures
+):
+    """The long trial cannot leave its validation until both of the others have had theirs."""
+    validate, others = Tracker._validate, threading.Semaphore(0)
+
+    def held_up(tracker, step, state):
+        if step == 6:
+            assert others.acquire(timeout=120) and others.acquire(timeout=120)
+        else:
+            others.release()
+        return validate(tracker, step, state)
+
+    monkeypatch.setattr(Tracker, "_validate", held_up)
+    rows = run(tmp_path, "steps=2,3,6", steps=None)
+    assert sorted((x["steps_taken"], x["status"]) for x in rows) == [(x, "finished") for x in "236"]
+    usage = json.loads((tmp_path / "sweep.json").read_text())["usage"]
+    assert (usage["devices"], usage["most_at_once"], usage["steps"]) == (2, 2, 11)
+    assert 0 < usage["stepping"] < usage["busy"] < 1 - usage["compiling"] < 1
+
+
+@pytest.mark.slow
+def test_a_sweep_goes_on_after_a_kill(finished, tmp_path):
+    flags = [*tiny.FLAGS, "--grid=routing_iters=1,3", "--grid=seed=0,1", f"--workdir={tmp_path}"]
+    assert tiny.python("-c", KILLED, *flags, devices=2).returncode == -signal.SIGKILL
+    rows = run(tmp_path, "routing_iters=1,3", "seed=0,1")
+    assert [x["status"] for x in rows] == ["finished"] * 4
+    (same,) = (tmp_path / x["trial"] for x in rows if x["routing_iters"] + x["seed"] == "30")
+    assert_allclose(tiny.weights(same), tiny.weights(finished), atol=1e-4)
+    assert [x["step"] for x in tiny.metrics(same)] == [x["step"] for x in tiny.metrics(finished)]
+
+
+@pytest.mark.slow
+def test_a_grid_over_evaluation_settings_trains_once(tmp_path, monkeypatch, no_pictures):
+    train, calls = Steps.train, []
+    monkeypatch.setattr(Steps, "train", lambda *x: calls.append(1) or train(*x))
+    run(tmp_path, "eval_limit=20,30", eval_limit=None)
+    rows = run(tmp_path, "eval_routing_iters=1")
+    assert (len(calls), len(rows), len({x["test_loss"] for x in rows})) == (6, 3, 3)
+    (once,) = (tmp_path / x["trial"] for x in rows if x["eval_routing_iters"])
+    again = caps_jax.evaluate(
+        tmp_path / saved.read_result(once)["trained_in"], routing_iters=1, eval_limit=20
+    )
+    assert saved.read_result(once)["test_loss"] == pytest.approx(again["test_loss"], rel=1e-6)
+
+
+@pytest.mark.slow
+def test_a_setting_that_is_behind_is_pruned_with_all_its_seeds(tmp_path, monkeypatch, no_pictures):
+    monkeypatch.setattr(jax, "local_devices", lambda **_: jax.devices()[:1])
+    grids, flags = ("learning_rate=0.003,1e-9", "seed=0,1"), {"steps": 20, "monitor": "loss"}
+    flags |= {"checkpoint_every": None}
+    rows = run(tmp_path, *grids, prune=True, **flags)
+    assert [
+        (x["learning_rate"], x["status"], x["steps_taken"], bool(x["test_loss"])) for x in rows
+    ] == [
+        *[("0.003", "finished", "20", True)] * 2,
+        ("1e-09", "pruned", "2", False),
+        ("1e-09", "pruned", "", False),
+    ]
+    assert [x.state.name for x in study_of(tmp_path).trials] == ["COMPLETE", "PRUNED"]
+    assert run(tmp_path, *grids, prune=True, **flags) == rows
+    assert [x["status"] for x in run(tmp_path, *grids, **flags)] == ["finished"] * 4
+
+
+@pytest.mark.slow
+def test_tpe_goes_on_from_its_study_and_learns_of_divergence(tmp_path, capsys, no_pictures):
+    flags = {"search": "tpe", "range": ("m_plus=0.7:1",), "checkpoint_every": None}
+    first = run(tmp_path, "learning_rate=0.003,1e30", draws=3, **flags)
+    with (tmp_path / "optuna.log").open("a") as log:
+        log.write('{"op_code": 4, "work')
+    capsys.readouterr()
+    rows = run(tmp_path, "learning_rate=0.003,1e30", draws=5, **flags)
+    assert capsys.readouterr().out.startswith("Trials: 5, of which 2 are left")
+    assert len({x["m_plus"] for x in rows}) == 5
+    assert all(row in rows for row in first)
+    told = {x.user_attrs["setting"]["m_plus"]: x.value for x in study_of(tmp_path).trials}
+    assert told == {float(x["m_plus"]): float(x["validation_accuracy"] or "-inf") for x in rows}
+    assert {x["status"] for x in rows} == {"finished", "failed"}
 
 
 @pytest.mark.parametrize(
@@ -86,6 +198,10 @@ def test_16_trials_compile_two_steps_and_survive_a_kill(tmp_path, monkeypatch):
         ({"range": ["learning_rate=0:1:log"]}, "above 0"),
         ({"range": ["stem=a:b"]}, "of a number"),
         ({"range": ["seed=0:9"], "draws": 10**9}, "the limit"),
+        ({"range": ["seed=0:9"], "search": "tpe"}, "does not search for a seed"),
+        ({"range": ["crop=16:20"], "search": "tpe"}, "17x17"),
+        ({"grid": ["seed=0"], "monitor": "f1"}, "must be one of accuracy"),
+        ({"grid": ["seed=0"], "workdir": "hdfs://host/sweep"}, "gs://BUCKET"),
     ],
 )
 def test_a_bad_sweep_is_refused_before_anything_is_written(flags, message, tmp_path):
@@ -120,10 +236,9 @@ def test_draws_stay_in_range_and_more_of_them_keep_the_first(seed, draws):
 
 def test_the_ranking_is_by_validation_and_failed_seeds_do_not_flatter():
     def outcome(iters, seed, accuracy):
-        scores = (
-            {"validation_accuracy": accuracy, "test_accuracy": 1 - accuracy} if accuracy else {}
-        )
-        return results.Outcome("", {"routing_iters": iters, "seed": seed}, None, scores, [])
+        scores = {"validation_accuracy": accuracy, "validation_loss": 1, "test_accuracy": -iters}
+        ending = ("finished", scores) if accuracy else ("failed", {})
+        return results.Outcome("", {"routing_iters": iters, "seed": seed}, *ending, [])
 
     trials = [(1, 0, 0.5), (1, 1, 0.7), (2, 0, 0.99), (2, 1, None), (3, 0, 0.8), (3, 1, 0.8)]
     assert results.table(results.ranking([outcome(*trial) for trial in trials])) == [
@@ -145,4 +260,4 @@ def test_damaged_trials_are_scored_again_and_a_read_only_sweep_is_shown(
     monkeypatch.setattr("os.access", lambda *_: False)
     (tmp_path / "report.html").unlink()
     assert run(tmp_path, "seed=0,1") == rows
-    assert capsys.readouterr().out.endswith("read-only and was not changed\n")
+    assert "read-only and was not changed\n" in capsys.readouterr().out

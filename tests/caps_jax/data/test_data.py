@@ -1,5 +1,4 @@
 import hashlib
-import itertools
 import struct
 
 import jax
@@ -10,7 +9,7 @@ from numpy.testing import assert_array_equal
 
 from caps_jax.data import splits
 from caps_jax.data.augment import Augmentation
-from caps_jax.data.dataset import Split, fingerprints, training_batches
+from caps_jax.data.dataset import Batches, Split, fingerprints
 from caps_jax.training.parallel import shard
 from tests import shapes, tiny
 
@@ -32,16 +31,18 @@ def test_mnist_is_whole_and_its_splits_do_not_overlap():
 @given(st.integers(1, 30), st.integers(1, 30), st.integers(0, 2**32 - 1))
 def test_each_epoch_has_every_example_once_and_resumes(size, batch_size, seed):
     split = Split(np.arange(size) + 100, np.arange(size))
-    batches = list(itertools.islice(training_batches(split, batch_size, seed, 0), size + 1))
+    batches = [*map(Split, *Batches(split, batch_size, seed).after(0, size + 1))]
     images, labels = map(np.concatenate, zip(*batches[:size], strict=True))
     assert_array_equal(images, labels + 100)
     assert (np.sort(labels.reshape(batch_size, size)) == np.arange(size)).all()
-    assert_array_equal(next(training_batches(split, batch_size, seed, size)), batches[size])
+    assert_array_equal(Batches(split, batch_size, seed).after(size, 1).take(0), batches[size])
 
 
 def test_the_order_changes_with_the_epoch_and_the_seed():
     split = Split(np.arange(50), np.arange(50))
-    orders = [next(training_batches(split, 50, *at)).labels for at in [(0, 0), (0, 1), (1, 0)]]
+    orders = [
+        Batches(split, 50, seed).after(step, 1).labels[0] for seed, step in [(0, 0), (0, 1), (1, 0)]
+    ]
     assert len(set(map(tuple, orders))) == 3
 
 
@@ -110,7 +111,7 @@ def test_images_keep_their_labels_when_shuffled_resumed_sharded_and_augmented():
         crop=8, max_shift=3, fill="edge", flip=True, brightness=0.1, contrast=0.2
     )
     on_devices = jax.pmap(jax.vmap(augment))
-    for batch in itertools.islice(training_batches(split, 20, seed=1, first_step=7), 4):
+    for batch in map(Split, *Batches(split, 20, seed=1).after(7, 4)):
         images, labels = shard(batch, 4)
         assert_array_equal(shapes.class_by_colour(on_devices(keys, images)), labels)
 

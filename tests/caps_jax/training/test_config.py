@@ -25,6 +25,12 @@ from tests import tiny
         {"decoder_hidden": "512,,3"},
         {"implementation": "fast"},
         {"workdir": ""},
+        {"workdir": "az://bucket/run"},
+        {"workdir": "gs://"},
+        {"workdir": "s3://bucket/../run"},
+        {"dataset": "gs://bucket/photos"},
+        {"init_from": "a", "continue_from": "b"},
+        {"clip_norm": -1.0},
         {"average": 2.0},
         {"max_turn": -1.0},
         {"max_stretch": 1.0},
@@ -52,6 +58,9 @@ def test_every_setting_that_matters_changes_the_default_folder():
         "stem": "downsampling",
         "fill": "edge",
         "init_from": "other",
+        "continue_from": "other",
+        "optimizer": "sgd",
+        "monitor": "loss",
         "workdir": "elsewhere",
         "implementation": "xla",
     }
@@ -66,7 +75,7 @@ def test_every_setting_that_matters_changes_the_default_folder():
 
     settings = dataclasses.asdict(Config())
     del settings["options"]
-    for name in {*DATA_SETTINGS, "match"} - {"init_from"}:
+    for name in {*DATA_SETTINGS, "match"} - {"init_from", "continue_from"}:
         del settings[name]  # These act through the data, or through other settings.
     owners = {"hidden_types": "matrix", "dropout": "cnn", "parameters": "matched_cnn"}
     usual = {name: {"model": owners.get(name, "capsnet")} for name in settings}
@@ -83,5 +92,9 @@ def test_every_setting_that_matters_changes_the_default_folder():
         "keep_checkpoints",
         "keep_every",
         "trust_code",
+        "checkpoint_seconds",
+        "steps_per_call",
+        "eval_every",  # These two count where the best checkpoint is kept.
+        "monitor",
     }
     assert len(set(paths.values())) == len(paths) - len(unchanged) + 1

@@ -4,11 +4,14 @@ import json
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 from caps_jax.support.errors import RunError
+from caps_jax.training import hosts
 from caps_jax.training.hosts import Cluster
 from tests import tiny
 
@@ -92,14 +95,38 @@ def test_processes_with_other_settings_are_refused(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_sweep_uses_the_devices_of_both(finished, tmp_path):
-    grid = "--grid=learning_rate=0.01,1e30,0.003"
-    assert_exit_codes(pair(tmp_path, grid, module="experiments.sweep"), 0, 0)
-    rows = [x.split(",") for x in (tmp_path / "0/run/results.csv").read_text("utf-8").splitlines()]
-    assert [row[2] for row in rows[1:]] == ["finished", "failed", "finished"]
-    assert_allclose(
-        tiny.weights(tmp_path / "0/run" / rows[3][0]), tiny.weights(finished), atol=1e-4
+def test_a_sweep_uses_the_devices_of_both_and_the_first_ones_disk(finished, tmp_path):
+    flags = "--grid=seed=0,1,2,3", "--checkpoint_every=1"
+    stopped = pair(
+        tmp_path, *flags, module="experiments.sweep", faults=[(0, 0), (int(signal.SIGTERM), 2)]
     )
+    assert_exit_codes(stopped, 143, 143)
+    assert_exit_codes(pair(tmp_path, *flags, module="experiments.sweep"), 0, 0)
+    assert not list((tmp_path / "1").iterdir())
+    record = json.loads((tmp_path / "0/run/sweep.json").read_text())
+    assert record["usage"]["devices"] == 4
+    assert record["usage"]["steps"] < 24
+    for name, given in record["trials"].items():
+        run = tmp_path / "0/run" / name
+        assert [x["step"] for x in tiny.metrics(run)] == [1, 2, 3, 4, 5, 6, 6, 6]
+        assert sorted(x.name for x in (run / "checkpoints").iterdir()) == ["5", "6"]
+        assert (run / "report.html").exists()
+        same = np.allclose(tiny.weights(run), tiny.weights(finished), atol=1e-4)
+        assert same == (given["seed"] == 0)
+
+
+@pytest.mark.parametrize(
+    ("platform", "processes", "is_kept"), [("gpu", 1, True), ("gpu", 2, False), ("tpu", 2, True)]
+)
+def test_several_gpu_processes_have_no_cache_by_default(platform, processes, is_kept, monkeypatch):
+    changed = {}
+    config = SimpleNamespace(values={"jax_compilation_cache_dir": None}, update=changed.__setitem__)
+    fake = SimpleNamespace(
+        config=config, default_backend=lambda: platform, process_count=lambda: processes
+    )
+    monkeypatch.setattr(hosts, "jax", fake)
+    hosts._keep_compiled_programs(None)
+    assert bool(changed) == is_kept
 
 
 @pytest.mark.parametrize(

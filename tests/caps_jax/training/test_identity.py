@@ -70,7 +70,7 @@ def test_the_weights_of_init_from_are_part_of_a_run(run):
     shutil.rmtree(run)
     train.main(FLAGS | {"dataset": ".", "workdir": str(run), "learning_rate": 0.1})
     assert resolve(flags)[0].workdir != before
-    with pytest.raises(RunError, match="the weights of --init_from differ"):
+    with pytest.raises(RunError, match="the weights that it starts from differ"):
         train.main(flags | {"workdir": "second"})
 
 

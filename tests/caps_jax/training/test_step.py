@@ -1,5 +1,6 @@
+import functools
+
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -8,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from caps_jax import CapsNetOutput
 from caps_jax.data.dataset import Split
 from caps_jax.training.hyperparameters import Hyperparameters
-from caps_jax.training.parallel import Steps, shard
+from caps_jax.training.parallel import Steps, each_step, shard
 from caps_jax.training.step import Learner
 from tests import tiny
 from tests.reference import relative_error
@@ -22,10 +23,17 @@ def set_up(model=None, **changes):
     return learner, state, Hyperparameters.of(config, data.image_shape)
 
 
-def one_step(learner, states, hypers, batches):
-    steps = Steps(learner, jax.devices(), side_by_side=len(states) > 1)
-    steps.compile(states[0], hypers[0], batches[0])
-    return steps, *steps.train(steps.place(states), steps.place(hypers), steps.feed(batches))
+def take_steps(learner, state, hyper, batches, devices=4, per_call=1):
+    steps = Steps(learner, jax.devices()[:devices], per_call)
+    steps.compile(state, hyper, batches[0])
+    state, hyper, metrics = *steps.place((state, hyper)), []
+    for start in range(0, len(batches), per_call):
+        some, count = (batches * 2)[start : start + per_call], min(per_call, len(batches) - start)
+        state, rows = steps.train(
+            state, hyper, Split(*map(np.stack, zip(*some, strict=True))), count
+        )
+        metrics += each_step(rows, count)
+    return jax.device_get(state), metrics
 
 
 @pytest.mark.slow
@@ -70,18 +78,16 @@ def test_one_and_four_devices_agree(precision, tolerance):
 
 
 @pytest.mark.slow
-def test_devices_that_share_nothing_each_train_their_own_run():
-    learner, state, hyper = set_up()
-    batch = tiny.mnist().train.take(slice(8))
-    hypers = [hyper, hyper._replace(learning_rate=jnp.float32(0.1), seed=jnp.uint32(5))]
-    steps, states, together = one_step(learner, [state] * 2, hypers, [batch] * 2)
-    for n, h in enumerate(hypers):
-        alone, metrics = jax.jit(learner.train, static_argnums=3)(state, h, batch, None)
-        for name, value in metrics.items():
-            assert_allclose(together[name][n], value, rtol=1e-5)
-        moments = (jax.tree.leaves(x.optimizer.mu) for x in (steps.state_of(states, n), alone))
-        assert all(relative_error(a, b) < 1e-5 for a, b in zip(*moments, strict=True))
-    assert len(set(np.asarray(together["loss"]))) == 2
+@pytest.mark.parametrize("devices", [1, 4])
+def test_several_steps_in_a_call_are_the_same_steps(devices):
+    learner, state, hyper = set_up(decoder="none")
+    batches = [tiny.mnist().train.take(slice(n, n + 8)) for n in range(0, 40, 8)]
+    end, metrics = take_steps(learner, state, hyper, batches, devices, per_call=3)
+    for batch, found in zip(batches, metrics, strict=True):
+        state, expected = learner.jitted_train(state, hyper, batch, None)
+        assert found == pytest.approx(jax.tree.map(float, expected), rel=1e-4)
+    assert end.step == 5
+    jax.tree.map(functools.partial(assert_allclose, atol=1e-5), end.params, state.params)
 
 
 def test_batch_statistics_are_carried_and_averaged():
@@ -97,7 +103,7 @@ def test_batch_statistics_are_carried_and_averaged():
 
     learner, state, hyper = set_up(Normalised(), max_shift=0)
     batch = tiny.mnist().train.take(slice(8))
-    _, state, _ = one_step(learner, [state], [hyper], [batch])
+    state, _ = take_steps(learner, state, hyper, [batch])
     assert_allclose(state.variables["norm"]["mean"][...], batch.images.mean() / 255, rtol=1e-5)
     assert_allclose(state.variables["norm"]["var"][...], np.var(batch.images / 255), rtol=1e-5)
 
@@ -111,16 +117,3 @@ def test_evaluation_can_take_other_iterations():
     once = set_up(routing_iters=1)[0]
     assert_allclose(jax.jit(once.evaluate)(state, hyper, batch)[0]["loss"], losses[0], rtol=1e-6)
     assert not np.allclose(*losses, rtol=1e-4)
-
-
-@pytest.mark.parametrize("steps", [1, 3, 100])
-@pytest.mark.parametrize("warmup", [0, 0.1, 1])
-def test_every_step_has_a_rate(steps, warmup):
-    shares = Learner(None, tiny.config(warmup=warmup), steps).schedule(jnp.arange(steps))
-    assert ((shares > 0) & (shares <= 1)).all()
-    assert shares.argmax() == min(int(warmup * steps), steps - 1)
-
-
-def test_the_papers_schedule():
-    learner = Learner(None, tiny.config(warmup=0, schedule="exponential"), 10**6)
-    assert_allclose(learner.schedule(jnp.array([0, 4000, 10**6])), [1, 0.96**2, 1e-3], rtol=1e-5)

@@ -24,10 +24,11 @@ from caps_jax.training.tracker import Tracker
 
 limit, record = int(sys.argv.pop()), Tracker.record
 
-def filling(tracker, local_step, metrics):
-    if local_step == 4:
+def filling(tracker, step, metrics):
+    if step == 4:
+        tracker.run.wait()
         resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
-    record(tracker, local_step, metrics)
+    record(tracker, step, metrics)
 
 Tracker.record = filling
 runpy.run_module("experiments.mnist", run_name="__main__")
@@ -54,10 +55,19 @@ def test_a_signal_in_the_last_validation_saves_and_stops(number, halfway, monkey
 
 @pytest.mark.slow
 def test_it_stops_a_sweep_too(tmp_path, monkeypatch):
-    while_validating(monkeypatch, signal.SIGTERM)
+    record = Tracker.record
+
+    def signalling(tracker, step, metrics):
+        if step == 2:
+            os.kill(os.getpid(), signal.SIGTERM)
+        record(tracker, step, metrics)
+
+    monkeypatch.setattr(Tracker, "record", signalling)
+    flags = {"workdir": str(tmp_path), "grid": ["seed=0"], "steps": 10**6, "decoder": "none"}
     with pytest.raises(RunError) as stop:
-        sweep.main(tiny.SETTINGS | {"workdir": str(tmp_path), "grid": ["seed=0,1"]})
+        sweep.main(tiny.SETTINGS | flags | {"checkpoint_every": 10**6})
     assert stop.value.exit_code == 143
+    assert saved.checkpoint_steps(next(tmp_path.glob("mnist-*")))[-1] >= 2
 
 
 @pytest.mark.parametrize("limit", [100, 8000], ids=["in the log", "in a checkpoint"])

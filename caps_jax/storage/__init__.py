@@ -1,0 +1,1 @@
+"""Folders that live elsewhere: in a bucket, or on another host."""

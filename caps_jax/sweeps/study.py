@@ -1,0 +1,211 @@
+"""Optuna's sampler and pruner. A trial of Optuna's is one setting, with a run for each seed."""
+
+import collections
+import hashlib
+import json
+import math
+import os
+import statistics
+import threading
+import time
+from collections.abc import Callable
+
+import optuna
+from optuna.distributions import (
+    BaseDistribution,
+    CategoricalDistribution,
+    FloatDistribution,
+    IntDistribution,
+)
+from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, JournalStorage
+from optuna.trial import TrialState
+
+from caps_jax.extensions.options import frozen
+from caps_jax.support.errors import RunError
+from caps_jax.sweeps.results import Outcome, without_seed
+from caps_jax.sweeps.search import Search
+from caps_jax.sweeps.space import Axes, Space, sweepable
+from caps_jax.sweeps.trials import FAILED, PRUNED, Planner, Trial
+from caps_jax.training.identity import Settings
+
+FILE = "optuna.log"
+
+# Successive halving lets a setting past a rung if it is in the best 1 / _FACTOR of those there.
+_FACTOR, _RUNGS = 3, (10, 30)  # in hundredths of a run
+_SECONDS_BETWEEN_PUSHES = 5
+
+
+class Study(Search):
+    """The study of these flags in the sweep's folder, which must have been claimed."""
+
+    def __init__(self, space: Space, planner: Planner, planned: list[Trial]) -> None:
+        super().__init__(space.prune)
+        self._space, self._planner = space, planner
+        self._axes, self._samples = space.axes(planner.fixed), space.search == "tpe"
+        self._monitor, self._lock = planned[0].run.program.monitor, threading.RLock()
+        self._pushed_at = time.monotonic()
+        self._runs: dict[int, list[Trial]] = {}
+        self._numbers: dict[str, list[int]] = collections.defaultdict(list)
+        self._open(planned[0].run.dataset.digest)
+        known = {}
+        for trial in self._study.get_trials(deepcopy=False):
+            if "setting" in trial.user_attrs:
+                known[trial.number] = {k: frozen(x) for k, x in trial.user_attrs["setting"].items()}
+        self._drawn = len(known)
+        if self._samples:
+            for number, setting in known.items():
+                self._plan(number, setting, lambda _: None)
+            self.proposed = [*{x.name: x for runs in self._runs.values() for x in runs}.values()]
+        else:
+            self._register(planned, {_text(x): number for number, x in known.items()})
+
+    @property
+    def trials_to_come(self) -> int:
+        return max(0, self._space.draws - self._drawn) * len(self._seeds) * self._samples
+
+    def propose(self, say: Callable[[str], None]) -> list[Trial] | None:
+        if not self.trials_to_come:
+            return None
+        with self._lock:
+            # Seeded by the count, or a sweep that is resumed would draw its first values again.
+            seed = (1_000_003 * self._space.draw_seed + self._drawn) % 2**32
+            self._study.sampler = optuna.samplers.TPESampler(seed=seed, constant_liar=True)
+            asked = self._study.ask(_distributions(self._axes))
+            asked.set_user_attr("setting", setting := _setting(self._axes, asked.params))
+            self._drawn += 1
+        return self._plan(asked.number, setting, say)
+
+    def turn(self, trial: Trial) -> int:
+        """A setting's further seeds wait, since its first may have it pruned."""
+        return self.is_pruning and self._runs[self._number(trial)][0].name != trial.name
+
+    def judged_steps(self, trial: Trial) -> tuple[int, ...]:
+        return (*self._rungs(trial),) if self.is_pruning else ()
+
+    def prunes(self, trial: Trial, step: int, score: float) -> bool:
+        with self._lock:
+            number, rung = self._number(trial), self._rungs(trial)[step]
+            known = self._storage.get_trial(self._id(number))
+            if known.state == TrialState.RUNNING and rung not in known.intermediate_values:
+                (live := optuna.Trial(self._study, self._id(number))).report(score, rung)
+                if live.should_prune():
+                    self._study.tell(number, state=TrialState.PRUNED)
+            return self.verdict(trial) is not None
+
+    def verdict(self, trial: Trial) -> tuple[str, str] | None:
+        is_pruned = self.is_pruning and self._state(self._number(trial)) == TrialState.PRUNED
+        return (PRUNED, "its setting was behind") if is_pruned else None
+
+    def settle(self, trial: Trial) -> None:
+        """A setting that diverges counts as the worst, so that the sampler moves away from it."""
+        with self._lock:
+            for number in self._numbers[trial.name]:
+                runs = self._runs[number]
+                is_done = all(x.is_done(self.is_pruning) for x in runs)
+                if not is_done or self._state(number) != TrialState.RUNNING:
+                    continue
+                outcomes = [*map(Outcome.of, runs)]
+                if FAILED in (statuses := {x.status for x in outcomes}):
+                    self._study.tell(number, -self._monitor.sign * math.inf)
+                elif PRUNED in statuses:
+                    self._study.tell(number, state=TrialState.PRUNED)
+                else:
+                    self._study.tell(number, statistics.fmean(x.score for x in outcomes))
+
+    def save(self, at_once: bool = False) -> None:
+        if at_once or time.monotonic() > self._pushed_at + _SECONDS_BETWEEN_PUSHES:
+            self._planner.place.push(deep=False)
+            self._pushed_at = time.monotonic()
+
+    @property
+    def _seeds(self) -> list[Settings]:
+        return [{"seed": x} for x in self._axes.grids.get("seed", [])] or [{}]
+
+    def _open(self, data_digest: str) -> None:
+        """Other fixed settings, or other bounds for the sampler, make another study in the file."""
+        path = self._planner.place.path / FILE
+        if path.exists():  # A kill may have cut the last line.
+            os.truncate(path, path.read_bytes().rfind(b"\n") + 1)
+        fixed = sweepable(self._planner.fixed) | {"dataset": data_digest}
+        axes = _distributions(self._axes) if self._samples else without_seed(self._axes.by_name)
+        about = fixed, self._monitor.name, {k: self._samples and repr(x) for k, x in axes.items()}
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        self._storage = JournalStorage(JournalFileBackend(str(path), _NoLock(str(path))))
+        self._study = optuna.create_study(
+            storage=self._storage,
+            study_name=f"{self._space.search}-{hashlib.sha256(_text(about).encode()).hexdigest()[:12]}",
+            direction="maximize" if self._monitor.sign > 0 else "minimize",
+            pruner=optuna.pruners.SuccessiveHalvingPruner(_RUNGS[0], _FACTOR),
+            load_if_exists=True,
+        )
+        self._study_id = self._storage.get_study_id_from_name(self._study.study_name)
+
+    def _register(self, planned: list[Trial], numbers: dict[str, int]) -> None:
+        for trial in planned:
+            if (key := _text(setting := without_seed(trial.varied))) not in numbers:
+                (asked := self._study.ask()).set_user_attr("setting", setting)
+                numbers[key] = asked.number
+            self._add(numbers[key], trial)
+
+    def _plan(self, number: int, setting: Settings, say: Callable[[str], None]) -> list[Trial]:
+        points = ({x: (setting | seed)[x] for x in self._axes.by_name} for seed in self._seeds)
+        try:
+            trials = self._planner.plan([*points])
+        except RunError as error:
+            say(f"The proposal {setting} cannot run: {error}")
+            self._study.tell(number, state=TrialState.FAIL, skip_if_finished=True)
+            return []
+        for trial in trials:
+            self._add(number, trial)
+        return trials
+
+    def _add(self, number: int, trial: Trial) -> None:
+        with self._lock:
+            self._runs.setdefault(number, []).append(trial)
+            self._numbers[trial.name].append(number)
+
+    def _rungs(self, trial: Trial) -> dict[int, int]:
+        """Each rung by its step. A run of a few steps may have fewer."""
+        total = trial.run.program.total_steps
+        return {step: rung for rung in _RUNGS if 0 < (step := total * rung // 100) < total}
+
+    def _number(self, trial: Trial) -> int:
+        """The first, where several proposals have come to the same run."""
+        return self._numbers[trial.name][0]
+
+    def _id(self, number: int) -> int:
+        return self._storage.get_trial_id_from_study_id_trial_number(self._study_id, number)
+
+    def _state(self, number: int) -> TrialState:
+        return self._storage.get_trial(self._id(number)).state
+
+
+class _NoLock(JournalFileOpenLock):
+    """The sweep's lock keeps others out. Optuna's own is a file, which a kill would leave."""
+
+    def acquire(self) -> bool:
+        return True
+
+    def release(self) -> None:
+        pass
+
+
+def _distributions(axes: Axes) -> dict[str, BaseDistribution]:
+    found: dict[str, BaseDistribution] = {
+        name: CategoricalDistribution([*map(str, values)])
+        for name, values in without_seed(axes.grids).items()
+    }
+    for name, (low, high, log) in axes.ranges.items():
+        kind = IntDistribution if isinstance(low, int) else FloatDistribution
+        found[name] = kind(low, high, log=log)
+    return found
+
+
+def _setting(axes: Axes, params: Settings) -> Settings:
+    grids = without_seed(axes.grids)
+    chosen = {name: {str(x): x for x in values}[params[name]] for name, values in grids.items()}
+    return chosen | {name: ends.rounded(params[name]) for name, ends in axes.ranges.items()}
+
+
+def _text(value: object) -> str:
+    return json.dumps(value, sort_keys=True)

@@ -1,0 +1,15 @@
+"""Scores a trained run again: on all its test images, with other iterations, or on other data.
+
+python -m experiments.evaluate --workdir=RUN
+python -m experiments.evaluate --workdir=RUN --routing_iters=1 --split=validation
+python -m experiments.evaluate --workdir=RUN --dataset=more_photos/ --json=scores.json
+
+Of other data, any test split is scored, or else all of it. The run's folder is not changed.
+"""
+
+from caps_jax.serving.evaluation import Evaluation
+from caps_jax.serving.evaluation import report as main
+from experiments import command
+
+if __name__ == "__main__":
+    command.run_on_flags([Evaluation], main)

@@ -42,8 +42,8 @@ def fit(dataset: Any = None, **settings: Any) -> FinishedRun:
     """Trains a network, as `experiments.train` does. The same call resumes or recalls the run.
 
     Args:
-        dataset: What --dataset takes, or a pair of images `[N, H, W]` or `[N, H, W, C]` and labels.
-            With `continue_from` it is by default that run's.
+        dataset: What --dataset takes, or images `[N, H, W]` or `[N, H, W, C]` with their labels
+            and perhaps their groups, as a tuple. With `continue_from` it is by default that run's.
         **settings: The command's flags. `routing`, `stem` and `model` also take your function or
             class itself, whose keyword options are then settings too.
 
@@ -79,8 +79,8 @@ def evaluate(path: str | os.PathLike[str], dataset: Any = None, **settings: Any)
         dataset: As in `fit`; by default the run's own. Of that, and of data with a test split, the
             test images are scored. Of any other, all are. Classes are matched by name.
         **settings: The flags of `experiments.evaluate`: any of `split`, `checkpoint`,
-            `routing_iters`, `eval_limit`, `batch_size`, `implementation`, `trust_code`, `exclude`,
-            `layout`, `label` and `pixel_range`. The run's own `eval_limit` does not apply.
+            `routing_iters`, `eval_limit`, `batch_size`, `implementation`, `trust_code`, and those
+            that say how data is read. The run's own `eval_limit` does not apply.
 
     Returns:
         The scores, under result.json's names, such as `test_accuracy`.
@@ -97,7 +97,7 @@ def evaluate(path: str | os.PathLike[str], dataset: Any = None, **settings: Any)
 def _as_source(dataset: Any) -> str:
     if isinstance(dataset, str | os.PathLike):
         return os.fspath(dataset)
-    if not isinstance(dataset, tuple | list) or len(dataset) != 2:
+    if not isinstance(dataset, tuple | list) or len(dataset) not in (2, 3):
         raise RunError(f"dataset must be a path, a name or (images, labels), got {type(dataset)}")
     return InMemory.of(*dataset)
 

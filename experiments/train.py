@@ -2,7 +2,8 @@
 
 python -m experiments.train --dataset=photos/
 
---dataset is mnist, tfds:NAME, a folder of class folders, a folder of IDX files, or an .npz.
+--dataset is mnist, tfds:NAME, a folder of class folders, a .csv that lists images, a folder of
+IDX files, or an .npz.
 Defaults that are not shown follow the data and the model: see docs/training.md.
 Run the same command again to resume a run, or to see its result.
 """
@@ -19,7 +20,7 @@ from experiments import command
 
 def main(given: dict[str, Any]) -> None:
     if not given.keys() & {"dataset", "continue_from"}:
-        raise RunError("give --dataset: mnist, tfds:NAME, a folder or an .npz")
+        raise RunError("give --dataset: mnist, tfds:NAME, a folder, a .csv or an .npz")
     with hosts.joined(given) as flags:
         train(*resolve(flags))
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from caps_jax.data import source
 from caps_jax.data.dataset import Split
-from caps_jax.data.labels import to_classes
+from caps_jax.data.labels import as_text, to_classes
 from caps_jax.data.source import Part, Source
 from caps_jax.models.pixels import PixelRange, to_uint8
 from caps_jax.support.errors import RunError
@@ -59,15 +59,15 @@ class Stored:
 
 
 class InMemory(str):
-    """Images and labels in the place of a source's name."""
+    """Images, labels and any groups in the place of a source's name."""
 
     arrays: dict[tuple[str, str], Stored]
 
     @classmethod
-    def of(cls, images: Any, labels: Any) -> Self:
+    def of(cls, *arrays: Any) -> Self:
         source = cls("arrays")
         source.arrays = {}
-        for role, given in {"images": images, "labels": labels}.items():
+        for role, given in zip(("images", "labels", "groups"), arrays, strict=False):
             with naming_faults(role):
                 x = np.asarray(given)
                 x = x.astype(str) if x.dtype.hasobject else x
@@ -92,7 +92,7 @@ def pair_up(
     notes: Sequence[str],
     class_names: list[str] | None = None,
 ) -> Source:
-    """Makes a source of arrays that are keyed by their split, and by "images" or "labels"."""
+    """Makes a source of arrays that are keyed by their split, and by their role."""
     splits = sorted({"train", *(split for split, _ in arrays)})
     for split in splits:
         for role in ("images", "labels"):
@@ -104,12 +104,29 @@ def pair_up(
     stored = {split: arrays[split, "labels"] for split in splits}
     classes = to_classes({s: (x.name, x.whole()) for s, x in stored.items()}, class_names)
     parts = {
-        split: Part(source.rows(len(x)), functools.partial(_read, arrays[split, "images"], x))
+        split: Part(
+            source.rows(len(x)),
+            functools.partial(_read, arrays[split, "images"], x),
+            _groups(arrays.get((split, "groups")), len(x)),
+        )
         for split, x in classes.labels.items()
     }
     train = arrays["train", "images"]
     deep = train.chunks if train.dtype.kind in "iuf" and train.dtype != np.uint8 else tuple
     return Source(classes.names, parts, image_shape(train), (*notes, *classes.notes), deep)
+
+
+def _groups(stored: Stored | None, count: int) -> np.ndarray | None:
+    if stored is None:
+        return None
+    if stored.shape not in ((count,), (count, 1)):
+        raise RunError(
+            f"{stored.name} must have a group for each of {count:,} images, but is {stored.shape}"
+        )
+    values = as_text(stored.whole()).ravel()
+    if values.dtype.kind == "f" and not np.isfinite(values).all():
+        raise RunError(f"{stored.name} lacks the group of some images")
+    return np.array([str(x).removesuffix(".0") for x in values.tolist()], object)
 
 
 def image_shape(images: Stored) -> tuple[int, ...]:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -36,6 +37,8 @@ class Dataset:
         edition: Of the rules by which it was read, and by which its defaults are chosen.
         pixel_range: What became black and white, if the source has over 8 bits.
         init_digest: Of the weights of the run whose splits it keeps, if there is one.
+        groups: For each split, its examples' groups, if it has any.
+        root: The folder in which `names` are files, if they are.
     """
 
     name: str
@@ -49,6 +52,8 @@ class Dataset:
     edition: int = EDITION
     pixel_range: PixelRange | None = None
     init_digest: str | None = None
+    groups: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    root: Path | None = None
 
     @property
     def splits(self) -> dict[str, Split]:
@@ -61,9 +66,12 @@ class Dataset:
     @property
     def class_counts(self) -> np.ndarray:
         """Each class's examples in the training split."""
-        labels = self.train.labels
+        return self.counts_in(self.train)
+
+    def counts_in(self, split: Split) -> np.ndarray:
+        labels = split.labels
         return (
-            labels.sum(0) if self.multi_label else np.bincount(labels, None, len(self.class_names))
+            labels.sum(0) if labels.ndim == 2 else np.bincount(labels, None, len(self.class_names))
         )
 
     @functools.cached_property

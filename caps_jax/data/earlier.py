@@ -99,6 +99,8 @@ class Earlier:
         )
         parts: dict[str, Any] = {split: whole.train.take(x) for split, x in rows.items()}
         names = whole.names | {split: whole.names["train"][x] for split, x in rows.items()}
+        kin = whole.groups.get("train")
+        parts["groups"] = whole.groups | {k: kin[x] for k, x in rows.items() if kin is not None}
         found = dataclasses.replace(whole, names=names, made=tuple(made), **parts)
         return found if found.digest == self.description.training["data_digest"] else None
 

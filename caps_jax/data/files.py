@@ -7,6 +7,7 @@ from pathlib import Path
 
 from caps_jax.data.source import check_count
 from caps_jax.models import saved
+from caps_jax.models.dicom import SUFFIXES as DICOM
 from caps_jax.support.errors import some_of
 
 # Pillow cannot read the last two, but they are photos, so they are named and not passed over.
@@ -20,16 +21,22 @@ _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir"}
 class Tree:
     """A user's folder, without litter, this package's own output, and what is to be excluded."""
 
-    def __init__(self, root: Path, exclude: Sequence[str] = ()) -> None:
+    def __init__(
+        self, root: Path, exclude: Sequence[str] = (), edition: int = saved.EDITION
+    ) -> None:
         self.root = root
+        self._suffixes = _SUFFIXES | DICOM if edition > 1 else _SUFFIXES
         self._excluded: dict[str, set[Path]] = {pattern: set() for pattern in exclude}
 
     def name(self, path: Path) -> str:
-        return path.relative_to(self.root).as_posix()
+        return (path.relative_to(self.root) if path.is_relative_to(self.root) else path).as_posix()
+
+    def is_image(self, path: Path) -> bool:
+        return path.suffix.lower() in self._suffixes
 
     def entries(self, folder: Path) -> list[Path]:
         """A folder's files and folders, in a fixed order."""
-        paths = [x for x in _visible(folder) if not self._is_excluded(x) and not _is_output(x)]
+        paths = [x for x in _visible(folder) if not self.is_excluded(x) and not _is_output(x)]
         return sorted(paths, key=lambda path: (composed(path.name), path.name))
 
     def folders(self, folder: Path) -> list[Path]:
@@ -46,7 +53,7 @@ class Tree:
         return found
 
     def images(self, folder: Path) -> list[Path]:
-        return [path for path in self.files(folder) if is_image(path)]
+        return [path for path in self.files(folder) if self.is_image(path)]
 
     def notes(self) -> list[str]:
         """What each pattern has left out so far."""
@@ -57,7 +64,7 @@ class Tree:
             for pattern, paths in self._excluded.items()
         ]
 
-    def _is_excluded(self, path: Path) -> bool:
+    def is_excluded(self, path: Path) -> bool:
         """A pattern is matched against the path below the root, and each of its ends."""
         matched = False
         for pattern, paths in self._excluded.items():
@@ -72,10 +79,6 @@ class Tree:
 def composed(name: str) -> str:
     """macOS spells accents in another way than Linux."""
     return unicodedata.normalize("NFC", name)
-
-
-def is_image(path: Path) -> bool:
-    return path.suffix.lower() in _SUFFIXES
 
 
 def _visible(folder: Path) -> list[Path]:
@@ -96,6 +99,6 @@ def _is_output(path: Path, depth: int = 3) -> bool:
         )
         if is_plot or _is_output(entry, depth - 1):
             found = True
-        elif is_image(entry) or (entry.is_dir() and _visible(entry)):
+        elif entry.suffix.lower() in _SUFFIXES | DICOM or (entry.is_dir() and _visible(entry)):
             return False
     return found

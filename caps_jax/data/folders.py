@@ -1,141 +1,87 @@
 """Image files in class folders."""
 
-import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeVar
 
 import numpy as np
-from PIL import ExifTags, Image
 
-from caps_jax.data import layout, oddities, source
-from caps_jax.data.dataset import Split
-from caps_jax.data.files import Tree, is_image
-from caps_jax.data.source import Part, Reading, Source
-from caps_jax.models import images
-from caps_jax.models.pixels import PixelRange
+from caps_jax.data import layout
+from caps_jax.data.files import Tree, composed
+from caps_jax.data.image_files import Listed, source_of
+from caps_jax.data.source import Reading, Source
 from caps_jax.support.errors import RunError, some_of
 
-Found = TypeVar("Found")
-
-_CHUNK, _MOST_MEASURED = 256, 512
-
-
-class _Header(NamedTuple):
-    deep: bool
-    pages: bool
+_FEWEST_GROUPS = 3  # one for each split
 
 
 def read_folders(tree: Tree, reading: Reading) -> Source:
     as_given = reading.layout == "literal" or reading.edition == 1
     found = layout.literal(tree) if as_given else layout.inferred(tree)
     names = tuple(sorted(found.splits["train"]))
-    parts, files = {}, {}
+    splits, strays = {}, _outside_classes(tree, found)
     for split, folders in found.splits.items():
-        by_class = _images_by_class(tree, split, folders, names)
-        files[split] = [*itertools.chain.from_iterable(by_class)]
+        inside = {name: tree.files(folder) for name, folder in folders.items()}
+        strays += [x for paths in inside.values() for x in paths if not tree.is_image(x)]
+        images = {name: [*filter(tree.is_image, paths)] for name, paths in inside.items()}
+        _check_classes(split, folders, images, names)
+        by_class = [images.get(name, []) for name in names]
         labels = np.repeat(np.arange(len(names), dtype=np.int32), [len(x) for x in by_class])
-        source.check_count(len(labels))
-        read = functools.partial(_read, files[split], labels, reading.edition)
-        parts[split] = Part(np.array([*map(tree.name, files[split])], object), read)
-    every = [*itertools.chain.from_iterable(files.values())]
-    headers = {x: header for x in every if isinstance(header := _look(_header, x), _Header)}
-    deep = [path for path in files["train"] if path in headers and headers[path].deep]
-    paged = [tree.name(path) for path, header in headers.items() if header.pages]
-    notes = [*found.notes, *_strays(tree, found), *oddities.masks([*map(tree.name, every)])]
-    notes += [f"Only the first page or frame is read of {some_of(paged)}"] * bool(paged)
-    return Source(
-        names,
-        parts,
-        _typical_shape(files["train"], reading.edition),
-        (*notes, *tree.notes()),
-        functools.partial(_stored, [deep[n] for n in source.sample(len(deep), _MOST_MEASURED)]),
-        images.DEEP_WHITE,
-    )
+        groups = [x for paths in by_class for x in _groups(tree, paths)]
+        splits[split] = Listed([*itertools.chain(*by_class)], labels, np.array(groups, object))
+    notes = [*found.notes]
+    if strays:
+        notes.append(
+            f"Left out, as no image in a class folder: {some_of(sorted(map(tree.name, strays)))}"
+        )
+    are_groups, on_groups = _judge_groups(splits["train"], names)
+    if not are_groups:
+        splits = {split: x._replace(groups=None) for split, x in splits.items()}
+    notes += on_groups * (reading.groups and reading.edition > 1)
+    return source_of(tree, names, splits, reading.edition, notes)
 
 
-def _images_by_class(
-    tree: Tree, split: str, folders: layout.Classes, names: Sequence[str]
-) -> list[list[Path]]:
+def _check_classes(
+    split: str, folders: layout.Classes, images: dict[str, list[Path]], names: Sequence[str]
+) -> None:
     if unknown := sorted(folders.keys() - names):
         raise RunError(
             f"{folders[unknown[0]].parent} has classes that training lacks: {some_of(unknown)}"
         )
-    found = {name: tree.images(folder) for name, folder in folders.items()}
-    empty = [str(folders[name]) for name, paths in found.items() if not paths]
-    if empty and (split == "train" or len(empty) == len(found)):
+    empty = [str(folders[name]) for name, paths in images.items() if not paths]
+    if empty and (split == "train" or len(empty) == len(images)):
         raise RunError(
             f"no images in the class folder {some_of(empty)}: fill, remove or --exclude it"
         )
-    return [found.get(name, []) for name in names]
 
 
-def _strays(tree: Tree, found: layout.Layout) -> list[str]:
+def _outside_classes(tree: Tree, found: layout.Layout) -> list[Path]:
     classes = {folder for folders in found.splits.values() for folder in folders.values()}
     above = {x for folder in classes for x in folder.parents if x.is_relative_to(tree.root)}
-    paths = [path for folder in above for path in tree.entries(folder) if not path.is_dir()]
-    paths += [path for folder in classes for path in tree.files(folder) if not is_image(path)]
-    names = some_of(sorted(map(tree.name, paths)))
-    return [f"Left out, as no image in a class folder: {names}"] if paths else []
+    return [path for folder in above for path in tree.entries(folder) if not path.is_dir()]
 
 
-def _look(
-    at: Callable[[Image.Image], Found], path: Path, mapped: bool = False
-) -> Found | ValueError:
-    """An unreadable file gives its error, and is named when all are read."""
-    try:
-        with images.opened(path, mapped) as image:
-            return at(image)
-    except ValueError as error:
-        return error
+def _groups(tree: Tree, paths: list[Path]) -> list[str]:
+    """The first folder in which a class's images differ. One without is a group by itself."""
+    shared = len(Path(os.path.commonpath({x.parent for x in paths} or ["."])).parts)
+    return [
+        composed(x.parts[shared]) if len(x.parts) > shared + 1 else f"/{tree.name(x)}"
+        for x in paths
+    ]
 
 
-def _header(image: Image.Image) -> _Header:
-    """A camera's second picture in a JPEG is a preview."""
-    pages = image.format != "MPO" and getattr(image, "is_animated", False)
-    return _Header(images.is_deep(image), pages)
-
-
-def _upright_shape(image: Image.Image) -> tuple[int, ...]:
-    if image.format not in ("JPEG", "MPO"):  # Pillow turns some others only as it loads them.
-        return *images.decode(image).shape[:2], 3
-    turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-    return *(image.size if turned else image.size[::-1]), 3
-
-
-def _typical_shape(files: Sequence[Path], edition: int) -> tuple[int, ...]:
-    found = (_look(_upright_shape, files[n], edition == 1) for n in source.sample(len(files)))
-    return source.typical_shape([x for x in found if isinstance(x, tuple)] or [(1, 1, 3)])
-
-
-def _stored(files: Sequence[Path]) -> Iterator[np.ndarray]:
-    decoded = (_look(images.decode, path) for path in files)
-    return (pixels[None] for pixels in decoded if isinstance(pixels, np.ndarray))
-
-
-def _read(
-    files: Sequence[Path],
-    labels: np.ndarray,
-    edition: int,
-    pixel_range: PixelRange | None,
-    size: tuple[int, int],
-) -> Iterator[Split]:
-    """Yields the resized images. It fails only at the end, and names all unreadable files."""
-
-    def resized(image: Image.Image) -> np.ndarray:
-        decoded = images.decode(image, max(size) if edition > 1 else None)
-        return images.conform(images.to_rgb(decoded, pixel_range), (*size, 3))
-
-    errors: list[str] = []
-    with ThreadPoolExecutor(max_workers=4) as pool:
-        for start in range(0, len(files), _CHUNK):
-            chunk = slice(start, start + _CHUNK)
-            found = list(pool.map(lambda x: _look(resized, x, edition == 1), files[chunk]))
-            errors += [str(x) for x in found if isinstance(x, ValueError)]
-            if not errors:
-                yield Split(np.array(found), labels[chunk])
-    if errors:
-        named = some_of(errors, 20, "; ")
-        raise RunError(f"repair, remove or --exclude {len(errors)} of the files: {named}")
+def _judge_groups(train: Listed, names: Sequence[str]) -> tuple[bool, list[str]]:
+    """Whether the folders inside the classes can be kept apart, and a note if there are any."""
+    groups = np.asarray(train.groups)
+    if not (folders := sorted({x for x in groups if not x.startswith("/")})):
+        return False, []
+    few = [x for n, x in enumerate(names) if len({*groups[train.labels == n]}) < _FEWEST_GROUPS]
+    if few:
+        return False, [
+            f"The folders inside the classes are not kept apart, as {some_of(few)} has fewer than "
+            f"{_FEWEST_GROUPS}. If they are patients or specimens, the scores will be too high"
+        ]
+    return True, [
+        f"Each folder inside a class is a group, such as {folders[0]}: --nogroups ignores them"
+    ]

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Collection
 from pathlib import Path
 
-from caps_jax.data.files import Tree, composed, is_image
+from caps_jax.data.files import Tree, composed
 from caps_jax.data.source import split_named, split_within
 from caps_jax.support.errors import RunError, some_of
 
@@ -25,9 +25,7 @@ class Layout:
 def literal(tree: Tree) -> Layout:
     """The folders are splits if each is named for one and train is among them, and else classes."""
     folders = tree.folders(tree.root)
-    splits = {str(split_named(path.name)): path for path in folders}
-    if "train" not in splits or "None" in splits or len(splits) < len(folders):
-        splits = {"train": tree.root}
+    splits = _plainly_named(folders) or {"train": tree.root}
     return Layout({split: _classes(tree, folder) for split, folder in splits.items()}, [])
 
 
@@ -87,7 +85,7 @@ def _are_splits(tree: Tree, folders: list[Path], train: Path) -> bool:
     classes = _names(tree, unwrapped(tree, train))
     if any(len(classes & _names(tree, unwrapped(tree, path, classes))) > 1 for path in others):
         return bool(split_named(train.name)) or any(split_within(x.name) for x in others)
-    if len(classes) < 2 or any(map(is_image, tree.entries(train))):
+    if len(classes) < 2 or any(map(tree.is_image, tree.entries(train))):
         return False
     if any(split_within(path.name) for path in others) or not any(map(tree.images, others)):
         return True
@@ -103,13 +101,17 @@ def _splits_below(tree: Tree, top: Path) -> Layout | None:
     """Each class folder has a folder for each split."""
     splits: dict[str, Classes] = {}
     for name, folder in _classes(tree, top).items():
-        inside = tree.folders(folder)
-        found = {str(split_named(path.name)): path for path in inside}
-        if "train" not in found or "None" in found or len(found) < len(inside):
+        if not (found := _plainly_named(tree.folders(folder))):
             return None
         for split, path in found.items():
             splits.setdefault(split, {})[name] = path
     return Layout(splits, [f"Read as splits: the folders within each class of {top}"])
+
+
+def _plainly_named(folders: list[Path]) -> dict[str, Path] | None:
+    """The folders by split, if each is named for another one and train is among them."""
+    found = {split: path for path in folders if (split := split_named(path.name))}
+    return found if "train" in found and len(found) == len(folders) else None
 
 
 def _check_unlike(tree: Tree, classes: Collection[Path]) -> None:

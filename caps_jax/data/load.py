@@ -10,19 +10,19 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from caps_jax.data import colour, oddities, ranges, splits
+from caps_jax.data import colour, groups, oddities, ranges, splitting
 from caps_jax.data.arrays import InMemory, naming_faults, pair_up
-from caps_jax.data.dataset import Dataset, Split, fingerprints
+from caps_jax.data.dataset import Dataset, Split
 from caps_jax.data.earlier import Earlier
 from caps_jax.data.files import Tree
 from caps_jax.data.folders import read_folders
 from caps_jax.data.idx import idx_files, read_idx
 from caps_jax.data.labels import check_class_count, without_unused
+from caps_jax.data.listing import read_listing
 from caps_jax.data.npz import read_npz
 from caps_jax.data.source import Part, Reading, Source
 from caps_jax.models.images import conform
 from caps_jax.models.pixels import PixelRange
-from caps_jax.models.trained import name_of
 from caps_jax.support import console
 from caps_jax.support.errors import RunError, some_of
 from caps_jax.support.memory import host_bytes, in_words
@@ -31,13 +31,14 @@ DEFAULT_SIDE, MAX_SIDE = 64, 512
 
 _MNIST = Path(__file__).parent / "mnist_files"
 _USUAL = Reading()
-_HELD_OUT = {"test": (0.15, 10_000), "validation": (0.1, 5_000)}  # a share, and the most
+_COLUMNS = [x for x in Reading.settings() if x.endswith(("_column", "_separator"))]
 
 
 def load(
     dataset: str,
     *,
     image_size: int | None = None,
+    multiple: int = 1,
     validation_size: int | None = None,
     image_shape: Sequence[int] | None = None,
     reading: Reading = _USUAL,
@@ -45,16 +46,22 @@ def load(
 ) -> Dataset:
     """Reads, resizes and splits a source.
 
-    `image_shape` overrules the data's own. Images keep the splits that they had in `earlier`.
+    Each side becomes a `multiple` of so many pixels. `image_shape` overrules the data's own. Images
+    keep the splits that they had in `earlier`.
     """
     source = _open(dataset, reading)
-    shape = tuple(image_shape or _scaled(source.shape, image_size))
+    shape = tuple(image_shape or _scaled(source.shape, image_size, multiple))
     _check(source, shape)
     check_class_count(len(source.class_names))
-    counts = _counts_to_hold_out(source, validation_size)
+    counts = splitting.counts_to_hold_out(source, validation_size, reading)
+    if leak := groups.in_two_splits(source):
+        if not Path(dataset).expanduser().is_dir():
+            raise RunError(f"{leak}: mend or drop the splits, or give --nogroups")
+        # Folders in two splits may share a name by chance.
+        source = dataclasses.replace(source, notes=(*source.notes, f"{leak}, which may flatter"))
     whole = _read_all(source, shape, image_shape is None, reading, earlier)
     whole = dataclasses.replace(whole, name=name_of_source(dataset))
-    result = _split(whole, counts, validation_size is not None, earlier)
+    result = splitting.split(whole, counts, validation_size is not None, earlier, reading)
     check_class_count(len(result.class_names))
     if empty := np.array(result.class_names)[result.class_counts == 0].tolist():
         raise RunError(f"there is no training image of the class {some_of(empty)}")
@@ -72,6 +79,7 @@ def load_whole(
     shape = _scaled(source.shape, size) if isinstance(size, int) else tuple(size)
     _check(source, shape)
     whole = _read_all(source, shape, False, reading, None, as_run)
+    whole = splitting.pooled(whole) if reading.folds else whole
     return dataclasses.replace(whole, name=name_of_source(dataset))
 
 
@@ -108,17 +116,23 @@ def _open(dataset: str, reading: Reading) -> Source:
     elif dataset.startswith("tfds:"):  # TFDS is slow to import, and only this needs it.
         tfds = importlib.import_module("caps_jax.data.tfds")
         source, idle = tfds.read_tfds(dataset[5:], reading), ["exclude", "layout"]
-    elif path.is_dir() and idx_files(tree := Tree(path, reading.exclude)):
+    elif path.is_dir() and idx_files(tree := Tree(path, reading.exclude, reading.edition)):
         source, idle = read_idx(tree, reading), ["layout", "label"]
     elif path.is_dir():
         source, idle = read_folders(tree, reading), ["label"]
     elif path.is_file() and path.suffix.lower() == ".npz":
         source, idle = read_npz(path), ["exclude", "layout", "label"]
+    elif path.is_file() and path.suffix.lower() in (".csv", ".tsv"):
+        source, idle = read_listing(path, reading), ["layout", "label"]
     else:
         found = "is neither" if path.exists() else "does not exist"
         raise RunError(
-            f"--dataset must be mnist, tfds:NAME, a folder or an .npz, and {path} {found}"
+            f"--dataset must be mnist, tfds:NAME, a folder, a .csv or an .npz, and {path} {found}"
         )
+    idle += _COLUMNS if path.is_dir() or not source.root else []
+    if not reading.groups or reading.edition == 1:
+        parts = {k: dataclasses.replace(x, groups=None) for k, x in source.parts.items()}
+        source = dataclasses.replace(source, parts=parts)
     flags = ", ".join(f"--{x}" for x in idle if getattr(reading, x) != getattr(_USUAL, x))
     notes = [f"Without effect on this kind of data: {flags}"] if flags else []
     return dataclasses.replace(source, notes=(*source.notes, *notes))
@@ -161,32 +175,16 @@ def _read_all(
         *oddities.twin_classes(classes.names),
         *oddities.darkness(train.images),
     ]
-    lacking = {split: data["train"].take(slice(0)) for split in _HELD_OUT}
+    lacking = {split: data["train"].take(slice(0)) for split in ("validation", "test")}
     about: dict[str, Any] = {"edition": reading.edition, "pixel_range": pixel_range}
-    about |= lacking | data
+    about |= lacking | data | {"root": source.root}
+    about["groups"] = {k: x.groups for k, x in source.parts.items() if x.groups is not None}
     return Dataset("", classes.names, names=names, notes=tuple(notes), **about)
 
 
-def _split(whole: Dataset, counts: dict[str, int], exact: bool, earlier: Earlier | None) -> Dataset:
-    """Holds out the splits that are lacking. It overwrites the training images of `whole`."""
-    train, names, prints = whole.train, whole.names["train"], fingerprints(whole.train.images)
-    copies, roles = splits.first_copies(prints), np.full(train.size, "", object)
-    notes = [*whole.notes, *oddities.contradictions(train, copies, names)]
-    if earlier:
-        roles = earlier.roles(prints, names, [name_of(y, whole.class_names) for y in train.labels])
-    order = splits.held_out_order(train.labels, copies)
-    rows = splits.hold_out(order, counts, roles, ["validation"] if exact else [])
-    data = {split: train.take(rows[split]) for split in counts}
-    data["train"] = splits.keep_in_place(train, rows["train"])
-    changes: dict[str, Any] = {"names": whole.names | {x: names[rows[x]] for x in rows}, **data}
-    result = dataclasses.replace(whole, made=tuple(counts), **changes)
-    notes += earlier.notes(result, {x: roles[rows[x]] for x in rows}) if earlier else []
-    return dataclasses.replace(result, notes=tuple(notes))
-
-
-def _scaled(shape: tuple[int, ...], longer_side: int | None) -> tuple[int, ...]:
+def _scaled(shape: tuple[int, ...], longer_side: int | None, multiple: int = 1) -> tuple[int, ...]:
     scale = (longer_side or min(max(shape[:2]), DEFAULT_SIDE)) / max(shape[:2])
-    return *(max(1, round(side * scale)) for side in shape[:2]), shape[2]
+    return *(multiple * max(1, round(side * scale / multiple)) for side in shape[:2]), shape[2]
 
 
 def _check(source: Source, shape: tuple[int, ...]) -> None:
@@ -202,23 +200,6 @@ def _check(source: Source, shape: tuple[int, ...]) -> None:
             f"{in_words(host_bytes())} that this process may use: lower --image_size, or use "
             "fewer images"
         )
-
-
-def _counts_to_hold_out(source: Source, validation_size: int | None) -> dict[str, int]:
-    available = len(source.parts["train"].names)
-    counts = {
-        split: min(math.ceil(share * available), most)
-        for split, (share, most) in _HELD_OUT.items()
-        if split not in source.parts
-    }
-    if validation_size is not None:
-        if "validation" not in counts:
-            raise RunError("--validation_size does not apply: the data has a validation split")
-        counts["validation"] = validation_size
-    if sum(counts.values()) >= available:
-        wanted = " and ".join(f"{count:,} for {split}" for split, count in counts.items())
-        raise RunError(f"{available:,} images are too few to hold out {wanted} (--validation_size)")
-    return counts
 
 
 def _read(

@@ -17,6 +17,7 @@ from caps_jax.support.errors import RunError, some_of
 _ROLES = {
     **dict.fromkeys(("images", "image", "x", "data"), "images"),
     **dict.fromkeys(("labels", "label", "y", "targets"), "labels"),
+    **dict.fromkeys(("groups", "group"), "groups"),
 }
 
 
@@ -27,7 +28,7 @@ def read_npz(path: Path) -> Source:
     arrays = find_arrays(path)
     used = {x.name for x in arrays.values()} | {f"{path}[class_names]"}
     unused = [key for key in _keys(path) if f"{path}[{key}]" not in used]
-    note = f"Left out, as no key for images, labels or class_names: {some_of(unused, 8)}"
+    note = f"Left out, as no key for images, labels, groups or class_names: {some_of(unused, 8)}"
     return pair_up(str(path), arrays, [note] if unused else [], class_names)
 
 

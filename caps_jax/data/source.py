@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -30,6 +31,18 @@ class Reading:
     layout: str = "auto"
     label: str | None = None
     pixel_range: PixelRange | None = None
+    path_column: str | None = None
+    label_column: str | None = None
+    label_separator: str | None = None
+    group_column: str | None = None
+    split_column: str | None = None
+    groups: bool = True
+    folds: int | None = None
+    fold: int | None = None
+
+    @classmethod
+    def settings(cls) -> list[str]:
+        return [field.name for field in dataclasses.fields(cls) if field.name != "edition"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,10 +53,12 @@ class Part:
         names: Each example's file name, or its row.
         read: Yields the examples in order, a few at a time. It is told the pixel range, and the
             height and width that are wanted. It may leave the resizing to its caller.
+        groups: Each example's patient, specimen or the like, as text, if the source tells.
     """
 
     names: np.ndarray
     read: Callable[[PixelRange | None, tuple[int, int]], Iterable[Split]]
+    groups: np.ndarray | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +70,7 @@ class Source:
         shape: A typical image's.
         deep: Yields training images of over 8 bits as they are stored, a few at a time.
         white: The integer that is white in those, if there is no pixel range.
+        root: The folder in which its examples' names are files.
     """
 
     class_names: tuple[str, ...]
@@ -63,6 +79,7 @@ class Source:
     notes: tuple[str, ...] = ()
     deep: Callable[[], Iterable[np.ndarray]] = tuple
     white: int = 255
+    root: Path | None = None
 
 
 def split_named(word: str) -> str | None:

@@ -10,12 +10,17 @@ from caps_jax.support.errors import RunError
 from caps_jax.support.settings import Constraint
 
 ROLES = ("model", "stem", "routing")
+HUB = "hf:"  # begins the name of a pretrained stem
 
 _given: dict[str, Any] = {}  # The objects that `fit` was handed, which no import may reach.
 
 
 def is_own(name: object) -> bool:
-    return isinstance(name, str) and ":" in name
+    return isinstance(name, str) and ":" in name and not is_pretrained(name)
+
+
+def is_pretrained(name: object) -> bool:
+    return isinstance(name, str) and name.startswith(HUB)
 
 
 def one_of_or_own(*choices: str) -> Constraint:

@@ -22,7 +22,7 @@ def keywords_of(function: Callable[..., Any]) -> Options:
     """Every argument with its default. A class's `**options` stands for those of its base."""
     found: Options = {}
     bases: Any = getattr(function, "__mro__", ())
-    for each in [base.__init__ for base in bases] or [function]:
+    for each in [base.__init__ for base in bases if "__init__" in vars(base)] or [function]:
         arguments = [*inspect.signature(each).parameters.values()][bool(bases) :]
         named = (x for x in arguments if x.kind not in (x.VAR_KEYWORD, x.VAR_POSITIONAL))
         found = {x.name: x.default for x in named} | found

@@ -127,7 +127,7 @@ class TransformingAutoencoder(Network):
         """It has its own loss, and its own ways to move an image."""
         losses = {"loss", "m_plus", "m_minus", "down_weight", "reconstruction_weight"}
         changes = {"fill", "flip", "max_turn", "max_stretch", "elastic", "brightness", "contrast"}
-        return losses | changes | {"spread_start", "spread_end"}
+        return losses | changes | {"spread_start", "spread_end", "class_weights"}
 
     def outline(self) -> list[str]:
         """The stages, in a few words each."""

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
@@ -12,15 +11,14 @@ from jax.typing import ArrayLike
 
 from caps_jax.extensions.options import Options
 from caps_jax.layers.primary import PrimaryCaps
-from caps_jax.layers.stems import DownsamplingStem, PaperStem
 from caps_jax.models.classifier import format_shape
+from caps_jax.models.stemmed import Stemmed, idle_under
 from caps_jax.models.vector import VectorClassifier
 
 _PAPER_KERNEL_SIZE, _PAPER_STRIDE = 9, 2
-_PAPER_STEM_TRIM = 8
 
 
-class CapsNet(VectorClassifier):
+class CapsNet(Stemmed, VectorClassifier):
     """A stem, primary capsules, class capsules and a decoder.
 
     The sizes default to the paper's, which have 8,215,568 parameters on MNIST.
@@ -89,22 +87,8 @@ class CapsNet(VectorClassifier):
             primary_kernel_size = _PAPER_KERNEL_SIZE if paper else 1
         if primary_stride is None:
             primary_stride = _PAPER_STRIDE if paper else 1
-        smallest = primary_kernel_size + _PAPER_STEM_TRIM if paper else 1
-        if min(image_shape[:2]) < smallest:
-            raise ValueError(
-                f"image_shape must be at least {smallest}x{smallest} for this stem, "
-                f"got {self.image_shape}"
-            )
-        common = self._layer_options(rngs)
-        self.stem_name = stem if isinstance(stem, str) else "own"
-        if paper:
-            stem = PaperStem(image_shape[2], conv_features, gain=conv_gain, **common)
-        elif stem == "downsampling":
-            stem = DownsamplingStem(self.image_shape, conv_features, **common)
-        elif isinstance(stem, str):
-            raise ValueError(f'stem must be "paper", "downsampling" or a module, got {stem!r}')
-        self.stem = stem
-        *grid, features = _feature_shape(stem, self.image_shape, primary_kernel_size)
+        self._add_stem(stem, conv_features, conv_gain, primary_kernel_size, rngs)
+        *grid, features = self.feature_shape
         self.primary = PrimaryCaps(
             features,
             primary_types,
@@ -112,7 +96,7 @@ class CapsNet(VectorClassifier):
             kernel_size=primary_kernel_size,
             stride=primary_stride,
             gain=primary_gain,
-            **common,
+            **self._layer_options(rngs),
         )
         grid = [(side - primary_kernel_size) // primary_stride + 1 for side in grid]
         self.primary_shape = (*grid, primary_types, primary_dim)
@@ -126,18 +110,13 @@ class CapsNet(VectorClassifier):
 
     @staticmethod
     def idle(arguments: Options) -> set[str]:
-        by_stem = {"paper": set(), "downsampling": {"conv_gain"}}
-        unused = by_stem.get(arguments["stem"], {"conv_gain", "conv_features"})
-        return VectorClassifier.idle(arguments) | unused
+        return VectorClassifier.idle(arguments) | idle_under(arguments)
 
     def primary_capsules(self, images: ArrayLike) -> Array:
         """The children, `[..., H', W', T, D]`. `primary_shape` holds those four sizes."""
         images = jnp.asarray(images)
         children = self._children(self._features(self._input(images)))
         return children.reshape(*images.shape[:-3], *self.primary_shape)
-
-    def _features(self, x: Array) -> Array:
-        return self.stem(x)
 
     def _children(self, features: Array) -> Array:
         primary = self.primary(features)
@@ -146,16 +125,3 @@ class CapsNet(VectorClassifier):
     def outline(self) -> list[str]:
         primary = f"{format_shape(self.primary_shape[:3])} primary capsules of {self.primary.dim}"
         return [f"{self.stem_name} stem", primary, *self._head_outline()]
-
-
-def _feature_shape(
-    stem: Callable[[Array], Array], image_shape: tuple[int, ...], least: int
-) -> tuple[int, ...]:
-    images = jax.ShapeDtypeStruct((1, *image_shape), jnp.float32)
-    # The copy takes any updates of batch statistics and random streams.
-    shape = jax.eval_shape(lambda x: nnx.clone(stem)(x), images).shape
-    if len(shape) != 4 or min(shape[1:3]) < least:
-        raise ValueError(
-            f"the stem must give [B, H', W', C'] of at least {least}x{least}, got {shape}"
-        )
-    return shape[1:]

@@ -10,7 +10,9 @@ import numpy as np
 from jax import Array
 from PIL import ExifTags, Image
 
+from caps_jax.models import dicom
 from caps_jax.models.pixels import PixelRange, to_uint8
+from caps_jax.support.errors import RunError
 
 Pixels = TypeVar("Pixels", np.ndarray, Array)
 
@@ -49,10 +51,15 @@ def opened(path: str | os.PathLike[str], mapped: bool = False) -> Iterator[Image
     """
     try:
         with Path(path).open("rb") as file:
-            yield Image.open(path if mapped else file, formats=FORMATS)
+            is_dicom = Path(path).suffix.lower() in dicom.SUFFIXES
+            yield (
+                dicom.read(file)
+                if is_dicom
+                else Image.open(path if mapped else file, formats=FORMATS)
+            )
     except Image.UnidentifiedImageError:
         raise ValueError(f"{path} is not an image in {', '.join(FORMATS)}") from None
-    except MemoryError:
+    except (MemoryError, RunError):
         raise
     except Exception as error:  # Pillow's plug-ins raise many types.
         raise ValueError(f"{path} cannot be read: {error}") from error

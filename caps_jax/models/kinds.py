@@ -9,6 +9,7 @@ from caps_jax.models.capsnet import CapsNet
 from caps_jax.models.cnn import BaselineCNN, MatchedCNN
 from caps_jax.models.deep import DeepCaps
 from caps_jax.models.efficient import EfficientCapsNet
+from caps_jax.models.linear import LinearHead
 from caps_jax.models.matrix import MatrixCapsNet
 from caps_jax.models.network import Network
 from caps_jax.models.own import OwnModel
@@ -23,6 +24,7 @@ NETWORKS: dict[str, type[Network]] = {
     "matrix": MatrixCapsNet,
     "cnn": BaselineCNN,
     "matched_cnn": MatchedCNN,
+    "linear": LinearHead,
     "transforming_autoencoder": TransformingAutoencoder,
 }
 

@@ -13,6 +13,7 @@ from caps_jax.models import kinds
 from caps_jax.models.classifier import Classifier
 from caps_jax.models.network import Network
 from caps_jax.models.own import OwnModel
+from caps_jax.pretrained.backbone import Backbone
 
 FORMAT_VERSION = 1
 # The rules by which data is read and defaults are chosen. A run keeps those that it began with.
@@ -44,6 +45,7 @@ class Description:
         pixel_range: The values of black and white in images of over 8 bits, if they have a range.
         options: The keyword options of its "routing" and its "stem", if they have any.
         sources: A digest of each MODULE:NAME that it uses.
+        backbone: The architecture, sizes, preprocessing and digest of a pretrained stem.
     """
 
     format_version: int = FORMAT_VERSION
@@ -57,6 +59,7 @@ class Description:
     pixel_range: list[float] | None = None
     options: dict[str, Options] | None = None
     sources: dict[str, str] | None = None
+    backbone: dict[str, Any] | None = None
 
     def as_json(self) -> dict[str, Any]:
         """A field that is None is left out, so that a new one changes no saved run's hash."""
@@ -80,6 +83,10 @@ class Description:
             arguments["routing"] = rule.with_options(**options.get("routing", {}))
         if names.is_own(stem := arguments.get("stem")):
             arguments["stem"] = names.find(str(stem))(shape, rngs=rngs, **options.get("stem", {}))
+        if self.backbone:
+            layers = {x: arguments.get(x) for x in ("implementation", "dtype", "precision")}
+            is_trained = bool(self.training.get("finetune"))
+            arguments["stem"] = Backbone(self.backbone, shape, is_trained, **layers)
         sizes: list[Any] = [shape, len(self.class_names)]
         classifies = issubclass(kinds.class_of(self.model), Classifier)
         network = kinds.maker_of(self.model)(*sizes[: 1 + classifies], **arguments, rngs=rngs)

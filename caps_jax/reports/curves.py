@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
@@ -10,16 +11,19 @@ from caps_jax.reports.pixels import figure_to_picture
 
 _PANELS = {
     "Loss": ("loss", "margin_loss", "spread_loss", "cross_entropy_loss", "validation_loss"),
-    "Accuracy": ("accuracy", "validation_accuracy"),
+    "Accuracy": ("accuracy", "validation_accuracy", "validation_balanced_accuracy"),
     "Mean capsule length": ("primary_length", "class_length", "longest_class_length"),
     "Share of dead channels and capsules": ("dead_stem", "dead_primary", "dead_classes"),
     "Coupling entropy (1 is uniform)": ("coupling_entropy",),
     "Learning rate": ("learning_rate",),
 }
 _COLUMNS, _MOST_MARKED = 3, 40
+_OF_A_BATCH = {"loss", "margin_loss", "spread_loss", "cross_entropy_loss", "accuracy"}
+_FEWEST_SMOOTHED = 15
 
 
-def plot_curves(log: list[dict[str, Any]]) -> Image.Image:
+def plot_curves(log: list[dict[str, Any]], steps_in_epoch: float) -> Image.Image:
+    """What was measured on one batch is drawn faintly, under its running mean."""
     logged = {name for line in log for name in line}
     panels = {title: names for title, names in _PANELS.items() if logged.intersection(names)}
     rows = math.ceil(len(panels) / _COLUMNS)
@@ -28,9 +32,14 @@ def plot_curves(log: list[dict[str, Any]]) -> Image.Image:
         axes = figure.add_subplot(rows, _COLUMNS, n + 1)
         for name in names:
             if points := [(line["step"], line[name]) for line in log if name in line]:
-                marker = "o" if len(points) <= _MOST_MARKED else None
-                axes.plot(*zip(*points, strict=True), label=name, marker=marker, markersize=3)
-        axes.set(title=title, xlabel="step")
+                steps, values = np.array(points).T
+                is_noisy = name in _OF_A_BATCH and len(points) > _FEWEST_SMOOTHED
+                marker = "o" if len(points) <= _MOST_MARKED and not is_noisy else None
+                shown = smoothed(values) if is_noisy else values
+                (curve,) = axes.plot(steps / steps_in_epoch, shown, label=name, marker=marker, ms=3)
+                if is_noisy:
+                    axes.plot(steps / steps_in_epoch, values, color=curve.get_color(), alpha=0.15)
+        axes.set(title=title, xlabel="epoch")
         axes.ticklabel_format(useOffset=False)
         if "dead_primary" in names:
             axes.set_ylim(-0.03, 1.03)
@@ -38,3 +47,12 @@ def plot_curves(log: list[dict[str, Any]]) -> Image.Image:
         if len(axes.lines) > 1:
             axes.legend()
     return figure_to_picture(figure)
+
+
+def smoothed(values: np.ndarray) -> np.ndarray:
+    """The mean over a twentieth of the curve around each point. It narrows at the start."""
+    places = np.arange(len(values))
+    reach = np.minimum(max(2, len(values) // 40), places)
+    first, last = places - reach, np.minimum(places + reach + 1, len(values))
+    sums = np.concatenate([[0], values.cumsum()])
+    return (sums[last] - sums[first]) / (last - first)

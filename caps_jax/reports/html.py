@@ -21,6 +21,11 @@ summary { cursor: pointer }
 .row { display: flex; flex-wrap: wrap; gap: 16px }
 .wide { overflow-x: auto }
 .counts td { border: 1px solid #ddd }
+.scores { margin: 1em 0; font-size: 14px }
+.scores th, .scores td { text-align: left; max-width: 20em; border-bottom: 1px solid #ddd }
+.scores td { white-space: nowrap }
+.scores tr:first-child th { font-weight: 600 }
+.large figure { width: 256px }
 .faint { color: #666 }
 .wrong, .warning { color: #b00020 }
 .sharp { image-rendering: pixelated }
@@ -38,10 +43,10 @@ def tag(name: str, /, *children: object, **attributes: object) -> Html:
     return Html(f"<{name}{given}>" + ("" if name in ("img", "meta") else f"{inside}</{name}>"))
 
 
-def picture(image: Image.Image, alt: str, **attributes: object) -> Html:
+def picture(image: Image.Image, alt: str, is_photo: bool = False, **attributes: object) -> Html:
     file = io.BytesIO()
-    image.save(file, "PNG")
-    source = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    image.save(file, kind := "jpeg" if is_photo else "png", quality=92)
+    source = f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
     return tag("img", src=source, alt=alt, **attributes)
 
 

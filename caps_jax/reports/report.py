@@ -1,7 +1,13 @@
 """report.html: what a model has learnt, and where it fails."""
 
+import collections
+import itertools
+from collections.abc import Iterator
+
 import numpy as np
 
+from caps_jax.data.dataset import fingerprints
+from caps_jax.models.classifier import format_shape
 from caps_jax.models.trained import predicted
 from caps_jax.reports import routing_maps
 from caps_jax.reports.confusion import confusion
@@ -10,37 +16,53 @@ from caps_jax.reports.findings import Findings
 from caps_jax.reports.html import Html, page, picture, tag
 from caps_jax.reports.perturbations import MOST_DIMS, NUDGES, as_grid
 from caps_jax.reports.pixels import to_picture
+from caps_jax.reports.score_tables import score_tables
 
-_SIDE = 96
-_ERRORS = 20
+_SIDE, _LARGE_SIDE = 96, 256
+_ERRORS = 24
 _CLASSES_MAPPED, _ITERATIONS_MAPPED = 3, 6
+_LAST_LOSSES, _LEFT_BEHIND = 10, 0.9
 
 
 def render(found: Findings) -> str:
+    errors = _worst_errors(found)
+    epoch = found.source.train.size / found.batch_size
     sections = {
-        "Curves": [picture(plot_curves(found.log), "Loss, accuracy and capsule health by step")],
+        "Errors": _errors(found, errors),
         "Confusion matrix": confusion(found),
-        "Worst errors": _errors(found),
-        "Reconstructions": _reconstructions(found),
+        "The run": [
+            *_warnings(found, passed=True),
+            tag("ul", *(tag("li", x) for x in found.summary)),
+        ],
+        "Curves": [picture(plot_curves(found.log, epoch), "Loss, accuracy and capsule health")],
+        "Reconstructions": _reconstructions(found, errors),
         "Perturbations": _perturbations(found),
         "Routing": _routing(found),
     }
     body = (tag("section", tag("h2", title), *parts) for title, parts in sections.items() if parts)
-    return page(found.title, *_overview(found), *body)
+    caveats = (tag("p", line, class_="warning") for line in found.caveats)
+    return page(found.title, *score_tables(found.result), *caveats, *_warnings(found), *body)
 
 
-def _overview(found: Findings) -> list[Html]:
-    result = found.result
-    score = f"Test accuracy {result['test_accuracy']:.2%} on {result['test_examples']:,} images"
-    warnings = (f"Step {x['step']:,}: {x['warning']}" for x in found.log if "warning" in x)
-    return [
-        tag("p", tag("strong", score), f", with a loss of {result['test_loss']:.4f}."),
-        *(tag("p", warning, class_="warning") for warning in warnings),
-        tag("ul", *(tag("li", line) for line in found.summary)),
-    ]
+def _warnings(found: Findings, passed: bool = False) -> list[Html]:
+    """A plateau has passed if the run ended well below it."""
+    losses = {x["step"]: x["margin_loss"] for x in found.log if "margin_loss" in x}
+    lines = []
+    for step, warning in ((x["step"], x["warning"]) for x in found.log if "warning" in x):
+        before = [loss for at, loss in losses.items() if at <= step][-_LAST_LOSSES:]
+        after = [loss for at, loss in losses.items() if at > step][-_LAST_LOSSES:]
+        has_passed = bool(before and after) and np.mean(after) < _LEFT_BEHIND * np.median(before)
+        if has_passed and passed:
+            text = (
+                f"A warning of step {step:,} has passed, as the loss fell later. It was: {warning}"
+            )
+            lines.append(tag("p", text, class_="faint"))
+        elif not has_passed and not passed:
+            lines.append(tag("p", f"Step {step:,}: {warning}", class_="warning"))
+    return lines
 
 
-def _figure(found: Findings, row: int, *beside: Html) -> Html:
+def _figure(found: Findings, row: int, *pictures: Html) -> Html:
     truth, answer = found.truth(row), found.answer(row)
     verdict = f"read as {answer or 'nothing'} ({found.lengths[row].max():.2f})"
     caption = tag(
@@ -49,29 +71,59 @@ def _figure(found: Findings, row: int, *beside: Html) -> Html:
         tag("div", verdict, class_="right" if truth == answer else "wrong"),
         tag("div", found.origin(row), class_="faint"),
     )
-    return tag(
-        "figure", picture(to_picture(found.test.images[row], _SIDE), truth), *beside, caption
-    )
+    return tag("figure", *pictures, caption)
 
 
-def _errors(found: Findings) -> list[Html]:
+def _worst_errors(found: Findings) -> np.ndarray:
+    """The rows of all errors, the most confident first."""
     labels, lengths = found.test.labels, found.lengths
     answers = predicted(lengths, found.multi_label)
     if found.multi_label:
         wrong, gap = (answers != labels).any(1), np.abs(lengths - labels).max(1)
     else:
         wrong, gap = answers != labels, lengths.max(1) - lengths[np.arange(len(labels)), labels]
-    rows = [row for row in np.argsort(-gap, kind="stable") if wrong[row]][:_ERRORS]
-    text = f"{wrong.sum():,} test images are wrong. The most confident errors come first."
-    return [tag("p", text), tag("div", *(_figure(found, row) for row in rows), class_="row")]
+    order = np.argsort(-gap, kind="stable")
+    return order[wrong[order]]
 
 
-def _reconstructions(found: Findings) -> list[Html]:
+def _errors(found: Findings, errors: np.ndarray) -> list[Html]:
+    """Each picture is shown once, and each group's first before any group's second."""
+    rows = errors[np.sort(np.unique(fingerprints(found.test.images[errors]), return_index=True)[1])]
+    if found.groups is not None:
+        rows = rows[_in_turn(found.groups[rows])]
+    figures = []
+    for row in rows[:_ERRORS]:
+        image = to_picture(found.original(row, _LARGE_SIDE), _LARGE_SIDE)
+        figures.append(_figure(found, row, picture(image, found.truth(row), is_photo=True)))
+    text = f"{len(errors):,} test images are wrong. The most confident errors come first"
+    text += ", one from each group in turn" * (found.groups is not None)
+    size = format_shape(found.test.images.shape[1:3])
+    if found.source.root and len(errors):
+        text += f". These are the files, which the network saw at {size}"
+    return [
+        tag("p", f"{text}. predictions.csv has every answer."),
+        tag("div", *figures, class_="row large"),
+    ]
+
+
+def _in_turn(groups: np.ndarray) -> np.ndarray:
+    turns = collections.defaultdict[str, Iterator[int]](itertools.count)
+    return np.argsort([next(turns[group]) for group in groups], kind="stable")
+
+
+def _reconstructions(found: Findings, errors: np.ndarray) -> list[Html]:
     if found.output.reconstructions is None:
         return []
+    pairs = zip(found.shown[:20], found.output.reconstructions, strict=False)
     figures = (
-        _figure(found, row, picture(to_picture(redrawn, _SIDE), "Its reconstruction"))
-        for row, redrawn in zip(found.shown[:20], found.output.reconstructions, strict=False)
+        _figure(
+            found,
+            row,
+            picture(to_picture(found.test.images[row], _SIDE), found.truth(row)),
+            picture(to_picture(redrawn, _SIDE), "Its reconstruction"),
+        )
+        for row, redrawn in pairs
+        if row not in errors or len(errors) > len(found.lengths) / 2
     )
     text = "Each test image, and what the decoder draws from its longest capsule."
     return [tag("p", text), tag("div", *figures, class_="row")]

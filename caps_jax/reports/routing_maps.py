@@ -20,7 +20,10 @@ def favour(primary: np.ndarray, couplings: np.ndarray) -> np.ndarray:
 
 def overlay(image: np.ndarray, values: np.ndarray, side: int) -> Image.Image:
     """`values [H, W]` in -1..1, as blue to red, stretched over a faint copy of the image."""
-    faint = to_picture(image, side).convert("L").convert("RGB")
+    return tinted(to_picture(image, side), values, Image.Resampling.NEAREST)
+
+
+def tinted(image: Image.Image, values: np.ndarray, resampling: Image.Resampling) -> Image.Image:
     colours = matplotlib.colormaps["bwr"]((values + 1) / 2, bytes=True)[..., :3]
-    cells = Image.fromarray(colours).resize(faint.size, Image.Resampling.NEAREST)
-    return Image.blend(faint, cells, 0.65)
+    cells = Image.fromarray(colours).resize(image.size, resampling)
+    return Image.blend(image.convert("L").convert("RGB"), cells, 0.65)

@@ -12,6 +12,7 @@ from caps_jax.reports.html import Html, page, picture, tag
 from caps_jax.reports.pixels import figure_to_picture
 from caps_jax.support.console import printable
 from caps_jax.sweeps.results import Outcome, Rank, table
+from caps_jax.sweeps.space import REPEATS
 from caps_jax.sweeps.trials import FAILED, FINISHED, PRUNED
 
 _HIGHLIGHTED = 5
@@ -29,7 +30,7 @@ def render(ranks: list[Rank]) -> str:
     failures = (f"{x.name} {x.varied}: {x.reason}" for x in outcomes if x.status == FAILED)
     return page(
         f"Sweep of {len(outcomes)} trials",
-        tag("p", f"Ranked by mean {_title(ranks)}. The spread is the deviation over seeds."),
+        tag("p", f"Ranked by mean {_title(ranks)}. The spread is the deviation over its runs."),
         tag("div", tag("table", head, *body, class_="counts"), class_="wide"),
         *(tag("p", failure, class_="warning") for failure in failures),
         *[tag("p", "A cross is a trial that was pruned, at its last score.")] * (PRUNED in heading),
@@ -42,7 +43,7 @@ def _title(ranks: list[Rank]) -> str:
 
 
 def _link(outcome: Outcome) -> Html:
-    text = f"seed {outcome.varied['seed']} " if "seed" in outcome.varied else "open"
+    text = "".join(f"{x} {outcome.varied[x]} " for x in REPEATS if x in outcome.varied) or "open"
     target = f"{urllib.parse.quote(outcome.name)}/report.html"
     return tag("a", text, href=target) if outcome.status == FINISHED else Html()
 

@@ -12,14 +12,17 @@ from caps_jax.data.dataset import Dataset, Split, fingerprints
 from caps_jax.data.earlier import Earlier
 from caps_jax.data.load import load_as_run
 from caps_jax.data.splits import in_proportion
+from caps_jax.data.splitting import pooled
 from caps_jax.models import saved
 from caps_jax.models.trained import load_with
+from caps_jax.reports.score_tables import score_lines
 from caps_jax.serving.settings import SavedRun
 from caps_jax.storage import places
 from caps_jax.support.console import say
 from caps_jax.support.errors import RunError, some_of
 from caps_jax.support.settings import ending_in, one_of, setting
 from caps_jax.support.writing import writable, write_json
+from caps_jax.tasks.task import Classes
 from caps_jax.training import continuing
 from caps_jax.training.config import FIELDS, Config
 from caps_jax.training.hyperparameters import Hyperparameters
@@ -58,6 +61,11 @@ class Evaluation(SavedRun):
     layout: str | None = _as_in_training("layout")
     label: str | None = _as_in_training("label")
     pixel_range: str | None = _as_in_training("pixel_range")
+    path_column: str | None = _as_in_training("path_column")
+    label_column: str | None = _as_in_training("label_column")
+    label_separator: str | None = _as_in_training("label_separator")
+    group_column: str | None = _as_in_training("group_column")
+    split_column: str | None = _as_in_training("split_column")
 
 
 def report(given: Settings) -> None:
@@ -70,12 +78,9 @@ def report(given: Settings) -> None:
         scores = evaluate_run(given)
     except ValueError as error:
         raise RunError(str(error)) from error
-    say(
-        *(
-            f"{name:32}{x:,}" if isinstance(x, int) else f"{name:32}{x:.4f}"
-            for name, x in scores.items()
-        )
-    )
+    numbers = {name: x for name, x in scores.items() if isinstance(x, int | float)}
+    say(*(f"{name:40}{x:{',' if isinstance(x, int) else '.4f'}}" for name, x in numbers.items()))
+    say(*score_lines(scores, asked.split))
     if path:
         write_json(path, scores)
 
@@ -97,7 +102,8 @@ def evaluate_run(given: Settings) -> dict[str, Any]:
     config = Config.of(trained | own | changed)
 
     whole = load_as_run(config.dataset, earlier, config.reading(saved.read_edition(path)))
-    images, trained_on = _images(whole, earlier, split), earlier.fingerprints.get("train")
+    images, groups = _images(whole, earlier, split)
+    trained_on = earlier.fingerprints.get("train")
     if trained_on is None:  # A run of release 0.1 knows only the digest of all its data.
         again = earlier.dataset(whole)
         is_own, trained_on = bool(again), again.fingerprints["train"] if again else None
@@ -109,27 +115,32 @@ def evaluate_run(given: Settings) -> dict[str, Any]:
         )
     if trained_on is None:
         warnings.warn(_UNCOUNTED, stacklevel=3)
-    images = images.take(in_proportion(images.labels, config.eval_limit))
+    rows = in_proportion(images.labels, config.eval_limit)
+    images, groups = images.take(rows), None if groups is None else groups[rows]
 
-    learner = Learner.of(model.network, config, total_steps=1)
+    learner = Learner.of(model.network, config, 1, classes=Classes(model.class_names))
     state = learner.weights_of(model.network)
     hyper = Hyperparameters.of(config, model.image_shape)
     evaluate = functools.partial(Steps(learner, jax.local_devices()).evaluate, state, hyper)
     copied = np.isin(fingerprints(images.images), [] if trained_on is None else trained_on)
-    return scores_on(split, evaluate, learner.task.scores, images, copied)[0]
+    return scores_on(split, evaluate, learner.task, images, copied, groups)[0]
 
 
-def _images(whole: Dataset, earlier: Earlier, split: str) -> Split:
-    """The source's split, or the one that the run held out of it. Else all of it is the test."""
-    if whole.splits[split].size:
-        found = whole.splits[split]
-    elif (rows := earlier.rows(whole, split)) is not None and len(rows):
-        found = whole.train.take(rows)
-    elif split == "test":
-        found = Split(*map(np.concatenate, zip(whole.train, whole.validation, strict=True)))
-    else:
+def _images(whole: Dataset, earlier: Earlier, split: str) -> tuple[Split, np.ndarray | None]:
+    """The source's split, or the one that the run held out of it, or else for a test all of it.
+
+    Any groups come with it.
+    """
+    part, rows = split, np.arange(whole.splits[split].size)
+    if not len(rows) and (held := earlier.rows(whole, split)) is not None:
+        part, rows = "train", held
+    if not len(rows) and split == "test":
+        part, rows = "train", np.arange((whole := pooled(whole)).train.size)
+    if not len(rows):
         raise RunError(f"neither {whole.name} nor the run has a {split} split of these images")
-    return found._replace(labels=_relabelled(found.labels, whole.class_names, earlier.description))
+    found, groups = whole.splits[part].take(rows), whole.groups.get(part)
+    labels = _relabelled(found.labels, whole.class_names, earlier.description)
+    return found._replace(labels=labels), None if groups is None else groups[rows]
 
 
 def _relabelled(labels: np.ndarray, names: tuple[str, ...], run: saved.Description) -> np.ndarray:

@@ -26,7 +26,14 @@ from caps_jax.tasks.table import TASKS
 
 _TOLERANCE = 1e-3
 _EXACT: dict[str, Any] = {"dtype": "float32", "precision": "highest"}
-_RUN_FILES = ("config", "result", "origin", "failure", "sweep")  # FILE.json would replace them.
+_RUN_FILES = (
+    "config",
+    "result",
+    "origin",
+    "failure",
+    "pruned",
+    "sweep",
+)  # FILE.json would replace them.
 _PLATFORMS = ("cpu", "cuda", "tpu")
 
 Function = Callable[[Any], Any]

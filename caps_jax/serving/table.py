@@ -1,7 +1,10 @@
 """Writes the scores of files as CSV, and goes on past those that cannot be read."""
 
+import collections
 import contextlib
 import dataclasses
+import itertools
+import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -9,21 +12,28 @@ from pathlib import Path
 
 import numpy as np
 
+from caps_jax.models.images import read
 from caps_jax.models.trained import TrainedModel
+from caps_jax.serving import regions
 from caps_jax.serving.predict import Named, files_at, images_in, scored
 from caps_jax.serving.settings import SavedRun
 from caps_jax.support.console import complain
 from caps_jax.support.errors import RunError, some_of
-from caps_jax.support.settings import POSITIVE, ending_in, setting
+from caps_jax.support.settings import PATH, POSITIVE, ending_in, setting
 from caps_jax.support.spreadsheet import open_csv, write_rows
-from caps_jax.support.writing import replacing, writable
+from caps_jax.support.writing import replacing, writable, write_png
 from caps_jax.tasks.table import TASKS
+
+_MOST_DRAWN = 1000
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings(SavedRun):
     output: str | None = setting(None, "A file for the CSV, in place of stdout.", ending_in(".csv"))
     poses: str | None = setting(None, "A file for each image's capsules.", ending_in(".npz"))
+    regions: str | None = setting(
+        None, "A folder for a picture of each image, with the regions that made its answer.", PATH
+    )
     batch_size: int = setting(32, "Images that are scored at once.", POSITIVE)
     exclude: tuple[str, ...] = setting(
         (), "Leaves out the files in folders that match.", repeated=True
@@ -43,6 +53,10 @@ def write_table(settings: Settings) -> None:
     model = settings.open()
     task, names = TASKS[model.network.task], TASKS[model.network.task].score_names(model)
     answers = task.label(model, np.zeros(len(names))) is not None
+    if settings.regions and not answers:
+        raise RunError("--regions shows what made an answer, and this model gives none")
+    if settings.regions and len(files) > _MOST_DRAWN:
+        raise RunError(f"--regions takes at most {_MOST_DRAWN:,} files, got {len(files):,}")
     trouble, paths, poses = _Trouble(), [], []
     with open_csv(output) if output else contextlib.nullcontext(sys.stdout) as table:
         write_rows(table, [["path", *["label"] * answers, *names]])
@@ -61,7 +75,21 @@ def write_table(settings: Settings) -> None:
     if poses_file:
         with replacing(poses_file) as file:
             np.savez(file, paths=paths, poses=poses, class_names=names)
+    if settings.regions:
+        _draw_regions(model, files, settings)
     trouble.tell()
+
+
+def _draw_regions(model: TrainedModel, files: list[Path], settings: Settings) -> None:
+    """A picture has its image's name, and a number if that is taken."""
+    taken: collections.Counter[str] = collections.Counter()
+    for name, pixels in itertools.islice(_images(model, files, _Trouble()), _MOST_DRAWN):
+        taken[stem := re.sub(r"[^\w.-]+", "_", Path(name).name)[:100]] += 1
+        number = f"-{taken[stem]}" * (taken[stem] > 1)
+        image = read(name, model.pixel_range) if Path(name).is_file() else pixels
+        picture = regions.draw(image, regions.evidence(model, pixels, settings.batch_size))
+        write_png(writable(f"{settings.regions}/{stem}{number}.regions.png"), picture)
+    complain(f"Drew the regions of {taken.total():,} images in {settings.regions}")
 
 
 class _Trouble:

@@ -8,16 +8,13 @@ from typing import Any
 
 from caps_jax.models import saved
 from caps_jax.support.errors import RunError
+from caps_jax.sweeps.space import REPEATS, without_repeats
 from caps_jax.sweeps.trials import FAILED, FINISHED, PRUNED, Trial, status_of
 from caps_jax.training.identity import Settings
 from caps_jax.training.log import Log
 from caps_jax.training.selection import Monitor
 
 _ACCURACY = Monitor("accuracy")
-
-
-def without_seed(settings: Settings) -> Settings:
-    return {name: x for name, x in settings.items() if name != "seed"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +52,7 @@ class Outcome:
         lines = [line for line in Log(path).read() if monitor.column in line]
         last = next((x for x in lines[::-1] if x["step"] == result.get("steps", x["step"])), None)
         scores = (last | {"steps": last["step"]} if last and status != FAILED else {}) | result
+        scores = {name: x for name, x in scores.items() if x is not None}
         curve = {line["step"]: line[monitor.column] for line in lines}
         if monitor.column in scores:
             curve[scores.get("best_step", scores["steps"])] = scores[monitor.column]
@@ -76,7 +74,7 @@ class Outcome:
 
 @dataclasses.dataclass(frozen=True)
 class Rank:
-    """The trials that differ only in their seed."""
+    """The trials that differ only in their seed or their fold."""
 
     settings: Settings
     outcomes: list[Outcome]
@@ -100,16 +98,18 @@ def ranking(outcomes: list[Outcome]) -> list[Rank]:
     """The best first."""
     ranks: dict[tuple[Any, ...], Rank] = {}
     for outcome in outcomes:
-        settings = without_seed(outcome.varied)
+        settings = without_repeats(outcome.varied)
         ranks.setdefault(tuple(settings.values()), Rank(settings, [])).outcomes.append(outcome)
     return sorted(ranks.values(), key=lambda rank: rank.order)
 
 
 def table(ranks: list[Rank]) -> list[list[str]]:
-    """The ranking, below a row of headings. The spread is the standard deviation over seeds."""
+    """The ranking, below a row of headings. The spread is the standard deviation over its runs."""
     monitor = ranks[0].outcomes[0].monitor
+    varied = [f"{name}s" for name in REPEATS if name in ranks[0].outcomes[0].varied]
+    unit = "runs" if len(varied) > 1 else (*varied, "seeds")[0]
     lost = [FAILED, *[PRUNED] * any(rank.count(PRUNED) for rank in ranks)]
-    rows = [[*ranks[0].settings, monitor.column.replace("_", " "), "spread", "seeds", *lost]]
+    rows = [[*ranks[0].settings, monitor.column.replace("_", " "), "spread", unit, *lost]]
     for rank in ranks:
         scores = rank.scores
         mean = monitor.in_words(statistics.fmean(scores)) if scores else "-"

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from absl import flags
 
+from caps_jax.data.source import Reading
 from caps_jax.extensions.names import ROLES
 from caps_jax.extensions.options import like_default
 from caps_jax.support.errors import RunError
@@ -27,11 +28,14 @@ from caps_jax.training.options import Offer, offered
 
 MAX_TRIALS = 10_000
 
+REPEATS = ("seed", "fold")  # Trials that differ only in these have the same setting.
+
 Offers = dict[str, Offer]
 
 # The settings that a result depends on.
 _SWEEPABLE = (
-    *("dataset", "image_size", "validation_size", "label", "pixel_range", "model", "match"),
+    *("dataset", "image_size", "validation_size", "model", "match"),
+    *(name for name in Reading.settings() if name != "exclude"),
     *(name for name, field in FIELDS.items() if "part" in field.metadata),
 )
 _PARSERS: dict[type, Any] = {
@@ -40,6 +44,10 @@ _PARSERS: dict[type, Any] = {
     float: flags.FloatParser(),
     str: flags.ArgumentParser(),
 }
+
+
+def without_repeats(settings: Settings) -> Settings:
+    return {name: x for name, x in settings.items() if name not in REPEATS}
 
 
 def sweepable(given: Settings) -> Settings:
@@ -71,6 +79,12 @@ class Axes(NamedTuple):
     def by_name(self) -> dict[str, Any]:
         return self.grids | self.ranges
 
+    @property
+    def repeats(self) -> list[Settings]:
+        """The seeds and folds with which each setting is run."""
+        grids = {name: values for name, values in self.grids.items() if name in REPEATS}
+        return [dict(zip(grids, x, strict=True)) for x in itertools.product(*grids.values())]
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Space:
@@ -101,8 +115,11 @@ class Space:
     def axes(self, fixed: Settings) -> Axes:
         grids, ranges = ([_named(text) for text in texts] for texts in (self.grid, self.range))
         names = [name for name, _ in grids + ranges]
+        if (folds := Config.of(fixed).folds) and "fold" not in (*names, *fixed):
+            grids.append(("fold", ",".join(map(str, range(folds)))))
+            names.append("fold")
         if not names:
-            raise RunError("give a --grid=NAME=A,B or a --range=NAME=LOW:HIGH")
+            raise RunError("give a --grid=NAME=A,B, a --range=NAME=LOW:HIGH or --folds")
         parts = ((name, x) for name, text in grids if name in ROLES for x in _cells(name, text))
         options = offered([*fixed.items(), *parts])
         for name in names:
@@ -129,11 +146,11 @@ class Space:
         """
         grids, ranges = axes = self.axes(fixed)
         if self.search == "tpe":
-            if "seed" in ranges or axes.by_name.keys() == {"seed"}:
+            if ranges.keys() & {*REPEATS} or not without_repeats(axes.by_name):
                 raise RunError(
                     "TPE does not search for a seed: give seeds as a --grid, beside more"
                 )
-            _check_count(self.draws * len(grids.get("seed", [0])))
+            _check_count(self.draws * len(axes.repeats))
             each = grids | {name: [x.low, x.high] for name, x in ranges.items()}
             middle = {k: x[0] for k, x in grids.items()} | {k: x.at(0.5) for k, x in ranges.items()}
             return [middle | {name: x} for name, values in each.items() for x in values]

@@ -1,4 +1,4 @@
-"""Optuna's sampler and pruner. A trial of Optuna's is one setting, with a run for each seed."""
+"""Optuna's sampler and pruner. A trial of Optuna's is one setting, with all its seeds and folds."""
 
 import collections
 import hashlib
@@ -22,16 +22,16 @@ from optuna.trial import TrialState
 
 from caps_jax.extensions.options import frozen
 from caps_jax.support.errors import RunError
-from caps_jax.sweeps.results import Outcome, without_seed
+from caps_jax.sweeps.results import Outcome
 from caps_jax.sweeps.search import Search
-from caps_jax.sweeps.space import Axes, Space, sweepable
+from caps_jax.sweeps.space import Axes, Space, sweepable, without_repeats
 from caps_jax.sweeps.trials import FAILED, PRUNED, Planner, Trial
 from caps_jax.training.identity import Settings
 
 FILE = "optuna.log"
 
 # Successive halving lets a setting past a rung if it is in the best 1 / _FACTOR of those there.
-_FACTOR, _RUNGS = 3, (10, 30)  # in hundredths of a run
+_FACTOR, _RUNGS = 2, (15, 30, 60)  # in hundredths of a run
 _SECONDS_BETWEEN_PUSHES = 5
 
 
@@ -61,7 +61,7 @@ class Study(Search):
 
     @property
     def trials_to_come(self) -> int:
-        return max(0, self._space.draws - self._drawn) * len(self._seeds) * self._samples
+        return max(0, self._space.draws - self._drawn) * len(self._axes.repeats) * self._samples
 
     def propose(self, say: Callable[[str], None]) -> list[Trial] | None:
         if not self.trials_to_come:
@@ -117,17 +117,13 @@ class Study(Search):
             self._planner.place.push(deep=False)
             self._pushed_at = time.monotonic()
 
-    @property
-    def _seeds(self) -> list[Settings]:
-        return [{"seed": x} for x in self._axes.grids.get("seed", [])] or [{}]
-
     def _open(self, data_digest: str) -> None:
         """Other fixed settings, or other bounds for the sampler, make another study in the file."""
         path = self._planner.place.path / FILE
         if path.exists():  # A kill may have cut the last line.
             os.truncate(path, path.read_bytes().rfind(b"\n") + 1)
         fixed = sweepable(self._planner.fixed) | {"dataset": data_digest}
-        axes = _distributions(self._axes) if self._samples else without_seed(self._axes.by_name)
+        axes = _distributions(self._axes) if self._samples else without_repeats(self._axes.by_name)
         about = fixed, self._monitor.name, {k: self._samples and repr(x) for k, x in axes.items()}
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self._storage = JournalStorage(JournalFileBackend(str(path), _NoLock(str(path))))
@@ -142,13 +138,15 @@ class Study(Search):
 
     def _register(self, planned: list[Trial], numbers: dict[str, int]) -> None:
         for trial in planned:
-            if (key := _text(setting := without_seed(trial.varied))) not in numbers:
+            if (key := _text(setting := without_repeats(trial.varied))) not in numbers:
                 (asked := self._study.ask()).set_user_attr("setting", setting)
                 numbers[key] = asked.number
             self._add(numbers[key], trial)
 
     def _plan(self, number: int, setting: Settings, say: Callable[[str], None]) -> list[Trial]:
-        points = ({x: (setting | seed)[x] for x in self._axes.by_name} for seed in self._seeds)
+        points = (
+            {x: (setting | seed)[x] for x in self._axes.by_name} for seed in self._axes.repeats
+        )
         try:
             trials = self._planner.plan([*points])
         except RunError as error:
@@ -193,7 +191,7 @@ class _NoLock(JournalFileOpenLock):
 def _distributions(axes: Axes) -> dict[str, BaseDistribution]:
     found: dict[str, BaseDistribution] = {
         name: CategoricalDistribution([*map(str, values)])
-        for name, values in without_seed(axes.grids).items()
+        for name, values in without_repeats(axes.grids).items()
     }
     for name, (low, high, log) in axes.ranges.items():
         kind = IntDistribution if isinstance(low, int) else FloatDistribution
@@ -202,7 +200,7 @@ def _distributions(axes: Axes) -> dict[str, BaseDistribution]:
 
 
 def _setting(axes: Axes, params: Settings) -> Settings:
-    grids = without_seed(axes.grids)
+    grids = without_repeats(axes.grids)
     chosen = {name: {str(x): x for x in values}[params[name]] for name, values in grids.items()}
     return chosen | {name: ends.rounded(params[name]) for name, ends in axes.ranges.items()}
 

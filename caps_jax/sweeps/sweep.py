@@ -83,6 +83,8 @@ def _command(settings: Settings) -> str:
     words = ["python", "-m", "experiments.train"]
     usual = {} if "continue_from" in settings else {"dataset": Config.dataset}
     for name, value in (usual | settings).items():
+        if name in ("folds", "fold"):
+            continue
         if isinstance(value, bool):
             words.append(f"--{name}" if value else f"--no{name}")
         else:

@@ -1,5 +1,7 @@
 """A classifier's losses and metrics, for each example."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +16,14 @@ from caps_jax.training.hyperparameters import Hyperparameters, Metrics
 
 def multi_hot(labels: np.ndarray, num_classes: int) -> Array:
     return jax.nn.one_hot(labels, num_classes) if labels.ndim == 1 else jnp.float32(labels)
+
+
+def balancing_weights(labels: np.ndarray, counts: Sequence[int]) -> Array:
+    """Each example's weight: N / (J N_j), as scikit-learn's "balanced", or its classes' mean."""
+    targets = multi_hot(labels, len(counts))
+    of_classes = (np.mean(counts) / np.maximum(counts, 1)).astype(np.float32)
+    present = targets.sum(-1)
+    return jnp.where(present > 0, (targets * of_classes[None]).sum(-1) / jnp.maximum(present, 1), 1)
 
 
 def score(

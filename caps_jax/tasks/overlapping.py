@@ -14,6 +14,8 @@ from caps_jax.data.dataset import Dataset, Split
 from caps_jax.models.pixels import to_unit_range
 from caps_jax.tasks.classification import Classification
 from caps_jax.tasks.losses import score
+from caps_jax.tasks.task import Classes, Task
+from caps_jax.training.config import Config
 from caps_jax.training.hyperparameters import Hyperparameters, Metrics
 
 MAX_SHIFT = 4
@@ -21,6 +23,12 @@ MAX_SHIFT = 4
 
 class Overlapping(Classification):
     """MultiMNIST's task. It trains on single digits, which it pairs, and is scored on pairs."""
+
+    def __init__(self, config: Config, classes: Classes) -> None:
+        super().__init__(config, classes)
+        self.scores = "accuracy", "loss"  # Its answer is the best two, which no other score knows.
+
+    overall, details, on_data = Task.overall, Task.details, Task.on_data
 
     def train_loss(
         self, model: Any, hyper: Hyperparameters, batch: Split, keys: Array, progress: Array

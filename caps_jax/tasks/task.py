@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 from jax import Array
@@ -19,6 +19,13 @@ if TYPE_CHECKING:
 Result = dict[str, Any]
 
 
+class Classes(NamedTuple):
+    """The classes' names, and their examples in training."""
+
+    names: tuple[str, ...] = ()
+    counts: tuple[int, ...] = ()
+
+
 class Task(abc.ABC):
     """What a network is trained to do with a data set's examples.
 
@@ -28,11 +35,11 @@ class Task(abc.ABC):
             axes: a score for each capsule, and then its pose.
     """
 
-    scores: ClassVar[tuple[str, ...]]
+    scores: tuple[str, ...]
     served: ClassVar[dict[str, str]]
 
-    def __init__(self, config: Config) -> None:
-        self.config = config
+    def __init__(self, config: Config, classes: Classes) -> None:
+        self.config, self.classes = config, classes
 
     @staticmethod
     @abc.abstractmethod
@@ -55,6 +62,18 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def eval_outputs(self, output: Any) -> np.ndarray:
         """The part of the outputs that is small enough to keep for a whole split."""
+
+    def overall(self, outputs: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+        """The scores that are no means over examples, from a split's `eval_outputs`."""
+        return {}
+
+    def details(self, outputs: np.ndarray, labels: np.ndarray, groups: np.ndarray | None) -> Result:
+        """What else result.json has on the test split."""
+        return {}
+
+    def on_data(self, dataset: Dataset) -> list[str]:
+        """What the user should know before training."""
+        return []
 
     def class_shares(self, dataset: Dataset) -> np.ndarray:
         """How often each class is among the targets in training."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from pathlib import Path
 from typing import Any
 
 from caps_jax.data import ranges
@@ -12,6 +13,7 @@ from caps_jax.extensions import names, sources
 from caps_jax.extensions.options import Options, frozen, is_plain, like_default
 from caps_jax.models import kinds
 from caps_jax.models.saved import Description
+from caps_jax.pretrained import hub
 from caps_jax.support.errors import RunError
 from caps_jax.support.settings import check
 from caps_jax.training import settings
@@ -38,6 +40,12 @@ class Config(settings.All):
 
     def __post_init__(self) -> None:
         check(self)
+        if self.stem not in ("paper", "downsampling") and Path(self.stem).expanduser().is_dir():
+            object.__setattr__(self, "stem", names.HUB + self.stem)  # A folder is pretrained too.
+        if self.fold is not None and self.fold >= (self.folds or 0):
+            raise RunError(f"--fold must be below --folds, got {self.fold} and {self.folds}")
+        if self.folds and self.validation_size is not None:
+            raise RunError("--folds and --validation_size both set the validation: give only one")
         if self.m_minus >= self.m_plus:
             raise RunError(f"--m_minus must be below --m_plus, got {self.m_minus}, {self.m_plus}")
         if self.steps is not None and self.epochs != Config.epochs:
@@ -57,13 +65,12 @@ class Config(settings.All):
         return math.ceil(steps)
 
     def reading(self, edition: int) -> Reading:
-        return Reading(
-            edition=edition,
-            exclude=tuple(self.exclude),
-            layout=self.layout,
-            label=self.label,
-            pixel_range=ranges.parse(self.pixel_range or ""),
-        )
+        settings = {name: getattr(self, name) for name in Reading.settings()}
+        settings |= {
+            "exclude": tuple(self.exclude),
+            "pixel_range": ranges.parse(self.pixel_range or ""),
+        }
+        return Reading(edition=edition, **settings)
 
     @property
     def augmentation(self) -> Augmentation:
@@ -93,6 +100,10 @@ class Config(settings.All):
         takes = role == "model" or role in kinds.defaults_of(self.model)
         name = getattr(self, role)
         return name if takes and name not in settings.ONLY_ROUTINGS else None
+
+    def backbone(self) -> dict[str, Any] | None:
+        """What config.json keeps of a pretrained stem. It may be downloaded."""
+        return hub.about(self.stem) if names.is_pretrained(self.part_named("stem")) else None
 
     def options_of(self, role: str) -> Options:
         """The value of each keyword option of the model, the stem or the routing."""
@@ -144,6 +155,7 @@ class Config(settings.All):
             pixel_range=list(dataset.pixel_range) if dataset.pixel_range else None,
             options={role: x for role, x in options.items() if x} or None,
             sources={x: sources.digest(x) for x in parts.values() if names.is_own(x)} or None,
+            backbone=self.backbone(),
         )
 
     def _argument(self, name: str) -> Any:

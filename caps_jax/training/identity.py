@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from caps_jax.extensions.names import is_pretrained
 from caps_jax.models.kinds import NETWORKS
 from caps_jax.models.saved import Description
 
@@ -44,6 +45,8 @@ _MATTERS: dict[str, Callable[[Settings], object]] = {
     **dict.fromkeys(("spread_start", "spread_end"), lambda x: x["loss"] == "spread"),
     "adam_b2": lambda x: x.get("optimizer") != "sgd",
     "keep_best": lambda x: "patience" not in x,
+    "finetune": lambda x: is_pretrained(x.get("stem")),
+    "finetune_rate": lambda x: is_pretrained(x.get("stem")) and x.get("finetune"),
     "fill": lambda x: any(map(x.get, _MOVES)),
 }
 
@@ -78,7 +81,8 @@ def identity(description: Description) -> Settings:
     options |= {f"the source of {name}": x for name, x in fields.pop("sources", {}).items()}
     settings = fields.pop("arguments") | fields.pop("training") | fields | options
     names = {"dataset", *(("init_from", "continue_from") if "init_digest" in settings else ())}
-    left_out = without_effect(description) | names
+    left_out = {"stem"} if description.backbone else set()
+    left_out |= without_effect(description) | names
     return {name: x for name, x in settings.items() if name not in left_out}
 
 
@@ -104,6 +108,7 @@ def differences(theirs: Description, ours: Description) -> list[str]:
     a, b = identity(theirs), identity(ours)
     digests = {
         "data_digest": "the images, labels or splits differ",
+        "backbone": "the pretrained stems differ",
         "init_digest": "the weights that it starts from differ",
         **{name: f"{name} has changed" for name in a.keys() & b if name.startswith("the source")},
     }

@@ -47,6 +47,7 @@ def _complete(run: Run) -> dict[str, Any]:
         if (result := hosts.agreed(run.folder.result)) is not None:
             say(*run.dataset.notes, *on_recalling(result, run.config))
             return result
+        run.warm_up()
         verb = "Resuming" if run.step else "Starting"
         say(f"{verb} {run.folder} at step {run.step:,} of {total:,}")
         with contextlib.closing(Progress(run.step, total)) as bar, deferred_stops() as signals:
@@ -78,7 +79,7 @@ def _advance(tracker: Tracker, profiler: Profiler, signals: list[int]) -> None:
     run, config = tracker.run, tracker.run.config
     steps, step = run.steps, run.step
     state, hyper = steps.place((run.last.state, run.hyper))
-    batches = Batches(run.dataset.train, config.batch_size, config.seed)
+    batches = Batches(run.inputs["train"], config.batch_size, config.seed)
     unread: collections.deque[tuple[int, int, Rows]] = collections.deque()
     calls_ahead = max(1, _STEPS_AHEAD.get(jax.default_backend(), 1) // steps.per_call)
     asked_every = max(1, _STEPS_BETWEEN_ASKING_HOSTS // steps.per_call) if hosts.count() > 1 else 1

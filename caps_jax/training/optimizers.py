@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 from jax.typing import ArrayLike
 
+from caps_jax.pretrained.backbone import Pretrained
 from caps_jax.training.averaging import averaged
 from caps_jax.training.config import Config
 
@@ -40,6 +42,10 @@ def optimizer(
     kind = _KINDS[config.optimizer]
     direction = kind.direction(config.adam_b1, config.adam_b2)
 
+    def slowed(move: Any) -> Any:
+        is_pretrained = isinstance(move, Pretrained)
+        return optax.tree.scale(config.finetune_rate, move) if is_pretrained else move
+
     def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         if config.clip_norm:
             grads, _ = optax.clip_by_global_norm(clip_norm).update(grads, optax.EmptyState())
@@ -48,6 +54,8 @@ def optimizer(
         moves, state = direction.update(grads, state)
         if kind.decoupled:
             moves = optax.tree.add_scale(moves, decay, params)
+        if config.finetune:
+            moves = jax.tree.map(slowed, moves, is_leaf=lambda x: isinstance(x, Pretrained))
         return optax.tree.scale(-jnp.asarray(rate), moves), state
 
     descent = optax.GradientTransformation(direction.init, update)

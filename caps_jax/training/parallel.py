@@ -122,7 +122,9 @@ class Steps:
             [(m, self.learner.task.eval_outputs(output)) for m, output in batches]
         )
         means = {name: float(values.mean(dtype=np.float64)) for name, values in metrics.items()}
-        return means | {"examples": len(kept)}, kept.astype(np.float32)
+        kept = kept.astype(np.float32)
+        overall = self.learner.task.overall(kept, split.labels) if np.isfinite(kept).all() else {}
+        return means | overall | {"examples": len(kept)}, kept
 
     def _in_batches(
         self, state: State, hyper: Hyperparameters, split: Split

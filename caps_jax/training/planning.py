@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from caps_jax.data.dataset import Dataset
 from caps_jax.data.load import name_of_source
+from caps_jax.extensions import names
 from caps_jax.models import saved
 from caps_jax.storage import places
 from caps_jax.support.errors import RunError
@@ -123,7 +124,8 @@ def _could_be(run: Saved, given: Settings) -> bool:
 
 def data_key(config: Config) -> tuple[object, ...]:
     """Runs with the same key and edition have the same data."""
-    return tuple(getattr(config, name) for name in recipes.DATA_SETTINGS)
+    stem = names.is_pretrained(config.part_named("stem")) and config.stem  # It sets the size.
+    return stem, *(getattr(config, name) for name in recipes.DATA_SETTINGS)
 
 
 def saved_runs(folder: Path) -> list[Saved]:

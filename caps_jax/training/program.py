@@ -1,6 +1,6 @@
 """What is compiled for a run, and is shared by all runs that differ only in traced numbers."""
 
-import dataclasses
+import functools
 import math
 import threading
 from collections.abc import Callable, Sequence
@@ -12,13 +12,17 @@ from flax import nnx
 from jax import Array
 
 from caps_jax.data.dataset import Dataset
+from caps_jax.extensions.names import is_pretrained
 from caps_jax.kernels import backends
 from caps_jax.models.classifier import format_shape
+from caps_jax.pretrained import hub
 from caps_jax.support import console
 from caps_jax.support.errors import RunError, as_run_error, some_of
 from caps_jax.support.memory import in_words, make_room, room_for_step
-from caps_jax.training import autotune, health
+from caps_jax.tasks.task import Classes
+from caps_jax.training import autotune, features, health
 from caps_jax.training.config import Config
+from caps_jax.training.folder import with_model
 from caps_jax.training.hardware import choose_back_end
 from caps_jax.training.hyperparameters import Hyperparameters
 from caps_jax.training.parallel import Steps, all_devices
@@ -49,9 +53,15 @@ class Program:
         self.total_steps = config.total_steps(dataset)
         with as_run_error():
             self._model = nnx.eval_shape(self._build, np.uint32(0))
-        self.learner = Learner.of(self._model, config, self.total_steps, task)
+        self.on_features, self._on_stem = features.can_be_kept(self._model, config, dataset)
+        classes = Classes(dataset.class_names, tuple(dataset.class_counts.tolist()))
+        self._learner_of = functools.partial(
+            Learner.of, config=config, total_steps=self.total_steps, task=task, classes=classes
+        )
+        self._make_learners()
         self.monitor = Monitor.of(config, self.learner.task.scores)
         self._steps: dict[tuple[Any, ...], Steps] = {}
+        self.features: object = None
         self.races: list[str] = []
         self.shapes: State = jax.eval_shape(self.learner.initial_state, self._model)
         self.parameters = sum(x.size for x in jax.tree.leaves(self.shapes.params))
@@ -78,6 +88,8 @@ class Program:
         with jax.default_device(next(x for x in devices if x in jax.local_devices())):
             self.prepare(say)
         batch = self.dataset.train.take(np.zeros(self.config.batch_size, int))
+        if self.on_features:
+            batch = batch._replace(images=np.zeros((batch.size, *self._model.feature_shape), "f4"))
         hyper = Hyperparameters.of(self.config, self.dataset.image_shape)
         memory = self.steps_on(devices).compile(self.shapes, hyper, batch).memory_analysis()
         needed = memory.temp_size_in_bytes + memory.argument_size_in_bytes
@@ -89,7 +101,12 @@ class Program:
 
     def initial_state(self, seed: int) -> State:
         with self._lock, jax.default_device(jax.local_devices()[0]):  # so that it is compiled once
-            return jax.device_get(self._initial_state(np.uint32(seed)))
+            state = jax.device_get(self._initial_state(np.uint32(seed)))
+        if not is_pretrained(self.config.part_named("stem")):
+            return state
+        return with_model(
+            state, {"stem": {"weights": hub.weights(self.config.stem, self._model.stem)}}
+        )
 
     def summary(self) -> list[str]:
         """The data, the network and the training, a line each."""
@@ -99,14 +116,23 @@ class Program:
         return [
             f"Data: {sizes} images of {format_shape(data.image_shape)} in "
             f"{len(data.class_names)} classes ({some_of(data.class_names, 10)})",
+            *self.learner.task.on_data(data),
             f"Network: {stages}; {self.parameters:,} parameters",
+            *self._on_stem,
             f"Training: {self.total_steps:,} steps of {config.batch_size}; {config.augmentation}",
         ]
+
+    def _make_learners(self) -> None:
+        """`whole` starts from images, and `learner` from what the steps are fed."""
+        self.whole = self.learner = self._learner_of(self._model)
+        if self.on_features:
+            (head := nnx.clone(self._model)).take_features()
+            self.learner = self._learner_of(head)
 
     def _autotune(self, say: Say) -> None:
         rows = self.config.batch_size // len(self.devices)
         if choices := autotune.tune(self._model, self.config, rows, self.total_steps):
-            self.learner = dataclasses.replace(self.learner, graph=nnx.graphdef(self._model))
+            self._make_learners()
             self._steps.clear()
             self.implementation = str(backends.split(choices[-1].implementation)[0])
             self.races = [choice.outcome for choice in choices]

@@ -7,9 +7,11 @@ from typing import Any
 import jax
 from flax import nnx
 
+from caps_jax.data.augment import Augmentation
 from caps_jax.data.colour import is_colourful
 from caps_jax.data.dataset import Dataset
 from caps_jax.data.load import load
+from caps_jax.data.source import Reading
 from caps_jax.extensions import names
 from caps_jax.models import kinds
 from caps_jax.models.cnn import BaselineCNN
@@ -26,6 +28,8 @@ from caps_jax.training.settings import ONLY_ROUTINGS
 
 _EXAMPLES_IN_A_RUN = 100_000
 _FEWEST_EPOCHS, _MOST_EPOCHS = 3, 100
+
+_FINETUNED_EPOCHS, _FINETUNED_BATCH = 5, 32
 
 _MNIST = ("mnist", "tfds:mnist")
 # The preprocessing of the authors' code. These keep the paper's network too.
@@ -54,8 +58,12 @@ _SIZES = (
 
 # What `load_for` reads.
 DATA_SETTINGS = (
-    *("dataset", "image_size", "validation_size", "init_from", "continue_from"),
-    *("exclude", "layout", "label", "pixel_range"),
+    "dataset",
+    "image_size",
+    "validation_size",
+    "init_from",
+    "continue_from",
+    *Reading.settings(),
 )
 
 
@@ -63,9 +71,12 @@ def load_for(asked: Config, edition: int = EDITION) -> Dataset:
     if asked.continue_from:
         return continuing.load(asked)
     start = hosts.agreed(lambda: transfer.start_of(asked)) if asked.init_from else None
+    backbone = asked.backbone() or {}
+    usual = backbone.get("side") or _PAPERS.get(_name(asked), {}).get("image_size")
     dataset = load(
         asked.dataset,
-        image_size=asked.image_size or _PAPERS.get(_name(asked), {}).get("image_size"),
+        image_size=asked.image_size or usual,
+        multiple=backbone.get("multiple", 1),
         validation_size=asked.validation_size,
         image_shape=start.run.description.input_shape if start and not asked.image_size else None,
         reading=asked.reading(edition),
@@ -94,6 +105,8 @@ def with_defaults(given: Settings, dataset: Dataset) -> Config:
         defaults |= owner.recipe
     if _name(asked) in _MNIST:
         defaults["epochs"] = max(owner.mnist_epochs for owner in owners)
+    if names.is_pretrained(parts.part_named("stem")):
+        defaults |= _for_backbone(parts, dataset)
     for role in names.ROLES if network is OwnModel else ("stem", "routing"):
         options = defaults_of_part(role, name) if (name := parts.part_named(role)) else {}
         defaults |= as_settings({k: x for k, x in options.items() if k in ARGUMENTS})
@@ -155,6 +168,15 @@ def _to_match(given: Settings, dataset: Dataset) -> Settings:
 def _match_of(given: Settings, dataset: Dataset) -> Config:
     own = {"model": given.get("match", Config.match), "decoder": "none", "init_from": None}
     return with_defaults(given | own, dataset)
+
+
+def _for_backbone(parts: Config, dataset: Dataset) -> Settings:
+    """Without augmentation or a decoder, a frozen stem's features are computed only once."""
+    recipe = {"decoder": "none", "share_weights": True, "primary_types": 16, "standardize": False}
+    if parts.finetune:
+        epochs = min(_FINETUNED_EPOCHS, max(1, _EXAMPLES_IN_A_RUN // dataset.train.size))
+        return recipe | {"epochs": float(epochs), "batch_size": _FINETUNED_BATCH}
+    return recipe | dataclasses.asdict(Augmentation())
 
 
 def _name(asked: Config) -> str:

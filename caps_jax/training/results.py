@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from caps_jax.training import hosts, versions
 from caps_jax.training.config import Config
 
 if TYPE_CHECKING:
+    from caps_jax.tasks.task import Task
     from caps_jax.training.run import Run
 
 _drawing = threading.Lock()  # Matplotlib is not safe in several threads.
@@ -45,18 +46,22 @@ def publish(run: "Run", result: dict[str, Any], draw: Callable[[], object]) -> d
 def scores_on(
     split: str,
     evaluate: Callable[[Split], tuple[dict[str, float], np.ndarray]],
-    names: Sequence[str],
+    task: "Task",
     examples: Split,
     copied: np.ndarray,
+    groups: np.ndarray | None,
 ) -> tuple[dict[str, Any], np.ndarray]:
     """The scores under result.json's names, also without any copies; and the outputs."""
     scores, outputs = evaluate(examples)
-    result: dict[str, Any] = {f"{split}_{x}": scores[x] for x in (*names, "examples")}
+    result: dict[str, Any] = {f"{split}_{x}": scores.get(x) for x in (*task.scores, "examples")}
     if copied.any():
         result[f"{split}_copies"] = int(copied.sum())
     if copied.any() and not copied.all():
         others, _ = evaluate(examples.take(~copied))
-        result |= {f"{split}_{x}_without_copies": others[x] for x in names}
+        result |= {f"{split}_{x}_without_copies": others.get(x) for x in task.scores}
+    if np.isfinite(outputs).all():
+        details = task.details(outputs, examples.labels, groups)
+        result |= {f"{split}_{name}": x for name, x in details.items()}
     return result, outputs
 
 
@@ -64,13 +69,14 @@ def score(run: "Run") -> tuple[dict[str, Any], Callable[[], None]]:
     """The contents of a trained run's result.json, and the function that writes its pictures."""
     program, task, best = run.program, run.program.learner.task, run.last.best
     evaluate = functools.partial(run.steps.evaluate, run.state, run.hyper)
-    copied = run.dataset.copied("test")[run.scored_rows("test")]
-    result, outputs = scores_on("test", evaluate, task.scores, run.scored("test"), copied)
+    rows, groups = run.scored_rows("test"), run.dataset.groups.get("test")
+    about = run.dataset.copied("test")[rows], None if groups is None else groups[rows]
+    result, outputs = scores_on("test", evaluate, task, run.scored("test"), *about)
     run.check_finite(result["test_loss"], "the test loss", run.step)
     if run.dataset.validation.size:
         known = best.scores if best else run.last_validation
         validation = known or evaluate(run.scored("validation"))[0]
-        result |= {f"validation_{x}": validation[x] for x in task.scores}
+        result |= {f"validation_{x}": validation.get(x) for x in task.scores}
     result |= {
         "steps": run.step,
         **({"best_step": best.step} if best else {}),

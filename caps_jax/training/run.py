@@ -1,6 +1,7 @@
 """One run: its settings, its folder, and its state as last saved."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -13,11 +14,12 @@ import numpy as np
 from caps_jax.data import earlier
 from caps_jax.data.dataset import Split
 from caps_jax.data.load import address
+from caps_jax.data.source import Reading
 from caps_jax.data.splits import in_proportion
 from caps_jax.models import saved
 from caps_jax.storage.places import Place, at
 from caps_jax.support.errors import RunError
-from caps_jax.training import hosts, starts
+from caps_jax.training import features, hosts, starts
 from caps_jax.training.config import Config
 from caps_jax.training.folder import Checkpoint, RunFolder, with_model
 from caps_jax.training.hyperparameters import Hyperparameters
@@ -85,6 +87,16 @@ class Run:
         state, _, best = self.last
         return with_model(state, best.model) if best else state
 
+    @functools.cached_property
+    def inputs(self) -> dict[str, Split]:
+        """The splits as the steps take them: images, or a frozen stem's features."""
+        if not self.program.on_features:
+            return self.dataset.splits
+        here = next(x for x in self.devices if x in jax.local_devices())
+        splits = features.of(self.program.whole, self.state, self.dataset, here)
+        self.program.features = splits  # So they stay in memory for the next trial.
+        return splits
+
     @property
     def is_saving(self) -> bool:
         return self._saving is not None and not self._saving.done()
@@ -103,10 +115,10 @@ class Run:
 
     def warm_up(self) -> None:
         """Compiles the evaluation and the probe now, and not when they are first due."""
-        test, size = self.dataset.test, self.program.probe_size
+        test, size = self.inputs["test"], self.program.probe_size
         self.steps.evaluate(self.state, self.hyper, test.take(slice(1)))
         if size:
-            self.steps.trace(self.state, self.dataset.train.images[np.zeros(size, int)])
+            self.steps.trace(self.state, self.inputs["train"].images[np.zeros(size, int)])
 
     def save(self, checkpoint: Checkpoint) -> None:
         """Starts to save. It waits for the save before, so that copies do not pile up."""
@@ -130,8 +142,8 @@ class Run:
         return in_proportion(self.dataset.splits[split].labels, self.config.eval_limit)
 
     def scored(self, split: str) -> Split:
-        """The validation or test examples, within --eval_limit."""
-        return self.dataset.splits[split].take(self.scored_rows(split))
+        """The validation or test `inputs`, within --eval_limit."""
+        return self.inputs[split].take(self.scored_rows(split))
 
     def check_finite(self, value: float, what: str, step: int) -> None:
         if not math.isfinite(value):
@@ -145,7 +157,8 @@ class Run:
 
     def _origin(self) -> dict[str, Any]:
         """The edition, and the flags with which the data can be read again."""
-        data = {name: getattr(self.config, name) for name in ("exclude", "layout", "label")}
+        data = {name: getattr(self.config, name) for name in Reading.settings()}
+        del data["pixel_range"]  # config.json has the one that was used.
         return {
             "edition": self.dataset.edition,
             "data": {"dataset": address(self.config.dataset)} | data,

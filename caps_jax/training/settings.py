@@ -4,11 +4,12 @@ A default that `varies` is that of CapsNet on MNIST, and `recipes.py` replaces i
 """
 
 import dataclasses
+from pathlib import Path
 from typing import Any
 
 from caps_jax.data import ranges
 from caps_jax.data.load import DEFAULT_SIDE, MAX_SIDE
-from caps_jax.extensions.names import one_of_or_own
+from caps_jax.extensions.names import is_pretrained, one_of_or_own
 from caps_jax.kernels.backends import IMPLEMENTATIONS
 from caps_jax.models.kinds import NETWORKS
 from caps_jax.models.network import Network
@@ -33,7 +34,13 @@ _SEED = Constraint("from 0 to 2^32 - 1", lambda x: 0 <= x < 2**32)
 _DECAY = Constraint("at least 0 and below 1", lambda x: 0 <= x < 1)
 _DEGREES = Constraint("from 0 to 180", lambda x: 0 <= x <= 180)
 _SIDE = Constraint(f"from 1 to {MAX_SIDE}", lambda x: 1 <= x <= MAX_SIDE)
+_NAMED_STEM = one_of_or_own("paper", "downsampling")
+_STEM = Constraint(
+    f"hf:REPOSITORY, a folder with its files, or {_NAMED_STEM.wording}",
+    lambda x: _NAMED_STEM.holds(x) or is_pretrained(x) or Path(x).expanduser().is_dir(),
+)
 _CALL = Constraint("from 1 to 256", lambda x: 1 <= x <= 256)
+_FOLDS = Constraint("from 2 to 100", lambda x: 2 <= x <= 100)
 _WIDTHS = Constraint(
     "positive integers between commas",
     lambda x: all(n.strip().isdecimal() and int(n) > 0 for n in x.split(",")),
@@ -56,14 +63,15 @@ class Data:
 
     dataset: str = setting(
         "mnist",
-        "The images: mnist, tfds:NAME, a folder or an .npz.",
+        "The images: mnist, tfds:NAME, a folder, a .csv or an .npz.",
         PATH,
         common=True,
         varies=True,
     )
     image_size: int | None = setting(
         None,
-        f"Images' longer side after resizing. By default at most {DEFAULT_SIDE}.",
+        f"Images' longer side after resizing. By default at most {DEFAULT_SIDE}, or as a "
+        "pretrained stem was trained.",
         _SIDE,
         common=True,
     )
@@ -80,6 +88,24 @@ class Data:
         one_of("auto", "literal"),
     )
     label: str | None = setting(None, "The feature of a TFDS set that is the class.")
+    path_column: str | None = setting(None, "The column of a CSV with the files. By default path.")
+    label_column: str | None = setting(
+        None, "That with the classes, or several of 0 and 1 between commas. By default label."
+    )
+    label_separator: str | None = setting(None, "Parts several labels in a cell. By default |.")
+    group_column: str | None = setting(
+        None, "That with the patients or specimens. By default any named group."
+    )
+    split_column: str | None = setting(
+        None, "That with the splits. By default any named split. An empty name ignores it."
+    )
+    groups: bool = setting(True, "Keeps each group, such as a patient, within one split.")
+    folds: int | None = setting(
+        None, "Cross-validates: all but the test images are cut into so many folds.", _FOLDS
+    )
+    fold: int | None = setting(
+        None, "The fold that validates, from 0. A sweep takes each.", NOT_NEGATIVE
+    )
     pixel_range: str | None = setting(
         None, "Black and white in images of over 8 bits. By default measured.", ranges.RANGE
     )
@@ -104,8 +130,9 @@ class Model:
     )
     stem: str = _model(
         "paper",
-        "The layers before capsnet's primary capsules.",
-        one_of_or_own("paper", "downsampling"),
+        "The first layers of capsnet and linear. hf:timm/resnet18.a1_in1k, hf:timm/resnet50.a1_in1k"
+        " and hf:facebook/dinov2-small are pretrained.",
+        _STEM,
         varies=True,
     )
     standardize: bool = _model(False, "Bring each image to mean 0 and spread 1.", varies=True)
@@ -167,6 +194,8 @@ class Training:
         NOT_NEGATIVE,
     )
     clip_norm: float = _training(0.0, "Caps the gradient's norm, unless it is 0.", NOT_NEGATIVE)
+    finetune: bool = _training(False, "Also trains a pretrained stem, which is otherwise frozen.")
+    finetune_rate: float = _training(0.01, "Its share of the learning rate.", POSITIVE)
     average: float = _training(
         0.0,
         "The model is a running mean of the weights, over about this share of the steps so far.",
@@ -189,7 +218,9 @@ class Validating:
         None, "Steps between validations. By default whole epochs, of 200 or more.", POSITIVE
     )
     monitor: str | None = setting(
-        None, "The validation score that picks a checkpoint or a trial. By default the accuracy."
+        None,
+        "The validation score that picks a checkpoint or a trial: accuracy, which is the default, "
+        "loss, balanced_accuracy, macro_f1, auroc, or one such as recall:CLASS.",
     )
     keep_best: bool = _training(False, "The model is the one that was best in validation.")
     patience: int | None = _training(
@@ -212,6 +243,9 @@ class Loss:
         "The classification loss.",
         one_of("margin", "spread", "cross_entropy"),
         varies=True,
+    )
+    class_weights: str = _training(
+        "none", "With balanced, each class weighs the same in training.", one_of("none", "balanced")
     )
     m_plus: float = _training(0.9, "Length from which a present class costs nothing.", FRACTION)
     m_minus: float = _training(0.1, "Length up to which an absent class costs nothing.", FRACTION)

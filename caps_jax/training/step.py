@@ -17,8 +17,9 @@ from caps_jax.models.classifier import RoutingTrace
 from caps_jax.models.images import centre_crop
 from caps_jax.models.network import Network
 from caps_jax.models.pixels import to_unit_range
+from caps_jax.pretrained.backbone import Frozen
 from caps_jax.tasks.table import TASKS
-from caps_jax.tasks.task import Task
+from caps_jax.tasks.task import Classes, Task
 from caps_jax.training.averaging import trained_weights
 from caps_jax.training.config import Config
 from caps_jax.training.hyperparameters import Hyperparameters, Metrics
@@ -45,16 +46,31 @@ class Learner:
     total_steps: int
     random: nnx.State = dataclasses.field(default_factory=lambda: nnx.State({}))  # only its shapes
     task_name: str = Network.task
+    classes: Classes = dataclasses.field(default_factory=Classes)
 
     @classmethod
-    def of(cls, model: Any, config: Config, total_steps: int, task: str | None = None) -> Self:
+    def of(
+        cls,
+        model: Any,
+        config: Config,
+        total_steps: int,
+        task: str | None = None,
+        classes: Classes | None = None,
+    ) -> Self:
         """By default the task is the network's own."""
         random = nnx.state(model, nnx.RngState)
-        return cls(nnx.graphdef(model), config, total_steps, random, task or model.task)
+        return cls(
+            nnx.graphdef(model),
+            config,
+            total_steps,
+            random,
+            task or model.task,
+            classes or Classes(),
+        )
 
     @property
     def task(self) -> Task:
-        return TASKS[self.task_name](self.config)
+        return TASKS[self.task_name](self.config, self.classes)
 
     @functools.cached_property
     def jitted_train(self) -> Any:
@@ -114,17 +130,25 @@ class Learner:
         weights = trained_weights(state.params, state.optimizer)
         grads, (variables, metrics) = jax.grad(mean_loss, has_aux=True)(weights)
 
-        def mean(x: Array) -> Array:
-            """A counter is the same on every device, and stays an integer."""
-            return lax.pmean(x, shared_over) if jnp.issubdtype(x.dtype, jnp.inexact) else x
+        def mean(x: Any) -> Any:
+            """A frozen weight or a counter is the same on every device, and stays as it is."""
+            differs = not isinstance(x, Frozen) and jnp.issubdtype(x.dtype, jnp.inexact)
+            return lax.pmean(x, shared_over) if differs else x
 
         if not shared_over:
             return grads, variables, metrics
         grads, metrics = lax.pmean((grads, metrics), shared_over)
-        return grads, jax.tree.map(mean, variables), metrics
+        return (
+            grads,
+            jax.tree.map(mean, variables, is_leaf=lambda x: isinstance(x, Frozen)),
+            metrics,
+        )
 
     def evaluate(self, state: State, hyper: Hyperparameters, batch: Split) -> tuple[Metrics, Any]:
         return self.task.evaluate(self.model(state), hyper, batch)
+
+    def features(self, state: State, images: np.ndarray) -> Array:
+        return self.model(state).features(to_unit_range(images)).astype(jnp.float32)
 
     def trace(self, state: State, images: np.ndarray) -> RoutingTrace:
         model = self.model(state)

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
+from caps_jax.support.errors import RunError
 from caps_jax.training import health, hosts
 from caps_jax.training.folder import Checkpoint, model_of
 from caps_jax.training.optimizers import warmup_steps
@@ -97,7 +98,7 @@ class Tracker:
             if step in self.overseer.judged_steps:
                 self.is_pruned = self.overseer.prunes(step, scores)
         if (is_usual or step % self._probe_every == 0) and len(self._probed) and hosts.leads():
-            inside = run.steps.trace(state, run.dataset.train.images[self._probed])
+            inside = run.steps.trace(state, run.inputs["train"].images[self._probed])
             self._log(step, health.diagnostics(inside))
         if saves or self.has_ended(step) or any(step % x == 0 for x in self._save_every):
             run.save(Checkpoint(_on_host(state), self.seconds, self._best))
@@ -115,7 +116,8 @@ class Tracker:
         run.last_validation = scores
         run.check_finite(scores["loss"], "the validation loss", step)
         self._log(step, {f"validation_{name}": value for name, value in scores.items()})
-        monitor = run.program.monitor
+        if (monitor := run.program.monitor).name not in scores:
+            raise RunError(f"--monitor: these validation images give no {monitor.name}")
         first = f"{monitor.name} {monitor.in_words(scores[monitor.name])} and " * (monitor.sign > 0)
         self.overseer.say(f"Step {step:,}: validation {first}loss {scores['loss']:.4f}")
         return scores

@@ -157,7 +157,7 @@ def test_a_setting_that_is_behind_is_pruned_with_all_its_seeds(tmp_path, monkeyp
         (x["learning_rate"], x["status"], x["steps_taken"], bool(x["test_loss"])) for x in rows
     ] == [
         *[("0.003", "finished", "20", True)] * 2,
-        ("1e-09", "pruned", "2", False),
+        ("1e-09", "pruned", "3", False),
         ("1e-09", "pruned", "", False),
     ]
     assert [x.state.name for x in study_of(tmp_path).trials] == ["COMPLETE", "PRUNED"]

@@ -1,0 +1,1 @@
+"""Pretrained backbones, as stems: their files, and each architecture's forward pass."""

@@ -1,0 +1,137 @@
+"""A classifier's scores over a whole split, as scikit-learn defines them, and their intervals.
+
+Each is computed for many weightings of the examples at once, which makes the bootstrap quick.
+"""
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from caps_jax.models.trained import name_of, predicted
+
+OVERALL = ("balanced_accuracy", "macro_f1", "auroc")
+OF_A_CLASS = ("precision", "recall", "f1", "auroc")
+
+_Z = 1.959964  # of 95%
+_RESAMPLES, _FEWEST_RESAMPLES, _AT_ONCE = 1000, 200, 100
+_MOST_RESAMPLED_SCORES = 10**8
+
+
+def point(lengths: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
+    """The scores of `weighted`, with each example counted once."""
+    return {k: x[0] for k, x in weighted(lengths, labels, np.ones((len(labels), 1))).items()}
+
+
+def weighted(lengths: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> dict[str, np.ndarray]:
+    """The scores `[R]`, and as "class_NAME" each class's `[R, J]`. One that is undefined is NaN.
+
+    Args:
+        lengths, labels: `[N, J]`, and class numbers `[N]` or multi-hot rows.
+        weights: How often each example counts, in each of R samples: `[N, R]`.
+    """
+    truth, answers = _hot(labels, lengths), _hot(predicted(lengths, labels.ndim == 2), lengths)
+    found, present, answered = (weights.T @ x for x in (truth & answers, truth, answers))
+    total = weights.sum(0)[:, None]
+    with np.errstate(invalid="ignore"):
+        recall, f1 = found / present, 2 * found / (present + answered)
+        specificity = 1 - (answered - found) / (total - present)
+        balanced = recall if labels.ndim == 1 else _mean(np.stack([recall, specificity], -1))
+        auroc = np.stack([_auroc(*x, weights) for x in zip(lengths.T, truth.T, strict=True)], 1)
+        means = {"balanced_accuracy": balanced, "macro_f1": f1, "auroc": auroc}
+        each = {"precision": found / answered, "recall": recall, "f1": f1, "auroc": auroc}
+        return (
+            {"accuracy": weights.T @ (truth == answers).all(1) / total[:, 0]}
+            | {name: _mean(x) for name, x in means.items()}
+            | {f"class_{name}": x for name, x in each.items()}
+        )
+
+
+def details(
+    lengths: np.ndarray, labels: np.ndarray, groups: np.ndarray | None, names: Sequence[str]
+) -> dict[str, Any]:
+    """The intervals, each class's scores and the baseline, as result.json holds them."""
+    scores, ends = point(lengths, labels), _intervals(lengths, labels, groups)
+    present = _hot(labels, lengths).sum(0)
+    answered = _hot(predicted(lengths, labels.ndim == 2), lengths).sum(0)
+    for name, count in {
+        "accuracy": len(labels),
+        "class_recall": present,
+        "class_precision": answered,
+    }.items():
+        low, high = _wilson(scores[name], count)  # A bootstrap of no errors has no width.
+        ends[name] = np.fmin(ends[name][0], low), np.fmax(ends[name][1], high)
+    classes = {
+        name: {"examples": int(present[n])}
+        | {x: _number(scores[f"class_{x}"][n]) for x in OF_A_CLASS}
+        | {"intervals": {x: [_number(end[n]) for end in ends[f"class_{x}"]] for x in OF_A_CLASS}}
+        for n, name in enumerate(names)
+    }
+    return {
+        "intervals": {x: [*map(_number, ends[x])] for x in ("accuracy", *OVERALL)},
+        **({} if groups is None else {"groups": len({*groups})}),
+        "baseline": _baseline(labels, names),
+        "classes": classes,
+    }
+
+
+def _hot(labels: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    return labels > 0 if labels.ndim == 2 else labels[:, None] == np.arange(lengths.shape[1])
+
+
+def _auroc(lengths: np.ndarray, truth: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The chance that an example of the class scores above one of the others. A tie is half."""
+    (others,) = np.nonzero(~truth)
+    others = others[np.argsort(lengths[others])]
+    below = np.concatenate([np.zeros_like(weights[:1]), weights[others]]).cumsum(0)
+    first, last = (lengths[others].searchsorted(lengths[truth], x) for x in ("left", "right"))
+    wins = (weights[truth] * (below[first] + below[last])).sum(0, dtype=np.float64) / 2
+    return wins / (weights[truth].sum(0, dtype=np.float64) * below[-1])
+
+
+def _intervals(
+    lengths: np.ndarray, labels: np.ndarray, groups: np.ndarray | None
+) -> dict[str, Any]:
+    """The percentile bootstrap. It draws whole groups, whose examples are not independent."""
+    units = np.arange(len(labels)) if groups is None else np.unique(groups, return_inverse=True)[1]
+    count, rng = units.max() + 1, np.random.RandomState(0)
+    resamples = np.clip(_MOST_RESAMPLED_SCORES // lengths.size, _FEWEST_RESAMPLES, _RESAMPLES)
+    samples = collections.defaultdict(list)
+    for _ in range(resamples // _AT_ONCE):
+        draws = [np.bincount(rng.randint(count, size=count), None, count) for _ in range(_AT_ONCE)]
+        for name, x in weighted(lengths, labels, np.array(draws, np.float32).T[units]).items():
+            samples[name].append(x)
+    return {name: np.apply_along_axis(_ends, 0, np.concatenate(x)) for name, x in samples.items()}
+
+
+def _ends(values: np.ndarray) -> np.ndarray:
+    known = values[~np.isnan(values)]
+    return np.quantile(known, [0.025, 0.975]) if len(known) else np.full(2, np.nan)
+
+
+def _mean(x: np.ndarray) -> np.ndarray:
+    """Over the last axis, of those that are defined. np.nanmean would warn if none is."""
+    return np.nansum(x, -1) / (~np.isnan(x)).sum(-1)
+
+
+def _wilson(share: np.ndarray, count: Any) -> tuple[np.ndarray, np.ndarray]:
+    centre, width = share * count + _Z**2 / 2, _Z * np.sqrt(count * share * (1 - share) + _Z**2 / 4)
+    return ((centre - width) / (count + _Z**2)).clip(0), ((centre + width) / (count + _Z**2)).clip(
+        0, 1
+    )
+
+
+def _baseline(labels: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
+    """The scores of always giving the answer that is commonest among these examples."""
+    kinds, counts = np.unique(labels, axis=0, return_counts=True)
+    answer = kinds[counts.argmax()]
+    lengths = answer if answer.ndim else np.arange(len(names)) == answer
+    scores = point(np.tile(np.float32(lengths), (len(labels), 1)), labels)
+    return {"answer": name_of(answer, names)} | {
+        x: _number(scores[x]) for x in ("accuracy", *OVERALL)
+    }
+
+
+def _number(value: Any) -> float | None:
+    return None if np.isnan(value) else float(value)

@@ -45,7 +45,7 @@ def project(tmp_path, monkeypatch):
 
 def test_every_kind_of_network_has_a_saved_run():
     models = {saved.read_description(x.parent).model for x in SAVED.glob("runs/*/config.json")}
-    assert models == kinds.NETWORKS.keys()
+    assert kinds.NETWORKS.keys() - models == {"linear"}  # It is newer than the release.
 
 
 @pytest.mark.parametrize("name", [x for x in cases({"scans"}) if "outputs" in RUNS[x.values[0]]])

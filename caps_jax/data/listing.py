@@ -46,6 +46,9 @@ def read_listing(path: Path, reading: Reading) -> Source:
     if not (is_multi := max(counts, default=0) > 1 or (len(classes) > 1 and 0 in counts)):
         unlabelled = [bool(role) and not x for x, role in zip(labels, roles, strict=True)]
         sheet.refuse(unlabelled, "no label", "fill it in, or remove the row")
+    else:
+        line = next(n for n, x in zip(sheet.lines, labels, strict=True) if len(x) != 1)
+        notes.append(f"An image may have any number of classes, since line {line} has not just one")
     if groups:
         missing = [bool(r) and x.casefold() in _MISSING for x, r in zip(groups, roles, strict=True)]
         sheet.refuse(

@@ -33,12 +33,13 @@ def weighted(lengths: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> di
     """
     truth, answers = _hot(labels, lengths), _hot(predicted(lengths, labels.ndim == 2), lengths)
     found, present, answered = (weights.T @ x for x in (truth & answers, truth, answers))
+    ranked = lengths if labels.ndim == 2 else shares(lengths)
     total = weights.sum(0)[:, None]
     with np.errstate(invalid="ignore"):
         recall, f1 = found / present, 2 * found / (present + answered)
         specificity = 1 - (answered - found) / (total - present)
         balanced = recall if labels.ndim == 1 else _mean(np.stack([recall, specificity], -1))
-        auroc = np.stack([_auroc(*x, weights) for x in zip(lengths.T, truth.T, strict=True)], 1)
+        auroc = np.stack([_auroc(*x, weights) for x in zip(ranked.T, truth.T, strict=True)], 1)
         means = {"balanced_accuracy": balanced, "macro_f1": f1, "auroc": auroc}
         each = {"precision": found / answered, "recall": recall, "f1": f1, "auroc": auroc}
         return (
@@ -74,6 +75,12 @@ def details(
         "baseline": _baseline(labels, names),
         "classes": classes,
     }
+
+
+def shares(lengths: np.ndarray) -> np.ndarray:
+    """Each class's share of an example's lengths, which AUROC ranks if there is one label."""
+    wide = lengths.astype(np.float64) + np.finfo(np.float64).tiny
+    return wide / wide.sum(1, keepdims=True)
 
 
 def _hot(labels: np.ndarray, lengths: np.ndarray) -> np.ndarray:

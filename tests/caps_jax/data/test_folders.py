@@ -68,7 +68,7 @@ def test_a_class_may_be_named_train(tmp_path):
 
 
 def test_the_shape_follows_the_data(tmp_path, monkeypatch):
-    monkeypatch.setattr("caps_jax.data.folders._CHUNK", 5)
+    monkeypatch.setattr("caps_jax.data.image_files._CHUNK", 5)
     sizes = [(100, 200)] * 9 + [(300, 20), (7, 7), (90, 90)]
     grey = [np.full((*size, 3), 20 * n, np.uint8) for n, size in enumerate(sizes)]
     shapes.write_folders(tmp_path, grey, LABELS[:12])

@@ -5,9 +5,11 @@ import shutil
 import hypothesis
 import jax
 import pytest
+from PIL import Image
 
 from caps_jax.kernels import native
 from caps_jax.kernels.backends import KERNELS
+from caps_jax.reports import report
 from tests import tiny
 
 hypothesis.settings.register_profile(
@@ -27,6 +29,12 @@ def compilation_cache(tmp_path_factory):
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
         yield
+
+
+@pytest.fixture(autouse=True)
+def blank_curves(monkeypatch):
+    """Drawing them is half of a tiny run's time. Wider fixtures and new processes still do."""
+    monkeypatch.setattr(report, "plot_curves", lambda *_: Image.new("L", (1, 1)))
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import jax
@@ -89,12 +90,18 @@ def test_the_guide_to_the_layers():
 
 @pytest.mark.slow
 def test_the_guide_to_ones_own_images(tmp_path, monkeypatch, capsys):
-    names = ("daisy", "roses", "tulips")
-    shapes.write_folders(tmp_path / "photos", *shapes.coloured(24, (8, 8)), names)
-    for line in blocks("own-data.md", "bash").splitlines():
-        process = tiny.python(*shlex.split(line)[1:], devices=1, cwd=tmp_path)
+    """A few steps of a small network stand in for the pretrained one."""
+    names = ("crack", "free", "uneven")
+    folder = shapes.write_folders(tmp_path / "tiles", *shapes.coloured(60, (8, 8)), names)
+    rows = (f"{x.relative_to(folder)},{x.parent.name},{x.stem}\n" for x in folder.glob("*/*"))
+    (folder / "tiles.csv").write_text("path,label,group\n" + "".join(rows))
+    shutil.copy(folder / "crack/000.png", tmp_path / "new.jpg")
+    small = "--conv_features=8 --steps=20 --batch_size=8 --decoder=none"
+    text = re.sub(r"--stem=\S+", small, blocks("own-data.md", "bash")).replace("\\\n", "")
+    for line in text.replace("--folds=5", "--folds=2").replace("capsnet,", "").splitlines():
+        process = tiny.python(*shlex.split(line, comments=True)[1:], devices=1, cwd=tmp_path)
         assert process.returncode == 0, process.stderr
     assert (tmp_path / "model.jax").exists()
     monkeypatch.chdir(tmp_path)
-    exec(blocks("own-data.md", "python"), {})
-    assert capsys.readouterr().out == "daisy\n"
+    exec(blocks("serving.md", "python"), {})
+    assert capsys.readouterr().out == "crack\n"

@@ -70,7 +70,7 @@ def _files(sheet: Sheet, column: str, tree: Tree) -> list[Path]:
     def endings() -> dict[str, set[Path]]:
         found = collections.defaultdict(set)
         for path in tree.images(tree.root):
-            name = PurePosixPath(composed(tree.name(path)).casefold())
+            name = PurePosixPath(composed(tree.name(path)).replace("\xa0", " ").casefold())
             for parts in (name.parts, name.with_suffix("").parts):
                 for n in range(len(parts)):
                     found["/".join(parts[n:])].add(path)

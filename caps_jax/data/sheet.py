@@ -79,7 +79,7 @@ def _rows(
     rows, line = [], 1
     try:
         for cells in reader:
-            if any(tidy := [composed(cell).strip() for cell in cells]):
+            if any(tidy := [composed(cell).replace("\xa0", " ").strip() for cell in cells]):
                 rows.append((line, tidy))
             if len(rows) == most:
                 break

@@ -27,7 +27,8 @@ def plot_curves(log: list[dict[str, Any]], steps_in_epoch: float) -> Image.Image
     logged = {name for line in log for name in line}
     panels = {title: names for title, names in _PANELS.items() if logged.intersection(names)}
     rows = math.ceil(len(panels) / _COLUMNS)
-    figure = Figure(figsize=(12, 3 * rows), layout="constrained")
+    figure = Figure(figsize=(12, 3.2 * rows))  # An automatic layout would double the time.
+    figure.subplots_adjust(0.055, 0.15 / rows, 0.99, 1 - 0.1 / rows, wspace=0.24, hspace=0.36)
     for n, (title, names) in enumerate(panels.items()):
         axes = figure.add_subplot(rows, _COLUMNS, n + 1)
         for name in names:
@@ -45,7 +46,7 @@ def plot_curves(log: list[dict[str, Any]], steps_in_epoch: float) -> Image.Image
             axes.set_ylim(-0.03, 1.03)
         axes.grid(alpha=0.3)
         if len(axes.lines) > 1:
-            axes.legend()
+            axes.legend(fontsize="small")
     return figure_to_picture(figure)
 
 

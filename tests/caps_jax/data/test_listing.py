@@ -51,9 +51,10 @@ def test_without_groups_it_is_the_folders_data(folder):
         "\n".join(["path,label,group", *(x.split("/")[1].replace(".png", "") for x in ROWS[::-1])]),
         CLEAN.replace("é", "e\u0301"),
         CLEAN + CLEAN,
+        CLEAN.replace(" ", "\xa0", 3),
         CLEAN.replace(",p", ",0").replace(",07\n", ",7.0\n", 1),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_a_file_as_it_is_saved_gives_the_same_data(text, folder):
     ours, clean = read(folder, text), read(folder, CLEAN)

@@ -38,6 +38,12 @@ def blank_curves(monkeypatch):
 
 
 @pytest.fixture
+def sweeps_on_one_device(monkeypatch):
+    """Each device that takes a trial compiles for itself. A lone run still has all four."""
+    monkeypatch.setattr(jax, "local_devices", lambda **_: jax.devices()[:1])
+
+
+@pytest.fixture
 def each_vector_width():
     """Yields once for each instruction set that this CPU has, with the C++ switched to it."""
     library = native.library()

@@ -6,6 +6,7 @@ import re
 import tempfile
 import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -106,15 +107,14 @@ class _FromAnyProcess(ocp.type_handlers.NumpyHandler):
     async def serialize(
         self, values: Sequence[np.ndarray], infos: Sequence[Any], args: Any = None
     ) -> list[Any]:
-        writing = _write_all(values, infos)
-        return [ocp.future.CommitFutureAwaitingContractedSignals(writing, name="arrays")]
-
-
-async def _write_all(values: Sequence[np.ndarray], infos: Sequence[Any]) -> None:
-    """All writes end before a failure is raised: a late one would find its event loop closed."""
-    for outcome in await asyncio.gather(*map(_write, values, infos), return_exceptions=True):
-        if outcome:
-            raise outcome
+        """All writes end before a failure is raised, so that none comes after the clearing up."""
+        outcomes = await asyncio.gather(*map(_write, values, infos), return_exceptions=True)
+        done: Future[None] = Future()
+        if failure := next(filter(None, outcomes), None):
+            done.set_exception(failure)
+        else:
+            done.set_result(None)
+        return [done]
 
 
 async def _write(value: np.ndarray, info: Any) -> None:

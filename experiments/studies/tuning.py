@@ -79,7 +79,7 @@ def stopped_at(run: Run, level: float) -> State:
 def with_checkpoints(settings: dict[str, Any], count: int = 20) -> dict[str, Any]:
     """Settings under which `stopped_at` has about so many to choose from."""
     every = math.ceil(settings["steps"] / count)
-    return settings | {"keep_every": every}
+    return settings | {"keep_every": every, "keep_checkpoints": 1}
 
 
 def _bracketed(planner: trials.Planner, ladder: list[trials.Trial]) -> list[int]:

@@ -48,8 +48,9 @@ def test_fit_gives_the_commands_run(finished):
 def test_evaluate_repeats_the_result_on_the_runs_own_data(run, photos):
     then = {name: x for name, x in run.result.items() if name.startswith("test_")}
     assert then["test_accuracy"] == 1
-    assert caps_jax.evaluate(run.path) == pytest.approx(then, rel=1e-5)
-    assert caps_jax.evaluate(run.path, photos) == pytest.approx(then, rel=1e-5)
+    then["test_loss"] = pytest.approx(then["test_loss"], rel=1e-5)
+    assert caps_jax.evaluate(run.path) == then
+    assert caps_jax.evaluate(run.path, photos) == then
 
 
 def test_other_data_is_scored_whole_and_by_its_class_names(run):

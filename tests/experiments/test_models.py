@@ -25,6 +25,7 @@ MODELS = {
     "matrix": {},
     "cnn": {},
     "matched_cnn": {},
+    "linear": {},
 }
 IMAGES, LABELS = shapes.coloured(60, (14, 12))
 
@@ -42,12 +43,12 @@ def test_the_table_is_whole():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
-def test_it_sweeps_resumes_predicts_and_exports(model, data, tmp_path):
+def test_it_sweeps_resumes_predicts_and_exports(model, data, tmp_path, sweeps_on_one_device):
     flags = SMALL | MODELS[model] | {"model": model, "dataset": data, "steps": 4, "log_every": 1}
     flags |= {"checkpoint_every": 2}
     sweep.main(flags | {"grid": ("seed=0,1",), "workdir": str(tmp_path / "sweep")})
     with (tmp_path / "sweep/results.csv").open(encoding="utf-8-sig") as file:
-        first, second = csv.DictReader(file)
+        first, second = sorted(csv.DictReader(file), key=lambda row: row["seed"])
     assert first["validation_loss"] != second["validation_loss"]
 
     # A trial has one device, and the lone run that resumes it has four.

@@ -92,7 +92,7 @@ def test_a_run_on_changed_data_is_refused(run, photos, tmp_path):
 def test_the_report_is_whole_and_names_stay_text(run):
     page = (run / "report.html").read_text("utf-8")
     assert re.findall("<h2>(.*?)</h2>", page) == [
-        *("Curves", "Confusion matrix", "Worst errors"),
+        *("Errors", "Confusion matrix", "The run", "Curves"),
         *("Reconstructions", "Perturbations", "Routing"),
     ]
     assert all(f"<th>{html.escape(name)}</th>" in page for name in NAMES)
@@ -240,7 +240,7 @@ def test_the_children_stay_bounded_and_too_large_a_step_is_refused(tmp_path, mon
     images, labels = shapes.coloured(12, (300, 400))
     np.savez(tmp_path / "large.npz", images=images, labels=labels)
     flags = {"dataset": str(tmp_path / "large.npz"), "workdir": str(tmp_path / "run")}
-    network = program.Program(*resolve(flags | {"image_size": 400})).summary()[1]
+    network = program.Program(*resolve(flags | {"image_size": 400})).summary()[-2]
     assert "300x400x3 -> downsampling stem -> 5x7x16 primary capsules" in network
     monkeypatch.setattr(program, "room_for_step", lambda _: 2**30)
     with pytest.raises(RunError, match="a step needs at least"):

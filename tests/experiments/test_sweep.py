@@ -148,8 +148,9 @@ def test_a_grid_over_evaluation_settings_trains_once(tmp_path, monkeypatch, no_p
 
 
 @pytest.mark.slow
-def test_a_setting_that_is_behind_is_pruned_with_all_its_seeds(tmp_path, monkeypatch, no_pictures):
-    monkeypatch.setattr(jax, "local_devices", lambda **_: jax.devices()[:1])
+def test_a_setting_that_is_behind_is_pruned_with_all_its_seeds(
+    tmp_path, sweeps_on_one_device, no_pictures
+):
     grids, flags = ("learning_rate=0.003,1e-9", "seed=0,1"), {"steps": 20, "monitor": "loss"}
     flags |= {"checkpoint_every": None}
     rows = run(tmp_path, *grids, prune=True, **flags)

@@ -74,7 +74,7 @@ def test_a_contraction_is_an_einsum(data):
     arrays = [rng.standard_normal(shape, np.float32) for shape in shapes]
     subscripts = f"{left},{right}->{out}"
     pairs = zip(arrays[::2], arrays[1::2], strict=True)
-    expected = sum(np.einsum(subscripts, np.float64(a), b, optimize=True) for a, b in pairs)
+    expected = sum(np.einsum(subscripts, a.astype(float), b, optimize=True) for a, b in pairs)
     assert relative_error(jax.jit(functools.partial(einsum, subscripts))(*arrays), expected) < 1e-5
 
 

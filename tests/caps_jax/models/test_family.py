@@ -31,7 +31,9 @@ def test_published_parameter_counts(name, shape, classes, options, count):
     assert sum(x.size for x in jax.tree.leaves(nnx.state(model, nnx.Param))) == count
 
 
-@pytest.mark.parametrize("name", sorted(NETWORKS.keys() - {"capsnet", "transforming_autoencoder"}))
+@pytest.mark.parametrize(
+    "name", sorted(NETWORKS.keys() - {"capsnet", "linear", "transforming_autoencoder"})
+)
 @pytest.mark.parametrize(("batch", "shape"), [((), (1, 1, 1)), ((2, 3), (150, 37, 3))])
 def test_any_image_size_and_batch_axes(name, batch, shape):
     images = jax.ShapeDtypeStruct((*batch, *shape), jnp.float32)

@@ -125,8 +125,8 @@ def test_each_layer_races_at_its_own_sizes():
 def test_the_winner_is_what_the_step_runs(monkeypatch):
     rig(monkeypatch, [2.0, 3.0, 1.0])
     program = Program(tiny.config(autotune=True), tiny.mnist())
-    program.compile()
-    assert "caps_projected_input_grads" in program.steps._train.as_text()
+    program.compile(program.devices)
+    assert "caps_projected_input_grads" in program.steps_on(program.devices)._train.as_text()
 
 
 @pytest.mark.slow

@@ -61,6 +61,7 @@ def test_every_setting_that_matters_changes_the_default_folder():
         "continue_from": "other",
         "optimizer": "sgd",
         "monitor": "loss",
+        "class_weights": "balanced",
         "workdir": "elsewhere",
         "implementation": "xla",
     }

@@ -38,8 +38,14 @@ def test_the_run_folder(finished):
     assert result.pop("images_per_second") > 0
     assert result.pop("test_loss") > 0
     assert result.pop("versions")["jax"] == jax.__version__
-    for name in ("validation_accuracy", "validation_loss"):
-        assert result.pop(name) == tiny.metrics(finished)[-2][name]
+    for name in ("accuracy", "loss", "balanced_accuracy", "macro_f1", "auroc"):
+        assert result.pop(f"validation_{name}") == tiny.metrics(finished)[-2][f"validation_{name}"]
+    for name in ("balanced_accuracy", "macro_f1", "auroc"):
+        low, high = result["test_intervals"][name]
+        assert low <= result.pop(f"test_{name}") <= high
+    assert result.pop("test_baseline")["accuracy"] == 0.1
+    assert [x["examples"] for x in result.pop("test_classes").values()] == [2] * 10
+    del result["test_intervals"]
     assert result == {
         "test_accuracy": np.mean(
             np.argmax(np.asarray(model(test.images).lengths), -1) == test.labels

@@ -44,7 +44,9 @@ def test_evaluation_counts_every_example_once():
         results.append(Steps(learner, jax.devices()[:devices]).evaluate(state, hyper, split)[0])
     each, _ = jax.jit(learner.evaluate)(state, hyper, split)
     expected = {name: float(x.mean()) for name, x in each.items()} | {"examples": 103}
-    assert results == [pytest.approx(expected, rel=1e-5)] * 6
+    assert [{name: x[name] for name in expected} for x in results] == [
+        pytest.approx(expected, rel=1e-5)
+    ] * 6
 
 
 def test_labels_do_not_reach_the_model_in_evaluation():

@@ -26,6 +26,8 @@ STUDIES = {
     "low_data": (6, 1),
 }
 
+pytestmark = pytest.mark.usefixtures("sweeps_on_one_device")
+
 
 @pytest.mark.parametrize("name", STUDIES)
 def test_it_writes_tables_and_a_figure(name, tmp_path):

@@ -10,6 +10,7 @@ import caps_jax
 from caps_jax.data.warps import place
 from caps_jax.support.errors import RunError
 from caps_jax.tasks.redrawing import Redrawing, explained_variance
+from caps_jax.tasks.task import Classes
 from caps_jax.training.config import Config
 from experiments import export, predict, sweep
 from experiments.studies import transforming_autoencoder as study
@@ -33,7 +34,9 @@ def test_placing_shifts_and_turns():
 def test_the_move_takes_the_input_to_the_target(transform):
     dot = np.zeros((28, 28, 1), np.uint8)
     dot[7:12, 16:21] = 255
-    task = Redrawing(Config.of({"model": "transforming_autoencoder", "transform": transform}))
+    task = Redrawing(
+        Config.of({"model": "transforming_autoencoder", "transform": transform}), Classes()
+    )
     keys = jax.random.split(jax.random.key(0), 8)
     pairs = jax.device_get(jax.jit(jax.vmap(task._pair, (0, None)))(keys, dot))
     for before, after, move, _ in zip(*pairs, strict=True):
@@ -62,10 +65,10 @@ def test_the_study_runs_and_its_model_opens(transform, tmp_path):
 
 
 @pytest.mark.slow
-def test_it_sweeps_predicts_and_exports(tmp_path, capsys):
+def test_it_sweeps_predicts_and_exports(tmp_path, capsys, sweeps_on_one_device):
     flags = {"model": "transforming_autoencoder", "num_capsules": 2, "steps": 20, "eval_limit": 32}
     sweep.main(flags | {"workdir": str(tmp_path), "grid": ["learning_rate=1e-9,3e-3"]})
-    heading, best, _ = capsys.readouterr().out.splitlines()[-4:-1]
+    heading, best = capsys.readouterr().out.splitlines()[-6:-4]
     assert ("validation loss" in heading, best.split()[0]) == (True, "0.003")
     run = str(next(tmp_path.glob("mnist-*")))
     np.savez(tmp_path / "a.npz", images=tiny.mnist().test.images[:2])

@@ -95,7 +95,7 @@ def pair_up(
     """Makes a source of arrays that are keyed by their split, and by their role."""
     splits = sorted({"train", *(split for split, _ in arrays)})
     for split in splits:
-        for role in ("images", "labels"):
+        for role in sorted({"images", "labels", *(role for _, role in arrays)}):
             if (split, role) not in arrays:
                 raise RunError(f"{where} has no {split} {role}")
         images, labels = arrays[split, "images"], arrays[split, "labels"]

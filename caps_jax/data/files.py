@@ -21,18 +21,12 @@ _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir"}
 class Tree:
     """A user's folder, without litter, this package's own output, and what is to be excluded."""
 
-    def __init__(
-        self, root: Path, exclude: Sequence[str] = (), edition: int = saved.EDITION
-    ) -> None:
+    def __init__(self, root: Path, exclude: Sequence[str] = ()) -> None:
         self.root = root
-        self._suffixes = _SUFFIXES | DICOM if edition > 1 else _SUFFIXES
         self._excluded: dict[str, set[Path]] = {pattern: set() for pattern in exclude}
 
     def name(self, path: Path) -> str:
         return (path.relative_to(self.root) if path.is_relative_to(self.root) else path).as_posix()
-
-    def is_image(self, path: Path) -> bool:
-        return path.suffix.lower() in self._suffixes
 
     def entries(self, folder: Path) -> list[Path]:
         """A folder's files and folders, in a fixed order."""
@@ -53,7 +47,7 @@ class Tree:
         return found
 
     def images(self, folder: Path) -> list[Path]:
-        return [path for path in self.files(folder) if self.is_image(path)]
+        return [path for path in self.files(folder) if is_image(path)]
 
     def notes(self) -> list[str]:
         """What each pattern has left out so far."""
@@ -81,6 +75,15 @@ def composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
+def is_image(path: Path) -> bool:
+    return is_picture(path) or path.suffix.lower() in DICOM
+
+
+def is_picture(path: Path) -> bool:
+    """Whether it is an image other than DICOM. Beside those, DICOM files are their originals."""
+    return path.suffix.lower() in _SUFFIXES
+
+
 def _visible(folder: Path) -> list[Path]:
     return [p for p in folder.iterdir() if p.name[0] != "." and p.name.lower() not in _LITTER]
 
@@ -99,6 +102,6 @@ def _is_output(path: Path, depth: int = 3) -> bool:
         )
         if is_plot or _is_output(entry, depth - 1):
             found = True
-        elif entry.suffix.lower() in _SUFFIXES | DICOM or (entry.is_dir() and _visible(entry)):
+        elif is_image(entry) or (entry.is_dir() and _visible(entry)):
             return False
     return found

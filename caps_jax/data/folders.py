@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from caps_jax.data import layout
-from caps_jax.data.files import Tree, composed
+from caps_jax.data.files import Tree, composed, is_image, is_picture
 from caps_jax.data.image_files import Listed, source_of
 from caps_jax.data.source import Reading, Source
 from caps_jax.support.errors import RunError, some_of
@@ -21,10 +21,15 @@ def read_folders(tree: Tree, reading: Reading) -> Source:
     found = layout.literal(tree) if as_given else layout.inferred(tree)
     names = tuple(sorted(found.splits["train"]))
     splits, strays = {}, _outside_classes(tree, found)
+    files = {
+        k: {name: tree.files(x) for name, x in each.items()} for k, each in found.splits.items()
+    }
+    has_pictures = all(any(map(is_picture, paths)) for paths in files["train"].values())
+    is_read = is_picture if has_pictures else is_image
     for split, folders in found.splits.items():
-        inside = {name: tree.files(folder) for name, folder in folders.items()}
-        strays += [x for paths in inside.values() for x in paths if not tree.is_image(x)]
-        images = {name: [*filter(tree.is_image, paths)] for name, paths in inside.items()}
+        inside = files[split]
+        strays += [x for paths in inside.values() for x in paths if not is_read(x)]
+        images = {name: [*filter(is_read, paths)] for name, paths in inside.items()}
         _check_classes(split, folders, images, names)
         by_class = [images.get(name, []) for name in names]
         labels = np.repeat(np.arange(len(names), dtype=np.int32), [len(x) for x in by_class])
@@ -38,7 +43,7 @@ def read_folders(tree: Tree, reading: Reading) -> Source:
     are_groups, on_groups = _judge_groups(splits["train"], names)
     if not are_groups:
         splits = {split: x._replace(groups=None) for split, x in splits.items()}
-    notes += on_groups * (reading.groups and reading.edition > 1)
+    notes += on_groups * reading.keeps_groups
     return source_of(tree, names, splits, reading.edition, notes)
 
 

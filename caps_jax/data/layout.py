@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Collection
 from pathlib import Path
 
-from caps_jax.data.files import Tree, composed
+from caps_jax.data.files import Tree, composed, is_image
 from caps_jax.data.source import split_named, split_within
 from caps_jax.support.errors import RunError, some_of
 
@@ -85,7 +85,7 @@ def _are_splits(tree: Tree, folders: list[Path], train: Path) -> bool:
     classes = _names(tree, unwrapped(tree, train))
     if any(len(classes & _names(tree, unwrapped(tree, path, classes))) > 1 for path in others):
         return bool(split_named(train.name)) or any(split_within(x.name) for x in others)
-    if len(classes) < 2 or any(map(tree.is_image, tree.entries(train))):
+    if len(classes) < 2 or any(map(is_image, tree.entries(train))):
         return False
     if any(split_within(path.name) for path in others) or not any(map(tree.images, others)):
         return True

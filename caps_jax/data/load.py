@@ -116,12 +116,12 @@ def _open(dataset: str, reading: Reading) -> Source:
     elif dataset.startswith("tfds:"):  # TFDS is slow to import, and only this needs it.
         tfds = importlib.import_module("caps_jax.data.tfds")
         source, idle = tfds.read_tfds(dataset[5:], reading), ["exclude", "layout"]
-    elif path.is_dir() and idx_files(tree := Tree(path, reading.exclude, reading.edition)):
+    elif path.is_dir() and idx_files(tree := Tree(path, reading.exclude)):
         source, idle = read_idx(tree, reading), ["layout", "label"]
     elif path.is_dir():
         source, idle = read_folders(tree, reading), ["label"]
     elif path.is_file() and path.suffix.lower() == ".npz":
-        source, idle = read_npz(path), ["exclude", "layout", "label"]
+        source, idle = read_npz(path, reading.keeps_groups), ["exclude", "layout", "label"]
     elif path.is_file() and path.suffix.lower() in (".csv", ".tsv"):
         source, idle = read_listing(path, reading), ["layout", "label"]
     else:
@@ -130,7 +130,7 @@ def _open(dataset: str, reading: Reading) -> Source:
             f"--dataset must be mnist, tfds:NAME, a folder, a .csv or an .npz, and {path} {found}"
         )
     idle += _COLUMNS if path.is_dir() or not source.root else []
-    if not reading.groups or reading.edition == 1:
+    if not reading.keeps_groups:
         parts = {k: dataclasses.replace(x, groups=None) for k, x in source.parts.items()}
         source = dataclasses.replace(source, parts=parts)
     flags = ", ".join(f"--{x}" for x in idle if getattr(reading, x) != getattr(_USUAL, x))

@@ -17,15 +17,14 @@ from caps_jax.support.errors import RunError, some_of
 _ROLES = {
     **dict.fromkeys(("images", "image", "x", "data"), "images"),
     **dict.fromkeys(("labels", "label", "y", "targets"), "labels"),
-    **dict.fromkeys(("groups", "group"), "groups"),
 }
 
 
-def read_npz(path: Path) -> Source:
+def read_npz(path: Path, with_groups: bool = True) -> Source:
     class_names = None
     if "class_names" in _keys(path):
         class_names = [str(x) for x in as_text(_stored(path, "class_names").whole()).ravel()]
-    arrays = find_arrays(path)
+    arrays = find_arrays(path, ["groups"] * with_groups)
     used = {x.name for x in arrays.values()} | {f"{path}[class_names]"}
     unused = [key for key in _keys(path) if f"{path}[{key}]" not in used]
     note = f"Left out, as no key for images, labels, groups or class_names: {some_of(unused, 8)}"

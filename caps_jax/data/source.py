@@ -40,6 +40,10 @@ class Reading:
     folds: int | None = None
     fold: int | None = None
 
+    @property
+    def keeps_groups(self) -> bool:
+        return self.groups and self.edition > 1
+
     @classmethod
     def settings(cls) -> list[str]:
         return [field.name for field in dataclasses.fields(cls) if field.name != "edition"]

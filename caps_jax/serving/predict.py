@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 
 from caps_jax.data import arrays, npz
-from caps_jax.data.files import Tree
+from caps_jax.data.files import Tree, is_picture
 from caps_jax.layers.options import check_sizes
 from caps_jax.models.trained import TrainedModel
 from caps_jax.support.errors import RunError
@@ -54,7 +54,7 @@ def files_at(path: Path, exclude: Sequence[str] = ()) -> list[Path]:
         raise RunError(f"{path} does not exist")
     if not (found := Tree(path, exclude).images(path) if path.is_dir() else [path]):
         raise RunError(f"{path} holds no images")
-    return found
+    return [*filter(is_picture, found)] or found
 
 
 def images_in(path: Path) -> Iterator[Named]:

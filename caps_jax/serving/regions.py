@@ -19,7 +19,8 @@ def evidence(model: TrainedModel, pixels: np.ndarray, batch_size: int) -> np.nda
     """For each cell of a grid, how far the best class's lead falls while the cell is covered.
 
     The lead is in logits, over the best other class or, with several labels, over the threshold.
-    A cover has the image's median colour.
+    A cover has the image's median colour. Any flat patch disturbs a network, so the fall is counted
+    from the median over all covers.
     """
     rows, columns = (np.arange(side) * _CELLS // side for side in pixels.shape[:2])
     firsts, cells = np.arange(1 - _COVERED, _CELLS)[:, None], np.arange(_CELLS)
@@ -30,7 +31,7 @@ def evidence(model: TrainedModel, pixels: np.ndarray, batch_size: int) -> np.nda
     logits = _logits(model, images, batch_size)
     best = logits[0].argmax()
     lead = logits[:, best] - (0 if model.multi_label else np.delete(logits, best, 1).max(1))
-    return np.tensordot(lead[0] - lead[1:], np.array(covers), 1) / _COVERED**2
+    return np.tensordot(np.median(lead[1:]) - lead[1:], np.array(covers), 1) / _COVERED**2
 
 
 def draw(image: np.ndarray, values: np.ndarray) -> Image.Image:

@@ -63,6 +63,10 @@ def details(
     }.items():
         low, high = _wilson(scores[name], count)  # A bootstrap of no errors has no width.
         ends[name] = np.fmin(ends[name][0], low), np.fmax(ends[name][1], high)
+    units = np.arange(len(labels)) if groups is None else groups
+    is_lone = np.array([len({*units[rows]}) < 2 for rows in _hot(labels, lengths).T])
+    for name in (f"class_{x}" for x in OF_A_CLASS):  # One patient shows nothing of the others.
+        ends[name] = np.where(is_lone, np.nan, ends[name])
     classes = {
         name: {"examples": int(present[n])}
         | {x: _number(scores[f"class_{x}"][n]) for x in OF_A_CLASS}

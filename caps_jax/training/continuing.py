@@ -72,6 +72,8 @@ def check(config: Config, dataset: Dataset) -> None:
         changes.append("--optimizer differs")
     if bool(theirs.training.get("average")) != bool(config.average):
         changes.append("only one of them has --average")
+    if theirs.backbone and bool(theirs.training.get("finetune")) != config.finetune:
+        changes.append("only one of them has --finetune")
     if changes:
         raise RunError(
             f"--continue_from needs the same network and optimiser ({'; '.join(changes)}): to "

@@ -27,6 +27,7 @@ class Board:
         self._flushed = time.monotonic()
         self._add(step + 1, file_version="brain.Event:2")
         self._add(step + 1, session_log=SessionLog(status=SessionLog.START))
+        self._writer.flush()
 
     def write(self, step: int, record: dict[str, Any]) -> None:
         texts = [summary.text(k, x).value[0] for k, x in record.items() if isinstance(x, str)]

@@ -54,6 +54,8 @@ def test_groups_from_an_array(tmp_path):
     assert load(InMemory.of(IMAGES, LABELS, [f"p{x}" for x in GROUPS])).digest == data.digest
     for reading in (Reading(groups=False), Reading(edition=1)):
         assert load(str(path), reading=reading).digest == load(InMemory.of(IMAGES, LABELS)).digest
+    np.savez(path, x=IMAGES, y=LABELS, groups=[1, 2])
+    assert not load(str(path), reading=Reading(edition=1)).groups
     with pytest.raises(RunError, match="3 groups are too few"):
         load(InMemory.of(IMAGES, LABELS, LABELS))
     with pytest.raises(RunError, match="a group for each of 120 images"):

@@ -161,3 +161,5 @@ def test_folders_of_dicom_files(tmp_path):
     (tmp_path / "green/cut.dcm").write_bytes(b"no scan")
     with pytest.raises(RunError, match=r"cut\.dcm cannot be read"):
         load(str(tmp_path))
+    shapes.write_folders(tmp_path, IMAGES[:9], LABELS[:9])
+    assert load_whole(str(tmp_path), 16).train.size == 9

@@ -111,3 +111,5 @@ def test_a_perfect_accuracy_on_few_images_is_still_in_doubt():
         rtol=1e-6,
     )
     assert found["classes"]["a"]["intervals"]["recall"][0] < 0.75
+    grouped = scores.details(np.eye(2)[labels], labels, labels * np.arange(20), "ab")["classes"]
+    assert grouped["a"]["intervals"]["f1"] == [None, None] != grouped["b"]["intervals"]["f1"]

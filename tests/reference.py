@@ -26,23 +26,34 @@ def squash_jacobian(s):
 
 def routing(u, w, bias, dv, iters, leaky=False, mask=None):
     """The parents of u [B, I, D], and the gradients of u, w and bias, given the parents' dv."""
+    return scaled_routing(u, w, bias, 1, 0, dv, iters, leaky, mask)[:4]
+
+
+def scaled_routing(u, w, bias, scale, first, dv, iters, leaky=False, mask=None, parent_mask=None):
+    """The same from `first` logits, with their gradient and the scale's. w may have one parent."""
     u, w, bias, dv = (np.asarray(x, np.float64) for x in (u, w, bias, dv))
+    allowed = np.ones(dv.shape[:2]) if parent_mask is None else parent_mask
+    dv, scale, matrix_shape = dv * allowed[..., None], np.float64(scale), w.shape
+    w = np.broadcast_to(w, (len(w), len(bias), *w.shape[2:]))
     present = np.ones(u.shape[:2], bool) if mask is None else mask
     u = np.where(present[..., None], u, 0)
     matrices = w[np.arange(u.shape[1]) % len(w)]
     votes = np.einsum("bid,ijdo->bijo", u, matrices)
-    logits, history = np.zeros(votes.shape[:3]), []
+    logits, history = np.where(present[..., None], first, np.zeros(votes.shape[:3])), []
     for _ in range(iters):
-        c = np.exp(logits) / (np.exp(logits).sum(-1, keepdims=True) + leaky)
+        odds = np.exp(logits) * allowed[:, None]
+        c = odds / np.maximum(odds.sum(-1, keepdims=True) + leaky, 1e-300)
         s = np.einsum("bij,bijo->bjo", c, votes) + bias
         v = squash(s)
-        logits = logits + np.einsum("bijo,bjo->bij", votes, v)
+        logits = logits + scale * np.einsum("bijo,bjo->bij", votes, v)
         history.append((c, s, v))
 
     dvotes, dlogits, dbias = np.zeros_like(votes), np.zeros_like(logits), np.zeros_like(bias)
+    dscale = 0
     for c, s, v in reversed(history):
-        dvotes += np.einsum("bij,bjo->bijo", dlogits, v)
-        dv = dv + np.einsum("bij,bijo->bjo", dlogits, votes)
+        dscale += np.einsum("bij,bijo,bjo->", dlogits, votes, v)
+        dvotes += scale * np.einsum("bij,bjo->bijo", dlogits, v)
+        dv = dv + scale * np.einsum("bij,bijo->bjo", dlogits, votes)
         ds = np.einsum("bjop,bjp->bjo", squash_jacobian(s), dv)
         dbias += ds.sum(0)
         dvotes += np.einsum("bij,bjo->bijo", c, ds)
@@ -51,7 +62,8 @@ def routing(u, w, bias, dv, iters, leaky=False, mask=None):
         dv = 0
     du = np.einsum("bijo,ijdo->bid", dvotes, matrices) * present[..., None]
     dw = np.einsum("bid,bijo->ijdo", u, dvotes).reshape(-1, *w.shape).sum(0)
-    return history[-1][2], du, dw, dbias
+    dw = dw if dw.shape == matrix_shape else dw.sum(1, keepdims=True)
+    return history[-1][2] * allowed[..., None], du, dw, dbias, dscale, dlogits
 
 
 def convolution(x, w, dy, stride):

@@ -47,6 +47,7 @@ class ConvCaps(nnx.Module):
     routing = _of_patch("routing")
     leaky = _of_patch("leaky")
     stop_gradient = _of_patch("stop_gradient")
+    agreement_scale = _of_patch("agreement_scale")
     implementation = _of_patch("implementation")
     dtype = _of_patch("dtype")
     precision = _of_patch("precision")

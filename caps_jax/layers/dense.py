@@ -1,8 +1,5 @@
 """The layer that routes every child to every parent."""
 
-from collections.abc import Callable
-from typing import Any
-
 import jax.numpy as jnp
 from flax import nnx
 from flax.typing import Initializer
@@ -10,15 +7,13 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from caps_jax.capsules import Precision
-from caps_jax.kernels.backends import check_name
 from caps_jax.layers.options import check_sizes, promote
+from caps_jax.layers.routed import RoutedLayer
 from caps_jax.routing import fused, plain
-from caps_jax.routing.inputs import check_iters, check_offered
-from caps_jax.routing.rule import RoutingRule
-from caps_jax.routing.table import Routing, as_rule
+from caps_jax.routing.table import Routing
 
 
-class DenseCaps(nnx.Module):
+class DenseCaps(RoutedLayer):
     """Learns the vote matrices of a routing. Maps `[..., I, D]` to `[..., J, O]`.
 
     Args:
@@ -31,9 +26,15 @@ class DenseCaps(nnx.Module):
             a subclass of `RoutingRule`, or a function `(votes [B, I, J, O], iters) -> [B, J, O]`.
         iters: The iterations, if the routing has a choice of them. You may set it later.
         num_types: The child types T, which divide I. Child i uses the matrices of type i % T. By
-            default each child has its own, as in the paper.
+            default each child has its own, as in the paper. If it is given, the layer takes any
+            multiple of T children, and `in_capsules` only sets the size of the initial matrices.
+        share_parents: One matrix serves all parents, which then differ only by the first
+            `logits` that each call must give.
         use_bias: Learns a vector for each parent, which is added before the squash.
         leaky, stop_gradient: As in `dynamic_routing`.
+        agreement_scale: Multiplies the logits, as in `dynamic_routing`. You may set it later.
+        learn_agreement_scale: Also multiplies them by the exponential of a parameter, `log_gain`,
+            which starts at 0.
         kernel_init: Makes the matrices `[T, J, D, O]`. The default keeps lengths from vanishing
             or saturating, whatever the sizes, also through a stack of these layers.
         implementation: As in `dynamic_routing`.
@@ -58,9 +59,12 @@ class DenseCaps(nnx.Module):
         routing: Routing = "dynamic",
         iters: int = 3,
         num_types: int | None = None,
+        share_parents: bool = False,
         use_bias: bool = False,
         leaky: bool = False,
         stop_gradient: bool = False,
+        agreement_scale: ArrayLike = 1.0,
+        learn_agreement_scale: bool = False,
         kernel_init: Initializer | None = None,
         implementation: str | None = None,
         dtype: DTypeLike | None = None,
@@ -68,6 +72,7 @@ class DenseCaps(nnx.Module):
         precision: Precision = None,
         rngs: nnx.Rngs,
     ) -> None:
+        takes_any_number = num_types is not None
         num_types = in_capsules if num_types is None else num_types
         check_sizes(
             in_capsules=in_capsules,
@@ -78,59 +83,60 @@ class DenseCaps(nnx.Module):
         )
         if in_capsules % num_types:
             raise ValueError(f"num_types must divide in_capsules, got {num_types}, {in_capsules}")
-        check_iters(iters)
-        check_name(implementation)
-        rule = as_rule(routing)
-        check_offered(rule, leaky=leaky, stop_gradient=stop_gradient, bias=use_bias)
-        std = rule.vote_std((in_capsules, out_capsules, in_dim, out_dim), iters)
-        kernel_init = kernel_init or nnx.initializers.normal(std)
-        shape = (num_types, out_capsules, in_dim, out_dim)
-        self.kernel = nnx.Param(kernel_init(rngs.params(), shape, param_dtype))
-        self.bias = nnx.Param(jnp.zeros((out_capsules, out_dim), param_dtype)) if use_bias else None
-        own = rule.neutral(num_types, out_capsules, out_dim)
-        self.learnt = nnx.Dict({name: nnx.Param(x.astype(param_dtype)) for name, x in own.items()})
-        self.in_capsules = in_capsules
-        self.routing = routing
-        self.iters = iters
-        self.leaky = leaky
-        self.stop_gradient = stop_gradient
-        self.implementation = implementation
-        self.dtype = dtype
-        self.precision = precision
-
-    @property
-    def rule(self) -> type[RoutingRule]:
-        return as_rule(self.routing)
-
-    def __call__(self, children: ArrayLike, mask: ArrayLike | None = None) -> Array:
-        """Routes the children. `mask` is `[..., I]`, and False for padding."""
-        return self._route(fused.route, children, mask, implementation=self.implementation)
-
-    def couplings(self, children: ArrayLike, mask: ArrayLike | None = None) -> Array:
-        """Each pass's couplings, `[iters, ..., I, J]`. Give it a few examples."""
-        return self._route(plain.couplings, children, mask)
-
-    def _route(
-        self, route: Callable[..., Array], children: ArrayLike, mask: ArrayLike | None, **more: Any
-    ) -> Array:
-        u, w = promote(self.dtype, children, self.kernel[...])
-        if u.shape[-2:] != (self.in_capsules, w.shape[2]):
-            raise ValueError(
-                f"children must be [..., {self.in_capsules}, {w.shape[2]}], got {u.shape}"
-            )
-        bias = None if self.bias is None else self.bias[...]
-        # nnx.tabulate wraps the methods of nnx.Dict, which then call each other without end.
-        learnt = {k: x[...] for k, x in vars(self.learnt).items() if isinstance(x, nnx.Variable)}
-        return route(
-            self.rule,
-            u,
-            w,
-            self.iters,
-            bias=bias,
-            leaky=self.leaky,
-            mask=mask,
-            stop_gradient=self.stop_gradient,
-            precision=self.precision,
-            **learnt,
-            **more,
+        super().__init__(
+            (num_types, out_capsules, out_dim),
+            routing=routing,
+            iters=iters,
+            use_bias=use_bias,
+            leaky=leaky,
+            stop_gradient=stop_gradient,
+            agreement_scale=agreement_scale,
+            learn_agreement_scale=learn_agreement_scale,
+            implementation=implementation,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            precision=precision,
         )
+        std = self.rule.vote_std((in_capsules, out_capsules, in_dim, out_dim), iters)
+        kernel_init = kernel_init or nnx.initializers.normal(std)
+        shape = (num_types, 1 if share_parents else out_capsules, in_dim, out_dim)
+        self.kernel = nnx.Param(kernel_init(rngs.params(), shape, param_dtype))
+        self.in_capsules = in_capsules
+        self.out_capsules = out_capsules
+        self.takes_any_number = takes_any_number
+
+    def __call__(
+        self,
+        children: ArrayLike,
+        mask: ArrayLike | None = None,
+        *,
+        logits: ArrayLike | None = None,
+        parent_mask: ArrayLike | None = None,
+    ) -> Array:
+        """Routes the children. The other arguments are as in `dynamic_routing`."""
+        given = {"mask": mask, "logits": logits, "parent_mask": parent_mask}
+        u, w = self._operands(children, logits)
+        return self._route(fused.route, u, w, implementation=self.implementation, **given)
+
+    def couplings(
+        self,
+        children: ArrayLike,
+        mask: ArrayLike | None = None,
+        *,
+        logits: ArrayLike | None = None,
+        parent_mask: ArrayLike | None = None,
+    ) -> Array:
+        """Each pass's couplings, `[iters, ..., I, J]`. Give it a few examples."""
+        given = {"mask": mask, "logits": logits, "parent_mask": parent_mask}
+        return self._route(plain.couplings, *self._operands(children, logits), **given)
+
+    def _operands(self, children: ArrayLike, logits: ArrayLike | None) -> tuple[Array, Array]:
+        u, w = promote(self.dtype, children, self.kernel[...])
+        (types, parents, dim, _), count = w.shape, u.shape[-2] if u.ndim > 1 else 0
+        fits = count and not count % types if self.takes_any_number else count == self.in_capsules
+        if not fits or u.shape[-1] != dim:
+            wanted = f"a multiple of {types}" if self.takes_any_number else self.in_capsules
+            raise ValueError(f"children must be [..., {wanted}, {dim}], got {u.shape}")
+        if logits is None and parents < self.out_capsules:
+            raise ValueError("with share_parents and no logits, all parents would be the same")
+        return u, jnp.broadcast_to(w, (types, self.out_capsules, *w.shape[2:]))

@@ -1,5 +1,6 @@
 """Stems: they turn images `[B, H, W, C]` into the features that primary capsules are made from."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,8 +14,8 @@ from caps_jax.layers.conv import Conv
 from caps_jax.layers.norms import BatchNorm, LayerNorm
 from caps_jax.layers.options import check_sizes
 
-_LARGEST_GRID = 8
-_FEWEST_FEATURES = 32
+_LARGEST_GRID, _LARGEST_RESIDUAL_GRID = 8, 6
+_FEWEST_FEATURES, _FEWEST_RESIDUAL_FEATURES = 32, 16
 
 
 class PaperStem(nnx.Module):
@@ -114,6 +115,49 @@ class _Block(nnx.Module):
         self.conv = Conv(in_features, features, stride=stride, padding="SAME", **options)
         options["rngs"].params()  # Saved runs' seeds count on a key for the bias, as in nnx.Conv.
         self.norm = LayerNorm(features, options)
+
+    def __call__(self, x: Array) -> Array:
+        return nnx.relu(self.norm(self.conv(x)))
+
+
+class ResidualStem(nnx.Module):
+    """A 3x3 convolution, and then stages until the map is at most 6x6. All have batch norms.
+
+    A stage is a convolution that halves the map and doubles the channels, and two more with a skip.
+    """
+
+    def __init__(self, image_shape: tuple[int, ...], features: int, **options: Any) -> None:
+        check_sizes(in_features=image_shape[2], features=features)
+        count = max(1, math.ceil(math.log2(max(image_shape[:2]) / _LARGEST_RESIDUAL_GRID)))
+        fewest = min(features, _FEWEST_RESIDUAL_FEATURES)
+        widths = [max(features >> stages_left, fewest) for stages_left in range(count, -1, -1)]
+        self.entry = _Normalized(image_shape[2], widths[0], 1, **options)
+        self.stages = nnx.List(_Stage(m, n, **options) for m, n in itertools.pairwise(widths))
+
+    def __call__(self, images: Array) -> Array:
+        x = self.entry(2 * images - 1)
+        for stage in self.stages:
+            x = stage(x)
+        return x
+
+
+class _Stage(nnx.Module):
+    def __init__(self, in_features: int, features: int, **options: Any) -> None:
+        self.halving = _Normalized(in_features, features, 2, **options)
+        self.first = _Normalized(features, features, 1, **options)
+        self.second = _Normalized(features, features, 1, **options)
+
+    def __call__(self, x: Array) -> Array:
+        x = self.halving(x)
+        return x + self.second(self.first(x))
+
+
+class _Normalized(nnx.Module):
+    def __init__(self, in_features: int, features: int, stride: int, **options: Any) -> None:
+        self.conv = Conv(
+            in_features, features, stride=stride, padding="SAME", use_bias=False, **options
+        )
+        self.norm = BatchNorm(features, options)
 
     def __call__(self, x: Array) -> Array:
         return nnx.relu(self.norm(self.conv(x)))

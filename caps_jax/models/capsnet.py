@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
 from flax import nnx
@@ -18,6 +18,21 @@ from caps_jax.models.vector import VectorClassifier
 _PAPER_KERNEL_SIZE, _PAPER_STRIDE = 9, 2
 
 
+class PrimaryWindow(NamedTuple):
+    """What a primary capsule sees of the stem's output."""
+
+    kernel_size: int
+    stride: int
+
+    @classmethod
+    def after(cls, stem: object, kernel_size: int | None, stride: int | None) -> Self:
+        size, step = (_PAPER_KERNEL_SIZE, _PAPER_STRIDE) if stem == "paper" else (1, 1)
+        return cls(size if kernel_size is None else kernel_size, step if stride is None else stride)
+
+    def grid(self, feature_shape: Sequence[int]) -> list[int]:
+        return [(side - self.kernel_size) // self.stride + 1 for side in feature_shape[:2]]
+
+
 class CapsNet(Stemmed, VectorClassifier):
     """A stem, primary capsules, class capsules and a decoder.
 
@@ -28,8 +43,8 @@ class CapsNet(Stemmed, VectorClassifier):
         num_classes: The class capsules, J.
         stem: What comes before the primary capsules. "paper" is one 9x9 ReLU convolution, and
             needs images of at least 17x17. "downsampling" takes any size down to a grid of at
-            most 8x8, which bounds the number of children. Any module from `[B, H, W, C]` to
-            `[B, H', W', C']` serves too.
+            most 8x8, which bounds the number of children. "residual" is deeper, has batch norms,
+            and ends at 6x6 or less. Any module from `[B, H, W, C]` to `[B, H', W', C']` serves too.
         conv_features: The channels that a named stem ends with.
         conv_gain: As `PrimaryCaps`'s gain, for the "paper" stem. Above 1, it learns faster.
         primary_kernel_size, primary_stride: Of `PrimaryCaps`. By default 9 and 2 after the
@@ -41,6 +56,7 @@ class CapsNet(Stemmed, VectorClassifier):
         routing: As in `DenseCaps`. Under "inverted_attention", one linear read-out scores all
             class capsules.
         routing_iters, leaky, stop_gradient: As in `DenseCaps`. By default 3, False and False.
+        agreement_scale, learn_agreement_scale: As in `DenseCaps`. By default 1 and False.
         routing_bias: Learns a bias for each class capsule, as the authors' code does.
         class_dim: The size of a class capsule, O. By default 16.
         vote_scale: Multiplies the initial vote matrices of `DenseCaps`. Starting with short class
@@ -82,23 +98,17 @@ class CapsNet(Stemmed, VectorClassifier):
         **options: Any,
     ) -> None:
         super().__init__(image_shape, num_classes, vote_scale=vote_scale, rngs=rngs, **options)
-        paper = stem == "paper"
-        if primary_kernel_size is None:
-            primary_kernel_size = _PAPER_KERNEL_SIZE if paper else 1
-        if primary_stride is None:
-            primary_stride = _PAPER_STRIDE if paper else 1
-        self._add_stem(stem, conv_features, conv_gain, primary_kernel_size, rngs)
-        *grid, features = self.feature_shape
+        window = PrimaryWindow.after(stem, primary_kernel_size, primary_stride)
+        self._add_stem(stem, conv_features, conv_gain, window.kernel_size, rngs)
         self.primary = PrimaryCaps(
-            features,
+            self.feature_shape[-1],
             primary_types,
             primary_dim,
-            kernel_size=primary_kernel_size,
-            stride=primary_stride,
             gain=primary_gain,
+            **window._asdict(),
             **self._layer_options(rngs),
         )
-        grid = [(side - primary_kernel_size) // primary_stride + 1 for side in grid]
+        grid = window.grid(self.feature_shape)
         self.primary_shape = (*grid, primary_types, primary_dim)
         shared_types = primary_types if share_weights else None
         self._add_head(math.prod(grid) * primary_types, shared_types, rngs)
@@ -120,7 +130,7 @@ class CapsNet(Stemmed, VectorClassifier):
 
     def _children(self, features: Array) -> Array:
         primary = self.primary(features)
-        return primary.reshape(primary.shape[0], self.classes.in_capsules, self.primary.dim)
+        return primary.reshape(primary.shape[0], math.prod(primary.shape[1:4]), self.primary.dim)
 
     def outline(self) -> list[str]:
         primary = f"{format_shape(self.primary_shape[:3])} primary capsules of {self.primary.dim}"

@@ -45,12 +45,14 @@ class RoutingTrace(NamedTuple):
         primary: The lengths of the last layer's children, `[B, H, W, T]`.
         couplings: Theirs, `[iters, B, H, W, T, J]`.
         lengths: The classes' scores, `[B, J]`.
+        agreement_scale: What multiplied the logits.
     """
 
     stem: Array
     primary: Array
     couplings: Array
     lengths: Array
+    agreement_scale: ArrayLike | None = None
 
 
 class Classifier(Network):

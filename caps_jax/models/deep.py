@@ -59,7 +59,7 @@ class DeepCaps(VectorClassifier):
         count = max(_FEWEST_CELLS, math.ceil(math.log2(max(sides) / _LARGEST_LAST_GRID)))
         dims = [math.ceil(primary_dim / 2)] * 2 + [primary_dim] * (count - 1)
         self.stem = ConvStem(image_shape[2], [primary_types * dims[0]], padding="SAME", **common)
-        routings = [*[None] * (count - 1), self._routing_options()]
+        routings = [*[None] * (count - 1), dict(self._routing)]
         self.cells = nnx.List(
             Cell(primary_types, dims[n], dims[n + 1], routing, **common)
             for n, routing in enumerate(routings)

@@ -13,6 +13,7 @@ from caps_jax.models.linear import LinearHead
 from caps_jax.models.matrix import MatrixCapsNet
 from caps_jax.models.network import Network
 from caps_jax.models.own import OwnModel
+from caps_jax.models.twin import TwinCNN
 from caps_jax.routing.rule import RoutingRule
 from caps_jax.routing.table import as_rule
 from caps_jax.support.errors import RunError
@@ -24,6 +25,7 @@ NETWORKS: dict[str, type[Network]] = {
     "matrix": MatrixCapsNet,
     "cnn": BaselineCNN,
     "matched_cnn": MatchedCNN,
+    "twin_cnn": TwinCNN,
     "linear": LinearHead,
     "transforming_autoencoder": TransformingAutoencoder,
 }

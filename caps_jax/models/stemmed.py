@@ -9,12 +9,14 @@ from flax import nnx
 from jax import Array
 
 from caps_jax.extensions.options import Options
-from caps_jax.layers.stems import DownsamplingStem, PaperStem
+from caps_jax.layers.stems import DownsamplingStem, PaperStem, ResidualStem
 from caps_jax.models.classifier import Classifier
 
 Stem = Callable[[Array], Array]
 
 PAPER_STEM_TRIM = 8
+_HALVING = {"downsampling": DownsamplingStem, "residual": ResidualStem}
+STEMS = ("paper", *_HALVING)
 
 
 class Stemmed(Classifier):
@@ -49,10 +51,10 @@ class Stemmed(Classifier):
         self.stem_name = stem if isinstance(stem, str) else getattr(stem, "title", "own")
         if stem == "paper":
             stem = PaperStem(self.image_shape[2], features, gain=gain, **self._layer_options(rngs))
-        elif stem == "downsampling":
-            stem = DownsamplingStem(self.image_shape, features, **self._layer_options(rngs))
         elif isinstance(stem, str):
-            raise ValueError(f'stem must be "paper", "downsampling" or a module, got {stem!r}')
+            if stem not in _HALVING:
+                raise ValueError(f"stem must be one of {STEMS} or a module, got {stem!r}")
+            stem = _HALVING[stem](self.image_shape, features, **self._layer_options(rngs))
         self.stem = stem
         images = jax.ShapeDtypeStruct((1, *self.image_shape), jnp.float32)
         # The copy takes any updates of batch statistics and random streams.
@@ -66,5 +68,5 @@ class Stemmed(Classifier):
 
 def idle_under(arguments: Options) -> set[str]:
     """The settings that a network's stem has no use for."""
-    by_stem = {"paper": set(), "downsampling": {"conv_gain"}}
+    by_stem = {"paper": set(), **{name: {"conv_gain"} for name in _HALVING}}
     return by_stem.get(arguments["stem"], {"conv_gain", "conv_features"})

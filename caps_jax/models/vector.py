@@ -24,7 +24,8 @@ class VectorClassifier(Classifier):
     Args:
         routing: As in `DenseCaps`. Under "inverted_attention", one linear read-out scores all
             class capsules.
-        routing_iters, leaky, stop_gradient: As in `DenseCaps`, for every routed layer.
+        routing_iters, leaky, stop_gradient, agreement_scale, learn_agreement_scale: As in
+            `DenseCaps`, for every routed layer.
         routing_bias: Learns a bias for each parent, as the code of Sabour et al. does.
         class_dim: The size of a class capsule, O.
         vote_scale: Multiplies the class capsules' initial vote matrices.
@@ -45,6 +46,8 @@ class VectorClassifier(Classifier):
         routing_bias: bool = False,
         leaky: bool = False,
         stop_gradient: bool = False,
+        agreement_scale: float = 1.0,
+        learn_agreement_scale: bool = False,
         class_dim: int = 16,
         vote_scale: float = 1.0,
         decoder: str | None = "dense",
@@ -55,7 +58,15 @@ class VectorClassifier(Classifier):
         if decoder not in ("dense", "deconv", None):
             raise ValueError(f'decoder must be "dense", "deconv" or None, got {decoder!r}')
         self._head = (class_dim, vote_scale, decoder, tuple(decoder_hidden))
-        self._routing = (routing, routing_iters, routing_bias, leaky, stop_gradient)
+        self._routing = (
+            ("routing", routing),
+            ("iters", routing_iters),
+            ("use_bias", routing_bias),
+            ("leaky", leaky),
+            ("stop_gradient", stop_gradient),
+            ("agreement_scale", agreement_scale),
+            ("learn_agreement_scale", learn_agreement_scale),
+        )
 
     @staticmethod
     def idle(arguments: Options) -> set[str]:
@@ -75,14 +86,10 @@ class VectorClassifier(Classifier):
         """`[B, I, D]`."""
         raise NotImplementedError
 
-    def _routing_options(self) -> dict[str, Any]:
-        names = "routing", "iters", "use_bias", "leaky", "stop_gradient"
-        return dict(zip(names, self._routing, strict=True))
-
     def _add_head(self, children: int, num_types: int | None, rngs: nnx.Rngs) -> None:
         dim, vote_scale, decoder, hidden = self._head
         sizes, common = (self.num_classes, dim), self._flax_options(rngs)
-        options = self._routing_options() | self._layer_options(rngs)
+        options = dict(self._routing) | self._layer_options(rngs)
         self.classes = DenseCaps(
             children, self.primary_shape[-1], *sizes, num_types=num_types, **options
         )
@@ -116,9 +123,8 @@ class VectorClassifier(Classifier):
         lengths = capsule_length(children[:, : math.prod(grid)]).reshape(-1, *grid)
         couplings = self.classes.couplings(children)[:, :, : math.prod(grid)]
         couplings = couplings.reshape(-1, *lengths.shape, self.num_classes)
-        return RoutingTrace(
-            features, lengths, couplings, self._score(self.classes(children)).lengths
-        )
+        scores = self._score(self.classes(children)).lengths
+        return RoutingTrace(features, lengths, couplings, scores, self.classes.effective_scale())
 
     def activities(self, images: Array) -> dict[str, Array]:
         children = self._children(self._features(self._input(images)))

@@ -26,6 +26,9 @@ def dynamic_routing(
     leaky: bool = False,
     mask: ArrayLike | None = None,
     stop_gradient: bool = False,
+    agreement_scale: ArrayLike = 1.0,
+    logits: ArrayLike | None = None,
+    parent_mask: ArrayLike | None = None,
     precision: Precision = None,
     implementation: str | None = None,
 ) -> Array:
@@ -35,7 +38,7 @@ def dynamic_routing(
         c_i   = softmax_j(b_ij)
         s_j   = sum_i c_ij votes_ij
         v_j   = squash(s_j)
-        b_ij += votes_ij . v_j
+        b_ij += agreement_scale * votes_ij . v_j
 
     It equals `route_votes(votes(u, w), ...)`, and runs in whichever form costs least at these
     sizes. Sums are in at least float32.
@@ -49,6 +52,11 @@ def dynamic_routing(
         mask: `[..., I]`, False for padding. Padding has no effect, even if it is NaN.
         stop_gradient: Takes the last couplings as constants, as many ports do. By default the
             gradient flows through every iteration, as in the authors' code.
+        agreement_scale: A scalar, which may be traced and has a gradient. The paper has 1, with
+            which a logit is about J |s| |v| / I: with many children the couplings stay uniform.
+        logits: `[..., I, J]`, in place of b = 0. With them `w` may be `[T, 1, D, O]`, one matrix
+            for all parents, as in MIND (Li et al., 2019).
+        parent_mask: `[..., J]`. False takes a parent out of the softmax, and makes it 0.
         precision: Of the votes' products, as in `jax.numpy.einsum`. "cpu" always uses float32.
         implementation: "cpu", "gpu" and "tpu" are kernels, with first-order reverse-mode
             gradients. "xla" runs anywhere, and also in forward mode, to any order and in float64.
@@ -72,6 +80,9 @@ def dynamic_routing(
         leaky=leaky,
         mask=mask,
         stop_gradient=stop_gradient,
+        agreement_scale=agreement_scale,
+        logits=logits,
+        parent_mask=parent_mask,
         precision=precision,
         implementation=implementation,
     )

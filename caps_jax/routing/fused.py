@@ -12,7 +12,8 @@ from caps_jax import reverse_mode
 from caps_jax.capsules import Precision
 from caps_jax.kernels import backends, forms, guard
 from caps_jax.routing import on_kernel, on_xla, plain
-from caps_jax.routing.inputs import on_rows, prepare
+from caps_jax.routing.first_logits import prepare_from, without_absent
+from caps_jax.routing.inputs import on_rows
 from caps_jax.routing.rule import RoutingRule
 from caps_jax.varying import vary_like
 
@@ -28,7 +29,7 @@ def route(
     **options: Any,
 ) -> Array:
     """Takes the arguments of `dynamic_routing`, and the arrays that the rule learns."""
-    u, w, rule, dtype = prepare(kind, u, w, iters, **options)
+    u, w, rule, dtype = prepare_from(kind, u, w, iters, **options)
 
     def parents(rows: Array, w: Array, rule: RoutingRule) -> Array:
         if kind.of_votes:
@@ -39,7 +40,7 @@ def route(
         refusal = None if "default" in ways else backends.wrong_platform(str(implementation))
         return _parents(rows, w, rule, _Options(precision, dtype, (*ways.items(),), refusal))
 
-    return on_rows(parents, u, w, rule).astype(dtype)
+    return without_absent(on_rows(parents, u, w, rule), options.get("parent_mask")).astype(dtype)
 
 
 class _Way(NamedTuple):

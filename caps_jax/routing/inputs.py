@@ -26,6 +26,7 @@ def prepare(
     leaky: bool,
     mask: ArrayLike | None,
     stop_gradient: bool = False,
+    agreement_scale: ArrayLike = 1.0,
     **learnt: ArrayLike | None,
 ) -> tuple[Array, Array, RoutingRule, jnp.dtype]:
     """`u` with its padding zeroed, `w` and the rule, all widened; and the result's type."""
@@ -33,7 +34,11 @@ def prepare(
     check_children_fit_weights(u, w)
     check_iters(iters)
     check_offered(
-        kind, leaky=leaky, stop_gradient=stop_gradient, bias=learnt.get("bias") is not None
+        kind,
+        leaky=leaky,
+        stop_gradient=stop_gradient,
+        bias=learnt.get("bias") is not None,
+        agreement_scale=is_scaled(agreement_scale),
     )
     types, parents, _, out_dim = w.shape
     neutral = {"bias": jnp.zeros((parents, out_dim))} | kind.neutral(types, parents, out_dim)
@@ -43,6 +48,7 @@ def prepare(
         iters=kind.passes or int(iters),
         leaky=bool(leaky),
         stop_gradient=bool(stop_gradient),
+        _agreement_scale=as_scale(agreement_scale, u.dtype),
         **arrays,
     )
     return zero_padding(u, mask, 1), w, rule, dtype
@@ -79,6 +85,17 @@ def check_offered(kind: type[RoutingRule], **asked: bool) -> None:
         raise ValueError(f"{kind.__name__} is a function of the votes, which has no {names[0]}")
 
 
+def is_scaled(agreement_scale: ArrayLike) -> bool:
+    """Whether it may be other than 1."""
+    return not (isinstance(agreement_scale, numbers.Real) and agreement_scale == 1)
+
+
+def as_scale(agreement_scale: ArrayLike, dtype: jnp.dtype) -> Array:
+    if isinstance(agreement_scale, numbers.Real) and not math.isfinite(agreement_scale):
+        raise ValueError(f"agreement_scale must be finite, got {agreement_scale}")
+    return given_or("agreement_scale", agreement_scale, jnp.ones((), dtype))
+
+
 def given_or(name: str, given: ArrayLike | None, default: Array) -> Array:
     """An optional array, in the type of its default, whose shape it must have."""
     array = default if given is None else jnp.asarray(given, default.dtype)
@@ -87,19 +104,26 @@ def given_or(name: str, given: ArrayLike | None, default: Array) -> Array:
     return array
 
 
-def zero_padding(x: Array, mask: ArrayLike | None, trailing_axes: int) -> Array:
+def zero_padding(
+    x: Array, mask: ArrayLike | None, trailing_axes: int, name: str = "mask", axis: str = "I"
+) -> Array:
     """Zeroes the children whose mask is False. A zero vote adds nothing, whatever its coupling."""
     if mask is None:
         return x
-    (mask, invalid), shape = _as_booleans(mask), x.shape[: x.ndim - trailing_axes]
-    broadcasts = all(m in (1, n) for m, n in zip(mask.shape[::-1], shape[::-1], strict=False))
-    if mask.shape[-1:] != shape[-1:] or mask.ndim > len(shape) or not broadcasts:
-        raise ValueError(f"mask must be [..., I], which is {shape}, got {mask.shape}")
-    x = jnp.where(jnp.broadcast_to(mask, shape)[(..., *[None] * trailing_axes)], x, 0)
+    (mask, invalid), shape = _as_booleans(mask, name), x.shape[: x.ndim - trailing_axes]
+    x = jnp.where(broadcast(name, axis, mask, shape, 1)[(..., *[None] * trailing_axes)], x, 0)
     return x if invalid is None else jnp.where(invalid, jnp.nan, x)
 
 
-def _as_booleans(mask: ArrayLike) -> tuple[Array, Array | None]:
+def broadcast(name: str, axes: str, x: Array, shape: tuple[int, ...], exact: int) -> Array:
+    """An argument, repeated over the batch axes that it lacks. So many last axes must be whole."""
+    fits = all(m in (1, n) for m, n in zip(x.shape[::-1], shape[::-1], strict=False))
+    if x.shape[-exact:] != shape[-exact:] or x.ndim > len(shape) or not fits:
+        raise ValueError(f"{name} must be [..., {axes}], which is {shape}, got {x.shape}")
+    return jnp.broadcast_to(x, shape)
+
+
+def _as_booleans(mask: ArrayLike, name: str) -> tuple[Array, Array | None]:
     """The mask, and whether it is invalid if only a run can tell. Known values raise ValueError.
 
     Weights, or the -inf that attention adds to its logits, would all count as True.
@@ -114,7 +138,7 @@ def _as_booleans(mask: ArrayLike) -> tuple[Array, Array | None]:
         return values != 0, invalid
     if invalid:
         raise ValueError(
-            "mask must be booleans, or 0 for padding and 1 for a child. For a mask that is added "
-            "to logits, pass mask == 0; for weights, multiply the children by them"
+            f"{name} must be booleans, or 0 for padding and 1 for the rest. For a mask that is "
+            "added to logits, pass mask == 0; for weights, multiply the capsules by them"
         )
     return values != 0, None

@@ -70,7 +70,7 @@ def _iterate(prepare: Prepare, u: Array, w: Array, rule: RoutingRule) -> _Histor
     def iterate(r: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
         guides, sums, later = carry
         guide = rule.advance(guides[r - 1], sums[r - 1])
-        s, kept = passes.route_pass(first, guide)
+        s, kept = passes.route_pass(first, rule.scaled(guide))
         return guides.at[r].set(guide), sums.at[r].set(s), [*later[1:], kept]
 
     zeros = vary_like(jnp.zeros((rule.iters, *sums.shape), sums.dtype), sums)
@@ -88,14 +88,19 @@ def _iterate_back(
     if rule.iters == 1:
         return *passes.input_grads(first, ds, []), drule
     if rule.stop_gradient:
-        return *passes.input_grads_at_fixed_couplings(first, forward[-1], guides[-1], ds), drule
+        last_guide = rule.scaled(guides[-1])
+        return *passes.input_grads_at_fixed_couplings(first, forward[-1], last_guide, ds), drule
+
+    def advance(rule: RoutingRule, guide: Array, sums: Array) -> tuple[Array, Array]:
+        guide = rule.advance(guide, sums)
+        return guide, rule.scaled(guide)
 
     def step_back(n: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
         dss, dguide, drule, forward, backward = carry
         r = rule.iters - n
-        more, kept = passes.guide_grad(first, forward[-1], guides[r], dss[r])
-        pull_back = jax.vjp(type(rule).advance, rule, guides[r - 1], sums[r - 1])[1]
-        more, dguide, ds = pull_back(dguide + more)
+        dscaled, kept = passes.guide_grad(first, forward[-1], rule.scaled(guides[r]), dss[r])
+        pull_back = jax.vjp(advance, rule, guides[r - 1], sums[r - 1])[1]
+        more, dguide, ds = pull_back((dguide, dscaled))
         queues = [forward[-1], *forward[:-1]], [kept, *backward[:-1]]
         return dss.at[r - 1].set(ds), dguide, jax.tree.map(jnp.add, drule, more), *queues
 
@@ -103,7 +108,7 @@ def _iterate_back(
     last = jnp.zeros_like(sums).at[-1].set(ds), jnp.zeros_like(ds), drule
     start = *last, forward, [blank] * len(forward)
     dss, _, drule, _, backward = _loop(step_back, start, rule.iters, blank)
-    later = [*map(Iteration, guides[1:], dss[1:], forward, backward)]
+    later = [*map(Iteration, rule.scaled(guides[1:]), dss[1:], forward, backward)]
     return *passes.input_grads(first, dss[0], later), drule
 
 

@@ -29,7 +29,7 @@ def last_sums(
 
     def iterate(_: Array, last: tuple[Array, Array]) -> tuple[Array, Array]:
         guide = rule.advance(*last)
-        return guide, passes.route_pass(guide)
+        return guide, passes.route_pass(rule.scaled(guide))
 
     # Unrolled, the compiler adds up the iterations' gradients in one sweep over the votes.
     sums, unroll = passes.first_pass(), min(rule.iters, _MOST_UNROLLED)
@@ -40,7 +40,7 @@ def _iterate(route_pass: Callable[[Array | None], Array], rule: RoutingRule) -> 
     def iterate(r: Array, history: History) -> History:
         guides, sums = history
         guide = rule.advance(guides[r - 1], sums[r - 1])
-        return guides.at[r].set(guide), sums.at[r].set(route_pass(guide))
+        return guides.at[r].set(guide), sums.at[r].set(route_pass(rule.scaled(guide)))
 
     first = route_pass(None)
     zeros = vary_like(jnp.zeros((rule.iters, *first.shape), first.dtype), first)
@@ -50,7 +50,8 @@ def _iterate(route_pass: Callable[[Array | None], Array], rule: RoutingRule) -> 
 def _streamed(blocks: Blocks, rule: RoutingRule) -> Array:
     if rule.stop_gradient and rule.iters > 1:
         guides, _ = _history(*lax.stop_gradient((blocks, rule)))
-        return dataclasses.replace(blocks, fixed_couplings=True).route_pass(guides[-1])
+        last_guide = lax.stop_gradient(rule.scaled(guides[-1]))
+        return dataclasses.replace(blocks, fixed_couplings=True).route_pass(last_guide)
     return _history(blocks, rule)[1][-1]
 
 
@@ -70,12 +71,16 @@ def _history_jvp(
     """
     (blocks, rule), (dblocks, drule) = primals, tangents
     guides, sums = _history(*primals)
-    _, direct = jax.jvp(lambda x: x.route_passes([None, *guides[1:]]), (blocks,), (dblocks,))
+    later_guides = rule.scaled(guides[1:])
+    _, direct = jax.jvp(lambda x: x.route_passes([None, *later_guides]), (blocks,), (dblocks,))
+
+    def route_pass(rule: RoutingRule, guide: Array) -> Array:
+        return blocks.route_pass(rule.scaled(guide))
 
     def step(dlast: History, known: tuple[History, Array]) -> tuple[History, History]:
         last, direct = known
         guide, dguide = jax.jvp(type(rule).advance, (rule, *last), (drule, *dlast))
-        dsum = direct + jax.jvp(blocks.route_pass, (guide,), (dguide,))[1]
+        dsum = direct + jax.jvp(route_pass, (rule, guide), (drule, dguide))[1]
         return (dguide, dsum), (dguide, dsum)
 
     first = jnp.zeros_like(direct[0]), direct[0]

@@ -12,7 +12,8 @@ from caps_jax import capsules
 from caps_jax.capsules import Precision, squash, widen
 from caps_jax.kernels.xla import couple
 from caps_jax.partitioning import on_local_batch
-from caps_jax.routing.inputs import check_iters, given_or, on_rows, prepare, zero_padding
+from caps_jax.routing.first_logits import parents_of, prepare_from, starting, without_absent
+from caps_jax.routing.inputs import as_scale, check_iters, given_or, on_rows, zero_padding
 from caps_jax.routing.rule import RoutingRule
 from caps_jax.support.errors import RunError
 from caps_jax.varying import vary_like
@@ -26,6 +27,9 @@ def route_votes(
     leaky: bool = False,
     mask: ArrayLike | None = None,
     stop_gradient: bool = False,
+    agreement_scale: ArrayLike = 1.0,
+    logits: ArrayLike | None = None,
+    parent_mask: ArrayLike | None = None,
 ) -> Array:
     """Procedure 1 of Sabour, Frosst and Hinton (2017). From b = 0, `iters` times:
 
@@ -36,7 +40,8 @@ def route_votes(
 
     Args:
         votes: Each child's prediction of each parent, `[..., I, J, O]`.
-        iters, bias, leaky, mask, stop_gradient: As in `dynamic_routing`.
+        iters, bias, leaky, mask, stop_gradient, agreement_scale, logits, parent_mask: As in
+            `dynamic_routing`. With `logits`, the votes may be `[..., I, 1, O]`.
 
     Returns:
         The parents, `[..., J, O]`.
@@ -50,23 +55,34 @@ def route_votes(
     check_iters(iters)
     if votes.ndim < 3:
         raise ValueError(f"votes must be [..., I, J, O], got {votes.shape}")
-    bias = given_or("bias", bias, jnp.zeros(votes.shape[-2:], votes.dtype))
+    shape = *votes.shape[:-2], parents_of(votes.shape[-2], logits), votes.shape[-1]
+    votes = jnp.broadcast_to(zero_padding(votes, mask, 2), shape)
+    first = starting(jnp.zeros_like(votes[..., 0]), logits, mask, parent_mask)
+    bias = given_or("bias", bias, jnp.zeros(shape[-2:], votes.dtype))
     route = functools.partial(_route, iters=iters, leaky=leaky, stop_gradient=stop_gradient)
-    return on_local_batch(route, votes.ndim - 3, zero_padding(votes, mask, 2), bias).astype(dtype)
+    rows = jnp.concatenate([votes, first[..., None]], -1)
+    parents = on_local_batch(
+        route, votes.ndim - 3, rows, (bias, as_scale(agreement_scale, votes.dtype))
+    )
+    return without_absent(parents, parent_mask).astype(dtype)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def _route(votes: Array, bias: Array, iters: int, leaky: bool, stop_gradient: bool) -> Array:
+def _route(
+    rows: Array, shared: tuple[Array, Array], iters: int, leaky: bool, stop_gradient: bool
+) -> Array:
+    """In `rows`, each vote is followed by its first logit."""
+    votes, first, (bias, scale) = rows[..., :-1], rows[..., -1], shared
+
     def iterate(_: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
         b, v = carry
         c = couple(lax.stop_gradient(b) if stop_gradient else b, leaky)
         s = (c[..., None] * votes).sum(-3)
         v = squash(s + jnp.broadcast_to(bias, s.shape))
-        return b + (votes * v[..., None, :, :]).sum(-1), v
+        return b + (votes * (scale * v)[..., None, :, :]).sum(-1), v
 
-    shapes = votes.shape[:-1], (*votes.shape[:-3], *bias.shape)
-    zeros = tuple(vary_like(jnp.zeros(shape, votes.dtype), votes, bias) for shape in shapes)
-    return lax.fori_loop(0, iters, iterate, zeros)[1]
+    start = first, jnp.zeros((*votes.shape[:-3], *bias.shape), votes.dtype)
+    return lax.fori_loop(0, iters, iterate, tuple(vary_like(x, votes, *shared) for x in start))[1]
 
 
 def routing_couplings(
@@ -77,6 +93,9 @@ def routing_couplings(
     bias: ArrayLike | None = None,
     leaky: bool = False,
     mask: ArrayLike | None = None,
+    agreement_scale: ArrayLike = 1.0,
+    logits: ArrayLike | None = None,
+    parent_mask: ArrayLike | None = None,
     precision: Precision = None,
 ) -> Array:
     """The couplings c_ij that `dynamic_routing` uses in each iteration.
@@ -84,7 +103,8 @@ def routing_couplings(
     It holds all the votes in memory, so give it a few examples at a time.
 
     Args:
-        u, w, iters, bias, leaky, mask, precision: As in `dynamic_routing`.
+        u, w, iters, bias, leaky, mask, agreement_scale, logits, parent_mask, precision: As in
+            `dynamic_routing`.
 
     Returns:
         Couplings, `[iters, ..., I, J]`. A child's sum to 1; to less if `leaky`; to 0 if masked.
@@ -94,7 +114,17 @@ def routing_couplings(
         (3, 5, 6, 10)
     """
     return couplings(
-        RoutingRule, u, w, iters, bias=bias, leaky=leaky, mask=mask, precision=precision
+        RoutingRule,
+        u,
+        w,
+        iters,
+        bias=bias,
+        leaky=leaky,
+        mask=mask,
+        agreement_scale=agreement_scale,
+        logits=logits,
+        parent_mask=parent_mask,
+        precision=precision,
     )
 
 
@@ -111,9 +141,10 @@ def couplings(
     """`routing_couplings` for any rule."""
     if kind.of_votes:
         raise ValueError(f"{kind.__name__} is a function of the votes, whose couplings are unknown")
-    u, w, rule, dtype = prepare(kind, u, w, iters, mask=mask, **options)
+    u, w, rule, dtype = prepare_from(kind, u, w, iters, mask=mask, **options)
     c = on_rows(lambda u, w, rule: jnp.stack(iterate(rule, u, w, precision)[1]), u, w, rule, 1)
-    return zero_padding(c, mask, 1).astype(dtype)
+    by_parent = zero_padding(c[-(kind.passes or iters) :], mask, 1).swapaxes(-1, -2)
+    return without_absent(by_parent, options.get("parent_mask")).swapaxes(-1, -2).astype(dtype)
 
 
 @functools.partial(jax.jit, static_argnums=3)
@@ -129,7 +160,7 @@ def iterate(
     guide = jnp.zeros_like(sums)
     for _ in range(1, rule.iters):
         guide = rule.advance(guide, sums)
-        c = couple(einsum("bijo,bjo->bij", votes, guide), rule.leaky)
+        c = couple(einsum("bijo,bjo->bij", votes, rule.scaled(guide)), rule.leaky)
         history.append(lax.stop_gradient(c) if rule.stop_gradient else c)
         sums = einsum("bij,bijo->bjo", history[-1], votes)
     return sums, history

@@ -24,6 +24,7 @@ class RoutingRule:
 
     The parents are `output(s)`. By default that is dynamic routing. Guides and sums are
     `[B, J, O]`, the sums include any bias, and both methods must treat each example by itself.
+    A layer's `agreement_scale` multiplies the logits of any rule, which never sees it.
 
     Attributes:
         passes: Set it if the number of iterations is no choice.
@@ -54,6 +55,7 @@ class RoutingRule:
     leaky: bool
     stop_gradient: bool
     squash: Callable[[Array], Array]  # A back end may put its own in this place.
+    _agreement_scale: Array
 
     def next_guide(self, guide: Array, sums: Array) -> Array:
         """The next pass's guide. The logits add up, so by default it is the sum of the outputs."""
@@ -66,6 +68,10 @@ class RoutingRule:
     def advance(self, guide: Array, sums: Array) -> Array:
         """`next_guide`, for sums that lack the bias."""
         return self.next_guide(guide, sums + self.bias[None])
+
+    def scaled(self, guide: Array) -> Array:
+        """What a pass compares the votes with."""
+        return self._agreement_scale * guide
 
     def finish(self, sums: Array, u: Array, w: Array, precision: Precision) -> Array:
         """`output`, for sums that lack the bias."""
@@ -103,6 +109,13 @@ class RoutingRule:
             return options_of(cls.of_votes, "iters")
         own = (x for x in dir(cls) if x[0] != "_" and not hasattr(RoutingRule, x))
         return {name: frozen(x) for name in own if is_plain(x := getattr(cls, name))}
+
+    @classmethod
+    def idle(cls) -> set[str]:
+        """The settings of a network that mean nothing to it, or that are its own options."""
+        unscaled = cls.of_votes or cls.passes == 1 or "agreement_scale" in cls.options()
+        scales = {"agreement_scale", "learn_agreement_scale"} if unscaled else set()
+        return scales | ({"routing_iters"} if cls.passes else set())
 
     @classmethod
     def with_options(cls, **options: Any) -> type["RoutingRule"]:

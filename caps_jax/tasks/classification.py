@@ -158,7 +158,7 @@ def _findings(
     run: "Run", test: Split, shown: np.ndarray, output: CapsNetOutput, **known: Any
 ) -> Findings:
     program, groups = run.program, run.dataset.groups.get("test")
-    network = program.whole.model(run.state)
+    network = program.whole.model(run.state, run.hyper)
     decoder = getattr(network, "decoder", None)
     few = zip(output.capsules[:_INSPECTED], output.lengths, strict=False)
     return Findings(
@@ -188,6 +188,6 @@ def _routed(run: "Run", images: np.ndarray) -> list[tuple[np.ndarray, np.ndarray
     if not (size := run.program.probe_size):
         return []
     # At the probe's own size, so that nothing is compiled again.
-    inside = run.steps.trace(run.state, np.resize(images, (size, *images.shape[1:])))
+    inside = run.steps.trace(run.state, run.hyper, np.resize(images, (size, *images.shape[1:])))
     primary, couplings = (np.asarray(x, np.float32) for x in (inside.primary, inside.couplings))
     return [(primary[n], couplings[:, n]) for n in range(min(size, len(images)))]

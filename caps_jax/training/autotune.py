@@ -76,11 +76,9 @@ def _routing_layers(model: Any, rows: int) -> list[tuple[DenseCaps, Layer]]:
     class Watched(DenseCaps):
         path: Any
 
-        def __call__(self, children: Any, mask: Any = None) -> Array:
-            (*batch, count, _), (types, parents, in_dim, out_dim) = (
-                children.shape,
-                self.kernel.shape,
-            )
+        def __call__(self, children: Any, mask: Any = None, **_: Any) -> Array:
+            batch, count, parents = children.shape[:-2], children.shape[-2], self.out_capsules
+            types, in_dim, out_dim = len(self.kernel[...]), *self.kernel.shape[2:]
             sizes = math.prod(batch), self.iters, count, types, in_dim, parents, out_dim
             seen[self.path] = Layer(*sizes, self.routing, self.leaky, self.stop_gradient)
             return jnp.zeros((*batch, parents, out_dim), children.dtype)

@@ -13,6 +13,7 @@ from caps_jax.extensions import names, sources
 from caps_jax.extensions.options import Options, frozen, is_plain, like_default
 from caps_jax.models import kinds
 from caps_jax.models.saved import Description
+from caps_jax.models.stemmed import STEMS
 from caps_jax.pretrained import hub
 from caps_jax.support.errors import RunError
 from caps_jax.support.settings import check
@@ -40,7 +41,7 @@ class Config(settings.All):
 
     def __post_init__(self) -> None:
         check(self)
-        if self.stem not in ("paper", "downsampling") and Path(self.stem).expanduser().is_dir():
+        if self.stem not in STEMS and Path(self.stem).expanduser().is_dir():
             object.__setattr__(self, "stem", names.HUB + self.stem)  # A folder is pretrained too.
         if self.fold is not None and self.fold >= (self.folds or 0):
             raise RunError(f"--fold must be below --folds, got {self.fold} and {self.folds}")
@@ -91,9 +92,14 @@ class Config(settings.All):
         takes = kinds.defaults_of(self.model)
         taken = {name: self._argument(name) for name in ARGUMENTS if name in takes}
         taken |= self.options_of("model")
-        if self.part_named("routing") and kinds.rule_of(self.routing).passes:
-            taken.pop("routing_iters", None)
-        return taken
+        unused = kinds.rule_of(self.routing).idle() if self.part_named("routing") else ()
+        return {name: x for name, x in taken.items() if name not in unused}
+
+    @property
+    def traces_agreement_scale(self) -> bool:
+        """The user's own code may do anything with the scale, so it is given the number."""
+        has_own_code = any(names.is_own(self.part_named(role)) for role in names.ROLES)
+        return not has_own_code and "agreement_scale" in self.arguments()
 
     def part_named(self, role: str) -> str | None:
         """The model, stem or routing, if the network takes one."""

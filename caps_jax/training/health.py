@@ -29,10 +29,11 @@ def diagnostics(inside: RoutingTrace) -> dict[str, float]:
 
     That covers a ReLU with a batch norm after it. Uniform couplings have an entropy of 1.
     """
-    stem, primary, couplings, lengths = (np.asarray(x, np.float32) for x in inside)
+    stem, primary, couplings, lengths = (np.asarray(x, np.float32) for x in inside[:4])
     last = couplings[-1]
     entropy = -(last * np.log(np.where(last > 0, last, 1))).sum(-1).mean()
-    return {
+    scale = inside.agreement_scale
+    return ({} if scale is None else {"agreement_scale": float(np.asarray(scale))}) | {
         "primary_length": float(primary.mean()),
         "longest_class_length": float(lengths.max(1).mean()),
         "class_length": float(lengths.mean()),

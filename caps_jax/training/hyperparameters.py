@@ -22,6 +22,7 @@ class Hyperparameters(NamedTuple):
     spread_start: Array
     spread_end: Array
     clip_norm: Array
+    agreement_scale: Array
     weight_decay: Array
     reconstruction_weight: Array
     seed: Array
@@ -37,4 +38,6 @@ def untraced(config: Config) -> Config:
     """What the compiler is told of the settings. Of clipping it knows only whether it is on."""
     usual = {name: getattr(Config, name) for name in (*Hyperparameters._fields, "workdir")}
     usual["clip_norm"] = float(config.clip_norm > 0)
+    if not config.traces_agreement_scale:
+        del usual["agreement_scale"]
     return dataclasses.replace(config, **usual)

@@ -48,6 +48,11 @@ class Steps:
         self._train: Any = None
         self._evaluate: Any = None
 
+    @property
+    def here(self) -> Any:
+        """The first of the devices on this host."""
+        return next(x for x in self.devices if x.process_index == jax.process_index())
+
     def lower(self, state: State, hyper: Hyperparameters, batch: Split) -> Any:
         """The training steps of one call, for their arguments or those's shapes."""
         axis = _AXIS if len(self.devices) > 1 else None
@@ -102,12 +107,10 @@ class Steps:
         """The state on a device of this host. It is good until the next step."""
         return jax.tree.map(operator.methodcaller("addressable_data", 0), state)
 
-    def trace(self, state: State, images: np.ndarray) -> RoutingTrace:
+    def trace(self, state: State, hyper: Hyperparameters, images: np.ndarray) -> RoutingTrace:
         """Traces the routing on one device, so a process may call it by itself."""
-        here = next(x for x in self.devices if x.process_index == jax.process_index())
-        return self.learner.jitted_trace(
-            jax.device_put(state._replace(optimizer=None), here), images
-        )
+        weights = jax.device_put(state._replace(optimizer=None), self.here)
+        return self.learner.jitted_trace(weights, hyper, images)
 
     def predict(self, state: State, hyper: Hyperparameters, split: Split) -> Any:
         """The outputs for a few examples."""

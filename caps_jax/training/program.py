@@ -85,7 +85,7 @@ class Program:
 
     def compile(self, devices: Sequence[Any], say: Say = console.say) -> None:
         """Compiles the training step for these devices, and refuses one that would not fit."""
-        with jax.default_device(next(x for x in devices if x in jax.local_devices())):
+        with jax.default_device(self.steps_on(devices).here):
             self.prepare(say)
         batch = self.dataset.train.take(np.zeros(self.config.batch_size, int))
         if self.on_features:

@@ -92,8 +92,7 @@ class Run:
         """The splits as the steps take them: images, or a frozen stem's features."""
         if not self.program.on_features:
             return self.dataset.splits
-        here = next(x for x in self.devices if x in jax.local_devices())
-        splits = features.of(self.program.whole, self.state, self.dataset, here)
+        splits = features.of(self.program.whole, self.state, self.dataset, self.steps.here)
         self.program.features = splits  # So they stay in memory for the next trial.
         return splits
 
@@ -118,7 +117,9 @@ class Run:
         test, size = self.inputs["test"], self.program.probe_size
         self.steps.evaluate(self.state, self.hyper, test.take(slice(1)))
         if size:
-            self.steps.trace(self.state, self.inputs["train"].images[np.zeros(size, int)])
+            self.steps.trace(
+                self.state, self.hyper, self.inputs["train"].images[np.zeros(size, int)]
+            )
 
     def save(self, checkpoint: Checkpoint) -> None:
         """Starts to save. It waits for the save before, so that copies do not pile up."""

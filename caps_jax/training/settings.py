@@ -13,6 +13,7 @@ from caps_jax.extensions.names import is_pretrained, one_of_or_own
 from caps_jax.kernels.backends import IMPLEMENTATIONS
 from caps_jax.models.kinds import NETWORKS
 from caps_jax.models.network import Network
+from caps_jax.models.stemmed import STEMS
 from caps_jax.routing.table import ROUTINGS
 from caps_jax.support.settings import (
     FRACTION,
@@ -34,7 +35,7 @@ _SEED = Constraint("from 0 to 2^32 - 1", lambda x: 0 <= x < 2**32)
 _DECAY = Constraint("at least 0 and below 1", lambda x: 0 <= x < 1)
 _DEGREES = Constraint("from 0 to 180", lambda x: 0 <= x <= 180)
 _SIDE = Constraint(f"from 1 to {MAX_SIDE}", lambda x: 1 <= x <= MAX_SIDE)
-_NAMED_STEM = one_of_or_own("paper", "downsampling")
+_NAMED_STEM = one_of_or_own(*STEMS)
 _STEM = Constraint(
     f"hf:REPOSITORY, a folder with its files, or {_NAMED_STEM.wording}",
     lambda x: _NAMED_STEM.holds(x) or is_pretrained(x) or Path(x).expanduser().is_dir(),
@@ -130,8 +131,8 @@ class Model:
     )
     stem: str = _model(
         "paper",
-        "The first layers of capsnet and linear. hf:timm/resnet18.a1_in1k, hf:timm/resnet50.a1_in1k"
-        " and hf:facebook/dinov2-small are pretrained.",
+        "The first layers of capsnet, twin_cnn and linear. hf:timm/resnet18.a1_in1k, "
+        "hf:timm/resnet50.a1_in1k and hf:facebook/dinov2-small are pretrained.",
         _STEM,
         varies=True,
     )
@@ -139,6 +140,10 @@ class Model:
     routing_iters: int = _model(
         3, "Routing iterations; 1 is uniform couplings.", ITERATIONS, common=True, varies=True
     )
+    agreement_scale: float = _model(
+        1.0, "Multiplies the routing's logits. The paper has 1.", NOT_NEGATIVE
+    )
+    learn_agreement_scale: bool = _model(False, "Learns that scale, starting from the one given.")
     stop_gradient: bool = _model(False, "Take the last couplings as constants in the gradient.")
     conv_features: int = _model(256, "Channels that the stem ends with.", POSITIVE, varies=True)
     conv_gain: float = _model(3.0, "Scales how fast the paper's stem learns.", POSITIVE)

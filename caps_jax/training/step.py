@@ -12,6 +12,7 @@ from flax import nnx
 from jax import Array, lax
 
 from caps_jax.data.dataset import Split
+from caps_jax.layers.routed import RoutedLayer
 from caps_jax.models import streams
 from caps_jax.models.classifier import RoutingTrace
 from caps_jax.models.images import centre_crop
@@ -25,7 +26,12 @@ from caps_jax.training.config import Config
 from caps_jax.training.hyperparameters import Hyperparameters, Metrics
 from caps_jax.training.optimizers import optimizer, schedule
 
-_STATISTICS = nnx.Not(nnx.Any(nnx.Param, nnx.RngState))
+
+class _Traced(nnx.Variable[Array]):
+    """A hyperparameter within a network. It is not saved."""
+
+
+_STATISTICS = nnx.Not(nnx.Any(nnx.Param, nnx.RngState, _Traced))
 
 
 class State(NamedTuple):
@@ -118,8 +124,9 @@ class Learner:
         progress = state.step / max(1, self.total_steps - 1)
 
         def mean_loss(params: nnx.State) -> tuple[Array, tuple[nnx.State, Metrics]]:
-            random = streams.seeded(self.random, jax.random.fold_in(keys[0], 5))
-            model = nnx.merge(self.graph, params, state.variables, random, copy=True)
+            model = self._merged(
+                state._replace(params=params), hyper, jax.random.fold_in(keys[0], 5)
+            )
             model.train()
             # Statistics of the whole batch make the result independent of the devices.
             model.set_attributes(nnx.BatchNorm, axis_name=shared_over, raise_if_not_found=False)
@@ -145,20 +152,29 @@ class Learner:
         )
 
     def evaluate(self, state: State, hyper: Hyperparameters, batch: Split) -> tuple[Metrics, Any]:
-        return self.task.evaluate(self.model(state), hyper, batch)
+        return self.task.evaluate(self.model(state, hyper), hyper, batch)
 
     def features(self, state: State, images: np.ndarray) -> Array:
-        return self.model(state).features(to_unit_range(images)).astype(jnp.float32)
+        model = self.model(state, Hyperparameters.of(self.config, images.shape[1:]))
+        return model.features(to_unit_range(images)).astype(jnp.float32)
 
-    def trace(self, state: State, images: np.ndarray) -> RoutingTrace:
-        model = self.model(state)
+    def trace(self, state: State, hyper: Hyperparameters, images: np.ndarray) -> RoutingTrace:
+        model = self.model(state, hyper)
         return model.trace(to_unit_range(centre_crop(images, model.image_shape)))
 
-    def model(self, state: State) -> Any:
+    def model(self, state: State, hyper: Hyperparameters) -> Any:
         """The network in evaluation mode."""
-        random = streams.seeded(self.random, jax.random.key(0))
-        model = nnx.merge(self.graph, state.params, state.variables, random, copy=True)
+        model = self._merged(state, hyper, jax.random.key(0))
         model.eval()
         if self.config.eval_routing_iters:
             model.set_attributes(iters=self.config.eval_routing_iters, raise_if_not_found=False)
+        return model
+
+    def _merged(self, state: State, hyper: Hyperparameters, key: Array) -> Any:
+        random = streams.seeded(self.random, key)
+        model = nnx.merge(self.graph, state.params, state.variables, random, copy=True)
+        if self.config.traces_agreement_scale:
+            for _, layer in nnx.iter_graph(model):
+                if isinstance(layer, RoutedLayer):
+                    layer.agreement_scale = nnx.data(_Traced(hyper.agreement_scale))
         return model

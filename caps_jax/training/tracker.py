@@ -98,7 +98,7 @@ class Tracker:
             if step in self.overseer.judged_steps:
                 self.is_pruned = self.overseer.prunes(step, scores)
         if (is_usual or step % self._probe_every == 0) and len(self._probed) and hosts.leads():
-            inside = run.steps.trace(state, run.inputs["train"].images[self._probed])
+            inside = run.steps.trace(state, run.hyper, run.inputs["train"].images[self._probed])
             self._log(step, health.diagnostics(inside))
         if saves or self.has_ended(step) or any(step % x == 0 for x in self._save_every):
             run.save(Checkpoint(_on_host(state), self.seconds, self._best))

@@ -3,7 +3,7 @@
 python -m experiments.studies.affine
 
 A better network is better at both, so each run is also stopped early, at the validation accuracy
-with which the worst run ends.
+with which the worst run on its trunk ends.
 """
 
 import dataclasses
@@ -15,8 +15,8 @@ from caps_jax.data import warps
 from caps_jax.data.dataset import Split
 from caps_jax.support.settings import PATH, setting
 from experiments import command
+from experiments.studies import heads, tuning
 from experiments.studies import study as studies
-from experiments.studies import tuning
 from experiments.studies.data import digits
 
 _ARMS: studies.Arms = studies.ARMS | {
@@ -38,7 +38,7 @@ _CURVES = {
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Settings(studies.Settings):
+class Settings(heads.Settings):
     affnist: str | None = setting(None, "A .mat file of real affNIST, or a folder of them.", PATH)
 
 
@@ -56,18 +56,18 @@ def main(settings: Settings) -> None:
         curves = _warped(centred.test.take(slice(for_curves)))
 
         shared = study.network | training | {"max_shift": margin}
-        runs = study.compare(_ARMS, shared, data, stoppable=True)
-        level = min(tuning.last_validation(run) for _, run in runs)
-        for arm, run in runs:
-            matched = tuning.stopped_at(run, level)
-            for when, state in (("at the end", tuning.state_of(run)), ("when matched", matched)):
-                for name, split in tests.items():
-                    study.table(f"Accuracy {when}").add(
-                        arm, name, tuning.accuracy(run, state, split)
-                    )
-            for (axis, value), split in curves.items():
-                table = study.table("Accuracy when matched", axis)
-                table.add(arm, value, tuning.accuracy(run, matched, split))
+        for group in heads.groups(settings, study.network, _ARMS, heads.HEADS):
+            runs = study.compare(group.arms, shared, data, case=group.trunk, stoppable=True)
+            level = min(tuning.last_validation(run) for _, run in runs)
+            for arm, run in runs:
+                matched = tuning.stopped_at(run, level)
+                for when, state in ("at the end", tuning.state_of(run)), ("when matched", matched):
+                    table = study.table(f"Accuracy {when}{group.in_titles}")
+                    for name, split in tests.items():
+                        table.add(arm, name, tuning.accuracy(run, state, split))
+                for (axis, value), split in curves.items():
+                    table = study.table(f"Accuracy when matched{group.in_titles}", axis)
+                    table.add(arm, value, tuning.accuracy(run, matched, split))
 
 
 def _warped(split: Split) -> dict[tuple[str, float], Split]:

@@ -128,7 +128,7 @@ def explained(
 
 
 def _looker(run: Run) -> Callable[[Split], Seen]:
-    model = run.program.learner.model(tuning.state_of(run))
+    model = run.program.learner.model(tuning.state_of(run), run.hyper)
 
     def look(split: Split) -> Seen:
         batches = [_inside(model, x) for x in np.split(split.images, split.size // _BATCH)]

@@ -90,6 +90,11 @@ class Study:
             found += [(arm, run) for run in runs]
         return found
 
+    def vary(self, settings: dict[str, Any], like: Run, task: str | None = None) -> Run:
+        """Trains or recalls the first seed, with the data, the length and the rate of a run."""
+        settings, rates = settings | {"steps": like.config.steps}, [like.config.learning_rate]
+        return tuning.tuned(settings, like.dataset, rates, 1, self.path, task)[0][0]
+
     def table(self, title: str, axis: str | None = None) -> Table:
         return self._tables.setdefault((title, axis), Table(title, axis))
 

@@ -25,6 +25,7 @@ MODELS = {
     "matrix": {},
     "cnn": {},
     "matched_cnn": {},
+    "twin_cnn": {"stem": "residual", "pooling": "max"},
     "linear": {},
 }
 IMAGES, LABELS = shapes.coloured(60, (14, 12))

@@ -3,7 +3,9 @@
 All that is made here follows from the digits alone, so every run is scored on the same images.
 """
 
+import dataclasses
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +31,13 @@ def mnist(name: str, validation: int, test: int, margin: int = 0) -> Dataset:
     splits = data.train, data.validation.take(slice(validation)), data.test.take(slice(test))
     train, held_out, scored = (Split(np.pad(x, zeros), y) for x, y in splits)
     return Dataset(name, data.class_names, train, held_out, scored)
+
+
+def one_hot(data: Dataset) -> Dataset:
+    """With a row of labels for each digit, so that a network scores each class by itself."""
+    rows = np.eye(len(data.class_names), dtype=np.uint8)
+    splits: dict[str, Any] = {name: Split(x, rows[y]) for name, (x, y) in data.splits.items()}
+    return dataclasses.replace(data, **splits)
 
 
 def shifted(split: Split, most: int) -> Split:
@@ -88,9 +97,8 @@ def multimnist(validation: int, test: int, partners: int) -> tuple[Dataset, Spli
     Its training digits are single, since training pairs them anew in each step. The others are
     paired within their own split, `partners` times each.
     """
-    data = mnist("multimnist", validation, test, MULTIMNIST_MARGIN)
-    one_hot = np.eye(len(data.class_names), dtype=np.uint8)
-    single = {name: Split(x, one_hot[y]) for name, (x, y) in data.splits.items()}
+    data = one_hot(mnist("multimnist", validation, test, MULTIMNIST_MARGIN))
+    single = data.splits
 
     def paired(split: Split) -> Split:
         rounds = (fixed_pairs(split, seed)[0] for seed in range(partners))
@@ -98,3 +106,20 @@ def multimnist(validation: int, test: int, partners: int) -> tuple[Dataset, Spli
 
     held_out, scored = paired(single["validation"]), paired(single["test"])
     return Dataset(data.name, data.class_names, single["train"], held_out, scored), single["test"]
+
+
+def in_rows(split: Split, count: int, apart: int) -> Split:
+    """Each digit, with others to its right whose centres are `apart` pixels apart.
+
+    The classes in a row all differ, and the labels are multi-hot. Ink that overlaps adds up.
+    """
+    rng, (size, height, width, _) = np.random.RandomState(count), split.images.shape
+    images = np.zeros((size, height, width + (count - 1) * apart, 1), np.uint16)
+    labels = np.zeros((size, split.labels.max() + 1), np.uint8)
+    rows = chosen = np.arange(size)
+    for left in range(0, count * apart, apart):
+        while (repeats := labels[rows, split.labels[chosen]] > 0).any():
+            chosen = np.where(repeats, rng.randint(size, size=size), chosen)
+        images[:, :, left : left + width] += split.images[chosen]
+        labels[rows, split.labels[chosen]] = 1
+    return Split(images.clip(0, 255).astype(np.uint8), labels)

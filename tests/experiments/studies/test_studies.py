@@ -13,8 +13,6 @@ from caps_jax.support.errors import RunError
 from experiments.studies import parts, study, tuning
 from tests import shapes, tiny
 
-pytestmark = pytest.mark.slow
-
 # Networks, and tables.
 STUDIES = {
     "table": (6, 1),
@@ -26,7 +24,7 @@ STUDIES = {
     "low_data": (6, 1),
 }
 
-pytestmark = pytest.mark.usefixtures("sweeps_on_one_device")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("sweeps_on_one_device")]
 
 
 @pytest.mark.parametrize("name", STUDIES)
@@ -34,6 +32,7 @@ def test_it_writes_tables_and_a_figure(name, tmp_path):
     module, folder = importlib.import_module(f"experiments.studies.{name}"), tmp_path / "study"
     np.savez(tmp_path / "views.npz", **shapes.views())
     own = {"dataset": str(tmp_path / "views.npz")} if name == "viewpoint" else {}
+    own |= {"trunks": "own"} if hasattr(module, "heads") else {}
     module.main(module.Settings(size="tiny", seeds=1, workdir=str(folder), **own))
     result = json.loads((folder / "result.json").read_text())
     assert (len(result["networks"]), len(result["tables"])) == STUDIES[name]
@@ -41,6 +40,20 @@ def test_it_writes_tables_and_a_figure(name, tmp_path):
     cells = [x for t in result["tables"] for row in t["rows"].values() for x in row.values()]
     assert np.shape(cells)[1] == 1 and np.isfinite(cells).all() and np.max(cells) <= 100
     assert np.asarray(Image.open(folder / "figure.png")).std() > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("multimnist", {"trunks": "paper", "heads": "scaled", "decoder": True}),
+        ("more_objects", {"trunks": "deep", "heads": "plain max,max-min"}),
+    ],
+)
+def test_heads_on_one_trunk(name, flags, tmp_path):
+    module = importlib.import_module(f"experiments.studies.{name}")
+    module.main(module.Settings(size="tiny", seeds=1, workdir=str(tmp_path), **flags))
+    (table,) = json.loads((tmp_path / "result.json").read_text())["tables"]
+    assert ",".join(table["rows"]) == flags["heads"] and flags["trunks"] in table["title"]
 
 
 def test_flags_set_the_length_and_the_rate(tmp_path):

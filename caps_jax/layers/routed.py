@@ -1,0 +1,86 @@
+"""What the layers that route vectors have in common: all but the making of votes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from caps_jax.capsules import Precision
+from caps_jax.kernels.backends import check_name
+from caps_jax.routing.inputs import as_scale, check_iters, check_offered, is_scaled
+from caps_jax.routing.rule import RoutingRule
+from caps_jax.routing.table import Routing, as_rule
+
+
+class RoutedLayer(nnx.Module):
+    """Holds a routing's options, and what it learns besides matrices. `DenseCaps` explains them.
+
+    Args:
+        sizes: T, J and O.
+    """
+
+    def __init__(
+        self,
+        sizes: tuple[int, int, int],
+        *,
+        routing: Routing = "dynamic",
+        iters: int = 3,
+        use_bias: bool = False,
+        leaky: bool = False,
+        stop_gradient: bool = False,
+        agreement_scale: ArrayLike = 1.0,
+        learn_agreement_scale: bool = False,
+        implementation: str | None = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: Precision = None,
+    ) -> None:
+        check_iters(iters)
+        check_name(implementation)
+        as_scale(agreement_scale, jnp.dtype(jnp.float32))
+        rule, scales = as_rule(routing), is_scaled(agreement_scale) or learn_agreement_scale
+        check_offered(
+            rule, leaky=leaky, stop_gradient=stop_gradient, bias=use_bias, agreement_scale=scales
+        )
+        self.bias = nnx.Param(jnp.zeros(sizes[1:], param_dtype)) if use_bias else None
+        own = rule.neutral(*sizes)
+        self.learnt = nnx.Dict({name: nnx.Param(x.astype(param_dtype)) for name, x in own.items()})
+        self.log_gain = nnx.Param(jnp.zeros((), param_dtype)) if learn_agreement_scale else None
+        self.agreement_scale = agreement_scale
+        self.routing = routing
+        self.iters = iters
+        self.leaky = leaky
+        self.stop_gradient = stop_gradient
+        self.implementation = implementation
+        self.dtype = dtype
+        self.precision = precision
+
+    @property
+    def rule(self) -> type[RoutingRule]:
+        return as_rule(self.routing)
+
+    def effective_scale(self) -> ArrayLike:
+        """What multiplies the logits: `agreement_scale`, times what has been learnt."""
+        scale = self.agreement_scale
+        scale = scale[...] if isinstance(scale, nnx.Variable) else scale
+        return scale if self.log_gain is None else scale * jnp.exp(self.log_gain[...])
+
+    def _route(self, route: Callable[..., Array], u: Array, w: Array, **more: Any) -> Array:
+        # nnx.tabulate wraps the methods of nnx.Dict, which then call each other without end.
+        learnt = {k: x[...] for k, x in vars(self.learnt).items() if isinstance(x, nnx.Variable)}
+        return route(
+            self.rule,
+            u,
+            w,
+            self.iters,
+            bias=None if self.bias is None else self.bias[...],
+            leaky=self.leaky,
+            stop_gradient=self.stop_gradient,
+            agreement_scale=self.effective_scale(),
+            precision=self.precision,
+            **learnt,
+            **more,
+        )

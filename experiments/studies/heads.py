@@ -1,0 +1,61 @@
+"""Comparisons on equal terms: several heads on one trunk, with no decoder."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from caps_jax.support.errors import RunError
+from caps_jax.support.settings import Constraint, setting
+from experiments.studies import study as studies
+from experiments.studies.study import Arms
+
+SCALE = 10.0
+
+ROUTED: Arms = {
+    "uniform": {"routing": "uniform"},
+    "dynamic": {},
+    "scaled": {"agreement_scale": SCALE},
+}
+HEADS: Arms = {"plain": {"model": "twin_cnn"}} | ROUTED
+MAX_MIN: Arms = {"max-min": {"routing": "max_min"}}
+
+_OWN = "own"
+_IN_TITLES = {_OWN: "", "paper": ", on the paper's trunk", "deep": ", on the deep trunk"}
+
+
+def trunks_setting(*names: str) -> Any:
+    among = Constraint(f"some of {','.join(names)}", lambda x: {*x.split(",")} <= {*names})
+    own = " With own, each network has its own." * (_OWN in names)
+    return setting(",".join(names), f"The trunks on which heads are compared.{own}", among)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings(studies.Settings):
+    trunks: str = trunks_setting(*_IN_TITLES)
+    heads: str | None = setting(None, "Only these heads, by their rows' names, between commas.")
+
+
+class Group(NamedTuple):
+    """Networks that are compared with each other. `trunk` is "" if each has its own."""
+
+    trunk: str
+    arms: Arms
+    in_titles: str
+
+
+def groups(settings: Settings, network: dict[str, Any], own: Arms, heads: Arms) -> Iterator[Group]:
+    """Those that --trunks names. On the paper's trunk, each position has weights of its own."""
+    wanted = settings.heads.split(",") if settings.heads else [*heads]
+    if not {*wanted} <= {*heads}:
+        raise RunError(f"--heads must be some of {','.join(heads)}, got {settings.heads!r}")
+    features = 2 * network.get("conv_features", 256)
+    trunks: Arms = {
+        "paper": {"stem": "paper", "share_weights": False},
+        "deep": {"stem": "residual", "conv_features": features, "share_weights": True},
+    }
+    for name in filter(settings.trunks.split(",").__contains__, _IN_TITLES):
+        if name == _OWN:
+            yield Group("", own, _IN_TITLES[name])
+        else:
+            arms = {arm: trunks[name] | {"decoder": "none"} | heads[arm] for arm in wanted}
+            yield Group(name, arms, _IN_TITLES[name])

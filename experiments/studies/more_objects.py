@@ -1,0 +1,95 @@
+"""Do capsules that have seen one digit at a time find two or three?
+
+python -m experiments.studies.more_objects
+
+All heads have the same weights at each position, so they take a wider image than they learnt from.
+A network's answer is its best classes, as many as there are digits. Each class is scored by
+itself: the heads without capsules learn with sigmoids, with which they find more than by a softmax.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from caps_jax.data.dataset import Split
+from caps_jax.models.pixels import to_unit_range
+from caps_jax.training.hyperparameters import Hyperparameters
+from caps_jax.training.program import Program
+from caps_jax.training.run import Run
+from caps_jax.training.step import State
+from experiments import command
+from experiments.studies import heads, tuning
+from experiments.studies.data import digits
+from experiments.studies.study import Arms, conducted
+
+_POOLED: Arms = {f"plain {x}": {"model": "twin_cnn", "pooling": x} for x in ("mean", "max")}
+_HEADS = {
+    k: x | {"share_weights": True} for k, x in (_POOLED | heads.ROUTED | heads.MAX_MIN).items()
+}
+# The digits in an image, and the pixels between their centres.
+_ROWS = {
+    "one": (1, 28),
+    "two": (2, 28),
+    "three": (3, 28),
+    "two overlapping": (2, 16),
+    "three overlapping": (3, 16),
+}
+# The training, validation digits and test digits.
+_SIZES = {
+    "tiny": ({"steps": 2}, 100, 100),
+    "small": ({"steps": 600, "batch_size": 32}, 2000, 2000),
+    "full": ({"steps": 30_000}, 5000, 10_000),
+}
+_BATCH_SIZE = 50
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings(heads.Settings):
+    trunks: str = heads.trunks_setting("paper", "deep")
+
+
+def main(settings: Settings) -> None:
+    training, *scored = _SIZES[settings.size]
+    with conducted("more_objects", settings) as study:
+        data = digits.mnist("mnist", *scored)
+        tests = {name: digits.in_rows(data.test, *x) for name, x in _ROWS.items()}
+        study.examples |= {name: tests[name].images[:4] for name in ("three", "three overlapping")}
+        for group in heads.groups(settings, study.network, {}, _HEADS):
+            shared = study.network | training
+            for arm, run in study.compare(
+                group.arms, shared, digits.one_hot(data), case=group.trunk
+            ):
+                for name, share in _all_right(run, tests).items():
+                    study.table(f"All digits right{group.in_titles}").add(arm, name, share)
+
+
+def _all_right(run: Run, tests: dict[str, Split]) -> dict[str, float]:
+    state, shares = tuning.state_of(run)._replace(optimizer=None), {}
+    for name, (images, labels) in tests.items():
+        batches = images.reshape(-1, _BATCH_SIZE, *images.shape[1:])
+        logits = [_at_any_width(run.program)(state, run.hyper, x) for x in batches]
+        shares[name] = share_all_right(np.concatenate(logits), labels)
+    return shares
+
+
+@functools.lru_cache(maxsize=1)  # The seeds of a head share it.
+def _at_any_width(program: Program) -> Callable[..., jax.Array]:
+    def logits(state: State, hyper: Hyperparameters, images: np.ndarray) -> jax.Array:
+        model = program.learner.model(state, hyper)
+        model.image_shape = images.shape[1:]
+        return model(to_unit_range(images)).logits
+
+    return jax.jit(logits)
+
+
+def share_all_right(logits: np.ndarray, labels: np.ndarray) -> float:
+    """How often each class that is present scores above all that are absent. A tie is wrong."""
+    present, absent = np.where(labels, logits, np.inf), np.where(labels, -np.inf, logits)
+    return float((present.min(1) > absent.max(1)).mean())
+
+
+if __name__ == "__main__":
+    command.run(Settings, main)

@@ -12,6 +12,7 @@ from caps_jax.layers.conv_caps import ConvCaps
 from caps_jax.layers.decoder import DeconvDecoder, DenseDecoder
 from caps_jax.layers.dense import DenseCaps
 from caps_jax.layers.primary import PrimaryCaps
+from caps_jax.layers.shared_conv_caps import SharedConvCaps
 from caps_jax.layers.stems import ConvStem
 from caps_jax.losses import margin_loss, reconstruction_loss, spread_loss
 from caps_jax.models.autoencoder import TransformingAutoencoder
@@ -20,6 +21,7 @@ from caps_jax.models.classifier import CapsNetOutput
 from caps_jax.models.deep import DeepCaps
 from caps_jax.models.efficient import EfficientCapsNet
 from caps_jax.models.matrix import MatrixCapsNet
+from caps_jax.models.segcaps import SegCaps
 from caps_jax.models.trained import TrainedModel, load
 from caps_jax.routing.dynamic import dynamic_routing, uniform_routing
 from caps_jax.routing.em import em_routing
@@ -46,6 +48,8 @@ __all__ = [
     "MatrixCapsNet",
     "PrimaryCaps",
     "RoutingRule",
+    "SegCaps",
+    "SharedConvCaps",
     "TrainedModel",
     "TransformingAutoencoder",
     "capsule_length",

@@ -3,10 +3,11 @@
 python -m experiments.predict --workdir=RUN FILE_OR_FOLDER...
 
 A folder is searched for images at any depth. An .npz gives a row for each of its images.
+A run that segments writes a PNG mask for each image, in --output=FOLDER.
 """
 
-from caps_jax.serving.table import Settings
-from caps_jax.serving.table import write_table as main
+from caps_jax.serving.answers import write_answers as main
+from caps_jax.serving.settings import Predicting as Settings
 from experiments import command
 
 if __name__ == "__main__":

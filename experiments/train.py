@@ -3,7 +3,7 @@
 python -m experiments.train --dataset=photos/
 
 --dataset is mnist, tfds:NAME, a folder of class folders, a .csv that lists images, a folder of
-IDX files, or an .npz.
+IDX files, or an .npz. With --task=segmentation, a folder holds images/ and masks/.
 Defaults that are not shown follow the data and the model: see docs/training.md.
 Run the same command again to resume a run, or to see its result.
 """

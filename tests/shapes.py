@@ -50,3 +50,25 @@ def views(side=8):
     images = np.broadcast_to(colours[:, None, None], (len(labels), side, side, 3))
     about = {"instance": instance, "azimuth_deg": azimuths, "elevation_deg": elevations}
     return {"images": images, "labels": labels} | about
+
+
+def blobs(count=20, shape=(12, 16), classes=2, seed=0):
+    """Noisy images with a square of each class but 0, whose colour tells it; and their masks."""
+    rng, masks = np.random.default_rng(seed), np.zeros((count, *shape), np.uint8)
+    for mask in masks:
+        for value in range(1, classes):
+            top, left = (rng.integers(side - 3) for side in shape)
+            mask[top : top + 4, left : left + 4] = value
+    colours = np.array([(30, 30, 30), *COLOURS.values()])[masks]
+    return np.uint8(colours + rng.integers(-25, 26, colours.shape)), masks
+
+
+def write_pairs(root, images, masks, as_picture=Image.fromarray, name="{:03}.png"):
+    for n, (image, mask) in enumerate(zip(images, masks, strict=True)):
+        for path, picture in [
+            (root / f"images/{n:03}.png", Image.fromarray(image)),
+            (root / "masks" / name.format(n), as_picture(mask)),
+        ]:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            picture.save(path)
+    return root

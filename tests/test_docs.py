@@ -89,6 +89,15 @@ def test_the_guide_to_the_layers():
 
 
 @pytest.mark.slow
+def test_the_guide_to_sequences():
+    """Chance is 0.5 and 0.1."""
+    names = {"__name__": __name__}
+    with jax.numpy_rank_promotion("allow"):
+        exec(blocks("sequences.md", "python"), names)
+    assert names["accuracy"] > 0.9 and names["recall"] > 0.7
+
+
+@pytest.mark.slow
 def test_the_guide_to_ones_own_images(tmp_path, monkeypatch, capsys):
     """A few steps of a small network stand in for the pretrained one."""
     names = ("crack", "free", "uneven")

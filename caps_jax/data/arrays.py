@@ -14,8 +14,9 @@ import numpy as np
 
 from caps_jax.data import source
 from caps_jax.data.dataset import Split
-from caps_jax.data.labels import as_text, to_classes
-from caps_jax.data.source import Part, Source
+from caps_jax.data.labels import Classes, as_text, to_classes
+from caps_jax.data.mask_values import Mask, Scheme
+from caps_jax.data.source import Part, Reading, Source
 from caps_jax.models.pixels import PixelRange, to_uint8
 from caps_jax.support.errors import RunError
 
@@ -90,6 +91,7 @@ def pair_up(
     where: str,
     arrays: dict[tuple[str, str], Stored],
     notes: Sequence[str],
+    reading: Reading,
     class_names: list[str] | None = None,
 ) -> Source:
     """Makes a source of arrays that are keyed by their split, and by their role."""
@@ -102,7 +104,12 @@ def pair_up(
         if image_shape(images) and images.shape[:1] != labels.shape[:1]:
             raise RunError(f"{images.name} is {images.shape}, but {labels.name} is {labels.shape}")
     stored = {split: arrays[split, "labels"] for split in splits}
-    classes = to_classes({s: (x.name, x.whole()) for s, x in stored.items()}, class_names)
+    if reading.masks:
+        classes = _as_masks(
+            {split: (arrays[split, "images"], x) for split, x in stored.items()}, reading
+        )
+    else:
+        classes = to_classes({s: (x.name, x.whole()) for s, x in stored.items()}, class_names)
     parts = {
         split: Part(
             source.rows(len(x)),
@@ -114,6 +121,22 @@ def pair_up(
     train = arrays["train", "images"]
     deep = train.chunks if train.dtype.kind in "iuf" and train.dtype != np.uint8 else tuple
     return Source(classes.names, parts, image_shape(train), (*notes, *classes.notes), deep)
+
+
+def _as_masks(splits: dict[str, tuple[Stored, Stored]], reading: Reading) -> Classes:
+    """`splits` has each one's images and labels."""
+    masks = {}
+    for split, (images, x) in splits.items():
+        wanted = images.shape[:3]
+        if x.shape not in (wanted, (*wanted, 1)) or x.dtype.kind not in "biuf":
+            raise RunError(
+                f"{x.name} must be masks of numbers, {wanted}, but is {x.dtype} {x.shape}"
+            )
+        masks[split] = {f"{x.name}[{n}]": Mask(y) for n, y in enumerate(x.whole().reshape(wanted))}
+    summaries = {name: x.summary() for each in masks.values() for name, x in each.items()}
+    scheme = Scheme.of(summaries, reading)
+    labels = {split: np.array([*map(scheme.labels, x.values())]) for split, x in masks.items()}
+    return Classes(scheme.names, labels, scheme.notes)
 
 
 def _groups(stored: Stored | None, count: int) -> np.ndarray | None:

@@ -29,17 +29,19 @@ class Augmentation:
 
     def __call__(self, key: Array, image: ArrayLike) -> Array:
         """A random variant of a uint8 image `[H, W, C]`, as floats in 0..1."""
-        x = to_unit_range(image)
-        if self._warps:
-            x = self._warped(jax.random.fold_in(key, 4), x)
-        x = self._window(key, x)
-        side, light, spread = jax.random.uniform(jax.random.fold_in(key, 1), (3,), x.dtype, -1, 1)
-        if self.flip:
-            x = jnp.where(side < 0, x[:, ::-1], x)
+        x = self.moved(key, to_unit_range(image))
+        _, light, spread = _draws(key, x)
         if self.brightness or self.contrast:
             change = self.brightness * light + self.contrast * spread * (x - x.mean())
             x = (x + change).clip(0, 1)
         return x
+
+    def moved(self, key: Array, x: Array) -> Array:
+        """Floats `[H, W, C]`, such as a mask, moved as the image with this key is."""
+        if self._warps:
+            x = self._warped(jax.random.fold_in(key, 4), x)
+        x = self._window(key, x)
+        return jnp.where(_draws(key, x)[0] < 0, x[:, ::-1], x) if self.flip else x
 
     def __str__(self) -> str:
         fields = dataclasses.asdict(self) | {"fill": (self.max_shift or self._warps) and self.fill}
@@ -64,3 +66,8 @@ class Augmentation:
         padded = jnp.pad(image, margins, "constant" if self.fill == "zeros" else self.fill)
         places = jnp.array([padded.shape[0] - height + 1, padded.shape[1] - width + 1])
         return sampling.window(padded, jax.random.randint(key, (2,), 0, places), (height, width))
+
+
+def _draws(key: Array, like: Array) -> Array:
+    """From -1 to 1: for the side that an image faces, its brightness, and its contrast."""
+    return jax.random.uniform(jax.random.fold_in(key, 1), (3,), like.dtype, -1, 1)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from caps_jax.data.dataset import Split
+from caps_jax.data.dataset import Split, classes_of
 from caps_jax.support.errors import some_of
 
 _STRAY_SHARE = 0.05
@@ -31,7 +31,7 @@ def strays(train: Split, names: np.ndarray) -> tuple[bool, list[str]]:
     coloured = spread(train.images) > 0
     if not coloured.any() or is_colourful(train.images):
         return False, []
-    labels = train.labels
+    labels = classes_of(train.labels)
     members = labels.T > 0 if labels.ndim == 2 else (labels == n for n in np.unique(labels))
     marks_a_class = any(2 * coloured[rows].sum() > rows.sum() for rows in members)
     accident = coloured.mean() <= _STRAY_SHARE and not marks_a_class

@@ -10,10 +10,16 @@ import numpy as np
 
 from caps_jax.models.pixels import PixelRange
 from caps_jax.models.saved import EDITION
+from caps_jax.models.trained import name_of
+
+UNLABELLED = 255  # in a mask
 
 
 class Split(NamedTuple):
-    """uint8 images `[N, H, W, C]`, and class numbers `[N]` or multi-hot labels `[N, J]`."""
+    """uint8 images `[N, H, W, C]`, and their labels.
+
+    Those are class numbers `[N]`, multi-hot rows `[N, J]`, or masks: uint8 numbers `[N, H, W]`.
+    """
 
     images: np.ndarray
     labels: np.ndarray
@@ -64,15 +70,23 @@ class Dataset:
         return self.train.labels.ndim == 2
 
     @property
+    def has_masks(self) -> bool:
+        return self.train.labels.ndim == 3
+
+    @property
     def class_counts(self) -> np.ndarray:
-        """Each class's examples in the training split."""
+        """Each class's examples, or pixels, in the training split."""
         return self.counts_in(self.train)
 
     def counts_in(self, split: Split) -> np.ndarray:
-        labels = split.labels
-        return (
-            labels.sum(0) if labels.ndim == 2 else np.bincount(labels, None, len(self.class_names))
-        )
+        labels, count = split.labels, len(self.class_names)
+        if labels.ndim == 1:
+            return np.bincount(labels, None, count)
+        return (pixel_counts(labels)[:, :count] if self.has_masks else labels).sum(0)
+
+    def label_names(self, split: Split) -> list[str]:
+        """Each example's classes, as text."""
+        return [name_of(y, self.class_names) for y in classes_of(split.labels)]
 
     @functools.cached_property
     def digest(self) -> str:
@@ -80,7 +94,7 @@ class Dataset:
         digest = hashlib.sha256()
         for images, labels in self.splits.values():
             digest.update(np.ascontiguousarray(images).data)
-            digest.update(labels.astype("<i4").data)
+            digest.update(np.ascontiguousarray(labels, None if self.has_masks else "<i4").data)
         return digest.hexdigest()[:16]
 
     @functools.cached_property
@@ -94,6 +108,17 @@ class Dataset:
     @property
     def image_shape(self) -> tuple[int, ...]:
         return self.train.images.shape[1:]
+
+
+def pixel_counts(masks: np.ndarray) -> np.ndarray:
+    """How many pixels each class has in each mask: `[N, 255]`."""
+    counts = [np.bincount(x.ravel(), None, UNLABELLED)[:UNLABELLED] for x in masks]
+    return np.array(counts, np.int64).reshape(len(masks), UNLABELLED)
+
+
+def classes_of(labels: np.ndarray) -> np.ndarray:
+    """Class numbers or multi-hot rows. A mask has the classes that it shows."""
+    return (pixel_counts(labels) > 0).astype(np.uint8) if labels.ndim == 3 else labels
 
 
 def fingerprints(images: np.ndarray) -> np.ndarray:

@@ -12,7 +12,6 @@ import numpy as np
 
 from caps_jax.data.dataset import Dataset, fingerprints
 from caps_jax.models import saved
-from caps_jax.models.trained import name_of
 from caps_jax.support import spreadsheet
 from caps_jax.support.writing import replacing
 
@@ -24,9 +23,10 @@ def remember(dataset: Dataset, run: Path) -> None:
     with spreadsheet.open_csv(run / _LIST) as file:
         spreadsheet.write_rows(file, [("split", "example", "label")])
         for split in dataset.made:
-            pairs = zip(dataset.names[split], dataset.splits[split].labels, strict=True)
-            rows = ((split, name, name_of(y, dataset.class_names)) for name, y in pairs)
-            spreadsheet.write_rows(file, rows)
+            pairs = zip(
+                dataset.names[split], dataset.label_names(dataset.splits[split]), strict=True
+            )
+            spreadsheet.write_rows(file, ((split, *pair) for pair in pairs))
     with replacing(run / _FINGERPRINTS) as file:
         np.savez(file, allow_pickle=False, **dataset.fingerprints)
 
@@ -81,7 +81,7 @@ class Earlier:
 
     def rows(self, whole: Dataset, split: str) -> np.ndarray | None:
         """The rows of a source's training images that it held out as a split, if all are there."""
-        labels = [name_of(y, whole.class_names) for y in whole.train.labels]
+        labels = whole.label_names(whole.train)
         (rows,) = np.nonzero(self._listed(whole.names["train"], labels) == split)
         complete = len(rows) == [*self.held_out.values()].count(split)
         same = not self.fingerprints or self.is_split(whole.train.images[rows], split)

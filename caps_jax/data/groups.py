@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from caps_jax.data.dataset import classes_of
 from caps_jax.data.source import Source
 from caps_jax.support.errors import RunError, some_of
 
@@ -28,6 +29,7 @@ def apportion(
     """
     _, firsts, numbers = np.unique(groups, return_index=True, return_inverse=True)
     numbers = firsts.argsort().argsort()[numbers]  # so that their names do not matter
+    labels = classes_of(labels)
     hot = np.eye(labels.max() + 1, dtype=bool)[labels] if labels.ndim == 1 else labels > 0
     hot = np.column_stack([hot, ~hot.any(1)])
     counts = np.zeros((len(firsts), hot.shape[1]), np.int64)

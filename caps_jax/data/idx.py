@@ -47,7 +47,7 @@ def read_idx(tree: Tree, reading: Reading) -> Source:
         transposed = "emnist" in words and reading.edition > 1
         arrays[split, role.lower()] = dataclasses.replace(_stored(path), transposed=transposed)
     notes = [TURNED_UPRIGHT] if any(x.transposed for x in arrays.values()) else []
-    return pair_up(str(tree.root), arrays, [*notes, *tree.notes()])
+    return pair_up(str(tree.root), arrays, [*notes, *tree.notes()], reading)
 
 
 def _stored(path: Path) -> Stored:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import Image
 
 from caps_jax.data import oddities, source
 from caps_jax.data.dataset import Split
@@ -50,7 +50,7 @@ def source_of(
         parts[split] = Part(np.array([*map(tree.name, files)], object), read, groups)
     every = [*itertools.chain.from_iterable(x.files for x in splits.values())]
     train = splits["train"].files
-    headers = {x: header for x in every if isinstance(header := _look(_header, x), _Header)}
+    headers = {x: header for x in every if isinstance(header := look(_header, x), _Header)}
     deep = [path for path in train if path in headers and headers[path].deep]
     paged = [tree.name(path) for path, header in headers.items() if header.pages]
     notes = [*notes, *oddities.masks([*map(tree.name, every)])]
@@ -66,7 +66,7 @@ def source_of(
     )
 
 
-def _look(
+def look(
     at: Callable[[Image.Image], Found], path: Path, mapped: bool = False
 ) -> Found | ValueError:
     """An unreadable file gives its error, and is named when all are read."""
@@ -85,20 +85,13 @@ def _header(image: Image.Image) -> _Header:
     return _Header(images.is_deep(image), pages)
 
 
-def _upright_shape(image: Image.Image) -> tuple[int, ...]:
-    if image.format not in ("JPEG", "MPO"):  # Pillow turns some others only as it loads them.
-        return *images.decode(image).shape[:2], 3
-    turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-    return *(image.size if turned else image.size[::-1]), 3
-
-
 def _typical_shape(files: Sequence[Path], edition: int) -> tuple[int, ...]:
-    found = (_look(_upright_shape, files[n], edition == 1) for n in source.sample(len(files)))
-    return source.typical_shape([x for x in found if isinstance(x, tuple)] or [(1, 1, 3)])
+    found = (look(images.upright_size, files[n], edition == 1) for n in source.sample(len(files)))
+    return source.typical_shape([(*x, 3) for x in found if isinstance(x, tuple)] or [(1, 1, 3)])
 
 
 def _stored(files: Sequence[Path]) -> Iterator[np.ndarray]:
-    decoded = (_look(images.decode, path) for path in files)
+    decoded = (look(images.decode, path) for path in files)
     return (pixels[None] for pixels in decoded if isinstance(pixels, np.ndarray))
 
 
@@ -119,7 +112,7 @@ def _read(
     with ThreadPoolExecutor(max_workers=4) as pool:
         for start in range(0, len(files), _CHUNK):
             chunk = slice(start, start + _CHUNK)
-            found = list(pool.map(lambda x: _look(resized, x, edition == 1), files[chunk]))
+            found = list(pool.map(lambda x: look(resized, x, edition == 1), files[chunk]))
             errors += [str(x) for x in found if isinstance(x, ValueError)]
             if not errors:
                 yield Split(np.array(found), labels[chunk])

@@ -58,6 +58,8 @@ def to_classes(stored: dict[str, tuple[str, np.ndarray]], class_names: list[str]
 
 def without_unused(names: tuple[str, ...], labels: dict[str, np.ndarray]) -> Classes:
     """Leaves out the classes that a source declares, and no image in any split has."""
+    if labels["train"].ndim == 3:  # The classes of masks are those that they have.
+        return Classes(names, labels, [])
     every = np.concatenate([*labels.values()])
     used = every.any(0) if every.ndim == 2 else np.bincount(every, minlength=len(names)) > 0
     unused = [names[n] for n in np.flatnonzero(~used)]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from caps_jax.data import colour, groups, oddities, ranges, splitting
+from caps_jax.data import colour, groups, mask_values, oddities, ranges, splitting
 from caps_jax.data.arrays import InMemory, naming_faults, pair_up
 from caps_jax.data.dataset import Dataset, Split
 from caps_jax.data.earlier import Earlier
@@ -19,6 +19,7 @@ from caps_jax.data.folders import read_folders
 from caps_jax.data.idx import idx_files, read_idx
 from caps_jax.data.labels import check_class_count, without_unused
 from caps_jax.data.listing import read_listing
+from caps_jax.data.mask_files import read_mask_folders, read_mask_listing
 from caps_jax.data.npz import read_npz
 from caps_jax.data.source import Part, Reading, Source
 from caps_jax.models.images import conform
@@ -27,11 +28,13 @@ from caps_jax.support import console
 from caps_jax.support.errors import RunError, some_of
 from caps_jax.support.memory import host_bytes, in_words
 
-DEFAULT_SIDE, MAX_SIDE = 64, 512
+DEFAULT_SIDE, MASK_SIDE, MAX_SIDE = 64, 256, 512
 
 _MNIST = Path(__file__).parent / "mnist_files"
 _USUAL = Reading()
 _COLUMNS = [x for x in Reading.settings() if x.endswith(("_column", "_separator"))]
+# The settings of class labels, and of masks.
+_OF_LABELS = ("label_column", "label_separator"), ("mask_column", "mask_threshold", "ignore_value")
 
 
 def load(
@@ -50,8 +53,12 @@ def load(
     keep the splits that they had in `earlier`.
     """
     source = _open(dataset, reading)
-    shape = tuple(image_shape or _scaled(source.shape, image_size, multiple))
+    side = image_size or min(max(source.shape[:2]), MASK_SIDE if reading.masks else DEFAULT_SIDE)
+    shape = tuple(image_shape or _scaled(source.shape, side, multiple))
     _check(source, shape)
+    if reading.masks and len(source.class_names) < 2:
+        found = some_of(source.class_names) or "to ignore"
+        raise RunError(f"the masks have only the value {found}, so there is nothing to learn")
     check_class_count(len(source.class_names))
     counts = splitting.counts_to_hold_out(source, validation_size, reading)
     if leak := groups.in_two_splits(source):
@@ -112,7 +119,14 @@ def _open(dataset: str, reading: Reading) -> Source:
     """The source, with a note on the settings that its kind has no use for."""
     path = _MNIST if dataset == "mnist" else Path(dataset).expanduser()
     if isinstance(dataset, InMemory):
-        source, idle = pair_up("the data", dataset.arrays, []), ["exclude", "layout", "label"]
+        source, idle = (
+            pair_up("the data", dataset.arrays, [], reading),
+            ["exclude", "layout", "label"],
+        )
+    elif reading.masks and is_named(dataset):
+        raise RunError(f"{dataset} has no masks: give a folder of images/ and masks/, or a .csv")
+    elif reading.masks and path.is_dir():
+        source, idle = read_mask_folders(Tree(path, reading.exclude), reading), ["layout", "label"]
     elif dataset.startswith("tfds:"):  # TFDS is slow to import, and only this needs it.
         tfds = importlib.import_module("caps_jax.data.tfds")
         source, idle = tfds.read_tfds(dataset[5:], reading), ["exclude", "layout"]
@@ -121,15 +135,17 @@ def _open(dataset: str, reading: Reading) -> Source:
     elif path.is_dir():
         source, idle = read_folders(tree, reading), ["label"]
     elif path.is_file() and path.suffix.lower() == ".npz":
-        source, idle = read_npz(path, reading.keeps_groups), ["exclude", "layout", "label"]
+        source, idle = read_npz(path, reading), ["exclude", "layout", "label"]
     elif path.is_file() and path.suffix.lower() in (".csv", ".tsv"):
-        source, idle = read_listing(path, reading), ["layout", "label"]
+        read = read_mask_listing if reading.masks else read_listing
+        source, idle = read(path, reading), ["layout", "label"]
     else:
         found = "is neither" if path.exists() else "does not exist"
         raise RunError(
             f"--dataset must be mnist, tfds:NAME, a folder, a .csv or an .npz, and {path} {found}"
         )
     idle += _COLUMNS if path.is_dir() or not source.root else []
+    idle += [x for x in _OF_LABELS[not reading.masks] if x not in idle]
     if not reading.keeps_groups:
         parts = {k: dataclasses.replace(x, groups=None) for k, x in source.parts.items()}
         source = dataclasses.replace(source, parts=parts)
@@ -182,8 +198,8 @@ def _read_all(
     return Dataset("", classes.names, names=names, notes=tuple(notes), **about)
 
 
-def _scaled(shape: tuple[int, ...], longer_side: int | None, multiple: int = 1) -> tuple[int, ...]:
-    scale = (longer_side or min(max(shape[:2]), DEFAULT_SIDE)) / max(shape[:2])
+def _scaled(shape: tuple[int, ...], longer_side: int, multiple: int = 1) -> tuple[int, ...]:
+    scale = longer_side / max(shape[:2])
     return *(multiple * max(1, round(side * scale / multiple)) for side in shape[:2]), shape[2]
 
 
@@ -214,6 +230,8 @@ def _read(
         for pixels, chunk_labels in part.read(pixel_range, (shape[0], shape[1])):
             if pixels.shape[1:] != shape:
                 pixels = _conformed(pixels, shape)
+            if chunk_labels.ndim == 3 and chunk_labels.shape[1:] != shape[:2]:
+                chunk_labels = np.array([mask_values.resized(x, shape) for x in chunk_labels])
             if grey and (pixels != pixels[..., :1]).any():
                 grey, earlier, images = False, images, np.zeros((len(images), *shape), np.uint8)
                 images[:done] = earlier[:done]

@@ -11,7 +11,7 @@ from numpy.lib import format as npy
 
 from caps_jax.data.arrays import Stored, naming_faults, pair_up
 from caps_jax.data.labels import as_text
-from caps_jax.data.source import Source, split_named
+from caps_jax.data.source import Reading, Source, split_named
 from caps_jax.support.errors import RunError, some_of
 
 _ROLES = {
@@ -20,15 +20,18 @@ _ROLES = {
 }
 
 
-def read_npz(path: Path, with_groups: bool = True) -> Source:
+def read_npz(path: Path, reading: Reading) -> Source:
     class_names = None
     if "class_names" in _keys(path):
         class_names = [str(x) for x in as_text(_stored(path, "class_names").whole()).ravel()]
-    arrays = find_arrays(path, ["groups"] * with_groups)
+    arrays = find_arrays(path, ["groups"] * reading.keeps_groups)
+    if reading.masks:  # Under that name, they take the place of any labels.
+        masks = {s: x for (s, role), x in find_arrays(path, ["masks"]).items() if role == "masks"}
+        arrays |= {(split, "labels"): x for split, x in masks.items()}
     used = {x.name for x in arrays.values()} | {f"{path}[class_names]"}
     unused = [key for key in _keys(path) if f"{path}[{key}]" not in used]
     note = f"Left out, as no key for images, labels, groups or class_names: {some_of(unused, 8)}"
-    return pair_up(str(path), arrays, [note] if unused else [], class_names)
+    return pair_up(str(path), arrays, [note] if unused else [], reading, class_names)
 
 
 def find_arrays(path: Path, more: Sequence[str] = ()) -> dict[tuple[str, str], Stored]:

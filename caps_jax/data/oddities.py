@@ -18,12 +18,16 @@ _PLAIN_WORD = re.compile(r"[-_. ]?(?<![a-z])(images?|imgs?)(?![a-z])", re.IGNORE
 _DARK = 32
 
 
+def bare(name: str) -> str:
+    """A file's name without any word such as "mask" or "image"."""
+    return _PLAIN_WORD.sub("", _MASK_WORD.sub("", name))
+
+
 def masks(names: Sequence[str]) -> list[str]:
     """Files whose paths differ only in their suffix, or in a word such as "mask"."""
     alike = collections.defaultdict(list)
     for name in names:
-        bare = _PLAIN_WORD.sub("", _MASK_WORD.sub("", str(PurePosixPath(name).with_suffix(""))))
-        alike[PurePosixPath(bare)].append(name)
+        alike[PurePosixPath(bare(str(PurePosixPath(name).with_suffix(""))))].append(name)
     if not (pairs := [" and ".join(x[:2]) for x in alike.values() if len(x) > 1]):
         return []
     return [

@@ -24,9 +24,10 @@ _SAMPLED = 64
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Reading:
-    """How a source is read. But for `edition`, these are the settings of `Config`."""
+    """How a source is read. But for `edition` and `masks`, these are the settings of `Config`."""
 
     edition: int = EDITION
+    masks: bool = False
     exclude: tuple[str, ...] = ()
     layout: str = "auto"
     label: str | None = None
@@ -34,8 +35,11 @@ class Reading:
     path_column: str | None = None
     label_column: str | None = None
     label_separator: str | None = None
+    mask_column: str | None = None
     group_column: str | None = None
     split_column: str | None = None
+    mask_threshold: float | None = None
+    ignore_value: int | None = None
     groups: bool = True
     folds: int | None = None
     fold: int | None = None
@@ -46,7 +50,7 @@ class Reading:
 
     @classmethod
     def settings(cls) -> list[str]:
-        return [field.name for field in dataclasses.fields(cls) if field.name != "edition"]
+        return [x.name for x in dataclasses.fields(cls) if x.name not in ("edition", "masks")]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from caps_jax.data.dataset import Split
+from caps_jax.data.dataset import Split, classes_of
 
 _ROWS_MOVED = 1024
 
@@ -21,7 +21,7 @@ def held_out_order(labels: np.ndarray, copies: np.ndarray) -> np.ndarray:
     Copies of an image follow each other within their class, so that a cut seldom parts them. A
     multi-hot example counts under the rarest of its classes.
     """
-    if labels.ndim == 2:
+    if (labels := classes_of(labels)).ndim == 2:
         labels = np.argmax(labels * (len(labels) + 1 - labels.sum(0)), 1)
     # RandomState, unlike Generator, gives the same numbers in every version of NumPy.
     shuffled = np.random.RandomState(0).permutation(len(labels))[copies]

@@ -10,7 +10,6 @@ from caps_jax.data import groups, oddities, splits
 from caps_jax.data.dataset import Dataset, Split, fingerprints
 from caps_jax.data.earlier import Earlier
 from caps_jax.data.source import Reading, Source
-from caps_jax.models.trained import name_of
 from caps_jax.support.errors import RunError
 
 _HELD_OUT = {"test": (0.15, 10_000), "validation": (0.1, 5_000)}  # a share, and the most
@@ -69,7 +68,7 @@ def split(
     copies, roles = splits.first_copies(prints), np.full(train.size, "", object)
     notes = [*whole.notes, *oddities.contradictions(train, copies, names)]
     if earlier:
-        roles = earlier.roles(prints, names, [name_of(y, whole.class_names) for y in train.labels])
+        roles = earlier.roles(prints, names, whole.label_names(train))
     if (kin := whole.groups.get("train")) is None:
         order = splits.held_out_order(train.labels[own], copies[own])
         rows = splits.hold_out(order, counts, roles[own], ["validation"] if exact else [])

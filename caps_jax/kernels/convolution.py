@@ -8,9 +8,11 @@ toom_cook.py or direct.py. All forms have the same parameters.
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from caps_jax.capsules import Precision, widen
@@ -54,6 +56,29 @@ def convolve(
         return y.reshape(*x.shape[:-3], *y.shape[1:])
 
     return on_local_batch(local, x.ndim - 3, x, w)
+
+
+def convolve_axes(x: Array, w: Array, stride: int, **options: Any) -> Array:
+    """`convolve` for `w [*window, C, F]`, with a window of one, two or three axes.
+
+    A series is an image of one row. A volume's slices are images, with the next slices as channels.
+    """
+    if w.ndim == 4:
+        return convolve(x, w, stride, **options)
+    *window, channels, features = w.shape
+    sides = x.shape[-len(window) - 1 : -1]
+    if len(sides) < len(window) or x.shape[-1] != channels or np.less(sides, window).any():
+        axes = "L" if len(window) == 1 else "Z, H, W"
+        raise ValueError(
+            f"the input must be [..., {axes}, {channels}] and at least "
+            f"{'x'.join(map(str, window))}, got {x.shape}"
+        )
+    if len(window) == 1:
+        return convolve(x[..., None, :, :], w[None], stride, **options)[..., 0, :, :]
+    span = (sides[0] - window[0]) // stride * stride + 1
+    slices = [lax.slice_in_dim(x, k, k + span, stride, x.ndim - 4) for k in range(window[0])]
+    filters = jnp.moveaxis(w, 0, 2).reshape(*window[1:], -1, features)
+    return convolve(jnp.concatenate(slices, -1), filters, stride, **options)
 
 
 def patches(x: Array, size: int, stride: int) -> Array:

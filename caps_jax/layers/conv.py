@@ -1,5 +1,7 @@
 """A convolution that is fast on a CPU too."""
 
+from collections.abc import Sequence
+
 import jax.numpy as jnp
 from flax import nnx
 from flax.typing import Initializer
@@ -8,13 +10,14 @@ from jax.typing import ArrayLike, DTypeLike
 
 from caps_jax.capsules import Precision
 from caps_jax.kernels.backends import check_name
-from caps_jax.kernels.convolution import convolve
+from caps_jax.kernels.convolution import convolve_axes
 from caps_jax.layers.options import check_padding, check_sizes, pad, promote
 
 
 class Conv(nnx.Module):
-    """A square `nnx.Conv`, with the same parameters, that is also fast on a CPU.
+    """`nnx.Conv`, with the same parameters, that is also fast on a CPU.
 
+    One number for `kernel_size` is a square. Only squares can be padded.
     The output is multiplied by `gain`, and the default initial weights are divided by it.
     """
 
@@ -23,7 +26,7 @@ class Conv(nnx.Module):
         in_features: int,
         out_features: int,
         *,
-        kernel_size: int = 3,
+        kernel_size: int | Sequence[int] = 3,
         stride: int = 1,
         padding: str = "VALID",
         use_bias: bool = True,
@@ -35,18 +38,18 @@ class Conv(nnx.Module):
         precision: Precision = None,
         rngs: nnx.Rngs,
     ) -> None:
-        check_sizes(
-            in_features=in_features,
-            out_features=out_features,
-            kernel_size=kernel_size,
-            stride=stride,
-        )
+        window = tuple(kernel_size) if isinstance(kernel_size, Sequence) else (kernel_size,) * 2
+        if not 1 <= len(window) <= 3:
+            raise ValueError(f"kernel_size must have one to three axes, got {kernel_size!r}")
+        for size in window:
+            check_sizes(kernel_size=size)
+        check_sizes(in_features=in_features, out_features=out_features, stride=stride)
         if not gain > 0:
             raise ValueError(f"gain must be above 0, got {gain}")
         check_padding(padding)
         check_name(implementation)
         lecun = nnx.initializers.variance_scaling(gain**-2, "fan_in", "truncated_normal")
-        shape = (kernel_size, kernel_size, in_features, out_features)
+        shape = (*window, in_features, out_features)
         self.kernel = nnx.Param((kernel_init or lecun)(rngs.params(), shape, param_dtype))
         self.bias = nnx.Param(jnp.zeros(out_features, param_dtype)) if use_bias else None
         self.stride = stride
@@ -59,7 +62,7 @@ class Conv(nnx.Module):
     def __call__(self, x: ArrayLike) -> Array:
         x, kernel = promote(self.dtype, x, self.kernel[...])
         x = pad(x, len(kernel), self.stride, self.padding)
-        y = convolve(
+        y = convolve_axes(
             x, kernel, self.stride, precision=self.precision, implementation=self.implementation
         )
         if self.bias is not None:

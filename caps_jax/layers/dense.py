@@ -128,7 +128,8 @@ class DenseCaps(RoutedLayer):
     ) -> Array:
         """Each pass's couplings, `[iters, ..., I, J]`. Give it a few examples."""
         given = {"mask": mask, "logits": logits, "parent_mask": parent_mask}
-        return self._route(plain.couplings, *self._operands(children, logits), **given)
+        u, w = self._operands(children, logits)
+        return self._route(plain.couplings, u, w, **given)
 
     def _operands(self, children: ArrayLike, logits: ArrayLike | None) -> tuple[Array, Array]:
         u, w = promote(self.dtype, children, self.kernel[...])

@@ -1,30 +1,41 @@
 """The layer that turns a feature map into capsules."""
 
+import warnings
+from collections.abc import Sequence
+
 import jax.numpy as jnp
 from flax import nnx
 from flax.typing import Initializer
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from caps_jax.capsules import Precision, squash
 from caps_jax.layers.conv import Conv
 from caps_jax.layers.options import check_sizes
+from caps_jax.routing.inputs import zero_padding
+
+_ONE_IMAGE = (
+    "PrimaryCaps takes these three axes for one image. For a batch of series, give "
+    "kernel_size=({size},); if it is one image, kernel_size=({size}, {size}) says so"
+)
 
 
 class PrimaryCaps(nnx.Module):
     """An unpadded convolution whose channels are grouped into capsules, and squashed.
 
     Maps `[..., H, W, C]` to `[..., H', W', T, D]`, with H' = (H - kernel_size) // stride + 1.
+    `kernel_size` alone sets the number of such axes: `(9,)` takes series `[..., L, C]`, and
+    `(3, 3, 3)` takes volumes `[..., Z, H, W, C]`.
 
     Args:
         in_features: The input's channels, C.
         num_types: The capsules at each position, T.
         dim: The size of a capsule, D.
-        kernel_size: The filter's height and width.
+        kernel_size: The filter's height and width, or its size along each of one to three axes.
         stride: The step between positions.
         gain: Multiplies the convolution's output. The default initial weights are divided by it,
             so a small gain only slows this layer's learning under Adam.
-        kernel_init: Makes the filter `[kernel_size, kernel_size, C, T D]`. By default LeCun's
+        kernel_init: Makes the filter `[*kernel_size, C, T D]`. By default LeCun's
             normal, over `gain`.
         implementation: As in `dynamic_routing`. It matters on a CPU.
         dtype: Of the computation; by default that of the input and the parameters.
@@ -45,7 +56,7 @@ class PrimaryCaps(nnx.Module):
         num_types: int,
         dim: int,
         *,
-        kernel_size: int = 9,
+        kernel_size: int | Sequence[int] = 9,
         stride: int = 2,
         gain: float = 1.0,
         kernel_init: Initializer | None = None,
@@ -71,7 +82,22 @@ class PrimaryCaps(nnx.Module):
         )
         self.num_types = num_types
         self.dim = dim
+        self.kernel_size = tuple(kernel_size) if isinstance(kernel_size, Sequence) else kernel_size
 
-    def __call__(self, features: ArrayLike) -> Array:
-        s = self.conv(features)
+    def __call__(self, features: ArrayLike, mask: ArrayLike | None = None) -> Array:
+        """`mask` has the shape of `features` without its channels, and is False for padding.
+
+        A capsule that sees any padding is 0, so it casts no vote, and needs no mask from then on.
+        """
+        x, window = jnp.asarray(features), self.conv.kernel.shape[:-2]
+        s = self.conv(zero_padding(x, mask, 1, axis="L"))
+        if x.ndim == 3 and not isinstance(self.kernel_size, tuple):
+            warnings.warn(_ONE_IMAGE.format(size=self.kernel_size), stacklevel=2)
+        if mask is not None:
+            present = zero_padding(jnp.ones((*x.shape[:-1], 1), jnp.float32), mask, 1)
+            batch = (1,) * (x.ndim - len(window) - 1)
+            steps = (*batch, *[self.conv.stride] * len(window), 1)
+            s *= lax.reduce_window(
+                present, jnp.inf, lax.min, (*batch, *window, 1), steps, "VALID"
+            ).astype(s.dtype)
         return squash(s.reshape(*s.shape[:-1], self.num_types, self.dim))

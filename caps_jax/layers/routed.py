@@ -49,7 +49,7 @@ class RoutedLayer(nnx.Module):
         own = rule.neutral(*sizes)
         self.learnt = nnx.Dict({name: nnx.Param(x.astype(param_dtype)) for name, x in own.items()})
         self.log_gain = nnx.Param(jnp.zeros((), param_dtype)) if learn_agreement_scale else None
-        self.agreement_scale = agreement_scale
+        self.agreement_scale: Any = agreement_scale
         self.routing = routing
         self.iters = iters
         self.leaky = leaky

@@ -1,6 +1,7 @@
 """The capsule layer of SegCaps (LaLonde and Bagci, 2018), which keeps, shrinks or doubles a map."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from caps_jax.layers.conv import Conv
+from caps_jax.layers.norms import BatchNorm
 from caps_jax.layers.options import check_sizes
 from caps_jax.layers.routed import RoutedLayer
 from caps_jax.layers.upsampling import Upsampling
@@ -30,6 +32,7 @@ class SharedConvCaps(RoutedLayer):
         kernel_size: The filter's height and width.
         stride: H' is H / stride, rounded up.
         upsample: The convolution is a transposed one, of 4x4 and stride 2. H' is 2 H.
+        batch_norm: Normalises the votes, all types' alike. A deep stack then learns much faster.
         rngs: For the initial weights.
         **options: Those of `DenseCaps` from `routing` on, but for its matrices.
 
@@ -49,6 +52,7 @@ class SharedConvCaps(RoutedLayer):
         kernel_size: int = 3,
         stride: int = 1,
         upsample: bool = False,
+        batch_norm: bool = False,
         rngs: nnx.Rngs,
         **options: Any,
     ) -> None:
@@ -58,7 +62,9 @@ class SharedConvCaps(RoutedLayer):
             raise ValueError("upsample has a filter and a stride of its own: give neither")
         super().__init__((1, out_types, out_dim), **options)
         std = self.rule.vote_std((in_types, out_types, in_dim, out_dim), self.iters)
-        common = {x: options[x] for x in _OF_THE_CONVOLUTION if x in options} | {"rngs": rngs}
+        common: dict[str, Any] = {x: options[x] for x in _OF_THE_CONVOLUTION if x in options} | {
+            "rngs": rngs
+        }
         common["kernel_init"] = nnx.initializers.normal(std / (2 if upsample else kernel_size))
         window: dict[str, Any] = {"kernel_size": kernel_size, "stride": stride, "padding": "SAME"}
         self.votes = (
@@ -66,6 +72,8 @@ class SharedConvCaps(RoutedLayer):
             if upsample
             else Conv(in_dim, out_types * out_dim, use_bias=False, **window, **common)
         )
+        # The votes start as large as `vote_std` would make them.
+        self.norm = BatchNorm(out_types * out_dim, common, std / 2) if batch_norm else None
         self.child_shape = (in_types, in_dim)
         self.parent_shape = (out_types, out_dim)
 
@@ -73,15 +81,16 @@ class SharedConvCaps(RoutedLayer):
         x, (types, dim) = jnp.asarray(children), self.child_shape
         if x.ndim < 4 or x.shape[-2:] != self.child_shape:
             raise ValueError(f"children must be [..., H, W, {types}, {dim}], got {x.shape}")
-        return on_local_batch(_parents, x.ndim - 4, x, self)
+        votes = on_local_batch(_of_each_type, x.ndim - 4, x, self.votes)
+        votes = votes if self.norm is None else self.norm(votes)
+        # A child's votes, side by side, pass for the child. Fixed matrices pick each parent's.
+        picks = np.eye(votes.shape[-1]).reshape(1, -1, *self.parent_shape).swapaxes(1, 2)
+        w = jnp.asarray(picks, votes.dtype)
+        return self._route(fused.route, votes, w, mask=None, implementation=self.implementation)
 
 
-def _parents(x: Array, layer: SharedConvCaps) -> Array:
-    """A child's votes for all parents pass for the child, and fixed matrices pick each one's."""
+def _of_each_type(x: Array, convolution: Callable[[Array], Array]) -> Array:
+    """From `[..., H, W, T, D]` to `[..., H', W', T, F]`."""
     batch, (height, width, types, dim) = x.shape[:-4], x.shape[-4:]
-    maps = jnp.moveaxis(x, -2, -4).reshape(math.prod(batch) * types, height, width, dim)
-    votes = layer.votes(maps)
-    votes = jnp.moveaxis(votes.reshape(*batch, types, *votes.shape[1:]), -4, -2)
-    picks = np.eye(votes.shape[-1]).reshape(1, -1, *layer.parent_shape).swapaxes(1, 2)
-    w = jnp.asarray(picks, votes.dtype)
-    return layer._route(fused.route, votes, w, mask=None, implementation=layer.implementation)
+    y = convolution(jnp.moveaxis(x, -2, -4).reshape(math.prod(batch) * types, height, width, dim))
+    return jnp.moveaxis(y.reshape(*batch, types, *y.shape[1:]), -4, -2)

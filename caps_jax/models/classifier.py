@@ -1,7 +1,6 @@
 """What every network that classifies images has in common."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,12 +8,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 
-from caps_jax.capsules import Precision
-from caps_jax.extensions.options import Options
-from caps_jax.layers.options import check_image_shape, check_sizes, flatten_images, framed
-from caps_jax.models.network import Network
+from caps_jax.layers.options import flatten_images, framed
+from caps_jax.models.supervised import Supervised, standardized
 
 
 @jax.tree_util.register_dataclass
@@ -55,15 +52,12 @@ class RoutingTrace(NamedTuple):
     agreement_scale: ArrayLike | None = None
 
 
-class Classifier(Network):
+class Classifier(Supervised):
     """Maps images to a `CapsNetOutput`.
 
     Args:
-        image_shape: Height, width and channels.
-        num_classes: J.
-        standardize: Brings each image to a mean of 0 and a spread of 1 first.
         multi_label: A linear read-out gives its probabilities by sigmoids, not by a softmax.
-        implementation, dtype, param_dtype, precision, rngs: Given to every layer.
+        image_shape, num_classes, **options: Those of `Supervised`.
     """
 
     def __init__(
@@ -71,24 +65,11 @@ class Classifier(Network):
         image_shape: Sequence[int],
         num_classes: int,
         *,
-        standardize: bool = False,
         multi_label: bool = False,
-        implementation: str | None = None,
-        dtype: DTypeLike | None = None,
-        param_dtype: DTypeLike = jnp.float32,
-        precision: Precision = None,
-        rngs: nnx.Rngs,
+        **options: Any,
     ) -> None:
-        check_image_shape(image_shape)
-        check_sizes(num_classes=num_classes)
-        self.image_shape = tuple(image_shape)
-        self.num_classes = num_classes
-        self.standardize = standardize
+        super().__init__(image_shape, num_classes, **options)
         self.multi_label = multi_label
-        self.implementation = implementation
-        self.dtype = dtype
-        self.param_dtype = param_dtype
-        self.precision = precision
 
     def __call__(
         self, images: ArrayLike, targets: ArrayLike | None = None, *, keys: Array | None = None
@@ -114,28 +95,13 @@ class Classifier(Network):
     def _redraw(self, output: CapsNetOutput, targets: ArrayLike | None) -> Array | None:
         return None
 
-    @staticmethod
-    def idle(arguments: Options) -> set[str]:
-        return set() if arguments.get("decoder") else {"reconstruction_weight"}
-
     def activities(self, images: Array) -> dict[str, Array]:
         """What each layer holds for `[B, H, W, C]`, by name, with its vectors on the last axis."""
         raise NotImplementedError
 
     def _input(self, images: Array) -> Array:
         x = flatten_images(images, self.image_shape)
-        if self.standardize:  # The floor keeps a blank image finite.
-            x -= x.mean((1, 2, 3), keepdims=True)
-            variance = jnp.square(x).mean((1, 2, 3), keepdims=True)
-            x /= jnp.sqrt(jnp.maximum(variance, 255**-2 / math.prod(self.image_shape)))
-        return x
-
-    def _flax_options(self, rngs: nnx.Rngs) -> dict[str, Any]:
-        types = {"dtype": self.dtype, "param_dtype": self.param_dtype}
-        return types | {"precision": self.precision, "rngs": rngs}
-
-    def _layer_options(self, rngs: nnx.Rngs) -> dict[str, Any]:
-        return self._flax_options(rngs) | {"implementation": self.implementation}
+        return standardized(x, x) if self.standardize else x
 
     def _from_logits(self, capsules: Array, logits: Array) -> CapsNetOutput:
         wide = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))

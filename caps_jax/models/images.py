@@ -70,6 +70,20 @@ def is_deep(image: Image.Image) -> bool:
     return image.mode.startswith(("I", "F"))
 
 
+def upright(image: Image.Image) -> Image.Image:
+    image.load()
+    turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image if turn is None else image.transpose(turn)
+
+
+def upright_size(image: Image.Image) -> tuple[int, int]:
+    """Its height and width."""
+    if image.format not in ("JPEG", "MPO"):  # Pillow turns some others only as it loads them.
+        return upright(image).size[::-1]
+    turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    return image.size if turned else image.size[::-1]
+
+
 def decode(image: Image.Image, side: int | None = None) -> np.ndarray:
     """Upright pixels: `[H, W, 1]` as they are stored if deep, and else RGB on white.
 
@@ -77,9 +91,7 @@ def decode(image: Image.Image, side: int | None = None) -> np.ndarray:
     """
     if side:
         image.draft(None, (_OVERSAMPLING * side,) * 2)
-    image.load()
-    if (turn := _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
-        image = image.transpose(turn)
+    image = upright(image)
     if is_deep(image):
         return np.asarray(image)[..., None]
     if image.has_transparency_data:

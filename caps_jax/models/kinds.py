@@ -1,6 +1,6 @@
 """The networks that a run folder can hold, by name, and the arguments that each takes."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from caps_jax.extensions import names
 from caps_jax.extensions.options import Options, keywords_of
@@ -12,8 +12,10 @@ from caps_jax.models.efficient import EfficientCapsNet
 from caps_jax.models.linear import LinearHead
 from caps_jax.models.matrix import MatrixCapsNet
 from caps_jax.models.network import Network
-from caps_jax.models.own import OwnModel
+from caps_jax.models.own import OwnModel, OwnSegmenter
+from caps_jax.models.segcaps import SegCaps
 from caps_jax.models.twin import TwinCNN
+from caps_jax.models.unet import UNet
 from caps_jax.routing.rule import RoutingRule
 from caps_jax.routing.table import as_rule
 from caps_jax.support.errors import RunError
@@ -27,7 +29,23 @@ NETWORKS: dict[str, type[Network]] = {
     "matched_cnn": MatchedCNN,
     "twin_cnn": TwinCNN,
     "linear": LinearHead,
+    "segcaps": SegCaps,
+    "unet": UNet,
     "transforming_autoencoder": TransformingAutoencoder,
+}
+
+
+class TaskModels(NamedTuple):
+    """A task's default network, and the class that adapts a user's own module to it."""
+
+    default: str
+    adapter: Any
+
+
+# The values of --task.
+OF_TASKS = {
+    OwnModel.task: TaskModels("capsnet", OwnModel),
+    OwnSegmenter.task: TaskModels("segcaps", OwnSegmenter),
 }
 
 # The arguments that the runner gives, and no flag.
@@ -39,10 +57,11 @@ def maker_of(name: str) -> Any:
     return names.find(name) if names.is_own(name) else NETWORKS[name]
 
 
-def class_of(name: str) -> type[Network]:
-    """The class that has the network's task and recipe."""
+def class_of(name: str, task: str | None = None) -> type[Network]:
+    """The class that has the network's task and recipe. `task` is that of a user's own module."""
     maker = maker_of(name)
-    return maker if isinstance(maker, type) and issubclass(maker, Network) else OwnModel
+    is_ours = isinstance(maker, type) and issubclass(maker, Network)
+    return maker if is_ours else OF_TASKS[task or Network.task].adapter
 
 
 def defaults_of(name: str) -> Options:

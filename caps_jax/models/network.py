@@ -19,6 +19,7 @@ class Network(nnx.Module):
         mnist_epochs: Its default length on MNIST.
         only_routing: The value of --routing that it alone has, and it has no other.
         is_matched: Whether it takes its size and its budget from the network that --match names.
+        takes_any_size: Whether it is trained on any --crop, and is then given whole images.
         option_docs: The help for its arguments that are no settings of the runner's.
     """
 
@@ -28,6 +29,7 @@ class Network(nnx.Module):
     mnist_epochs: ClassVar[float] = 1.0
     only_routing: ClassVar[str | None] = None
     is_matched: ClassVar[bool] = False
+    takes_any_size: ClassVar[bool] = False
     option_docs: ClassVar[dict[str, str]] = {}
 
     image_shape: tuple[int, ...]

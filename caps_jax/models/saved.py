@@ -10,9 +10,8 @@ from flax import nnx
 from caps_jax.extensions import names
 from caps_jax.extensions.options import Options, frozen
 from caps_jax.models import kinds
-from caps_jax.models.classifier import Classifier
 from caps_jax.models.network import Network
-from caps_jax.models.own import OwnModel
+from caps_jax.models.supervised import Supervised
 from caps_jax.pretrained.backbone import Backbone
 
 FORMAT_VERSION = 1
@@ -41,7 +40,7 @@ class Description:
         input_shape: What images are resized to. The network sees the middle of that.
         class_names: In the order of its outputs.
         multi_label: Whether an image may have any number of classes.
-        training: The settings that it was trained with. The library does not read them.
+        training: The settings that it was trained with. `build` reads "task" and "finetune".
         pixel_range: The values of black and white in images of over 8 bits, if they have a range.
         options: The keyword options of its "routing" and its "stem", if they have any.
         sources: A digest of each MODULE:NAME that it uses.
@@ -88,10 +87,11 @@ class Description:
             is_trained = bool(self.training.get("finetune"))
             arguments["stem"] = Backbone(self.backbone, shape, is_trained, **layers)
         sizes: list[Any] = [shape, len(self.class_names)]
-        classifies = issubclass(kinds.class_of(self.model), Classifier)
-        network = kinds.maker_of(self.model)(*sizes[: 1 + classifies], **arguments, rngs=rngs)
+        kind: Any = kinds.class_of(self.model, self.training.get("task"))
+        sizes = sizes if issubclass(kind, Supervised) else sizes[:1]
+        network = kinds.maker_of(self.model)(*sizes, **arguments, rngs=rngs)
         if not isinstance(network, Network):
-            network = OwnModel(network, *sizes, multi_label=self.multi_label, rngs=rngs)
+            network = kind(network, *sizes, multi_label=self.multi_label, rngs=rngs)
         if self.own_code and (implementation := replaced.get("implementation")):
             network.set_attributes(
                 _is_ours, implementation=implementation, raise_if_not_found=False

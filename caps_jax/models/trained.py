@@ -18,7 +18,7 @@ from caps_jax.models import images as files
 from caps_jax.storage import places
 
 if TYPE_CHECKING:
-    from caps_jax.serving.predict import Predictions
+    from caps_jax.serving.predict import Masks, Predictions
 
 
 def predicted(lengths: Any, multi_label: bool) -> Any:
@@ -83,7 +83,7 @@ class TrainedModel(nnx.Module):
             warnings.warn(reason, stacklevel=2)
         return files.conform(scaled, self.image_shape)
 
-    def predict(self, inputs: Any, *, batch_size: int = 32) -> "Predictions":
+    def predict(self, inputs: Any, *, batch_size: int = 32) -> "Predictions | Masks":
         """Scores images of any size, as `experiments.predict` does.
 
         Args:
@@ -93,6 +93,7 @@ class TrainedModel(nnx.Module):
 
         Returns:
             `paths`, `labels`, `lengths [N, J]` and `capsules [N, J, O]`, with a row for each image.
+            A model that segments gives `paths` and `masks`: class numbers at each image's own size.
 
         Raises:
             ValueError: An input cannot be read.

@@ -58,7 +58,7 @@ class VectorClassifier(Classifier):
         if decoder not in ("dense", "deconv", None):
             raise ValueError(f'decoder must be "dense", "deconv" or None, got {decoder!r}')
         self._head = (class_dim, vote_scale, decoder, tuple(decoder_hidden))
-        self._routing = (
+        self._routing: tuple[tuple[str, Any], ...] = (
             ("routing", routing),
             ("iters", routing_iters),
             ("use_bias", routing_bias),

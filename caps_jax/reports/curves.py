@@ -12,6 +12,7 @@ from caps_jax.reports.pixels import figure_to_picture
 _PANELS = {
     "Loss": ("loss", "margin_loss", "spread_loss", "cross_entropy_loss", "validation_loss"),
     "Accuracy": ("accuracy", "validation_accuracy", "validation_balanced_accuracy"),
+    "Dice and IoU": ("validation_dice", "validation_iou"),
     "Mean capsule length": ("primary_length", "class_length", "longest_class_length"),
     "Share of dead channels and capsules": ("dead_stem", "dead_primary", "dead_classes"),
     "Coupling entropy (1 is uniform)": ("coupling_entropy",),

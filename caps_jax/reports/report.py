@@ -22,6 +22,10 @@ _SIDE, _LARGE_SIDE = 96, 256
 _ERRORS = 24
 _CLASSES_MAPPED, _ITERATIONS_MAPPED = 3, 6
 _LAST_LOSSES, _LEFT_BEHIND = 10, 0.9
+_ON_LENGTHS = (
+    "A capsule's length is a score, and no probability: the lengths need not add up to 1, and 0.9 "
+    "does not mean nine times out of ten."
+)
 
 
 def render(found: Findings) -> str:
@@ -41,7 +45,9 @@ def render(found: Findings) -> str:
     }
     body = (tag("section", tag("h2", title), *parts) for title, parts in sections.items() if parts)
     caveats = (tag("p", line, class_="warning") for line in found.caveats)
-    return page(found.title, *score_tables(found.result), *caveats, *_warnings(found), *body)
+    return page(
+        found.title, *score_tables(found.result, _ON_LENGTHS), *caveats, *_warnings(found), *body
+    )
 
 
 def _warnings(found: Findings, passed: bool = False) -> list[Html]:

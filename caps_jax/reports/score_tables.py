@@ -1,4 +1,4 @@
-"""A classifier's scores with their intervals, for the terminal and for the report."""
+"""A run's scores with their intervals, for the terminal and for the report."""
 
 from typing import Any
 
@@ -12,6 +12,8 @@ _TITLES = {
     "precision": "Precision",
     "recall": "Recall",
     "f1": "F1",
+    "dice": "Dice",
+    "iou": "IoU",
 }
 _MOST_CLASSES = 30
 
@@ -25,7 +27,7 @@ def score_lines(result: dict[str, Any], split: str) -> list[str]:
     return lines and [*lines, ""]
 
 
-def score_tables(result: dict[str, Any]) -> list[Html]:
+def score_tables(result: dict[str, Any], meaning: str) -> list[Html]:
     def table(rows: list[list[str]]) -> Html:
         head = tag("tr", *(tag("th", x) for x in rows[0]))
         body = (
@@ -37,15 +39,13 @@ def score_tables(result: dict[str, Any]) -> list[Html]:
     units = f"the {groups:,} groups" if groups else "the images, which it takes for independent"
     text = (
         f"On {result['test_examples']:,} test images. In brackets are 95% intervals, from a "
-        f"bootstrap of {units}. They do not cover the luck of the seed. A capsule's length is a "
-        "score, and no probability: the lengths need not add up to 1, and 0.9 does not mean nine "
-        "times out of ten."
+        f"bootstrap of {units}. They do not cover the luck of the seed. {meaning}"
     )
     return [*map(table, _tables(result, "test")), tag("p", text, class_="faint")]
 
 
 def _tables(result: dict[str, Any], split: str) -> list[list[list[str]]]:
-    """The whole split's, and the classes'. Of many, those with the worst recall are shown."""
+    """The whole split's, and the classes'. Of many, those with the worst recall or Dice show."""
     if not (ends := result.get(f"{split}_intervals")):
         return []
     baseline, classes = result[f"{split}_baseline"], result[f"{split}_classes"]
@@ -55,7 +55,8 @@ def _tables(result: dict[str, Any], split: str) -> list[list[list[str]]]:
         [f"Always {baseline['answer'] or 'nothing'}", *(_cell(x, baseline[x]) for x in ends)],
     ]
     kinds = [*next(iter(classes.values()))["intervals"]]
-    worst = {*sorted(classes, key=lambda x: classes[x]["recall"] or 0)[:_MOST_CLASSES]}
+    merit = "recall" if "recall" in kinds else kinds[0]
+    worst = {*sorted(classes, key=lambda x: classes[x][merit] or 0)[:_MOST_CLASSES]}
     title = "Class" if len(worst) == len(classes) else f"The {len(worst)} worst classes"
     each = [
         [name, f"{x['examples']:,}", *(_cell(k, x[k], x["intervals"][k]) for k in kinds)]
@@ -68,6 +69,6 @@ def _tables(result: dict[str, Any], split: str) -> list[list[list[str]]]:
 def _cell(name: str, value: float | None, ends: list[float | None] | None = None) -> str:
     if value is None:
         return "-"
-    scale, style, unit = (1, ".3f", "") if name == "auroc" else (100, ".1f", "%")
+    scale, style, unit = (1, ".3f", "") if name in ("auroc", "dice", "iou") else (100, ".1f", "%")
     known = [f"{scale * x:{style}}" for x in ends or () if x is not None]
     return f"{scale * value:{style}}{unit}" + f" ({'-'.join(known)})" * bool(known)

@@ -11,6 +11,7 @@ import numpy as np
 from caps_jax.data.dataset import Dataset, Split, fingerprints
 from caps_jax.data.earlier import Earlier
 from caps_jax.data.load import load_as_run
+from caps_jax.data.mask_values import renumbered
 from caps_jax.data.splits import in_proportion
 from caps_jax.data.splitting import pooled
 from caps_jax.models import saved
@@ -64,6 +65,9 @@ class Evaluation(SavedRun):
     path_column: str | None = _as_in_training("path_column")
     label_column: str | None = _as_in_training("label_column")
     label_separator: str | None = _as_in_training("label_separator")
+    mask_column: str | None = _as_in_training("mask_column")
+    mask_threshold: float | None = _as_in_training("mask_threshold")
+    ignore_value: int | None = _as_in_training("ignore_value")
     group_column: str | None = _as_in_training("group_column")
     split_column: str | None = _as_in_training("split_column")
 
@@ -145,6 +149,8 @@ def _images(whole: Dataset, earlier: Earlier, split: str) -> tuple[Split, np.nda
 
 def _relabelled(labels: np.ndarray, names: tuple[str, ...], run: saved.Description) -> np.ndarray:
     """The labels in the run's order of classes. Numbers that are no names count from 0."""
+    if labels.ndim == 3:
+        return renumbered(labels, names, run.class_names)
     place = {name: n for n, name in enumerate(run.class_names)}
     if not any(name.isdecimal() for name in place):
         place |= {str(n): n for n in range(len(run.class_names))}

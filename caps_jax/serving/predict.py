@@ -5,19 +5,32 @@ import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from flax import nnx
+from PIL import Image
 
 from caps_jax.data import arrays, npz
 from caps_jax.data.files import Tree, is_picture
 from caps_jax.layers.options import check_sizes
+from caps_jax.models import images as files
+from caps_jax.models.segmenter import Segmenter
 from caps_jax.models.trained import TrainedModel
 from caps_jax.support.errors import RunError
 from caps_jax.tasks.table import TASKS
 
 Named = tuple[str, Any]  # where an image came from, and its file or its pixels
+
+
+class Origin(NamedTuple):
+    """An image's name, and its own height and width if its mask needs them."""
+
+    name: str
+    size: tuple[int, ...]
+
+
+Prepared = tuple[Origin, np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,15 +50,50 @@ class Predictions:
     capsules: np.ndarray
 
 
-def predict(model: TrainedModel, inputs: Any, batch_size: int) -> Predictions:
+@dataclasses.dataclass(frozen=True)
+class Masks:
+    """`paths` as in `Predictions`, and each image's class numbers at its own height and width."""
+
+    paths: list[str]
+    masks: list[np.ndarray]
+
+
+def predict(model: TrainedModel, inputs: Any, batch_size: int) -> Predictions | Masks:
     check_sizes(batch_size=batch_size)
     found = enumerate(_each(inputs, model.image_shape[2]))
-    images = ((name or f"image {n}", model.prepare(image)) for n, (name, image) in found)
-    if not (rows := list(scored(model, images, batch_size))):
+    images = (prepared(model, name or f"image {n}", image) for n, (name, image) in found)
+    rows = scored(model, images, batch_size)
+    if segments := isinstance(model.network, Segmenter):
+        rows = ((origin, mask_at(origin.size, x)) for origin, x in rows)
+    if not (columns := [*zip(*rows, strict=True)]):
         raise RunError("there are no images to score")
-    paths, lengths, capsules = zip(*rows, strict=True)
+    paths = [origin.name for origin in columns[0]]
+    if segments:
+        return Masks(paths, list(columns[1]))
+    lengths, capsules = columns[1:]
     labels = [TASKS[model.network.task].label(model, x) for x in lengths]
-    return Predictions(list(paths), labels, np.array(lengths), np.array(capsules))
+    return Predictions(paths, labels, np.array(lengths), np.array(capsules))
+
+
+def prepared(model: TrainedModel, name: str, image: Any) -> Prepared:
+    pixels = model.prepare(image)
+    if not isinstance(model.network, Segmenter):
+        return Origin(name, ()), pixels
+    if not isinstance(image, Path):
+        return Origin(name, image.shape[:2]), pixels
+    with files.opened(image) as file:
+        return Origin(name, files.upright_size(file)), pixels
+
+
+def mask_at(size: tuple[int, ...], probabilities: np.ndarray) -> np.ndarray:
+    """The likeliest classes, once `[H, W, J]` is stretched to that size, a class at a time."""
+    mask, best = np.zeros(size, np.uint8), np.zeros(size, np.float32)
+    for n, plane in enumerate(np.moveaxis(probabilities, -1, 0)):
+        stretched = np.asarray(
+            Image.fromarray(plane).resize((size[1], size[0]), Image.Resampling.BILINEAR)
+        )
+        mask[stretched > best], best = n, np.maximum(best, stretched)
+    return mask
 
 
 def files_at(path: Path, exclude: Sequence[str] = ()) -> list[Path]:
@@ -67,9 +115,9 @@ def images_in(path: Path) -> Iterator[Named]:
 
 
 def scored(
-    model: TrainedModel, images: Iterable[Named], batch_size: int
-) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
-    """Each prepared image's name, scores and poses. All batches get the first one's size."""
+    model: TrainedModel, images: Iterable[Prepared], batch_size: int
+) -> Iterator[tuple[Any, ...]]:
+    """Each image's origin, scores and any poses. All batches get the first one's size."""
     size, left = 0, iter(images)
     while batch := list(itertools.islice(left, batch_size)):
         paths, pixels = zip(*batch, strict=True)
@@ -79,7 +127,7 @@ def scored(
 
 
 def served(model: TrainedModel, images: Any) -> tuple[Any, ...]:
-    """The scores and the poses."""
+    """The scores and any poses."""
     output = model(images)
     return tuple(getattr(output, name) for name in TASKS[model.network.task].served)
 

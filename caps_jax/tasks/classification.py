@@ -131,10 +131,6 @@ class Classification(Task):
         return "\n".join([*score_lines(result, "test"), sentence])
 
     @staticmethod
-    def score_names(model: TrainedModel) -> list[str]:
-        return list(model.class_names)
-
-    @staticmethod
     def label(model: TrainedModel, scores: np.ndarray) -> str:
         return name_of(predicted(scores, model.multi_label), model.class_names)
 

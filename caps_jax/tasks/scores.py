@@ -3,20 +3,19 @@
 Each is computed for many weightings of the examples at once, which makes the bootstrap quick.
 """
 
-import collections
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from caps_jax.models.trained import name_of, predicted
+from caps_jax.tasks.bootstrap import intervals, is_lone, mean_of_known, number
 
 OVERALL = ("balanced_accuracy", "macro_f1", "auroc")
 OF_A_CLASS = ("precision", "recall", "f1", "auroc")
 
 _Z = 1.959964  # of 95%
-_RESAMPLES, _FEWEST_RESAMPLES, _AT_ONCE = 1000, 200, 100
-_MOST_RESAMPLED_SCORES = 10**8
 
 
 def point(lengths: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
@@ -38,13 +37,15 @@ def weighted(lengths: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> di
     with np.errstate(invalid="ignore"):
         recall, f1 = found / present, 2 * found / (present + answered)
         specificity = 1 - (answered - found) / (total - present)
-        balanced = recall if labels.ndim == 1 else _mean(np.stack([recall, specificity], -1))
+        balanced = (
+            recall if labels.ndim == 1 else mean_of_known(np.stack([recall, specificity], -1))
+        )
         auroc = np.stack([_auroc(*x, weights) for x in zip(ranked.T, truth.T, strict=True)], 1)
         means = {"balanced_accuracy": balanced, "macro_f1": f1, "auroc": auroc}
         each = {"precision": found / answered, "recall": recall, "f1": f1, "auroc": auroc}
         return (
             {"accuracy": weights.T @ (truth == answers).all(1) / total[:, 0]}
-            | {name: _mean(x) for name, x in means.items()}
+            | {name: mean_of_known(x) for name, x in means.items()}
             | {f"class_{name}": x for name, x in each.items()}
         )
 
@@ -53,7 +54,8 @@ def details(
     lengths: np.ndarray, labels: np.ndarray, groups: np.ndarray | None, names: Sequence[str]
 ) -> dict[str, Any]:
     """The intervals, each class's scores and the baseline, as result.json holds them."""
-    scores, ends = point(lengths, labels), _intervals(lengths, labels, groups)
+    scores = point(lengths, labels)
+    ends = intervals(functools.partial(weighted, lengths, labels), lengths.shape, groups)
     present = _hot(labels, lengths).sum(0)
     answered = _hot(predicted(lengths, labels.ndim == 2), lengths).sum(0)
     for name, count in {
@@ -63,18 +65,16 @@ def details(
     }.items():
         low, high = _wilson(scores[name], count)  # A bootstrap of no errors has no width.
         ends[name] = np.fmin(ends[name][0], low), np.fmax(ends[name][1], high)
-    units = np.arange(len(labels)) if groups is None else groups
-    is_lone = np.array([len({*units[rows]}) < 2 for rows in _hot(labels, lengths).T])
-    for name in (f"class_{x}" for x in OF_A_CLASS):  # One patient shows nothing of the others.
-        ends[name] = np.where(is_lone, np.nan, ends[name])
+    for name in (f"class_{x}" for x in OF_A_CLASS):
+        ends[name] = np.where(is_lone(_hot(labels, lengths), groups), np.nan, ends[name])
     classes = {
         name: {"examples": int(present[n])}
-        | {x: _number(scores[f"class_{x}"][n]) for x in OF_A_CLASS}
-        | {"intervals": {x: [_number(end[n]) for end in ends[f"class_{x}"]] for x in OF_A_CLASS}}
+        | {x: number(scores[f"class_{x}"][n]) for x in OF_A_CLASS}
+        | {"intervals": {x: [number(end[n]) for end in ends[f"class_{x}"]] for x in OF_A_CLASS}}
         for n, name in enumerate(names)
     }
     return {
-        "intervals": {x: [*map(_number, ends[x])] for x in ("accuracy", *OVERALL)},
+        "intervals": {x: [*map(number, ends[x])] for x in ("accuracy", *OVERALL)},
         **({} if groups is None else {"groups": len({*groups})}),
         "baseline": _baseline(labels, names),
         "classes": classes,
@@ -101,31 +101,6 @@ def _auroc(lengths: np.ndarray, truth: np.ndarray, weights: np.ndarray) -> np.nd
     return wins / (weights[truth].sum(0, dtype=np.float64) * below[-1])
 
 
-def _intervals(
-    lengths: np.ndarray, labels: np.ndarray, groups: np.ndarray | None
-) -> dict[str, Any]:
-    """The percentile bootstrap. It draws whole groups, whose examples are not independent."""
-    units = np.arange(len(labels)) if groups is None else np.unique(groups, return_inverse=True)[1]
-    count, rng = units.max() + 1, np.random.RandomState(0)
-    resamples = np.clip(_MOST_RESAMPLED_SCORES // lengths.size, _FEWEST_RESAMPLES, _RESAMPLES)
-    samples = collections.defaultdict(list)
-    for _ in range(resamples // _AT_ONCE):
-        draws = [np.bincount(rng.randint(count, size=count), None, count) for _ in range(_AT_ONCE)]
-        for name, x in weighted(lengths, labels, np.array(draws, np.float32).T[units]).items():
-            samples[name].append(x)
-    return {name: np.apply_along_axis(_ends, 0, np.concatenate(x)) for name, x in samples.items()}
-
-
-def _ends(values: np.ndarray) -> np.ndarray:
-    known = values[~np.isnan(values)]
-    return np.quantile(known, [0.025, 0.975]) if len(known) else np.full(2, np.nan)
-
-
-def _mean(x: np.ndarray) -> np.ndarray:
-    """Over the last axis, of those that are defined. np.nanmean would warn if none is."""
-    return np.nansum(x, -1) / (~np.isnan(x)).sum(-1)
-
-
 def _wilson(share: np.ndarray, count: Any) -> tuple[np.ndarray, np.ndarray]:
     centre, width = share * count + _Z**2 / 2, _Z * np.sqrt(count * share * (1 - share) + _Z**2 / 4)
     return ((centre - width) / (count + _Z**2)).clip(0), ((centre + width) / (count + _Z**2)).clip(
@@ -140,9 +115,5 @@ def _baseline(labels: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
     lengths = answer if answer.ndim else np.arange(len(names)) == answer
     scores = point(np.tile(np.float32(lengths), (len(labels), 1)), labels)
     return {"answer": name_of(answer, names)} | {
-        x: _number(scores[x]) for x in ("accuracy", *OVERALL)
+        x: number(scores[x]) for x in ("accuracy", *OVERALL)
     }
-
-
-def _number(value: Any) -> float | None:
-    return None if np.isnan(value) else float(value)

@@ -3,10 +3,12 @@
 from caps_jax.tasks.classification import Classification
 from caps_jax.tasks.overlapping import Overlapping
 from caps_jax.tasks.redrawing import Redrawing
+from caps_jax.tasks.segmentation import Segmentation
 from caps_jax.tasks.task import Task
 
 TASKS: dict[str, type[Task]] = {
     "classification": Classification,
     "overlapping": Overlapping,
     "redrawing": Redrawing,
+    "segmentation": Segmentation,
 }

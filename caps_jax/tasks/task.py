@@ -9,6 +9,7 @@ from jax import Array
 
 from caps_jax.data.dataset import Dataset, Split
 from caps_jax.models.trained import TrainedModel
+from caps_jax.support.errors import RunError
 from caps_jax.training.config import Config
 from caps_jax.training.hyperparameters import Hyperparameters, Metrics
 from caps_jax.training.identity import Settings
@@ -20,7 +21,7 @@ Result = dict[str, Any]
 
 
 class Classes(NamedTuple):
-    """The classes' names, and their examples in training."""
+    """The classes' names, and their examples or pixels in training."""
 
     names: tuple[str, ...] = ()
     counts: tuple[int, ...] = ()
@@ -31,14 +32,20 @@ class Task(abc.ABC):
 
     Attributes:
         scores: The metrics that result.json and sweeps give. A sweep ranks by the first.
+        losses: The values of --loss that it takes.
         served: The fields of the network's output that `predict` and `export` give, with their
-            axes: a score for each capsule, and then its pose.
+            axes: the scores, and then any poses.
     """
 
     scores: tuple[str, ...]
+    losses: ClassVar[tuple[str, ...]] = ("margin", "spread", "cross_entropy")
     served: ClassVar[dict[str, str]]
 
     def __init__(self, config: Config, classes: Classes) -> None:
+        if config.loss not in self.losses:
+            raise RunError(
+                f"--loss must be one of {', '.join(self.losses)} for this task, got {config.loss}"
+            )
         self.config, self.classes = config, classes
 
     @staticmethod
@@ -91,9 +98,9 @@ class Task(abc.ABC):
         """The result in a sentence."""
 
     @staticmethod
-    @abc.abstractmethod
     def score_names(model: TrainedModel) -> list[str]:
         """The headings of the scores that are served."""
+        return list(model.class_names)
 
     @staticmethod
     def label(model: TrainedModel, scores: np.ndarray) -> str | None:

@@ -12,7 +12,9 @@ from caps_jax.data.source import Reading
 from caps_jax.extensions import names, sources
 from caps_jax.extensions.options import Options, frozen, is_plain, like_default
 from caps_jax.models import kinds
+from caps_jax.models.network import Network
 from caps_jax.models.saved import Description
+from caps_jax.models.segmenter import Segmenter
 from caps_jax.models.stemmed import STEMS
 from caps_jax.pretrained import hub
 from caps_jax.support.errors import RunError
@@ -55,6 +57,16 @@ class Config(settings.All):
             raise RunError("--init_from and --continue_from both set the start: give only one")
 
     @property
+    def network(self) -> type[Network]:
+        """The class that has the model's task and recipe."""
+        return kinds.class_of(self.model, self.task)
+
+    @property
+    def has_masks(self) -> bool:
+        """Whether the data's labels are masks. It holds before the model has its default."""
+        return (self.task or self.network.task) == Segmenter.task
+
+    @property
     def selects(self) -> bool:
         """Whether the model is the one that was best in validation."""
         return self.keep_best or self.patience is not None
@@ -71,7 +83,7 @@ class Config(settings.All):
             "exclude": tuple(self.exclude),
             "pixel_range": ranges.parse(self.pixel_range or ""),
         }
-        return Reading(edition=edition, **settings)
+        return Reading(edition=edition, masks=self.has_masks, **settings)
 
     @property
     def augmentation(self) -> Augmentation:
@@ -80,7 +92,8 @@ class Config(settings.All):
 
     def cropped(self, image_shape: tuple[int, ...]) -> tuple[int, ...]:
         """The network's input, for images of this shape."""
-        return (self.crop, self.crop, image_shape[2]) if self.crop else image_shape
+        crop = None if self.network.takes_any_size else self.crop
+        return (crop, crop, image_shape[2]) if crop else image_shape
 
     def weight_of_reconstruction(self, image_shape: tuple[int, ...]) -> float:
         if self.reconstruction_weight is None:
@@ -190,4 +203,5 @@ def model_settings(description: Description) -> Settings:
     """The settings that `describe` made a network's description from."""
     options = {k: x for part in (description.options or {}).values() for k, x in part.items()}
     own = {"model": description.model, "crop": description.training["crop"]}
+    own |= {name: x for name, x in description.training.items() if name == "task"}
     return as_settings(description.arguments | options) | own

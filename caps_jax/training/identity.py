@@ -31,6 +31,11 @@ _ARGUMENTS = {
     "matrix": f"{_CLASSIFIER} routing_iters conv_features primary_types hidden_types",
     "cnn": f"{_CLASSIFIER} dropout conv_features",
     "matched_cnn": f"{_CLASSIFIER} dropout parameters",
+    "segcaps": (
+        f"{_CLASSIFIER} routing routing_iters decoder conv_layers conv_features primary_types "
+        "primary_dim class_dim kernel_size"
+    ),
+    "unet": f"{_CLASSIFIER} conv_features",
     "transforming_autoencoder": (
         "dtype precision transform num_capsules recognition_units generation_units"
     ),

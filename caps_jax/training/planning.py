@@ -125,7 +125,7 @@ def _could_be(run: Saved, given: Settings) -> bool:
 def data_key(config: Config) -> tuple[object, ...]:
     """Runs with the same key and edition have the same data."""
     stem = names.is_pretrained(config.part_named("stem")) and config.stem  # It sets the size.
-    return stem, *(getattr(config, name) for name in recipes.DATA_SETTINGS)
+    return stem, config.has_masks, *(getattr(config, name) for name in recipes.DATA_SETTINGS)
 
 
 def saved_runs(folder: Path) -> list[Saved]:

@@ -18,6 +18,7 @@ from caps_jax.models.cnn import BaselineCNN
 from caps_jax.models.network import Network
 from caps_jax.models.own import OwnModel
 from caps_jax.models.saved import EDITION
+from caps_jax.models.segmenter import Segmenter
 from caps_jax.support.errors import RunError, as_run_error
 from caps_jax.tasks.table import TASKS
 from caps_jax.training import continuing, hosts, transfer
@@ -71,6 +72,8 @@ def load_for(asked: Config, edition: int = EDITION) -> Dataset:
     if asked.continue_from:
         return continuing.load(asked)
     start = hosts.agreed(lambda: transfer.start_of(asked)) if asked.init_from else None
+    if start and not asked.task and Config.of(transfer.settings_of(asked)).has_masks:
+        asked = dataclasses.replace(asked, task=Segmenter.task)
     backbone = asked.backbone() or {}
     usual = backbone.get("side") or _PAPERS.get(_name(asked), {}).get("image_size")
     dataset = load(
@@ -91,11 +94,12 @@ def with_defaults(given: Settings, dataset: Dataset) -> Config:
     """Later ones win: the network's own defaults, the data's, the recipes, --init_from's, flags."""
     asked = Config.of(given)
     inherited = transfer.settings_of(asked) if asked.init_from else {}
-    model = given.get(
-        "model", ONLY_ROUTINGS.get(asked.routing, inherited.get("model", Config.model))
-    )
+    model = _model_of(given, inherited)
     chosen = (inherited if inherited.get("model") == model else {}) | given | {"model": model}
-    network = kinds.class_of(model)
+    network = kinds.class_of(model, chosen.get("task"))
+    _check_task(model, network, asked, dataset)
+    # Only a user's own module needs to be told its task.
+    chosen["task"] = None if network.task == kinds.class_of(model).task else network.task
 
     declared = as_settings({k: x for k, x in kinds.defaults_of(model).items() if k in ARGUMENTS})
     defaults = declared | _for_data(asked, dataset, network)
@@ -107,7 +111,8 @@ def with_defaults(given: Settings, dataset: Dataset) -> Config:
         defaults["epochs"] = max(owner.mnist_epochs for owner in owners)
     if names.is_pretrained(parts.part_named("stem")):
         defaults |= _for_backbone(parts, dataset)
-    for role in names.ROLES if network is OwnModel else ("stem", "routing"):
+    is_adapted = network is not kinds.maker_of(model)
+    for role in names.ROLES if is_adapted else ("stem", "routing"):
         options = defaults_of_part(role, name) if (name := parts.part_named(role)) else {}
         defaults |= as_settings({k: x for k, x in options.items() if k in ARGUMENTS})
     if network is OwnModel and getattr(_shapes(parts, dataset), "gives_logits", False):
@@ -122,9 +127,25 @@ def with_defaults(given: Settings, dataset: Dataset) -> Config:
     return _checked(Config.of(defaults | chosen))
 
 
+def _model_of(given: Settings, inherited: Settings) -> str:
+    usual = kinds.OF_TASKS[given.get("task") or Network.task].default
+    earlier = inherited.get("model", usual)
+    if given.get("task") and kinds.class_of(earlier, inherited.get("task")).task != given["task"]:
+        earlier = usual
+    return str(given.get("model", ONLY_ROUTINGS.get(given.get("routing", ""), earlier)))
+
+
+def _check_task(model: str, network: type[Network], asked: Config, dataset: Dataset) -> None:
+    if asked.task not in (None, network.task):
+        fitting = [name for name, x in kinds.NETWORKS.items() if x.task == asked.task]
+        raise RunError(f"--task={asked.task} takes --model={' or '.join(fitting)}, not {model}")
+    if dataset.has_masks != (network.task == Segmenter.task):
+        raise RunError(f"--init_from is a run of another task: give --task={network.task}")
+
+
 def unused(given: Settings, config: Config, dataset: Dataset) -> list[str]:
     """A line for the flags that this run has no use for. A sweep over models has some."""
-    network = kinds.class_of(config.model)
+    network = config.network
     taken = set(config.arguments()) | ({"routing"} if network.only_routing else set())
     if network.is_matched and "parameters" not in given:
         taken |= {"match"} | (set(_SIZES) & _match_of(given, dataset).arguments().keys())
@@ -139,7 +160,7 @@ def unused(given: Settings, config: Config, dataset: Dataset) -> list[str]:
 
 def _checked(config: Config) -> Config:
     """A routing that belongs to one network goes with no other that routes, and the reverse."""
-    only = kinds.class_of(config.model).only_routing
+    only = config.network.only_routing
     routes = only or "routing" in kinds.defaults_of(config.model)
     if routes and (only or config.routing in ONLY_ROUTINGS) and config.routing != only:
         routing = only or config.routing

@@ -14,6 +14,7 @@ from caps_jax.support.errors import one_line
 from caps_jax.support.signals import deferred_stops
 from caps_jax.training import hosts, versions
 from caps_jax.training.config import Config
+from caps_jax.training.selection import Monitor
 
 if TYPE_CHECKING:
     from caps_jax.tasks.task import Task
@@ -100,11 +101,12 @@ def on_scores(result: dict[str, Any]) -> list[str]:
 def _on_copies(result: dict[str, Any]) -> list[str]:
     if not (copies := result.get("test_copies")):
         return []
-    if (accuracy := result.get("test_accuracy_without_copies")) is None:
+    if not (key := next((x for x in result if x.endswith("_without_copies")), None)):
         return ["Every test image is a copy of a training image, so the score says little"]
+    monitor = Monitor(key.removeprefix("test_").removesuffix("_without_copies"))
     return [
-        f"Without the {copies:,} copies of training images, the accuracy is {accuracy:.2%} on "
-        f"{result['test_examples'] - copies:,} test images"
+        f"Without the {copies:,} copies of training images, the {monitor.name} is "
+        f"{monitor.in_words(result[key])} on {result['test_examples'] - copies:,} test images"
     ]
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from caps_jax.data import ranges
-from caps_jax.data.load import DEFAULT_SIDE, MAX_SIDE
+from caps_jax.data.load import DEFAULT_SIDE, MASK_SIDE, MAX_SIDE
 from caps_jax.extensions.names import is_pretrained, one_of_or_own
 from caps_jax.kernels.backends import IMPLEMENTATIONS
-from caps_jax.models.kinds import NETWORKS
+from caps_jax.models.kinds import NETWORKS, OF_TASKS
 from caps_jax.models.network import Network
 from caps_jax.models.stemmed import STEMS
 from caps_jax.routing.table import ROUTINGS
@@ -69,10 +69,16 @@ class Data:
         common=True,
         varies=True,
     )
+    task: str | None = _training(
+        None,
+        "What is learnt: a class for each image, or for each pixel. By default the model's.",
+        one_of(*OF_TASKS),
+        common=True,
+    )
     image_size: int | None = setting(
         None,
-        f"Images' longer side after resizing. By default at most {DEFAULT_SIDE}, or as a "
-        "pretrained stem was trained.",
+        f"Images' longer side after resizing. By default at most {DEFAULT_SIDE}, or {MASK_SIDE} "
+        "with masks, or as a pretrained stem was trained.",
         _SIDE,
         common=True,
     )
@@ -94,6 +100,7 @@ class Data:
         None, "That with the classes, or several of 0 and 1 between commas. By default label."
     )
     label_separator: str | None = setting(None, "Parts several labels in a cell. By default |.")
+    mask_column: str | None = setting(None, "That with the masks' files. By default mask.")
     group_column: str | None = setting(
         None, "That with the patients or specimens. By default any named group."
     )
@@ -110,6 +117,10 @@ class Data:
     pixel_range: str | None = setting(
         None, "Black and white in images of over 8 bits. By default measured.", ranges.RANGE
     )
+    mask_threshold: float | None = setting(
+        None, "Makes two classes of soft or numbered masks: above this is foreground.", NOT_NEGATIVE
+    )
+    ignore_value: int | None = setting(None, "Marks the pixels of a mask that have no label.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -225,7 +236,8 @@ class Validating:
     monitor: str | None = setting(
         None,
         "The validation score that picks a checkpoint or a trial: accuracy, which is the default, "
-        "loss, balanced_accuracy, macro_f1, auroc, or one such as recall:CLASS.",
+        "loss, balanced_accuracy, macro_f1, auroc, or one such as recall:CLASS. Masks have dice, "
+        "iou and loss.",
     )
     keep_best: bool = _training(False, "The model is the one that was best in validation.")
     patience: int | None = _training(
@@ -245,8 +257,8 @@ class Loss:
 
     loss: str = _training(
         "margin",
-        "The classification loss.",
-        one_of("margin", "spread", "cross_entropy"),
+        "The loss of the classes. Masks take cross_entropy, or dice, which adds a soft Dice loss.",
+        one_of("margin", "spread", "cross_entropy", "dice"),
         varies=True,
     )
     class_weights: str = _training(
@@ -285,7 +297,11 @@ class Augmenting:
         0.0, "Training images bend smoothly, by about this many pixels.", NOT_NEGATIVE
     )
     crop: int | None = _training(
-        None, "The side of a square that is cut out: anywhere in training, else central.", POSITIVE
+        None,
+        "The side of a square that is cut out: anywhere in training, else central. Masks are "
+        "scored whole.",
+        POSITIVE,
+        varies=True,
     )
     flip: bool = _training(False, "Mirror half of the training images.", varies=True)
     brightness: float = _training(

@@ -39,7 +39,7 @@ def data(tmp_path_factory):
 
 
 def test_the_table_is_whole():
-    assert MODELS.keys() == NETWORKS.keys() - {"transforming_autoencoder"}
+    assert MODELS.keys() == {name for name, x in NETWORKS.items() if x.task == "classification"}
 
 
 @pytest.mark.slow

@@ -19,7 +19,9 @@ every_way = pytest.mark.parametrize("way", [*WAYS, "of votes"])
 def route(way, u, w, iters=3, **options):
     if way == "of votes":
         padding = jnp.isnan(u[..., :1, None])  # It must reach the routing, and not w's gradient.
-        return route_votes(jnp.where(padding, jnp.nan, votes(jnp.nan_to_num(u), w)), iters, **options)
+        return route_votes(
+            jnp.where(padding, jnp.nan, votes(jnp.nan_to_num(u), w)), iters, **options
+        )
     return dynamic_routing(u, w, iters, implementation=way, **options)
 
 

@@ -48,6 +48,7 @@ def test_the_default_is_one_whole_epoch():
 def test_every_setting_that_matters_changes_the_default_folder():
     special = {
         "model": "deep",
+        "task": "segmentation",
         "routing": "uniform",
         "loss": "spread",
         "decoder": "none",

@@ -1,0 +1,75 @@
+"""What every network that segments images has in common."""
+
+import dataclasses
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.typing import ArrayLike
+
+from caps_jax.layers.options import flatten_images, framed
+from caps_jax.models.supervised import Supervised, standardized
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SegmentationOutput:
+    """What a segmenting network returns. It is a pytree, and may gain fields.
+
+    Attributes:
+        probabilities: Of each class at each pixel, `[..., H, W, J]`. They sum to 1.
+        logits: The same before the softmax.
+        reconstructions: Of all but the first class, `[..., H, W, C]`, or None without a decoder.
+    """
+
+    probabilities: Array
+    logits: Array
+    reconstructions: Array | None = None
+
+
+class Segmenter(Supervised):
+    """Maps images of any height and width to a `SegmentationOutput`."""
+
+    task = "segmentation"
+    takes_any_size = True
+    multiple: ClassVar[int] = 8  # Its layers get sides that are multiples of this.
+
+    def __call__(
+        self, images: ArrayLike, targets: ArrayLike | None = None, *, whole: Array | None = None
+    ) -> SegmentationOutput:
+        """Runs the network. If it has batch norms, `train()` and `eval()` switch them.
+
+        Args:
+            images: Floats in 0..1, `[..., H, W, C]`.
+            targets: One-hot, `[..., H, W, J]`. Give them in training only: they choose the pixels
+                that the decoder draws, which are otherwise those that the network finds.
+            whole: `[B, H', W', C]`, if the images are crops of these. `standardize` goes by them.
+        """
+        images = jnp.asarray(images)
+        sides = images.shape[-3:-1] if images.ndim > 2 else self.image_shape[:2]
+        x, (height, width) = flatten_images(images, (*sides, self.image_shape[2])), sides
+        if self.standardize:
+            x = standardized(x, x if whole is None else whole)
+        margins = [(0, -side % self.multiple) for side in sides]
+        features = self._features(framed(x, margins))[:, :height, :width]
+        logits = self._logits(features)
+        logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
+        if targets is None:
+            targets = jax.nn.one_hot(logits.argmax(-1), self.num_classes)
+        drawn = self._redraw(features, jnp.reshape(targets, logits.shape))
+        output = SegmentationOutput(
+            probabilities=nnx.softmax(logits), logits=logits, reconstructions=drawn
+        )
+        return jax.tree.map(lambda y: y.reshape(*images.shape[:-3], *y.shape[1:]), output)
+
+    def _features(self, x: Array) -> Array:
+        """What it knows of each pixel of `[B, H, W, C]`."""
+        raise NotImplementedError
+
+    def _logits(self, features: Array) -> Array:
+        return features
+
+    def _redraw(self, features: Array, targets: Array) -> Array | None:
+        return None

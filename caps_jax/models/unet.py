@@ -1,0 +1,71 @@
+"""A U-Net (Ronneberger, Fischer and Brox, 2015): the baseline for `SegCaps`."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from caps_jax.layers.conv import Conv
+from caps_jax.layers.stems import ConvStem
+from caps_jax.layers.upsampling import Upsampling
+from caps_jax.models.network import Path
+from caps_jax.models.segmenter import Segmenter
+
+_HALVINGS = 3
+
+
+class UNet(Segmenter):
+    """Pairs of 3x3 convolutions with batch norms, at four scales, with skips between like ones.
+
+    Args:
+        conv_features: The channels at the coarsest scale. Each finer one has half as many. The
+            default gives about as many weights as `SegCaps` has.
+        image_shape, num_classes, **options: As in `SegCaps`.
+    """
+
+    title = "U-Net"
+
+    def __init__(
+        self,
+        image_shape: Sequence[int],
+        num_classes: int,
+        *,
+        conv_features: int = 48,
+        rngs: nnx.Rngs,
+        **options: Any,
+    ) -> None:
+        super().__init__(image_shape, num_classes, rngs=rngs, **options)
+        widths = [-(-conv_features >> n) for n in range(_HALVINGS, -1, -1)]
+        common = self._layer_options(rngs)
+
+        def pair(m: int, n: int, stride: int = 1) -> ConvStem:
+            return ConvStem(m, (n, n), strides=(stride, 1), padding="SAME", **common)
+
+        steps = [*itertools.pairwise(widths)]
+        self.stem = pair(image_shape[2], widths[0])
+        self.down = nnx.List(pair(m, n, 2) for m, n in steps)
+        self.doubling = nnx.List(Upsampling(n, m, **common) for m, n in steps[::-1])
+        self.up = nnx.List(pair(2 * m, m) for m, _ in steps[::-1])
+        self.read_out = Conv(widths[0], num_classes, kernel_size=1, **common)
+
+    def _features(self, x: Array) -> Array:
+        x, skips = self.stem(x), []
+        for halving in self.down:
+            skips.append(x)
+            x = halving(x)
+        for doubling, pair in zip(self.doubling, self.up, strict=True):
+            x = pair(jnp.concatenate([doubling(x), skips.pop()], -1))
+        return self.read_out(x)
+
+    def outline(self) -> list[str]:
+        widest = self.doubling[0].phases.kernel.shape[2]
+        return [
+            f"a U of convolutions, down to {widest}",
+            f"{self.num_classes} classes at each pixel",
+        ]
+
+    def class_axes(self) -> dict[Path, int]:
+        return {("read_out", "kernel"): 3, ("read_out", "bias"): 0}

@@ -1,0 +1,38 @@
+"""The files that `experiments.predict` is given, and what went wrong with them."""
+
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from caps_jax.models.trained import TrainedModel
+from caps_jax.serving.predict import Prepared, images_in, prepared
+from caps_jax.support.console import complain
+from caps_jax.support.errors import RunError, some_of
+
+
+class Trouble:
+    """The files that could not be scored, and those whose scores are in doubt, by the reason."""
+
+    def __init__(self) -> None:
+        self.failures: list[str] = []
+        self.doubts: dict[str, list[str]] = {}
+
+    def tell(self) -> None:
+        complain(*(f"Warning: {reason}: {some_of(x, 3)}" for reason, x in self.doubts.items()))
+        if self.failures:
+            count = f"{len(self.failures)} of the files could not be scored"
+            raise RunError("\n".join([*self.failures, count]))
+
+
+def readable(model: TrainedModel, files: list[Path], trouble: Trouble) -> Iterator[Prepared]:
+    """A file that cannot be read does not stop the others."""
+    for path in files:
+        try:
+            for name, image in images_in(path):
+                with warnings.catch_warnings(record=True, action="always") as caught:
+                    ready = prepared(model, name, image)
+                for warning in caught or ():
+                    trouble.doubts.setdefault(str(warning.message), []).append(name)
+                yield ready
+        except ValueError as error:
+            trouble.failures.append(str(error) if str(path) in str(error) else f"{path}: {error}")

@@ -1,0 +1,195 @@
+"""Masks give the same classes however they are stored, or else a message."""
+
+import itertools
+import shutil
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+from PIL import Image
+
+from caps_jax.data import mask_values
+from caps_jax.data.arrays import InMemory
+from caps_jax.data.augment import Augmentation
+from caps_jax.data.load import load, load_whole
+from caps_jax.data.mask_values import Mask, Scheme
+from caps_jax.data.source import Reading
+from caps_jax.support.errors import RunError
+from tests import shapes
+
+IMAGES, MASKS = shapes.blobs()
+THREE = shapes.blobs(classes=3)[1]
+COLOURS = np.uint8([(0, 0, 0), (0, 128, 0), (128, 0, 0)])
+
+
+def read(source, **settings):
+    return load(str(source), reading=Reading(masks=True, **settings))
+
+
+def labels_of(source, **settings):
+    return load_whole(str(source), 16, Reading(masks=True, **settings)).train.labels
+
+
+def with_palette(indices, colours):
+    picture = Image.fromarray(np.uint8(indices))
+    picture.putpalette(np.uint8(colours).tobytes())
+    return picture
+
+
+def in_turn(*ways):
+    each = itertools.cycle(ways)
+    return lambda x: next(each)(x)
+
+
+def renumbered_palette(colours):
+    """As a tool that shrinks each file leaves them."""
+    last = len(colours) - 1
+    return in_turn(
+        lambda x: with_palette(x, colours), lambda x: with_palette(last - x, colours[::-1])
+    )
+
+
+TWO_CLASSES = {
+    "0 and 1": (Image.fromarray, ("0", "1")),
+    "0 and 255": (lambda x: Image.fromarray(255 * x), ("0", "255")),
+    "one bit": (lambda x: Image.fromarray(x > 0), ("0", "255")),
+    "16 bits": (lambda x: Image.fromarray(65535 * np.uint16(x)), ("0", "65535")),
+    "RGB": (lambda x: Image.fromarray(255 * x).convert("RGB"), ("0", "255")),
+    "painted": (lambda x: Image.fromarray(np.dstack([0 * x + 255] * 3 + [255 * x])), ("0", "255")),
+    "mixed": (in_turn(Image.fromarray, lambda x: Image.fromarray(255 * x)), ("0", "255")),
+    "white first": (lambda x: with_palette(1 - x, [255] * 3 + [0] * 3), ("0", "255")),
+    "shrunk": (renumbered_palette(np.array([[0] * 3, [255] * 3])), ("0", "255")),
+}
+THREE_CLASSES = {
+    "numbers": (Image.fromarray, ("0", "1", "2")),
+    "greys": (lambda x: Image.fromarray(100 * x), ("0", "100", "200")),
+    "palette": (lambda x: with_palette(x, COLOURS), ("0 #000000", "1 #008000", "2 #800000")),
+    "black palette": (lambda x: with_palette(x, 0 * COLOURS), ("0", "1", "2")),
+    "colours": (lambda x: Image.fromarray(COLOURS[x]), ("#000000", "#008000", "#800000")),
+    "shrunk colours": (renumbered_palette(COLOURS), ("#000000", "#008000", "#800000")),
+}
+
+
+@pytest.mark.parametrize("way", TWO_CLASSES | THREE_CLASSES)
+def test_each_way_to_store_them(way, tmp_path):
+    masks, (as_picture, names) = (
+        MASKS if way in TWO_CLASSES else THREE,
+        (TWO_CLASSES | THREE_CLASSES)[way],
+    )
+    shapes.write_pairs(tmp_path, IMAGES, masks, as_picture)
+    assert_array_equal(labels_of(tmp_path), masks)
+    assert read(tmp_path).class_names == names
+    shapes.write_pairs(tmp_path, IMAGES, masks, lambda x: mask_values.as_picture(x, names))
+    assert_array_equal(labels_of(tmp_path), masks)
+    assert read(tmp_path).class_names == names
+
+
+@given(st.sets(st.integers(0, 65535), min_size=2, max_size=20))
+def test_any_numbers_are_classes_in_their_order(values):
+    mask = Mask(np.array([sorted(values)]))
+    scheme = Scheme.of({"mask": mask.summary()}, Reading())
+    assert_array_equal(scheme.labels(mask), [range(len(values))])
+    assert_array_equal(mask_values.as_picture(scheme.labels(mask), scheme.names), mask.values)
+
+
+def test_every_source_gives_the_same_data(tmp_path):
+    clean = read(shapes.write_pairs(tmp_path / "clean", IMAGES, MASKS))
+    assert [x.size for x in clean.splits.values()] == [15, 2, 3]
+    assert clean.class_counts.tolist() == [15 * (192 - 16), 15 * 16]
+    named = shapes.write_pairs(tmp_path / "named", IMAGES, MASKS, name="{:03}_mask.tif")
+    (named / "masks/Thumbs.db").touch()
+    rows = "".join(f"images\\{n:03}.png; {n:03}_mask\r\n" for n in range(20)[::-1])
+    (named / "list.csv").write_text(f"Path;Mask\r\n{rows}", "utf-8-sig")
+    np.savez(tmp_path / "all.npz", images=IMAGES, masks=MASKS[..., None])
+    for source in (named, named / "list.csv", tmp_path / "all.npz"):
+        shapes.assert_same_data(read(source), clean)
+    in_memory = load(InMemory.of(IMAGES, MASKS), reading=Reading(masks=True))
+    shapes.assert_same_data(in_memory, clean)
+
+
+@pytest.mark.parametrize("layout", ["{split}/{role}", "{role}/{split}"])
+def test_the_datas_own_splits(layout, tmp_path):
+    for split, rows in {"train": slice(14), "val": slice(14, 20), "test": slice(2)}.items():
+        pairs = shapes.write_pairs(tmp_path / "pairs", IMAGES[rows], MASKS[rows])
+        for role in ("images", "masks")[: 1 if split == "test" else 2]:
+            shutil.copytree(pairs / role, tmp_path / "data" / layout.format(split=split, role=role))
+        shutil.rmtree(pairs)
+    data = read(tmp_path / "data")
+    assert_array_equal(data.validation.labels, MASKS[14:])
+    assert "they have no masks: the 2 test images" in data.notes[0]
+
+
+def test_a_folder_of_images_is_a_group(tmp_path):
+    shapes.write_pairs(tmp_path, IMAGES, MASKS)
+    for path in [*tmp_path.glob("*/*.png")]:
+        (folder := path.parent / f"patient {int(path.stem) // 2}").mkdir(exist_ok=True)
+        path.rename(folder / f"{int(path.stem) % 2}.png")
+    groups = [{*x} for x in read(tmp_path).groups.values()]
+    assert sum(map(len, groups)) == len(set().union(*groups)) == 10
+
+
+def test_a_mask_is_stretched_with_its_image(tmp_path):
+    large = [x.repeat(3, 1).repeat(2, 2) for x in (IMAGES, THREE)]
+    shapes.write_pairs(tmp_path, *large)
+    for source in (str(tmp_path), InMemory.of(*large)):
+        assert_array_equal(load_whole(source, (12, 16, 3), Reading(masks=True)).train.labels, THREE)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda x: x.unlink(), "masks/ has no mask for 1 of the images: images/003.png"),
+        (lambda x: Image.new("L", (12, 16)).save(x), "003.png is 12x16, and its image is 16x12"),
+        (lambda x: x.write_bytes(b"no"), "003.png is not an image"),
+        (lambda x: shutil.copy(x, x.with_suffix(".tif")), "masks/003.png and masks/003.tif"),
+        (lambda x: Image.fromarray(IMAGES[3]).save(x), "no classes: masks/003.png"),
+        (lambda x: Image.fromarray(255 * MASKS[3]).save(x, "JPEG"), "--mask_threshold=127"),
+        (lambda x: Image.fromarray(COLOURS[MASKS[3]]).save(x), "and masks/003.png has colours"),
+        (lambda x: Image.fromarray(np.int32(MASKS[3]) - 1).save(x, "TIFF"), "--ignore_value=-1"),
+        (lambda x: shutil.rmtree(x.parent), "images has no folder of masks"),
+        (
+            lambda x: [Image.new("L", (16, 12)).save(y) for y in x.parent.iterdir()],
+            "only the value 0",
+        ),
+    ],
+)
+def test_a_fault_is_named(spoil, message, tmp_path):
+    spoil(shapes.write_pairs(tmp_path, IMAGES, MASKS) / "masks/003.png")
+    with pytest.raises(RunError, match=message):
+        read(tmp_path)
+
+
+def test_a_row_without_a_mask_is_named(tmp_path):
+    shapes.write_pairs(tmp_path, IMAGES, MASKS)
+    (tmp_path / "list.csv").write_text("path,mask\nimages/000.png,masks/000.png\nimages/001.png,\n")
+    with pytest.raises(RunError, match="no mask in line 3"):
+        read(tmp_path / "list.csv")
+
+
+def test_a_threshold_and_a_value_to_ignore(tmp_path):
+    soft = shapes.write_pairs(tmp_path / "a", IMAGES, 255 * MASKS, name="{:03}.jpg")
+    assert_array_equal(labels_of(soft, mask_threshold=127), MASKS)
+    void = shapes.write_pairs(tmp_path / "b", IMAGES, np.uint8([0, 1, 255])[THREE])
+    assert any("give --ignore_value=255" in note for note in read(void).notes)
+    assert read(void, ignore_value=255).class_names == ("0", "1")
+    assert_array_equal(labels_of(void, ignore_value=255), np.uint8([0, 1, 255])[THREE])
+
+
+def test_other_data_takes_a_runs_numbers():
+    labels, known = np.uint8([0, 1, 255]), ("0 #000000", "1 #008000", "2 #800000")
+    assert mask_values.renumbered(labels, ("0", "2"), known).tolist() == [0, 2, 255]
+    assert mask_values.renumbered(labels, ("#000000", "#800000"), known).tolist() == [0, 2, 255]
+    assert mask_values.renumbered(labels, ("0", "1"), ("0", "255")).tolist() == [0, 1, 255]
+    with pytest.raises(RunError, match="and not 7"):
+        mask_values.renumbered(labels, ("0", "7"), known)
+
+
+def test_an_image_and_its_mask_move_together():
+    augment = Augmentation(crop=8, max_shift=3, max_turn=40, max_stretch=0.2, elastic=1, flip=True)
+    keys, masks = jax.random.split(jax.random.key(0), 20), MASKS[..., None]
+    moved = jax.jit(jax.vmap(augment.moved))(keys, np.float32(masks))
+    assert_allclose(jax.jit(jax.vmap(augment))(keys, 255 * masks), moved, atol=1e-6)
+    assert 0 < moved.mean() < 0.3

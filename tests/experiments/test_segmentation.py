@@ -1,0 +1,141 @@
+"""A segmentation run does all that any run does."""
+
+import csv
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+from numpy.testing import assert_allclose, assert_array_equal
+from PIL import Image
+
+import caps_jax
+from caps_jax.support.errors import RunError
+from caps_jax.training.planning import resolve
+from experiments import export, predict, sweep, train
+from tests import shapes, tiny
+
+IMAGES, MASKS = shapes.blobs(40, classes=3)
+VALUES = np.uint8([0, 100, 200])
+
+
+class Pixelwise(nnx.Module):
+    def __init__(self, image_shape, num_classes, *, rngs):
+        self.linear = nnx.Linear(image_shape[2], num_classes, rngs=rngs)
+
+    def __call__(self, images):
+        return self.linear(images)
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return shapes.write_pairs(tmp_path_factory.mktemp("pairs"), IMAGES, VALUES[MASKS])
+
+
+@pytest.fixture(scope="module")
+def learnt(data, tmp_path_factory):
+    """The user's own model, which has learnt to tell each pixel by its colour."""
+    flags = {"steps": 60, "learning_rate": 0.5, "crop": 8, "max_turn": 30, "flip": True}
+    workdir = tmp_path_factory.mktemp("learnt")
+    return caps_jax.fit(data, task="segmentation", model=Pixelwise, workdir=workdir, **flags)
+
+
+def write_masks(run, output, *paths):
+    given = {"workdir": str(run.path), "output": output and str(output), "trust_code": True}
+    predict.main(predict.Settings(paths=tuple(map(str, paths)), **given))
+
+
+def test_it_learns_and_reports(learnt):
+    assert learnt.result["test_dice"] == learnt.result["test_iou"] == 1
+    assert learnt.result["test_baseline"]["dice"] < 0.1
+    page = (learnt.path / "report.html").read_text()
+    assert "The worst" in page and "The best" in page and page.count("Dice 1.000") == 6
+
+
+def test_other_data_is_scored_by_the_values_in_its_masks(learnt):
+    swapped = np.uint8([0, 200, 100])[MASKS]
+    scores = [
+        caps_jax.evaluate(learnt.path, (IMAGES, x), trust_code=True)
+        for x in (VALUES[MASKS], swapped)
+    ]
+    assert [(x["test_dice"], x["test_examples"]) for x in scores] == [(1, 40), (0, 40)]
+    assert (
+        caps_jax.evaluate(learnt.path, trust_code=True)["test_loss"] == learnt.result["test_loss"]
+    )
+
+
+def test_each_mask_has_its_images_name_and_size(learnt, tmp_path):
+    (tmp_path / "new/deep").mkdir(parents=True)
+    Image.fromarray(IMAGES[0]).save(tmp_path / "new/a.b.bmp")
+    turned = Image.Exif()
+    turned[274] = 6
+    Image.fromarray(np.rot90(IMAGES[1])).resize((60, 48), 0).save(
+        tmp_path / "new/deep/c.jpg", exif=turned
+    )
+    for _ in range(2):  # Its own masks are replaced, and are no inputs.
+        write_masks(learnt, tmp_path / "new/out", tmp_path / "new")
+    found = {x.relative_to(tmp_path / "new/out").as_posix(): x for x in tmp_path.rglob("*.png")}
+    assert found.keys() == {"a.b.png", "deep/c.png"}
+    assert_array_equal(Image.open(found["a.b.png"]), VALUES[MASKS[0]])
+    large = np.asarray(Image.open(found["deep/c.png"]))
+    assert large.shape == (60, 48) and np.mean(large[2::5, 1::3] == VALUES[MASKS[1]]) > 0.97
+    assert_array_equal(learnt.model.predict(IMAGES[:3]).masks, MASKS[:3])
+
+
+def test_no_file_of_the_users_is_overwritten(learnt, data, tmp_path):
+    before = tiny.contents(data)
+    for folder in ("masks", "images"):
+        with pytest.raises(RunError, match="would overwrite"):
+            write_masks(learnt, data / folder, data / "images")
+    with pytest.raises(RunError, match="would share a mask"):
+        write_masks(learnt, tmp_path, data / "images", data / "masks")
+    with pytest.raises(RunError, match="give --output=FOLDER"):
+        write_masks(learnt, None, data / "images")
+    assert tiny.contents(data) == before and not tiny.contents(tmp_path)
+
+
+def test_the_task_and_the_model_imply_each_other(data):
+    flags = {"dataset": str(data)}
+    a, b = (resolve(flags | x) for x in ({"task": "segmentation"}, {"model": "segcaps"}))
+    assert a[0].describe(a[1]) == b[0].describe(b[1])
+    with pytest.raises(RunError, match="takes --model=segcaps or unet, not cnn"):
+        resolve(flags | {"task": "segmentation", "model": "cnn"})
+    with pytest.raises(RunError, match="mnist has no masks"):
+        resolve({"dataset": "mnist", "model": "unet"})
+    for more in (flags | {"model": "unet", "loss": "margin"}, {"dataset": "mnist", "loss": "dice"}):
+        with pytest.raises(RunError, match=r"--loss must be one of .* for this task"):
+            train.main(more)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "model", [{"model": "segcaps", "primary_dim": 2, "decoder": "dense"}, {"model": "unet"}]
+)
+def test_it_sweeps_resumes_and_exports(model, data, tmp_path, sweeps_on_one_device):
+    flags = model | {"dataset": str(data), "steps": 4, "log_every": 1, "checkpoint_every": 2}
+    sweep.main(flags | {"grid": ("seed=0,1",), "workdir": str(tmp_path / "sweep")})
+    with (tmp_path / "sweep/results.csv").open(encoding="utf-8-sig") as file:
+        first, second = sorted(csv.DictReader(file), key=lambda row: row["seed"])
+    assert first["validation_dice"] != second["validation_dice"]
+
+    # A trial has one device, and the lone run that resumes it has four.
+    trial = tmp_path / "sweep" / first["trial"]
+    run = shutil.copytree(trial, tmp_path / "run")
+    shutil.rmtree(run / "checkpoints/4")
+    (run / "result.json").unlink()
+    train.main(flags | {"workdir": str(run)})
+    resumed, whole = ([x["loss"] for x in tiny.metrics(y) if "loss" in x] for y in (run, trial))
+    assert_allclose(resumed, whole, rtol=1e-3)
+    assert json.loads((run / "result.json").read_text())["devices"] == 4
+
+    images = np.float32(IMAGES[:5] / 255)
+    expected = nnx.jit(lambda model: model(images).probabilities)(caps_jax.load(run))
+    export.main(export.Settings(workdir=str(run), output=str(tmp_path / "model.jax")))
+    exported = jax.export.deserialize(bytearray((tmp_path / "model.jax").read_bytes()))
+    assert_allclose(exported.call(images)[0], expected, atol=1e-4)
+    pytest.importorskip("jax2onnx")
+    export.main(export.Settings(workdir=str(run), output=str(tmp_path / "model.onnx")))
+    session = pytest.importorskip("onnxruntime").InferenceSession(tmp_path / "model.onnx")
+    assert_allclose(session.run(None, {"images": images})[0], expected, atol=1e-4)

@@ -10,14 +10,17 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
+from caps_jax.kernels.backends import PLAIN
 from caps_jax.layers.conv import Conv
 from caps_jax.layers.norms import BatchNorm
 from caps_jax.layers.options import check_sizes
 from caps_jax.layers.routed import RoutedLayer
 from caps_jax.layers.upsampling import Upsampling
 from caps_jax.partitioning import on_local_batch
+from caps_jax.recomputing import recomputed
 from caps_jax.routing import fused
 
+_MOST_KEPT = 2**22  # numbers in the votes of one example
 _OF_THE_CONVOLUTION = ("implementation", "dtype", "param_dtype", "precision")
 
 
@@ -26,6 +29,9 @@ class SharedConvCaps(RoutedLayer):
 
     Each child type's map goes through the same padded convolution, which gives its votes. So a
     parent has T children, where in `ConvCaps` it has T for each place in the patch.
+
+    From 2^22 numbers in one example's votes on, the gradient forms them again to save memory.
+    Forward mode then needs `implementation="plain"`.
 
     Args:
         in_types, in_dim, out_types, out_dim: T, D, J and O.
@@ -74,6 +80,7 @@ class SharedConvCaps(RoutedLayer):
         )
         # The votes start as large as `vote_std` would make them.
         self.norm = BatchNorm(out_types * out_dim, common, std / 2) if batch_norm else None
+        self._growth = 4 if upsample else stride**-2
         self.child_shape = (in_types, in_dim)
         self.parent_shape = (out_types, out_dim)
 
@@ -81,6 +88,21 @@ class SharedConvCaps(RoutedLayer):
         x, (types, dim) = jnp.asarray(children), self.child_shape
         if x.ndim < 4 or x.shape[-2:] != self.child_shape:
             raise ValueError(f"children must be [..., H, W, {types}, {dim}], got {x.shape}")
+        votes = math.prod(x.shape[-4:-1]) * self._growth * math.prod(self.parent_shape)
+        if votes < _MOST_KEPT or self.implementation == PLAIN:
+            return self._parents(x)
+        graph, state = nnx.split(self)
+
+        def pure(state: nnx.State, x: Array) -> tuple[Array, nnx.State]:
+            layer = nnx.merge(graph, state, copy=True)
+            return layer._parents(x), nnx.state(layer, nnx.BatchStat)
+
+        parents, statistics = recomputed(pure)(state, x)
+        if self.norm is not None and not self.norm.use_running_average:
+            nnx.update(self, statistics)
+        return parents
+
+    def _parents(self, x: Array) -> Array:
         votes = on_local_batch(_of_each_type, x.ndim - 4, x, self.votes)
         votes = votes if self.norm is None else self.norm(votes)
         # A child's votes, side by side, pass for the child. Fixed matrices pick each parent's.

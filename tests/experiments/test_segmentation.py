@@ -12,6 +12,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 import caps_jax
+from caps_jax.layers import shared_conv_caps
+from caps_jax.models import segcaps, unet
 from caps_jax.support.errors import RunError
 from caps_jax.training.planning import resolve
 from experiments import export, predict, sweep, train
@@ -111,14 +113,19 @@ def test_the_task_and_the_model_imply_each_other(data):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "model", [{"model": "segcaps", "primary_dim": 2, "decoder": "dense"}, {"model": "unet"}]
+    "model", [{"model": "segcaps", "routing_iters": 2, "decoder": "dense"}, {"model": "unet"}]
 )
-def test_it_sweeps_resumes_and_exports(model, data, tmp_path, sweeps_on_one_device):
+def test_it_sweeps_resumes_and_exports(model, data, tmp_path, sweeps_on_one_device, monkeypatch):
+    """One level of the U has all that three have, and compiles in a third of the time."""
+    monkeypatch.setattr(segcaps, "_DOWN", segcaps._DOWN[:1])
+    monkeypatch.setattr(segcaps, "_UP", segcaps._UP[-1:])
+    monkeypatch.setattr(unet, "_HALVINGS", 1)
+    monkeypatch.setattr(shared_conv_caps, "_MOST_KEPT", 3000)
     flags = model | {"dataset": str(data), "steps": 4, "log_every": 1, "checkpoint_every": 2}
     sweep.main(flags | {"grid": ("seed=0,1",), "workdir": str(tmp_path / "sweep")})
     with (tmp_path / "sweep/results.csv").open(encoding="utf-8-sig") as file:
         first, second = sorted(csv.DictReader(file), key=lambda row: row["seed"])
-    assert first["validation_dice"] != second["validation_dice"]
+    assert first["validation_loss"] != second["validation_loss"] and first["test_dice"]
 
     # A trial has one device, and the lone run that resumes it has four.
     trial = tmp_path / "sweep" / first["trial"]

@@ -7,6 +7,7 @@ from jax import lax
 from numpy.testing import assert_allclose
 
 from caps_jax import SegCaps, SharedConvCaps, route_votes
+from caps_jax.layers import shared_conv_caps
 from caps_jax.models.unet import UNet
 from tests.reference import relative_error
 
@@ -48,6 +49,20 @@ def test_it_routes_the_types_votes(window):
     ours, expected = map(with_gradients, (SharedConvCaps.__call__, as_the_paper_writes_it))
     assert ours[0].shape == ((2, 10, 12, 2, 5) if "upsample" in window else (2, 3, 3, 2, 5))
     assert max(map(relative_error, ours, expected)) < 1e-5
+
+
+def test_recomputing_changes_neither_gradients_nor_statistics(monkeypatch):
+    u = np.float32(np.random.default_rng(0).normal(0, 0.3, (2, 4, 4, 3, 4)))
+
+    def step():
+        layer = SharedConvCaps(3, 4, 2, 5, batch_norm=True, rngs=nnx.Rngs(0))
+        gradients = nnx.jit(nnx.grad(lambda layer: layer(u).sum()))(layer)
+        assert layer.norm.mean[...].any()
+        return jax.tree.leaves((gradients, nnx.state(layer, nnx.BatchStat)))
+
+    kept = step()
+    monkeypatch.setattr(shared_conv_caps, "_MOST_KEPT", 0)
+    assert max(map(relative_error, step(), kept)) < 1e-5
 
 
 def size_of(make):

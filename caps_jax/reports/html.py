@@ -26,6 +26,7 @@ summary { cursor: pointer }
 .scores td { white-space: nowrap }
 .scores tr:first-child th { font-weight: 600 }
 .large figure { width: 256px }
+.overlays th, .overlays td { max-width: none }
 .caption { text-align: left; padding-bottom: 1em }
 .faint { color: #666 }
 .wrong, .warning { color: #b00020 }

@@ -90,7 +90,7 @@ def _table(examples: list[Example], names: Sequence[str]) -> Html:
         return [tag("tr", *cells), tag("tr", caption)]
 
     head = tag("tr", *(tag("th", x) for x in _HEADINGS))
-    return tag("table", head, *(row for x in examples for row in rows(x)))
+    return tag("table", head, *(row for x in examples for row in rows(x)), class_="overlays")
 
 
 def _overlay(image: np.ndarray, labels: np.ndarray, colours: dict[int, Any]) -> Image.Image:

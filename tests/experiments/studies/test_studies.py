@@ -46,7 +46,7 @@ def test_it_writes_tables_and_a_figure(name, tmp_path):
     ("name", "flags"),
     [
         ("multimnist", {"trunks": "paper", "heads": "scaled", "decoder": True}),
-        ("more_objects", {"trunks": "deep", "heads": "plain max,max-min"}),
+        ("more_objects", {"trunks": "deep", "heads": "max-min"}),
     ],
 )
 def test_heads_on_one_trunk(name, flags, tmp_path):

@@ -45,7 +45,8 @@ def project(tmp_path, monkeypatch):
 
 def test_every_kind_of_network_has_a_saved_run():
     models = {saved.read_description(x.parent).model for x in SAVED.glob("runs/*/config.json")}
-    assert kinds.NETWORKS.keys() - models == {"linear"}  # It is newer than the release.
+    newer = {"linear", "twin_cnn", "segcaps", "unet"}
+    assert kinds.NETWORKS.keys() - models == newer
 
 
 @pytest.mark.parametrize("name", [x for x in cases({"scans"}) if "outputs" in RUNS[x.values[0]]])

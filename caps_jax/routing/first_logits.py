@@ -63,8 +63,9 @@ def _carried(
     passing = jnp.eye(parents, in_dim + parents, in_dim, w.dtype)[None, :, :, None]
     voting = jnp.concatenate([w, jnp.zeros((types, parents, parents, out_dim), w.dtype)], 2)
     w = jnp.concatenate([voting, jnp.broadcast_to(passing, (*voting.shape[:3], 1))], 3)
+    kind: Any = type(rule)
     fields = vars(rule) | {"iters": rule.iters + 1}
-    return jnp.concatenate([u, logits], -1), w, _carrying(type(rule)).of(**fields)
+    return jnp.concatenate([u, logits], -1), w, _carrying(kind).of(**fields)
 
 
 @functools.cache

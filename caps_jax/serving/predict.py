@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -21,6 +22,8 @@ from caps_jax.support.errors import RunError
 from caps_jax.tasks.table import TASKS
 
 Named = tuple[str, Any]  # where an image came from, and its file or its pixels
+
+_MOST_PIXELS = 2**19  # that are segmented at once
 
 
 class Origin(NamedTuple):
@@ -118,6 +121,8 @@ def scored(
     model: TrainedModel, images: Iterable[Prepared], batch_size: int
 ) -> Iterator[tuple[Any, ...]]:
     """Each image's origin, scores and any poses. All batches get the first one's size."""
+    if isinstance(model.network, Segmenter):
+        batch_size = min(batch_size, max(1, _MOST_PIXELS // math.prod(model.image_shape[:2])))
     size, left = 0, iter(images)
     while batch := list(itertools.islice(left, batch_size)):
         paths, pixels = zip(*batch, strict=True)

@@ -21,7 +21,8 @@ def test_the_common_flags_come_first():
 
 @pytest.mark.parametrize("model", NETWORKS)
 def test_a_default_is_shown_only_if_it_always_applies(model):
-    split = Split(*shapes.coloured(36, (48, 48)))
+    make = shapes.blobs if NETWORKS[model].task == "segmentation" else shapes.coloured
+    split = Split(*make(36, (64, 64)))
     grey = split._replace(images=np.ascontiguousarray(split.images[..., :1]))
     shown = {x.name: x.default for x in usage.flags_of(Config) if x.default is not None}
     for name, data in (("mnist", grey), ("photos", split), ("tfds:smallnorb", grey)):

@@ -42,7 +42,12 @@ def test_a_layout_matches_float64(layout, sizes, each_vector_width):
 
     def route(u, w):
         rule = RoutingRule.of(
-            squash=squash, bias=bias, iters=iters, leaky=leaky, stop_gradient=False
+            squash=squash,
+            _agreement_scale=1.0,
+            bias=bias,
+            iters=iters,
+            leaky=leaky,
+            stop_gradient=False,
         )
         prepare = functools.partial(LAYOUTS[layout], leaky=leaky)
         return caps_jax.squash(on_kernel.last_sums("cpu", prepare, u, w, rule))

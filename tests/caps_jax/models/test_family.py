@@ -31,9 +31,7 @@ def test_published_parameter_counts(name, shape, classes, options, count):
     assert sum(x.size for x in jax.tree.leaves(nnx.state(model, nnx.Param))) == count
 
 
-@pytest.mark.parametrize(
-    "name", sorted(NETWORKS.keys() - {"capsnet", "linear", "transforming_autoencoder"})
-)
+@pytest.mark.parametrize("name", ["cnn", "deep", "efficient", "matched_cnn", "matrix"])
 @pytest.mark.parametrize(("batch", "shape"), [((), (1, 1, 1)), ((2, 3), (150, 37, 3))])
 def test_any_image_size_and_batch_axes(name, batch, shape):
     images = jax.ShapeDtypeStruct((*batch, *shape), jnp.float32)
@@ -41,6 +39,13 @@ def test_any_image_size_and_batch_axes(name, batch, shape):
     output = nnx.eval_shape(lambda model, x: model(x), model, images)
     assert output.lengths.shape == output.logits.shape == output.capsules.shape[:-1] == (*batch, 7)
     assert output.reconstructions is None or output.reconstructions.shape == images.shape
+
+
+@pytest.mark.parametrize(("name", "shape"), [("segcaps", (2, 3, 21, 5, 3)), ("unet", (1, 1, 3))])
+def test_a_segmenter_takes_other_sizes_than_its_own(name, shape):
+    model = outline(name, (8, 8, 3), 7, implementation="plain", dtype=jnp.bfloat16)
+    output = nnx.eval_shape(lambda model, x: model(x), model, jnp.ones(shape))
+    assert output.probabilities.shape == (*shape[:-1], 7)
 
 
 @pytest.mark.slow

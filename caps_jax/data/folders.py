@@ -36,6 +36,8 @@ def read_folders(tree: Tree, reading: Reading) -> Source:
         groups = [x for paths in by_class for x in _groups(tree, paths)]
         splits[split] = Listed([*itertools.chain(*by_class)], labels, np.array(groups, object))
     notes = [*found.notes]
+    if {"images", "masks"} <= {name.casefold() for name in names}:
+        notes.append("images and masks are taken for classes: did you mean --task=segmentation?")
     if strays:
         notes.append(
             f"Left out, as no image in a class folder: {some_of(sorted(map(tree.name, strays)))}"

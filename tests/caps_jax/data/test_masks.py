@@ -162,6 +162,10 @@ def test_a_fault_is_named(spoil, message, tmp_path):
         read(tmp_path)
 
 
+def test_without_the_task_there_is_a_hint(tmp_path):
+    assert "--task=segmentation" in load(str(shapes.write_pairs(tmp_path, IMAGES, MASKS))).notes[0]
+
+
 def test_a_row_without_a_mask_is_named(tmp_path):
     shapes.write_pairs(tmp_path, IMAGES, MASKS)
     (tmp_path / "list.csv").write_text("path,mask\nimages/000.png,masks/000.png\nimages/001.png,\n")

@@ -9,6 +9,7 @@ from PIL import Image
 
 from caps_jax.kernels import native
 from caps_jax.kernels.backends import KERNELS
+from caps_jax.models import deep
 from caps_jax.reports import report
 from tests import tiny
 
@@ -41,6 +42,12 @@ def blank_curves(monkeypatch):
 def sweeps_on_one_device(monkeypatch):
     """Each device that takes a trial compiles for itself. A lone run still has all four."""
     monkeypatch.setattr(jax, "local_devices", lambda **_: jax.devices()[:1])
+
+
+@pytest.fixture
+def two_cells(monkeypatch):
+    """DeepCaps then still has a cell of each kind, and compiles in half the time."""
+    monkeypatch.setattr(deep, "_FEWEST_CELLS", 2)
 
 
 @pytest.fixture

@@ -31,8 +31,11 @@ class _Pair(NamedTuple):
 
 def read_mask_folders(tree: Tree, reading: Reading) -> Source:
     """The two folders are at the top, or in a folder for each split, or hold one for each."""
-    splits, notes = {}, []
-    for split, (pictures, masks) in _folders(tree).items():
+    splits, folders = {}, _folders(tree)
+    used = [x for pair in folders.values() for x in pair if x]
+    others = [x.name for x in tree.folders(tree.root) if not any(y.is_relative_to(x) for y in used)]
+    notes = [f"Left out, as no part of this layout: {some_of(others)}"] * bool(others)
+    for split, (pictures, masks) in folders.items():
         files = tree.images(pictures)
         if not files:
             raise RunError(f"{pictures} holds no images")
@@ -108,12 +111,8 @@ def _paired(
     def key(path: Path, folder: Path) -> str:
         return composed(str(PurePosixPath(path.relative_to(folder)).with_suffix("")))
 
-    exact, loose, every = (
-        collections.defaultdict(list),
-        collections.defaultdict(list),
-        tree.images(masks),
-    )
-    for path in every:
+    exact, loose = collections.defaultdict(list), collections.defaultdict(list)
+    for path in (every := tree.images(masks)):
         exact[key(path, masks)].append(path)
         loose[oddities.bare(key(path, masks)).casefold()].append(path)
     found = {

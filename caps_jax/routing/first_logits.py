@@ -72,10 +72,8 @@ def _carried(
 def _carrying(kind: Any) -> type[RoutingRule]:
     class Carrying(kind):
         def advance(self, guide: Array, sums: Array) -> Array:
-            has_begun, following = (
-                guide[..., -1:] > 0,
-                super().advance(guide[..., :-1], sums[..., :-1]),
-            )
+            has_begun = guide[..., -1:] > 0
+            following = super().advance(guide[..., :-1], sums[..., :-1])
             ones = jnp.ones_like(sums[..., -1:])
             return jnp.concatenate([jnp.where(has_begun, following, 0), ones], -1)
 

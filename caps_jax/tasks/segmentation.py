@@ -51,23 +51,16 @@ class Segmentation(Task):
     def defaults(usual: Settings, asked: Config, dataset: Dataset) -> Settings:
         """With more than two classes, one may be another's mirror image."""
         side = min(dataset.image_shape[:2])
-        crop = (
-            {"crop": max(_SMALLEST_CROP, side // 3), "max_shift": 0}
-            if side > _SMALLEST_CROP
-            else {}
-        )
-        return (
-            usual
-            | crop
-            | {
-                "epochs": float(max(1, round(_EXAMPLES_IN_A_RUN / dataset.train.size))),
-                "batch_size": _BATCH_SIZE,
-                "loss": "dice",
-                "flip": len(dataset.class_names) == 2,
-                "brightness": 0.0,
-                "contrast": 0.2,
-            }
-        )
+        if side > _SMALLEST_CROP:
+            usual = usual | {"crop": max(_SMALLEST_CROP, side // 3), "max_shift": 0}
+        return usual | {
+            "epochs": float(max(1, round(_EXAMPLES_IN_A_RUN / dataset.train.size))),
+            "batch_size": _BATCH_SIZE,
+            "loss": "dice",
+            "flip": len(dataset.class_names) == 2,
+            "brightness": 0.0,
+            "contrast": 0.2,
+        }
 
     def train_loss(
         self, model: Any, hyper: Hyperparameters, batch: Split, keys: Array, progress: Array
@@ -107,13 +100,10 @@ class Segmentation(Task):
             loss += 1 - dice[:, int(has_background(self.classes.names)) :].mean(-1)
         if output.reconstructions is None:
             return loss
-        errors = targets[..., 1:].sum(-1, keepdims=True) * jnp.square(
-            output.reconstructions - images
-        )
+        foreground = targets[..., 1:].sum(-1, keepdims=True)
+        error = (foreground * jnp.square(output.reconstructions - images)).mean((1, 2, 3))
         # A crop's errors count as a whole image's would.
-        return loss + hyper.reconstruction_weight * math.prod(model.image_shape) * errors.mean(
-            (1, 2, 3)
-        )
+        return loss + hyper.reconstruction_weight * math.prod(model.image_shape) * error
 
     def eval_outputs(self, output: Segmented) -> np.ndarray:
         return np.asarray(output.counts)

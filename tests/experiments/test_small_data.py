@@ -12,8 +12,8 @@ from sklearn import metrics
 
 import caps_jax
 from caps_jax.models.own import OwnModel
-from caps_jax.serving import regions, table
-from experiments import sweep
+from caps_jax.serving import regions
+from experiments import predict, sweep
 from tests import shapes
 
 FLAGS = {"conv_features": 4, "primary_types": 2, "class_dim": 4, "decoder": "none"}
@@ -69,12 +69,12 @@ def test_the_scores_follow_from_the_predictions_and_lead_the_report(listing, tmp
     assert "6 test images are wrong" in errors
     assert len(pictures := re.findall('src="(.*?)"', errors)) == len({*pictures}) == 3
 
-    settings = table.Settings(
+    settings = predict.Settings(
         workdir=str(tmp_path),
         paths=(str(listing.parent / "0.png"),) * 2,
         regions=str(tmp_path / "maps"),
     )
-    table.write_table(settings)
+    predict.main(settings)
     assert sorted(x.name for x in (tmp_path / "maps").iterdir()) == [
         "0.png-2.regions.png",
         "0.png.regions.png",

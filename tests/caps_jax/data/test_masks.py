@@ -162,6 +162,11 @@ def test_a_fault_is_named(spoil, message, tmp_path):
         read(tmp_path)
 
 
+def test_a_folder_that_is_not_read_is_named(tmp_path):
+    shapes.write_pairs(tmp_path / "test", IMAGES[:2], MASKS[:2])
+    assert read(shapes.write_pairs(tmp_path, IMAGES, MASKS)).notes[0].endswith("layout: test")
+
+
 def test_without_the_task_there_is_a_hint(tmp_path):
     assert "--task=segmentation" in load(str(shapes.write_pairs(tmp_path, IMAGES, MASKS))).notes[0]
 

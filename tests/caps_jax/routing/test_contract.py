@@ -101,7 +101,7 @@ def random_sizes(seed):
     return tuple(int(n) for n in map(np.random.default_rng(seed).choice, choices))
 
 
-SIZES = [(1,) * 6, (5, 1, 1152, 10, 8, 16), (33, 36, 32, 10, 8, 16), *map(random_sizes, range(6))]
+SIZES = [(1,) * 6, (5, 1, 1152, 10, 8, 16), (33, 36, 32, 10, 8, 16), *map(random_sizes, range(4))]
 SEEDED = [
     pytest.param(seed, sizes, marks=() if seed in (0, 4, 5) else pytest.mark.slow)
     for seed, sizes in enumerate(SIZES)

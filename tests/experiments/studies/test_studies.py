@@ -17,8 +17,8 @@ from tests import shapes, tiny
 STUDIES = {
     "table": (6, 1),
     "multimnist": (3, 1),
-    "affine": (5, 5),
-    "viewpoint": (8, 2),
+    "affine": (2, 5),
+    "viewpoint": (4, 2),
     "parts": (3, 2),
     "equivariance": (3, 6),
     "low_data": (6, 1),
@@ -28,11 +28,14 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("sweeps_on_one_device")]
 
 
 @pytest.mark.parametrize("name", STUDIES)
-def test_it_writes_tables_and_a_figure(name, tmp_path):
+def test_it_writes_tables_and_a_figure(name, tmp_path, monkeypatch):
     module, folder = importlib.import_module(f"experiments.studies.{name}"), tmp_path / "study"
     np.savez(tmp_path / "views.npz", **shapes.views())
     own = {"dataset": str(tmp_path / "views.npz")} if name == "viewpoint" else {}
     own |= {"trunks": "own"} if hasattr(module, "heads") else {}
+    if name in ("affine", "viewpoint"):  # Other studies have the networks in between.
+        first, *_, last = module._ARMS.items()
+        monkeypatch.setattr(module, "_ARMS", dict([first, last]))
     module.main(module.Settings(size="tiny", seeds=1, workdir=str(folder), **own))
     result = json.loads((folder / "result.json").read_text())
     assert (len(result["networks"]), len(result["tables"])) == STUDIES[name]

@@ -45,9 +45,9 @@ def sweeps_on_one_device(monkeypatch):
 
 
 @pytest.fixture
-def two_cells(monkeypatch):
-    """DeepCaps then still has a cell of each kind, and compiles in half the time."""
-    monkeypatch.setattr(deep, "_FEWEST_CELLS", 2)
+def three_cells(monkeypatch):
+    """DeepCaps then still has a cell of each kind, and compiles sooner."""
+    monkeypatch.setattr(deep, "_FEWEST_CELLS", 3)
 
 
 @pytest.fixture

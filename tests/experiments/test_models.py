@@ -45,7 +45,7 @@ def test_the_table_is_whole():
 @pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
 def test_it_sweeps_resumes_predicts_and_exports(
-    model, data, tmp_path, sweeps_on_one_device, two_cells
+    model, data, tmp_path, sweeps_on_one_device, three_cells
 ):
     flags = SMALL | MODELS[model] | {"model": model, "dataset": data, "steps": 4, "log_every": 1}
     flags |= {"checkpoint_every": 2}

@@ -36,6 +36,10 @@ _UNCOUNTED = (
     "A run of release 0.1 keeps no record of its training images, so any among these are not "
     "counted, and would flatter the scores"
 )
+_UNIGNORED = (
+    "The run left out the value {0} in its masks, and in these it counts as a class: if it marks "
+    "pixels without a label here too, give --ignore_value={0}"
+)
 
 
 def _as_in_training(name: str, doc: str = "") -> Any:
@@ -100,10 +104,13 @@ def evaluate_run(given: Settings) -> dict[str, Any]:
     earlier = Earlier.of(path, description := saved.read_description(path))
     trained = continuing.settings_of(description) | {"eval_limit": None}
     trained |= {"eval_routing_iters": None} if iters else {}
-    own = {} if "dataset" in changed else continuing.data_of(path, description)
+    its_data = continuing.data_of(path, description)
+    own = {} if "dataset" in changed else its_data
     if own and not own["dataset"]:
         raise RunError(f"{asked.workdir} does not know where its data is: give it as dataset")
     config = Config.of(trained | own | changed)
+    if config.ignore_value is None and (ignored := its_data.get("ignore_value")) is not None:
+        warnings.warn(_UNIGNORED.format(ignored), stacklevel=3)
 
     whole = load_as_run(config.dataset, earlier, config.reading(saved.read_edition(path)))
     images, groups = _images(whole, earlier, split)

@@ -40,6 +40,7 @@ def data(tmp_path_factory):
 def learnt(data, tmp_path_factory):
     """The user's own model, which has learnt to tell each pixel by its colour."""
     flags = {"steps": 60, "learning_rate": 0.5, "crop": 8, "max_turn": 30, "flip": True}
+    flags["ignore_value"] = 255
     workdir = tmp_path_factory.mktemp("learnt")
     return caps_jax.fit(data, task="segmentation", model=Pixelwise, workdir=workdir, **flags)
 
@@ -59,13 +60,21 @@ def test_it_learns_and_reports(learnt):
 def test_other_data_is_scored_by_the_values_in_its_masks(learnt):
     swapped = np.uint8([0, 200, 100])[MASKS]
     scores = [
-        caps_jax.evaluate(learnt.path, (IMAGES, x), trust_code=True)
+        caps_jax.evaluate(learnt.path, (IMAGES, x), trust_code=True, ignore_value=255)
         for x in (VALUES[MASKS], swapped)
     ]
     assert [(x["test_dice"], x["test_examples"]) for x in scores] == [(1, 40), (0, 40)]
     assert (
         caps_jax.evaluate(learnt.path, trust_code=True)["test_loss"] == learnt.result["test_loss"]
     )
+
+
+def test_a_value_that_the_run_left_out_is_not_scored_in_silence(learnt):
+    void = np.where(MASKS == 2, 255, VALUES[MASKS]).astype(np.uint8)
+    with pytest.warns(UserWarning, match="give --ignore_value=255"):
+        caps_jax.evaluate(learnt.path, (IMAGES, VALUES[MASKS]), trust_code=True)
+    scores = caps_jax.evaluate(learnt.path, (IMAGES, void), trust_code=True, ignore_value=255)
+    assert scores["test_dice"] == 1
 
 
 def test_each_mask_has_its_images_name_and_size(learnt, tmp_path):

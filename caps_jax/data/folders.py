@@ -10,10 +10,8 @@ import numpy as np
 from caps_jax.data import layout
 from caps_jax.data.files import Tree, composed, is_image, is_picture
 from caps_jax.data.image_files import Listed, source_of
-from caps_jax.data.source import Reading, Source
+from caps_jax.data.source import FEWEST_GROUPS, Reading, Source
 from caps_jax.support.errors import RunError, some_of
-
-_FEWEST_GROUPS = 3  # one for each split
 
 
 def read_folders(tree: Tree, reading: Reading) -> Source:
@@ -83,11 +81,11 @@ def _judge_groups(train: Listed, names: Sequence[str]) -> tuple[bool, list[str]]
     groups = np.asarray(train.groups)
     if not (folders := sorted({x for x in groups if not x.startswith("/")})):
         return False, []
-    few = [x for n, x in enumerate(names) if len({*groups[train.labels == n]}) < _FEWEST_GROUPS]
+    few = [x for n, x in enumerate(names) if len({*groups[train.labels == n]}) < FEWEST_GROUPS]
     if few:
         return False, [
             f"The folders inside the classes are not kept apart, as {some_of(few)} has fewer than "
-            f"{_FEWEST_GROUPS}. If they are patients or specimens, the scores will be too high"
+            f"{FEWEST_GROUPS}. If they are patients or specimens, the scores will be too high"
         ]
     return True, [
         f"Each folder inside a class is a group, such as {folders[0]}: --nogroups ignores them"

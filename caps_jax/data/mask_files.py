@@ -16,11 +16,9 @@ from caps_jax.data.files import Tree, composed, is_image
 from caps_jax.data.image_files import Listed, look, source_of
 from caps_jax.data.mask_values import Mask, Scheme
 from caps_jax.data.rows import Rows
-from caps_jax.data.source import Part, Reading, Source, split_named, split_within
+from caps_jax.data.source import FEWEST_GROUPS, Part, Reading, Source, split_named, split_within
 from caps_jax.models import images
 from caps_jax.support.errors import RunError, some_of
-
-_FEWEST_GROUPS = 3  # one for each split
 
 
 class _Pair(NamedTuple):
@@ -48,14 +46,14 @@ def read_mask_folders(tree: Tree, reading: Reading) -> Source:
             notes += [f"Left out, as no image has its name: {some_of(strays)}"] * bool(strays)
     groups = {x.group for x in splits["train"]}
     if named := sorted(x for x in groups if x and not x.startswith("/")):
-        are_enough = len(groups) >= _FEWEST_GROUPS
+        are_enough = len(groups) >= FEWEST_GROUPS
         notes += reading.keeps_groups * [
             f"Each folder of images is a group, such as {named[0]}: --nogroups ignores them"
             if are_enough
             else "The folders of images are too few to be kept apart. If they are patients or "
             "specimens, the scores will be too high"
         ]
-    if not named or len(groups) < _FEWEST_GROUPS:
+    if not named or len(groups) < FEWEST_GROUPS:
         splits = {k: [x._replace(group=None) for x in pairs] for k, pairs in splits.items()}
     return _source(tree, splits, reading, notes)
 

@@ -13,6 +13,7 @@ from caps_jax.models.saved import EDITION
 from caps_jax.support.errors import RunError
 
 MAX_EXAMPLES = 5_000_000
+FEWEST_GROUPS = 3  # one for each split
 
 _SPLITS = {
     "train": ("train", "training"),

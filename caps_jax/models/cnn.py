@@ -8,11 +8,12 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array, lax
+from jax import Array
 
 from caps_jax.extensions.options import Options
 from caps_jax.layers.options import check_sizes
 from caps_jax.layers.stems import ConvStem
+from caps_jax.maxima import max_pool
 from caps_jax.models.classifier import CapsNetOutput, Classifier, format_shape
 from caps_jax.models.network import Path
 
@@ -150,18 +151,4 @@ class MatchedCNN(_Convolutional):
         self._add_head(shape, [max(1, round(left / (math.prod(shape) + 1 + num_classes)))], rngs)
 
     def _maps(self, x: Array) -> list[Array]:
-        return [x := _max_pool(stage(x)) for stage in self.stages]
-
-
-def _max_pool(x: Array) -> Array:
-    """2x2, of `[B, H, W, C]`. An odd side keeps its last row or column.
-
-    The gradient of `max` looks for the input that equals the result. Where XLA computes the input
-    twice and rounds it differently there is none, and the gradient is 0 / 0. `where` is safe.
-    """
-    for axis in (1, 2):
-        if x.shape[axis] % 2:
-            x = jnp.concatenate([x, lax.slice_in_dim(x, -1, None, 1, axis)], axis)
-        even, odd = (lax.slice_in_dim(x, start, None, 2, axis) for start in (0, 1))
-        x = jnp.where(even < odd, odd, even)
-    return x
+        return [x := max_pool(stage(x)) for stage in self.stages]

@@ -4,13 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
 from caps_jax.extensions.options import Options
 from caps_jax.layers.conv import Conv
 from caps_jax.layers.options import check_sizes
+from caps_jax.maxima import largest
 from caps_jax.models.capsnet import CapsNet, PrimaryWindow
 from caps_jax.models.classifier import CapsNetOutput, Classifier, format_shape
 from caps_jax.models.network import Path
@@ -83,7 +83,7 @@ class TwinCNN(Stemmed):
         places = math.prod(x.shape[1:3]) if self.pooling else 1
         x = x.reshape(x.shape[0], places, self.hidden.in_features)
         each = self.read_out(nnx.relu(self.hidden(x)))
-        logits = _largest(each) if self.pooling == "max" else each.mean(1)
+        logits = largest(each, 1)[:, 0] if self.pooling == "max" else each.mean(1)
         return self._from_logits(logits[..., None], logits)
 
     def outline(self) -> list[str]:
@@ -93,8 +93,3 @@ class TwinCNN(Stemmed):
 
     def class_axes(self) -> dict[Path, int]:
         return {("read_out", "kernel"): 1, ("read_out", "bias"): 0}
-
-
-def _largest(x: Array) -> Array:
-    """Over axis 1 of three. The gradient of `max` is 0 / 0 where XLA rounds its input two ways."""
-    return jnp.where(x.argmax(1)[:, None] == jnp.arange(x.shape[1])[None, :, None], x, 0).sum(1)

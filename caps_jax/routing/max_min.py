@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from caps_jax.capsules import squash
+from caps_jax.maxima import largest
 
 _LEAST_SPREAD = 1e-18  # Its square, in the gradient, is still a float32.
 
@@ -24,17 +25,10 @@ def max_min_routing(votes: Array, iters: int, least_coupling: float = 0.01) -> A
 
     def iterate(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         logits = carry[0] + jnp.einsum("bjio,bjo->bij", by_parent, carry[1])
-        above = logits - _pick(logits, logits.argmin(-1))
-        spread = _pick(above, above.argmax(-1))
+        above = logits + largest(-logits, 2)
+        spread = largest(above, 2)
         shares = above / jnp.where(spread > _LEAST_SPREAD, spread, 1)
         return logits, parents(least_coupling + (1 - least_coupling) * shares)
 
     zeros = jnp.zeros_like(votes[..., 0])
     return lax.fori_loop(1, iters, iterate, (zeros, parents(zeros + 1 / votes.shape[2])))[1]
-
-
-def _pick(x: Array, index: Array) -> Array:
-    """One entry of each row. The gradient of `max` is 0 / 0 where XLA rounds its input two ways."""
-    return jnp.where(index[..., None] == jnp.arange(x.shape[-1])[None, None], x, 0).sum(
-        -1, keepdims=True
-    )

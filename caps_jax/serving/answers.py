@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from caps_jax.models.segmenter import Segmenter
 from caps_jax.serving.masks import write_masks
 from caps_jax.serving.predict import files_at
 from caps_jax.serving.settings import Predicting
 from caps_jax.serving.table import write_table
 from caps_jax.support.errors import RunError
+from caps_jax.tasks.table import task_of
 
 
 def write_answers(settings: Predicting) -> None:
@@ -16,5 +16,5 @@ def write_answers(settings: Predicting) -> None:
     paths = [Path(text).expanduser() for text in settings.paths]
     files = [x for path in paths for x in files_at(path, settings.exclude)]
     model = settings.open()
-    write = write_masks if isinstance(model.network, Segmenter) else write_table
+    write = write_masks if task_of(model).gives_masks else write_table
     write(model, files, settings)

@@ -22,7 +22,7 @@ from caps_jax.support.console import say
 from caps_jax.support.errors import RunError, one_line
 from caps_jax.support.settings import PATH, setting
 from caps_jax.support.writing import writable, write_together
-from caps_jax.tasks.table import TASKS
+from caps_jax.tasks.table import task_of
 
 _TOLERANCE = 1e-3
 _EXACT: dict[str, Any] = {"dtype": "float32", "precision": "highest"}
@@ -50,7 +50,7 @@ def export(settings: Settings) -> None:
         raise RunError("--output must name a model's file, such as model.onnx or model.jax")
     live, plain = settings.open(**_EXACT), settings.open(**_EXACT, implementation="plain")
     plain.network.set_attributes(Network, decoder=None, raise_if_not_found=False)
-    outputs = TASKS[live.network.task].served
+    outputs = task_of(live).served
     to_onnx = functools.partial(_to_onnx, outputs=list(outputs))
     convert: Any = to_onnx if path.suffix.lower() == ".onnx" else _to_jax
     function = functools.partial(served, plain)

@@ -3,9 +3,12 @@
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from caps_jax.models.trained import TrainedModel
-from caps_jax.serving.predict import Prepared, images_in, prepared
+from caps_jax.serving.predict import Prepared, images_in, prepared, scored
 from caps_jax.support.console import complain
 from caps_jax.support.errors import RunError, some_of
 
@@ -36,3 +39,14 @@ def readable(model: TrainedModel, files: list[Path], trouble: Trouble) -> Iterat
                 yield ready
         except ValueError as error:
             trouble.failures.append(str(error) if str(path) in str(error) else f"{path}: {error}")
+
+
+def answered(
+    model: TrainedModel, files: list[Path], batch_size: int, trouble: Trouble
+) -> Iterator[tuple[Any, ...]]:
+    """What `scored` gives for the images that can be read, and whose scores are numbers."""
+    for origin, scores, *poses in scored(model, readable(model, files, trouble), batch_size):
+        if np.isfinite(scores).all():
+            yield origin, scores, *poses
+        else:
+            trouble.failures.append(f"{origin.name}: the model's output is not finite")

@@ -3,14 +3,13 @@
 import collections
 from pathlib import Path
 
-import numpy as np
 from PIL import Image, PngImagePlugin
 
 from caps_jax.data.image_files import look
 from caps_jax.data.mask_values import as_picture
 from caps_jax.models.trained import TrainedModel
-from caps_jax.serving.inputs import Trouble, readable
-from caps_jax.serving.predict import mask_at, scored
+from caps_jax.serving.inputs import Trouble, answered
+from caps_jax.serving.predict import mask_at
 from caps_jax.serving.settings import Predicting
 from caps_jax.support.console import say
 from caps_jax.support.errors import RunError, some_of
@@ -30,11 +29,8 @@ def write_masks(model: TrainedModel, files: list[Path], settings: Predicting) ->
     mark = PngImagePlugin.PngInfo()
     mark.add_text(_KEY, _MAKER)
     trouble, count = Trouble(), 0
-    images = readable(model, [*map(Path, targets)], trouble)
-    for (name, size), probabilities in scored(model, images, settings.batch_size):
-        if not np.isfinite(probabilities).all():
-            trouble.failures.append(f"{name}: the model's output is not finite")
-            continue
+    answers = answered(model, [*map(Path, targets)], settings.batch_size, trouble)
+    for (name, size), probabilities in answers:
         with replacing(writable(str(targets[name]))) as file:
             as_picture(mask_at(size, probabilities), model.class_names).save(
                 file, "PNG", pnginfo=mark

@@ -16,10 +16,9 @@ from caps_jax.data import arrays, npz
 from caps_jax.data.files import Tree, is_picture
 from caps_jax.layers.options import check_sizes
 from caps_jax.models import images as files
-from caps_jax.models.segmenter import Segmenter
 from caps_jax.models.trained import TrainedModel
 from caps_jax.support.errors import RunError
-from caps_jax.tasks.table import TASKS
+from caps_jax.tasks.table import task_of
 
 Named = tuple[str, Any]  # where an image came from, and its file or its pixels
 
@@ -66,7 +65,7 @@ def predict(model: TrainedModel, inputs: Any, batch_size: int) -> Predictions | 
     found = enumerate(_each(inputs, model.image_shape[2]))
     images = (prepared(model, name or f"image {n}", image) for n, (name, image) in found)
     rows = scored(model, images, batch_size)
-    if segments := isinstance(model.network, Segmenter):
+    if segments := task_of(model).gives_masks:
         rows = ((origin, mask_at(origin.size, x)) for origin, x in rows)
     if not (columns := [*zip(*rows, strict=True)]):
         raise RunError("there are no images to score")
@@ -74,13 +73,13 @@ def predict(model: TrainedModel, inputs: Any, batch_size: int) -> Predictions | 
     if segments:
         return Masks(paths, list(columns[1]))
     lengths, capsules = columns[1:]
-    labels = [TASKS[model.network.task].label(model, x) for x in lengths]
+    labels = [task_of(model).label(model, x) for x in lengths]
     return Predictions(paths, labels, np.array(lengths), np.array(capsules))
 
 
 def prepared(model: TrainedModel, name: str, image: Any) -> Prepared:
     pixels = model.prepare(image)
-    if not isinstance(model.network, Segmenter):
+    if not task_of(model).gives_masks:
         return Origin(name, ()), pixels
     if not isinstance(image, Path):
         return Origin(name, image.shape[:2]), pixels
@@ -121,7 +120,7 @@ def scored(
     model: TrainedModel, images: Iterable[Prepared], batch_size: int
 ) -> Iterator[tuple[Any, ...]]:
     """Each image's origin, scores and any poses. All batches get the first one's size."""
-    if isinstance(model.network, Segmenter):
+    if task_of(model).gives_masks:
         batch_size = min(batch_size, max(1, _MOST_PIXELS // math.prod(model.image_shape[:2])))
     size, left = 0, iter(images)
     while batch := list(itertools.islice(left, batch_size)):
@@ -134,7 +133,7 @@ def scored(
 def served(model: TrainedModel, images: Any) -> tuple[Any, ...]:
     """The scores and any poses."""
     output = model(images)
-    return tuple(getattr(output, name) for name in TASKS[model.network.task].served)
+    return tuple(getattr(output, name) for name in task_of(model).served)
 
 
 _served = nnx.jit(served)

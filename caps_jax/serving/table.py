@@ -12,14 +12,13 @@ import numpy as np
 from caps_jax.models.images import read
 from caps_jax.models.trained import TrainedModel
 from caps_jax.serving import regions
-from caps_jax.serving.inputs import Trouble, readable
-from caps_jax.serving.predict import scored
+from caps_jax.serving.inputs import Trouble, answered, readable
 from caps_jax.serving.settings import Predicting
 from caps_jax.support.console import complain
 from caps_jax.support.errors import RunError
 from caps_jax.support.spreadsheet import open_csv, write_rows
 from caps_jax.support.writing import replacing, writable, write_png
-from caps_jax.tasks.table import TASKS
+from caps_jax.tasks.table import task_of
 
 _MOST_DRAWN = 1000
 
@@ -30,7 +29,7 @@ def write_table(model: TrainedModel, files: list[Path], settings: Predicting) ->
     output, poses_file = (x and writable(x) for x in (settings.output, settings.poses))
     if poses_file and poses_file.resolve() in [path.resolve() for path in files]:
         raise RunError(f"--poses would overwrite the input {poses_file}")
-    task, names = TASKS[model.network.task], TASKS[model.network.task].score_names(model)
+    task, names = task_of(model), task_of(model).score_names(model)
     answers = task.label(model, np.zeros(len(names))) is not None
     if settings.regions and not answers:
         raise RunError("--regions shows what made an answer, and this model gives none")
@@ -39,12 +38,7 @@ def write_table(model: TrainedModel, files: list[Path], settings: Predicting) ->
     trouble, paths, poses = Trouble(), [], []
     with open_csv(output) if output else contextlib.nullcontext(sys.stdout) as table:
         write_rows(table, [["path", *["label"] * answers, *names]])
-        for (path, _), lengths, capsules in scored(
-            model, readable(model, files, trouble), settings.batch_size
-        ):
-            if not np.isfinite(lengths).all():
-                trouble.failures.append(f"{path}: the model's output is not finite")
-                continue
+        for (path, _), lengths, capsules in answered(model, files, settings.batch_size, trouble):
             label = [task.label(model, lengths)] * answers
             write_rows(table, [[path, *label, *(f"{length:.6f}" for length in lengths)]])
             paths.append(path)

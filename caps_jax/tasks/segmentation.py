@@ -46,6 +46,7 @@ class Segmentation(Task):
     scores = (*overlaps.SCORES, "loss")
     losses = ("dice", "cross_entropy")
     served: ClassVar[dict[str, str]] = {"probabilities": "height, width, classes"}
+    gives_masks = True
 
     @staticmethod
     def defaults(usual: Settings, asked: Config, dataset: Dataset) -> Settings:

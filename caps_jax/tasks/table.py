@@ -1,5 +1,6 @@
 """The tasks that a network can name."""
 
+from caps_jax.models.trained import TrainedModel
 from caps_jax.tasks.classification import Classification
 from caps_jax.tasks.overlapping import Overlapping
 from caps_jax.tasks.redrawing import Redrawing
@@ -12,3 +13,7 @@ TASKS: dict[str, type[Task]] = {
     "redrawing": Redrawing,
     "segmentation": Segmentation,
 }
+
+
+def task_of(model: TrainedModel) -> type[Task]:
+    return TASKS[model.network.task]

@@ -35,11 +35,13 @@ class Task(abc.ABC):
         losses: The values of --loss that it takes.
         served: The fields of the network's output that `predict` and `export` give, with their
             axes: the scores, and then any poses.
+        gives_masks: Whether its answer is a class for each pixel, and not a row of a table.
     """
 
     scores: tuple[str, ...]
     losses: ClassVar[tuple[str, ...]] = ("margin", "spread", "cross_entropy")
     served: ClassVar[dict[str, str]]
+    gives_masks: ClassVar[bool] = False
 
     def __init__(self, config: Config, classes: Classes) -> None:
         if config.loss not in self.losses:

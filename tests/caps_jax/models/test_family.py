@@ -6,7 +6,7 @@ from flax import nnx
 from numpy.testing import assert_allclose
 
 from caps_jax import MatrixCapsNet, TransformingAutoencoder, spread_loss
-from caps_jax.models.cnn import _max_pool
+from caps_jax.maxima import max_pool
 from caps_jax.models.kinds import NETWORKS
 from tests import tiny
 
@@ -93,8 +93,8 @@ def test_dropout_acts_only_with_keys_and_keeps_the_mean():
 
 def test_the_max_pool_keeps_odd_edges_and_sends_the_gradient_to_one_winner():
     x = np.float32([[1, 5, -2], [5, 0, -3], [-4, -1, 7]])[None, ..., None]
-    assert_allclose(jax.jit(_max_pool)(x)[0, ..., 0], [[5, -2], [-1, 7]])
-    gradient = jax.jit(jax.grad(lambda x: _max_pool(x).sum()))(x)
+    assert_allclose(jax.jit(max_pool)(x)[0, ..., 0], [[5, -2], [-1, 7]])
+    gradient = jax.jit(jax.grad(lambda x: max_pool(x).sum()))(x)
     assert_allclose(gradient[0, ..., 0], [[0, 0, 1], [1, 0, 0], [0, 1, 1]])
 
 

@@ -71,26 +71,31 @@ class RunFolder:
         return self.result() is not None
 
     def save(self, checkpoint: Checkpoint, keep: int, every: int | None) -> None:
-        """Saves a checkpoint, and then keeps the best, the newest and the multiples of `every`."""
+        """Saves a checkpoint, and keeps the newest, the multiples of `every`, and their bests."""
         state, seconds, best = checkpoint
         folder, description = self.path / saved.CHECKPOINTS, self._description
         notes = {"training_seconds": seconds} | ({"best": best.as_json()} if best else {})
         try:
             if best and best.step != self._saved_best:
                 name = f"{saved.BEST}{best.step}"
-                shutil.rmtree(
-                    folder / name, ignore_errors=True
-                )  # A killed process may have left it.
+                shutil.rmtree(folder / name, ignore_errors=True)  # from a killed process
                 checkpoints.save(self.path, name, description, {}, model=best.model)
                 self._saved_best = best.step
             checkpoints.save(self.path, int(state.step), description, notes, **_trees(state))
-            old = [x for x in saved.checkpoint_steps(self.path)[:-keep] if not every or x % every]
-            bests = {x.name for x in folder.glob(f"{saved.BEST}*[0-9]")}
-            for name in map(str, [*old, *bests - {f"{saved.BEST}{self._saved_best}"}]):
+            for name in self._outdated(keep, every):
                 (folder / name).rename(folder / f"{name}{saved.UNFINISHED}-old")
         finally:
             for unfinished in folder.glob(f"*{saved.UNFINISHED}*"):
                 shutil.rmtree(unfinished, ignore_errors=True)
+
+    def _outdated(self, keep: int, every: int | None) -> list[str]:
+        """A run can go on from any kept checkpoint, and then needs the best of that time."""
+        steps = saved.checkpoint_steps(self.path)
+        old = [x for x in steps[:-keep] if not every or x % every]
+        folders = (self.path / saved.CHECKPOINTS).glob(f"{saved.BEST}*")
+        bests = {int(n) for x in folders if (n := x.name.removeprefix(saved.BEST)).isdecimal()}
+        needed = {max((x for x in bests if x <= step), default=None) for step in {*steps} - {*old}}
+        return [*map(str, old), *(f"{saved.BEST}{x}" for x in bests - needed - {self._saved_best})]
 
     def restore(self, like: State, step: int | None = None) -> Checkpoint:
         """A checkpoint, on the host. By default it is the newest, with any best model."""

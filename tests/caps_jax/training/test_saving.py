@@ -59,7 +59,6 @@ def test_a_run_stops_early_and_its_best_is_tested_and_loaded(tmp_path, monkeypat
     flags = {"eval_every": 1, "patience": 2, "keep_every": 1}
     result = tiny.train(tmp_path, **flags)
     assert (result["steps"], result["best_step"], result["validation_accuracy"]) == (4, 2, 0.5)
-    assert [x.name for x in tmp_path.glob("checkpoints/best*")] == ["best-2"]
     losses = [
         caps_jax.evaluate(tmp_path, eval_limit=20, checkpoint=x)["test_loss"]
         for x in (None, "last")
@@ -75,6 +74,17 @@ def test_a_run_stops_early_and_its_best_is_tested_and_loaded(tmp_path, monkeypat
     assert again | {"images_per_second": 0} == result | {"images_per_second": 0}
     with pytest.raises(RunError, match="eval_every is 1, not 2"):
         tiny.train(tmp_path, **flags | {"eval_every": 2})
+
+
+@pytest.mark.slow
+def test_the_checkpoint_before_the_newest_keeps_its_own_best(tmp_path, monkeypatch):
+    validated(monkeypatch, {2: 0.1, 4: 0.2, 6: 0.3})
+    flags = {"eval_every": 2, "checkpoint_every": 2, "keep_best": True}
+    result = tiny.train(tmp_path, **flags)
+    assert {x.name for x in tmp_path.glob("checkpoints/*")} == {"4", "6", "best-4", "best-6"}
+    (tmp_path / "result.json").unlink()
+    shutil.rmtree(tmp_path / "checkpoints/6")
+    assert tiny.train(tmp_path, **flags)["test_loss"] == pytest.approx(result["test_loss"])
 
 
 def test_a_checkpoint_is_chosen_by_its_step(finished):

@@ -34,3 +34,9 @@ def write(root):
     for name, x in {"images-idx3": GREY, "labels-idx1": np.uint8(LABELS)}.items():
         header = struct.pack(f">HBB{x.ndim}I", 0, 8, x.ndim, *x.shape)
         (root / f"emnist/emnist-digits-train-{name}-ubyte").write_bytes(header + x.tobytes())
+    rows = (f"photos/{'abc'[x]}/{n:02}.png,{'abc'[x]},p{n // 3}\n" for n, x in enumerate(LABELS))
+    (root / "listed.csv").write_text("path,label,group\n" + "".join(rows))
+    for name, x in {"images": GREY, "masks": np.uint8([0, 1, 2, 255])[GREY // 64]}.items():
+        (root / "pairs" / name).mkdir(parents=True)
+        for n, image in enumerate(x):
+            Image.fromarray(image).save(root / f"pairs/{name}/{n:02}.png")

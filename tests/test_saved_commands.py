@@ -1,8 +1,9 @@
-"""The commands of release 0.1 find their runs, and resume them to the end that it reached.
+"""The commands of each release find their runs, and resume them to the end that it reached.
 
-saved_runs/1/commands.json has each command's flags, its folder, and what the release computed. The
+saved_runs/1/commands.json has each command's flags, its folder, and what release 0.1 computed. The
 runs in saved_runs/1/runs were stopped by SIGTERM halfway, but for one finished run and for the
 large `cnn` and `efficient`, which are at step 0 with weights that repeat and so take little room.
+saved_runs/1/0.2 has the same, halfway, for the networks and the files that release 0.2 added.
 """
 
 import csv
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from flax import nnx
 from numpy.testing import assert_allclose
 
 import caps_jax
@@ -27,10 +29,11 @@ from tests import saved_data, tiny
 SAVED = Path(__file__).parent / "saved_runs/1"
 COMMANDS = json.loads((SAVED / "commands.json").read_text())
 RUNS = COMMANDS["runs"]
+LATER = json.loads((SAVED / "0.2/commands.json").read_text())
 
 
-def cases(quick):
-    return [pytest.param(x, marks=[] if x in quick else [pytest.mark.slow]) for x in RUNS]
+def cases(quick, names=RUNS):
+    return [pytest.param(x, marks=[] if x in quick else [pytest.mark.slow]) for x in names]
 
 
 @pytest.fixture
@@ -38,15 +41,15 @@ def project(tmp_path, monkeypatch):
     """The folder in which the release was run. That had one device, and the tests have four."""
     saved_data.write(tmp_path)
     shutil.copytree(SAVED / "runs", tmp_path / "runs")
+    shutil.copytree(SAVED / "0.2/runs", tmp_path / "runs", dirs_exist_ok=True)
     shutil.copytree(SAVED / "runs/brackets", tmp_path / RUNS["brackets"]["folder"])
     monkeypatch.chdir(tmp_path)
     return tmp_path
 
 
 def test_every_kind_of_network_has_a_saved_run():
-    models = {saved.read_description(x.parent).model for x in SAVED.glob("runs/*/config.json")}
-    newer = {"linear", "twin_cnn", "segcaps", "unet"}
-    assert kinds.NETWORKS.keys() - models == newer
+    models = {saved.read_description(x.parent).model for x in SAVED.rglob("runs/*/config.json")}
+    assert models == kinds.NETWORKS.keys()
 
 
 @pytest.mark.parametrize("name", [x for x in cases({"scans"}) if "outputs" in RUNS[x.values[0]]])
@@ -58,9 +61,16 @@ def test_a_run_gives_the_outputs_that_it_gave_then(name, project, recwarn):
     assert_allclose(np.ravel(found), RUNS[name]["outputs"], rtol=1e-3, atol=1e-6)
 
 
-@pytest.mark.parametrize("name", cases({"brackets"}))
+@pytest.mark.parametrize("name", cases({"linear"}, LATER))
+def test_a_later_run_gives_the_logits_that_it_gave_then(name, project):
+    model = caps_jax.load(LATER[name]["folder"])
+    logits = nnx.jit(lambda model, x: model(x).logits)(model, model.prepare(saved_data.GREY[0]))
+    assert_allclose(np.ravel(logits)[:24], LATER[name]["logits"], rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", cases({"brackets"}, RUNS | LATER))
 def test_its_command_finds_it_and_reaches_the_same_end(name, project):
-    before, then = set(Path("runs").iterdir()), RUNS[name]
+    before, then = set(Path("runs").iterdir()), (RUNS | LATER)[name]
     (transforming_autoencoder if name == "transforming_autoencoder" else train).main(then["flags"])
     assert set(Path("runs").iterdir()) == before
     loss = saved.read_result(Path(then["folder"]))["test_loss"]

@@ -12,6 +12,7 @@ import pytest
 
 import caps_jax
 from caps_jax.models import saved
+from caps_jax.training import continuing
 from caps_jax.training.planning import resolve
 from experiments.studies.study import budget_table
 from experiments.studies.tables import Table
@@ -68,11 +69,13 @@ def test_a_headline_run_is_what_its_command_gave(name, place, pages):
     assert all(f"{1 - result['test_accuracy']:.2%} test error" in page(x) for x in pages)
 
 
-def test_the_results_page_shows_the_headlines_trials():
-    text, trials = page("results.md"), json.loads((RESULTS / "headline/tuning.json").read_bytes())
-    assert trials
-    for trial in trials:
-        assert f"| `{trial['flags']}` | {100 - 100 * trial['validation_accuracy']:.2f} |" in text
+def test_the_run_on_cifar_is_what_its_command_gave():
+    folder, command = RESULTS / "cifar10", blocks("results.md", "bash").split("--dataset=cifar/")[1]
+    flags = dict(re.findall(r"--(\w+)=(\S+)", command.split("python -m ")[0]))
+    then = continuing.settings_of(saved.read_description(folder))
+    assert flags and all(x == str(then[k]).removesuffix(".0") for k, x in flags.items())
+    error = 1 - json.loads((folder / "result.json").read_bytes())["test_accuracy"]
+    assert all(f"{error:.2%} test error" in page(x) for x in ("results.md", "../README.md"))
 
 
 def test_the_example_of_sharding():

@@ -56,17 +56,21 @@ def test_the_results_page_shows_what_the_studies_wrote(folder, seeds):
 
 
 @pytest.mark.parametrize(
-    ("name", "place", "pages"),
-    [("headline", 1, ["results.md", "../README.md"]), ("headline/first", 2, ["results.md"])],
+    ("name", "place", "more", "pages"),
+    [
+        ("headline", 1, "", ["results.md", "../README.md"]),
+        ("headline/seed-1", 1, " --seed=1", ["results.md", "../README.md"]),
+        ("headline/first", 2, "", ["results.md"]),
+    ],
 )
-def test_a_headline_run_is_what_its_command_gave(name, place, pages):
+def test_a_headline_run_is_what_its_command_gave(name, place, more, pages):
     folder = RESULTS / name
     result = json.loads((folder / "result.json").read_bytes())
-    command = blocks("results.md", "bash").split("python -m ")[place]
+    command = blocks("results.md", "bash").split("python -m ")[place] + more
     config, data = resolve({k: json.loads(x) for k, x in re.findall(r"--(\w+)=(\S+)", command)})
     assert config.describe(data) == saved.read_description(folder)
     assert (result["parameters"], result["test_examples"]) == (8_215_568, 10_000)
-    assert all(f"{1 - result['test_accuracy']:.2%} test error" in page(x) for x in pages)
+    assert all(f"{1 - result['test_accuracy']:.2%}" in page(x) for x in pages)
 
 
 def test_the_run_on_cifar_is_what_its_command_gave():

@@ -70,7 +70,7 @@ def test_a_headline_run_is_what_its_command_gave(name, place, more, pages):
     config, data = resolve({k: json.loads(x) for k, x in re.findall(r"--(\w+)=(\S+)", command)})
     assert config.describe(data) == saved.read_description(folder)
     assert (result["parameters"], result["test_examples"]) == (8_215_568, 10_000)
-    assert all(f"{1 - result['test_accuracy']:.2%}" in page(x) for x in pages)
+    assert all(f"{1 - result['test_accuracy']:.2%} test error" in page(x) for x in pages)
 
 
 def test_the_run_on_cifar_is_what_its_command_gave():

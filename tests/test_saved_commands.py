@@ -3,7 +3,8 @@
 saved_runs/1/commands.json has each command's flags, its folder, and what release 0.1 computed. The
 runs in saved_runs/1/runs were stopped by SIGTERM halfway, but for one finished run and for the
 large `cnn` and `efficient`, which are at step 0 with weights that repeat and so take little room.
-saved_runs/1/0.2 has the same, halfway, for the networks and the files that release 0.2 added.
+saved_runs/1/0.2 has the networks that release 0.2 added: finished runs less their last checkpoint,
+result and pictures, with the data's path made relative.
 """
 
 import csv

@@ -59,6 +59,7 @@ def test_a_run_stops_early_and_its_best_is_tested_and_loaded(tmp_path, monkeypat
     flags = {"eval_every": 1, "patience": 2, "keep_every": 1}
     result = tiny.train(tmp_path, **flags)
     assert (result["steps"], result["best_step"], result["validation_accuracy"]) == (4, 2, 0.5)
+    assert sorted(x.name for x in tmp_path.glob("checkpoints/best*")) == ["best-1", "best-2"]
     losses = [
         caps_jax.evaluate(tmp_path, eval_limit=20, checkpoint=x)["test_loss"]
         for x in (None, "last")

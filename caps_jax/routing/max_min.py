@@ -1,10 +1,16 @@
 """Max-min routing (Zhao et al., 2019), which rescales a child's logits in place of a softmax."""
 
+import math
+from statistics import NormalDist
+from typing import ClassVar
+
 import jax.numpy as jnp
 from jax import Array, lax
 
 from caps_jax.capsules import squash
+from caps_jax.extensions.options import Options
 from caps_jax.maxima import largest
+from caps_jax.routing.rule import RoutingRule
 
 _LEAST_SPREAD = 1e-18  # Its square, in the gradient, is still a float32.
 
@@ -32,3 +38,24 @@ def max_min_routing(votes: Array, iters: int, least_coupling: float = 0.01) -> A
 
     zeros = jnp.zeros_like(votes[..., 0])
     return lax.fori_loop(1, iters, iterate, (zeros, parents(zeros + 1 / votes.shape[2])))[1]
+
+
+class MaxMin(RoutingRule):
+    """`max_min_routing`, with initial matrices that suit it."""
+
+    of_votes = staticmethod(max_min_routing)
+    recipe: ClassVar[Options] = {"routing_bias": False}
+
+    @classmethod
+    def vote_std(cls, shape: tuple[int, int, int, int], iters: int) -> float:
+        """Far smaller than a softmax's, from which the parents would start saturated.
+
+        A coupling is about 1/2 + z / R, where z is the vote's standard score along its parent and
+        R the range of J such scores. So even unrelated votes add up in proportion to I.
+        """
+        if iters == 1:
+            return super().vote_std(shape, iters)
+        children, parents, _, out_dim = shape
+        score_range = 2 * NormalDist().inv_cdf(1 - 0.625 / (max(parents, 2) + 0.25))  # Blom's
+        gain = children * (1 - 1 / parents) / score_range + math.sqrt(children * out_dim) / 2
+        return math.sqrt(0.6 / (1 - 0.6)) / (0.5 * gain)

@@ -6,7 +6,7 @@ from jax import Array
 
 from caps_jax.routing.dynamic import Dynamic, Uniform
 from caps_jax.routing.inverted_attention import InvertedAttention
-from caps_jax.routing.max_min import max_min_routing
+from caps_jax.routing.max_min import MaxMin
 from caps_jax.routing.rule import RoutingRule, rule_of_function
 from caps_jax.routing.self_attention import SelfAttention
 
@@ -17,7 +17,7 @@ ROUTINGS: dict[str, Routing] = {
     "self_attention": SelfAttention,
     "inverted_attention": InvertedAttention,
     "uniform": Uniform,
-    "max_min": max_min_routing,
+    "max_min": MaxMin,
 }
 
 

@@ -23,3 +23,14 @@ def test_equal_logits_have_a_finite_gradient_and_padding_no_effect(parents):
     gradient = jax.jit(jax.grad(lambda u: layer(u, mask).sum()))(u)
     assert np.isfinite(gradient).all()
     assert (abs(gradient).sum((0, 2)) > 0).tolist() == mask.tolist()
+
+
+@pytest.mark.parametrize(
+    ("children", "parents", "dim", "iters"),
+    [(1152, 10, 16, 3), (128, 10, 16, 2), (32, 2, 4, 3), (200, 100, 8, 3), (128, 10, 16, 1)],
+)
+def test_parents_start_neither_saturated_nor_dead(children, parents, dim, iters):
+    layer = DenseCaps(children, 8, parents, dim, routing="max_min", iters=iters, rngs=nnx.Rngs(0))
+    u = np.float32(np.random.default_rng(0).normal(size=(4, children, 8)))
+    u *= 0.5 / np.linalg.norm(u, axis=-1, keepdims=True)
+    assert 0.4 < np.linalg.norm(layer(u), axis=-1).mean() < 0.7

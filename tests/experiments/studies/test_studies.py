@@ -10,7 +10,8 @@ from PIL import Image
 from caps_jax.data.dataset import Dataset, Split
 from caps_jax.models import saved
 from caps_jax.support.errors import RunError
-from experiments.studies import parts, study, tuning
+from caps_jax.training import continuing
+from experiments.studies import heads, multimnist, parts, study, tuning
 from tests import shapes, tiny
 
 # Networks, and tables.
@@ -57,6 +58,21 @@ def test_heads_on_one_trunk(name, flags, tmp_path):
     module.main(module.Settings(size="tiny", seeds=1, workdir=str(tmp_path), **flags))
     (table,) = json.loads((tmp_path / "result.json").read_text())["tables"]
     assert ",".join(table["rows"]) == flags["heads"] and flags["trunks"] in table["title"]
+
+
+def test_the_curve_over_scales_changes_the_scale_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(heads, "ROUTED", {"scaled": heads.ROUTED["scaled"]})
+    monkeypatch.setattr(heads, "HEADS", {})
+    monkeypatch.setattr(heads, "MAX_MIN", {})
+    monkeypatch.setattr(multimnist, "_SCALES", {x: multimnist._SCALES[x] for x in ("10", "30")})
+    flags = {"size": "tiny", "seeds": 1, "steps": 3, "learning_rate": 0.02, "trunks": "paper"}
+    multimnist.main(multimnist.Settings(workdir=str(tmp_path), **flags))
+    _, curve = json.loads((tmp_path / "result.json").read_text())["tables"]
+    assert [*curve["rows"]["paper trunk"]] == ["10", "30"]
+    runs = [saved.read_description(x.parent) for x in tmp_path.glob("*/config.json")]
+    settings = [continuing.settings_of(x) for x in runs]
+    assert sorted(x.pop("agreement_scale") for x in settings) == [10, 30]
+    assert settings[0] == settings[1]
 
 
 def test_flags_set_the_length_and_the_rate(tmp_path):

@@ -24,6 +24,7 @@ from caps_jax.models.pixels import PixelRange, to_uint8
 from caps_jax.support.errors import RunError, one_line
 
 _OFFLINE = (requests.RequestException, urllib.error.URLError, tfds.download.DownloadError)
+_TENSORFLOW = 'tensorflow-cpu "numpy<2.6"'  # TensorFlow 2.22.1 fails to import on NumPy 2.6.
 _LABELS = {"coil100": "object_id"}  # in place of the one that TFDS names, which is the angle
 
 
@@ -143,10 +144,10 @@ def _why_not(name: str, error: Exception) -> str:
             f"tfds:{name} could not be downloaded: check the network, or copy a prepared folder "
             f"from another machine and set TFDS_DATA_DIR ({one_line(error)})"
         )
-    if not importlib.util.find_spec("tensorflow"):
+    if not importlib.util.find_spec("tensorflow") or "importing tensorflow" in str(error):
         return (
             f"preparing tfds:{name} failed, and most data sets need TensorFlow for it, once: "
-            f"pip install tensorflow-cpu ({one_line(error)})"
+            f"pip install {_TENSORFLOW} ({one_line(error)})"
         )
     return f"preparing tfds:{name} failed: {one_line(error)}"
 

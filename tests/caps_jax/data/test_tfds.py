@@ -93,6 +93,19 @@ def test_a_stock_set_is_prepared_or_tensorflow_is_named(url, tmp_path, monkeypat
     assert data.test.size == 30
 
 
+def test_a_tensorflow_that_does_not_import_is_answered_with_one_that_does(url, monkeypatch):
+    def splits(self, dl_manager):
+        raise ImportError("Error importing tensorflow: AttributeError()")
+
+    find_spec = importlib.util.find_spec
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda x, *more: x == "tensorflow" or find_spec(x, *more)
+    )
+    monkeypatch.setattr(Colours, "_split_generators", splits)
+    with pytest.raises(RunError, match=r'pip install tensorflow-cpu "numpy<2\.6"'):
+        load("tfds:colours")
+
+
 def test_smallnorb_is_a_stereo_pair_with_the_papers_preprocessing(url, monkeypatch):
     def examples():
         for n in range(20):

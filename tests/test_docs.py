@@ -40,7 +40,7 @@ def test_links_lead_somewhere():
             assert (path.parent / target).exists(), (path, target)
 
 
-@pytest.mark.parametrize(("folder", "seeds"), [("", 3), ("longer/", 1), ("deep/", 1)])
+@pytest.mark.parametrize(("folder", "seeds"), [("", 3), ("own/", 3), ("longer/", 1), ("deep/", 1)])
 def test_the_results_page_shows_what_the_studies_wrote(folder, seeds):
     """Curves are left to the pictures."""
     text, files = page("results.md"), sorted(RESULTS.glob(f"{folder}*.json"))

@@ -137,7 +137,7 @@ def read_edition(run: Path) -> int:
 def read_record(path: Path, key: str) -> dict[str, Any] | None:
     """A JSON object that has this key. A damaged file counts as a missing one."""
     try:
-        record = json.loads(path.read_bytes())
+        record = json.loads(path.read_bytes()) if path.is_file() else None
     except (FileNotFoundError, ValueError):
         return None
     return record if isinstance(record, dict) and key in record else None

@@ -154,6 +154,8 @@ def at(address: str | os.PathLike[str]) -> Place:
 def readable(address: str | os.PathLike[str]) -> Path:
     """A run's folder, or a copy that is only read. That is fetched again if the run has gone on."""
     if not isinstance(place := at(address), Copy):
+        if (place.path / saved.CONFIG_FILE).exists():
+            writing.check_no_links(place.path)
         return place.path
     names = (bucket := Bucket(place.address)).names()
     if saved.CONFIG_FILE not in names:

@@ -30,6 +30,20 @@ def writable(name: str) -> Path:
     return path
 
 
+def check_no_links(folder: Path) -> None:
+    """Raises RunError if the folder holds a link, a pipe or a device, at any depth.
+
+    A run or a sweep may come from someone else, and a link in it would send writes elsewhere.
+    """
+    for parent, folders, files in os.walk(folder):
+        for path in (Path(parent, name) for name in (*folders, *files)):
+            if path.is_symlink() or _is_device(path):
+                raise RunError(
+                    f"{path} is a link or a special file, which a run or a sweep may not hold: "
+                    "remove it, or replace it with a copy of its contents"
+                )
+
+
 @contextlib.contextmanager
 def replacing(path: Path, encoding: str | None = None) -> Iterator[IO[Any]]:
     """A file that takes the path's place if the block ends well. With an encoding it takes text."""

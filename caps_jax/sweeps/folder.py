@@ -8,16 +8,16 @@ from typing import Any
 from caps_jax.models import saved
 from caps_jax.storage.places import Place
 from caps_jax.support.errors import RunError
-from caps_jax.support.writing import write_json
+from caps_jax.support.writing import check_no_links, write_json
 from caps_jax.training import locks
 
 
 def check_owner(place: Place) -> None:
     place.peek()
-    if not place.path.exists() or (place.path / saved.SWEEP_FILE).exists():
-        return
-    if not place.path.is_dir() or place.contents():
+    is_new = not place.path.exists() or (place.path.is_dir() and not place.contents())
+    if not is_new and not (place.path / saved.SWEEP_FILE).exists():
         raise RunError(f"{place.address} is not empty and holds no sweep: choose another --workdir")
+    check_no_links(place.path)
 
 
 @contextlib.contextmanager

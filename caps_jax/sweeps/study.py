@@ -4,7 +4,6 @@ import collections
 import hashlib
 import json
 import math
-import os
 import statistics
 import threading
 import time
@@ -22,6 +21,7 @@ from optuna.trial import TrialState
 
 from caps_jax.extensions.options import frozen
 from caps_jax.support.errors import RunError
+from caps_jax.support.writing import write_together
 from caps_jax.sweeps.results import Outcome
 from caps_jax.sweeps.search import Search
 from caps_jax.sweeps.space import Axes, Space, sweepable, without_repeats
@@ -54,6 +54,7 @@ class Study(Search):
         self._drawn = len(known)
         if self._samples:
             for number, setting in known.items():
+                _check_within(self._axes, setting)
                 self._plan(number, setting, lambda _: None)
             self.proposed = [*{x.name: x for runs in self._runs.values() for x in runs}.values()]
         else:
@@ -120,8 +121,9 @@ class Study(Search):
     def _open(self, data_digest: str) -> None:
         """Other fixed settings, or other bounds for the sampler, make another study in the file."""
         path = self._planner.place.path / FILE
-        if path.exists():  # A kill may have cut the last line.
-            os.truncate(path, path.read_bytes().rfind(b"\n") + 1)
+        if path.exists():  # A kill may have cut the last line, and the file may have a hard link.
+            content = path.read_bytes()
+            write_together({path: content[: content.rfind(b"\n") + 1]})
         fixed = sweepable(self._planner.fixed) | {"dataset": data_digest}
         axes = _distributions(self._axes) if self._samples else without_repeats(self._axes.by_name)
         about = fixed, self._monitor.name, {k: self._samples and repr(x) for k, x in axes.items()}
@@ -203,6 +205,13 @@ def _setting(axes: Axes, params: Settings) -> Settings:
     grids = without_repeats(axes.grids)
     chosen = {name: {str(x): x for x in values}[params[name]] for name, values in grids.items()}
     return chosen | {name: ends.rounded(params[name]) for name, ends in axes.ranges.items()}
+
+
+def _check_within(axes: Axes, setting: Settings) -> None:
+    """The journal may come from someone else, and a value such as a routing can name code."""
+    for name, values in without_repeats(axes.grids).items():
+        if setting.get(name) not in values:
+            raise RunError(f"{FILE} holds a {name} that is not in the grid: {setting.get(name)!r}")
 
 
 def _text(value: object) -> str:

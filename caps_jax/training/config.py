@@ -202,6 +202,11 @@ def as_settings(arguments: Options) -> Settings:
 def model_settings(description: Description) -> Settings:
     """The settings that `describe` made a network's description from."""
     options = {k: x for part in (description.options or {}).values() for k, x in part.items()}
+    training = {k for k, x in FIELDS.items() if x.metadata.get("part") == "training"}
+    misplaced = description.training.keys() & FIELDS.keys() - {*training, *_SELECTING, "dataset"}
+    misplaced |= (description.arguments | options).keys() & FIELDS.keys() - {*ARGUMENTS}
+    if misplaced := misplaced | (options.keys() & {*names.ROLES}):
+        raise RunError(f"config.json is damaged: it holds the unknown key {min(misplaced)!r}")
     own = {"model": description.model, "crop": description.training["crop"]}
     own |= {name: x for name, x in description.training.items() if name == "task"}
     return as_settings(description.arguments | options) | own

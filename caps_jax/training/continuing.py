@@ -1,11 +1,13 @@
 """A saved run's settings and data, to score it again or to train it further."""
 
 import dataclasses
+import re
 from pathlib import Path
 
 from caps_jax.data.dataset import Dataset
 from caps_jax.data.earlier import Earlier
 from caps_jax.data.load import is_named, load_as_run
+from caps_jax.data.source import Reading
 from caps_jax.models import checkpoints, kinds, saved
 from caps_jax.support.errors import RunError, opening
 from caps_jax.training import hosts, transfer
@@ -31,7 +33,15 @@ def data_of(path: Path, description: saved.Description) -> Settings:
     name = description.training["dataset"]
     named = {"dataset": name if is_named(name) else None}
     data = (saved.read_record(path / saved.ORIGIN_FILE, "data") or {"data": named})["data"]
+    _check_keys(path / saved.ORIGIN_FILE, data, {"dataset", *Reading.settings()})
+    if re.match(r"tfds:(?!\w+(/[\w.-]+)?(:[\d.*]+)?$)", data["dataset"] or ""):
+        data["dataset"] = None  # TFDS downloads and runs the code of a data set with a namespace.
     return data | {"exclude": tuple(data.get("exclude", ()))}
+
+
+def _check_keys(path: Path, stored: Settings, allowed: set[str]) -> None:
+    if strange := stored.keys() - allowed:
+        raise RunError(f"{path} is damaged: it holds the unknown key {min(strange)!r}")
 
 
 def expanded(given: Settings) -> Settings:

@@ -11,7 +11,7 @@ from flax import nnx
 from caps_jax.models import checkpoints, saved
 from caps_jax.storage.places import Place
 from caps_jax.support.errors import RunError
-from caps_jax.support.writing import write_json
+from caps_jax.support.writing import check_no_links, write_json
 from caps_jax.training import locks, versions
 from caps_jax.training.identity import differences, differing
 from caps_jax.training.log import Log
@@ -134,6 +134,8 @@ class RunFolder:
             return
         if not self.path.is_dir():
             raise RunError(f"{self.path} is not a folder: {cure}")
+        if (self.path / saved.CONFIG_FILE).exists() or self.place.contents() <= {saved.ORIGIN_FILE}:
+            check_no_links(self.path)
         begun = saved.read_record(self.path / saved.ORIGIN_FILE, "edition")
         if self.place.contents() <= ({saved.ORIGIN_FILE} if begun else set()):
             return

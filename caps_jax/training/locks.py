@@ -15,6 +15,8 @@ def locked(folder: Path) -> Iterator[None]:
     """Makes the folder if need be. Where there is no flock, a killed process leaves its lock."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        if (folder / LOCK).exists() and (folder / LOCK).stat().st_nlink > 1:
+            (folder / LOCK).unlink()  # Locking would empty the file under its other name too.
         lock = filelock.FileLock(folder / LOCK).acquire(blocking=False)
     except filelock.Timeout:
         raise RunError(

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +21,9 @@ class Log:
         return [*filter(None, map(_record, self._bytes().splitlines()))]
 
     def cut(self, step: int) -> None:
-        """Keeps the whole lines up to a step. The later steps will be run again."""
-        end = 0
-        for line in self._bytes().splitlines(keepends=True):
-            if not line.endswith(b"\n") or (_record(line) or {"step": 0})["step"] > step:
-                return os.truncate(self.path, end)
-            end += len(line)
+        """Keeps the lines up to a step, in a new file: the old one may have a hard link."""
+        if self.path.exists():
+            self.begin_with([x for x in self.read() if x["step"] <= step])
 
     def begin_with(self, records: list[dict[str, Any]]) -> None:
         write_text(self.path, "".join(json.dumps(record) + "\n" for record in records))

@@ -10,6 +10,42 @@ _N, _Y, _X = np.indices((30, 8, 8))
 GREY = np.uint8(60 * LABELS[_N] + (_N * 7 + _Y * _Y * 3 + _X * (_N + 1) * 5) % 101)
 COLOUR = np.stack([GREY, GREY[:, ::-1], 255 - GREY], -1)
 
+# A user's own code. Saved runs hold a digest of this very text.
+PARTS = """\
+from flax import nnx
+
+import caps_jax
+
+
+def routing(votes, iters, slope=1.0):
+    return caps_jax.squash(slope * votes.mean(1))
+
+
+class Sharper(caps_jax.RoutingRule):
+    gain = 4.0
+
+    def next_guide(self, guide, sums):
+        return guide + self.gain * self.output(sums)
+
+
+class Stem(nnx.Module):
+    def __init__(self, image_shape, *, rngs, width=3, kernel_size=(3, 3)):
+        self.conv = nnx.Conv(image_shape[2], width, kernel_size, 4, rngs=rngs)
+        self.dropout = nnx.Dropout(0.0, rngs=rngs)
+
+    def __call__(self, images):
+        return self.dropout(nnx.tanh(self.conv(images)))
+
+
+class Rows(nnx.Module):
+    def __init__(self, image_shape, num_classes, *, rngs, dim=4, routing_iters=3):
+        self.embed = nnx.Linear(image_shape[1], dim, rngs=rngs)
+        self.classes = caps_jax.DenseCaps(8, dim, num_classes, 2, iters=routing_iters, rngs=rngs)
+
+    def __call__(self, images):
+        return caps_jax.capsule_length(self.classes(self.embed(images[..., 0])))
+"""
+
 
 def _folders(root, images, suffix=".png", rows=range(30), **options):
     for n in rows:
@@ -18,6 +54,7 @@ def _folders(root, images, suffix=".png", rows=range(30), **options):
 
 
 def write(root):
+    (root / "parts.py").write_text(PARTS)
     np.savez(root / "arrays.npz", images=GREY, labels=LABELS)
     _folders(root / "photos", COLOUR)
     _folders(root / "fewer", COLOUR, rows=range(27))

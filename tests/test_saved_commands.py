@@ -11,6 +11,7 @@ import csv
 import dataclasses
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -44,13 +45,16 @@ def project(tmp_path, monkeypatch):
     shutil.copytree(SAVED / "runs", tmp_path / "runs")
     shutil.copytree(SAVED / "0.2/runs", tmp_path / "runs", dirs_exist_ok=True)
     shutil.copytree(SAVED / "runs/brackets", tmp_path / RUNS["brackets"]["folder"])
+    shutil.copytree(SAVED / "0.2/dino", tmp_path / "dino")
     monkeypatch.chdir(tmp_path)
-    return tmp_path
+    monkeypatch.syspath_prepend(tmp_path)
+    yield tmp_path
+    sys.modules.pop("parts", None)
 
 
 def test_every_kind_of_network_has_a_saved_run():
     models = {saved.read_description(x.parent).model for x in SAVED.rglob("runs/*/config.json")}
-    assert models == kinds.NETWORKS.keys()
+    assert models >= kinds.NETWORKS.keys()
 
 
 @pytest.mark.parametrize("name", [x for x in cases({"scans"}) if "outputs" in RUNS[x.values[0]]])
@@ -64,7 +68,7 @@ def test_a_run_gives_the_outputs_that_it_gave_then(name, project, recwarn):
 
 @pytest.mark.parametrize("name", cases({"linear"}, LATER))
 def test_a_later_run_gives_the_logits_that_it_gave_then(name, project):
-    model = caps_jax.load(LATER[name]["folder"])
+    model = caps_jax.load(LATER[name]["folder"], trust_code=True)
     logits = nnx.jit(lambda model, x: model(x).logits)(model, model.prepare(saved_data.GREY[0]))
     assert_allclose(np.ravel(logits)[:24], LATER[name]["logits"], rtol=1e-3, atol=1e-5)
 
@@ -90,6 +94,13 @@ def test_a_sweep_is_resumed(project, capsys):
         assert (ours["trial"], ours["status"]) == (theirs["trial"], theirs["status"])
         losses = (float(x["validation_loss"] or 0) for x in (ours, theirs))
         assert next(losses) == pytest.approx(next(losses), rel=2e-3)
+
+
+@pytest.mark.slow
+def test_a_search_is_resumed(project, capsys, sweeps_on_one_device):
+    then = json.loads((SAVED / "0.2/sweep.json").read_text())
+    sweep.main(then["flags"])
+    assert "Trials: 4, of which 2 are left" in capsys.readouterr().out
 
 
 @pytest.mark.slow

@@ -23,10 +23,10 @@ from caps_jax.models.efficient import EfficientCapsNet
 from caps_jax.models.matrix import MatrixCapsNet
 from caps_jax.models.segcaps import SegCaps
 from caps_jax.models.trained import TrainedModel, load
-from caps_jax.routing.dynamic import dynamic_routing, uniform_routing
+from caps_jax.routing.dynamic import dynamic_routing, route_votes, uniform_routing
 from caps_jax.routing.em import em_routing
 from caps_jax.routing.inverted_attention import inverted_attention_routing
-from caps_jax.routing.plain import route_votes, routing_couplings
+from caps_jax.routing.plain import routing_couplings
 from caps_jax.routing.rule import RoutingRule
 from caps_jax.routing.self_attention import self_attention_routing
 

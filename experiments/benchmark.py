@@ -15,17 +15,18 @@ from types import ModuleType
 import jax
 
 from caps_jax.extensions.names import ROLES, one_of_or_own
-from caps_jax.extensions.options import Options, frozen
 from caps_jax.kernels import native
 from caps_jax.kernels.pallas import gpu
 from caps_jax.models.classifier import Classifier
 from caps_jax.models.kinds import NETWORKS, rule_of
 from caps_jax.racing import entries, layer, measure
 from caps_jax.racing.layer import Layer
-from caps_jax.routing.table import ROUTINGS, as_rule
+from caps_jax.routing.function import RoutingFunction
+from caps_jax.routing.table import ROUTINGS, resolve_routing
 from caps_jax.support import memory
 from caps_jax.support.console import say
 from caps_jax.support.errors import RunError
+from caps_jax.support.options import Options, frozen
 from caps_jax.support.settings import ITERATIONS, POSITIVE, check, ending_in, one_of, setting, take
 from caps_jax.support.writing import writable, write_json, write_png
 from caps_jax.training.config import FIELDS, Config
@@ -185,7 +186,7 @@ def _run(
 def _cases(workload: Workload, setup: entries.Setup, settings: Settings) -> list[entries.Case]:
     if not isinstance(workload, Layer):
         return network.cases(workload, setup)
-    if as_rule(workload.routing).of_votes:
+    if isinstance(resolve_routing(workload.routing), RoutingFunction):
         say("A function of the votes has one implementation, and no peer")
         return layer.cases(
             workload,

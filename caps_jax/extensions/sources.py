@@ -21,8 +21,8 @@ import jax
 import numpy as np
 
 from caps_jax.extensions import names
-from caps_jax.extensions.options import is_plain
 from caps_jax.support.errors import RunError
+from caps_jax.support.options import is_plain
 
 _INSTALLED = [
     sysconfig.get_path(x) for x in ("stdlib", "purelib", "platlib")

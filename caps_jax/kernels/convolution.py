@@ -16,9 +16,8 @@ import numpy as np
 from jax import Array, lax
 
 from caps_jax.capsules import Precision, widen
+from caps_jax.jax_utils import on_local_batch, vary_like
 from caps_jax.kernels import backends, direct, toom_cook
-from caps_jax.partitioning import on_local_batch
-from caps_jax.varying import vary_like
 
 _LARGEST_STOCK_KERNEL = 5
 _LEAST_TRANSFORMED_ROW = 512  # taps x channels; below it, the transforms cost more than they save

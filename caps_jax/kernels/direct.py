@@ -13,9 +13,8 @@ from jax import Array, lax
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
+from caps_jax.jax_utils import by_rows, vary_like
 from caps_jax.kernels.contraction import contract, strides_of
-from caps_jax.partitioning import by_rows
-from caps_jax.varying import vary_like
 
 
 class _Window(NamedTuple):

@@ -11,11 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from caps_jax import reverse_mode
 from caps_jax.capsules import Precision
+from caps_jax.jax_utils import by_rows, mark_custom_vjp_inputs, vary_like
 from caps_jax.kernels import native
-from caps_jax.partitioning import by_rows
-from caps_jax.varying import vary_like
 
 
 class Votes(NamedTuple):
@@ -74,7 +72,7 @@ class OnCpu:
 
 def _alike(*trees: Votes | Array) -> tuple:
     leaves = jax.tree.leaves(trees)
-    return reverse_mode.inputs(jax.tree.map(lambda x: vary_like(x, *leaves), trees))
+    return mark_custom_vjp_inputs(jax.tree.map(lambda x: vary_like(x, *leaves), trees))
 
 
 @jax.custom_vjp

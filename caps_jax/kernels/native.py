@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from caps_jax.jax_utils import vary_like
 from caps_jax.kernels.sources import library_name
-from caps_jax.varying import vary_like
 
 _HANDLERS = (
     "caps_route_sums",

@@ -15,10 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from caps_jax import reverse_mode
+from caps_jax.jax_utils import by_rows, mark_custom_vjp_inputs, vary_like
 from caps_jax.kernels import native
-from caps_jax.partitioning import by_rows
-from caps_jax.varying import vary_like
 
 # With infinity, these serve 6 outputs of 5 taps. Rounding error grows fast with more points.
 _POINTS = (0, 1, -1, 2, -2, 1 / 2, -1 / 2, 4 / 3, -3 / 4)
@@ -71,7 +69,7 @@ def convolve(x: Array, w: Array, stride: int) -> Array:
     tiles = _cut(_cut(_pad_channels(x, 1), 2, columns), 1, rows)  # [B, tile, h, tile, w, C]
     tiles = tiles.swapaxes(2, 3).reshape(-1, rows.tile_inputs, columns.tile_inputs, tiles.shape[-1])
     operands = vary_like(tiles, w), vary_like(_pad_channels(w, 2), x)
-    y = _convolve(rows, columns, *reverse_mode.inputs(operands))
+    y = _convolve(rows, columns, *mark_custom_vjp_inputs(operands))
     y = y.reshape(len(x), rows.tiles, columns.tiles, *y.shape[1:]).swapaxes(2, 3)
     y = y.reshape(len(x), rows.tiles * rows.tile_outputs, -1, y.shape[-1])
     return y[:, : rows.outputs, : columns.outputs, : w.shape[-1]]

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from caps_jax.capsules import Precision
-from caps_jax.varying import vary_like
+from caps_jax.jax_utils import vary_like
 
 # A CPU wants a block to stay in cache. An accelerator wants few steps, which each fill the chip.
 VOTES_IN_BLOCK = {"cpu": 2**20, "default": 2**23}

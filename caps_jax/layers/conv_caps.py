@@ -8,10 +8,10 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
+from caps_jax.jax_utils import on_local_batch
 from caps_jax.kernels.convolution import patches
 from caps_jax.layers.dense import DenseCaps
 from caps_jax.layers.options import check_padding, check_sizes, pad
-from caps_jax.partitioning import on_local_batch
 
 
 def _of_patch(name: str) -> Any:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from caps_jax.partitioning import on_local_batch
+from caps_jax.jax_utils import on_local_batch
 
 
 def check_sizes(**sizes: int) -> None:
@@ -43,10 +43,10 @@ def pad(x: Array, kernel_size: int, stride: int, padding: str) -> Array:
     if padding == "VALID":
         return x
     margins = lax.padtype_to_pads(x.shape[-3:-1], [kernel_size] * 2, [stride] * 2, padding)
-    return framed(x, margins)
+    return zero_pad(x, margins)
 
 
-def framed(x: Array, margins: Sequence[tuple[int, int]]) -> Array:
+def zero_pad(x: Array, margins: Sequence[tuple[int, int]]) -> Array:
     """Puts zeros above and below `[..., H, W, C]`, and left and right of it.
 
     It concatenates because jax2onnx cannot convert `jnp.pad` with a free batch size.

@@ -10,9 +10,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from caps_jax.capsules import Precision
 from caps_jax.kernels.backends import check_name
-from caps_jax.routing.inputs import as_scale, check_iters, check_offered, is_scaled
-from caps_jax.routing.rule import RoutingRule
-from caps_jax.routing.table import Routing, as_rule
+from caps_jax.routing.function import RoutingFunction
+from caps_jax.routing.inputs import as_scale, check_iters
+from caps_jax.routing.table import ResolvedRouting, Routing, resolve_routing
 
 
 class RoutedLayer(nnx.Module):
@@ -41,12 +41,17 @@ class RoutedLayer(nnx.Module):
         check_iters(iters)
         check_name(implementation)
         as_scale(agreement_scale, jnp.dtype(jnp.float32))
-        rule, scales = as_rule(routing), is_scaled(agreement_scale) or learn_agreement_scale
-        check_offered(
-            rule, leaky=leaky, stop_gradient=stop_gradient, bias=use_bias, agreement_scale=scales
-        )
+        rule = resolve_routing(routing)
+        if isinstance(rule, RoutingFunction):
+            rule.check_unused(
+                leaky=leaky,
+                stop_gradient=stop_gradient,
+                bias=use_bias or None,
+                agreement_scale=agreement_scale,
+                learn_agreement_scale=learn_agreement_scale or None,
+            )
         self.bias = nnx.Param(jnp.zeros(sizes[1:], param_dtype)) if use_bias else None
-        own = rule.neutral(*sizes)
+        own = rule.init_params(*sizes)
         self.learnt = nnx.Dict({name: nnx.Param(x.astype(param_dtype)) for name, x in own.items()})
         self.log_gain = nnx.Param(jnp.zeros((), param_dtype)) if learn_agreement_scale else None
         self.agreement_scale: Any = agreement_scale
@@ -59,8 +64,13 @@ class RoutedLayer(nnx.Module):
         self.precision = precision
 
     @property
-    def rule(self) -> type[RoutingRule]:
-        return as_rule(self.routing)
+    def rule(self) -> ResolvedRouting:
+        return resolve_routing(self.routing)
+
+    @property
+    def has_rule(self) -> bool:
+        """Whether the routing is a `RoutingRule`, and so has kernels and known couplings."""
+        return not isinstance(self.rule, RoutingFunction)
 
     def effective_scale(self) -> ArrayLike:
         """What multiplies the logits: `agreement_scale`, times what has been learnt."""

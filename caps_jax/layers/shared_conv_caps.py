@@ -10,14 +10,13 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
+from caps_jax.jax_utils import on_local_batch, recomputed
 from caps_jax.kernels.backends import PLAIN
 from caps_jax.layers.conv import Conv
 from caps_jax.layers.norms import BatchNorm
 from caps_jax.layers.options import check_sizes
 from caps_jax.layers.routed import RoutedLayer
 from caps_jax.layers.upsampling import Upsampling
-from caps_jax.partitioning import on_local_batch
-from caps_jax.recomputing import recomputed
 from caps_jax.routing import fused
 
 _MOST_KEPT = 2**22  # numbers in the votes of one example

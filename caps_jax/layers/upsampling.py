@@ -6,7 +6,7 @@ from flax import nnx
 from jax import Array
 
 from caps_jax.layers.conv import Conv
-from caps_jax.layers.options import framed
+from caps_jax.layers.options import zero_pad
 
 
 class Upsampling(nnx.Module):
@@ -20,7 +20,7 @@ class Upsampling(nnx.Module):
         self.phases = Conv(in_features, 4 * features, kernel_size=2, use_bias=False, **options)
 
     def __call__(self, x: Array) -> Array:
-        y = self.phases(framed(x, [(1, 1), (1, 1)]))
+        y = self.phases(zero_pad(x, [(1, 1), (1, 1)]))
         rows, height, width, channels = y.shape
         y = y.reshape(rows, height, width, 2, 2 * channels // 4).swapaxes(2, 3)
         return y.reshape(rows, 2 * height, 2 * width, channels // 4)[:, 1:-1, 1:-1]

@@ -12,9 +12,9 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from caps_jax.capsules import Precision
-from caps_jax.extensions.options import Options
 from caps_jax.layers.options import check_image_shape, check_sizes, flatten_images, promote
 from caps_jax.models.network import Network
+from caps_jax.support.options import Options
 
 # The shape of a pose, and the paper's capsules, recognition units and generation units.
 TRANSFORMS = {"shift": ((2,), (30, 10, 20)), "affine": ((2, 3), (25, 40, 40))}

@@ -9,11 +9,11 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
-from caps_jax.extensions.options import Options
 from caps_jax.layers.primary import PrimaryCaps
 from caps_jax.models.classifier import format_shape
 from caps_jax.models.stemmed import Stemmed, idle_under
 from caps_jax.models.vector import VectorClassifier
+from caps_jax.support.options import Options
 
 _PAPER_KERNEL_SIZE, _PAPER_STRIDE = 9, 2
 

@@ -10,7 +10,7 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
-from caps_jax.layers.options import flatten_images, framed
+from caps_jax.layers.options import flatten_images, zero_pad
 from caps_jax.models.supervised import Supervised, standardized
 
 
@@ -121,4 +121,4 @@ def format_shape(shape: Sequence[int]) -> str:
 def at_least(x: Array, side: int) -> Array:
     """Pads `[B, H, W, C]` with zeros all round, where it is lower or narrower than that."""
     missing = [max(0, side - n) for n in x.shape[1:3]]
-    return framed(x, [(n // 2, n - n // 2) for n in missing])
+    return zero_pad(x, [(n // 2, n - n // 2) for n in missing])

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from caps_jax.extensions.options import Options
+from caps_jax.jax_utils import max_pool
 from caps_jax.layers.options import check_sizes
 from caps_jax.layers.stems import ConvStem
-from caps_jax.maxima import max_pool
 from caps_jax.models.classifier import CapsNetOutput, Classifier, format_shape
 from caps_jax.models.network import Path
+from caps_jax.support.options import Options
 
 _LARGEST_UNSTRIDED = 48
 _LAST_GRID, _WIDEST_FIRST_STAGE, _MOST_DOUBLINGS = 4, 32, 2

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from caps_jax.extensions.options import Options
 from caps_jax.layers.cells import Cell
 from caps_jax.layers.options import check_sizes
 from caps_jax.layers.stems import ConvStem
 from caps_jax.models.classifier import format_shape
 from caps_jax.models.vector import VectorClassifier
+from caps_jax.support.options import Options
 
 _FEWEST_CELLS, _LARGEST_LAST_GRID = 4, 4
 

@@ -8,11 +8,11 @@ from flax import nnx
 from jax import Array
 
 from caps_jax.capsules import exponential_squash
-from caps_jax.extensions.options import Options
 from caps_jax.layers.options import check_sizes, promote
 from caps_jax.layers.stems import ConvStem
 from caps_jax.models.classifier import at_least, format_shape
 from caps_jax.models.vector import VectorClassifier
+from caps_jax.support.options import Options
 
 _FEATURES, _KERNEL_SIZES = (32, 64, 64), (5, 3, 3, 3)
 _SMALLEST_IMAGE, _LARGEST_MAP = 11, 11

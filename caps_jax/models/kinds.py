@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 from caps_jax.extensions import names
-from caps_jax.extensions.options import Options, keywords_of
 from caps_jax.models.autoencoder import TransformingAutoencoder
 from caps_jax.models.capsnet import CapsNet
 from caps_jax.models.cnn import BaselineCNN, MatchedCNN
@@ -16,9 +15,9 @@ from caps_jax.models.own import OwnModel, OwnSegmenter
 from caps_jax.models.segcaps import SegCaps
 from caps_jax.models.twin import TwinCNN
 from caps_jax.models.unet import UNet
-from caps_jax.routing.rule import RoutingRule
-from caps_jax.routing.table import as_rule
+from caps_jax.routing.table import ResolvedRouting, resolve_routing
 from caps_jax.support.errors import RunError
+from caps_jax.support.options import Options, keywords_of
 
 NETWORKS: dict[str, type[Network]] = {
     "capsnet": CapsNet,
@@ -69,9 +68,9 @@ def defaults_of(name: str) -> Options:
     return keywords_of(maker_of(name))
 
 
-def rule_of(name: str) -> type[RoutingRule]:
+def rule_of(name: str) -> ResolvedRouting:
     """The routing that a flag or a saved run names. A user's own is imported."""
     try:
-        return as_rule(names.find(name) if names.is_own(name) else name)
+        return resolve_routing(names.find(name) if names.is_own(name) else name)
     except ValueError as error:
         raise RunError(str(error)) from error

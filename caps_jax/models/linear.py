@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 from flax import nnx
 from jax import Array
 
-from caps_jax.extensions.options import Options
 from caps_jax.models.classifier import CapsNetOutput, Classifier, format_shape
 from caps_jax.models.network import Path
 from caps_jax.models.stemmed import Stem, Stemmed, idle_under
+from caps_jax.support.options import Options
 
 
 class LinearHead(Stemmed):

@@ -8,7 +8,6 @@ import jax.numpy as jnp  # noqa: F401, for the example
 from flax import nnx
 from jax import Array
 
-from caps_jax.extensions.options import Options
 from caps_jax.layers.conv import Conv
 from caps_jax.layers.matrix import Capsules, ClassMatrixCaps, ConvMatrixCaps, PrimaryMatrixCaps
 from caps_jax.models.classifier import (
@@ -19,6 +18,7 @@ from caps_jax.models.classifier import (
     format_shape,
 )
 from caps_jax.models.network import Path
+from caps_jax.support.options import Options
 
 _FIRST_KERNEL_SIZE = 5
 _LARGEST_GRID, _SMALLEST_GRID = 16, 7

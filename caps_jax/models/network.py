@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from flax import nnx
 
-from caps_jax.extensions.options import Options
+from caps_jax.support.options import Options
 
 Path = tuple[str | int, ...]
 

@@ -8,11 +8,11 @@ from typing import Any
 from flax import nnx
 
 from caps_jax.extensions import names
-from caps_jax.extensions.options import Options, frozen
 from caps_jax.models import kinds
 from caps_jax.models.network import Network
 from caps_jax.models.supervised import Supervised
 from caps_jax.pretrained.backbone import Backbone
+from caps_jax.support.options import Options, frozen
 
 FORMAT_VERSION = 1
 # The rules by which data is read and defaults are chosen. A run keeps those that it began with.

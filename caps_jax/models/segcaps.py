@@ -10,13 +10,13 @@ from flax import nnx
 from jax import Array
 
 from caps_jax.capsules import capsule_length, squash
-from caps_jax.extensions.options import Options
 from caps_jax.layers.conv import Conv
 from caps_jax.layers.options import check_sizes
 from caps_jax.layers.shared_conv_caps import SharedConvCaps
 from caps_jax.layers.stems import ConvStem
 from caps_jax.models.segmenter import Segmenter
 from caps_jax.routing.table import Routing, name_of_routing
+from caps_jax.support.options import Options
 
 # Each layer's types and size, in units of the primary capsules'. A pair halves or doubles the map.
 _DOWN = (((1, 1), (2, 1)), ((2, 2), (4, 2)), ((4, 4), (4, 2)))

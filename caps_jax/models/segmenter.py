@@ -9,7 +9,7 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
-from caps_jax.layers.options import flatten_images, framed
+from caps_jax.layers.options import flatten_images, zero_pad
 from caps_jax.models.supervised import Supervised, standardized
 
 
@@ -53,7 +53,7 @@ class Segmenter(Supervised):
         if self.standardize:
             x = standardized(x, x if whole is None else whole)
         margins = [(0, -side % self.multiple) for side in sides]
-        features = self._features(framed(x, margins))[:, :height, :width]
+        features = self._features(zero_pad(x, margins))[:, :height, :width]
         logits = self._logits(features)
         logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
         if targets is None:

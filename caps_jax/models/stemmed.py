@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from caps_jax.extensions.options import Options
 from caps_jax.layers.stems import DownsamplingStem, PaperStem, ResidualStem
 from caps_jax.models.classifier import Classifier
+from caps_jax.support.options import Options
 
 Stem = Callable[[Array], Array]
 

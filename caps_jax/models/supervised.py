@@ -10,9 +10,9 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from caps_jax.capsules import Precision
-from caps_jax.extensions.options import Options
 from caps_jax.layers.options import check_image_shape, check_sizes
 from caps_jax.models.network import Network
+from caps_jax.support.options import Options
 
 
 class Supervised(Network):

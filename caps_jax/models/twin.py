@@ -7,14 +7,14 @@ from typing import Any, ClassVar
 from flax import nnx
 from jax import Array
 
-from caps_jax.extensions.options import Options
+from caps_jax.jax_utils import safe_max
 from caps_jax.layers.conv import Conv
 from caps_jax.layers.options import check_sizes
-from caps_jax.maxima import largest
 from caps_jax.models.capsnet import CapsNet, PrimaryWindow
 from caps_jax.models.classifier import CapsNetOutput, Classifier, format_shape
 from caps_jax.models.network import Path
 from caps_jax.models.stemmed import Stem, Stemmed, idle_under
+from caps_jax.support.options import Options
 
 
 class TwinCNN(Stemmed):
@@ -83,7 +83,7 @@ class TwinCNN(Stemmed):
         places = math.prod(x.shape[1:3]) if self.pooling else 1
         x = x.reshape(x.shape[0], places, self.hidden.in_features)
         each = self.read_out(nnx.relu(self.hidden(x)))
-        logits = largest(each, 1)[:, 0] if self.pooling == "max" else each.mean(1)
+        logits = safe_max(each, 1)[:, 0] if self.pooling == "max" else each.mean(1)
         return self._from_logits(logits[..., None], logits)
 
     def outline(self) -> list[str]:

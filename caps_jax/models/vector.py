@@ -10,12 +10,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from caps_jax.capsules import capsule_length
-from caps_jax.extensions.options import Options
 from caps_jax.layers.decoder import DeconvDecoder, DenseDecoder
 from caps_jax.layers.dense import DenseCaps
 from caps_jax.models.classifier import CapsNetOutput, Classifier, RoutingTrace
 from caps_jax.models.network import Path
-from caps_jax.routing.table import ROUTINGS, Routing, as_rule, name_of_routing
+from caps_jax.routing.table import ROUTINGS, Routing, name_of_routing, resolve_routing
+from caps_jax.support.options import Options
 
 
 class VectorClassifier(Classifier):
@@ -71,7 +71,7 @@ class VectorClassifier(Classifier):
     @staticmethod
     def idle(arguments: Options) -> set[str]:
         routing = arguments["routing"]
-        passes = routing in ROUTINGS and as_rule(routing).passes
+        passes = routing in ROUTINGS and resolve_routing(routing).passes
         unused = {
             "decoder_hidden": arguments["decoder"] != "dense",
             "stop_gradient": (passes or arguments.get("routing_iters")) == 1,
@@ -132,7 +132,7 @@ class VectorClassifier(Classifier):
 
     def stored_votes(self) -> int:
         votes = self.classes.in_capsules * self.num_classes * self._head[0]
-        return 0 if self.classes.rule.of_votes else votes
+        return votes if self.classes.has_rule else 0
 
     def _head_outline(self) -> list[str]:
         routing = name_of_routing(self.classes.routing).removesuffix("_routing").replace("_", " ")

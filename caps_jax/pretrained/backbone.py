@@ -9,9 +9,9 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from caps_jax.extensions.options import frozen
 from caps_jax.pretrained import dinov2, resnet
 from caps_jax.pretrained.parts import About, Parts
+from caps_jax.support.options import frozen
 
 ARCHITECTURES = {"resnet": resnet, "dinov2": dinov2}
 

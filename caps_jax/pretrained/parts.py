@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from caps_jax.capsules import Precision
 from caps_jax.kernels.convolution import convolve
-from caps_jax.layers.options import framed
+from caps_jax.layers.options import zero_pad
 
 # A backbone as config.json describes it: its architecture, sizes and preprocessing.
 About = dict[str, Any]
@@ -35,7 +35,7 @@ class Parts:
     def conv(self, name: str, x: Array, features: int, size: int, stride: int = 1) -> Array:
         """It has no bias, and is padded by half of its size."""
         kernel = self.weight(f"{name}.weight", features, x.shape[-1], size, size).astype(x.dtype)
-        x, options = framed(x, [(size // 2,) * 2] * 2), {"implementation": self.implementation}
+        x, options = zero_pad(x, [(size // 2,) * 2] * 2), {"implementation": self.implementation}
         kernel = kernel.transpose(2, 3, 1, 0)
         if size == 1:
             return jnp.matmul(x[:, ::stride, ::stride], kernel[0, 0], precision=self.precision)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from caps_jax.layers.options import framed
+from caps_jax.layers.options import zero_pad
 from caps_jax.pretrained.parts import About, Parts
 
 # The blocks in each stage, and whether they are bottlenecks.
@@ -59,6 +59,6 @@ def _block(
 
 def _max_pool(x: Array) -> Array:
     """3x3 with a stride of 2. After a ReLU, a frame of zeros changes no maximum."""
-    (height, width), x = x.shape[1:3], framed(x, [(1, 1)] * 2)
+    (height, width), x = x.shape[1:3], zero_pad(x, [(1, 1)] * 2)
     shifted = (x[:, i : i + height : 2, j : j + width : 2] for i in range(3) for j in range(3))
     return functools.reduce(jnp.maximum, shifted)

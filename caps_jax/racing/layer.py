@@ -16,7 +16,7 @@ from caps_jax.racing import checks, entries
 from caps_jax.racing.entries import Build, Case, Setup
 from caps_jax.racing.timing import Contender
 from caps_jax.routing import fused
-from caps_jax.routing.table import Routing, as_rule, name_of_routing
+from caps_jax.routing.table import Routing, name_of_routing, resolve_routing
 from caps_jax.support.errors import RunError
 from caps_jax.support.memory import device_bytes, host_bytes, in_words
 
@@ -48,7 +48,7 @@ class Layer:
         return f"{name} routing {children} -> {self.parents}x{self.out_dim}"
 
     def as_json(self) -> dict[str, Any]:
-        options = as_rule(self.routing).options()
+        options = resolve_routing(self.routing).options()
         routing = {"routing": name_of_routing(self.routing)} | (
             {"options": options} if options else {}
         )
@@ -60,7 +60,7 @@ class Layer:
 
     @property
     def passes(self) -> int:
-        return as_rule(self.routing).passes or self.routing_iters
+        return resolve_routing(self.routing).passes or self.routing_iters
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
@@ -94,7 +94,7 @@ def routing_of(layer: Layer, implementation: str | None) -> Route:
     """The library's routing for the layer, as a function of u and w."""
     options = {"leaky": layer.leaky, "stop_gradient": layer.stop_gradient, "mask": None}
     return lambda u, w: fused.route(
-        as_rule(layer.routing),
+        resolve_routing(layer.routing),
         u,
         w,
         layer.passes,

@@ -17,9 +17,9 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from caps_jax.capsules import Precision, widen
+from caps_jax.jax_utils import on_local_batch
 from caps_jax.kernels import backends
 from caps_jax.kernels.gaussians import Gaussians, OnCpu, Stored, Votes
-from caps_jax.partitioning import on_local_batch
 from caps_jax.routing.inputs import check_iters, given_or, zero_padding
 
 _VARIANCE_FLOOR = 5e-4  # the authors' own; a parent with one child would have none

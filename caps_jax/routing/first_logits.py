@@ -13,7 +13,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from caps_jax.capsules import Precision
-from caps_jax.routing.inputs import broadcast, check_offered, prepare, zero_padding
+from caps_jax.routing.inputs import broadcast, prepare, zero_padding
 from caps_jax.routing.rule import RoutingRule
 
 _NEVER = -1e9  # Unlike -inf, it can be multiplied by 0.
@@ -46,11 +46,11 @@ def starting(
         else broadcast("logits", "I, J", jnp.asarray(logits, like.dtype), like.shape, 2)
     )
     first = zero_padding(jnp.maximum(first, _NEVER), mask, 1)
-    present = without_absent(jnp.ones_like(like[..., 0, :, None]), parent_mask)
+    present = mask_parents(jnp.ones_like(like[..., 0, :, None]), parent_mask)
     return jnp.where(present[..., None, :, 0] == 0, _NEVER, first)
 
 
-def without_absent(parents: Array, parent_mask: ArrayLike | None) -> Array:
+def mask_parents(parents: Array, parent_mask: ArrayLike | None) -> Array:
     """Zeroes those of `[..., J, O]` whose mask is False."""
     return zero_padding(parents, parent_mask, 1, "parent_mask", "J")
 
@@ -98,7 +98,6 @@ def prepare_from(
     **options: Any,
 ) -> tuple[Array, Array, RoutingRule, jnp.dtype]:
     """As `prepare`, for a routing that may also have these two."""
-    check_offered(kind, logits=logits is not None, parent_mask=parent_mask is not None)
     u, w, rule, dtype = prepare(kind, u, _for_each_parent(w, logits), iters, **options)
     if logits is None and parent_mask is None:
         return u, w, rule, dtype

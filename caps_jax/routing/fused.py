@@ -8,18 +8,18 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from caps_jax import reverse_mode
 from caps_jax.capsules import Precision
+from caps_jax.jax_utils import mark_custom_vjp_inputs, vary_like
 from caps_jax.kernels import backends, forms, guard
 from caps_jax.routing import on_kernel, on_xla, plain
-from caps_jax.routing.first_logits import prepare_from, without_absent
+from caps_jax.routing.first_logits import mask_parents, prepare_from
+from caps_jax.routing.function import RoutingFunction
 from caps_jax.routing.inputs import on_rows
 from caps_jax.routing.rule import RoutingRule
-from caps_jax.varying import vary_like
 
 
 def route(
-    kind: type[RoutingRule],
+    kind: type[RoutingRule] | RoutingFunction,
     u: ArrayLike,
     w: ArrayLike,
     iters: int,
@@ -29,18 +29,18 @@ def route(
     **options: Any,
 ) -> Array:
     """Takes the arguments of `dynamic_routing`, and the arrays that the rule learns."""
+    if isinstance(kind, RoutingFunction):
+        return kind.route(u, w, iters, precision=precision, **options)
     u, w, rule, dtype = prepare_from(kind, u, w, iters, **options)
 
     def parents(rows: Array, w: Array, rule: RoutingRule) -> Array:
-        if kind.of_votes:
-            return plain.by_function(rule, rows, w, precision)
         if implementation == backends.PLAIN:
             return rule.finish(plain.iterate(rule, rows, w, precision)[0], rows, w, precision)
         ways = _ways(implementation, forms.Sizes.of(rows.shape, w.shape), rule.iters, rows.dtype)
         refusal = None if "default" in ways else backends.wrong_platform(str(implementation))
         return _parents(rows, w, rule, _Options(precision, dtype, (*ways.items(),), refusal))
 
-    return without_absent(on_rows(parents, u, w, rule), options.get("parent_mask")).astype(dtype)
+    return mask_parents(on_rows(parents, u, w, rule), options.get("parent_mask")).astype(dtype)
 
 
 class _Way(NamedTuple):
@@ -91,5 +91,5 @@ def _route_on(
         fixed = {"sizes": forms.Sizes.of(u.shape, w.shape), "leaky": rule.leaky}
         prepared = functools.partial(kernel.forms[form], precision=precision, **fixed)
         rule = rule.replace(squash=kernel.squash)
-        sums = on_kernel.last_sums(platform, prepared, *reverse_mode.inputs((*inputs, rule)))
+        sums = on_kernel.last_sums(platform, prepared, *mark_custom_vjp_inputs((*inputs, rule)))
     return rule.finish(sums, u, w, precision)

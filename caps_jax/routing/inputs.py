@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from caps_jax.capsules import check_children_fit_weights, squash, widen
-from caps_jax.partitioning import on_local_batch
+from caps_jax.jax_utils import on_local_batch
 from caps_jax.routing.rule import RoutingRule
 
 MAX_ITERS = 10_000
@@ -33,15 +33,8 @@ def prepare(
     (u, w), dtype = widen(u, w)
     check_children_fit_weights(u, w)
     check_iters(iters)
-    check_offered(
-        kind,
-        leaky=leaky,
-        stop_gradient=stop_gradient,
-        bias=learnt.get("bias") is not None,
-        agreement_scale=is_scaled(agreement_scale),
-    )
     types, parents, _, out_dim = w.shape
-    neutral = {"bias": jnp.zeros((parents, out_dim))} | kind.neutral(types, parents, out_dim)
+    neutral = {"bias": jnp.zeros((parents, out_dim))} | kind.init_params(types, parents, out_dim)
     arrays: Any = {k: given_or(k, learnt.get(k), x.astype(u.dtype)) for k, x in neutral.items()}
     rule = kind.of(
         squash=squash,
@@ -55,15 +48,15 @@ def prepare(
 
 
 def on_rows(
-    function: Callable[[Array, Array, RoutingRule], Array],
+    function: Callable[[Array, Array, Any], Array],
     u: Array,
     w: Array,
-    rule: RoutingRule,
+    rule: RoutingRule | None,
     axis: int = 0,
 ) -> Array:
     """Calls a function of `u [B, I, D]` for `[..., I, D]`. Its result has the rows on `axis`."""
 
-    def local(u: Array, shared: tuple[Array, RoutingRule]) -> Array:
+    def local(u: Array, shared: tuple[Array, Any]) -> Array:
         batch = u.shape[:-2]
         x = function(u.reshape(math.prod(batch), *u.shape[-2:]), *shared)
         return x.reshape(*x.shape[:axis], *batch, *x.shape[axis + 1 :])
@@ -77,12 +70,6 @@ def check_iters(iters: int) -> None:
         raise ValueError(f"iters must be an integer of at least 1, static under jit, got {iters!r}")
     if iters > MAX_ITERS:
         raise ValueError(f"iters must be at most {MAX_ITERS:,}, got {iters:,}")
-
-
-def check_offered(kind: type[RoutingRule], **asked: bool) -> None:
-    """Raises ValueError for what only a rule can do, if the routing is a function of the votes."""
-    if kind.of_votes and (names := [name for name, is_asked in asked.items() if is_asked]):
-        raise ValueError(f"{kind.__name__} is a function of the votes, which has no {names[0]}")
 
 
 def is_scaled(agreement_scale: ArrayLike) -> bool:

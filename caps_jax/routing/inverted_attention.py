@@ -1,14 +1,12 @@
 """Inverted dot-product attention routing."""
 
 import math
-from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from caps_jax.capsules import Precision
-from caps_jax.extensions.options import Options
 from caps_jax.routing.fused import route
 from caps_jax.routing.rule import RoutingRule
 
@@ -18,15 +16,13 @@ _LAYER_NORM_EPSILON = 1e-5
 class InvertedAttention(RoutingRule):
     """The logits start afresh in each iteration, so the guide is the last output alone."""
 
-    recipe: ClassVar[Options] = {"loss": "cross_entropy", "vote_scale": 1.0}
-    mnist_epochs = 2.0
     length_is_score = False
 
     scale: Array
     offset: Array
 
     @staticmethod
-    def neutral(types: int, parents: int, out_dim: int) -> dict[str, Array]:
+    def init_params(types: int, parents: int, out_dim: int) -> dict[str, Array]:
         return {"scale": jnp.ones(out_dim), "offset": jnp.zeros(out_dim)}
 
     def next_guide(self, guide: Array, sums: Array) -> Array:

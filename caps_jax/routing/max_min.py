@@ -2,14 +2,13 @@
 
 import math
 from statistics import NormalDist
-from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from caps_jax.capsules import squash
-from caps_jax.extensions.options import Options
-from caps_jax.maxima import largest
+from caps_jax.jax_utils import safe_max
+from caps_jax.routing.function import RoutingFunction
 from caps_jax.routing.rule import RoutingRule
 
 _LEAST_SPREAD = 1e-18  # Its square, in the gradient, is still a float32.
@@ -31,8 +30,8 @@ def max_min_routing(votes: Array, iters: int, least_coupling: float = 0.01) -> A
 
     def iterate(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         logits = carry[0] + jnp.einsum("bjio,bjo->bij", by_parent, carry[1])
-        above = logits + largest(-logits, 2)
-        spread = largest(above, 2)
+        above = logits + safe_max(-logits, 2)
+        spread = safe_max(above, 2)
         shares = above / jnp.where(spread > _LEAST_SPREAD, spread, 1)
         return logits, parents(least_coupling + (1 - least_coupling) * shares)
 
@@ -40,22 +39,18 @@ def max_min_routing(votes: Array, iters: int, least_coupling: float = 0.01) -> A
     return lax.fori_loop(1, iters, iterate, (zeros, parents(zeros + 1 / votes.shape[2])))[1]
 
 
-class MaxMin(RoutingRule):
-    """`max_min_routing`, with initial matrices that suit it."""
+def _vote_std(shape: tuple[int, int, int, int], iters: int) -> float:
+    """Far smaller than a softmax's, from which the parents would start saturated.
 
-    of_votes = staticmethod(max_min_routing)
-    recipe: ClassVar[Options] = {"routing_bias": False}
+    A coupling is about 1/2 + z / R, where z is the vote's standard score along its parent and
+    R the range of J such scores. So even unrelated votes add up in proportion to I.
+    """
+    if iters == 1:
+        return RoutingRule.vote_std(shape, iters)
+    children, parents, _, out_dim = shape
+    score_range = 2 * NormalDist().inv_cdf(1 - 0.625 / (max(parents, 2) + 0.25))  # Blom's
+    gain = children * (1 - 1 / parents) / score_range + math.sqrt(children * out_dim) / 2
+    return math.sqrt(0.6 / (1 - 0.6)) / (0.5 * gain)
 
-    @classmethod
-    def vote_std(cls, shape: tuple[int, int, int, int], iters: int) -> float:
-        """Far smaller than a softmax's, from which the parents would start saturated.
 
-        A coupling is about 1/2 + z / R, where z is the vote's standard score along its parent and
-        R the range of J such scores. So even unrelated votes add up in proportion to I.
-        """
-        if iters == 1:
-            return super().vote_std(shape, iters)
-        children, parents, _, out_dim = shape
-        score_range = 2 * NormalDist().inv_cdf(1 - 0.625 / (max(parents, 2) + 0.25))  # Blom's
-        gain = children * (1 - 1 / parents) / score_range + math.sqrt(children * out_dim) / 2
-        return math.sqrt(0.6 / (1 - 0.6)) / (0.5 * gain)
+MAX_MIN = RoutingFunction(max_min_routing, "max_min", _vote_std)

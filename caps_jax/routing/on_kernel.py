@@ -13,10 +13,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from caps_jax.jax_utils import by_rows, vary_like
 from caps_jax.kernels.passes import Iteration, Kept, Passes
-from caps_jax.partitioning import by_rows
 from caps_jax.routing.rule import RoutingRule
-from caps_jax.varying import vary_like
 
 Prepare = Callable[[Array, Array], Passes]
 

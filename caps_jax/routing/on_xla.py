@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from caps_jax.capsules import Precision
+from caps_jax.jax_utils import vary_like
 from caps_jax.kernels import xla
 from caps_jax.kernels.xla import Blocks
 from caps_jax.routing.rule import RoutingRule
-from caps_jax.varying import vary_like
 
 History = tuple[Array, Array]  # Each iteration's guide and sums, both [iters, B, J, O].
 

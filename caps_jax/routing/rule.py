@@ -10,7 +10,7 @@ import jax
 from jax import Array
 
 from caps_jax.capsules import Precision
-from caps_jax.extensions.options import Options, frozen, is_plain, options_of
+from caps_jax.support.options import Options, frozen, is_plain
 
 _STATIC = ("iters", "leaky", "stop_gradient", "squash")
 
@@ -43,12 +43,10 @@ class RoutingRule:
 
     passes: ClassVar[int | None] = None
 
-    # The rest of these serve the layers and the runner.
-    recipe: ClassVar[Options] = {}
-    mnist_epochs: ClassVar[float] = 1.0
+    # Whether a parent's length says that it is present. If not, a network adds a linear read-out.
     length_is_score: ClassVar[bool] = True
-    class_axes: ClassVar[dict[str, int]] = {}  # of its own arrays
-    of_votes: ClassVar[Any] = None  # a function that takes the place of the passes
+    # For each array of `init_params` that has an axis over the parents, that axis.
+    class_axes: ClassVar[dict[str, int]] = {}
 
     bias: Array
     iters: int
@@ -78,7 +76,7 @@ class RoutingRule:
         return self.output(sums + self.bias[None])
 
     @staticmethod
-    def neutral(types: int, parents: int, out_dim: int) -> dict[str, Array]:
+    def init_params(types: int, parents: int, out_dim: int) -> dict[str, Array]:
         """The arrays that it learns besides the matrices, at values that have no effect."""
         return {}
 
@@ -105,17 +103,8 @@ class RoutingRule:
 
     @classmethod
     def options(cls) -> Options:
-        if cls.of_votes:
-            return options_of(cls.of_votes, "iters")
         own = (x for x in dir(cls) if x[0] != "_" and not hasattr(RoutingRule, x))
         return {name: frozen(x) for name in own if is_plain(x := getattr(cls, name))}
-
-    @classmethod
-    def idle(cls) -> set[str]:
-        """The settings of a network that mean nothing to it, or that are its own options."""
-        unscaled = cls.of_votes or cls.passes == 1 or "agreement_scale" in cls.options()
-        scales = {"agreement_scale", "learn_agreement_scale"} if unscaled else set()
-        return scales | ({"routing_iters"} if cls.passes else set())
 
     @classmethod
     def with_options(cls, **options: Any) -> type["RoutingRule"]:
@@ -137,18 +126,8 @@ class RoutingRule:
 
 
 @functools.cache
-def rule_of_function(function: Callable[..., Array]) -> type[RoutingRule]:
-    """The rule that stands for `(votes [B, I, J, O], iters, **options) -> [B, J, O]`."""
-    fields = {"of_votes": staticmethod(function), "recipe": {"routing_bias": False}}
-    return type(getattr(function, "__name__", "own"), (RoutingRule,), fields)
-
-
-@functools.cache
 def _with_options(cls: Any, options: tuple[Any, ...]) -> type[RoutingRule]:
-    fields = dict(options)
-    if cls.of_votes:
-        fields = {"of_votes": staticmethod(functools.partial(cls.of_votes, **fields))}
-    return type(cls.__name__, (cls,), fields)
+    return type(cls.__name__, (cls,), dict(options))
 
 
 def _register(cls: type[RoutingRule]) -> None:

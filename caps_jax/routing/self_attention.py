@@ -21,7 +21,7 @@ class SelfAttention(RoutingRule):
     prior: Array
 
     @staticmethod
-    def neutral(types: int, parents: int, out_dim: int) -> dict[str, Array]:
+    def init_params(types: int, parents: int, out_dim: int) -> dict[str, Array]:
         return {"prior": jnp.zeros((types, parents))}
 
     def advance(self, guide: Array, sums: Array) -> Array:

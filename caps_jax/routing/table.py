@@ -1,28 +1,34 @@
-"""The routings of vector capsules, by name. Each is a rule, or a function of the votes."""
+"""The routings of vector capsules, by name."""
 
 from collections.abc import Callable
 
 from jax import Array
 
 from caps_jax.routing.dynamic import Dynamic, Uniform
+from caps_jax.routing.function import RoutingFunction
 from caps_jax.routing.inverted_attention import InvertedAttention
-from caps_jax.routing.max_min import MaxMin
-from caps_jax.routing.rule import RoutingRule, rule_of_function
+from caps_jax.routing.max_min import MAX_MIN
+from caps_jax.routing.rule import RoutingRule
 from caps_jax.routing.self_attention import SelfAttention
 
-Routing = str | type[RoutingRule] | Callable[..., Array]
+ResolvedRouting = type[RoutingRule] | RoutingFunction
+# What a layer takes as `routing`: one of those, its name, or a bare function of the votes.
+Routing = ResolvedRouting | str | Callable[..., Array]
 
-ROUTINGS: dict[str, Routing] = {
+ROUTINGS: dict[str, ResolvedRouting] = {
     "dynamic": Dynamic,
     "self_attention": SelfAttention,
     "inverted_attention": InvertedAttention,
     "uniform": Uniform,
-    "max_min": MaxMin,
+    "max_min": MAX_MIN,
 }
 
 
-def as_rule(routing: Routing) -> type[RoutingRule]:
+def resolve_routing(routing: Routing) -> ResolvedRouting:
+    """Looks up a name or wraps a function. Raises ValueError for anything that is no routing."""
     found = ROUTINGS.get(routing) if isinstance(routing, str) else routing
+    if isinstance(found, RoutingFunction):
+        return found
     if isinstance(found, type) and issubclass(found, RoutingRule):
         return found
     if isinstance(found, type) or not callable(found):
@@ -30,8 +36,12 @@ def as_rule(routing: Routing) -> type[RoutingRule]:
             f"routing must be one of {tuple(ROUTINGS)}, a function of the votes or a subclass of "
             f"RoutingRule, got {routing!r}"
         )
-    return rule_of_function(found)
+    return RoutingFunction(found, getattr(found, "__name__", "own"))
 
 
 def name_of_routing(routing: Routing) -> str:
-    return routing if isinstance(routing, str) else as_rule(routing).__name__
+    """Returns the name that messages use for a routing."""
+    if isinstance(routing, str):
+        return routing
+    resolved = resolve_routing(routing)
+    return resolved.name if isinstance(resolved, RoutingFunction) else resolved.__name__

@@ -7,12 +7,13 @@ import secrets
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
-
-from PIL import Image
+from typing import IO, TYPE_CHECKING, Any
 
 from caps_jax.support.errors import RunError
 from caps_jax.support.settings import is_address
+
+if TYPE_CHECKING:
+    from PIL import Image
 
 UNFINISHED = ".unfinished"  # begins a file's name until it is whole
 LOCK = ".lock"
@@ -90,7 +91,7 @@ def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
     write_text(path, json.dumps(value, indent=indent) + "\n")
 
 
-def write_png(path: Path, image: Image.Image) -> None:
+def write_png(path: Path, image: "Image.Image") -> None:
     with replacing(path) as file:
         image.save(file, "PNG")
 

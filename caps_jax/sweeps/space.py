@@ -11,8 +11,8 @@ from absl import flags
 
 from caps_jax.data.source import Reading
 from caps_jax.extensions.names import ROLES
-from caps_jax.extensions.options import like_default
 from caps_jax.support.errors import RunError
+from caps_jax.support.options import like_default
 from caps_jax.support.settings import (
     NOT_NEGATIVE,
     POSITIVE,

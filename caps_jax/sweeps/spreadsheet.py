@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from caps_jax.extensions.options import frozen
 from caps_jax.models.saved import Description
+from caps_jax.support.options import frozen
 from caps_jax.support.spreadsheet import open_csv, write_rows
 from caps_jax.sweeps import folder
 from caps_jax.sweeps.results import Outcome

@@ -19,8 +19,8 @@ from optuna.distributions import (
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, JournalStorage
 from optuna.trial import TrialState
 
-from caps_jax.extensions.options import frozen
 from caps_jax.support.errors import RunError
+from caps_jax.support.options import frozen
 from caps_jax.support.writing import write_together
 from caps_jax.sweeps.results import Outcome
 from caps_jax.sweeps.search import Search

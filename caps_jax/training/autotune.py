@@ -91,7 +91,7 @@ def _routing_layers(model: Any, rows: int) -> list[tuple[DenseCaps, Layer]]:
 
     if found:
         jax.eval_shape(lambda graph_and_state: trace(nnx.merge(*graph_and_state)), nnx.split(model))
-    return [(found[path], sizes) for path, sizes in seen.items() if not found[path].rule.of_votes]
+    return [(found[path], sizes) for path, sizes in seen.items() if found[path].has_rule]
 
 
 def _choose(sizes: Layer, config: Config) -> Choice:

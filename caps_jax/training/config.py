@@ -10,14 +10,15 @@ from caps_jax.data.augment import Augmentation
 from caps_jax.data.dataset import Dataset
 from caps_jax.data.source import Reading
 from caps_jax.extensions import names, sources
-from caps_jax.extensions.options import Options, frozen, is_plain, like_default
 from caps_jax.models import kinds
 from caps_jax.models.network import Network
 from caps_jax.models.saved import Description
 from caps_jax.models.segmenter import Segmenter
 from caps_jax.models.stemmed import STEMS
 from caps_jax.pretrained import hub
+from caps_jax.routing.function import RoutingFunction
 from caps_jax.support.errors import RunError
+from caps_jax.support.options import Options, frozen, is_plain, like_default
 from caps_jax.support.settings import check
 from caps_jax.training import settings
 from caps_jax.training.identity import Settings, always_described
@@ -105,7 +106,7 @@ class Config(settings.All):
         takes = kinds.defaults_of(self.model)
         taken = {name: self._argument(name) for name in ARGUMENTS if name in takes}
         taken |= self.options_of("model")
-        unused = kinds.rule_of(self.routing).idle() if self.part_named("routing") else ()
+        unused = _unused_by(kinds.rule_of(self.routing)) if self.part_named("routing") else ()
         return {name: x for name, x in taken.items() if name not in unused}
 
     @property
@@ -183,6 +184,14 @@ class Config(settings.All):
         if name == "decoder_hidden":
             return [int(width) for width in value.split(",")]
         return None if (name, value) == ("decoder", "none") else value
+
+
+def _unused_by(rule: Any) -> set[str]:
+    """Returns the settings that a routing has no use for, or that are its own options."""
+    is_function = isinstance(rule, RoutingFunction)
+    unscaled = is_function or rule.passes == 1 or "agreement_scale" in rule.options()
+    scales = {"agreement_scale", "learn_agreement_scale"} if unscaled else set()
+    return scales | ({"routing_iters"} if rule.passes else set())
 
 
 def as_json(value: Any) -> Any:

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from caps_jax.extensions import names
-from caps_jax.extensions.options import Options, options_of
 from caps_jax.models import kinds
 from caps_jax.routing.table import ROUTINGS
 from caps_jax.support.errors import RunError
+from caps_jax.support.options import Options, options_of
 from caps_jax.training import settings
 
 ARGUMENTS = tuple(x.name for x in dataclasses.fields(settings.Model) if "part" in x.metadata)

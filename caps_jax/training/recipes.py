@@ -19,6 +19,7 @@ from caps_jax.models.network import Network
 from caps_jax.models.own import OwnModel
 from caps_jax.models.saved import EDITION
 from caps_jax.models.segmenter import Segmenter
+from caps_jax.routing.function import RoutingFunction
 from caps_jax.support.errors import RunError, as_run_error
 from caps_jax.tasks.table import TASKS
 from caps_jax.training import continuing, hosts, transfer
@@ -104,11 +105,14 @@ def with_defaults(given: Settings, dataset: Dataset) -> Config:
     declared = as_settings({k: x for k, x in kinds.defaults_of(model).items() if k in ARGUMENTS})
     defaults = declared | _for_data(asked, dataset, network)
     parts = Config.of(defaults | chosen | {"epochs": Config.epochs})
-    owners: list[Any] = [network, *map(kinds.rule_of, filter(None, [parts.part_named("routing")]))]
-    for owner in owners:
-        defaults |= owner.recipe
+    defaults |= network.recipe
+    rule = kinds.rule_of(parts.routing) if parts.part_named("routing") else None
+    if isinstance(rule, RoutingFunction):
+        defaults["routing_bias"] = False
+    if is_attention := bool(rule and not rule.length_is_score):
+        defaults |= {"loss": "cross_entropy", "vote_scale": 1.0}
     if _name(asked) in _MNIST:
-        defaults["epochs"] = max(owner.mnist_epochs for owner in owners)
+        defaults["epochs"] = max(network.mnist_epochs, 2.0 * is_attention)
     if names.is_pretrained(parts.part_named("stem")):
         defaults |= _for_backbone(parts, dataset)
     is_adapted = network is not kinds.maker_of(model)

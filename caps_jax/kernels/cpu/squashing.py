@@ -3,8 +3,8 @@
 import jax
 from jax import Array
 
+from caps_jax.jax_utils import by_rows
 from caps_jax.kernels import native
-from caps_jax.partitioning import by_rows
 
 
 @jax.custom_vjp

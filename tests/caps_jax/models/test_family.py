@@ -6,7 +6,7 @@ from flax import nnx
 from numpy.testing import assert_allclose
 
 from caps_jax import MatrixCapsNet, TransformingAutoencoder, spread_loss
-from caps_jax.maxima import max_pool
+from caps_jax.jax_utils import max_pool
 from caps_jax.models.kinds import NETWORKS
 from tests import tiny
 

@@ -22,18 +22,29 @@ from caps_jax.models.deep import DeepCaps
 from caps_jax.models.efficient import EfficientCapsNet
 from caps_jax.models.matrix import MatrixCapsNet
 from caps_jax.models.segcaps import SegCaps
-from caps_jax.models.trained import TrainedModel, load
-from caps_jax.routing.dynamic import dynamic_routing, route_votes, uniform_routing
+from caps_jax.routing.dynamic import (
+    dynamic_routing,
+    route_votes,
+    routing_couplings,
+    uniform_routing,
+)
 from caps_jax.routing.em import em_routing
 from caps_jax.routing.inverted_attention import inverted_attention_routing
-from caps_jax.routing.plain import routing_couplings
 from caps_jax.routing.rule import RoutingRule
 from caps_jax.routing.self_attention import self_attention_routing
+from caps_jax.support.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from caps_jax.api import evaluate, fit
+    from caps_jax.serving.model import TrainedModel, load
 
-__version__ = "0.2.0"
+# These need Orbax, TensorStore and Pillow, so each is imported when it is first used.
+_LAZY_MODULES = {
+    "TrainedModel": "caps_jax.serving.model",
+    "load": "caps_jax.serving.model",
+    "evaluate": "caps_jax.api",
+    "fit": "caps_jax.api",
+}
 
 __all__ = [
     "CapsNet",
@@ -72,9 +83,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """The runner is imported only when it is asked for."""
-    if name in ("evaluate", "fit"):
-        return getattr(importlib.import_module("caps_jax.api"), name)
+    if name in _LAZY_MODULES:
+        return getattr(importlib.import_module(_LAZY_MODULES[name]), name)
     raise AttributeError(f"module 'caps_jax' has no attribute {name!r}")
 
 

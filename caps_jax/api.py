@@ -10,19 +10,20 @@ from typing import Any
 
 import numpy as np
 
+from caps_jax.config import user_code
+from caps_jax.config.networks import option_flags
+from caps_jax.config.settings import FIELDS, Config
 from caps_jax.data.arrays import InMemory
-from caps_jax.extensions import names
-from caps_jax.models.trained import TrainedModel, load
 from caps_jax.serving.evaluation import Evaluation, evaluate_run
+from caps_jax.serving.model import TrainedModel, load
 from caps_jax.support.errors import RunError
-from caps_jax.support.settings import is_address, kind_of, unknown
-from caps_jax.training import hosts, planning
-from caps_jax.training.config import FIELDS, Config
+from caps_jax.support.settings import Settings, is_address, names_of, type_of, unknown_setting
+from caps_jax.training import hosts
 from caps_jax.training.loop import train
-from caps_jax.training.options import offered
+from caps_jax.training.planning import plan_run
 
-_CLUSTER = {field.name for field in dataclasses.fields(hosts.Cluster)}
-_FOR_EVALUATION = {x.name for x in dataclasses.fields(Evaluation)} - {"workdir", "dataset", "json"}
+_CLUSTER = set(names_of(hosts.Cluster))
+_FOR_EVALUATION = set(names_of(Evaluation)) - {"workdir", "dataset", "json"}
 _KINDS = {bool: bool, int: numbers.Integral, float: numbers.Real, str: str}
 
 
@@ -43,7 +44,8 @@ def fit(dataset: Any = None, **settings: Any) -> FinishedRun:
 
     Args:
         dataset: What --dataset takes, or images `[N, H, W]` or `[N, H, W, C]` with their labels
-            and perhaps their groups, as a tuple. With `continue_from` it is by default that run's.
+            and perhaps their groups, as a tuple. If `continue_from` or `workdir` names a saved
+            run, it is by default that run's.
         **settings: The command's flags. `routing`, `stem` and `model` also take your function or
             class itself, whose keyword options are then settings too.
 
@@ -54,21 +56,20 @@ def fit(dataset: Any = None, **settings: Any) -> FinishedRun:
         ValueError: The data or a setting cannot be used, or the run diverged.
         KeyboardInterrupt: It was stopped, and has saved.
     """
-    own = {k: names.name_for(x) for k, x in settings.items() if k in names.ROLES and callable(x)}
-    known = [*FIELDS, *_CLUSTER, *offered((settings | own).items())]
-    inherits = dataset is None and settings.get("continue_from")
-    given = _as_flags(settings | own, known) | (
-        {} if inherits else {"dataset": _as_source(dataset)}
-    )
-    on_cluster = hosts.joined(given) if _CLUSTER & given.keys() else contextlib.nullcontext(given)
-    with _stops_as_interrupts(), on_cluster as flags:
-        config, data = planning.resolve(flags)
-        result = train(config, data)
-    workdir = str(config.workdir)
+    for role in user_code.ROLES:
+        if callable(settings.get(role)):
+            settings[role] = user_code.register(settings[role])
+    flags = _as_flags(settings, [*FIELDS, *_CLUSTER, *option_flags(settings.items())])
+    if dataset is not None:
+        flags["dataset"] = _as_source(dataset)
+    cluster = hosts.connected(flags) if _CLUSTER & flags.keys() else contextlib.nullcontext(flags)
+    with _stops_as_interrupts(), cluster as flags:
+        plan = plan_run(flags)
+        result = train(plan)
+    config, workdir = plan.config, str(plan.config.workdir)
     path = workdir if is_address(workdir) else Path(workdir).expanduser().absolute()
-    return FinishedRun(
-        path, result, load(path, implementation=config.implementation, trust_code=True)
-    )
+    model = load(path, implementation=config.implementation, trust_code=True)
+    return FinishedRun(path, result, model)
 
 
 def evaluate(path: str | os.PathLike[str], dataset: Any = None, **settings: Any) -> dict[str, Any]:
@@ -88,10 +89,8 @@ def evaluate(path: str | os.PathLike[str], dataset: Any = None, **settings: Any)
     Raises:
         FileNotFoundError, ValueError: The run or the data cannot be used.
     """
-    source = {} if dataset is None else {"dataset": _as_source(dataset)}
-    return evaluate_run(
-        _as_flags(settings, _FOR_EVALUATION) | source | {"workdir": os.fspath(path)}
-    )
+    flags = _as_flags(settings, _FOR_EVALUATION) | {"workdir": os.fspath(path)}
+    return evaluate_run(flags if dataset is None else flags | {"dataset": _as_source(dataset)})
 
 
 def _as_source(dataset: Any) -> str:
@@ -102,10 +101,10 @@ def _as_source(dataset: Any) -> str:
     return InMemory.of(*dataset)
 
 
-def _as_flags(settings: dict[str, Any], known: Any) -> dict[str, Any]:
-    """The settings as the command line would give them. None stands for one that is not given."""
+def _as_flags(settings: Settings, known: Any) -> Settings:
+    """Returns the settings as a command line would give them, without those that are None."""
     if strange := [name for name in settings if name not in known]:
-        raise unknown(strange[0], known)
+        raise unknown_setting(strange[0], known)
     plain = {k: x.item() if isinstance(x, np.generic) else x for k, x in settings.items()}
     return {k: _typed(k, x) if k in FIELDS else x for k, x in plain.items() if x is not None}
 
@@ -113,7 +112,7 @@ def _as_flags(settings: dict[str, Any], known: Any) -> dict[str, Any]:
 def _typed(name: str, value: Any) -> Any:
     if FIELDS[name].metadata.get("repeated"):
         return (value,) if isinstance(value, str) else tuple(value)
-    kind = kind_of(Config, name)
+    kind = type_of(Config, name)
     if kind is str and isinstance(value, tuple | list):
         value = ",".join(map(str, value))
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
@@ -124,7 +123,7 @@ def _typed(name: str, value: Any) -> Any:
 
 @contextlib.contextmanager
 def _stops_as_interrupts() -> Iterator[None]:
-    """So that a loop which catches failed runs does not also catch Ctrl-C."""
+    """Raises a stop as KeyboardInterrupt, so that a loop which catches failed runs ends too."""
     try:
         yield
     except RunError as error:

@@ -1,4 +1,4 @@
-"""What is done to single capsules: squashing, measuring, voting and masking."""
+"""Basic operations on capsules: squashing, lengths and votes."""
 
 import functools
 
@@ -32,7 +32,7 @@ def squash(s: ArrayLike, axis: int = -1) -> Array:
 
 
 def exponential_squash(s: Array) -> Array:
-    """Efficient-CapsNet's squash along the last axis: (1 - exp(-|s|)) s / |s|. Near 0 it is s."""
+    """Applies Efficient-CapsNet's squash, (1 - exp(-|s|)) s / |s|, along the last axis."""
     (s,), dtype = widen(s)
     n = _length(s, -1)
     short = n < jnp.finfo(s.dtype).eps ** (1 / 4)  # where the series is exact to rounding
@@ -42,7 +42,7 @@ def exponential_squash(s: Array) -> Array:
 
 
 def capsule_length(v: ArrayLike, axis: int = -1) -> Array:
-    """The Euclidean length of each vector, with a gradient of 0 at the zero vector.
+    """Returns the Euclidean length of each vector, with a gradient of 0 at the zero vector.
 
     Args:
         v: Vectors, of any shape.
@@ -60,13 +60,13 @@ def capsule_length(v: ArrayLike, axis: int = -1) -> Array:
 
 
 def votes(u: ArrayLike, w: ArrayLike, *, precision: Precision = None) -> Array:
-    """Each child's prediction of each parent: u[i] @ w[i % T, j].
+    """Returns each child's prediction of each parent: u[i] @ w[i % T, j].
 
     Args:
         u: Children, `[..., I, D]`.
         w: A matrix for each child type and parent, `[T, J, D, O]`. T divides I: T = I is the
             paper's layer, and a smaller T shares the matrices over positions.
-        precision: Of the products, as in `jax.numpy.einsum`.
+        precision: The precision of the products, as in `jax.numpy.einsum`.
 
     Returns:
         Votes, `[..., I, J, O]`.
@@ -83,14 +83,6 @@ def votes(u: ArrayLike, w: ArrayLike, *, precision: Precision = None) -> Array:
     return products.reshape(*u.shape[:-1], parents, out_dim)
 
 
-def mask_capsules(capsules: Array, targets: Array | None = None) -> Array:
-    """Zeroes all of `[..., J, O]` but the multi-hot targets or, without them, the longest."""
-    if targets is None:
-        targets = jax.nn.one_hot(capsule_length(capsules).argmax(-1), capsules.shape[-2])
-    check_targets(targets, capsules.shape[:-1])
-    return capsules * targets[..., None].astype(capsules.dtype)
-
-
 def check_children_fit_weights(u: Array, w: Array) -> None:
     """Raises ValueError unless the shapes are `[..., I, D]` and `[T, J, D, O]`, T dividing I."""
     shapes = f"got u of shape {u.shape} and w of shape {w.shape}"
@@ -99,7 +91,7 @@ def check_children_fit_weights(u: Array, w: Array) -> None:
     if 0 in (u.shape[-2], *w.shape):
         raise ValueError(f"only batch axes may be empty, {shapes}")
     if u.shape[-2] % w.shape[0]:
-        raise ValueError(f"the child types T must divide the children I, {shapes}")
+        raise ValueError(f"the number of types T must divide the number of children I, {shapes}")
 
 
 def check_targets(targets: Array, shape: tuple[int, ...]) -> None:
@@ -112,14 +104,19 @@ def check_targets(targets: Array, shape: tuple[int, ...]) -> None:
 
 
 def widen(*arrays: ArrayLike) -> tuple[list[Array], jnp.dtype]:
-    """The arrays in a common type of at least float32, and the type that a result should have."""
+    """Returns the arrays in a common dtype of at least float32, and the dtype for the result."""
     given = [jnp.asarray(array) for array in arrays]
     dtype = jnp.result_type(*given, float)
     return [array.astype(jnp.promote_types(dtype, jnp.float32)) for array in given], dtype
 
 
+def upcast(x: Array) -> Array:
+    """Casts `x` to at least float32."""
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
 def _polar(s: Array, axis: int) -> tuple[Array, Array]:
-    """Length and direction; both are 0 at 0. Scaling first keeps the squares in range."""
+    """Returns the length and direction, both 0 at 0. Scaling first keeps the squares in range."""
     scale = lax.stop_gradient(jnp.abs(s).max(axis, keepdims=True))
     scale = jnp.minimum(scale, jnp.finfo(s.dtype).max / 8)  # or 1 / scale is flushed to zero
     zero = scale == 0
@@ -140,7 +137,7 @@ def _length_jvp(axis: int, primals: tuple[Array], tangents: tuple[Array]) -> tup
 
 
 def _squash_factors(n: Array) -> tuple[Array, Array, Array]:
-    """n^2, n and 1, each over 1 + n^2, computed from whichever of n and 1 / n is below 1."""
+    """Returns n^2, n and 1, each over 1 + n^2. A large n is inverted first, to avoid overflow."""
     short = n < 1
     m = jnp.where(short, n, 1 / jnp.where(short, 1, n))
     large = 1 / (1 + m * m)
@@ -158,5 +155,5 @@ def _squash(s: Array, axis: int) -> Array:
 def _squash_jvp(axis: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     length, direction = _polar(*primals, axis)
     squashed, gain, rest = _squash_factors(length)
-    along = direction * (direction * tangents[0]).sum(axis, keepdims=True)
-    return squashed * direction, gain * (tangents[0] - along + 2 * rest * along)
+    radial = direction * (direction * tangents[0]).sum(axis, keepdims=True)
+    return squashed * direction, gain * (tangents[0] - radial + 2 * rest * radial)

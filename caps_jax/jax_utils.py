@@ -1,5 +1,6 @@
-"""JAX helpers that know nothing of capsules: sharding, derivatives and safe maxima."""
+"""JAX helpers that are not specific to capsules: sharding, derivatives and safe maxima."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -14,16 +15,16 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
 Axes = Any  # As `in_axes` of `jax.vmap`: a prefix of a pytree, with an int or None for each leaf.
-Function = Callable[[Any, Array], tuple[Array, Any]]
+StatefulFn = Callable[[Any, Array], tuple[Array, Any]]  # (state, x) -> (y, new state)
 
 
 def on_local_batch(
     function: Callable[..., Any], batch_ndim: int, batched: Any, shared: Any, out_axes: Axes = 0
 ) -> Any:
-    """`function(batched, shared)`, under `shard_map` if the arrays have explicit shardings.
+    """Calls `function(batched, shared)`, under `shard_map` if any array is explicitly sharded.
 
-    The arrays of `batched` start with the batch axes, and those of the result have them from
-    `out_axes` on. Every other axis is made whole on each device.
+    The arrays in `batched` start with `batch_ndim` batch axes. In the results, the batch axes start
+    at `out_axes`. Only batch axes stay sharded: all other axes are gathered on each device.
     """
     shardings = [jax.typeof(x).sharding for x in jax.tree.leaves((batched, shared))]
     sharded = [x for x in shardings if any(x.spec)]
@@ -33,30 +34,27 @@ def on_local_batch(
     batch = next((spec[:batch_ndim] for spec in specs if any(spec[:batch_ndim])), ())
     in_specs = PartitionSpec(*batch), PartitionSpec()
     out_specs = jax.tree.map(lambda n: PartitionSpec(*[None] * n, *batch), out_axes)
-    mapped = jax.shard_map(
-        function,
-        mesh=mesh,
-        in_specs=in_specs,
-        out_specs=out_specs,
-        axis_names=set(mesh.explicit_axes),
-    )
-    places = tuple(NamedSharding(mesh, spec) for spec in in_specs)
+    on_mesh = functools.partial(jax.shard_map, mesh=mesh, axis_names=set(mesh.explicit_axes))
+    mapped = on_mesh(function, in_specs=in_specs, out_specs=out_specs)
+    in_shardings = tuple(NamedSharding(mesh, spec) for spec in in_specs)
     # Outside a jit, nothing but the arrays themselves knows the mesh's devices.
-    return jax.jit(lambda *arrays: mapped(*jax.reshard(arrays, places)))(batched, shared)
+    return jax.jit(lambda *arrays: mapped(*jax.reshard(arrays, in_shardings)))(batched, shared)
 
 
-def by_rows(
+def call_sharded(
     function: Callable[..., Any], in_axes: Axes, out_axes: Axes, *args: Any, platform: str = "cpu"
 ) -> Any:
-    """`function(*args)` for a kernel, which XLA cannot split over automatic mesh axes by itself.
+    """Calls `function(*args)`, and tells XLA how to shard the call over automatic mesh axes.
 
-    The axes say where each array has its rows. A result with None is a sum over the rows. It has
-    no derivative, so it belongs inside the rules of a `custom_vjp`. `platform` is the kernel's:
-    a program for other devices is left without any trace of this.
+    XLA cannot partition a custom kernel by itself. `in_axes` and `out_axes` give each array's batch
+    axis. An argument with None is replicated, and a result with None is a sum over the batch. If
+    JAX's default back end is not the kernel's `platform`, no partitioning is added.
+
+    The call is not differentiable, so use it inside the rules of a `custom_vjp`.
     """
     args, mesh = mark_kernel_operands(args), jax.sharding.get_abstract_mesh()
-    here = jax.default_backend() == {"cuda": "gpu"}.get(platform, platform)
-    if not here or jax.device_count() == 1 or (mesh.axis_names and not mesh.auto_axes):
+    on_platform = jax.default_backend() == {"cuda": "gpu"}.get(platform, platform)
+    if not on_platform or jax.device_count() == 1 or (mesh.axis_names and not mesh.auto_axes):
         return function(*args)
     leaves, in_tree = jax.tree.flatten(args)
     function = jax.jit(function)  # custom_partitioning takes constants only inside a jit.
@@ -64,14 +62,14 @@ def by_rows(
     ins, outs = _flat_axes(in_axes, args), _flat_axes(out_axes, results)
     out_shapes, out_tree = jax.tree.flatten(results)
 
-    def flat(*leaves: Array) -> list[Array]:
+    def flat_function(*leaves: Array) -> list[Array]:
         return jax.tree.leaves(function(*jax.tree.unflatten(in_tree, leaves)))
 
     def partition(mesh: Any, arg_shapes: Any, _: Any) -> tuple[Any, ...]:
-        names = _row_axis_names(mesh, arg_shapes, ins)
+        names = _batch_mesh_axes(mesh, arg_shapes, ins)
 
         def local(*leaves: Array) -> list[Array]:
-            pairs = zip(flat(*leaves), outs, strict=True)
+            pairs = zip(flat_function(*leaves), outs, strict=True)
             return [lax.psum(x, names) if axis is None and names else x for x, axis in pairs]
 
         def sharding(axis: int | None) -> NamedSharding:
@@ -80,23 +78,19 @@ def by_rows(
 
         return mesh, local, [*map(sharding, outs)], tuple(map(sharding, ins))
 
-    partitioned: Any = custom_partitioning(flat)
-    rule = f"{_factors('i', leaves, ins)} -> {_factors('o', out_shapes, outs)}"
+    partitioned: Any = custom_partitioning(flat_function)
+    rule = f"{_rule_side('i', leaves, ins)} -> {_rule_side('o', out_shapes, outs)}"
     partitioned.def_partition(partition, sharding_rule=rule)
     return jax.tree.unflatten(out_tree, sequential_vmap(lambda *x: partitioned(*x))(*leaves))
 
 
 def _flat_axes(axes: Axes, tree: Any) -> list[int | None]:
-    def spread(axis: int | None, subtree: Any) -> None:
-        flat.extend([axis] * len(jax.tree.leaves(subtree)))
-
-    flat: list[int | None] = []
-    jax.tree.map(spread, axes, tree, is_leaf=lambda x: x is None)
-    return flat
+    structure: Any = jax.tree.structure(tree)
+    return structure.flatten_up_to(jax.tree.broadcast(axes, tree, is_leaf=lambda x: x is None))
 
 
-def _row_axis_names(mesh: Any, arrays: Any, axes: list[int | None]) -> tuple[str, ...]:
-    """The mesh axes that split the rows of the first array that has them split evenly."""
+def _batch_mesh_axes(mesh: Any, arrays: Any, axes: list[int | None]) -> tuple[str, ...]:
+    """Returns the mesh axes that shard the batch, from the first array that is sharded evenly."""
     for x, axis in zip(arrays, axes, strict=True):
         spec = getattr(x.sharding, "spec", ())
         if axis is not None and axis < len(spec) and spec[axis]:
@@ -106,8 +100,8 @@ def _row_axis_names(mesh: Any, arrays: Any, axes: list[int | None]) -> tuple[str
     return ()
 
 
-def _factors(prefix: str, arrays: Any, axes: list[int | None]) -> str:
-    """One side of a sharding rule, in which the arrays have nothing in common but their rows."""
+def _rule_side(prefix: str, arrays: Any, axes: list[int | None]) -> str:
+    """Returns one side of a sharding rule in which the arrays share only their batch axis."""
     return ", ".join(
         " ".join("rows" if k == axis else f"{prefix}{n}_{k}" for k in range(x.ndim))
         for n, (x, axis) in enumerate(zip(arrays, axes, strict=True))
@@ -115,41 +109,44 @@ def _factors(prefix: str, arrays: Any, axes: list[int | None]) -> str:
 
 
 def vary_like(x: Array, *others: Array) -> Array:
-    """Marks `x` as differing between devices wherever one of the others does. It costs nothing.
+    """Marks `x` as varying over each `shard_map` axis that one of `others` varies over.
 
-    A loop's carry needs this to keep its type. So does an input of a `custom_vjp`: the mark's own
-    gradient is the sum over devices that a replicated weight must get.
+    A loop's initial carry needs the mark to keep its type. An input of a `custom_vjp` needs it too,
+    because the mark's gradient sums a replicated weight's gradient over the devices.
     """
-    missing = frozenset().union(*map(_axes, others)) - _axes(x)
+    missing = frozenset().union(*map(_varying_axes, others)) - _varying_axes(x)
     return lax.pcast(x, tuple(sorted(missing, key=str)), to="varying") if missing else x
 
 
-def _axes(x: Array) -> frozenset[str]:
+def _varying_axes(x: Array) -> frozenset[str]:
     return jax.typeof(x).manual_axis_type.varying
 
 
-def recomputed(function: Function) -> Function:
-    """`function(state, x)`, whose gradient keeps only the arguments. It has no forward mode."""
+def rematerialize(function: StatefulFn) -> StatefulFn:
+    """Wraps `function(state, x)` so that its gradient saves only the arguments.
 
-    def backward(saved: tuple[Any, Array], cotangents: tuple[Array, Any]) -> Any:
-        state, x = saved
-        # XLA keeps a product with 0. So it sees another input, which is not known before now.
-        late = x + (0 * cotangents[0]).sum().astype(x.dtype)
-        return jax.vjp(function, state, late)[1](cotangents)
+    The backward pass runs the function again, as with `jax.checkpoint`. There is no forward mode.
+    """
+
+    def backward(residuals: tuple[Any, Array], cotangents: tuple[Array, Any]) -> Any:
+        state, x = residuals
+        # XLA does not simplify a product with 0, so it cannot merge this call with the forward one.
+        delayed_x = x + (0 * cotangents[0]).sum().astype(x.dtype)
+        return jax.vjp(function, state, delayed_x)[1](cotangents)
 
     wrapped = jax.custom_vjp(function)
     wrapped.defvjp(lambda *arguments: (function(*arguments), arguments), backward)
     return wrapped
 
 
-def _refuse(*_: Any) -> NoReturn:
+def _raise_unsupported(*_: Any) -> NoReturn:
     raise TypeError(
         "caps_jax's kernels give only first-order reverse-mode gradients: for jvp, jacfwd, hessian "
         'or a gradient of a gradient, pass implementation="xla"'
     )
 
 
-def _identity(name: str, jvp: Callable[..., Any]) -> Primitive:
+def _identity_primitive(name: str, jvp: Callable[..., Any]) -> Primitive:
     primitive = Primitive(f"caps_jax_{name}")
     primitive.def_abstract_eval(lambda x: x)
     primitive.def_impl(lambda x: x)
@@ -159,26 +156,26 @@ def _identity(name: str, jvp: Callable[..., Any]) -> Primitive:
     return primitive
 
 
-# Reverse mode transposes a tangent, and forward mode computes it.
-_tangent = Primitive("caps_jax_tangent")
-_tangent.def_abstract_eval(lambda x: x)
-_tangent.def_impl(_refuse)
-mlir.register_lowering(_tangent, _refuse)
-batching.primitive_batchers[_tangent] = _refuse
-ad.deflinear2(_tangent, lambda cotangent, _: [cotangent])
+# This primitive can be transposed but not evaluated, so reverse mode works and forward mode raises.
+_tangent_p = Primitive("caps_jax_tangent")
+_tangent_p.def_abstract_eval(lambda x: x)
+_tangent_p.def_impl(_raise_unsupported)
+mlir.register_lowering(_tangent_p, _raise_unsupported)
+batching.primitive_batchers[_tangent_p] = _raise_unsupported
+ad.deflinear2(_tangent_p, lambda cotangent, _: [cotangent])
 
-_input = _identity("input", lambda tangent, _: _tangent.bind(tangent))
-_operand = _identity("operand", _refuse)
+_input_p = _identity_primitive("input", lambda tangent, _: _tangent_p.bind(tangent))
+_operand_p = _identity_primitive("operand", _raise_unsupported)
 
 
 def mark_custom_vjp_inputs(tree: Any) -> Any:
-    """Marks the arguments of a `custom_vjp`, which has no forward mode."""
-    return jax.tree.map(_input.bind, tree)
+    """Marks the arguments of a `custom_vjp`, so that forward mode raises a helpful error."""
+    return jax.tree.map(_input_p.bind, tree)
 
 
 def mark_kernel_operands(tree: Any) -> Any:
-    """Marks the arguments of a kernel within its rules, which have no derivative."""
-    return jax.tree.map(_operand.bind, tree)
+    """Marks a kernel's operands, so that differentiating the kernel raises a helpful error."""
+    return jax.tree.map(_operand_p.bind, tree)
 
 
 def safe_max(x: Array, axis: int) -> Array:
@@ -187,12 +184,12 @@ def safe_max(x: Array, axis: int) -> Array:
     The gradient of `max` looks for the input that equals the result. If XLA computes the input
     twice and rounds it differently, there is none, and the gradient is 0 / 0.
     """
-    places = lax.broadcasted_iota(int, x.shape, axis)
-    return jnp.where(places == x.argmax(axis, keepdims=True), x, 0).sum(axis, keepdims=True)
+    indices = lax.broadcasted_iota(int, x.shape, axis)
+    return jnp.where(indices == x.argmax(axis, keepdims=True), x, 0).sum(axis, keepdims=True)
 
 
 def max_pool(x: Array) -> Array:
-    """2x2, of `[B, H, W, C]`. An odd side keeps its last row or column."""
+    """Applies 2x2 max pooling to `[B, H, W, C]`. An odd last row or column is pooled by itself."""
     for axis in (1, 2):
         if x.shape[axis] % 2:
             x = jnp.concatenate([x, lax.slice_in_dim(x, -1, None, 1, axis)], axis)

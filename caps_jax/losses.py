@@ -1,4 +1,4 @@
-"""Losses, one value for each example. Sums are in at least float32."""
+"""Per-example losses. They are computed in at least float32."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -15,7 +15,7 @@ def margin_loss(
     m_minus: ArrayLike = 0.1,
     down_weight: ArrayLike = 0.5,
 ) -> Array:
-    """Asks for long capsules where a class is present, and short ones where it is not.
+    """Penalises short capsules for present classes, and long capsules for absent ones.
 
     Equation 4 of Sabour, Frosst and Hinton (2017), summed over the classes k:
 
@@ -24,8 +24,8 @@ def margin_loss(
     Args:
         lengths: Lengths of the class capsules, `[..., J]`, with no softmax applied.
         targets: 1 for each class that is present and 0 for the others, `[..., J]`.
-        m_plus: A present class costs nothing from this length up.
-        m_minus: An absent class costs nothing up to this length.
+        m_plus: A present class has no loss at or above this length.
+        m_minus: An absent class has no loss at or below this length.
         down_weight: The weight of absent classes, the paper's lambda.
 
     Returns:
@@ -43,16 +43,16 @@ def margin_loss(
 
 
 def spread_loss(activations: ArrayLike, targets: ArrayLike, *, margin: ArrayLike = 0.9) -> Array:
-    """Asks that each present class be more active than each absent one, by a margin.
+    """Penalises each absent class whose activation is not a margin below each present one's.
 
     From Hinton, Sabour and Frosst (2018), summed over present classes t and absent ones k:
 
         max(0, margin - (a_t - a_k))^2
 
     Args:
-        activations: Of the class capsules, `[..., J]`.
+        activations: Activations of the class capsules, `[..., J]`.
         targets: 1 for each class that is present and 0 for the others, `[..., J]`.
-        margin: The paper raises it from 0.2 to 0.9 during training, so that no capsule dies early.
+        margin: The required gap. The paper raises it from 0.2 to 0.9 to avoid dead capsules.
 
     Returns:
         The loss of each example, `[...]`.
@@ -69,10 +69,10 @@ def spread_loss(activations: ArrayLike, targets: ArrayLike, *, margin: ArrayLike
 
 
 def reconstruction_loss(reconstructions: ArrayLike, images: ArrayLike) -> Array:
-    """The squared error, summed over the pixels and channels of each image.
+    """Returns the squared error, summed over the pixels and channels of each image.
 
-    The paper multiplies it by 0.0005 on MNIST's 784 pixels. A weight of 0.392 / (H W C) keeps
-    that balance with the margin loss at any image size.
+    The paper weights this loss by 0.0005 on MNIST's 784 pixels. A weight of 0.392 / (H W C) keeps
+    the same balance with the margin loss at any image size.
 
     Args:
         reconstructions: `[..., H, W, C]`.

@@ -7,51 +7,45 @@ fails does not stop the others.
 """
 
 import dataclasses
-import functools
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from caps_jax.data.load import load
 from caps_jax.support import memory
 from caps_jax.support.console import say
 from caps_jax.support.errors import RunError, one_line
-from caps_jax.support.settings import PATH, POSITIVE, check, setting
-from caps_jax.training.config import Config
+from caps_jax.support.settings import PATH, POSITIVE, Checked, setting
 from caps_jax.training.loop import train
+from caps_jax.training.planning import plan_run
 from experiments import benchmark, command
 
-_CHECKED = "paper,odd,shared,batch1"
+_CHECKED_WORKLOADS = "paper,odd,shared,batch1"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Settings:
+class Settings(Checked):
     workdir: str = setting("runs/accelerator", "The folder for the results.", PATH)
-    steps: int | None = setting(None, "Training steps, instead of one epoch.", POSITIVE)
-
-    def __post_init__(self) -> None:
-        check(self)
+    steps: int | None = setting(None, "Trains for this many steps, instead of one epoch.", POSITIVE)
 
 
 def stages(settings: Settings) -> dict[str, Callable[[], object]]:
     folder = Path(settings.workdir)
 
     def race(name: str, **flags: Any) -> Callable[[], object]:
-        return functools.partial(
-            benchmark.main, benchmark.Settings(json=str(folder / f"{name}.json"), **flags)
-        )
+        chosen = benchmark.Settings(json=str(folder / f"{name}.json"), **flags)
+        return lambda: benchmark.main(chosen)
 
     def training(name: str, **flags: Any) -> Callable[[], object]:
-        config = Config(workdir=str(folder / name), steps=settings.steps, **flags)
-        return lambda: train(config, load("mnist"))
+        flags |= {"dataset": "mnist", "workdir": str(folder / name), "steps": settings.steps}
+        return lambda: train(plan_run(flags))
 
-    unopposed = {"workload": _CHECKED, "baselines": False, "forward": False}
+    no_baselines = {"workload": _CHECKED_WORKLOADS, "baselines": False, "forward": False}
     return {
         "default": training("default", autotune=False),
         "peers": race("peers", workload="paper,shared,sequence256"),
-        "float32": race("float32", precision="highest", **unopposed),
-        "bfloat16": race("bfloat16", dtype="bfloat16", **unopposed),
+        "float32": race("float32", precision="highest", **no_baselines),
+        "bfloat16": race("bfloat16", dtype="bfloat16", **no_baselines),
         "raced": training("raced", autotune=True),
     }
 

@@ -1,4 +1,4 @@
-"""Checks routing and the whole network against float64, and times them beside their peers.
+"""Checks routing and the whole network against float64, and times them beside the baselines.
 
 python -m experiments.benchmark --workload=all --json=timings.json
 python -m experiments.benchmark --layer=128x768:8x32 --types=1 --batch_size=32
@@ -14,55 +14,61 @@ from types import ModuleType
 
 import jax
 
-from caps_jax.extensions.names import ROLES, one_of_or_own
+from caps_jax.config.networks import find_routing, option_values
+from caps_jax.config.recipes import MODELS
+from caps_jax.config.settings import Config
+from caps_jax.config.user_code import ROLES, one_of_or_user_code
 from caps_jax.kernels import native
 from caps_jax.kernels.pallas import gpu
 from caps_jax.models.classifier import Classifier
-from caps_jax.models.kinds import NETWORKS, rule_of
-from caps_jax.racing import entries, layer, measure
+from caps_jax.racing import layer, measure
 from caps_jax.racing.layer import Layer
 from caps_jax.routing.function import RoutingFunction
 from caps_jax.routing.table import ROUTINGS, resolve_routing
 from caps_jax.support import memory
 from caps_jax.support.console import say
 from caps_jax.support.errors import RunError
-from caps_jax.support.options import Options, frozen
-from caps_jax.support.settings import ITERATIONS, POSITIVE, check, ending_in, one_of, setting, take
+from caps_jax.support.settings import (
+    ITERATIONS,
+    POSITIVE,
+    Checked,
+    Options,
+    ending_in,
+    one_of,
+    setting,
+    take,
+)
 from caps_jax.support.writing import writable, write_json, write_png
-from caps_jax.training.config import FIELDS, Config
-from caps_jax.training.hardware import choose_back_end
+from caps_jax.training.hosts import choose_back_end
 from experiments import command
 from experiments.benchmarks import network, sweep
-from experiments.benchmarks.plot import plot_timings
-from experiments.benchmarks.table import summary, table
-from experiments.benchmarks.textbook import WRITTEN, textbook_of
+from experiments.benchmarks.report import plot_timings, summary, table
+from experiments.benchmarks.textbook import TEXTBOOK_ROUTINGS, textbook_routing
 from experiments.benchmarks.workloads import LAYER, NAMES, Network, Workload, parse_layer, select
 
-_USUAL = "paper,step"
-_CLASSIFIERS = [name for name, x in NETWORKS.items() if issubclass(x, Classifier)]
+_DEFAULT = "paper,step"
+_CLASSIFIERS = [name for name, x in MODELS.items() if issubclass(x.network, Classifier)]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Settings:
+class Settings(Checked):
     workload: str | None = setting(
-        None, f"What to time. By default {_USUAL}, or step for --model or --stem.", NAMES
+        None, f"What to time. The default is {_DEFAULT}, or step with --model or --stem.", NAMES
     )
-    layer: str | None = setting(None, "A layer of your own: children and parents.", LAYER)
+    layer: str | None = setting(None, "The sizes of a routing layer of your own to time.", LAYER)
     types: int | None = setting(
-        None, "The child types T of --layer. By default one for each child.", POSITIVE
+        None, "The number of child types T in --layer. By default T = I.", POSITIVE
     )
     routing: str | None = setting(
-        None, "Replaces each workload's routing.", one_of_or_own(*ROUTINGS)
+        None, "Replaces each workload's routing.", one_of_or_user_code(*ROUTINGS)
     )
-    stem: str | None = setting(
-        None, "Replaces each network's stem.", FIELDS["stem"].metadata["rule"]
-    )
-    model: str | None = setting(None, "Replaces each network.", one_of_or_own(*_CLASSIFIERS))
+    stem: str | None = setting(None, "Replaces each network's stem.")
+    model: str | None = setting(None, "Replaces each network.", one_of_or_user_code(*_CLASSIFIERS))
     batch_size: int | None = setting(None, "Replaces each workload's batch size.", POSITIVE)
     routing_iters: int | None = setting(None, "Replaces each workload's iterations.", ITERATIONS)
-    dtype: str = setting("float32", "Type of the inputs.", one_of("float32", "bfloat16"))
-    precision: str = setting("default", "Precision of products.", one_of("default", "highest"))
-    rounds: int = setting(7, "How often each contender is timed.", POSITIVE)
+    dtype: str = setting("float32", "The inputs' dtype.", one_of("float32", "bfloat16"))
+    precision: str = setting("default", "The matmul precision.", one_of("default", "highest"))
+    rounds: int = setting(7, "The number of times that each implementation is timed.", POSITIVE)
     baselines: bool = setting(True, "Also time textbook JAX and PyTorch.")
     forms: bool = setting(True, "Also time each form of a layer's routing by itself.")
     forward: bool = setting(True, "Also time a layer without its gradients.")
@@ -70,42 +76,34 @@ class Settings:
         None, "Also time the host's work in a sweep. By default only if no flag picks a workload."
     )
     json: str = setting(
-        "runs/benchmark.json", "The timings. A .png goes beside it.", ending_in(".json")
+        "runs/benchmark.json", "The output file. A plot goes beside it.", ending_in(".json")
     )
 
     def __post_init__(self) -> None:
-        check(self)
+        super().__post_init__()
         if self.types and not self.layer:
             raise RunError("--types belongs to a layer of your own: give --layer too")
 
     def workloads(self, options: Options) -> dict[str, Workload]:
         own = {"layer": parse_layer(self.layer, self.types)} if self.layer else {}
-        usual = "step" if self.model or self.stem else _USUAL
-        named = select(self.workload or usual) if self.workload or not own else {}
-        found = {name: self._adjusted(x, options) for name, x in (own | named).items()}
+        default = "step" if self.model or self.stem else _DEFAULT
+        named = select(self.workload or default) if self.workload or not own else {}
+        found = {name: self._with_flags(x, options) for name, x in (own | named).items()}
         if (self.model or self.stem) and all(isinstance(x, Layer) for x in found.values()):
             raise RunError("--model and --stem are for networks: name a --workload such as step")
         return found
 
-    def _adjusted(self, workload: Workload, options: Options) -> Workload:
+    def _with_flags(self, workload: Workload, options: Options) -> Workload:
         parts = {role: name for role in ROLES if (name := getattr(self, role))}
         if isinstance(workload, Layer):
             routing = self.routing or str(workload.routing)
-            chosen = Config.of(options | {"routing": routing}).options_of("routing")
-            rule = rule_of(routing).with_options(**{k: frozen(x) for k, x in chosen.items()})
-            workload = dataclasses.replace(
-                workload, routing=routing if routing in WRITTEN else rule
-            )
+            chosen = option_values(Config.of(options | {"routing": routing}), "routing")
+            rule = find_routing(routing).with_options(**chosen)
+            changes: Options = {"routing": routing if routing in TEXTBOOK_ROUTINGS else rule}
         else:
-            settings = tuple((parts | options).items())
-            workload = dataclasses.replace(
-                workload, model=self.model or workload.model, settings=settings
-            )
-        return dataclasses.replace(
-            workload,
-            batch_size=self.batch_size or workload.batch_size,
-            routing_iters=self.routing_iters or workload.routing_iters,
-        )
+            changes = {"model": self.model, "settings": tuple((parts | options).items())}
+        changes |= {"batch_size": self.batch_size, "routing_iters": self.routing_iters}
+        return dataclasses.replace(workload, **{name: x for name, x in changes.items() if x})
 
 
 def find_pytorch() -> ModuleType | None:
@@ -116,21 +114,23 @@ def find_pytorch() -> ModuleType | None:
 
 
 def main(settings: Settings, options: Options | None = None) -> None:
-    """`options` are the keyword options of the model, stem or routing."""
+    """Runs the benchmark. `options` are the keyword options of the model, stem or routing."""
     memory.share_gpu()
     workloads, path = settings.workloads(options or {}), writable(settings.json)
     for workload in workloads.values():
         if isinstance(workload, Layer):
             layer.check_fits(workload)
-    say(f"{choose_back_end(Config())[1]}. One device is timed")
-    if obstacle := entries.kernel_obstacle(settings.dtype):
-        say(f"The kernel is left out: {obstacle}")
-    implementations = entries.implementations_here(settings.dtype)
+    say(f"{choose_back_end(None, 'float32')[1]}. One device is timed")
+    if reason := layer.why_no_kernel(settings.dtype):
+        say(f"The kernel is left out: {reason}")
+    implementations = layer.available_back_ends(settings.dtype)
     pytorch = find_pytorch() if settings.baselines else None
     if settings.baselines and not pytorch:
         say('PyTorch is left out: it is not installed for this device (the "benchmark" extra)')
-    setup = entries.Setup(implementations, pytorch, settings.dtype, settings.precision, textbook_of)
-    report, races = _about(setup), {}
+    setup = measure.Setup(
+        implementations, pytorch, settings.dtype, settings.precision, textbook_routing
+    )
+    report, races = _report_header(setup), {}
     for name, workload in workloads.items():
         races[name] = _run(name, workload, setup, settings)
         timed = [dataclasses.asdict(race) for race in races[name]]
@@ -142,7 +142,7 @@ def main(settings: Settings, options: Options | None = None) -> None:
     if settings.sweep or (settings.sweep is None and not picked):
         say("\nsweep: the paper's network, with steps that compute nothing")
         report["sweep"] = sweep.measure(Network(training=True))
-        say(sweep.in_words(report["sweep"]))
+        say(sweep.format_cost(report["sweep"]))
         write_json(path, report)
     write_png(path.with_suffix(".png"), plot_timings(races, f"{report['device']}, {setup.dtype}"))
     say(f"\nWrote {path} and {path.with_suffix('.png')}")
@@ -151,7 +151,7 @@ def main(settings: Settings, options: Options | None = None) -> None:
         raise RunError(f"failed, and so not timed: {', '.join(failed)}")
 
 
-def _about(setup: entries.Setup) -> dict:
+def _report_header(setup: measure.Setup) -> dict:
     device = jax.local_devices()[0].device_kind
     if "cpu" in setup.implementations:
         device += f" ({os.cpu_count()} cores, vectors of {native.library().caps_lanes()})"
@@ -168,7 +168,7 @@ def _about(setup: entries.Setup) -> dict:
 
 
 def _run(
-    name: str, workload: Workload, setup: entries.Setup, settings: Settings
+    name: str, workload: Workload, setup: measure.Setup, settings: Settings
 ) -> list[measure.Timings]:
     iters = workload.passes if isinstance(workload, Layer) else workload.routing_iters
     sizes = f"batch {workload.batch_size:,}, iterations {iters}, {setup.dtype}"
@@ -183,32 +183,25 @@ def _run(
     return races
 
 
-def _cases(workload: Workload, setup: entries.Setup, settings: Settings) -> list[entries.Case]:
+def _cases(workload: Workload, setup: measure.Setup, settings: Settings) -> list[measure.Case]:
     if not isinstance(workload, Layer):
         return network.cases(workload, setup)
     if isinstance(resolve_routing(workload.routing), RoutingFunction):
         say("A function of the votes has one implementation, and no peer")
-        return layer.cases(
-            workload,
-            dataclasses.replace(setup, implementations=("plain",)),
-            False,
-            settings.forward,
-        )
-    fit = workload.routing in WRITTEN and layer.baselines_fit(workload)
-    if settings.baselines and not fit:
-        reason = (
-            "their votes would not fit in memory"
-            if workload.routing in WRITTEN
-            else "none has this routing"
-        )
+        setup = dataclasses.replace(setup, implementations=("plain",))
+        return layer.cases(workload, setup, False, settings.forward)
+    is_known = workload.routing in TEXTBOOK_ROUTINGS
+    has_baselines = is_known and layer.baselines_fit(workload)
+    if settings.baselines and not has_baselines:
+        reason = "their votes would not fit in memory" if is_known else "none has this routing"
         say(f"The baselines are left out: {reason}")
-    forms = entries.forms_here(setup.dtype, workload) if settings.forms else []
+    forms = layer.available_forms(setup.dtype, workload) if settings.forms else []
     names = [*dict.fromkeys([*setup.implementations, *forms])]
-    if "gpu" in names and (refusal := gpu.refusal(workload.sizes)):
-        say(f"The kernel is left out: {refusal}")
+    if "gpu" in names and (error := gpu.size_error(workload.sizes)):
+        say(f"The kernel is left out: {error}")
         names.remove("gpu")
     setup = dataclasses.replace(setup, implementations=tuple(names))
-    return layer.cases(workload, setup, settings.baselines and fit, settings.forward)
+    return layer.cases(workload, setup, settings.baselines and has_baselines, settings.forward)
 
 
 if __name__ == "__main__":

@@ -1,26 +1,28 @@
-"""Turns a frozen dataclass of settings into absl flags, and a function of it into a command."""
+"""Turns dataclasses of settings into absl flags and --help, and runs a command's `main`."""
 
 import contextlib
 import dataclasses
+import inspect
 import io
 import re
 import sys
-import typing
+import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from absl import app, flags, logging
 
-from caps_jax.extensions.names import ROLES
+from caps_jax.config.networks import option_flags
+from caps_jax.config.user_code import ROLES
 from caps_jax.support import console, memory, signals
 from caps_jax.support.errors import RunError, explained
-from caps_jax.training.options import offered
-from experiments import usage
+from caps_jax.support.settings import PATH, type_of
 
+_COMMON_TOPIC, _HELP_WIDTH = "Common", 100
 Settings = TypeVar("Settings")
 
-_HELP = {"--help", "-help", "-h", "-?", "--helpshort"}
+_HELP_FLAGS = {"--help", "-help", "-h", "-?", "--helpshort"}
 _DEFINE: dict[type, Callable[..., object]] = {
     bool: flags.DEFINE_bool,
     int: flags.DEFINE_integer,
@@ -28,6 +30,48 @@ _DEFINE: dict[type, Callable[..., object]] = {
     str: flags.DEFINE_string,
     tuple: flags.DEFINE_multi_string,
 }
+
+
+class Flag(NamedTuple):
+    """A command-line flag. `kind` is tuple if it repeats, and `default` is None if that varies."""
+
+    name: str
+    kind: type
+    default: Any
+    doc: str
+    topic: str
+
+
+def flags_of(cls: Any) -> list[Flag]:
+    """Returns a flag for each setting, under the `topic` of the class that declares it."""
+    result = []
+    for field in dataclasses.fields(cls):
+        metadata = field.metadata
+        if not metadata or metadata.get("positional"):
+            continue
+        owner = next(x for x in cls.__mro__ if field.name in inspect.get_annotations(x))
+        topic = _COMMON_TOPIC if metadata.get("common") else getattr(owner, "topic", "Flags")
+        kind = tuple if metadata.get("repeated") else type_of(cls, field.name)
+        doc, default = metadata["doc"], None if metadata.get("varies") else field.default
+        if metadata["rule"] not in (None, PATH):
+            doc += f" Must be {metadata['rule'].wording}."
+        result.append(Flag(field.name, kind, default, doc, topic))
+    return result
+
+
+def _help_text(description: str, all_flags: Sequence[Flag]) -> str:
+    """Returns the text of --help: the common flags first, and then the others by topic."""
+    lines, topics = [description.strip()], dict.fromkeys(flag.topic for flag in all_flags)
+    for topic in sorted(topics, key=lambda topic: topic != _COMMON_TOPIC):
+        lines += ["", f"{topic}:"]
+        for flag in (x for x in all_flags if x.topic == topic):
+            name = f"--[no]{flag.name}" if flag.kind is bool else f"--{flag.name}"
+            default = "" if flag.default in (None, ()) else f" Default: {flag.default}."
+            repeats = " It may be given several times." if flag.kind is tuple else ""
+            indents = f"  {name:24} ", " " * 27
+            wrapper = textwrap.TextWrapper(_HELP_WIDTH, *indents, break_on_hyphens=False)
+            lines += wrapper.wrap(flag.doc + repeats + default)
+    return "\n".join(lines)
 
 
 def run(cls: type[Settings], main: Callable[[Settings], object]) -> None:
@@ -49,17 +93,16 @@ def run_on_flags(
     memory.keep_freed_blocks()
     fields = [field for cls in classes for field in dataclasses.fields(cls)]
     positional = [field.name for field in fields if field.metadata.get("positional")]
-    named = [flag for cls in classes for flag in usage.flags_of(cls)]
-    with _explaining():
+    defined = [flag for cls in classes for flag in flags_of(cls)]
+    with _exit_on_user_error():
         arguments = flags.FLAGS.read_flags_from_files(sys.argv[1:])
-        named += (
-            _option_flags(arguments, {*flags.FLAGS, *(x.name for x in named)}) if options else []
-        )
-    named = [flag for flag in named if not only or flag.name in only]
-    if _HELP.intersection(arguments):
-        console.say(usage.text(sys.modules["__main__"].__doc__ or "", named))
+        if options:
+            defined += _option_flags(arguments, {*flags.FLAGS, *(x.name for x in defined)})
+    defined = [flag for flag in defined if not only or flag.name in only]
+    if _HELP_FLAGS.intersection(arguments):
+        console.say(_help_text(sys.modules["__main__"].__doc__ or "", defined))
         sys.exit()
-    for flag in named:
+    for flag in defined:
         _DEFINE[flag.kind](flag.name, None, flag.doc, module_name=sys.argv[0])
 
     def start(argv: list[str]) -> None:
@@ -71,36 +114,36 @@ def run_on_flags(
             logging.get_absl_handler().addFilter(lambda x: "orbax" not in Path(x.pathname).parts)
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
-        values = {x.name: flags.FLAGS[x.name].value for x in named if flags.FLAGS[x.name].present}
+        values = {x.name: flags.FLAGS[x.name].value for x in defined if flags.FLAGS[x.name].present}
         given = {name: tuple(x) if isinstance(x, list) else x for name, x in values.items()}
-        with _explaining(), signals.raising_stops():
+        with _exit_on_user_error(), signals.raising_stops():
             main(given | dict.fromkeys(positional, tuple(argv[1:])))
 
     app.run(start, flags_parser=_parse)
 
 
-def _option_flags(arguments: list[str], taken: set[str]) -> list[usage.Flag]:
-    """Imports the user's parts that the command line names, also in a --grid."""
-    found = re.findall(rf"(?<!\w)({'|'.join(ROLES)})\s*[=\n]([^\n]*)", "\n".join(arguments))
-    parts = [(role, name) for role, text in found for name in re.findall(r"[^\s,\"]+", text)]
-    offers = offered(part for part in parts if re.fullmatch(r"[\w.]+:[\w.]+", part[1]))
-    if clashes := sorted(taken & offers.keys()):
+def _option_flags(arguments: list[str], taken: set[str]) -> list[Flag]:
+    """Returns flags for the options of models, stems and routings. Imports any named user code."""
+    matches = re.findall(rf"(?<!\w)({'|'.join(ROLES)})\s*[=\n]([^\n]*)", "\n".join(arguments))
+    parts = [(role, name) for role, text in matches for name in re.findall(r"[^\s,\"]+", text)]
+    options = option_flags(part for part in parts if re.fullmatch(r"[\w.]+:[\w.]+", part[1]))
+    if clashes := sorted(taken & options.keys()):
         raise RunError(f"the option {clashes[0]} is a flag of this command's: rename it")
     topic = "Options of a model, stem or routing"
     return [
-        usage.Flag(name, bool if isinstance(default, bool) else str, default, doc, topic)
-        for name, (default, doc) in offers.items()
+        Flag(name, bool if isinstance(default, bool) else str, default, doc, topic)
+        for name, (default, doc) in options.items()
     ]
 
 
 def _parse(argv: list[str]) -> list[str]:
-    with _explaining():
+    with _exit_on_user_error():
         return flags.FLAGS(argv)
 
 
 @contextlib.contextmanager
-def _explaining() -> Iterator[None]:
-    """Ends the command with one line, for any failure that is no bug."""
+def _exit_on_user_error() -> Iterator[None]:
+    """Exits with a one-line message on any error that the user can fix."""
     try:
         yield
     except flags.Error as error:
@@ -111,6 +154,6 @@ def _explaining() -> Iterator[None]:
         raise
 
 
-def _exit(message: str, code: int = 1) -> typing.NoReturn:
+def _exit(message: str, code: int = 1) -> NoReturn:
     console.complain(message)
     sys.exit(code)

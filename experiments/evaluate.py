@@ -8,7 +8,7 @@ Of other data, any test split is scored, or else all of it. The run's folder is 
 """
 
 from caps_jax.serving.evaluation import Evaluation
-from caps_jax.serving.evaluation import report as main
+from caps_jax.serving.evaluation import print_scores as main
 from experiments import command
 
 if __name__ == "__main__":

@@ -6,8 +6,8 @@ A folder is searched for images at any depth. An .npz gives a row for each of it
 A run that segments writes a PNG mask for each image, in --output=FOLDER.
 """
 
-from caps_jax.serving.answers import write_answers as main
-from caps_jax.serving.settings import Predicting as Settings
+from caps_jax.serving.predict import Settings
+from caps_jax.serving.predict import predict as main
 from experiments import command
 
 if __name__ == "__main__":

@@ -7,9 +7,9 @@ It takes every flag of experiments.train. The same command resumes, and a wider 
 is new. See docs/sweeps.md.
 """
 
+from caps_jax.config.settings import Config
 from caps_jax.sweeps.space import Space
 from caps_jax.sweeps.sweep import sweep as main
-from caps_jax.training.config import Config
 from caps_jax.training.hosts import Cluster
 from experiments import command
 

@@ -10,20 +10,19 @@ Run the same command again to resume a run, or to see its result.
 
 from typing import Any
 
-from caps_jax.support.errors import RunError
+from caps_jax.config.settings import Config
 from caps_jax.training import hosts
-from caps_jax.training.config import Config
 from caps_jax.training.loop import train
-from caps_jax.training.planning import resolve
+from caps_jax.training.planning import plan_run
 from experiments import command
+
+FLAGS = Config, hosts.Cluster
 
 
 def main(given: dict[str, Any]) -> None:
-    if not given.keys() & {"dataset", "continue_from"}:
-        raise RunError("give --dataset: mnist, tfds:NAME, a folder, a .csv or an .npz")
-    with hosts.joined(given) as flags:
-        train(*resolve(flags))
+    with hosts.connected(given) as flags:
+        train(plan_run(flags))
 
 
 if __name__ == "__main__":
-    command.run_on_flags([Config, hosts.Cluster], main, options=True)
+    command.run_on_flags(FLAGS, main, options=True)

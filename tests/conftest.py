@@ -5,12 +5,9 @@ import shutil
 import hypothesis
 import jax
 import pytest
-from PIL import Image
 
 from caps_jax.kernels import native
 from caps_jax.kernels.backends import KERNELS
-from caps_jax.models import deep
-from caps_jax.reports import report
 from tests import tiny
 
 hypothesis.settings.register_profile(
@@ -32,12 +29,6 @@ def compilation_cache(tmp_path_factory):
         yield
 
 
-@pytest.fixture(autouse=True)
-def blank_curves(monkeypatch):
-    """Drawing them is half of a tiny run's time. Wider fixtures and new processes still do."""
-    monkeypatch.setattr(report, "plot_curves", lambda *_: Image.new("L", (1, 1)))
-
-
 @pytest.fixture
 def sweeps_on_one_device(monkeypatch):
     """Each device that takes a trial compiles for itself. A lone run still has all four."""
@@ -45,24 +36,17 @@ def sweeps_on_one_device(monkeypatch):
 
 
 @pytest.fixture
-def three_cells(monkeypatch):
-    """DeepCaps then still has a cell of each kind, and compiles sooner."""
-    monkeypatch.setattr(deep, "_FEWEST_CELLS", 3)
-
-
-@pytest.fixture
 def each_vector_width():
     """Yields once for each instruction set that this CPU has, with the C++ switched to it."""
     library = native.library()
 
-    def widths():
-        for lanes in (4, 8, 16):
-            library.caps_limit_lanes(lanes)
-            if library.caps_lanes() == lanes:
-                yield lanes
+    def switch(lanes):
+        jax.block_until_ready(jax.live_arrays())
+        library.caps_limit_lanes(lanes)
+        return library.caps_lanes() == lanes
 
-    yield widths
-    library.caps_limit_lanes(16)
+    yield lambda: filter(switch, (4, 8, 16))
+    switch(16)
 
 
 @pytest.fixture

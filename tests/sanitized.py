@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from caps_jax.kernels import direct, gaussians, native, toom_cook
-from caps_jax.kernels.cpu import squashing
+from caps_jax.kernels import cpu, direct, gaussians, native, toom_cook
 from caps_jax.kernels.passes import Iteration
 from tests.reference import relative_error
 from tests.ways import LAYOUTS
@@ -29,7 +28,7 @@ def routing(rng):
     dguide, backward = passes.guide_grad(first, forward, guide, ds)
     later = [Iteration(guide, ds, forward, backward)] * int(rng.integers(3))
     fixed = passes.input_grads_at_fixed_couplings(first, forward, guide, ds)
-    squashed, pull_back = jax.vjp(squashing.squash, sums)
+    squashed, pull_back = jax.vjp(cpu.squash, sums)
     return uniform, dguide, squashed, *pull_back(ds), *passes.input_grads(first, ds, later), *fixed
 
 
@@ -57,19 +56,22 @@ def em(rng):
     shapes = [(children, 16, rows), (children, parents, 16), (children, 16)]
     votes = gaussians.Votes(*(jnp.float32(rng.standard_normal(shape)) for shape in shapes))
     weights = jnp.float32(rng.random((children, parents, rows)))
-    of_parents = [jnp.float32(x) for x in rng.standard_normal((3, parents, 16, rows))]
-    return (
-        *gaussians._run_moments(votes, weights, of_parents[0]),
-        gaussians._run_scores(votes, *of_parents),
-        *gaussians._run_grads(votes, weights, *of_parents),
-    )
+    centre, scales = (jnp.float32(x) for x in rng.standard_normal((2, parents, 16, rows)))
+
+    def passes(votes, weights, centre, scales):
+        kernel = gaussians.CpuGaussians(votes, None)
+        return *kernel.fit(weights), kernel.distances(centre, scales)
+
+    results, pull_back = jax.vjp(passes, votes, weights, centre, scales)
+    return jax.tree.leaves((results, pull_back((centre, scales, weights))))
 
 
 def main():
     library, widths = native.library(), []
     for lanes in (4, 8, 16):
         library.caps_limit_lanes(lanes)
-        widths += [lanes] * (library.caps_lanes() == lanes)
+        if library.caps_lanes() == lanes:
+            widths.append(lanes)
     for case, count in [(routing, 40), (direct_convolution, 8), (convolution, 6), (em, 8)]:
         for seed in range(count):
             results = []

@@ -11,11 +11,9 @@ import numpy as np
 import pytest
 
 import caps_jax
-from caps_jax.models import saved
-from caps_jax.training import continuing
-from caps_jax.training.planning import resolve
-from experiments.studies.study import budget_table
-from experiments.studies.tables import Table
+from caps_jax.runs.description import differences, read_description
+from caps_jax.training.planning import plan_run
+from experiments.studies.report import Table, budget_table
 from tests import shapes, tiny
 
 ROOT = Path(__file__).parents[1]
@@ -67,8 +65,9 @@ def test_a_headline_run_is_what_its_command_gave(name, place, more, pages):
     folder = RESULTS / name
     result = json.loads((folder / "result.json").read_bytes())
     command = blocks("results.md", "bash").split("python -m ")[place] + more
-    config, data = resolve({k: json.loads(x) for k, x in re.findall(r"--(\w+)=(\S+)", command)})
-    assert config.describe(data) == saved.read_description(folder)
+    flags = {k: json.loads(x) for k, x in re.findall(r"--(\w+)=(\S+)", command)}
+    plan = plan_run(flags | {"dataset": "mnist"})
+    assert differences(read_description(folder), plan.description) == {}
     assert (result["parameters"], result["test_examples"]) == (8_215_568, 10_000)
     assert all(f"{1 - result['test_accuracy']:.2%} test error" in page(x) for x in pages)
 
@@ -76,7 +75,7 @@ def test_a_headline_run_is_what_its_command_gave(name, place, more, pages):
 def test_the_run_on_cifar_is_what_its_command_gave():
     folder, command = RESULTS / "cifar10", blocks("results.md", "bash").split("--dataset=cifar/")[1]
     flags = dict(re.findall(r"--(\w+)=(\S+)", command.split("python -m ")[0]))
-    then = continuing.settings_of(saved.read_description(folder))
+    then = read_description(folder).settings()
     assert flags and all(x == str(then[k]).removesuffix(".0") for k, x in flags.items())
     error = 1 - json.loads((folder / "result.json").read_bytes())["test_accuracy"]
     assert all(f"{error:.2%} test error" in page(x) for x in ("results.md", "../README.md"))

@@ -15,8 +15,9 @@ from flax import nnx
 from numpy.testing import assert_allclose, assert_array_equal
 
 import caps_jax
-from caps_jax.extensions import names, sources
-from caps_jax.training.planning import resolve
+from caps_jax.config import user_code
+from caps_jax.runs import records
+from caps_jax.training.planning import plan_run
 from experiments import benchmark, export, predict, sweep, train
 from tests import shapes, tiny
 
@@ -100,24 +101,38 @@ def test_it_resumes_predicts_and_exports_but_only_on_trust(part, capsys):
         lambda: caps_jax.evaluate(run),
         lambda: predict.main(predict.Settings(workdir="run", paths=("data.npz",))),
         lambda: export.main(export.Settings(workdir="run", output="model")),
-        lambda: resolve(FLAGS | {"init_from": "run"}),
+        lambda: plan_run(FLAGS | {"init_from": "run"}),
+        lambda: plan_run(FLAGS | {"workdir": "run"}),
     ):
         with pytest.raises(ValueError, match="trust_code=True or --trust_code"):
             opening()
-    resolve(FLAGS | {"workdir": "run"})
     assert module not in sys.modules
+
+
+@pytest.mark.slow
+def test_two_parts_keep_their_own_defaults_of_an_option_that_both_have():
+    edit("pooled", "drop", "slope")
+    train.main(FLAGS | {"routing": "sigmoid:routing", "stem": "pooled:Stem", "workdir": "run"})
+    options = json.loads(Path("run/config.json").read_text())["options"]
+    assert (options["routing"]["slope"], options["stem"]["slope"]) == (1, 0.1)
+    whole = tiny.weights("run", trust_code=True)
+    Path("run/result.json").unlink()
+    shutil.rmtree("run/checkpoints/6")
+    train.main({"workdir": "run", "trust_code": True})
+    assert_array_equal(tiny.weights("run", trust_code=True), whole)
+    assert records.checkpoint_steps(Path("run")) == [3, 6]
 
 
 @pytest.mark.slow
 def test_changed_code_is_not_the_old_run():
     flags = FLAGS | PARTS["rule"]
     train.main(flags)
-    before = resolve(flags)[0].workdir
+    before = plan_run(flags).config.workdir
     edit("sharper", "guide + ", "")
     with pytest.raises(ValueError, match="has changed since it was imported"):
-        resolve(flags)
+        plan_run(flags)
     importlib.reload(sys.modules["sharper"])
-    assert resolve(flags)[0].workdir != before
+    assert plan_run(flags).config.workdir != before
     with pytest.raises(ValueError, match="the source of sharper:Sharper has changed"):
         train.main(flags | {"workdir": before})
     with pytest.warns(UserWarning, match="has changed since it trained"):
@@ -127,17 +142,17 @@ def test_changed_code_is_not_the_old_run():
 def test_an_imported_file_counts_too():
     Path("helper.py").write_text("def half(x):\n    return x / 2\n")
     edit("sigmoid", "import jax\n", "import jax\nfrom helper import half\n")
-    before = sources.digest("sigmoid:routing")
+    before = user_code.source_digest("sigmoid:routing")
     edit("helper", "2", "3")
     del sys.modules["helper"], sys.modules["sigmoid"]
-    assert sources.digest("sigmoid:routing") != before
+    assert user_code.source_digest("sigmoid:routing") != before
 
 
 def test_code_in_a_notebook_counts_with_what_it_names():
     def digest(factor=2, other=0, body="f(v.other)"):
         cell = f"k, other = {factor}, {other}\ndef f(v): return k * v\ndef g(v, n): return {body}"
         exec(cell, scope := {"__name__": "__main__"})
-        return sources.digest(names.name_for(scope["g"]))
+        return user_code.source_digest(user_code.register(scope["g"]))
 
     assert digest() == digest(other=1)
     assert len({digest(), digest(factor=3), digest(body="-f(v.other)")}) == 3

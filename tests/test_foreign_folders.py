@@ -22,6 +22,7 @@ OPENINGS = {
     "predict": lambda: predict.main(predict.Settings(workdir="run", paths=("data.npz",))),
     "export": lambda: export.main(export.Settings(workdir="run", output="run/model.jax")),
     "resume": lambda: train.main(FLAGS | {"workdir": "run"}),
+    "workdir alone": lambda: train.main({"workdir": "run"}),
     "init_from": lambda: train.main(FLAGS | {"init_from": "run"}),
     "continue_from": lambda: train.main({"continue_from": "run", "steps": 3}),
 }
@@ -69,11 +70,11 @@ def test_origin_holds_only_where_the_data_is(key):
     origin = json.loads(Path("run/origin.json").read_text())
     origin["data"][key] = "gift:f"
     Path("run/origin.json").write_text(json.dumps(origin))
-    assert_refused("evaluate", "continue_from")
+    assert_refused(*OPENINGS)
 
 
 @pytest.mark.parametrize("key", ["model", "routing", "stem", "trust_code"])
-@pytest.mark.parametrize("section", ["training", "arguments", "options"])
+@pytest.mark.parametrize("section", ["training", "arguments", "options", "data", "logging"])
 def test_no_key_of_the_config_runs_code(section, key):
     def change(config):
         if section == "options":
@@ -82,14 +83,31 @@ def test_no_key_of_the_config_runs_code(section, key):
             config[section][key] = "gift:f"
 
     edit_config(change)
-    assert_refused("continue_from")
+    assert_refused(*OPENINGS)
+
+
+def test_a_workdir_supplies_no_code_without_trust():
+    edit_config(lambda config: config["arguments"].update(routing="gift:f"))
+    with pytest.raises(ValueError, match="run uses gift:f"):
+        train.main({"workdir": "run"})
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("key", ["model", "routing"])
+def test_origin_of_format_1_holds_only_how_the_data_is_read(key):
+    shutil.rmtree("run")
+    shutil.copytree(Path(__file__).parent / "saved_runs/1/0.2/runs/arrays-3ffcb004296a", "run")
+    origin = json.loads(Path("run/origin.json").read_text())
+    origin["data"][key] = "gift:f"
+    Path("run/origin.json").write_text(json.dumps(origin))
+    assert_refused(*OPENINGS)
 
 
 def test_a_stored_data_set_is_never_one_whose_code_tfds_would_fetch():
     origin = json.loads(Path("run/origin.json").read_text())
     origin["data"]["dataset"] = "tfds:somebody:gift"
     Path("run/origin.json").write_text(json.dumps(origin))
-    for name in ("evaluate", "continue_from"):
+    for name in ("evaluate", "continue_from", "workdir alone"):
         with pytest.raises(ValueError, match="does not know where its data is"):
             OPENINGS[name]()
 

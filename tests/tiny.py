@@ -12,9 +12,11 @@ import numpy as np
 from flax import nnx
 
 import caps_jax
+from caps_jax.config import defaults
+from caps_jax.config.networks import network_spec
 from caps_jax.data.load import load
 from caps_jax.training import loop
-from caps_jax.training.config import Config
+from caps_jax.training.planning import plan_run
 
 SETTINGS = {
     "conv_features": 4,
@@ -33,12 +35,21 @@ FLAGS = [f"--{name}={value}" for name, value in SETTINGS.items()]
 mnist = functools.cache(lambda: load("mnist"))
 
 
+def plan(dataset=None, **changes):
+    """A tiny run with MNIST's defaults, on MNIST unless other data is given."""
+    return plan_run(SETTINGS | changes, dataset or mnist())
+
+
 def config(**changes):
-    return Config(**SETTINGS | changes)
+    return defaults.resolve(defaults.choose_model(SETTINGS | changes, {}), mnist())
+
+
+def network(config, rngs=0):
+    return network_spec(config, mnist()).build(nnx.Rngs(rngs))
 
 
 def train(workdir, dataset=None, **changes):
-    return loop.train(config(workdir=str(workdir), **changes), dataset or mnist())
+    return loop.train(plan(dataset, workdir=str(workdir), **changes))
 
 
 def environment(devices=4):

@@ -2,17 +2,17 @@
 
 import functools
 
-from caps_jax.kernels.backends import KERNELS, with_forms
-from caps_jax.kernels.cpu import attention, few_rows, lanes
+from caps_jax.kernels.backends import KERNELS, implementations_of
+from caps_jax.kernels.cpu import attention, lanes
 
-WITHOUT_KERNEL = ["plain", *with_forms("xla")]
-WAYS = [*WITHOUT_KERNEL, *(way for name in KERNELS for way in with_forms(name))]
+WITHOUT_KERNEL = ["plain", *implementations_of("xla")]
+WAYS = [*WITHOUT_KERNEL, *(way for name in KERNELS for way in implementations_of(name))]
 
 # What the C++ has behind its forms. Each takes u, w and leaky.
 LAYOUTS = {
-    "streamed": functools.partial(lanes.filled, lanes.Streamed),
-    "narrow": functools.partial(lanes.filled, lanes.Projected),
+    "streamed": functools.partial(lanes.fold_batch, lanes.Streamed),
+    "narrow": functools.partial(lanes.fold_batch, lanes.Projected),
     "wide": attention.Projected,
     "stored": attention.Stored,
-    "few rows": few_rows.Stored,
+    "few rows": lanes.Stored,
 }

@@ -1,4 +1,4 @@
-"""Images and labels in stored arrays, which IDX and .npz files have in common."""
+"""Makes a `Source` from arrays of images and labels, in IDX files, an .npz or memory."""
 
 import contextlib
 import dataclasses
@@ -16,8 +16,8 @@ from caps_jax.data import source
 from caps_jax.data.dataset import Split
 from caps_jax.data.labels import Classes, as_text, to_classes
 from caps_jax.data.mask_values import Mask, Scheme
+from caps_jax.data.pixels import PixelRange, to_uint8
 from caps_jax.data.source import Part, Reading, Source
-from caps_jax.models.pixels import PixelRange, to_uint8
 from caps_jax.support.errors import RunError
 
 _CHUNK_BYTES = 2**23
@@ -25,11 +25,11 @@ _MAX_CHANNELS = 16
 
 
 @dataclasses.dataclass(frozen=True)
-class Stored:
-    """An array in a file. It is read in chunks, so that floats never are in memory all at once.
+class StoredArray:
+    """An array in a file. It is read in chunks, so that floats are never all in memory at once.
 
     Attributes:
-        open: Gives a stream that is at the array's first byte.
+        open: Returns a stream that starts at the array's first byte.
         transposed: Whether its images are stored column by column.
     """
 
@@ -43,7 +43,7 @@ class Stored:
     def chunks(self) -> Iterator[np.ndarray]:
         count, row_bytes = self.shape[0], self.dtype.itemsize * math.prod(self.shape[1:])
         step = count if self.fortran_order else _CHUNK_BYTES // max(1, row_bytes) + 1
-        with naming_faults(self.name), self.open() as stream:
+        with reading_errors(self.name), self.open() as stream:
             for start in range(0, count, step):
                 rows = min(step, count - start)
                 data = stream.read(rows * row_bytes)
@@ -52,7 +52,7 @@ class Stored:
                 array = np.frombuffer(data, self.dtype)
                 yield array.reshape(rows, *self.shape[1:], order="F" if self.fortran_order else "C")
 
-    def whole(self) -> np.ndarray:
+    def read(self) -> np.ndarray:
         if not self.shape or 0 in self.shape:
             raise RunError(f"{self.name} must have a row for each item, but has shape {self.shape}")
         source.check_count(self.shape[0])
@@ -60,25 +60,26 @@ class Stored:
 
 
 class InMemory(str):
-    """Images, labels and any groups in the place of a source's name."""
+    """A value for `dataset` that carries arrays of images, labels and, optionally, groups."""
 
-    arrays: dict[tuple[str, str], Stored]
+    arrays: dict[tuple[str, str], StoredArray]
 
     @classmethod
     def of(cls, *arrays: Any) -> Self:
         source = cls("arrays")
         source.arrays = {}
-        for role, given in zip(("images", "labels", "groups"), arrays, strict=False):
-            with naming_faults(role):
-                x = np.asarray(given)
+        for role, array in zip(("images", "labels", "groups"), arrays, strict=False):
+            with reading_errors(role):
+                x = np.asarray(array)
                 x = x.astype(str) if x.dtype.hasobject else x
             opened = functools.partial(io.BytesIO, x.tobytes())
-            source.arrays["train", role] = Stored(role, x.shape, x.dtype, opened)
+            source.arrays["train", role] = StoredArray(role, x.shape, x.dtype, opened)
         return source
 
 
 @contextlib.contextmanager
-def naming_faults(name: str) -> Iterator[None]:
+def reading_errors(name: str) -> Iterator[None]:
+    """Turns the errors of reading damaged data into a RunError that names the data."""
     try:
         yield
     except RunError:
@@ -87,14 +88,14 @@ def naming_faults(name: str) -> Iterator[None]:
         raise RunError(f"{name} cannot be used: {error}") from error
 
 
-def pair_up(
+def source_of_arrays(
     where: str,
-    arrays: dict[tuple[str, str], Stored],
+    arrays: dict[tuple[str, str], StoredArray],
     notes: Sequence[str],
     reading: Reading,
     class_names: list[str] | None = None,
 ) -> Source:
-    """Makes a source of arrays that are keyed by their split, and by their role."""
+    """Makes a source from arrays that are keyed by split and role, as in ("train", "images")."""
     splits = sorted({"train", *(split for split, _ in arrays)})
     for split in splits:
         for role in sorted({"images", "labels", *(role for _, role in arrays)}):
@@ -105,55 +106,56 @@ def pair_up(
             raise RunError(f"{images.name} is {images.shape}, but {labels.name} is {labels.shape}")
     stored = {split: arrays[split, "labels"] for split in splits}
     if reading.masks:
-        classes = _as_masks(
-            {split: (arrays[split, "images"], x) for split, x in stored.items()}, reading
-        )
+        classes = _as_masks(stored, {x: arrays[x, "images"].shape[:3] for x in splits}, reading)
     else:
-        classes = to_classes({s: (x.name, x.whole()) for s, x in stored.items()}, class_names)
+        classes = to_classes({s: (x.name, x.read()) for s, x in stored.items()}, class_names)
     parts = {
         split: Part(
-            source.rows(len(x)),
+            source.row_names(len(x)),
             functools.partial(_read, arrays[split, "images"], x),
             _groups(arrays.get((split, "groups")), len(x)),
         )
         for split, x in classes.labels.items()
     }
     train = arrays["train", "images"]
-    deep = train.chunks if train.dtype.kind in "iuf" and train.dtype != np.uint8 else tuple
-    return Source(classes.names, parts, image_shape(train), (*notes, *classes.notes), deep)
+    is_raw = train.dtype.kind in "iuf" and train.dtype != np.uint8
+    raw_images = train.chunks if is_raw else lambda: ()
+    return Source(classes.names, parts, image_shape(train), (*notes, *classes.notes), raw_images)
 
 
-def _as_masks(splits: dict[str, tuple[Stored, Stored]], reading: Reading) -> Classes:
-    """`splits` has each one's images and labels."""
+def _as_masks(
+    stored: dict[str, StoredArray], shapes: dict[str, tuple[int, ...]], reading: Reading
+) -> Classes:
+    """Reads each split's labels as masks, which must have that split's shape `[N, H, W]`."""
     masks = {}
-    for split, (images, x) in splits.items():
-        wanted = images.shape[:3]
-        if x.shape not in (wanted, (*wanted, 1)) or x.dtype.kind not in "biuf":
+    for split, x in stored.items():
+        shape = shapes[split]
+        if x.shape not in (shape, (*shape, 1)) or x.dtype.kind not in "biuf":
             raise RunError(
-                f"{x.name} must be masks of numbers, {wanted}, but is {x.dtype} {x.shape}"
+                f"{x.name} must be masks of numbers, {shape}, but is {x.dtype} {x.shape}"
             )
-        masks[split] = {f"{x.name}[{n}]": Mask(y) for n, y in enumerate(x.whole().reshape(wanted))}
+        masks[split] = {f"{x.name}[{n}]": Mask(y) for n, y in enumerate(x.read().reshape(shape))}
     summaries = {name: x.summary() for each in masks.values() for name, x in each.items()}
     scheme = Scheme.of(summaries, reading)
     labels = {split: np.array([*map(scheme.labels, x.values())]) for split, x in masks.items()}
     return Classes(scheme.names, labels, scheme.notes)
 
 
-def _groups(stored: Stored | None, count: int) -> np.ndarray | None:
+def _groups(stored: StoredArray | None, count: int) -> np.ndarray | None:
     if stored is None:
         return None
     if stored.shape not in ((count,), (count, 1)):
         raise RunError(
             f"{stored.name} must have a group for each of {count:,} images, but is {stored.shape}"
         )
-    values = as_text(stored.whole()).ravel()
+    values = as_text(stored.read()).ravel()
     if values.dtype.kind == "f" and not np.isfinite(values).all():
         raise RunError(f"{stored.name} lacks the group of some images")
     return np.array([str(x).removesuffix(".0") for x in values.tolist()], object)
 
 
-def image_shape(images: Stored) -> tuple[int, ...]:
-    """`[H, W, C]`. Raises RunError unless the array plainly holds images."""
+def image_shape(images: StoredArray) -> tuple[int, ...]:
+    """Returns `[H, W, C]`. Raises RunError unless the array clearly holds images."""
     shape = images.shape[1:] if len(images.shape) == 4 else (*images.shape[1:], 1)
     problem = f"{images.name} must be [N, H, W] or [N, H, W, C], but is {images.shape}"
     if len(shape) != 3 or 0 in images.shape:
@@ -165,26 +167,27 @@ def image_shape(images: Stored) -> tuple[int, ...]:
     return shape
 
 
-def image_chunks(images: Stored) -> Iterator[np.ndarray]:
-    """Upright `[n, H, W, C]`, with the values that are stored."""
-    shape, values = image_shape(images), set()
+def image_chunks(images: StoredArray) -> Iterator[np.ndarray]:
+    """Yields chunks of upright images `[n, H, W, C]`, with their raw values."""
+    shape, extremes = image_shape(images), set()
     for chunk in images.chunks():
-        values |= {chunk.min(), chunk.max()} if chunk.dtype.kind in "iu" else set()
+        if chunk.dtype.kind in "iu":
+            extremes |= {chunk.min(), chunk.max()}
         pixels = chunk.reshape(-1, *shape)
         yield pixels.swapaxes(1, 2) if images.transposed else pixels
-    if 1 in values and values <= {0, 1}:
+    if 1 in extremes and extremes <= {0, 1}:
         raise RunError(f"{images.name} has only 0 and 1 of 255: if 1 is white, save it as floats")
 
 
 def _read(
-    images: Stored, labels: np.ndarray, pixel_range: PixelRange | None, _: tuple[int, int]
+    images: StoredArray, labels: np.ndarray, pixel_range: PixelRange | None, _: tuple[int, int]
 ) -> Iterator[Split]:
     start = 0
     for chunk in image_chunks(images):
         try:
             pixels = to_uint8(chunk, pixel_range)
         except ValueError as error:
-            cure = "scale them, or give --pixel_range=LOW:HIGH"
-            raise RunError(f"{images.name} cannot be used: {error}: {cure}") from error
+            hint = "scale them, or give --pixel_range=LOW:HIGH"
+            raise RunError(f"{images.name} cannot be used: {error}: {hint}") from error
         yield Split(pixels, labels[start : start + len(pixels)])
         start += len(pixels)

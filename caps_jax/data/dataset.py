@@ -1,24 +1,23 @@
-"""The one form that every data source takes, and the batches drawn from it."""
+"""`Dataset`, which every data source becomes, and the batches that are drawn from it."""
 
 import dataclasses
 import functools
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from caps_jax.models.pixels import PixelRange
-from caps_jax.models.saved import EDITION
-from caps_jax.models.trained import name_of
+from caps_jax.data.pixels import PixelRange
 
-UNLABELLED = 255  # in a mask
+UNLABELLED = 255  # The label of a mask's pixels that have no class.
 
 
 class Split(NamedTuple):
     """uint8 images `[N, H, W, C]`, and their labels.
 
-    Those are class numbers `[N]`, multi-hot rows `[N, J]`, or masks: uint8 numbers `[N, H, W]`.
+    Labels are class indices `[N]`, multi-hot rows `[N, J]`, or masks of uint8 indices `[N, H, W]`.
     """
 
     images: np.ndarray
@@ -38,13 +37,12 @@ class Dataset:
 
     Attributes:
         names: For each split, its examples' file names or rows in the source.
-        made: The splits that were held out from the source's training images.
+        held_out: The splits that were held out from the source's training images.
         notes: What the user should know about the source.
-        edition: Of the rules by which it was read, and by which its defaults are chosen.
-        pixel_range: What became black and white, if the source has over 8 bits.
-        init_digest: Of the weights of the run whose splits it keeps, if there is one.
+        pixel_range: The raw values that became black and white, if the source has over 8 bits.
+        jpeg_draft: Whether large JPEGs were decoded at a reduced size.
         groups: For each split, its examples' groups, if it has any.
-        root: The folder in which `names` are files, if they are.
+        root: The folder that `names` are relative to, if they are file names.
     """
 
     name: str
@@ -53,11 +51,10 @@ class Dataset:
     validation: Split
     test: Split
     names: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
-    made: tuple[str, ...] = ()
+    held_out: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
-    edition: int = EDITION
     pixel_range: PixelRange | None = None
-    init_digest: str | None = None
+    jpeg_draft: bool = True
     groups: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     root: Path | None = None
 
@@ -75,7 +72,7 @@ class Dataset:
 
     @property
     def class_counts(self) -> np.ndarray:
-        """Each class's examples, or pixels, in the training split."""
+        """The number of each class's examples, or pixels, in the training split."""
         return self.counts_in(self.train)
 
     def counts_in(self, split: Split) -> np.ndarray:
@@ -85,8 +82,8 @@ class Dataset:
         return (pixel_counts(labels)[:, :count] if self.has_masks else labels).sum(0)
 
     def label_names(self, split: Split) -> list[str]:
-        """Each example's classes, as text."""
-        return [name_of(y, self.class_names) for y in classes_of(split.labels)]
+        """Returns each example's classes, as text."""
+        return [label_name(y, self.class_names) for y in classes_of(split.labels)]
 
     @functools.cached_property
     def digest(self) -> str:
@@ -102,7 +99,7 @@ class Dataset:
         return {name: fingerprints(split.images) for name, split in self.splits.items()}
 
     def copied(self, split: str) -> np.ndarray:
-        """Which of a split's images have the very pixels of a training image."""
+        """Returns which of a split's images are exact copies of a training image."""
         return np.isin(self.fingerprints[split], self.fingerprints["train"])
 
     @property
@@ -110,19 +107,24 @@ class Dataset:
         return self.train.images.shape[1:]
 
 
+def label_name(label: np.ndarray, class_names: Sequence[str]) -> str:
+    """Returns the name of a class number, or the names in a multi-hot row joined by "|"."""
+    return "|".join(class_names[int(n)] for n in (np.flatnonzero(label) if label.ndim else [label]))
+
+
 def pixel_counts(masks: np.ndarray) -> np.ndarray:
-    """How many pixels each class has in each mask: `[N, 255]`."""
+    """Returns the number of pixels of each class in each mask, `[N, 255]`."""
     counts = [np.bincount(x.ravel(), None, UNLABELLED)[:UNLABELLED] for x in masks]
     return np.array(counts, np.int64).reshape(len(masks), UNLABELLED)
 
 
 def classes_of(labels: np.ndarray) -> np.ndarray:
-    """Class numbers or multi-hot rows. A mask has the classes that it shows."""
+    """Turns masks into multi-hot rows of the classes that they show, and leaves other labels."""
     return (pixel_counts(labels) > 0).astype(np.uint8) if labels.ndim == 3 else labels
 
 
 def fingerprints(images: np.ndarray) -> np.ndarray:
-    """A uint64 for each image, which any other pixels would change."""
+    """Returns a 64-bit hash of each image's pixels."""
     digests = (hashlib.blake2b(image.tobytes(), digest_size=8).digest() for image in images)
     return np.frombuffer(b"".join(digests), "<u8")
 
@@ -140,8 +142,9 @@ class Batches:
         )
 
     def after(self, step: int, count: int) -> Split:
-        """The batches of so many steps, as `[count, batch_size, ...]`."""
-        size, start, end = self._split.size, *(self._batch_size * x for x in (step, step + count))
+        """Returns the `count` batches that follow `step`, as `[count, batch_size, ...]`."""
+        size = self._split.size
+        start, end = step * self._batch_size, (step + count) * self._batch_size
         epochs = range(start // size, (end - 1) // size + 1)
         parts = [self._order(n)[max(0, start - n * size) : end - n * size] for n in epochs]
         return self._split.take(np.concatenate(parts).reshape(count, -1))

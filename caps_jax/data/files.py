@@ -1,25 +1,26 @@
 """Finds the images among a user's files."""
 
+import contextlib
 import fnmatch
+import json
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
+from caps_jax.data.images import DICOM_SUFFIXES
 from caps_jax.data.source import check_count
-from caps_jax.models import saved
-from caps_jax.models.dicom import SUFFIXES as DICOM
 from caps_jax.support.errors import some_of
 
-# Pillow cannot read the last two, but they are photos, so they are named and not passed over.
+# Pillow cannot read the last two, but they are photos, so they get an error and are not skipped.
 _SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif"),
     *(".ppm", ".pgm", ".avif", ".heic", ".heif"),
 }
-_LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir"}
+_SYSTEM_FILES = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir"}
 
 
 class Tree:
-    """A user's folder, without litter, this package's own output, and what is to be excluded."""
+    """A user's folder, without hidden files, this package's own output, or excluded paths."""
 
     def __init__(self, root: Path, exclude: Sequence[str] = ()) -> None:
         self.root = root
@@ -29,28 +30,28 @@ class Tree:
         return (path.relative_to(self.root) if path.is_relative_to(self.root) else path).as_posix()
 
     def entries(self, folder: Path) -> list[Path]:
-        """A folder's files and folders, in a fixed order."""
+        """Returns a folder's files and subfolders, in the same order on every system."""
         paths = [x for x in _visible(folder) if not self.is_excluded(x) and not _is_output(x)]
-        return sorted(paths, key=lambda path: (composed(path.name), path.name))
+        return sorted(paths, key=lambda path: (nfc(path.name), path.name))
 
     def folders(self, folder: Path) -> list[Path]:
         return [path for path in self.entries(folder) if path.is_dir()]
 
-    def files(self, folder: Path, above: tuple[Path, ...] = ()) -> list[Path]:
-        """The files at any depth, also behind links."""
-        found: list[Path] = []
-        if (here := folder.resolve()) in above:
-            return found
+    def files(self, folder: Path, ancestors: tuple[Path, ...] = ()) -> list[Path]:
+        """Returns the files at any depth. It follows links, but not those back to `ancestors`."""
+        files: list[Path] = []
+        if (resolved := folder.resolve()) in ancestors:
+            return files
         for path in self.entries(folder):
-            found += self.files(path, (*above, here)) if path.is_dir() else [path]
-            check_count(len(found))
-        return found
+            files += self.files(path, (*ancestors, resolved)) if path.is_dir() else [path]
+            check_count(len(files))
+        return files
 
     def images(self, folder: Path) -> list[Path]:
         return [path for path in self.files(folder) if is_image(path)]
 
     def notes(self) -> list[str]:
-        """What each pattern has left out so far."""
+        """Returns a note for each --exclude pattern, on what it has matched so far."""
         return [
             f"Left out by --exclude={pattern}: {some_of(sorted(map(self.name, paths)), 3)}"
             if paths
@@ -59,49 +60,53 @@ class Tree:
         ]
 
     def is_excluded(self, path: Path) -> bool:
-        """A pattern is matched against the path below the root, and each of its ends."""
+        """Returns whether a pattern matches the end of the path, and records it for `notes`."""
         matched = False
         for pattern, paths in self._excluded.items():
-            tail = composed(pattern).removeprefix("./").strip("/")
-            name = f"/{composed(self.name(path))}"
-            if name.endswith(f"/{tail}") or fnmatch.fnmatchcase(name, f"*/{tail}"):
+            suffix = nfc(pattern).removeprefix("./").strip("/")
+            name = f"/{nfc(self.name(path))}"
+            if name.endswith(f"/{suffix}") or fnmatch.fnmatchcase(name, f"*/{suffix}"):
                 paths.add(path)
                 matched = True
         return matched
 
 
-def composed(name: str) -> str:
-    """macOS spells accents in another way than Linux."""
+def nfc(name: str) -> str:
+    """Normalises a name's Unicode, because macOS encodes accents differently from Linux."""
     return unicodedata.normalize("NFC", name)
 
 
 def is_image(path: Path) -> bool:
-    return is_picture(path) or path.suffix.lower() in DICOM
+    return is_picture(path) or path.suffix.lower() in DICOM_SUFFIXES
 
 
 def is_picture(path: Path) -> bool:
-    """Whether it is an image other than DICOM. Beside those, DICOM files are their originals."""
+    """Returns whether it is an image other than DICOM. Callers prefer these to DICOM originals."""
     return path.suffix.lower() in _SUFFIXES
 
 
 def _visible(folder: Path) -> list[Path]:
-    return [p for p in folder.iterdir() if p.name[0] != "." and p.name.lower() not in _LITTER]
+    return [p for p in folder.iterdir() if p.name[0] != "." and p.name.lower() not in _SYSTEM_FILES]
 
 
 def _is_output(path: Path, depth: int = 3) -> bool:
-    """Whether it is a run, a sweep or a study, or a folder such as runs/ that holds only those."""
+    """Returns whether it is a run, a sweep or a study, or a folder that holds only those."""
     if not depth or not path.is_dir():
         return False
-    marks = (path / name for name in (saved.CONFIG_FILE, saved.SWEEP_FILE))
-    if any(saved.read_record(mark, "format_version") for mark in marks):
+    if any(_has_key(path / name, "format_version") for name in ("config.json", "sweep.json")):
         return True
-    found = path.name == "runs"
+    has_output = path.name == "runs"
     for entry in _visible(path):
-        is_plot = entry.suffix == ".png" and saved.read_record(
-            entry.with_suffix(".json"), "workloads"
-        )
+        is_plot = entry.suffix == ".png" and _has_key(entry.with_suffix(".json"), "workloads")
         if is_plot or _is_output(entry, depth - 1):
-            found = True
+            has_output = True
         elif is_image(entry) or (entry.is_dir() and _visible(entry)):
             return False
-    return found
+    return has_output
+
+
+def _has_key(path: Path, key: str) -> bool:
+    """Returns whether the path is a JSON file with an object that has this key."""
+    with contextlib.suppress(ValueError, TypeError):
+        return path.is_file() and key in json.loads(path.read_bytes())
+    return False

@@ -1,54 +1,65 @@
-"""Image files in class folders."""
+"""Reads image files in class folders, and works out which folders are splits and which classes."""
 
+import collections
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from caps_jax.data import layout
-from caps_jax.data.files import Tree, composed, is_image, is_picture
-from caps_jax.data.image_files import Listed, source_of
-from caps_jax.data.source import FEWEST_GROUPS, Reading, Source
+from caps_jax.data.files import Tree, is_image, is_picture, nfc
+from caps_jax.data.image_files import FileList, source_of
+from caps_jax.data.source import MIN_GROUPS, Reading, Source, split_named, split_within
 from caps_jax.support.errors import RunError, some_of
+
+_ClassFolders = dict[str, Path]  # By the name of the class.
+
+_LITERAL_HINT = "give --layout=literal"
+
+
+class _Layout(NamedTuple):
+    """Each split's class folders, and notes for the user on how they were chosen."""
+
+    splits: dict[str, _ClassFolders]
+    notes: list[str]
 
 
 def read_folders(tree: Tree, reading: Reading) -> Source:
-    as_given = reading.layout == "literal" or reading.edition == 1
-    found = layout.literal(tree) if as_given else layout.inferred(tree)
-    names = tuple(sorted(found.splits["train"]))
-    splits, strays = {}, _outside_classes(tree, found)
+    layout = _literal_layout(tree) if reading.layout == "literal" else _inferred_layout(tree)
+    names, notes = tuple(sorted(layout.splits["train"])), layout.notes
+    splits, ignored = {}, _files_outside_classes(tree, layout)
     files = {
-        k: {name: tree.files(x) for name, x in each.items()} for k, each in found.splits.items()
+        split: {name: tree.files(folder) for name, folder in folders.items()}
+        for split, folders in layout.splits.items()
     }
+    # If every class has ordinary images, any DICOM files are taken for their originals.
     has_pictures = all(any(map(is_picture, paths)) for paths in files["train"].values())
     is_read = is_picture if has_pictures else is_image
-    for split, folders in found.splits.items():
-        inside = files[split]
-        strays += [x for paths in inside.values() for x in paths if not is_read(x)]
-        images = {name: [*filter(is_read, paths)] for name, paths in inside.items()}
+    for split, folders in layout.splits.items():
+        ignored += [x for paths in files[split].values() for x in paths if not is_read(x)]
+        images = {name: [*filter(is_read, paths)] for name, paths in files[split].items()}
         _check_classes(split, folders, images, names)
         by_class = [images.get(name, []) for name in names]
         labels = np.repeat(np.arange(len(names), dtype=np.int32), [len(x) for x in by_class])
         groups = [x for paths in by_class for x in _groups(tree, paths)]
-        splits[split] = Listed([*itertools.chain(*by_class)], labels, np.array(groups, object))
-    notes = [*found.notes]
+        splits[split] = FileList([*itertools.chain(*by_class)], labels, np.array(groups, object))
     if {"images", "masks"} <= {name.casefold() for name in names}:
         notes.append("images and masks are taken for classes: did you mean --task=segmentation?")
-    if strays:
-        notes.append(
-            f"Left out, as no image in a class folder: {some_of(sorted(map(tree.name, strays)))}"
-        )
-    are_groups, on_groups = _judge_groups(splits["train"], names)
-    if not are_groups:
+    if ignored:
+        listed = some_of(sorted(map(tree.name, ignored)))
+        notes.append(f"Left out, as no image in a class folder: {listed}")
+    has_groups, group_notes = _has_usable_groups(splits["train"], names)
+    if not has_groups:
         splits = {split: x._replace(groups=None) for split, x in splits.items()}
-    notes += on_groups * reading.keeps_groups
-    return source_of(tree, names, splits, reading.edition, notes)
+    if reading.groups:
+        notes += group_notes
+    return source_of(tree, names, splits, reading.jpeg_draft, notes)
 
 
 def _check_classes(
-    split: str, folders: layout.Classes, images: dict[str, list[Path]], names: Sequence[str]
+    split: str, folders: _ClassFolders, images: dict[str, list[Path]], names: Sequence[str]
 ) -> None:
     if unknown := sorted(folders.keys() - names):
         raise RunError(
@@ -61,32 +72,157 @@ def _check_classes(
         )
 
 
-def _outside_classes(tree: Tree, found: layout.Layout) -> list[Path]:
-    classes = {folder for folders in found.splits.values() for folder in folders.values()}
+def _files_outside_classes(tree: Tree, layout: _Layout) -> list[Path]:
+    classes = {folder for folders in layout.splits.values() for folder in folders.values()}
     above = {x for folder in classes for x in folder.parents if x.is_relative_to(tree.root)}
     return [path for folder in above for path in tree.entries(folder) if not path.is_dir()]
 
 
 def _groups(tree: Tree, paths: list[Path]) -> list[str]:
-    """The first folder in which a class's images differ. One without is a group by itself."""
+    """Returns each image's group: the first folder in which the paths differ, or else itself."""
     shared = len(Path(os.path.commonpath({x.parent for x in paths} or ["."])).parts)
     return [
-        composed(x.parts[shared]) if len(x.parts) > shared + 1 else f"/{tree.name(x)}"
-        for x in paths
+        nfc(x.parts[shared]) if len(x.parts) > shared + 1 else f"/{tree.name(x)}" for x in paths
     ]
 
 
-def _judge_groups(train: Listed, names: Sequence[str]) -> tuple[bool, list[str]]:
-    """Whether the folders inside the classes can be kept apart, and a note if there are any."""
+def _has_usable_groups(train: FileList, names: Sequence[str]) -> tuple[bool, list[str]]:
+    """Returns whether each class has enough groups for all the splits, and any note."""
     groups = np.asarray(train.groups)
     if not (folders := sorted({x for x in groups if not x.startswith("/")})):
         return False, []
-    few = [x for n, x in enumerate(names) if len({*groups[train.labels == n]}) < FEWEST_GROUPS]
+    few = [x for n, x in enumerate(names) if len({*groups[train.labels == n]}) < MIN_GROUPS]
     if few:
         return False, [
             f"The folders inside the classes are not kept apart, as {some_of(few)} has fewer than "
-            f"{FEWEST_GROUPS}. If they are patients or specimens, the scores will be too high"
+            f"{MIN_GROUPS}. If they are patients or specimens, the scores will be too high"
         ]
     return True, [
         f"Each folder inside a class is a group, such as {folders[0]}: --nogroups ignores them"
     ]
+
+
+def _literal_layout(tree: Tree) -> _Layout:
+    """Takes the top folders for splits if all are named as splits, and otherwise for classes."""
+    folders = tree.folders(tree.root)
+    splits = _exactly_named_splits(folders) or {"train": tree.root}
+    return _Layout({split: _class_folders(tree, folder) for split, folder in splits.items()}, [])
+
+
+def _inferred_layout(tree: Tree) -> _Layout:
+    """Also accepts the usual layouts of downloads, and refuses a layout that is ambiguous."""
+    top = _unwrapped(tree, tree.root)
+    layout = _splits_above_classes(tree, top) or _splits_inside_classes(tree, top)
+    layout = layout or _Layout({"train": _class_folders(tree, top)}, [])
+    _check_unambiguous(tree, layout.splits["train"].values())
+    if top != tree.root:
+        layout.notes.insert(0, f"Read from {tree.name(top)}, the only folder there")
+    return layout
+
+
+def _unwrapped(tree: Tree, folder: Path, classes: Collection[str] = ()) -> Path:
+    """Descends through wrappers: folders whose only subfolder has subfolders and is no class."""
+    inside = tree.folders(folder)
+    if len(inside) != 1 or nfc(inside[0].name) in classes or not tree.folders(inside[0]):
+        return folder
+    if folder.resolve().is_relative_to(inside[0].resolve()):  # A link leads back up.
+        return folder
+    return _unwrapped(tree, inside[0], classes)
+
+
+def _splits_above_classes(tree: Tree, top: Path) -> _Layout | None:
+    """Returns the layout SPLIT/CLASS, or None if the top folders are not splits."""
+    folders = tree.folders(top)
+    named: dict[str, list[Path]] = {}
+    for name_of in (split_within, split_named):  # An exact name wins over a mention.
+        pairs = [(name_of(path.name), path) for path in folders]
+        named |= {s: [path for x, path in pairs if x == s] for s, _ in pairs if s}
+    if "train" not in named or not _are_splits(tree, folders, named["train"][0]):
+        return None
+    for split, paths in named.items():
+        if len(paths) > 1:
+            both = " and ".join(map(tree.name, paths[:2]))
+            raise RunError(f"{both} could each be the {split} split: leave one out with --exclude")
+    splits = {"train": _class_folders(tree, _unwrapped(tree, named["train"][0]))}
+    notes = []
+    for split, (folder,) in ((s, x) for s, x in named.items() if s != "train"):
+        inner = _unwrapped(tree, folder, splits["train"])
+        names = _subfolder_names(tree, inner)
+        if len(names) > 1 or names & splits["train"].keys():
+            splits[split] = _class_folders(tree, inner)
+        else:
+            notes.append(f"Left out, as it has no folders of the classes: {tree.name(folder)}")
+    if guessed := [f"{x[0].name} as {s}" for s, x in named.items() if not split_named(x[0].name)]:
+        notes.append(f"Read as splits: {', '.join(guessed)}")
+    if others := [tree.name(path) for path in folders if [path] not in named.values()]:
+        notes.append(f"Left out, as no split: {some_of(others)}")
+    return _Layout(splits, notes)
+
+
+def _are_splits(tree: Tree, folders: list[Path], train: Path) -> bool:
+    """Returns whether the folders are splits. Among vehicles, "train" would be a class."""
+    others = [path for path in folders if path != train]
+    if all(split_named(path.name) for path in folders):
+        return True
+    classes = _subfolder_names(tree, _unwrapped(tree, train))
+    if any(
+        len(classes & _subfolder_names(tree, _unwrapped(tree, path, classes))) > 1
+        for path in others
+    ):
+        return bool(split_named(train.name)) or any(split_within(x.name) for x in others)
+    if len(classes) < 2 or any(map(is_image, tree.entries(train))):
+        return False
+    if any(split_within(path.name) for path in others) or not any(map(tree.images, others)):
+        return True
+    if split_named(train.name):
+        raise RunError(
+            f"{train} could be the training split or a class. If it is the split, leave out "
+            f"{some_of([path.name for path in others])} with --exclude; if not, {_LITERAL_HINT}"
+        )
+    return False
+
+
+def _splits_inside_classes(tree: Tree, top: Path) -> _Layout | None:
+    """Returns the layout CLASS/SPLIT, or None unless each class has folders for splits."""
+    splits: dict[str, _ClassFolders] = {}
+    for name, folder in _class_folders(tree, top).items():
+        if not (inside := _exactly_named_splits(tree.folders(folder))):
+            return None
+        for split, path in inside.items():
+            splits.setdefault(split, {})[name] = path
+    return _Layout(splits, [f"Read as splits: the folders within each class of {top}"])
+
+
+def _exactly_named_splits(folders: list[Path]) -> dict[str, Path] | None:
+    """Returns the folders by split, if each has the name of a different split and one is train."""
+    splits = {split: path for path in folders if (split := split_named(path.name))}
+    return splits if "train" in splits and len(splits) == len(folders) else None
+
+
+def _check_unambiguous(tree: Tree, classes: Collection[Path]) -> None:
+    """Refuses classes whose subfolders share names: they are more often sites or splits."""
+    inside = {folder: _subfolder_names(tree, _unwrapped(tree, folder)) for folder in classes}
+    counts = collections.Counter(name for names in inside.values() for name in names)
+    shared = {name for name, count in counts.items() if count > 1}
+    alike = [x for x, names in inside.items() if len(names & shared) >= max(2, len(names) / 2)]
+    if len(alike) >= max(2, len(classes) / 2):
+        raise RunError(
+            f"{some_of([*map(tree.name, alike)], 3)} each hold folders named "
+            f"{some_of(sorted(shared), 3)}, so either could be the classes. If the inner ones are, "
+            "name the outer ones train, val and test, or give one of them as --dataset. If the "
+            f"outer ones are, {_LITERAL_HINT}"
+        )
+
+
+def _subfolder_names(tree: Tree, folder: Path) -> set[str]:
+    return {nfc(path.name) for path in tree.folders(folder)}
+
+
+def _class_folders(tree: Tree, folder: Path) -> _ClassFolders:
+    paths = tree.folders(folder)
+    classes = {nfc(path.name): path for path in paths}
+    if not classes:
+        raise RunError(f"{folder} has no class folders: put each class's images in a folder there")
+    if duplicates := [path.name for path in paths if path not in classes.values()]:
+        raise RunError(f"{folder} has two folders named {some_of(duplicates)}: merge them")
+    return classes

@@ -1,4 +1,4 @@
-"""Turns the labels of stored arrays into class numbers `[N]`, or multi-hot rows `[N, J]`."""
+"""Turns the labels of stored arrays into class indices `[N]`, or multi-hot rows `[N, J]`."""
 
 from typing import Any, NamedTuple
 
@@ -18,23 +18,22 @@ def check_class_count(count: int) -> None:
 
 class Classes(NamedTuple):
     names: tuple[str, ...]
-    labels: dict[str, np.ndarray]  # by split
+    labels: dict[str, np.ndarray]  # By split.
     notes: list[str]
 
 
 def to_classes(stored: dict[str, tuple[str, np.ndarray]], class_names: list[str] | None) -> Classes:
-    """The training split alone decides what the classes are.
+    """Converts each split's labels. The training split alone decides what the classes are.
 
     Args:
         stored: For each split, the array's name and the array.
-        class_names: Those that came with the data, if any.
+        class_names: The names that came with the data, if any.
     """
     name, train = stored["train"]
-    is_table = (
-        train.shape[1:] == (_QMNIST_COLUMNS,) and train.dtype.kind in "iu" and train.max() > 1
-    )
-    notes = [f"The class is the first column of {name}, as in QMNIST"] if is_table else []
-    one_column = {(1,), train.shape[1:]} if is_table else {(1,)}
+    is_table = train.shape[1:] == (_QMNIST_COLUMNS,) and train.dtype.kind in "iu"
+    is_qmnist = is_table and train.max() > 1
+    notes = [f"The class is the first column of {name}, as in QMNIST"] if is_qmnist else []
+    one_column = {(1,), train.shape[1:]} if is_qmnist else {(1,)}
     arrays = {
         split: x[:, 0] if x.shape[1:] in one_column else x for split, (_, x) in stored.items()
     }
@@ -47,47 +46,48 @@ def to_classes(stored: dict[str, tuple[str, np.ndarray]], class_names: list[str]
             )
     if train.ndim == 2:
         return _from_rows({s: (stored[s][0], x) for s, x in arrays.items()}, class_names)
-    values = _values(name, train, class_names)
+    values = _class_values(name, train, class_names)
     check_class_count(max(2, len(values)))  # One class can be scored, though not trained on.
     if class_names and values not in (class_names, [*range(len(values))]):
         pairs = [f"{value} is {x}" for value, x in zip(values, class_names, strict=True)]
         notes.append(f"The labels do not count from 0, so {some_of(pairs, 3)}")
-    numbers = {split: _numbers(stored[split][0], x, values) for split, x in arrays.items()}
-    return Classes(tuple(class_names or map(str, values)), numbers, notes)
+    indices = {split: _to_indices(stored[split][0], x, values) for split, x in arrays.items()}
+    return Classes(tuple(class_names or map(str, values)), indices, notes)
 
 
 def without_unused(names: tuple[str, ...], labels: dict[str, np.ndarray]) -> Classes:
     """Leaves out the classes that a source declares, and no image in any split has."""
-    if labels["train"].ndim == 3:  # The classes of masks are those that they have.
+    if labels["train"].ndim == 3:  # Masks have no declared classes, only those that occur.
         return Classes(names, labels, [])
-    every = np.concatenate([*labels.values()])
-    used = every.any(0) if every.ndim == 2 else np.bincount(every, minlength=len(names)) > 0
+    all_labels = np.concatenate([*labels.values()])
+    used = all_labels.any(0) if all_labels.ndim == 2 else np.isin(range(len(names)), all_labels)
     unused = [names[n] for n in np.flatnonzero(~used)]
     if not unused:
         return Classes(names, labels, [])
-    numbers = (used.cumsum() - 1).astype(np.int32)
+    new_indices = (used.cumsum() - 1).astype(np.int32)
     return Classes(
         tuple(name for name in names if name not in unused),
-        {split: x[:, used] if x.ndim == 2 else numbers[x] for split, x in labels.items()},
+        {split: x[:, used] if x.ndim == 2 else new_indices[x] for split, x in labels.items()},
         [f"Left out, as no image has them: the classes {some_of(unused)}"],
     )
 
 
 def as_text(array: np.ndarray) -> np.ndarray:
-    """Bytes are UTF-8. Numbers are left as they are."""
+    """Decodes an array of bytes as UTF-8, and returns any other array as it is."""
     return np.strings.decode(array, "utf-8", "replace") if array.dtype.kind == "S" else array
 
 
 def _from_rows(stored: dict[str, tuple[str, np.ndarray]], class_names: list[str] | None) -> Classes:
+    """Converts labels with a column for each class: to indices if one-hot, or else multi-hot."""
     names = tuple(class_names or map(str, range(stored["train"][1].shape[1])))
     rows = {split: _multi_hot(name, x, len(names)) for split, (name, x) in stored.items()}
     counts = rows["train"].sum(1)
-    if len(odd := np.flatnonzero(counts != 1)):
+    if len(not_one_hot := np.flatnonzero(counts != 1)):
         note = (
             f"An image may have any number of classes, since {stored['train'][0]} is not one-hot "
-            f"in row {some_of([*map(str, odd)])}. If it should be, mend or remove those"
+            f"in row {some_of([*map(str, not_one_hot)])}. If it should be, mend or remove those"
         )
-        suspect = counts.max() == 1 or len(odd) < len(counts) / 10
+        suspect = counts.max() == 1 or len(not_one_hot) < len(counts) / 10
         return Classes(names, rows, [note] if suspect else [])
     for split, x in rows.items():
         if (x.sum(1) != 1).any():
@@ -95,40 +95,40 @@ def _from_rows(stored: dict[str, tuple[str, np.ndarray]], class_names: list[str]
     return Classes(names, {split: x.argmax(1).astype(np.int32) for split, x in rows.items()}, [])
 
 
-def _values(name: str, train: np.ndarray, class_names: list[str] | None) -> list[Any]:
-    """What stands for each class."""
+def _class_values(name: str, train: np.ndarray, class_names: list[str] | None) -> list[Any]:
+    """Returns the label value that stands for each class, in the order of the classes."""
     if train.dtype.kind in "US":
         return class_names or np.unique(as_text(train)).tolist()
-    found = sorted({int(x) for x in np.unique(train[np.isfinite(train)])})
-    if found[:2] == [-1, 0] and found[2:] != [1]:
+    present = sorted({int(x) for x in np.unique(train[np.isfinite(train)])})
+    if present[:2] == [-1, 0] and present[2:] != [1]:
         raise RunError(
             f"{name} holds the label -1, which often marks an image without one: remove those "
             "rows or, if it is a class, save the labels with astype(str)"
         )
-    if not class_names or len(found) == len(class_names):
-        return found
+    if not class_names or len(present) == len(class_names):
+        return present
     fitting = [
         [*range(first, first + len(class_names))]
         for first in (0, 1)
-        if all(first <= x < first + len(class_names) for x in found)
+        if all(first <= x < first + len(class_names) for x in present)
     ]
     if len(fitting) > 1:
         raise RunError(
-            f"{name} could count from 0 or from 1, as it has {len(found)} labels for "
+            f"{name} could count from 0 or from 1, as it has {len(present)} labels for "
             f"{len(class_names)} class_names: keep only the names of the classes that occur"
         )
     return fitting[0] if fitting else [*range(len(class_names))]
 
 
-def _numbers(name: str, labels: np.ndarray, values: list[Any]) -> np.ndarray:
-    number = {value: n for n, value in enumerate(values)}
-    found, places = np.unique(as_text(labels), return_inverse=True)
-    if unknown := [repr(x) for x in found.tolist() if x not in number]:
+def _to_indices(name: str, labels: np.ndarray, values: list[Any]) -> np.ndarray:
+    index = {value: n for n, value in enumerate(values)}
+    distinct, inverse = np.unique(as_text(labels), return_inverse=True)
+    if unknown := [repr(x) for x in distinct.tolist() if x not in index]:
         raise RunError(
             f"{name} holds the label {some_of(unknown)}, but the {len(values)} classes are "
             f"{some_of([*map(repr, values)], 10)}"
         )
-    return np.array([number[x] for x in found.tolist()], np.int32)[places]
+    return np.array([index[x] for x in distinct.tolist()], np.int32)[inverse]
 
 
 def _multi_hot(name: str, labels: np.ndarray, classes: int) -> np.ndarray:

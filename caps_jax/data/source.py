@@ -1,4 +1,4 @@
-"""What every reader gives: data that is described, and can be refused, before it is read."""
+"""`Source`, which every reader returns: it describes data, so that checks precede the reading."""
 
 import dataclasses
 import re
@@ -8,50 +8,31 @@ from pathlib import Path
 import numpy as np
 
 from caps_jax.data.dataset import Split
-from caps_jax.models.pixels import PixelRange
-from caps_jax.models.saved import EDITION
+from caps_jax.data.pixels import PixelRange
+from caps_jax.data.settings import FileSettings, SplitSettings
 from caps_jax.support.errors import RunError
 
 MAX_EXAMPLES = 5_000_000
-FEWEST_GROUPS = 3  # one for each split
+MIN_GROUPS = 3  # One for each split.
 
-_SPLITS = {
+_SPLIT_WORDS = {
     "train": ("train", "training"),
     "validation": ("validation", "valid", "val", "dev"),
     "test": ("test", "testing", "t10k"),
 }
-_SAMPLED = 64
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Reading:
-    """How a source is read. But for `edition` and `masks`, these are the settings of `Config`."""
+class Reading(FileSettings, SplitSettings):
+    """How a source is read.
 
-    edition: int = EDITION
+    Attributes:
+        masks: Whether the labels are masks, with a class for each pixel.
+        jpeg_draft: Whether a large JPEG is decoded at a reduced size, which is faster.
+    """
+
     masks: bool = False
-    exclude: tuple[str, ...] = ()
-    layout: str = "auto"
-    label: str | None = None
-    pixel_range: PixelRange | None = None
-    path_column: str | None = None
-    label_column: str | None = None
-    label_separator: str | None = None
-    mask_column: str | None = None
-    group_column: str | None = None
-    split_column: str | None = None
-    mask_threshold: float | None = None
-    ignore_value: int | None = None
-    groups: bool = True
-    folds: int | None = None
-    fold: int | None = None
-
-    @property
-    def keeps_groups(self) -> bool:
-        return self.groups and self.edition > 1
-
-    @classmethod
-    def settings(cls) -> list[str]:
-        return [x.name for x in dataclasses.fields(cls) if x.name not in ("edition", "masks")]
+    jpeg_draft: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,9 +41,9 @@ class Part:
 
     Attributes:
         names: Each example's file name, or its row.
-        read: Yields the examples in order, a few at a time. It is told the pixel range, and the
-            height and width that are wanted. It may leave the resizing to its caller.
-        groups: Each example's patient, specimen or the like, as text, if the source tells.
+        read: Given a pixel range and a target height and width, yields the examples in order, in
+            chunks. It may leave the resizing to its caller.
+        groups: Each example's patient, specimen or the like, as text, if the source has them.
     """
 
     names: np.ndarray
@@ -76,35 +57,35 @@ class Source:
 
     Attributes:
         parts: "train", and perhaps "validation" and "test".
-        shape: A typical image's.
-        deep: Yields training images of over 8 bits as they are stored, a few at a time.
-        white: The integer that is white in those, if there is no pixel range.
-        root: The folder in which its examples' names are files.
+        shape: The shape of a typical image.
+        raw_images: Yields chunks of the training images that have over 8 bits, with raw values.
+        white: The integer that stands for white in those images, if there is no pixel range.
+        root: The folder that the examples' names are relative to, if they are file names.
     """
 
     class_names: tuple[str, ...]
     parts: dict[str, Part]
     shape: tuple[int, ...]
-    notes: tuple[str, ...] = ()
-    deep: Callable[[], Iterable[np.ndarray]] = tuple
+    notes: tuple[str, ...]
+    raw_images: Callable[[], Iterable[np.ndarray]]
     white: int = 255
     root: Path | None = None
 
 
 def split_named(word: str) -> str | None:
-    """The split that a folder, file or key means by this word, if any."""
-    return next((split for split, words in _SPLITS.items() if word.lower() in words), None)
+    """Returns the split that a word such as "val" stands for, or None."""
+    return next((split for split, words in _SPLIT_WORDS.items() if word.lower() in words), None)
 
 
 def split_within(name: str) -> str | None:
-    """The one split that a longer name mentions, as seg_train, TestSet and val2017 do."""
+    """Returns the one split that a name such as seg_train, TestSet or val2017 mentions, or None."""
     words = re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
-    found = {split_named(word.lower().removesuffix("set")) for word in words} - {None}
-    return split_named(name) or (found.pop() if len(found) == 1 else None)
+    splits = {split_named(word.lower().removesuffix("set")) for word in words} - {None}
+    return split_named(name) or (splits.pop() if len(splits) == 1 else None)
 
 
-def rows(count: int) -> np.ndarray:
-    """The names of examples that have only a place."""
+def row_names(count: int) -> np.ndarray:
+    """Returns the names of examples that have no files: their row numbers."""
     check_count(count)
     return np.arange(count)
 
@@ -114,9 +95,9 @@ def check_count(count: int) -> None:
         raise RunError(f"a split holds over {MAX_EXAMPLES:,} examples, which is the limit")
 
 
-def sample(count: int, most: int = _SAMPLED) -> list[int]:
-    """A few places from all over a split."""
-    return np.unique(np.linspace(0, count - 1, most if count else 0).astype(int)).tolist()
+def sample(count: int, limit: int = 64) -> list[int]:
+    """Returns up to `limit` evenly spaced indices below `count`."""
+    return np.unique(np.linspace(0, count - 1, limit if count else 0).astype(int)).tolist()
 
 
 def typical_shape(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""Any image-and-label set of tensorflow-datasets. It keeps its files under $TFDS_DATA_DIR."""
+"""Reads any image-and-label set of tensorflow-datasets, whose files are in $TFDS_DATA_DIR."""
 
 import dataclasses
 import functools
@@ -10,30 +10,31 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import requests
-import tensorflow_datasets as tfds
+from etils import epy
 from PIL import Image
 
-from caps_jax.data import source
-from caps_jax.data.arrays import naming_faults
+from caps_jax.data import images, source
+from caps_jax.data.arrays import reading_errors
 from caps_jax.data.dataset import Split
 from caps_jax.data.idx import TURNED_UPRIGHT
+from caps_jax.data.pixels import PixelRange, to_uint8
 from caps_jax.data.source import Part, Reading, Source
-from caps_jax.models import images
-from caps_jax.models.pixels import PixelRange, to_uint8
 from caps_jax.support.errors import RunError, one_line
 
-_OFFLINE = (requests.RequestException, urllib.error.URLError, tfds.download.DownloadError)
+with epy.lazy_imports():  # They take half a second, which runs on other data need not spend.
+    import requests
+    import tensorflow_datasets as tfds
+
 _TENSORFLOW = 'tensorflow-cpu "numpy<2.6"'  # TensorFlow 2.22.1 fails to import on NumPy 2.6.
-_LABELS = {"coil100": "object_id"}  # in place of the one that TFDS names, which is the angle
+_LABELS = {"coil100": "object_id"}  # The default label of TFDS's coil100 is the angle.
 
 
 @dataclasses.dataclass(frozen=True)
 class _Decoder:
-    """Takes the images of a record. A stereo pair, as in smallNORB, becomes two channels.
+    """Decodes a record's images. A stereo pair, as in smallNORB, becomes two channels.
 
     Attributes:
-        encoded: Whether it gets the files' bytes. TFDS's own decoding ignores their modes.
+        encoded: Whether records hold the files' bytes, since TFDS's decoding ignores image modes.
     """
 
     name: str
@@ -41,14 +42,14 @@ class _Decoder:
     encoded: bool
     transposed: bool
 
-    def stored(self, record: dict[str, Any]) -> np.ndarray:
-        with naming_faults(f"an image of tfds:{self.name}"):
+    def raw(self, record: dict[str, Any]) -> np.ndarray:
+        with reading_errors(f"an image of tfds:{self.name}"):
             pixels = np.dstack([self._decode(record[k], x) for k, x in self.features.items()])
         return pixels.swapaxes(0, 1) if self.transposed else pixels
 
     def scaled(self, record: dict[str, Any], pixel_range: PixelRange | None) -> np.ndarray:
-        with naming_faults(f"an image of tfds:{self.name}"):
-            return to_uint8(self.stored(record), pixel_range)
+        with reading_errors(f"an image of tfds:{self.name}"):
+            return to_uint8(self.raw(record), pixel_range)
 
     def _decode(self, value: Any, feature: Any) -> np.ndarray:
         if not self.encoded:
@@ -64,17 +65,19 @@ def read_tfds(name: str, reading: Reading) -> Source:
     except tfds.core.registered.DatasetNotFoundError:
         raise RunError(f"tensorflow-datasets has no data set {name!r}") from None
     except Exception as error:  # Each builder runs code of its own.
-        raise RunError(_why_not(name, error)) from error
+        raise RunError(_failure_message(name, error)) from error
     features, label_key, notes = _features(name, builder.info, reading)
     types = {np.dtype(x.np_dtype) for x in features.values()}
-    encoded = reading.edition > 1 and np.dtype("float32") not in types  # TFDS packs those in RGBA.
-    decoder = _Decoder(name, features, encoded, reading.edition > 1 and builder.name == "emnist")
+    encoded = np.dtype("float32") not in types  # TFDS packs float32 pixels into RGBA.
+    decoder = _Decoder(name, features, encoded, builder.name == "emnist")
     skipped = {key: tfds.decode.SkipDecoding() for key in features} if encoded else None
     if not builder.is_prepared():
         _prepare(name, builder)
     try:
-        given = {source.split_named(split): split for split in builder.info.splits}
-        records = {k: builder.as_data_source(x, decoders=skipped) for k, x in given.items() if k}
+        split_names = {source.split_named(split): split for split in builder.info.splits}
+        records = {
+            k: builder.as_data_source(x, decoders=skipped) for k, x in split_names.items() if k
+        }
     except NotImplementedError:
         raise RunError(
             f"{builder.data_dir} is in a format that only TensorFlow reads: "
@@ -84,44 +87,43 @@ def read_tfds(name: str, reading: Reading) -> Source:
         raise RunError(f"tfds:{name} has no train split, only {', '.join(builder.info.splits)}")
 
     # A competition's test split has the label -1 throughout.
-    hidden = [split for split, x in records.items() if split != "train" and x[0][label_key] < 0]
+    unlabelled = [split for split, x in records.items() if split != "train" and x[0][label_key] < 0]
     parts = {
-        split: Part(source.rows(len(x)), functools.partial(_read, decoder, x, label_key))
+        split: Part(source.row_names(len(x)), functools.partial(_read, decoder, x, label_key))
         for split, x in records.items()
-        if split not in hidden
+        if split not in unlabelled
     }
     train = records["train"]
-    shape = source.typical_shape(
-        [decoder.stored(train[n]).shape for n in source.sample(len(train))]
-    )
-    notes += [f"Left out, as it has no labels: TFDS's {split} split" for split in hidden]
-    notes += [TURNED_UPRIGHT] if decoder.transposed else []
-    is_deep = types != {np.dtype("uint8")}
+    shape = source.typical_shape([decoder.raw(train[n]).shape for n in source.sample(len(train))])
+    notes += [f"Left out, as it has no labels: TFDS's {split} split" for split in unlabelled]
+    if decoder.transposed:
+        notes.append(TURNED_UPRIGHT)
+    is_raw = types != {np.dtype("uint8")}
     return Source(
         tuple(builder.info.features[label_key].names),
         parts,
         shape,
         tuple(notes),
-        lambda: (decoder.stored(record)[None] for record in (train if is_deep else ())),
+        lambda: (decoder.raw(record)[None] for record in (train if is_raw else ())),
     )
 
 
 def read_features(name: str, split: str, keys: Sequence[str]) -> np.ndarray:
-    """Numbers `[N, len(keys)]` of a prepared set's examples, in the order of their images."""
+    """Returns numeric features `[N, len(keys)]` of a prepared split, in the order of its images."""
     builder = tfds.builder(name, data_dir=os.environ.get("TFDS_DATA_DIR"))
     return np.array([[record[key] for key in keys] for record in builder.as_data_source(split)])
 
 
 def _features(name: str, info: Any, reading: Reading) -> tuple[dict[str, Any], str, list[str]]:
-    """The images' features by their keys, the label's key, and a note if there was a choice."""
-    image, usual = map(str, (info.supervised_keys or ("image", "label"))[:2])
+    """Returns the image features by key, the label's key, and a note if there are other labels."""
+    image, default = map(str, (info.supervised_keys or ("image", "label"))[:2])
     features = dict(info.features.items())
     labels = [key for key, x in features.items() if isinstance(x, tfds.features.ClassLabel)]
     if not labels or not isinstance(features.get(image), tfds.features.Image):
         raise RunError(
             f"tfds:{name} is no set of images with a label: it has {', '.join(features)}"
         )
-    label = reading.label or (_LABELS.get(info.name, usual) if reading.edition > 1 else usual)
+    label = reading.label or _LABELS.get(info.name, default)
     if label not in labels:
         raise RunError(f"tfds:{name} has no label {label}: give --label={' or '.join(labels)}")
     others = ", ".join(key for key in labels if key != label)
@@ -130,16 +132,17 @@ def _features(name: str, info: Any, reading: Reading) -> tuple[dict[str, Any], s
 
 
 def _prepare(name: str, builder: Any) -> None:
-    """array_record is the format that can be read without TensorFlow."""
+    """Downloads a data set, and stores it as array_record, which can be read without TensorFlow."""
     from_origin = tfds.download.DownloadConfig(try_download_gcs=False)
     try:
         builder.download_and_prepare(download_config=from_origin, file_format="array_record")
     except Exception as error:
-        raise RunError(_why_not(name, error)) from error
+        raise RunError(_failure_message(name, error)) from error
 
 
-def _why_not(name: str, error: Exception) -> str:
-    if isinstance(error, _OFFLINE):
+def _failure_message(name: str, error: Exception) -> str:
+    offline = requests.RequestException, urllib.error.URLError, tfds.download.DownloadError
+    if isinstance(error, offline):
         return (
             f"tfds:{name} could not be downloaded: check the network, or copy a prepared folder "
             f"from another machine and set TFDS_DATA_DIR ({one_line(error)})"

@@ -1,1 +1,1 @@
-"""The fast paths: one file for each back end, and the choice among them."""
+"""The fast implementations of routing and convolution, and the choice among them."""

@@ -1,7 +1,9 @@
 """The "cpu" back end's direct convolution: a contraction over overlapping windows of the input.
 
-The result y, and the gradients of x and w, are the derivatives of one sum of products of the three.
-So a single bilinear primitive gives derivatives in either mode and of any order.
+The result y and the gradients of x and w are the three partial derivatives of one trilinear form in
+x, w and y. So a single bilinear primitive, which computes any one of the three from the other two,
+gives derivatives in either mode and of any order. Its parameter `roles` names the two operands and
+then the result, as in "xwy".
 """
 
 import functools
@@ -13,12 +15,12 @@ from jax import Array, lax
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
-from caps_jax.jax_utils import by_rows, vary_like
+from caps_jax.jax_utils import call_sharded, vary_like
 from caps_jax.kernels.contraction import contract, strides_of
 
 
 class _Window(NamedTuple):
-    """The sizes that two of the three arrays leave open."""
+    """The sizes that cannot always be inferred from two of x, w and y."""
 
     image: tuple[int, ...]  # H, W
     kernel: tuple[int, ...]  # KH, KW
@@ -26,15 +28,15 @@ class _Window(NamedTuple):
 
 
 def convolve(x: Array, w: Array, stride: int) -> Array:
-    """The unpadded convolution of float32 `x [B, H, W, C]` with `w [KH, KW, C, F]`."""
+    """Convolves float32 `x [B, H, W, C]` with `w [KH, KW, C, F]`, without padding."""
     if any(map(jax.export.is_symbolic_dim, x.shape)):
-        return stock(x, w, stride)
+        return lax_convolve(x, w, stride)
     window = _Window(x.shape[1:3], w.shape[:2], stride)
     return _bind(vary_like(x, w), vary_like(w, x), "xwy", window)
 
 
-def stock(x: Array, w: Array, stride: int, precision: Any = None) -> Array:
-    """The same convolution, by XLA."""
+def lax_convolve(x: Array, w: Array, stride: int, precision: Any = None) -> Array:
+    """Computes the same convolution with XLA's own operation."""
     layout = ("NHWC", "HWIO", "NHWC")
     return lax.conv_general_dilated(
         x, w, (stride, stride), "VALID", dimension_numbers=layout, precision=precision
@@ -42,7 +44,7 @@ def stock(x: Array, w: Array, stride: int, precision: Any = None) -> Array:
 
 
 def _shapes(a: Any, b: Any, roles: str, window: _Window) -> dict[str, tuple[int, ...]]:
-    """Of x, w and y. `roles` names `a`, `b` and the result."""
+    """Returns the shapes of x, w and y, by name."""
     given = {roles[0]: a.shape, roles[1]: b.shape}
     rows = given["x"][0] if "x" in given else given["y"][0]
     channels = given["x"][3] if "x" in given else given["w"][2]
@@ -56,7 +58,7 @@ def _shapes(a: Any, b: Any, roles: str, window: _Window) -> dict[str, tuple[int,
 
 
 def _contract(a: Array, b: Array, roles: str, window: _Window) -> Array:
-    """The axes are b, h, w for a place of y; r, s for a tap; and c, f for the channels."""
+    """Runs the kernel. The axes are b, h, w for an output, r, s for a tap, c, f for channels."""
     given, shapes = {roles[0]: a, roles[1]: b}, _shapes(a, b, roles, window)
     sizes = dict(zip("bhwfrscf", shapes["y"] + shapes["w"], strict=True))
     x, y = strides_of("brsc", shapes["x"]), strides_of("bhwf", shapes["y"])
@@ -66,40 +68,38 @@ def _contract(a: Array, b: Array, roles: str, window: _Window) -> Array:
         return contract([given["x"], given["w"]], sizes, [x, w, y], shapes["y"])
     if roles[2] == "w":
         return contract([given["x"], given["y"]], sizes, [x, y, w], shapes["w"])
-    turned = given["w"].transpose(3, 0, 1, 2)
-    strides = [y, strides_of("frsc", turned.shape), x]
-    return contract([given["y"], turned], sizes, strides, shapes["x"], batch="b")
+    transposed = given["w"].transpose(3, 0, 1, 2)
+    strides = [y, strides_of("frsc", transposed.shape), x]
+    return contract([given["y"], transposed], sizes, strides, shapes["x"], batch="b")
 
 
 def _bind(a: Array, b: Array, roles: str, window: _Window) -> Array:
-    """The kernel's program is traced now, so that JAX sees any partitioning before it lowers."""
+    """Binds the primitive. The kernel is traced now, so JAX sees its sharding before lowering."""
     *in_axes, out_axis = (None if role == "w" else 0 for role in roles)
     local = functools.partial(_contract, roles=roles, window=window)
-    program = jax.make_jaxpr(functools.partial(by_rows, local, tuple(in_axes), out_axis))(a, b)
-    return _product.bind(a, b, roles=roles, window=window, program=program)
+    program = jax.make_jaxpr(functools.partial(call_sharded, local, tuple(in_axes), out_axis))(a, b)
+    return _conv_p.bind(a, b, roles=roles, window=window, program=program)
 
 
 def _on_xla(a: Array, b: Array, *, roles: str, window: _Window) -> Array:
     given = {roles[0]: a, roles[1]: b}
     if roles[2] == "y":
-        return stock(given["x"], given["w"], window.stride)
+        return lax_convolve(given["x"], given["w"], window.stride)
 
     def linear(missing: Array) -> Array:
         arrays = given | {roles[2]: missing}
-        return stock(arrays["x"], arrays["w"], window.stride)
+        return lax_convolve(arrays["x"], arrays["w"], window.stride)
 
     result = jax.ShapeDtypeStruct(_shapes(a, b, roles, window)[roles[2]], a.dtype)
     return jax.linear_transpose(linear, result)(given["y"])[0]
 
 
 def _lower(ctx: Any, a: Any, b: Any, *, program: Any, **params: Any) -> Any:
-    """An exported program cannot call the kernel."""
-    exported = ctx.module_context.lowering_parameters.for_export
-    function = (
-        functools.partial(_on_xla, **params)
-        if exported
-        else functools.partial(_run, program=program)
-    )
+    """Lowers to the kernel, or to XLA's convolution for export, which cannot call the kernel."""
+    if ctx.module_context.lowering_parameters.for_export:
+        function = functools.partial(_on_xla, **params)
+    else:
+        function = functools.partial(_run, program=program)
     return mlir.lower_fun(function, multiple_results=False)(ctx, a, b)
 
 
@@ -117,20 +117,20 @@ def _transpose(
 def _batch(
     args: tuple[Array, ...], axes: tuple[int | None, ...], **params: Any
 ) -> tuple[Array, int]:
-    pairs = [*zip(args, axes, strict=True)]
+    pairs = list(zip(args, axes, strict=True))
 
-    def one(n: Array) -> Array:
-        taken = (
+    def apply_at(n: Array) -> Array:
+        slices = (
             x if axis is None else lax.dynamic_index_in_dim(x, n, axis, False) for x, axis in pairs
         )
-        return _product.bind(*taken, **params)
+        return _conv_p.bind(*slices, **params)
 
-    return lax.map(one, jnp.arange(next(x.shape[n] for x, n in pairs if n is not None))), 0
+    return lax.map(apply_at, jnp.arange(next(x.shape[n] for x, n in pairs if n is not None))), 0
 
 
-_product = Primitive("caps_jax_convolution")
-_product.def_impl(_run)
-_product.def_abstract_eval(lambda a, b, program, **_: a.update(shape=program.out_avals[0].shape))
-ad.defbilinear(_product, functools.partial(_transpose, 0), functools.partial(_transpose, 1))
-batching.primitive_batchers[_product] = _batch
-mlir.register_lowering(_product, _lower)
+_conv_p = Primitive("caps_jax_convolution")
+_conv_p.def_impl(_run)
+_conv_p.def_abstract_eval(lambda a, b, program, **_: a.update(shape=program.out_avals[0].shape))
+ad.defbilinear(_conv_p, functools.partial(_transpose, 0), functools.partial(_transpose, 1))
+batching.primitive_batchers[_conv_p] = _batch
+mlir.register_lowering(_conv_p, _lower)

@@ -1,10 +1,11 @@
-"""The three forms of a routing pass, and the choice among them.
+"""The three forms of a routing pass (one sweep over the children), and the choice among them.
 
-With votes V_ij = u_i W_tj, and P = I / T children that share a matrix:
+With votes V_ij = u_i W_tj, guides g_j (see routing/dynamic.py), and P = I / T positions whose
+children share a matrix:
 
-    streamed    forms each vote anew in each pass, and keeps none
-    stored      forms the votes once
-    projected   forms none: V_ij . g_j = u_i . (W_tj g_j), and s_j = sum_t (sum_p c_ij u_i) W_tj
+    streamed    recomputes each vote in each pass, and stores none
+    stored      computes the votes once, and stores them
+    projected   has no votes: V_ij . g_j = u_i . (W_tj g_j), and s_j = sum_t (sum_p c_ij u_i) W_tj
 """
 
 import math
@@ -14,15 +15,17 @@ from typing import NamedTuple
 import jax
 
 FORMS = ("streamed", "stored", "projected")
-LANES = 16  # the most that a vector of the C++ has
+LANES = 16  # The floats in the widest SIMD vector that the C++ kernels use.
 
-_ROOM_ON_CPU, _SMALL_ACCELERATOR = 2**31, 12 * 2**30  # bytes
-_MOST_UNROLLED = 32  # passes. The C++'s other forms unroll their loop, which is slow to compile.
-# The time of a multiplication and of a kernel launch, in values that could be moved meanwhile.
-_IN_MOVES_ON_CPU, _IN_MOVES_ON_ACCELERATOR = (1 / 32, 0), (1 / 128, 2e6)
+_CPU_MEMORY_LIMIT, _SMALL_ACCELERATOR_BYTES = 2**31, 12 * 2**30
+_MAX_UNROLLED_PASSES = 32  # Forms that save residuals unroll their loop, which compiles slowly.
+# The costs of a multiplication and of a kernel launch, in units of moving one value in memory.
+_CPU_COSTS, _ACCELERATOR_COSTS = (1 / 32, 0), (1 / 128, 2e6)
 
 
 class Sizes(NamedTuple):
+    """The sizes B, P, T, J, D and O of a routing. A row is one example of the batch."""
+
     rows: int
     positions: int
     types: int
@@ -31,18 +34,18 @@ class Sizes(NamedTuple):
     out_dim: int
 
     @classmethod
-    def of(cls, u_shape: Sequence[int], w_shape: Sequence[int]) -> "Sizes":
-        """For `u [B, I, D]` and `w [T, J, D, O]`."""
+    def from_shapes(cls, u_shape: Sequence[int], w_shape: Sequence[int]) -> "Sizes":
+        """Returns the sizes for `u [B, I, D]` and `w [T, J, D, O]`."""
         return cls(u_shape[0], u_shape[1] // w_shape[0], *w_shape)
 
     @property
     def votes(self) -> int:
-        """The numbers in all the votes."""
+        """The number of values in the votes, B I J O."""
         return math.prod(self) // self.in_dim
 
 
-def least_multiplications(sizes: Sizes, passes: int) -> int:
-    """The products in the cheapest known forward routing. The first pass needs only sum_p u_i."""
+def min_multiplications(sizes: Sizes, passes: int) -> int:
+    """Counts the multiplications of the cheapest known form. Its first pass uses only sum_p u_i."""
     _, positions, _, _, in_dim, out_dim = sizes
     matrix, later = in_dim * out_dim, 2 * (passes - 1)
     stored = positions * (matrix + later * out_dim)
@@ -51,19 +54,18 @@ def least_multiplications(sizes: Sizes, passes: int) -> int:
 
 
 def choose(back_end: str, platform: str, sizes: Sizes, passes: int) -> str:
-    """The form that costs least with gradients, among those that there is room for."""
-    if back_end not in ("cpu", "xla") or (back_end == "cpu" and passes > _MOST_UNROLLED):
+    """Returns the form that is cheapest with gradients, among those that fit in memory."""
+    if back_end not in ("cpu", "xla") or (back_end == "cpu" and passes > _MAX_UNROLLED_PASSES):
         return "streamed"
-    costs = (
-        _kernel_costs(sizes, passes) if back_end == "cpu" else _xla_costs(sizes, passes, platform)
-    )
-    room = _ROOM_ON_CPU if platform == "cpu" else _accelerator_bytes() // 2
-    fitting = [form for form in costs if footprint(back_end, form, sizes, passes) <= room]
+    on_kernel = back_end == "cpu"
+    costs = _kernel_costs(sizes, passes) if on_kernel else _xla_costs(sizes, passes, platform)
+    limit = _CPU_MEMORY_LIMIT if platform == "cpu" else _accelerator_bytes() // 2
+    fitting = [form for form in costs if footprint(back_end, form, sizes, passes) <= limit]
     return min(fitting, key=costs.__getitem__, default="streamed")
 
 
 def footprint(back_end: str, form: str, sizes: Sizes, passes: int) -> int:
-    """About the bytes that a form holds for its gradient, besides blocks of a fixed size."""
+    """Estimates the bytes that a form holds for its gradient, apart from fixed-size blocks."""
     if form == "streamed" or (back_end == "cpu" and form == "projected" and is_narrow(sizes)):
         return 0
     couplings, later = sizes.votes // sizes.out_dim, passes - 1
@@ -74,45 +76,44 @@ def footprint(back_end: str, form: str, sizes: Sizes, passes: int) -> int:
 
 
 def is_narrow(sizes: Sizes) -> bool:
-    """Whether the C++ projects with an example in each lane, and not along the children."""
-    return _projected_in_lanes(sizes, 3) < _projected_as_attention(sizes, 3)
+    """Whether the C++ projected form is faster with an example in each SIMD lane (projected.h)."""
+    return _projected_lanes_cost(sizes, 3) < _projected_attention_cost(sizes, 3)
 
 
 def has_few_rows(sizes: Sizes) -> bool:
-    """Whether the C++ stores the votes with a child in each lane, and not by matrix products."""
+    """Whether the batch is so small that the C++ stored form puts a child in each SIMD lane."""
     return sizes.positions == 1 and sizes.rows <= (6 if sizes.in_dim <= 2 * LANES else 2)
 
 
-def folds(sizes: Sizes) -> int:
-    """Into how many rows the C++ cuts each example's positions, to fill its lanes."""
+def num_folds(sizes: Sizes) -> int:
+    """Returns the number of rows that each example is split into, to fill the SIMD lanes."""
     return min(sizes.positions, LANES // math.gcd(sizes.rows, LANES)) if sizes.rows < LANES else 1
 
 
 def _xla_costs(sizes: Sizes, passes: int, platform: str) -> dict[str, float]:
-    """Values that pass through memory, as counted in programs that were compiled for an H100.
+    """Estimates each form's memory traffic in values, as counted in programs for an H100.
 
-    Streaming does all that storing does and more, so it serves only for lack of room.
+    The streamed form does all the stored form's work and more, so it is used only to save memory.
     """
     (b, p, t, j, d, o), later = sizes, passes - 1
     children, couplings, weights = b * p * t * d, b * p * t * j, t * j * d * o
-    product, launch = _IN_MOVES_ON_CPU if platform == "cpu" else _IN_MOVES_ON_ACCELERATOR
+    product, launch = _CPU_COSTS if platform == "cpu" else _ACCELERATOR_COSTS
     stored = (4 + 6 * later) * sizes.votes + 3 * (children + weights + product * b * p * weights)
     projected = 3 * children + 3 * (1 + 2 * later) * weights * (1 + product * b)
-    each = 8 * children + (12 + 6 * product * d) * couplings + 13 * b * t * j * d + 10 * launch
-    return {"stored": stored, "projected": projected + later * each}
-
-
-# The kernel's costs are picoseconds on two Skylake cores, fitted to 90 layers. Only ratios matter.
+    per_pass = 8 * children + (12 + 6 * product * d) * couplings + 13 * b * t * j * d + 10 * launch
+    return {"stored": stored, "projected": projected + later * per_pass}
 
 
 def _kernel_costs(sizes: Sizes, passes: int) -> dict[str, float]:
+    """Estimates each C++ form's time in picoseconds, fitted to 90 layers on two Skylake cores."""
     (b, p, t, j, d, o), later, sweeps = sizes, passes - 1, 2 * passes + 1
-    weights, children = t * j * d * o, _filled(b * folds(sizes)) * -(-p // folds(sizes)) * t
+    folds = num_folds(sizes)
+    weights, children = t * j * d * o, round_up(b * folds) * -(-p // folds) * t
     streamed = sweeps * (children * d * (42 * j * o + 95) + 250 * weights)
     streamed += later * children * j * (160 * o + 5500)
-    stored = b * p * t * (d * (53 * j * o + 1500) + 680 * sweeps * j * _filled(o)) + 1800 * weights
-    stored += 3700 * later * b * _filled(p * t) * j
-    projected = _projected_in_lanes if is_narrow(sizes) else _projected_as_attention
+    stored = b * p * t * (d * (53 * j * o + 1500) + 680 * sweeps * j * round_up(o)) + 1800 * weights
+    stored += 3700 * later * b * round_up(p * t) * j
+    projected = _projected_lanes_cost if is_narrow(sizes) else _projected_attention_cost
     return {
         "streamed": streamed,
         "stored": stored * (0.6 if has_few_rows(sizes) else 1),
@@ -120,25 +121,26 @@ def _kernel_costs(sizes: Sizes, passes: int) -> dict[str, float]:
     }
 
 
-def _projected_in_lanes(sizes: Sizes, passes: int) -> float:
+def _projected_lanes_cost(sizes: Sizes, passes: int) -> float:
     (b, p, t, j, d, o), later = sizes, passes - 1
-    of_child = later * j * (290 * d + 2700) + 570 * (2 * passes + 1) * d
-    of_type = 120 * (2 + 3 * later) * j * d * o + -(-p // folds(sizes)) * of_child
-    return _filled(b * folds(sizes)) * t * of_type
+    per_child = later * j * (290 * d + 2700) + 570 * (2 * passes + 1) * d
+    per_type = 120 * (2 + 3 * later) * j * d * o + -(-p // num_folds(sizes)) * per_child
+    return round_up(b * num_folds(sizes)) * t * per_type
 
 
-def _projected_as_attention(sizes: Sizes, passes: int) -> float:
+def _projected_attention_cost(sizes: Sizes, passes: int) -> float:
     (b, p, t, j, d, o), later = sizes, passes - 1
-    projections = (1 + 2 * later) * j * d * (61 * b * _filled(o) + 1300 * o)
-    of_parent = later * (_filled(d) * (82 * p + 8400) + 14_000 * _filled(p))
-    return t * (projections + b * (j * of_parent + 260 * (2 * passes + 1) * p * d))
+    projections = (1 + 2 * later) * j * d * (61 * b * round_up(o) + 1300 * o)
+    per_parent = later * (round_up(d) * (82 * p + 8400) + 14_000 * round_up(p))
+    return t * (projections + b * (j * per_parent + 260 * (2 * passes + 1) * p * d))
 
 
-def _filled(count: int) -> int:
-    return -(-count // LANES) * LANES
+def round_up(count: int, multiple: int = LANES) -> int:
+    """Rounds up to a multiple, by default to a whole number of SIMD vectors."""
+    return -(-count // multiple) * multiple
 
 
 def _accelerator_bytes() -> int:
-    """Whole GiB, so that the hosts of a cluster agree. Without a device, those of a small one."""
+    """Returns the device's memory, rounded down to whole GiB so that all hosts agree."""
     stats = jax.local_devices()[0].memory_stats() or {}
-    return stats.get("bytes_limit", _SMALL_ACCELERATOR) >> 30 << 30
+    return stats.get("bytes_limit", _SMALL_ACCELERATOR_BYTES) >> 30 << 30

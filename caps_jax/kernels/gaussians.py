@@ -1,10 +1,10 @@
-"""The two passes of EM routing over the votes: stored for any platform, or in cpp/gaussians.h.
+"""The two passes of EM routing over the votes: fitting Gaussians, and measuring distances.
 
-The rows N come last, so that no platform pads a short axis. H is the 16 numbers of a pose, and
-D_ij = u_i W_ij + offset_i - centre_j.
+The N rows (independent routing problems) are the last axis, so that no platform pads a short axis.
+H is the 16 numbers of a pose. The votes are V_ij = u_i W_ij + offset_i, and D_ij = V_ij - centre_j.
 """
 
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, cast
 
 import chex
 import jax
@@ -12,12 +12,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from caps_jax.capsules import Precision
-from caps_jax.jax_utils import by_rows, mark_custom_vjp_inputs, vary_like
+from caps_jax.jax_utils import call_sharded, mark_custom_vjp_inputs, vary_like
 from caps_jax.kernels import native
 
 
 class Votes(NamedTuple):
-    """`u [I, H, N]`, `w [I, J, H]`, and the constant `offsets [I, H]`."""
+    """The inputs of the votes: `u [I, H, N]`, `w [I, J, H]` and the constant `offsets [I, H]`."""
 
     u: Array
     w: Array
@@ -27,15 +27,9 @@ class Votes(NamedTuple):
 _ROW_AXES = Votes(*cast(Any, (2, None, None)))
 
 
-class Gaussians(Protocol):
-    def fit(self, weights: Array) -> tuple[Array, Array]:
-        """For `[I, J, N]`: the mean, sum_i weights V, and sum_i weights D^2 around it."""
+class StoredGaussians:
+    """Computes the votes once and stores them. It runs on any platform."""
 
-    def distances(self, centre: Array, scales: Array) -> Array:
-        """For two of `[J, H, N]`: sum_h scales D^2, which is `[I, J, N]`."""
-
-
-class Stored:
     def __init__(self, votes: Votes, precision: Precision) -> None:
         (children, _, rows), parents = votes.u.shape, votes.w.shape[1]
         u, w = votes.u.reshape(children, 4, 4, rows), votes.w.reshape(children, parents, 4, 4)
@@ -43,21 +37,24 @@ class Stored:
         self.votes = products.reshape(children, parents, 16, rows) + votes.offsets[:, None, :, None]
 
     def fit(self, weights: Array) -> tuple[Array, Array]:
+        """Returns the votes' mean and variance `[J, H, N]`, for normalised `weights [I, J, N]`."""
         mean = (weights[:, :, None] * self.votes).sum(0)
         return mean, (weights[:, :, None] * jnp.square(self.votes - mean[None])).sum(0)
 
     def distances(self, centre: Array, scales: Array) -> Array:
+        """Returns sum_h scales D^2, `[I, J, N]`. Both arguments are `[J, H, N]`."""
         return (scales[None] * jnp.square(self.votes - centre[None])).sum(2)
 
 
-class OnCpu:
+class CpuGaussians:
+    """Like `StoredGaussians`, but recomputes the votes in each pass, in float32 (gaussians.h)."""
+
     def __init__(self, votes: Votes, precision: Precision) -> None:
-        """Products are in float32, whatever the precision."""
         self.votes = votes
 
     def fit(self, weights: Array) -> tuple[Array, Array]:
-        """A second pass around the first one's mean loses no digits, and carries the gradient."""
-        votes, weights = _alike(self.votes, weights)
+        """Takes the moments around a first estimate of the mean, which avoids cancellation."""
+        votes, weights = _vjp_inputs(self.votes, weights)
         origin = vary_like(jnp.zeros((weights.shape[1], 16, weights.shape[2]), "float32"), weights)
         centre, _ = _run_moments(*lax.stop_gradient((votes, weights)), origin)
         first, second = _moments(votes, weights, centre)
@@ -67,22 +64,22 @@ class OnCpu:
         return mean, second + shift * (shift * total - 2 * first)
 
     def distances(self, centre: Array, scales: Array) -> Array:
-        return _distances(*_alike(self.votes, centre, scales))
+        return _distances(*_vjp_inputs(self.votes, centre, scales))
 
 
-def _alike(*trees: Votes | Array) -> tuple:
+def _vjp_inputs(*trees: Votes | Array) -> tuple:
     leaves = jax.tree.leaves(trees)
     return mark_custom_vjp_inputs(jax.tree.map(lambda x: vary_like(x, *leaves), trees))
 
 
 @jax.custom_vjp
 def _moments(votes: Votes, weights: Array, centre: Array) -> tuple[Array, Array]:
-    """`centre` counts as a constant."""
+    """Returns sum_i weights D and sum_i weights D^2. `centre` gets no gradient."""
     return _run_moments(votes, weights, centre)
 
 
-def _moments_backward(saved: tuple[Votes, Array, Array], grads: tuple[Array, Array]) -> tuple:
-    votes, weights, centre = saved
+def _moments_backward(residuals: tuple[Votes, Array, Array], grads: tuple[Array, Array]) -> tuple:
+    votes, weights, centre = residuals
     d_weights = _run_scores(votes, centre, *grads)
     return _run_grads(votes, weights, centre, *grads), d_weights, None
 
@@ -95,8 +92,8 @@ def _distances(votes: Votes, centre: Array, scales: Array) -> Array:
     return _run_scores(votes, centre, jnp.zeros_like(scales), scales)
 
 
-def _distances_backward(saved: tuple[Votes, Array, Array], weights: Array) -> tuple:
-    votes, centre, scales = saved
+def _distances_backward(residuals: tuple[Votes, Array, Array], weights: Array) -> tuple:
+    votes, centre, scales = residuals
     first, second = _run_moments(votes, weights, centre)
     d_votes = _run_grads(votes, weights, centre, jnp.zeros_like(scales), scales)
     return d_votes, -2 * scales * first, second
@@ -109,33 +106,33 @@ _distances.defvjp(lambda *args: (_distances(*args), args), _distances_backward)
 
 
 def _run_moments(votes: Votes, weights: Array, centre: Array) -> tuple[Array, Array]:
-    """By `linear` and `square`."""
+    """Returns the derivatives of F with respect to `linear` and `square`."""
 
     def local(votes: Votes, weights: Array, centre: Array) -> list[Array]:
         return _call("caps_em_moments", [centre.shape] * 2, votes, [weights], [centre])
 
-    first, second = by_rows(local, (_ROW_AXES, 2, 2), 2, votes, weights, centre)
+    first, second = call_sharded(local, (_ROW_AXES, 2, 2), 2, votes, weights, centre)
     return first, second
 
 
 def _run_scores(votes: Votes, centre: Array, linear: Array, square: Array) -> Array:
-    """By `weights`."""
+    """Returns the derivative of F with respect to `weights`."""
 
-    def local(votes: Votes, of_parents: list[Array]) -> Array:
+    def local(votes: Votes, per_parent: list[Array]) -> Array:
         shape = (*votes.w.shape[:2], votes.u.shape[2])
-        return _call("caps_em_scores", [shape], votes, [], of_parents)[0]
+        return _call("caps_em_scores", [shape], votes, [], per_parent)[0]
 
-    return by_rows(local, (_ROW_AXES, 2), 2, votes, [centre, linear, square])
+    return call_sharded(local, (_ROW_AXES, 2), 2, votes, [centre, linear, square])
 
 
 def _run_grads(votes: Votes, weights: Array, centre: Array, linear: Array, square: Array) -> Votes:
-    """By `u` and `w`."""
+    """Returns the derivatives of F with respect to `u` and `w`."""
 
-    def local(votes: Votes, weights: Array, line: list[Array]) -> list[Array]:
-        return _call("caps_em_grads", [votes.u.shape, votes.w.shape], votes, [weights], line)
+    def local(votes: Votes, weights: Array, affine: list[Array]) -> list[Array]:
+        return _call("caps_em_grads", [votes.u.shape, votes.w.shape], votes, [weights], affine)
 
-    line = [2 * square, linear - 2 * square * centre]
-    du, dw = by_rows(local, (_ROW_AXES, 2, 2), [2, None], votes, weights, line)
+    affine = [2 * square, linear - 2 * square * centre]  # dF/dV = weights (slope V + intercept)
+    du, dw = call_sharded(local, (_ROW_AXES, 2, 2), [2, None], votes, weights, affine)
     return Votes(du, dw, 0 * votes.offsets)
 
 
@@ -143,12 +140,12 @@ def _call(
     handler: str,
     shapes: list[tuple[int, ...]],
     votes: Votes,
-    of_pairs: list[Array],
-    of_parents: list[Array],
+    per_pair: list[Array],
+    per_parent: list[Array],
 ) -> list[Array]:
-    """The C++ trusts these sizes."""
+    """Checks the shapes, which the C++ does not, and calls a handler."""
     (children, parents, _), rows = votes.w.shape, votes.u.shape[2]
     chex.assert_shape(votes, [(children, 16, rows), (children, parents, 16), (children, 16)])
-    chex.assert_shape(of_pairs, [(children, parents, rows)] * len(of_pairs))
-    chex.assert_shape(of_parents, (parents, 16, rows))
-    return native.call(handler, shapes, *votes, *of_pairs, *of_parents)
+    chex.assert_shape(per_pair, [(children, parents, rows)] * len(per_pair))
+    chex.assert_shape(per_parent, (parents, 16, rows))
+    return native.call(handler, shapes, *votes, *per_pair, *per_parent)

@@ -14,31 +14,12 @@ from jax import Array
 from caps_jax.jax_utils import vary_like
 from caps_jax.kernels.sources import library_name
 
-_HANDLERS = (
-    "caps_route_sums",
-    "caps_route_input_grads",
-    "caps_projected_sums",
-    "caps_projected_input_grads",
-    "caps_attend",
-    "caps_sum_positions",
-    "caps_contract",
-    "caps_store_votes",
-    "caps_stored_sums",
-    "caps_stored_input_grads",
-    "caps_squash",
-    "caps_conv_transform",
-    "caps_conv_multiply",
-    "caps_conv_weight_grad",
-    "caps_em_moments",
-    "caps_em_scores",
-    "caps_em_grads",
-)
-_CURE = "install a C++17 compiler, then caps_jax again (in a checkout: pip install -e .)"
+_INSTALL_HINT = "install a C++17 compiler, then caps_jax again (in a checkout: pip install -e .)"
 
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    """The library, with its handlers registered. Raises OSError if it cannot be had."""
+    """Loads the library. Raises OSError if it cannot be loaded."""
     # Python started in a checkout imports the checkout, while `pip install .` put the library in
     # site-packages. Its name is a hash of the sources, so a copy found there is the right one.
     folders = [Path(__file__).parent, *(Path(root, "caps_jax", "kernels") for root in sys.path)]
@@ -46,18 +27,20 @@ def library() -> ctypes.CDLL:
     paths = [path for folder in folders for path in folder.glob(pattern)]
     if not paths:
         raise OSError("it was not built from these sources")
-    opened = ctypes.CDLL(str(paths[0]))
-    for name in _HANDLERS:
-        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(opened[name]), platform="cpu")
-    return opened
+    return ctypes.CDLL(str(paths[0]))
 
 
-def missing() -> str | None:
-    """Why the library cannot be used, and the cure; None if it can."""
+@functools.cache
+def _register(handler: str) -> None:
+    jax.ffi.register_ffi_target(handler, jax.ffi.pycapsule(library()[handler]), platform="cpu")
+
+
+def load_error() -> str | None:
+    """Returns why the library cannot be loaded and how to fix that, or None if it loads."""
     try:
         library()
     except OSError as error:
-        return f"the C++ kernel is missing ({error}): {_CURE}"
+        return f"the C++ kernel is missing ({error}): {_INSTALL_HINT}"
     return None
 
 
@@ -65,12 +48,12 @@ def call(
     handler: str, shapes: Sequence[tuple[int, ...]], *arrays: Array, **attributes: Any
 ) -> list[Array]:
     """Runs a handler on float32 arrays, and returns float32 results of the given shapes."""
-    library()
+    _register(handler)
     results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
     function = jax.ffi.ffi_call(handler, results, vmap_method="sequential")
     return [vary_like(result, *arrays) for result in function(*arrays, **attributes)]
 
 
 def add_parts(parts: Array) -> Array:
-    """The sum over the first axis. Unlike XLA's own, it has a fixed order, and is fast."""
+    """Sums over the first axis. Unlike `jnp.sum`, this has a fixed order, and is fast on a CPU."""
     return functools.reduce(jnp.add, parts)

@@ -1,6 +1,7 @@
-"""What a kernel provides for routing.
+"""The interface between the routing loop and a kernel. A pass is one sweep over the children.
 
-With votes V_ij = u_i W_ij, a guide g and the gradient ds of an iteration's sums:
+With votes V_ij = u_i W_ij, a guide g (see routing/dynamic.py) and the gradient ds of an iteration's
+sums, the passes compute:
 
     c_i   = softmax_j(V_ij . g_j)              s_j   = sum_i c_ij V_ij
     a_ij  = V_ij . ds_j                        dg_j  = sum_i db_ij V_ij
@@ -13,80 +14,89 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-Kept = tuple[Array, ...]  # What a pass leaves for later ones. Each array has the rows first.
+Residuals = tuple[Array, ...]  # Arrays that a pass saves for later passes, batch axis first.
 
 
 class Iteration(NamedTuple):
-    """One after the first, with what `route_pass` and `guide_grad` kept of it."""
+    """An iteration after the first, with the residuals of its `route_pass` and `guide_grad`."""
 
     guide: Array
     ds: Array
-    forward: Kept
-    backward: Kept
+    forward: Residuals
+    backward: Residuals
 
 
 class Passes(abc.ABC):
-    """One form of routing on a kernel, for `u [B, I, D]` and `w [T, J, D, O]`.
+    """The passes of one form (see forms.py) on a kernel, for `u [B, I, D]` and `w [T, J, D, O]`.
 
-    Guides, sums and their gradients are `[B, J, O]`, in float32. `first` is what the first pass
-    kept, and `kept` what the same iteration's forward pass did.
+    Guides, sums and their gradients are float32 `[B, J, O]`. The argument `first` is the first
+    pass's residuals, and `forward` is the residuals of the same iteration's `route_pass`.
     """
 
     @abc.abstractmethod
-    def first_pass(self) -> tuple[Array, Kept]:
-        """s under uniform couplings."""
+    def first_pass(self) -> tuple[Array, Residuals]:
+        """Returns the sums s under uniform couplings, and residuals."""
 
     @abc.abstractmethod
-    def route_pass(self, first: Kept, guide: Array) -> tuple[Array, Kept]:
-        """s."""
+    def route_pass(self, first: Residuals, guide: Array) -> tuple[Array, Residuals]:
+        """Returns the sums s under the couplings that the guide gives, and residuals."""
 
     @abc.abstractmethod
-    def guide_grad(self, first: Kept, kept: Kept, guide: Array, ds: Array) -> tuple[Array, Kept]:
-        """dg."""
+    def guide_grad(
+        self, first: Residuals, forward: Residuals, guide: Array, ds: Array
+    ) -> tuple[Array, Residuals]:
+        """Returns the guide's gradient dg, and residuals."""
 
     @abc.abstractmethod
-    def input_grads(self, first: Kept, ds: Array, later: list[Iteration]) -> tuple[Array, Array]:
-        """du and dw through all iterations. `ds` is the first one's."""
+    def input_grads(
+        self, first: Residuals, ds: Array, later: list[Iteration]
+    ) -> tuple[Array, Array]:
+        """Returns du and dw through all iterations. `ds` belongs to the first iteration."""
 
     @abc.abstractmethod
     def input_grads_at_fixed_couplings(
-        self, first: Kept, kept: Kept, guide: Array, ds: Array
+        self, first: Residuals, forward: Residuals, guide: Array, ds: Array
     ) -> tuple[Array, Array]:
-        """du and dw through one later iteration, where db is 0."""
+        """Returns du and dw through one later iteration whose couplings are constants (db = 0)."""
 
 
-class Recomputing(Passes):
-    """Passes that keep no couplings. They take a stack of probes, to compare the votes with."""
+class RecomputingPasses(Passes):
+    """Passes that recompute the couplings each time, in place of saving them.
+
+    A probe is a `[B, J, O]` array whose dot products with the votes are needed: a g or a ds.
+    """
 
     @abc.abstractmethod
     def sums(self, probes: list[Array]) -> Array:
-        """Without probes, s under uniform couplings; for (g), s; for (g, ds), dg."""
+        """Returns s under uniform couplings for no probes, s for [g], and dg for [g, ds]."""
 
     @abc.abstractmethod
     def gradients(self, probes: Array, fixed_couplings: bool = False) -> tuple[Array, Array]:
-        """du and dw, for (g, ds) of each later iteration and last the first iteration's ds."""
+        """Returns du and dw. The probes are each later iteration's g and ds, then the first ds."""
 
-    def after(self, first: Kept) -> "Recomputing":
-        """The passes that follow a first one, for a form in which that keeps something."""
+    def with_residuals(self, first: Residuals) -> "RecomputingPasses":
+        """Returns these passes with the first pass's residuals attached, if the form has any."""
         return self
 
-    def first_pass(self) -> tuple[Array, Kept]:
+    def first_pass(self) -> tuple[Array, Residuals]:
         return self.sums([]), ()
 
-    def route_pass(self, first: Kept, guide: Array) -> tuple[Array, Kept]:
-        return self.after(first).sums([guide]), ()
+    def route_pass(self, first: Residuals, guide: Array) -> tuple[Array, Residuals]:
+        return self.with_residuals(first).sums([guide]), ()
 
-    def guide_grad(self, first: Kept, kept: Kept, guide: Array, ds: Array) -> tuple[Array, Kept]:
-        return self.after(first).sums([guide, ds]), ()
+    def guide_grad(
+        self, first: Residuals, forward: Residuals, guide: Array, ds: Array
+    ) -> tuple[Array, Residuals]:
+        return self.with_residuals(first).sums([guide, ds]), ()
 
-    def input_grads(self, first: Kept, ds: Array, later: list[Iteration]) -> tuple[Array, Array]:
-        return self.after(first).gradients(
-            jnp.stack([*(x for it in later for x in (it.guide, it.ds)), ds])
-        )
+    def input_grads(
+        self, first: Residuals, ds: Array, later: list[Iteration]
+    ) -> tuple[Array, Array]:
+        probes = [x for iteration in later for x in (iteration.guide, iteration.ds)]
+        return self.with_residuals(first).gradients(jnp.stack([*probes, ds]))
 
     def input_grads_at_fixed_couplings(
-        self, first: Kept, kept: Kept, guide: Array, ds: Array
+        self, first: Residuals, forward: Residuals, guide: Array, ds: Array
     ) -> tuple[Array, Array]:
-        return self.after(first).gradients(
-            jnp.stack([guide, ds, jnp.zeros_like(ds)]), fixed_couplings=True
-        )
+        probes = jnp.stack([guide, ds, jnp.zeros_like(ds)])
+        return self.with_residuals(first).gradients(probes, fixed_couplings=True)

@@ -1,6 +1,6 @@
 """Names the compiled library after its C++ sources, so that a stale build is never loaded.
 
-setup.py runs this file before the package can be imported: it needs the standard library alone.
+setup.py runs this file before the package is importable, so it may use only the standard library.
 """
 
 import hashlib
@@ -10,12 +10,12 @@ FOLDER = Path(__file__).parent / "cpp"
 
 
 def library_name() -> str:
-    """The library's file name, without its suffix."""
+    """Returns the library's file name, without its suffix."""
     return "_cpu_" + _digest([*FOLDER.glob("*.cc"), *FOLDER.glob("*.h")])
 
 
 def package_digest(*others: Path) -> str:
-    """Changes with any source of the package, or of these other packages."""
+    """Returns a hash of the source files of this package and of the packages at `others`."""
     modules = (file for root in (FOLDER.parents[1], *others) for file in root.rglob("*.py"))
     return _digest([*FOLDER.iterdir(), *modules])
 

@@ -1,9 +1,9 @@
-"""The "cpu" back end's convolution: Toom-Cook's algorithm, on the steps in cpp/convolution.h.
+"""The "cpu" back end's Toom-Cook convolution. Its three steps are in cpp/convolution.h.
 
 Along one axis, m outputs of a filter with r taps need only m + r - 1 products: evaluate the signal
 and the filter at that many points, multiply, and interpolate. A strided filter is the sum of one
 such filter for each phase of the stride. The paper's 9x9 filter at stride 2 takes 19x19 products
-for its 6x6 outputs, where the direct form takes 54x54.
+for its 6x6 outputs, where the direct sum takes 54x54.
 """
 
 import functools
@@ -15,13 +15,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from caps_jax.jax_utils import by_rows, mark_custom_vjp_inputs, vary_like
+from caps_jax.jax_utils import call_sharded, mark_custom_vjp_inputs, vary_like
 from caps_jax.kernels import native
 
-# With infinity, these serve 6 outputs of 5 taps. Rounding error grows fast with more points.
+# These points and infinity give 6 outputs of 5 taps. Rounding error grows fast with more points.
 _POINTS = (0, 1, -1, 2, -2, 1 / 2, -1 / 2, 4 / 3, -3 / 4)
 _MAX_OUTPUTS, _MAX_TAPS = 6, 5
-_TILE_AXIS = 3  # of an array at the points
+_TILE_AXIS = 3  # in the transformed layout, [channel block, row point, column point, tile, channel]
 CHANNELS = 64  # kChannels in cpp/kernels.h
 
 
@@ -46,7 +46,7 @@ class Axis(NamedTuple):
 
     @property
     def tile_inputs(self) -> int:
-        """A lone tile is the whole axis, unused end and all, which saves copying the input."""
+        """The inputs of a tile. A single tile covers the whole axis, which saves a copy."""
         return self.size if self.tiles == 1 else (self.tile_outputs - 1) * self.stride + self.kernel
 
 
@@ -58,15 +58,15 @@ class Matrices(NamedTuple):
     outputs: np.ndarray
 
 
-def suits(w_shape: tuple[int, ...], stride: int) -> bool:
-    """Whether weights `[KH, KW, C, F]` have few enough taps, and channels to pay for transforms."""
+def supports(w_shape: tuple[int, ...], stride: int) -> bool:
+    """Whether `w [KH, KW, C, F]` has few enough taps, and enough channels to be worth it."""
     return max(w_shape[:2]) <= _MAX_TAPS * stride and min(w_shape[2:]) >= CHANNELS // 2
 
 
 def convolve(x: Array, w: Array, stride: int) -> Array:
-    """The unpadded convolution of float32 `x [B, H, W, C]` with `w [KH, KW, C, F]`."""
+    """Convolves float32 `x [B, H, W, C]` with `w [KH, KW, C, F]`, without padding."""
     rows, columns = (Axis(x.shape[1 + i], w.shape[i], stride) for i in range(2))
-    tiles = _cut(_cut(_pad_channels(x, 1), 2, columns), 1, rows)  # [B, tile, h, tile, w, C]
+    tiles = _tile(_tile(_pad_channels(x, 1), 2, columns), 1, rows)  # [B, tile, h, tile, w, C]
     tiles = tiles.swapaxes(2, 3).reshape(-1, rows.tile_inputs, columns.tile_inputs, tiles.shape[-1])
     operands = vary_like(tiles, w), vary_like(_pad_channels(w, 2), x)
     y = _convolve(rows, columns, *mark_custom_vjp_inputs(operands))
@@ -77,7 +77,7 @@ def convolve(x: Array, w: Array, stride: int) -> Array:
 
 @functools.cache
 def matrices(axis: Axis) -> Matrices:
-    """The transforms of one tile, with the points of each phase of the stride in turn."""
+    """Returns the transforms of one tile, with the points of each phase of the stride stacked."""
     phases = []
     for phase in range(min(axis.stride, axis.kernel)):
         pick_taps = np.eye(axis.kernel)[phase :: axis.stride]
@@ -91,7 +91,7 @@ def matrices(axis: Axis) -> Matrices:
 
 
 def _evaluation(count: int, coefficients: int) -> np.ndarray:
-    """Evaluates a polynomial at `count` points. The last is infinity: the leading coefficient."""
+    """Returns the matrix that evaluates a polynomial at `count` points, the last at infinity."""
     finite = np.vander(np.array(_POINTS[: count - 1], float), coefficients, increasing=True)
     return np.vstack([finite, np.eye(coefficients)[-1]])
 
@@ -100,8 +100,8 @@ def _pad_channels(x: Array, axes: int) -> Array:
     return jnp.pad(x, [(0, 0)] * (x.ndim - axes) + [(0, -n % CHANNELS) for n in x.shape[-axes:]])
 
 
-def _cut(x: Array, dimension: int, axis: Axis) -> Array:
-    """Turns a spatial axis into (tiles, inputs of a tile). Tiles overlap, and may pass the end."""
+def _tile(x: Array, dimension: int, axis: Axis) -> Array:
+    """Splits a spatial axis into (tiles, tile inputs). Tiles overlap, and are padded with zeros."""
     if axis.tiles == 1:
         return jnp.expand_dims(x, dimension)
     starts = np.arange(axis.tiles) * axis.tile_outputs * axis.stride
@@ -136,12 +136,12 @@ def _forward(rows: Axis, columns: Axis, x: Array, w: Array) -> tuple[Array, tupl
         x = _to_points(x, *inputs)
         return _from_points(_multiply(x, w, *taps), *outputs), x
 
-    y, at_points = by_rows(local, (0, None), (0, _TILE_AXIS), x, w)
+    y, at_points = call_sharded(local, (0, None), (0, _TILE_AXIS), x, w)
     return y, (at_points, w)
 
 
 def _backward(
-    rows: Axis, columns: Axis, saved: tuple[Array, Array], dy: Array
+    rows: Axis, columns: Axis, residuals: tuple[Array, Array], dy: Array
 ) -> tuple[Array, Array]:
     inputs, taps, outputs = zip(matrices(rows), matrices(columns), strict=True)
 
@@ -150,7 +150,7 @@ def _backward(
         (dw,) = native.call("caps_conv_weight_grad", [w.shape], x, dy, *map(jnp.asarray, taps))
         return _from_points(_multiply(dy, w.swapaxes(2, 3), *taps), *inputs), dw
 
-    return by_rows(local, (_TILE_AXIS, None, 0), (0, None), *saved, dy)
+    return call_sharded(local, (_TILE_AXIS, None, 0), (0, None), *residuals, dy)
 
 
 _convolve.defvjp(_forward, _backward)

@@ -1,7 +1,7 @@
-"""The "xla" back end's routing pass: the three forms of forms.py in plain JAX.
+"""The routing passes of the "xla" back end: the three forms of forms.py, in plain JAX.
 
-They are written as einsums, since jaxlib 0.10.2 miscompiles the gradient of the same products and
-sums on a CPU once they are large.
+The passes use einsums, because on a CPU jaxlib 0.10.2 miscompiles the gradient of the equivalent
+products and sums once they are large.
 """
 
 import dataclasses
@@ -16,19 +16,19 @@ from jax import Array, lax
 from caps_jax.capsules import Precision
 from caps_jax.jax_utils import vary_like
 
-# A CPU wants a block to stay in cache. An accelerator wants few steps, which each fill the chip.
-VOTES_IN_BLOCK = {"cpu": 2**20, "default": 2**23}
+# On a CPU a block should stay in cache. An accelerator needs few blocks that each fill the chip.
+_VOTES_IN_BLOCK = {"cpu": 2**20, "default": 2**23}
 
 
-def couple(logits: Array, leaky: bool, axis: int = -1) -> Array:
-    """A softmax over the parents; if leaky, with one more logit of zero, whose share is dropped."""
-    top = lax.stop_gradient(logits.max(axis, keepdims=True, initial=0 if leaky else -jnp.inf))
-    weights = jnp.exp(logits - top)
-    return weights / (weights.sum(axis, keepdims=True) + (jnp.exp(-top) if leaky else 0))
+def parent_softmax(logits: Array, leaky: bool, axis: int = -1) -> Array:
+    """Applies a softmax over the parents. If `leaky`, the denominator has an extra logit of 0."""
+    shift = lax.stop_gradient(logits.max(axis, keepdims=True, initial=0 if leaky else -jnp.inf))
+    weights = jnp.exp(logits - shift)
+    return weights / (weights.sum(axis, keepdims=True) + (jnp.exp(-shift) if leaky else 0))
 
 
-class _Whole:
-    """A form that takes all of `u [B, I, D]` and `w [T, J, D, O]` at once."""
+class _Unblocked:
+    """The base of the forms that process all of `u [B, I, D]` and `w [T, J, D, O]` at once."""
 
     def __init__(
         self, u: Array, w: Array, leaky: bool, precision: Precision, fixed_couplings: bool
@@ -39,13 +39,13 @@ class _Whole:
         self.einsum = functools.partial(jnp.einsum, precision=precision)
         self.fixed_couplings = fixed_couplings
 
-    def _couple(self, logits: Array, axis: int) -> Array:
-        couplings = couple(logits, self.leaky, axis)
+    def _couplings(self, logits: Array, axis: int) -> Array:
+        couplings = parent_softmax(logits, self.leaky, axis)
         return lax.stop_gradient(couplings) if self.fixed_couplings else couplings
 
 
-class Stored(_Whole):
-    """The stored form. `first_pass` makes the votes, so it comes before the loop."""
+class Stored(_Unblocked):
+    """The stored form. `first_pass` computes the votes, so it must be called before the loop."""
 
     def first_pass(self) -> Array:
         votes = self.einsum("bptd,tjdo->bptjo", self.u, self.w)
@@ -55,11 +55,11 @@ class Stored(_Whole):
 
     def route_pass(self, guide: Array) -> Array:
         einsum = functools.partial(jnp.einsum, precision="highest")
-        couplings = self._couple(einsum("bijo,bjo->bij", self.votes, guide), 2)
+        couplings = self._couplings(einsum("bijo,bjo->bij", self.votes, guide), 2)
         return einsum("bij,bijo->bjo", couplings, self.votes)
 
 
-class Projected(_Whole):
+class Projected(_Unblocked):
     """The projected form: attention, with a query for each type and parent."""
 
     def first_pass(self) -> Array:
@@ -67,7 +67,7 @@ class Projected(_Whole):
 
     def route_pass(self, guide: Array) -> Array:
         queries = self.einsum("bjo,tjdo->btjd", guide, self.w)
-        couplings = self._couple(self.einsum("btjd,bptd->btjp", queries, self.u), 2)
+        couplings = self._couplings(self.einsum("btjd,bptd->btjp", queries, self.u), 2)
         sums = self.einsum("btjp,bptd->btjd", couplings, self.u)
         return self.einsum("btjd,tjdo->bjo", sums, self.w)
 
@@ -88,11 +88,11 @@ class Blocks:
     fixed_couplings: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def route_pass(self, guide: Array | None) -> Array:
-        """The sums `[B, J, O]` of the votes, coupled by their agreement with the guide."""
+        """Returns the sums `[B, J, O]` of the votes, coupled by their agreement with the guide."""
         return self.route_passes([guide])[0]
 
     def route_passes(self, guides: Sequence[Array | None]) -> Array:
-        """One pass for each guide, on the same votes. None stands for uniform couplings."""
+        """Returns the stacked sums for several guides. A guide of None gives uniform couplings."""
 
         def add_types(sums: Array, blocks: tuple[Array, Array]) -> tuple[Array, None]:
             us, w = blocks
@@ -117,18 +117,18 @@ class Blocks:
         def sums(guide: Array | None) -> Array:
             if guide is None:
                 return einsum("btd,tjdo->bjo", u.sum(1), w) / (w.shape[1] + self.leaky)
-            couplings = couple(einsum("bjpto,bjo->bjpt", votes, guide), self.leaky, axis=1)
+            couplings = parent_softmax(einsum("bjpto,bjo->bjpt", votes, guide), self.leaky, axis=1)
             couplings = lax.stop_gradient(couplings) if self.fixed_couplings else couplings
             return einsum("bjpt,bjpto->bjo", couplings, votes)
 
         return jnp.stack([sums(guide) for guide in guides])
 
 
-def in_blocks(u: Array, w: Array, leaky: bool, precision: Precision, on_cpu: bool) -> Blocks:
-    """Cuts `u [B, I, D]` and `w [T, J, D, O]` into blocks."""
+def to_blocks(u: Array, w: Array, leaky: bool, precision: Precision, on_cpu: bool) -> Blocks:
+    """Splits `u [B, I, D]` and `w [T, J, D, O]` into blocks."""
     types, parents, in_dim, out_dim = w.shape
     rows, positions = len(u), u.shape[1] // types
-    votes_in_block = VOTES_IN_BLOCK["cpu" if on_cpu else "default"]
+    votes_in_block = _VOTES_IN_BLOCK["cpu" if on_cpu else "default"]
     children_in_block = max(1, votes_in_block // max(1, rows * parents * out_dim))
     u = _split(u.reshape(rows, positions, types, in_dim), 1, children_in_block)
     types_in_block = max(1, children_in_block // u.shape[2])
@@ -136,10 +136,10 @@ def in_blocks(u: Array, w: Array, leaky: bool, precision: Precision, on_cpu: boo
     return Blocks(u.transpose(3, 1, 0, 2, 4, 5), w, leaky, precision)
 
 
-def _split(x: Array, axis: int, most: int) -> Array:
-    """Turns an axis into (blocks, at most `most`), without a padded copy if that is near."""
+def _split(x: Array, axis: int, max_size: int) -> Array:
+    """Splits an axis into blocks of at most `max_size`, preferring a size that needs no padding."""
     length = x.shape[axis]
-    fewest = math.ceil(length / most)
+    fewest = math.ceil(length / max_size)
     blocks = next((n for n in range(fewest, 2 * fewest) if length % n == 0), fewest)
     size = math.ceil(length / blocks)
     padding = [(0, blocks * size - n if i == axis else 0) for i, n in enumerate(x.shape)]

@@ -1,1 +1,1 @@
-"""Flax NNX modules: they own parameters and call the pure functions."""
+"""Flax NNX modules, which hold the parameters and call the library's pure functions."""

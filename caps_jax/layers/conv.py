@@ -1,6 +1,7 @@
-"""A convolution that is fast on a CPU too."""
+"""A convolution and a transposed convolution that are fast on a CPU too."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
@@ -11,14 +12,14 @@ from jax.typing import ArrayLike, DTypeLike
 from caps_jax.capsules import Precision
 from caps_jax.kernels.backends import check_name
 from caps_jax.kernels.convolution import convolve_axes
-from caps_jax.layers.options import check_padding, check_sizes, pad, promote
+from caps_jax.layers.options import check_padding, check_sizes, pad, promote, zero_pad
 
 
 class Conv(nnx.Module):
-    """`nnx.Conv`, with the same parameters, that is also fast on a CPU.
+    """A convolution with the parameters of `nnx.Conv` that is also fast on a CPU.
 
-    One number for `kernel_size` is a square. Only squares can be padded.
-    The output is multiplied by `gain`, and the default initial weights are divided by it.
+    An integer `kernel_size` means a square filter, and only square filters support "SAME" padding.
+    The output is multiplied by `gain`, and the default initial weights are divided by `gain`.
     """
 
     def __init__(
@@ -68,3 +69,20 @@ class Conv(nnx.Module):
         if self.bias is not None:
             y += jnp.expand_dims(self.bias[...].astype(y.dtype), range(y.ndim - 1))
         return self.gain * y
+
+
+class Upsampling(nnx.Module):
+    """A 4x4 transposed convolution of stride 2, from `[B, H, W, C]` to `[B, 2 H, 2 W, F]`.
+
+    An output pixel sees 2x2 inputs, through one of four filters. So the layer is a 2x2 `Conv` with
+    four times the channels and no bias. `options` are passed to that `Conv`.
+    """
+
+    def __init__(self, in_features: int, features: int, **options: Any) -> None:
+        self.phases = Conv(in_features, 4 * features, kernel_size=2, use_bias=False, **options)
+
+    def __call__(self, x: Array) -> Array:
+        y = self.phases(zero_pad(x, [(1, 1), (1, 1)]))
+        rows, height, width, channels = y.shape
+        y = y.reshape(rows, height, width, 2, 2 * channels // 4).swapaxes(2, 3)
+        return y.reshape(rows, 2 * height, 2 * width, channels // 4)[:, 1:-1, 1:-1]

@@ -1,4 +1,4 @@
-"""Decoders, which redraw an image from one class capsule."""
+"""Decoders, which reconstruct an image from the class capsules."""
 
 import itertools
 import math
@@ -10,10 +10,10 @@ from flax import nnx
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from caps_jax.capsules import Precision, mask_capsules
+from caps_jax.capsules import Precision, capsule_length, check_targets
 from caps_jax.layers.options import check_image_shape, check_sizes
 
-_LARGEST_SEED, _SEED_FEATURES = 8, 16
+_MAX_SEED_SIDE, _SEED_FEATURES = 8, 16  # The seed is DeconvDecoder's first feature map.
 _FEATURES = (64, 32, 16, 8)
 _VARIANCE_FLOOR = 1e-5
 
@@ -24,8 +24,8 @@ class DenseDecoder(nnx.Module):
     Maps `[..., J, O]` to `[..., *image_shape]`, in 0..1.
 
     Args:
-        in_capsules: The class capsules, J.
-        in_dim: The size of one, O.
+        in_capsules: The number of class capsules, J.
+        in_dim: The size of a class capsule, O.
         image_shape: Height, width and channels.
         hidden: The widths of the hidden layers.
         dtype, param_dtype, precision, rngs: As in `nnx.Linear`.
@@ -60,7 +60,7 @@ class DenseDecoder(nnx.Module):
         )
 
     def __call__(self, capsules: ArrayLike, targets: ArrayLike | None = None) -> Array:
-        """Draws from the capsules of multi-hot `targets [..., J]`, or else from the longest."""
+        """Decodes the capsules of the multi-hot `targets [..., J]`, or by default the longest."""
         x = _masked(capsules, targets, self.capsules_shape)
         x = x.reshape(*x.shape[:-2], math.prod(self.capsules_shape))
         *hidden, last = self.layers
@@ -70,11 +70,11 @@ class DenseDecoder(nnx.Module):
 
 
 class DeconvDecoder(nnx.Module):
-    """DeepCaps's class-independent decoder. It is given one capsule, and not which one that is.
+    """DeepCaps's class-independent decoder, which sees the chosen capsule but not its class.
 
-    So a dimension means the same in every class. A linear layer makes a map of at most 8x8, and
-    3x3 transposed convolutions double it up to the image. Several targets' capsules are added up.
-    The arguments and the call are as in `DenseDecoder`.
+    So a capsule's dimension means the same in every class. A linear layer makes a map of at most
+    8x8, and 3x3 transposed convolutions double it until it covers the image. The capsules of
+    several targets are added up. The arguments and the call are as in `DenseDecoder`.
 
     Example:
         >>> decoder = DeconvDecoder(10, 16, (28, 28, 1), rngs=nnx.Rngs(0))
@@ -97,7 +97,7 @@ class DeconvDecoder(nnx.Module):
         check_image_shape(image_shape)
         self.capsules_shape = (in_capsules, in_dim)
         self.image_shape = tuple(image_shape)
-        doublings = max(0, math.ceil(math.log2(max(image_shape[:2]) / _LARGEST_SEED)))
+        doublings = max(0, math.ceil(math.log2(max(image_shape[:2]) / _MAX_SEED_SIDE)))
         self.seed_shape = (*(math.ceil(n / 2**doublings) for n in image_shape[:2]), _SEED_FEATURES)
         options: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
         options |= {"precision": precision, "kernel_init": nnx.initializers.he_normal()}
@@ -119,14 +119,22 @@ class DeconvDecoder(nnx.Module):
 
 
 def _standardized(maps: Array) -> Array:
-    """Standardises each example. Otherwise Adam's first steps, multiplied over the layers, drive
-    the sigmoid so far into the background's shade that it never returns."""
+    """Standardises each example's feature maps.
+
+    Without this, Adam's first steps compound over the layers and saturate the sigmoid at the
+    background's shade, from which training never recovers.
+    """
     x = maps - maps.mean((1, 2, 3), keepdims=True)
     return x * lax.rsqrt(jnp.square(x).mean((1, 2, 3), keepdims=True) + _VARIANCE_FLOOR)
 
 
 def _masked(capsules: ArrayLike, targets: ArrayLike | None, shape: tuple[int, int]) -> Array:
+    """Zeroes all capsules `[..., J, O]` except the multi-hot targets, or by default the longest."""
     x = jnp.asarray(capsules)
     if x.shape[-2:] != shape:
         raise ValueError(f"capsules must end in {shape}, got {x.shape}")
-    return mask_capsules(x, None if targets is None else jnp.asarray(targets))
+    if targets is None:
+        targets = nnx.one_hot(capsule_length(x).argmax(-1), shape[0])
+    targets = jnp.asarray(targets)
+    check_targets(targets, x.shape[:-1])
+    return x * targets[..., None].astype(x.dtype)

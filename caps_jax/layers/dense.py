@@ -9,7 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 from caps_jax.capsules import Precision
 from caps_jax.layers.options import check_sizes, promote
 from caps_jax.layers.routed import RoutedLayer
-from caps_jax.routing import fused, plain
+from caps_jax.routing import fused
 from caps_jax.routing.table import Routing
 
 
@@ -17,31 +17,28 @@ class DenseCaps(RoutedLayer):
     """Learns the vote matrices of a routing. Maps `[..., I, D]` to `[..., J, O]`.
 
     Args:
-        in_capsules: The children, I.
+        in_capsules: The number of children, I.
         in_dim: The size of a child, D.
-        out_capsules: The parents, J.
+        out_capsules: The number of parents, J.
         out_dim: The size of a parent, O.
-        routing: "dynamic", "uniform", "self_attention" or "inverted_attention": the function of
-            that name. The layer also learns its `prior`, or its `scale` and `offset`. Or "max_min",
-            a subclass of `RoutingRule`, or a function `(votes [B, I, J, O], iters) -> [B, J, O]`.
-        iters: The iterations, if the routing has a choice of them. You may set it later.
-        num_types: The child types T, which divide I. Child i uses the matrices of type i % T. By
-            default each child has its own, as in the paper. If it is given, the layer takes any
-            multiple of T children, and `in_capsules` only sets the size of the initial matrices.
-        share_parents: One matrix serves all parents, which then differ only by the first
+        routing: "dynamic", "uniform", "self_attention", "inverted_attention", "max_min", a subclass
+            of `RoutingRule`, or a function `(votes [B, I, J, O], iters) -> [B, J, O]`. The layer
+            also learns self-attention's `prior`, or inverted attention's `scale` and `offset`.
+        iters: The number of iterations, unless the routing fixes it. You may set it later.
+        num_types: The number of child types T, which must divide I. Child i uses the matrices of
+            type i % T. By default T = I, as in the paper. If T is given, the layer takes any
+            multiple of T children, and `in_capsules` only sets the scale of the initial matrices.
+        share_parents: Uses one matrix for all parents, which then differ only by the initial
             `logits` that each call must give.
         use_bias: Learns a vector for each parent, which is added before the squash.
         leaky, stop_gradient: As in `dynamic_routing`.
         agreement_scale: Multiplies the logits, as in `dynamic_routing`. You may set it later.
-        learn_agreement_scale: Also multiplies them by the exponential of a parameter, `log_gain`,
-            which starts at 0.
-        kernel_init: Makes the matrices `[T, J, D, O]`. The default keeps lengths from vanishing
-            or saturating, whatever the sizes, also through a stack of these layers.
-        implementation: As in `dynamic_routing`.
-        dtype: Of the computation; by default that of the input and the parameters.
-        param_dtype: Of the parameters.
-        precision: As in `dynamic_routing`.
-        rngs: For the initial weights.
+        learn_agreement_scale: Also multiplies the logits by the exponential of a parameter,
+            `log_gain`, which starts at 0.
+        kernel_init: Initialises the matrices `[T, J, D, O]`. The default keeps lengths from
+            vanishing or saturating, whatever the sizes, also through a stack of these layers.
+        implementation, precision: As in `dynamic_routing`.
+        dtype, param_dtype, rngs: As in `nnx.Linear`.
 
     Example:
         >>> layer = DenseCaps(32, 8, 10, 16, rngs=nnx.Rngs(0))
@@ -74,13 +71,8 @@ class DenseCaps(RoutedLayer):
     ) -> None:
         takes_any_number = num_types is not None
         num_types = in_capsules if num_types is None else num_types
-        check_sizes(
-            in_capsules=in_capsules,
-            in_dim=in_dim,
-            out_capsules=out_capsules,
-            out_dim=out_dim,
-            num_types=num_types,
-        )
+        check_sizes(in_capsules=in_capsules, in_dim=in_dim)
+        check_sizes(out_capsules=out_capsules, out_dim=out_dim, num_types=num_types)
         if in_capsules % num_types:
             raise ValueError(f"num_types must divide in_capsules, got {num_types}, {in_capsules}")
         super().__init__(
@@ -114,9 +106,9 @@ class DenseCaps(RoutedLayer):
         parent_mask: ArrayLike | None = None,
     ) -> Array:
         """Routes the children. The other arguments are as in `dynamic_routing`."""
-        given = {"mask": mask, "logits": logits, "parent_mask": parent_mask}
+        options = {"mask": mask, "logits": logits, "parent_mask": parent_mask}
         u, w = self._operands(children, logits)
-        return self._route(fused.route, u, w, implementation=self.implementation, **given)
+        return self._route(fused.route, u, w, implementation=self.implementation, **options)
 
     def couplings(
         self,
@@ -126,18 +118,19 @@ class DenseCaps(RoutedLayer):
         logits: ArrayLike | None = None,
         parent_mask: ArrayLike | None = None,
     ) -> Array:
-        """Each pass's couplings, `[iters, ..., I, J]`. Give it a few examples."""
-        given = {"mask": mask, "logits": logits, "parent_mask": parent_mask}
+        """Returns each iteration's couplings, `[iters, ..., I, J]`. It stores all the votes."""
         u, w = self._operands(children, logits)
-        return self._route(plain.couplings, u, w, **given)
+        return self._route(fused.couplings, u, w, mask=mask, logits=logits, parent_mask=parent_mask)
 
     def _operands(self, children: ArrayLike, logits: ArrayLike | None) -> tuple[Array, Array]:
         u, w = promote(self.dtype, children, self.kernel[...])
-        (types, parents, dim, _), count = w.shape, u.shape[-2] if u.ndim > 1 else 0
-        fits = count and not count % types if self.takes_any_number else count == self.in_capsules
+        types, parents, dim, _ = w.shape
+        count = u.shape[-2] if u.ndim > 1 else 0
+        is_multiple = count > 0 and count % types == 0
+        fits = is_multiple if self.takes_any_number else count == self.in_capsules
         if not fits or u.shape[-1] != dim:
-            wanted = f"a multiple of {types}" if self.takes_any_number else self.in_capsules
-            raise ValueError(f"children must be [..., {wanted}, {dim}], got {u.shape}")
+            expected = f"a multiple of {types}" if self.takes_any_number else self.in_capsules
+            raise ValueError(f"children must be [..., {expected}, {dim}], got {u.shape}")
         if logits is None and parents < self.out_capsules:
             raise ValueError("with share_parents and no logits, all parents would be the same")
         return u, jnp.broadcast_to(w, (types, self.out_capsules, *w.shape[2:]))

@@ -1,4 +1,4 @@
-"""Layers of matrix capsules. They pass on poses `[B, H, W, T, 4, 4]` with their activations."""
+"""Layers of matrix capsules, which are pairs of poses `[B, H, W, T, 4, 4]` and activations."""
 
 import math
 from typing import Any
@@ -16,7 +16,7 @@ from caps_jax.routing.inputs import check_iters
 
 Capsules = tuple[Array, Array]
 
-# Adam moves every weight at one rate. These factors suit it to the size that each is used at.
+# Adam moves all parameters at one rate, so each is stored at a scale at which that rate suits it.
 _KERNEL_STD = 0.25
 _BETA_A_GAIN = 3.0
 _BETA_U_GAIN = 0.2
@@ -25,7 +25,7 @@ _CLASS_REWARD = 30.0
 
 
 class PrimaryMatrixCaps(nnx.Module):
-    """A linear pose and a sigmoid activation for each type, from the features at one position."""
+    """Maps the features at each position to a linear pose and a sigmoid activation per type."""
 
     def __init__(self, in_features: int, num_types: int, **options: Any) -> None:
         check_sizes(num_types=num_types)
@@ -37,12 +37,14 @@ class PrimaryMatrixCaps(nnx.Module):
         return x[..., :16].reshape(*x.shape[:-1], 4, 4), nnx.sigmoid(x[..., 16])
 
 
-class _Routed(nnx.Module):
-    """Starts so that poses keep about their spread, and about half of the parents are active.
+class _EmLayer(nnx.Module):
+    """Holds the parameters of EM routing, for a layer with `children` votes for each parent.
 
-    The mean of n unrelated votes has 1 / sqrt(n) of their spread. Routing wins some of that back,
-    and the matrices the rest. beta_u cancels the logarithm of the votes' spread, and then pays
-    `reward` for an even share of active children, half of which beta_a takes away again.
+    Initially the poses keep about their spread, and about half of the parents are active. The mean
+    of n independent votes has 1 / sqrt(n) of their spread, which routing and the scale of the
+    matrices make up for. An offset in beta_u cancels the logarithm of the votes' spread, and adds
+    `reward` to the logit of a parent that gets an even share of active children. An offset in
+    beta_a subtracts half of `reward`.
     """
 
     def __init__(
@@ -74,29 +76,29 @@ class _Routed(nnx.Module):
     def _options(self) -> em.Options:
         return em.Options(self.iters, self.precision, self.implementation)
 
-    def _arrays(self, children: Capsules) -> list[Array]:
+    def _operands(self, children: Capsules) -> list[Array]:
         w = self.kernel[...] * (self.vote_spread / (2 * _KERNEL_STD))
         beta_a = _BETA_A_GAIN * self.beta_a[...] - self.reward / 2
         beta_u = _BETA_U_GAIN * self.beta_u[...] - math.log(self.vote_spread) - self.reward / 16
         return promote(self.dtype, *children, w, beta_a, beta_u)
 
 
-class ConvMatrixCaps(_Routed):
-    """Unpadded 3x3 patches, with a matrix for each offset, child type and parent type."""
+class ConvMatrixCaps(_EmLayer):
+    """Routes unpadded 3x3 patches, with a matrix for each offset, child type and parent type."""
 
     def __init__(self, in_types: int, out_types: int, stride: int, **options: Any) -> None:
         super().__init__((3, 3, in_types, out_types), 9 * in_types, **options)
         self.stride = stride
 
     def __call__(self, children: Capsules) -> Capsules:
-        u, a, w, beta_a, beta_u = self._arrays(children)
-        return em.to_neighbours(u, a, w, beta_a, beta_u, self.stride, self._options())
+        u, a, w, beta_a, beta_u = self._operands(children)
+        return em.route_conv(u, a, w, beta_a, beta_u, self.stride, self._options())
 
 
-class ClassMatrixCaps(_Routed):
-    """All positions share the matrices, and add their coordinates to their votes.
+class ClassMatrixCaps(_EmLayer):
+    """Routes to the classes. All positions share matrices, and add coordinates to their votes.
 
-    The reward makes a class's activation follow its share of the children from the first step.
+    `_CLASS_REWARD` makes a class's activation follow its share of the children from the first step.
     """
 
     def __init__(self, grid: tuple[int, ...], in_types: int, classes: int, **options: Any) -> None:
@@ -104,9 +106,9 @@ class ClassMatrixCaps(_Routed):
         super().__init__((in_types, classes), children, reward=_CLASS_REWARD, **options)
 
     def __call__(self, children: Capsules) -> em.Parents:
-        u, a, w, beta_a, beta_u = self._arrays(children)
+        u, a, w, beta_a, beta_u = self._operands(children)
         batch, height, width, types = a.shape
         centres = (np.indices((height, width)).reshape(2, -1).T + 0.5) / (height, width)
         a = a.reshape(batch, height * width * types)
-        options = centres.repeat(types, 0), None, self._options()
-        return em.to_all(u.reshape(*a.shape, 4, 4), a, w, beta_a, beta_u, *options)
+        u, coordinates = u.reshape(*a.shape, 4, 4), centres.repeat(types, 0)
+        return em.route_dense(u, a, w, beta_a, beta_u, coordinates, None, self._options())

@@ -1,7 +1,8 @@
-"""Flax's norms for `[..., H, W, C]`, with the same state, in a form that has a cheaper gradient.
+"""Flax's norms for `[..., H, W, C]`, with the same state but a cheaper gradient.
 
-Each works out a slope and an intercept from the statistics, and then touches the input once. With
-`(x - mean) * scale + bias`, XLA stores three more arrays of the input's size.
+Each norm computes a slope and an intercept from the statistics, and then applies them to the input
+in one step. With `(x - mean) * scale + bias`, XLA stores three more arrays of the input's size.
+`options` is the enclosing layer's options, of which `dtype`, `param_dtype` and `rngs` are used.
 """
 
 from typing import Any
@@ -10,18 +11,18 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
-from caps_jax.capsules import widen
+from caps_jax.capsules import upcast
 
 # Flax's 0.99 would leave an eighth of the initial statistics in place after 200 steps.
 _MOMENTUM = 0.9
 
 
 class BatchNorm(nnx.BatchNorm):
-    """Normalises each channel over the batch and the positions. It takes a layer's options."""
+    """Normalises each channel over the batch and the positions. `scale` is the initial scale."""
 
     def __init__(self, features: int, options: dict[str, Any], scale: float = 1.0) -> None:
-        ones = nnx.initializers.constant(scale)
-        super().__init__(features, momentum=_MOMENTUM, scale_init=ones, **_taken(options))
+        init = nnx.initializers.constant(scale)
+        super().__init__(features, momentum=_MOMENTUM, scale_init=init, **_norm_options(options))
 
     def __call__(self, x: Array) -> Array:  # type: ignore[override]
         if self.use_running_average:
@@ -34,21 +35,21 @@ class BatchNorm(nnx.BatchNorm):
 
 
 class LayerNorm(nnx.LayerNorm):
-    """Normalises each example over its positions and channels. It takes a layer's options."""
+    """Normalises each example over its positions and channels."""
 
     def __init__(self, features: int, options: dict[str, Any]) -> None:
-        super().__init__(features, reduction_axes=(-3, -2, -1), **_taken(options))
+        super().__init__(features, reduction_axes=(-3, -2, -1), **_norm_options(options))
 
     def __call__(self, x: Array) -> Array:  # type: ignore[override]
         return _normalize(self, x, *_moments(x, (-3, -2, -1)))
 
 
-def _taken(options: dict[str, Any]) -> dict[str, Any]:
+def _norm_options(options: dict[str, Any]) -> dict[str, Any]:
     return {name: options[name] for name in ("dtype", "param_dtype", "rngs") if name in options}
 
 
 def _moments(x: Array, axes: tuple[int, ...], axis_name: str | None = None) -> tuple[Array, Array]:
-    (x,), _ = widen(x)
+    x = upcast(x)
     powers = jnp.stack([x.mean(axes, keepdims=True), jnp.square(x).mean(axes, keepdims=True)])
     mean, square = lax.pmean(powers, axis_name) if axis_name else powers
     return mean, jnp.maximum(0, square - jnp.square(mean))

@@ -1,4 +1,4 @@
-"""Handles the options that every layer takes."""
+"""Helpers that the layers share: checks of their arguments, padding and dtype promotion."""
 
 import math
 import numbers
@@ -29,7 +29,7 @@ def check_image_shape(image_shape: Sequence[int]) -> None:
 
 
 def flatten_images(images: Array, image_shape: tuple[int, ...]) -> Array:
-    """`[B, H, W, C]`. Raises ValueError unless they are floats of that shape."""
+    """Checks that the images are floats of `image_shape`, and returns them as `[B, H, W, C]`."""
     if images.shape[-3:] != image_shape or not jnp.issubdtype(images.dtype, jnp.floating):
         raise ValueError(
             f"images must be floats in 0..1 whose shape ends in {image_shape}, "
@@ -39,7 +39,7 @@ def flatten_images(images: Array, image_shape: tuple[int, ...]) -> Array:
 
 
 def pad(x: Array, kernel_size: int, stride: int, padding: str) -> Array:
-    """Gives `[..., H, W, C]` the zeros that `nnx.Conv` would."""
+    """Pads `[..., H, W, C]` with zeros as `nnx.Conv` does."""
     if padding == "VALID":
         return x
     margins = lax.padtype_to_pads(x.shape[-3:-1], [kernel_size] * 2, [stride] * 2, padding)
@@ -47,9 +47,9 @@ def pad(x: Array, kernel_size: int, stride: int, padding: str) -> Array:
 
 
 def zero_pad(x: Array, margins: Sequence[tuple[int, int]]) -> Array:
-    """Puts zeros above and below `[..., H, W, C]`, and left and right of it.
+    """Pads `[..., H, W, C]` with zeros. `margins` is [(top, bottom), (left, right)].
 
-    It concatenates because jax2onnx cannot convert `jnp.pad` with a free batch size.
+    It uses concatenation, because jax2onnx cannot convert `jnp.pad` with a symbolic batch size.
     """
 
     def local(x: Array, _: object) -> Array:
@@ -57,15 +57,14 @@ def zero_pad(x: Array, margins: Sequence[tuple[int, int]]) -> Array:
             before, after = (
                 jnp.zeros((*x.shape[:axis], n, *x.shape[axis + 1 :]), x.dtype) for n in sizes
             )
-            x = jnp.concatenate(
-                [part for part in (before, x, after) if part is x or part.shape[axis]], axis
-            )
+            parts = [part for part in (before, x, after) if part is x or part.shape[axis]]
+            x = jnp.concatenate(parts, axis)
         return x
 
     return on_local_batch(local, x.ndim - 3, x, ())
 
 
 def promote(dtype: DTypeLike | None, *arrays: ArrayLike) -> list[Array]:
-    """The arrays in `dtype` or, as in Flax's own layers, by default in their common type."""
+    """Casts the arrays to `dtype`, or by default to their common dtype, as Flax's layers do."""
     dtype = jnp.result_type(*arrays) if dtype is None else dtype
     return [jnp.asarray(array, dtype) for array in arrays]

@@ -12,11 +12,11 @@ from jax.typing import ArrayLike, DTypeLike
 from caps_jax.capsules import Precision, squash
 from caps_jax.layers.conv import Conv
 from caps_jax.layers.options import check_sizes
-from caps_jax.routing.inputs import zero_padding
+from caps_jax.routing.inputs import apply_mask
 
-_ONE_IMAGE = (
-    "PrimaryCaps takes these three axes for one image. For a batch of series, give "
-    "kernel_size=({size},); if it is one image, kernel_size=({size}, {size}) says so"
+_AMBIGUOUS_INPUT_WARNING = (
+    "PrimaryCaps treats an input with three axes as one image. For a batch of series, give "
+    "kernel_size=({size},); for one image, kernel_size=({size}, {size}) silences this warning"
 )
 
 
@@ -24,25 +24,23 @@ class PrimaryCaps(nnx.Module):
     """An unpadded convolution whose channels are grouped into capsules, and squashed.
 
     Maps `[..., H, W, C]` to `[..., H', W', T, D]`, with H' = (H - kernel_size) // stride + 1.
-    `kernel_size` alone sets the number of such axes: `(9,)` takes series `[..., L, C]`, and
+    `kernel_size` alone sets the number of spatial axes: `(9,)` takes series `[..., L, C]`, and
     `(3, 3, 3)` takes volumes `[..., Z, H, W, C]`.
 
     Args:
         in_features: The input's channels, C.
-        num_types: The capsules at each position, T.
+        num_types: The number of capsules at each position, T.
         dim: The size of a capsule, D.
         kernel_size: The filter's height and width, or its size along each of one to three axes.
         stride: The step between positions.
         gain: Multiplies the convolution's output. The default initial weights are divided by it,
             so a small gain only slows this layer's learning under Adam.
-        kernel_init: Makes the filter `[*kernel_size, C, T D]`. By default LeCun's
-            normal, over `gain`.
-        implementation: As in `dynamic_routing`. It matters on a CPU.
-        dtype: Of the computation; by default that of the input and the parameters.
-        param_dtype: Of the parameters.
-        precision: Of the convolution. On a CPU, "highest" gives up the fastest form for one that
-            rounds less: 1e-6 of the result in place of 5e-5.
-        rngs: For the initial weights.
+        kernel_init: Initialises the filter `[*kernel_size, C, T D]`. The default is LeCun's
+            normal, divided by `gain`.
+        implementation: As in `dynamic_routing`. It matters only on a CPU.
+        precision: The convolution's precision. On a CPU, "highest" selects a slower algorithm
+            with a relative error of 1e-6 in place of 5e-5.
+        dtype, param_dtype, rngs: As in `nnx.Conv`.
 
     Example:
         >>> layer = PrimaryCaps(3, 4, 8, rngs=nnx.Rngs(0))
@@ -85,19 +83,19 @@ class PrimaryCaps(nnx.Module):
         self.kernel_size = tuple(kernel_size) if isinstance(kernel_size, Sequence) else kernel_size
 
     def __call__(self, features: ArrayLike, mask: ArrayLike | None = None) -> Array:
-        """`mask` has the shape of `features` without its channels, and is False for padding.
+        """Returns the capsules. `mask` is False for padding, and lacks the axis of channels.
 
-        A capsule that sees any padding is 0, so it casts no vote, and needs no mask from then on.
+        A capsule whose window contains any padding is 0. It casts no vote, so later layers need no
+        mask.
         """
         x, window = jnp.asarray(features), self.conv.kernel.shape[:-2]
-        s = self.conv(zero_padding(x, mask, 1, axis="L"))
+        s = self.conv(apply_mask(x, mask, 1, axis="L"))
         if x.ndim == 3 and not isinstance(self.kernel_size, tuple):
-            warnings.warn(_ONE_IMAGE.format(size=self.kernel_size), stacklevel=2)
+            warnings.warn(_AMBIGUOUS_INPUT_WARNING.format(size=self.kernel_size), stacklevel=2)
         if mask is not None:
-            present = zero_padding(jnp.ones((*x.shape[:-1], 1), jnp.float32), mask, 1)
+            present = apply_mask(jnp.ones((*x.shape[:-1], 1), jnp.float32), mask, 1)
             batch = (1,) * (x.ndim - len(window) - 1)
             steps = (*batch, *[self.conv.stride] * len(window), 1)
-            s *= lax.reduce_window(
-                present, jnp.inf, lax.min, (*batch, *window, 1), steps, "VALID"
-            ).astype(s.dtype)
+            whole = lax.reduce_window(present, jnp.inf, lax.min, (*batch, *window, 1), steps)
+            s *= whole.astype(s.dtype)
         return squash(s.reshape(*s.shape[:-1], self.num_types, self.dim))

@@ -1,4 +1,4 @@
-"""What the layers that route vectors have in common: all but the making of votes."""
+"""The base class of the layers that route vector capsules. Subclasses supply the votes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,10 +16,9 @@ from caps_jax.routing.table import ResolvedRouting, Routing, resolve_routing
 
 
 class RoutedLayer(nnx.Module):
-    """Holds a routing's options, and what it learns besides matrices. `DenseCaps` explains them.
+    """Holds a routing's options, and its parameters other than the matrices.
 
-    Args:
-        sizes: T, J and O.
+    `sizes` is (T, J, O). The other arguments are as in `DenseCaps`.
     """
 
     def __init__(
@@ -51,8 +50,8 @@ class RoutedLayer(nnx.Module):
                 learn_agreement_scale=learn_agreement_scale or None,
             )
         self.bias = nnx.Param(jnp.zeros(sizes[1:], param_dtype)) if use_bias else None
-        own = rule.init_params(*sizes)
-        self.learnt = nnx.Dict({name: nnx.Param(x.astype(param_dtype)) for name, x in own.items()})
+        params = rule.init_params(*sizes)
+        self.learnt = nnx.Dict({k: nnx.Param(x.astype(param_dtype)) for k, x in params.items()})
         self.log_gain = nnx.Param(jnp.zeros((), param_dtype)) if learn_agreement_scale else None
         self.agreement_scale: Any = agreement_scale
         self.routing = routing
@@ -73,13 +72,13 @@ class RoutedLayer(nnx.Module):
         return not isinstance(self.rule, RoutingFunction)
 
     def effective_scale(self) -> ArrayLike:
-        """What multiplies the logits: `agreement_scale`, times what has been learnt."""
+        """Returns the factor on the logits: `agreement_scale`, times the learnt gain if any."""
         scale = self.agreement_scale
         scale = scale[...] if isinstance(scale, nnx.Variable) else scale
         return scale if self.log_gain is None else scale * jnp.exp(self.log_gain[...])
 
-    def _route(self, route: Callable[..., Array], u: Array, w: Array, **more: Any) -> Array:
-        # nnx.tabulate wraps the methods of nnx.Dict, which then call each other without end.
+    def _route(self, route: Callable[..., Array], u: Array, w: Array, **options: Any) -> Array:
+        # vars() avoids the methods of nnx.Dict, which recurse forever under nnx.tabulate.
         learnt = {k: x[...] for k, x in vars(self.learnt).items() if isinstance(x, nnx.Variable)}
         return route(
             self.rule,
@@ -92,5 +91,5 @@ class RoutedLayer(nnx.Module):
             agreement_scale=self.effective_scale(),
             precision=self.precision,
             **learnt,
-            **more,
+            **options,
         )

@@ -14,8 +14,8 @@ from caps_jax.layers.conv import Conv
 from caps_jax.layers.norms import BatchNorm, LayerNorm
 from caps_jax.layers.options import check_sizes
 
-_LARGEST_GRID, _LARGEST_RESIDUAL_GRID = 8, 6
-_FEWEST_FEATURES, _FEWEST_RESIDUAL_FEATURES = 32, 16
+_MAX_GRID, _MAX_RESIDUAL_GRID = 8, 6
+_MIN_FEATURES, _MIN_RESIDUAL_FEATURES = 32, 16
 
 
 class PaperStem(nnx.Module):
@@ -36,7 +36,7 @@ class ConvStem(nnx.Module):
     Args:
         in_features: The input's channels, C.
         features: Each convolution's channels.
-        kernel_sizes, strides: One for all, or one for each.
+        kernel_sizes, strides: One integer for all convolutions, or one for each.
         padding: "VALID" or "SAME", as in `nnx.Conv`.
         batch_norm: False leaves the batch norms out. Their momentum is 0.9.
         **options: `implementation`, `dtype`, `param_dtype`, `precision` and `rngs`, as in
@@ -87,18 +87,18 @@ class ConvStem(nnx.Module):
 class DownsamplingStem(nnx.Module):
     """Pairs of 3x3 convolutions, each pair halving the image, until it is at most 8x8.
 
-    Each example is normalised by itself, so results do not depend on the batch or the devices.
+    Each example is normalised separately, so results do not depend on the batch or the devices.
     """
 
     def __init__(self, image_shape: tuple[int, ...], features: int, **options: Any) -> None:
         check_sizes(in_features=image_shape[2], features=features)
-        halvings = max(0, math.ceil(math.log2(max(image_shape[:2]) / _LARGEST_GRID)))
+        halvings = max(0, math.ceil(math.log2(max(image_shape[:2]) / _MAX_GRID)))
         layers, channels = [], image_shape[2]
         for stages_left in reversed(range(max(1, halvings))):
-            width = max(features >> stages_left, min(features, _FEWEST_FEATURES))
+            width = max(features >> stages_left, min(features, _MIN_FEATURES))
             layers += [
-                _Block(channels, width, 2 if halvings else 1, **options),
-                _Block(width, width, 1, **options),
+                _ConvLayerNorm(channels, width, 2 if halvings else 1, **options),
+                _ConvLayerNorm(width, width, 1, **options),
             ]
             channels = width
         self.blocks = nnx.List(layers)
@@ -110,10 +110,10 @@ class DownsamplingStem(nnx.Module):
         return x
 
 
-class _Block(nnx.Module):
+class _ConvLayerNorm(nnx.Module):
     def __init__(self, in_features: int, features: int, stride: int, **options: Any) -> None:
         self.conv = Conv(in_features, features, stride=stride, padding="SAME", **options)
-        options["rngs"].params()  # Saved runs' seeds count on a key for the bias, as in nnx.Conv.
+        options["rngs"].params()  # Skips a key, as nnx.Conv's bias would. Saved seeds rely on it.
         self.norm = LayerNorm(features, options)
 
     def __call__(self, x: Array) -> Array:
@@ -121,17 +121,18 @@ class _Block(nnx.Module):
 
 
 class ResidualStem(nnx.Module):
-    """A 3x3 convolution, and then stages until the map is at most 6x6. All have batch norms.
+    """A 3x3 convolution, and then residual stages until the map is at most 6x6.
 
-    A stage is a convolution that halves the map and doubles the channels, and two more with a skip.
+    A stage has a convolution that halves the map and widens the channels, and then two convolutions
+    with a skip connection. Every convolution has a batch norm.
     """
 
     def __init__(self, image_shape: tuple[int, ...], features: int, **options: Any) -> None:
         check_sizes(in_features=image_shape[2], features=features)
-        count = max(1, math.ceil(math.log2(max(image_shape[:2]) / _LARGEST_RESIDUAL_GRID)))
-        fewest = min(features, _FEWEST_RESIDUAL_FEATURES)
-        widths = [max(features >> stages_left, fewest) for stages_left in range(count, -1, -1)]
-        self.entry = _Normalized(image_shape[2], widths[0], 1, **options)
+        count = max(1, math.ceil(math.log2(max(image_shape[:2]) / _MAX_RESIDUAL_GRID)))
+        min_width = min(features, _MIN_RESIDUAL_FEATURES)
+        widths = [max(features >> stages_left, min_width) for stages_left in range(count, -1, -1)]
+        self.entry = _ConvBatchNorm(image_shape[2], widths[0], 1, **options)
         self.stages = nnx.List(_Stage(m, n, **options) for m, n in itertools.pairwise(widths))
 
     def __call__(self, images: Array) -> Array:
@@ -143,16 +144,16 @@ class ResidualStem(nnx.Module):
 
 class _Stage(nnx.Module):
     def __init__(self, in_features: int, features: int, **options: Any) -> None:
-        self.halving = _Normalized(in_features, features, 2, **options)
-        self.first = _Normalized(features, features, 1, **options)
-        self.second = _Normalized(features, features, 1, **options)
+        self.halving = _ConvBatchNorm(in_features, features, 2, **options)
+        self.first = _ConvBatchNorm(features, features, 1, **options)
+        self.second = _ConvBatchNorm(features, features, 1, **options)
 
     def __call__(self, x: Array) -> Array:
         x = self.halving(x)
         return x + self.second(self.first(x))
 
 
-class _Normalized(nnx.Module):
+class _ConvBatchNorm(nnx.Module):
     def __init__(self, in_features: int, features: int, stride: int, **options: Any) -> None:
         self.conv = Conv(
             in_features, features, stride=stride, padding="SAME", use_bias=False, **options

@@ -1,1 +1,1 @@
-"""Whole networks, and saving and loading them."""
+"""Whole networks: the capsule family, its baselines, and pretrained backbones."""

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +13,9 @@ from jax.typing import ArrayLike, DTypeLike
 from caps_jax.capsules import Precision
 from caps_jax.layers.options import check_image_shape, check_sizes, flatten_images, promote
 from caps_jax.models.network import Network
-from caps_jax.support.options import Options
 
-# The shape of a pose, and the paper's capsules, recognition units and generation units.
+# For each transform: a pose's shape, and the paper's numbers of capsules, recognition units and
+# generation units.
 TRANSFORMS = {"shift": ((2,), (30, 10, 20)), "affine": ((2, 3), (25, 40, 40))}
 
 
@@ -27,8 +26,8 @@ class AutoencoderOutput:
 
     Attributes:
         images: The transformed images, `[..., H, W, C]`. They are not clipped to 0..1.
-        poses: Each capsule's, in the input: `[..., K, 2]`, or `[..., K, 2, 3]` if affine.
-        presences: Each capsule's, from 0 to 1, `[..., K]`.
+        poses: Each capsule's pose in the input: `[..., K, 2]`, or `[..., K, 2, 3]` if affine.
+        presences: The probability that each capsule's entity is present, `[..., K]`.
     """
 
     images: Array
@@ -46,8 +45,8 @@ class TransformingAutoencoder(Network):
         image_shape: Height, width and channels.
         transform: "shift": a move `[..., 2]` is added to a pose. "affine": a move and a pose are
             the top two rows of 3x3 matrices, `[..., 2, 3]`, and the move multiplies from the left.
-        num_capsules, recognition_units, generation_units: K, and the sigmoid units of each. By
-            default the paper's: 30, 10 and 20 for shifts, and 25, 40 and 40 for affine maps.
+        num_capsules, recognition_units, generation_units: K, and each capsule's hidden units. They
+            default to the paper's: 30, 10 and 20 for shifts, and 25, 40 and 40 for affine maps.
         dtype, param_dtype, precision, rngs: As in `nnx.Linear`.
 
     Example:
@@ -58,12 +57,6 @@ class TransformingAutoencoder(Network):
     """
 
     task = "redrawing"
-    option_docs: ClassVar[dict[str, str]] = {
-        "transform": "The auto-encoder's kind of move: shift or affine.",
-        "num_capsules": "The auto-encoder's capsules. By default the paper's.",
-        "recognition_units": "Units with which a capsule finds its pose. By default the paper's.",
-        "generation_units": "Units with which a capsule draws. By default the paper's.",
-    }
 
     def __init__(
         self,
@@ -83,38 +76,38 @@ class TransformingAutoencoder(Network):
             raise ValueError(f"transform must be one of {tuple(TRANSFORMS)}, got {transform!r}")
         self.pose_shape, defaults = TRANSFORMS[transform]
         given = num_capsules, recognition_units, generation_units
-        count, seeing, drawing = (
-            d if n is None else n for n, d in zip(given, defaults, strict=True)
-        )
-        check_sizes(num_capsules=count, recognition_units=seeing, generation_units=drawing)
+        sizes = [default if n is None else n for n, default in zip(given, defaults, strict=True)]
+        count, recognition, generation = sizes
+        check_sizes(num_capsules=count, recognition_units=recognition, generation_units=generation)
         self.image_shape, self.transform = tuple(image_shape), transform
         pixels, pose = math.prod(image_shape), math.prod(self.pose_shape)
 
-        def layer(inputs: int, outputs: int, std: float) -> _EachItsOwn:
-            return _EachItsOwn((count, inputs, outputs), std, dtype, param_dtype, precision, rngs)
+        def layer(inputs: int, outputs: int, std: float) -> _PerCapsuleLinear:
+            shape = count, inputs, outputs
+            kernel = nnx.initializers.normal(std)(rngs.params(), shape, param_dtype)
+            return _PerCapsuleLinear(kernel, dtype, precision)
 
-        self.recognise = layer(pixels, seeing, pixels**-0.5)
-        self.locate = layer(seeing, pose + 1, seeing**-0.5)
-        self.generate = layer(pose, drawing, pose**-0.5)
-        self.draw = layer(drawing, pixels, 0.1 * (count * drawing) ** -0.5)
+        self.recognise = layer(pixels, recognition, pixels**-0.5)
+        self.locate = layer(recognition, pose + 1, recognition**-0.5)
+        self.generate = layer(pose, generation, pose**-0.5)
+        self.draw = layer(generation, pixels, 0.1 * (count * generation) ** -0.5)
 
     def __call__(self, images: ArrayLike, moves: ArrayLike | None = None) -> AutoencoderOutput:
-        """Takes floats in 0..1, `[..., H, W, C]`. Without moves, it redraws them where they are."""
+        """Takes floats in 0..1, `[..., H, W, C]`. Without `moves`, it reconstructs the images."""
         images = jnp.asarray(images)
         batch, x = images.shape[:-3], flatten_images(images, self.image_shape)
         x = x.reshape(x.shape[0], math.prod(self.image_shape))
-        found = self.locate(nnx.sigmoid(self.recognise(x, "bi,kio->bko")))
-        presences = nnx.sigmoid(found[..., -1])
-        poses = moved = found[..., :-1].reshape(*presences.shape, *self.pose_shape)
-        if self.transform == "affine":  # From the identity, every entry of a move has an effect.
+        recognised = self.locate(nnx.sigmoid(self.recognise(x, "bi,kio->bko")))
+        presences = nnx.sigmoid(recognised[..., -1])
+        poses = moved = recognised[..., :-1].reshape(*presences.shape, *self.pose_shape)
+        if self.transform == "affine":  # Poses start near the identity, so all of a move counts.
             poses = moved = poses + jnp.eye(2, 3, dtype=poses.dtype)[None, None]
         if moves is not None:
             if (shape := jnp.shape(moves)) != (*batch, *self.pose_shape):
                 raise ValueError(f"moves must be {(*batch, *self.pose_shape)}, got {shape}")
-            moved = self._move(
-                poses, jnp.asarray(moves, poses.dtype).reshape(-1, 1, *self.pose_shape)
-            )
-        units = nnx.sigmoid(self.generate(moved.reshape(found[..., :-1].shape)))
+            moves = jnp.asarray(moves, poses.dtype).reshape(-1, 1, *self.pose_shape)
+            moved = self._move(poses, moves)
+        units = nnx.sigmoid(self.generate(moved.reshape(recognised[..., :-1].shape)))
         drawn = self.draw.weighted_sum(units, presences)
         return AutoencoderOutput(
             images=drawn.reshape(images.shape),
@@ -122,18 +115,10 @@ class TransformingAutoencoder(Network):
             presences=presences.reshape(*batch, presences.shape[1]),
         )
 
-    @staticmethod
-    def idle(arguments: Options) -> set[str]:
-        """It has its own loss, and its own ways to move an image."""
-        losses = {"loss", "m_plus", "m_minus", "down_weight", "reconstruction_weight"}
-        changes = {"fill", "flip", "max_turn", "max_stretch", "elastic", "brightness", "contrast"}
-        return losses | changes | {"spread_start", "spread_end", "class_weights"}
-
     def outline(self) -> list[str]:
-        """The stages, in a few words each."""
-        count, _, seeing = self.recognise.kernel.shape
-        drawing = self.draw.kernel.shape[1]
-        return [f"{count} capsules of {seeing} units", self.transform, f"{drawing} units each"]
+        count, _, recognition = self.recognise.kernel.shape
+        generation = f"{self.draw.kernel.shape[1]} units each"
+        return [f"{count} capsules of {recognition} units", self.transform, generation]
 
     def _move(self, poses: Array, moves: Array) -> Array:
         if self.transform == "shift":
@@ -141,20 +126,11 @@ class TransformingAutoencoder(Network):
         return jnp.matmul(moves[..., :2], poses, precision="highest").at[..., 2].add(moves[..., 2])
 
 
-class _EachItsOwn(nnx.Module):
-    """A linear layer for each capsule."""
+class _PerCapsuleLinear(nnx.Module):
+    """A separate linear layer for each capsule. The kernel is `[K, inputs, outputs]`."""
 
-    def __init__(
-        self,
-        shape: tuple[int, int, int],
-        std: float,
-        dtype: DTypeLike | None,
-        param_dtype: DTypeLike,
-        precision: Precision,
-        rngs: nnx.Rngs,
-    ) -> None:
-        self.kernel = nnx.Param(nnx.initializers.normal(std)(rngs.params(), shape, param_dtype))
-        self.bias = nnx.Param(jnp.zeros((shape[0], shape[2]), param_dtype))
+    def __init__(self, kernel: Array, dtype: DTypeLike | None, precision: Precision) -> None:
+        self.kernel, self.bias = nnx.Param(kernel), nnx.Param(jnp.zeros_like(kernel[:, 0]))
         self.dtype, self.precision = dtype, precision
 
     def __call__(self, x: Array, formula: str = "bki,kio->bko") -> Array:
@@ -162,9 +138,8 @@ class _EachItsOwn(nnx.Module):
         return jnp.einsum(formula, x, kernel, precision=self.precision) + bias[None]
 
     def weighted_sum(self, x: Array, weights: Array) -> Array:
-        """The outputs' sum over the capsules, which never exist one by one."""
+        """Returns the weighted sum of the capsules' outputs, without computing each of them."""
         x, weights, kernel, bias = promote(self.dtype, x, weights, self.kernel[...], self.bias[...])
-        products = jnp.einsum(
-            "bki,kio->bo", weights[..., None] * x, kernel, precision=self.precision
-        )
+        weighted = weights[..., None] * x
+        products = jnp.einsum("bki,kio->bo", weighted, kernel, precision=self.precision)
         return products + jnp.matmul(weights, bias, precision=self.precision)

@@ -2,30 +2,32 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
+from caps_jax.capsules import Precision
 from caps_jax.layers.primary import PrimaryCaps
-from caps_jax.models.classifier import format_shape
-from caps_jax.models.stemmed import Stemmed, idle_under
+from caps_jax.models.classifier import Stemmed
 from caps_jax.models.vector import VectorClassifier
-from caps_jax.support.options import Options
+from caps_jax.routing.table import Routing
+from caps_jax.support.console import format_shape
 
 _PAPER_KERNEL_SIZE, _PAPER_STRIDE = 9, 2
 
 
 class PrimaryWindow(NamedTuple):
-    """What a primary capsule sees of the stem's output."""
+    """The filter size and stride of the convolution that makes the primary capsules."""
 
     kernel_size: int
     stride: int
 
     @classmethod
     def after(cls, stem: object, kernel_size: int | None, stride: int | None) -> Self:
+        """Fills in the defaults, which depend on the stem."""
         size, step = (_PAPER_KERNEL_SIZE, _PAPER_STRIDE) if stem == "paper" else (1, 1)
         return cls(size if kernel_size is None else kernel_size, step if stride is None else stride)
 
@@ -40,31 +42,31 @@ class CapsNet(Stemmed, VectorClassifier):
 
     Args:
         image_shape: Height, width and channels.
-        num_classes: The class capsules, J.
+        num_classes: The number of class capsules, J.
         stem: What comes before the primary capsules. "paper" is one 9x9 ReLU convolution, and
             needs images of at least 17x17. "downsampling" takes any size down to a grid of at
             most 8x8, which bounds the number of children. "residual" is deeper, has batch norms,
             and ends at 6x6 or less. Any module from `[B, H, W, C]` to `[B, H', W', C']` serves too.
-        conv_features: The channels that a named stem ends with.
-        conv_gain: As `PrimaryCaps`'s gain, for the "paper" stem. Above 1, it learns faster.
-        primary_kernel_size, primary_stride: Of `PrimaryCaps`. By default 9 and 2 after the
-            "paper" stem, and 1 and 1 after any other.
-        primary_types: The primary capsules at each position.
+        conv_features: The number of channels that a named stem outputs.
+        conv_gain: The `gain` of the "paper" stem, as in `PrimaryCaps`. Above 1, it learns faster.
+        primary_kernel_size, primary_stride: The filter size and stride of `PrimaryCaps`. By default
+            9 and 2 after the "paper" stem, and 1 and 1 after any other.
+        primary_types: The number of primary capsules at each position.
         primary_dim: The size of a primary capsule.
-        primary_gain: `PrimaryCaps`'s gain.
-        share_weights: One vote matrix for each capsule type and class, over all positions.
+        primary_gain: The `gain` of `PrimaryCaps`.
+        share_weights: Whether all positions share one vote matrix per capsule type and class.
         routing: As in `DenseCaps`. Under "inverted_attention", one linear read-out scores all
             class capsules.
-        routing_iters, leaky, stop_gradient: As in `DenseCaps`. By default 3, False and False.
-        agreement_scale, learn_agreement_scale: As in `DenseCaps`. By default 1 and False.
-        routing_bias: Learns a bias for each class capsule, as the authors' code does.
-        class_dim: The size of a class capsule, O. By default 16.
+        routing_iters, leaky, stop_gradient: As in `DenseCaps`.
+        agreement_scale, learn_agreement_scale: As in `DenseCaps`.
+        routing_bias: Whether to learn a bias for each class capsule, as the authors' code does.
+        class_dim: The size of a class capsule, O.
         vote_scale: Multiplies the initial vote matrices of `DenseCaps`. Starting with short class
             capsules trains faster.
-        decoder: "dense", which is the default, "deconv", or None for no reconstructions.
+        decoder: "dense", "deconv", or None for no reconstructions.
         decoder_hidden: The widths of the dense decoder's hidden layers.
-        standardize: Brings each image to a mean of 0 and a spread of 1 before the stem.
-        multi_label: A linear read-out gives its probabilities by sigmoids, not by a softmax.
+        standardize: Whether each image is first scaled to zero mean and unit variance.
+        multi_label: Whether a linear read-out, if there is one, uses sigmoids and not a softmax.
         implementation, dtype, param_dtype, precision, rngs: Given to every layer.
 
     Example:
@@ -73,11 +75,6 @@ class CapsNet(Stemmed, VectorClassifier):
         >>> output.lengths.shape, output.reconstructions.shape
         ((2, 10), (2, 28, 28, 1))
     """
-
-    option_docs: ClassVar[dict[str, str]] = {
-        "primary_kernel_size": "Primary capsules' filter size. By default it suits the stem.",
-        "primary_stride": "Primary capsules' stride. By default it suits the stem.",
-    }
 
     def __init__(
         self,
@@ -93,11 +90,35 @@ class CapsNet(Stemmed, VectorClassifier):
         primary_dim: int = 8,
         primary_gain: float = 0.1,
         share_weights: bool = False,
+        routing: Routing = "dynamic",
+        routing_iters: int = 3,
+        routing_bias: bool = False,
+        leaky: bool = False,
+        stop_gradient: bool = False,
+        agreement_scale: float = 1.0,
+        learn_agreement_scale: bool = False,
+        class_dim: int = 16,
         vote_scale: float = 0.1,
+        decoder: str | None = "dense",
+        decoder_hidden: Sequence[int] = (512, 1024),
+        standardize: bool = False,
+        multi_label: bool = False,
+        implementation: str | None = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: Precision = None,
         rngs: nnx.Rngs,
-        **options: Any,
     ) -> None:
-        super().__init__(image_shape, num_classes, vote_scale=vote_scale, rngs=rngs, **options)
+        super().__init__(
+            image_shape,
+            num_classes,
+            standardize=standardize,
+            multi_label=multi_label,
+            implementation=implementation,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            precision=precision,
+        )
         window = PrimaryWindow.after(stem, primary_kernel_size, primary_stride)
         self._add_stem(stem, conv_features, conv_gain, window.kernel_size, rngs)
         self.primary = PrimaryCaps(
@@ -110,20 +131,24 @@ class CapsNet(Stemmed, VectorClassifier):
         )
         grid = window.grid(self.feature_shape)
         self.primary_shape = (*grid, primary_types, primary_dim)
-        shared_types = primary_types if share_weights else None
-        self._add_head(math.prod(grid) * primary_types, shared_types, rngs)
-
-    @staticmethod
-    def recipe_for_own_images(photos: bool) -> Options:
-        smaller = {"stem": "downsampling", "conv_features": 128, "primary_types": 16}
-        return smaller | {"share_weights": photos}
-
-    @staticmethod
-    def idle(arguments: Options) -> set[str]:
-        return VectorClassifier.idle(arguments) | idle_under(arguments)
+        self._add_classes(
+            math.prod(grid) * primary_types,
+            class_dim,
+            vote_scale,
+            rngs,
+            num_types=primary_types if share_weights else None,
+            routing=routing,
+            iters=routing_iters,
+            use_bias=routing_bias,
+            leaky=leaky,
+            stop_gradient=stop_gradient,
+            agreement_scale=agreement_scale,
+            learn_agreement_scale=learn_agreement_scale,
+        )
+        self._add_decoder(decoder, decoder_hidden, rngs)
 
     def primary_capsules(self, images: ArrayLike) -> Array:
-        """The children, `[..., H', W', T, D]`. `primary_shape` holds those four sizes."""
+        """Returns the primary capsules, `[..., H', W', T, D]`. `primary_shape` has those sizes."""
         images = jnp.asarray(images)
         children = self._children(self._features(self._input(images)))
         return children.reshape(*images.shape[:-3], *self.primary_shape)

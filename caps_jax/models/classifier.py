@@ -1,7 +1,7 @@
-"""What every network that classifies images has in common."""
+"""The base classes of the networks that classify images, and their output."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,8 +10,16 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
+from caps_jax.capsules import upcast
 from caps_jax.layers.options import flatten_images, zero_pad
-from caps_jax.models.supervised import Supervised, standardized
+from caps_jax.layers.stems import DownsamplingStem, PaperStem, ResidualStem
+from caps_jax.models.network import Supervised, standardized
+
+Stem = Callable[[Array], Array]
+
+_PAPER_STEM_TRIM = 8  # Its unpadded 9x9 convolution shortens each side by this much.
+_STRIDED_STEMS = {"downsampling": DownsamplingStem, "residual": ResidualStem}
+STEMS = ("paper", *_STRIDED_STEMS)
 
 
 @jax.tree_util.register_dataclass
@@ -24,8 +32,8 @@ class CapsNetOutput:
             A CNN has no poses, and gives its logit as the only number.
         lengths: The score of each class, from 0 to 1, `[..., J]`: its capsule's length or
             activation or, where a linear read-out scores it, its probability.
-        logits: The same before any sigmoid or softmax, for cross-entropy, `[..., J]`.
-        reconstructions: `[..., H, W, C]`, or None without a decoder.
+        logits: The logits of those scores, for cross-entropy, `[..., J]`.
+        reconstructions: The decoder's images, `[..., H, W, C]`, or None without a decoder.
     """
 
     capsules: Array
@@ -35,14 +43,14 @@ class CapsNetOutput:
 
 
 class RoutingTrace(NamedTuple):
-    """What a network holds for a batch.
+    """The intermediate values of a batch, for diagnostics and for maps of the last routing.
 
     Attributes:
         stem: The features that the first capsules are made from, `[B, H, W, C]`.
         primary: The lengths of the last layer's children, `[B, H, W, T]`.
-        couplings: Theirs, `[iters, B, H, W, T, J]`.
+        couplings: Those children's coupling coefficients, `[iters, B, H, W, T, J]`.
         lengths: The classes' scores, `[B, J]`.
-        agreement_scale: What multiplied the logits.
+        agreement_scale: The factor by which the routing logits were multiplied.
     """
 
     stem: Array
@@ -56,8 +64,8 @@ class Classifier(Supervised):
     """Maps images to a `CapsNetOutput`.
 
     Args:
-        multi_label: A linear read-out gives its probabilities by sigmoids, not by a softmax.
-        image_shape, num_classes, **options: Those of `Supervised`.
+        multi_label: Whether a linear read-out, if there is one, uses sigmoids and not a softmax.
+        image_shape, num_classes, **options: As in `Supervised`.
     """
 
     def __init__(
@@ -80,23 +88,23 @@ class Classifier(Supervised):
             images: Floats in 0..1, `[..., H, W, C]`.
             targets: Multi-hot, `[..., J]`. Give them in training only: they choose the capsule
                 that the decoder draws from, which is otherwise that of the highest score.
-            keys: A random key for each image, `[...]`. A network with dropout uses it only then.
+            keys: A random key for each image, `[...]`. Dropout is applied only if they are given.
         """
         images = jnp.asarray(images)
         x = self._input(images)
         output = self._classify(x, None if keys is None else keys.reshape(x.shape[0]))
         output = jax.tree.map(lambda y: y.reshape(*images.shape[:-3], *y.shape[1:]), output)
-        return dataclasses.replace(output, reconstructions=self._redraw(output, targets))
+        return dataclasses.replace(output, reconstructions=self._reconstruct(output, targets))
 
     def _classify(self, x: Array, keys: Array | None) -> CapsNetOutput:
-        """The output for `[B, H, W, C]`, without reconstructions."""
+        """Returns the output for images `[B, H, W, C]`, without reconstructions."""
         raise NotImplementedError
 
-    def _redraw(self, output: CapsNetOutput, targets: ArrayLike | None) -> Array | None:
+    def _reconstruct(self, output: CapsNetOutput, targets: ArrayLike | None) -> Array | None:
         return None
 
     def activities(self, images: Array) -> dict[str, Array]:
-        """What each layer holds for `[B, H, W, C]`, by name, with its vectors on the last axis."""
+        """Returns each layer's activations for `[B, H, W, C]`, with vectors on the last axis."""
         raise NotImplementedError
 
     def _input(self, images: Array) -> Array:
@@ -104,21 +112,63 @@ class Classifier(Supervised):
         return standardized(x, x) if self.standardize else x
 
     def _from_logits(self, capsules: Array, logits: Array) -> CapsNetOutput:
-        wide = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
-        lengths = nnx.sigmoid(wide) if self.multi_label else nnx.softmax(wide)
+        lengths = (nnx.sigmoid if self.multi_label else nnx.softmax)(upcast(logits))
         return CapsNetOutput(capsules=capsules, lengths=lengths, logits=logits)
 
     def _from_lengths(self, capsules: Array, lengths: Array) -> CapsNetOutput:
-        wide = lengths.astype(jnp.promote_types(lengths.dtype, jnp.float32)).clip(1e-6, 1 - 1e-6)
-        logits = jnp.log(wide / (1 - wide)).astype(lengths.dtype)
+        p = upcast(lengths).clip(1e-6, 1 - 1e-6)
+        logits = jnp.log(p / (1 - p)).astype(lengths.dtype)
         return CapsNetOutput(capsules=capsules, lengths=lengths, logits=logits)
 
 
-def format_shape(shape: Sequence[int]) -> str:
-    return "x".join(map(str, shape))
-
-
-def at_least(x: Array, side: int) -> Array:
-    """Pads `[B, H, W, C]` with zeros all round, where it is lower or narrower than that."""
+def pad_to_side(x: Array, side: int) -> Array:
+    """Pads `[B, H, W, C]` evenly with zeros, to a height and width of at least `side`."""
     missing = [max(0, side - n) for n in x.shape[1:3]]
     return zero_pad(x, [(n // 2, n - n // 2) for n in missing])
+
+
+class Stemmed(Classifier):
+    """A classifier whose first layers are a `stem`."""
+
+    stem: Any
+    stem_name: str
+    feature_shape: tuple[int, ...]
+    takes_features = False
+
+    def take_features(self) -> None:
+        """Makes the network skip its stem, and take precomputed `features` as its input."""
+        self.takes_features, self.image_shape, self.standardize = True, self.feature_shape, False
+
+    def features(self, images: Array) -> Array:
+        """Returns the stem's output for images `[B, H, W, C]`."""
+        return self._features(self._input(images))
+
+    def _features(self, x: Array) -> Array:
+        return x.astype(self.dtype or x.dtype) if self.takes_features else self.stem(x)
+
+    def _add_stem(
+        self, stem: str | Stem, features: int, gain: float, min_side: int, rngs: nnx.Rngs
+    ) -> None:
+        """Builds the stem, and checks that its output is at least `min_side` high and wide."""
+        smallest = min_side + _PAPER_STEM_TRIM if stem == "paper" else 1
+        if min(self.image_shape[:2]) < smallest:
+            raise ValueError(
+                f"image_shape must be at least {smallest}x{smallest} for this stem, "
+                f"got {self.image_shape}"
+            )
+        self.stem_name = stem if isinstance(stem, str) else getattr(stem, "title", "own")
+        if stem == "paper":
+            stem = PaperStem(self.image_shape[2], features, gain=gain, **self._layer_options(rngs))
+        elif isinstance(stem, str):
+            if stem not in _STRIDED_STEMS:
+                raise ValueError(f"stem must be one of {STEMS} or a module, got {stem!r}")
+            stem = _STRIDED_STEMS[stem](self.image_shape, features, **self._layer_options(rngs))
+        self.stem = stem
+        images = jax.ShapeDtypeStruct((1, *self.image_shape), jnp.float32)
+        # The copy takes any updates of batch statistics and random streams.
+        shape = jax.eval_shape(lambda x: nnx.clone(self.stem)(x), images).shape
+        if len(shape) != 4 or min(shape[1:3]) < min_side:
+            raise ValueError(
+                f"the stem must give [B, H', W', C'] of at least {min_side}x{min_side}, got {shape}"
+            )
+        self.feature_shape = shape[1:]

@@ -1,7 +1,7 @@
 """The network of Mazzia, Salvetti and Chiaberge (2021), "Efficient-CapsNet"."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
@@ -10,12 +10,13 @@ from jax import Array
 from caps_jax.capsules import exponential_squash
 from caps_jax.layers.options import check_sizes, promote
 from caps_jax.layers.stems import ConvStem
-from caps_jax.models.classifier import at_least, format_shape
+from caps_jax.models.classifier import pad_to_side
 from caps_jax.models.vector import VectorClassifier
-from caps_jax.support.options import Options
+from caps_jax.routing.table import Routing
+from caps_jax.support.console import format_shape
 
 _FEATURES, _KERNEL_SIZES = (32, 64, 64), (5, 3, 3, 3)
-_SMALLEST_IMAGE, _LARGEST_MAP = 11, 11
+_MIN_IMAGE_SIDE, _MAX_MAP_SIDE = 11, 11
 
 
 class EfficientCapsNet(VectorClassifier):
@@ -25,18 +26,16 @@ class EfficientCapsNet(VectorClassifier):
     of 2 in more of the convolutions, and one below 11x11 is padded.
 
     Args:
-        image_shape, num_classes: As in `CapsNet`.
         primary_types, primary_dim: The number and size of the primary capsules.
-        routing, **options: As in `CapsNet`, from `routing` on.
+        **options: standardize, multi_label, implementation, dtype, param_dtype and precision.
+
+    The options and the other arguments are as in `CapsNet`.
 
     Example:
         >>> model = EfficientCapsNet((28, 28, 1), 10, decoder=None, rngs=nnx.Rngs(0))
         >>> model(jnp.ones((2, 28, 28, 1))).capsules.shape
         (2, 10, 16)
     """
-
-    recipe: ClassVar[Options] = {"batch_size": 32}
-    mnist_epochs = 6.0
 
     def __init__(
         self,
@@ -45,14 +44,24 @@ class EfficientCapsNet(VectorClassifier):
         *,
         primary_types: int = 16,
         primary_dim: int = 8,
-        routing: str = "self_attention",
+        routing: Routing = "self_attention",
+        routing_iters: int = 3,
+        routing_bias: bool = False,
+        leaky: bool = False,
+        stop_gradient: bool = False,
+        agreement_scale: float = 1.0,
+        learn_agreement_scale: bool = False,
+        class_dim: int = 16,
+        vote_scale: float = 1.0,
+        decoder: str | None = "dense",
+        decoder_hidden: Sequence[int] = (512, 1024),
         rngs: nnx.Rngs,
         **options: Any,
     ) -> None:
-        super().__init__(image_shape, num_classes, routing=routing, rngs=rngs, **options)
+        super().__init__(image_shape, num_classes, **options)
         check_sizes(primary_types=primary_types, primary_dim=primary_dim)
         features = primary_types * primary_dim
-        strides, grid = _strides([max(side, _SMALLEST_IMAGE) for side in image_shape[:2]])
+        strides, grid = _strides([max(side, _MIN_IMAGE_SIDE) for side in image_shape[:2]])
         self.stem = ConvStem(
             image_shape[2],
             (*_FEATURES, features),
@@ -60,15 +69,28 @@ class EfficientCapsNet(VectorClassifier):
             strides=strides,
             **self._layer_options(rngs),
         )
-        # A depthwise filter of the map's own size. Capsules start with sums of length 1.
+        # A depthwise filter as large as the map. Before squashing, capsules start at length 1.
         normal = nnx.initializers.normal((grid[0] * grid[1] * primary_dim) ** -0.5)
         self.kernel = nnx.Param(normal(rngs.params(), (*grid, features), self.param_dtype))
         self.bias = nnx.Param(jnp.zeros(features, self.param_dtype))
         self.primary_shape = (1, 1, primary_types, primary_dim)
-        self._add_head(primary_types, None, rngs)
+        self._add_classes(
+            primary_types,
+            class_dim,
+            vote_scale,
+            rngs,
+            routing=routing,
+            iters=routing_iters,
+            use_bias=routing_bias,
+            leaky=leaky,
+            stop_gradient=stop_gradient,
+            agreement_scale=agreement_scale,
+            learn_agreement_scale=learn_agreement_scale,
+        )
+        self._add_decoder(decoder, decoder_hidden, rngs)
 
     def _features(self, x: Array) -> Array:
-        return self.stem(at_least(x, _SMALLEST_IMAGE))
+        return self.stem(pad_to_side(x, _MIN_IMAGE_SIDE))
 
     def _children(self, features: Array) -> Array:
         x, kernel, bias = promote(self.dtype, features, self.kernel[...], self.bias[...])
@@ -77,23 +99,20 @@ class EfficientCapsNet(VectorClassifier):
 
     def outline(self) -> list[str]:
         *_, types, dim = self.primary_shape
-        stages = [
-            f"4 convolutions to {format_shape(self.kernel.shape)}",
-            f"{types} capsules of {dim}",
-        ]
-        return stages + self._head_outline()
+        stem = f"4 convolutions to {format_shape(self.kernel.shape)}"
+        return [stem, f"{types} capsules of {dim}", *self._head_outline()]
 
 
 def _strides(sides: list[int]) -> tuple[tuple[int, ...], list[int]]:
-    """The fewest strides that make the map small and leave the shorter side a row; and its size."""
+    """Returns the smallest strides that leave a small but non-empty map, and that map's size."""
 
     def grid(strides: tuple[int, ...]) -> list[int]:
-        left = sides
+        result = sides
         for size, stride in zip(_KERNEL_SIZES, strides, strict=True):
-            left = [(side - size) // stride + 1 for side in left]
-        return left
+            result = [(side - size) // stride + 1 for side in result]
+        return result
 
     choices = [(1, 1, 1, 2), (1, 1, 2, 2), (2, 1, 2, 2), (2, 2, 2, 2)]
     possible = [strides for strides in choices if min(grid(strides)) > 0]
-    strides = next((x for x in possible if max(grid(x)) <= _LARGEST_MAP), possible[-1])
+    strides = next((x for x in possible if max(grid(x)) <= _MAX_MAP_SIDE), possible[-1])
     return strides, grid(strides)

@@ -2,57 +2,42 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
-import jax.numpy as jnp  # noqa: F401, for the example
 from flax import nnx
 from jax import Array
 
 from caps_jax.layers.conv import Conv
 from caps_jax.layers.matrix import Capsules, ClassMatrixCaps, ConvMatrixCaps, PrimaryMatrixCaps
-from caps_jax.models.classifier import (
-    CapsNetOutput,
-    Classifier,
-    RoutingTrace,
-    at_least,
-    format_shape,
-)
-from caps_jax.models.network import Path
-from caps_jax.support.options import Options
+from caps_jax.models.classifier import CapsNetOutput, Classifier, RoutingTrace, pad_to_side
+from caps_jax.models.network import ParamPath
+from caps_jax.support.console import format_shape
 
 _FIRST_KERNEL_SIZE = 5
-_LARGEST_GRID, _SMALLEST_GRID = 16, 7
+_MAX_GRID, _MIN_GRID = 16, 7
 
 
 class MatrixCapsNet(Classifier):
     """A 5x5 convolution, primary capsules, two convolutional capsule layers, and class capsules.
 
-    The sizes default to the paper's small variant. Its full one has 32 for all three. Above 32x32,
-    the first convolution's stride and size grow to keep the map at 16x16. Small images are padded.
+    The sizes default to the paper's small variant. The full one has A = B = C = D = 32. Above
+    32x32, the first convolution's stride and size grow to keep the map within 16x16. Small images
+    are padded.
 
     Args:
-        image_shape, num_classes: As in `CapsNet`.
         conv_features: The first convolution's channels, the paper's A.
-        primary_types: The primary capsules at each position, B.
-        hidden_types: Those of the convolutional capsule layers, C and D.
+        primary_types: The number of primary capsules at each position, B.
+        hidden_types: The number of capsules at each position of the next two layers, C and D.
         routing_iters: As in `em_routing`, for all three routed layers.
-        **options: `standardize`, `implementation`, `dtype`, `param_dtype` and `precision`, as in
-            `CapsNet`.
+        **options: standardize, multi_label, implementation, dtype, param_dtype and precision.
+
+    The options and the other arguments are as in `CapsNet`.
 
     Example:
         >>> model = MatrixCapsNet((28, 28, 1), 10, rngs=nnx.Rngs(0))
         >>> nnx.eval_shape(lambda model: model(jnp.ones((2, 28, 28, 1))), model).capsules.shape
         (2, 10, 16)
     """
-
-    only_routing = "em"
-    recipe: ClassVar[Options] = {
-        "routing": "em",
-        "routing_iters": 2,
-        "loss": "spread",
-        "batch_size": 16,
-        "learning_rate": 1e-2,
-    }
 
     def __init__(
         self,
@@ -66,26 +51,31 @@ class MatrixCapsNet(Classifier):
         rngs: nnx.Rngs,
         **options: Any,
     ) -> None:
-        super().__init__(image_shape, num_classes, rngs=rngs, **options)
-        stride = max(2, math.ceil(max(image_shape[:2]) / _LARGEST_GRID))
+        super().__init__(image_shape, num_classes, **options)
+        stride = max(2, math.ceil(max(image_shape[:2]) / _MAX_GRID))
         size = max(_FIRST_KERNEL_SIZE, stride)
-        self.smallest = size + (_SMALLEST_GRID - 1) * stride
-        grid = [(max(side, self.smallest) - size) // stride + 1 for side in image_shape[:2]]
+        self.min_side = size + (_MIN_GRID - 1) * stride
+        grid = [(max(side, self.min_side) - size) // stride + 1 for side in image_shape[:2]]
         self.grids = tuple(grid), tuple((side - 3) // 2 - 1 for side in grid)
-        common, conv = self._flax_options(rngs), self._layer_options(rngs)
+        common = self._layer_options(rngs)
         # Pixels in 0..1 then give poses with a spread of about 1.
-        wide = nnx.initializers.variance_scaling(16, "fan_in", "truncated_normal")
+        init = nnx.initializers.variance_scaling(16, "fan_in", "truncated_normal")
         self.conv = Conv(
-            image_shape[2], conv_features, kernel_size=size, stride=stride, kernel_init=wide, **conv
+            image_shape[2],
+            conv_features,
+            kernel_size=size,
+            stride=stride,
+            kernel_init=init,
+            **common,
         )
-        self.primary = PrimaryMatrixCaps(conv_features, primary_types, **common)
-        common = conv | {"iters": routing_iters}
+        self.primary = PrimaryMatrixCaps(conv_features, primary_types, **self._flax_options(rngs))
+        common |= {"iters": routing_iters}
         self.first = ConvMatrixCaps(primary_types, hidden_types, 2, **common)
         self.second = ConvMatrixCaps(hidden_types, hidden_types, 1, **common)
         self.classes = ClassMatrixCaps(self.grids[1], hidden_types, num_classes, **common)
 
     def _features(self, x: Array) -> Array:
-        return nnx.relu(self.conv(at_least(x, self.smallest)))
+        return nnx.relu(self.conv(pad_to_side(x, self.min_side)))
 
     def _children(self, features: Array) -> Capsules:
         return self.second(self.first(self.primary(features)))
@@ -97,9 +87,9 @@ class MatrixCapsNet(Classifier):
     def trace(self, images: Array) -> RoutingTrace:
         features = self._features(self._input(images))
         children = self._children(features)
-        _, activations, shares = self.classes(children)
-        shares = shares.reshape(-1, *children[1].shape, self.num_classes)
-        return RoutingTrace(features, children[1], shares, activations)
+        _, activations, couplings = self.classes(children)
+        couplings = couplings.reshape(-1, *children[1].shape, self.num_classes)
+        return RoutingTrace(features, children[1], couplings, activations)
 
     def stored_votes(self) -> int:
         return math.prod(self.grids[0]) * self.first.kernel.size // 4
@@ -112,5 +102,5 @@ class MatrixCapsNet(Classifier):
             f"{self.num_classes} class capsules",
         ]
 
-    def class_axes(self) -> dict[Path, int]:
+    def class_axes(self) -> dict[ParamPath, int]:
         return {("classes", "kernel"): 1, ("classes", "beta_a"): 0, ("classes", "beta_u"): 0}

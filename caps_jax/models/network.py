@@ -1,61 +1,112 @@
-"""What the runner asks of any network. Each one's file overrides what differs."""
+"""The base classes of all networks, which say what the runner may ask of one."""
 
+import math
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
+import jax
+import jax.numpy as jnp
 from flax import nnx
+from jax import Array
+from jax.typing import DTypeLike
 
-from caps_jax.support.options import Options
+from caps_jax.capsules import Precision
+from caps_jax.layers.options import check_image_shape, check_sizes
 
-Path = tuple[str | int, ...]
+ParamPath = tuple[str | int, ...]
 
 
 class Network(nnx.Module):
-    """A model that a run can hold.
+    """A model that the runner can train and save.
 
     Attributes:
-        task: What it is trained to do, by its name in `tasks/table.py`.
+        task: The name of the task that it is trained on, as in `tasks/registry.py`.
         title: What a report calls it.
-        recipe: Its defaults for the runner's settings, where they are not those of its arguments.
-        mnist_epochs: Its default length on MNIST.
-        only_routing: The value of --routing that it alone has, and it has no other.
-        is_matched: Whether it takes its size and its budget from the network that --match names.
-        takes_any_size: Whether it is trained on any --crop, and is then given whole images.
-        option_docs: The help for its arguments that are no settings of the runner's.
+        image_shape: The height, width and channels of its input.
     """
 
     task: ClassVar[str] = "classification"
     title: ClassVar[str] = "Capsule network"
-    recipe: ClassVar[Options] = {}
-    mnist_epochs: ClassVar[float] = 1.0
-    only_routing: ClassVar[str | None] = None
-    is_matched: ClassVar[bool] = False
-    takes_any_size: ClassVar[bool] = False
-    option_docs: ClassVar[dict[str, str]] = {}
 
     image_shape: tuple[int, ...]
 
-    @staticmethod
-    def recipe_for_own_images(photos: bool) -> Options:
-        """Further defaults, for data that its paper did not use."""
-        return {}
-
-    @staticmethod
-    def idle(arguments: Options) -> set[str]:
-        """The settings that have no effect on a network with these arguments."""
-        return set()
-
     def trace(self, images: Any) -> Any:
-        """What the last routing does with `[B, H, W, C]`, if `stored_votes` is not 0."""
+        """Returns the last routing's `RoutingTrace` for `[B, H, W, C]`, if `stored_votes` > 0."""
         raise NotImplementedError
 
     def stored_votes(self) -> int:
-        """How many numbers `trace` holds for one image, or 0 if there is nothing to see."""
+        """Returns how many numbers `trace` holds for one image, or 0 if it cannot be called."""
         return 0
 
     def outline(self) -> list[str]:
-        """The stages, in a few words each."""
+        """Returns a few words on each stage of the network."""
         return [type(self).__name__]
 
-    def class_axes(self) -> dict[Path, int]:
-        """The axis that the classes divide among them, in the weights that have one."""
+    def class_axes(self) -> dict[ParamPath, int]:
+        """Returns, for each parameter that has a slice for each class, the axis of the slices."""
         return {}
+
+
+class Supervised(Network):
+    """A network that predicts the class of an image, or of each pixel.
+
+    Args:
+        image_shape: Height, width and channels.
+        num_classes: The number of classes, J.
+        standardize: Whether each image is first scaled to zero mean and unit variance.
+        implementation, dtype, param_dtype, precision: Given to every layer.
+    """
+
+    def __init__(
+        self,
+        image_shape: Sequence[int],
+        num_classes: int,
+        *,
+        standardize: bool = False,
+        implementation: str | None = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: Precision = None,
+    ) -> None:
+        check_image_shape(image_shape)
+        check_sizes(num_classes=num_classes)
+        self.image_shape = tuple(image_shape)
+        self.num_classes = num_classes
+        self.standardize = standardize
+        self.implementation = implementation
+        self.dtype = dtype
+        self.param_dtype = param_dtype
+        self.precision = precision
+
+    def _flax_options(self, rngs: nnx.Rngs) -> dict[str, Any]:
+        """Returns the keyword arguments that Flax's layers share."""
+        types = {"dtype": self.dtype, "param_dtype": self.param_dtype}
+        return types | {"precision": self.precision, "rngs": rngs}
+
+    def _layer_options(self, rngs: nnx.Rngs) -> dict[str, Any]:
+        """Returns the keyword arguments that this package's layers share."""
+        return self._flax_options(rngs) | {"implementation": self.implementation}
+
+
+def standardized(x: Array, uncropped: Array) -> Array:
+    """Scales `[B, H, W, C]` by the mean and variance of `uncropped`, the images it is cut from."""
+    mean = uncropped.mean((1, 2, 3), keepdims=True)
+    variance = jnp.square(uncropped - mean).mean((1, 2, 3), keepdims=True)
+    floor = 255**-2 / math.prod(uncropped.shape[1:])  # It keeps a blank image finite.
+    return (x - mean) / jnp.sqrt(jnp.maximum(variance, floor))
+
+
+def reseeded(rng_state: nnx.State, key: Array) -> nnx.State:
+    """Returns new values for a network's `nnx.RngState`, such as dropout's, which is never saved.
+
+    Only the shapes and types of `rng_state` are read.
+    """
+    leaves, structure = jax.tree.flatten(rng_state)
+
+    def fresh(n: int, like: Array) -> Array:
+        if not jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
+            return jnp.zeros(like.shape, like.dtype)
+        keys = jax.random.split(jax.random.fold_in(key, n), math.prod(like.shape))
+        return keys.reshape(like.shape)
+
+    return jax.tree.unflatten(structure, [fresh(n, like) for n, like in enumerate(leaves)])

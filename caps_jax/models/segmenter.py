@@ -1,4 +1,4 @@
-"""What every network that segments images has in common."""
+"""The base class of the networks that segment images, and their output."""
 
 import dataclasses
 from typing import ClassVar
@@ -9,8 +9,9 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
+from caps_jax.capsules import upcast
 from caps_jax.layers.options import flatten_images, zero_pad
-from caps_jax.models.supervised import Supervised, standardized
+from caps_jax.models.network import Supervised, standardized
 
 
 @jax.tree_util.register_dataclass
@@ -19,9 +20,9 @@ class SegmentationOutput:
     """What a segmenting network returns. It is a pytree, and may gain fields.
 
     Attributes:
-        probabilities: Of each class at each pixel, `[..., H, W, J]`. They sum to 1.
-        logits: The same before the softmax.
-        reconstructions: Of all but the first class, `[..., H, W, C]`, or None without a decoder.
+        probabilities: Each class's probability at each pixel, `[..., H, W, J]`.
+        logits: The values before the softmax, `[..., H, W, J]`.
+        reconstructions: The redrawn foreground, `[..., H, W, C]`, or None without a decoder.
     """
 
     probabilities: Array
@@ -33,8 +34,7 @@ class Segmenter(Supervised):
     """Maps images of any height and width to a `SegmentationOutput`."""
 
     task = "segmentation"
-    takes_any_size = True
-    multiple: ClassVar[int] = 8  # Its layers get sides that are multiples of this.
+    multiple: ClassVar[int] = 8  # Images are padded until their sides are multiples of this.
 
     def __call__(
         self, images: ArrayLike, targets: ArrayLike | None = None, *, whole: Array | None = None
@@ -44,8 +44,8 @@ class Segmenter(Supervised):
         Args:
             images: Floats in 0..1, `[..., H, W, C]`.
             targets: One-hot, `[..., H, W, J]`. Give them in training only: they choose the pixels
-                that the decoder draws, which are otherwise those that the network finds.
-            whole: `[B, H', W', C]`, if the images are crops of these. `standardize` goes by them.
+                that the decoder draws, which are otherwise the predicted foreground.
+            whole: If the images are crops, the originals `[B, H', W', C]`, for `standardize`.
         """
         images = jnp.asarray(images)
         sides = images.shape[-3:-1] if images.ndim > 2 else self.image_shape[:2]
@@ -54,22 +54,21 @@ class Segmenter(Supervised):
             x = standardized(x, x if whole is None else whole)
         margins = [(0, -side % self.multiple) for side in sides]
         features = self._features(zero_pad(x, margins))[:, :height, :width]
-        logits = self._logits(features)
-        logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
+        logits = upcast(self._logits(features))
         if targets is None:
             targets = jax.nn.one_hot(logits.argmax(-1), self.num_classes)
-        drawn = self._redraw(features, jnp.reshape(targets, logits.shape))
+        drawn = self._reconstruct(features, jnp.reshape(targets, logits.shape))
         output = SegmentationOutput(
             probabilities=nnx.softmax(logits), logits=logits, reconstructions=drawn
         )
         return jax.tree.map(lambda y: y.reshape(*images.shape[:-3], *y.shape[1:]), output)
 
     def _features(self, x: Array) -> Array:
-        """What it knows of each pixel of `[B, H, W, C]`."""
+        """Returns the features of each pixel of `[B, H, W, C]`."""
         raise NotImplementedError
 
     def _logits(self, features: Array) -> Array:
         return features
 
-    def _redraw(self, features: Array, targets: Array) -> Array | None:
+    def _reconstruct(self, features: Array, targets: Array) -> Array | None:
         return None

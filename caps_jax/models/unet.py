@@ -1,6 +1,7 @@
 """A U-Net (Ronneberger, Fischer and Brox, 2015): the baseline for `SegCaps`."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,21 +9,20 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from caps_jax.layers.conv import Conv
+from caps_jax.layers.conv import Conv, Upsampling
 from caps_jax.layers.stems import ConvStem
-from caps_jax.layers.upsampling import Upsampling
-from caps_jax.models.network import Path
+from caps_jax.models.network import ParamPath
 from caps_jax.models.segmenter import Segmenter
 
 _HALVINGS = 3
 
 
 class UNet(Segmenter):
-    """Pairs of 3x3 convolutions with batch norms, at four scales, with skips between like ones.
+    """Pairs of 3x3 convolutions with batch norms, at four scales, with a skip within each scale.
 
     Args:
-        conv_features: The channels at the coarsest scale. Each finer one has half as many. The
-            default gives about as many weights as `SegCaps` has.
+        conv_features: The channels at the coarsest scale. Each finer one has half as many. With
+            48 there are about as many weights as `SegCaps` has.
         image_shape, num_classes, **options: As in `SegCaps`.
     """
 
@@ -37,8 +37,8 @@ class UNet(Segmenter):
         rngs: nnx.Rngs,
         **options: Any,
     ) -> None:
-        super().__init__(image_shape, num_classes, rngs=rngs, **options)
-        widths = [-(-conv_features >> n) for n in range(_HALVINGS, -1, -1)]
+        super().__init__(image_shape, num_classes, **options)
+        widths = [math.ceil(conv_features / 2**n) for n in range(_HALVINGS, -1, -1)]
         common = self._layer_options(rngs)
 
         def pair(m: int, n: int, stride: int = 1) -> ConvStem:
@@ -53,19 +53,16 @@ class UNet(Segmenter):
 
     def _features(self, x: Array) -> Array:
         x, skips = self.stem(x), []
-        for halving in self.down:
+        for downsample in self.down:
             skips.append(x)
-            x = halving(x)
-        for doubling, pair in zip(self.doubling, self.up, strict=True):
-            x = pair(jnp.concatenate([doubling(x), skips.pop()], -1))
+            x = downsample(x)
+        for upsample, pair in zip(self.doubling, self.up, strict=True):
+            x = pair(jnp.concatenate([upsample(x), skips.pop()], -1))
         return self.read_out(x)
 
     def outline(self) -> list[str]:
-        widest = self.doubling[0].phases.kernel.shape[2]
-        return [
-            f"a U of convolutions, down to {widest}",
-            f"{self.num_classes} classes at each pixel",
-        ]
+        body = f"a U of convolutions, down to {self.doubling[0].phases.kernel.shape[2]}"
+        return [body, f"{self.num_classes} classes at each pixel"]
 
-    def class_axes(self) -> dict[Path, int]:
+    def class_axes(self) -> dict[ParamPath, int]:
         return {("read_out", "kernel"): 3, ("read_out", "bias"): 0}

@@ -1,4 +1,4 @@
-"""What the networks of vector capsules end with: class capsules, their scores, and a decoder."""
+"""The head that networks of vector capsules share: class capsules, their scores and a decoder."""
 
 import math
 from collections.abc import Sequence
@@ -13,95 +13,49 @@ from caps_jax.capsules import capsule_length
 from caps_jax.layers.decoder import DeconvDecoder, DenseDecoder
 from caps_jax.layers.dense import DenseCaps
 from caps_jax.models.classifier import CapsNetOutput, Classifier, RoutingTrace
-from caps_jax.models.network import Path
-from caps_jax.routing.table import ROUTINGS, Routing, name_of_routing, resolve_routing
-from caps_jax.support.options import Options
+from caps_jax.models.network import ParamPath
+from caps_jax.routing.table import routing_name
 
 
 class VectorClassifier(Classifier):
-    """A subclass makes its stem and the children, and then calls `_add_head`.
+    """A classifier that routes vector capsules to one capsule for each class.
 
-    Args:
-        routing: As in `DenseCaps`. Under "inverted_attention", one linear read-out scores all
-            class capsules.
-        routing_iters, leaky, stop_gradient, agreement_scale, learn_agreement_scale: As in
-            `DenseCaps`, for every routed layer.
-        routing_bias: Learns a bias for each parent, as the code of Sabour et al. does.
-        class_dim: The size of a class capsule, O.
-        vote_scale: Multiplies the class capsules' initial vote matrices.
-        decoder: "dense", "deconv", or None for no reconstructions.
-        decoder_hidden: The widths of the dense decoder's hidden layers.
-        **options: Those of `Classifier`.
+    A subclass makes the layers that give the children, and then calls `_add_classes` and
+    `_add_decoder`.
     """
 
-    primary_shape: tuple[int, ...]  # [H, W, T, D] of the children, or of the first of them
-
-    def __init__(
-        self,
-        image_shape: Sequence[int],
-        num_classes: int,
-        *,
-        routing: Routing = "dynamic",
-        routing_iters: int = 3,
-        routing_bias: bool = False,
-        leaky: bool = False,
-        stop_gradient: bool = False,
-        agreement_scale: float = 1.0,
-        learn_agreement_scale: bool = False,
-        class_dim: int = 16,
-        vote_scale: float = 1.0,
-        decoder: str | None = "dense",
-        decoder_hidden: Sequence[int] = (512, 1024),
-        **options: Any,
-    ) -> None:
-        super().__init__(image_shape, num_classes, **options)
-        if decoder not in ("dense", "deconv", None):
-            raise ValueError(f'decoder must be "dense", "deconv" or None, got {decoder!r}')
-        self._head = (class_dim, vote_scale, decoder, tuple(decoder_hidden))
-        self._routing: tuple[tuple[str, Any], ...] = (
-            ("routing", routing),
-            ("iters", routing_iters),
-            ("use_bias", routing_bias),
-            ("leaky", leaky),
-            ("stop_gradient", stop_gradient),
-            ("agreement_scale", agreement_scale),
-            ("learn_agreement_scale", learn_agreement_scale),
-        )
-
-    @staticmethod
-    def idle(arguments: Options) -> set[str]:
-        routing = arguments["routing"]
-        passes = routing in ROUTINGS and resolve_routing(routing).passes
-        unused = {
-            "decoder_hidden": arguments["decoder"] != "dense",
-            "stop_gradient": (passes or arguments.get("routing_iters")) == 1,
-        }
-        return Classifier.idle(arguments) | {name for name, is_idle in unused.items() if is_idle}
+    primary_shape: tuple[int, ...]  # [H, W, T, D] of the first map of children
 
     def _features(self, x: Array) -> Array:
-        """The stem's output, `[B, H, W, C]`."""
+        """Returns the stem's output, `[B, H, W, C]`."""
         raise NotImplementedError
 
     def _children(self, features: Array) -> Array:
-        """`[B, I, D]`."""
+        """Returns the capsules that are routed to the classes, `[B, I, D]`."""
         raise NotImplementedError
 
-    def _add_head(self, children: int, num_types: int | None, rngs: nnx.Rngs) -> None:
-        dim, vote_scale, decoder, hidden = self._head
-        sizes, common = (self.num_classes, dim), self._flax_options(rngs)
-        options = dict(self._routing) | self._layer_options(rngs)
-        self.classes = DenseCaps(
-            children, self.primary_shape[-1], *sizes, num_types=num_types, **options
-        )
+    def _add_classes(
+        self, num_children: int, class_dim: int, vote_scale: float, rngs: nnx.Rngs, **routing: Any
+    ) -> None:
+        """Makes the class capsules. `routing` holds further arguments of `DenseCaps`."""
+        self.class_dim = class_dim
+        in_dim, options = self.primary_shape[-1], routing | self._layer_options(rngs)
+        self.classes = DenseCaps(num_children, in_dim, self.num_classes, class_dim, **options)
         self.classes.kernel[...] *= vote_scale
-        self.read_out = None if self.classes.rule.length_is_score else nnx.Linear(dim, 1, **common)
-        self.decoder: DenseDecoder | DeconvDecoder | None = (
-            DenseDecoder(*sizes, self.image_shape, hidden=hidden, **common)
-            if decoder == "dense"
-            else DeconvDecoder(*sizes, self.image_shape, **common)
-            if decoder
-            else None
-        )
+        is_length = self.classes.rule.length_is_score
+        self.read_out = None if is_length else nnx.Linear(class_dim, 1, **self._flax_options(rngs))
+
+    def _add_decoder(self, name: str | None, hidden: Sequence[int], rngs: nnx.Rngs) -> None:
+        sizes = self.num_classes, self.class_dim, self.image_shape
+        self.decoder: DenseDecoder | DeconvDecoder | None
+        if name == "dense":
+            self.decoder = DenseDecoder(*sizes, hidden=tuple(hidden), **self._flax_options(rngs))
+        elif name == "deconv":
+            self.decoder = DeconvDecoder(*sizes, **self._flax_options(rngs))
+        elif name is None:
+            self.decoder = None
+        else:
+            raise ValueError(f'decoder must be "dense", "deconv" or None, got {name!r}')
 
     def _classify(self, x: Array, keys: Array | None) -> CapsNetOutput:
         return self._score(self.classes(self._children(self._features(x))))
@@ -111,7 +65,7 @@ class VectorClassifier(Classifier):
             return self._from_lengths(capsules, capsule_length(capsules))
         return self._from_logits(capsules, self.read_out(capsules)[..., 0])
 
-    def _redraw(self, output: CapsNetOutput, targets: ArrayLike | None) -> Array | None:
+    def _reconstruct(self, output: CapsNetOutput, targets: ArrayLike | None) -> Array | None:
         if self.decoder is None:
             return None
         best = jax.nn.one_hot(output.lengths.argmax(-1), self.num_classes)
@@ -131,14 +85,14 @@ class VectorClassifier(Classifier):
         return {"primary": children, "class": self.classes(children)}
 
     def stored_votes(self) -> int:
-        votes = self.classes.in_capsules * self.num_classes * self._head[0]
+        votes = self.classes.in_capsules * self.num_classes * self.class_dim
         return votes if self.classes.has_rule else 0
 
     def _head_outline(self) -> list[str]:
-        routing = name_of_routing(self.classes.routing).removesuffix("_routing").replace("_", " ")
-        return [f"{routing} routing", f"{self.num_classes} class capsules of {self._head[0]}"]
+        routing = routing_name(self.classes.routing).removesuffix("_routing").replace("_", " ")
+        return [f"{routing} routing", f"{self.num_classes} class capsules of {self.class_dim}"]
 
-    def class_axes(self) -> dict[Path, int]:
+    def class_axes(self) -> dict[ParamPath, int]:
         dense = isinstance(self.decoder, DenseDecoder)
         return {
             ("classes", "kernel"): 1,

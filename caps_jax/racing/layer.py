@@ -1,4 +1,4 @@
-"""The contenders for a routing layer."""
+"""The race of one routing layer: the implementations that can run here, and their cases."""
 
 import dataclasses
 import functools
@@ -11,16 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from caps_jax.kernels.forms import Sizes, least_multiplications
-from caps_jax.racing import checks, entries
-from caps_jax.racing.entries import Build, Case, Setup
-from caps_jax.racing.timing import Contender
+from caps_jax.kernels import backends, forms
+from caps_jax.kernels.forms import Sizes, min_multiplications
+from caps_jax.racing import measure
+from caps_jax.racing.measure import Build, Case, Contender, Setup
 from caps_jax.routing import fused
-from caps_jax.routing.table import Routing, name_of_routing, resolve_routing
+from caps_jax.routing.table import Routing, resolve_routing, routing_name
 from caps_jax.support.errors import RunError
 from caps_jax.support.memory import device_bytes, host_bytes, in_words
 
 _CHECKED_ROWS, _CHECKED_VOTES = 8, 2**24
+_CHILD_TOLERANCE = 0.25  # The relative error that any one child's gradient may have.
 _COPIES_OF_VOTES = 8  # About what the baselines hold at once, with gradients.
 
 Route = Callable[[Array, Array], Array]
@@ -28,7 +29,7 @@ Route = Callable[[Array, Array], Array]
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    """A routing layer. The sizes default to the paper's."""
+    """The sizes and options of a routing layer. The defaults are the paper's."""
 
     batch_size: int = 128
     routing_iters: int = 3
@@ -44,19 +45,18 @@ class Layer:
     def __str__(self) -> str:
         shared = f" (T = {self.types:,})" if self.types < self.children else ""
         children = f"{self.children:,}x{self.in_dim}{shared}"
-        name = name_of_routing(self.routing).removesuffix("_routing")
+        name = routing_name(self.routing).removesuffix("_routing")
         return f"{name} routing {children} -> {self.parents}x{self.out_dim}"
 
     def as_json(self) -> dict[str, Any]:
-        options = resolve_routing(self.routing).options()
-        routing = {"routing": name_of_routing(self.routing)} | (
-            {"options": options} if options else {}
-        )
-        return vars(self) | routing
+        fields = vars(self) | {"routing": routing_name(self.routing)}
+        if options := resolve_routing(self.routing).options():
+            fields["options"] = options
+        return fields
 
     @property
     def sizes(self) -> Sizes:
-        return Sizes.of(*self.shapes[:2])
+        return Sizes.from_shapes(*self.shapes[:2])
 
     @property
     def passes(self) -> int:
@@ -72,14 +72,43 @@ class Layer:
         ]
 
     def least_flops(self, gradients: bool) -> int:
-        """The arithmetic of the cheapest form. Each product has two more in its gradient."""
-        return 2 * least_multiplications(self.sizes, self.passes) * (3 if gradients else 1)
+        """Returns the FLOPs of the cheapest form. A product's gradient takes two more products."""
+        return 2 * min_multiplications(self.sizes, self.passes) * (3 if gradients else 1)
+
+
+def why_no_kernel(dtype: str) -> str | None:
+    """Returns why this platform's kernel cannot be used, or None if it can."""
+    name = jax.default_backend()
+    if name not in backends.KERNELS:
+        return "this platform has no kernel"
+    return backends.why_unavailable(name, dtype)
+
+
+def available_back_ends(dtype: str) -> tuple[str, ...]:
+    """Returns the back ends that can run on this platform, with the default first."""
+    if why_no_kernel(dtype):
+        return ("xla",)
+    kernel = jax.default_backend()
+    return (kernel, "xla") if backends.choose(None, kernel, dtype)[0] == kernel else ("xla", kernel)
+
+
+def available_forms(dtype: str, layer: Layer) -> list[str]:
+    """Returns each available "back_end:form" that fits in half of the device's memory."""
+
+    def fits(implementation: str) -> bool:
+        back_end, form = backends.parse_implementation(implementation)
+        needed = forms.footprint(str(back_end), form or "streamed", layer.sizes, layer.passes)
+        return needed < device_bytes() / 2
+
+    by_back_end = map(backends.implementations_of, available_back_ends(dtype))
+    return [x for implementations in by_back_end for x in implementations if fits(x)]
 
 
 def check_fits(layer: Layer) -> None:
-    """Raises RunError if the inputs, or the float64 votes of one row, are too large to check."""
+    """Raises RunError if the inputs, or one example's float64 votes, are too large to check."""
     values = sum(map(math.prod, layer.shapes)) + 2 * layer.sizes.votes // layer.batch_size
-    if (needed := 4 * _COPIES_OF_VOTES * values) > host_bytes():
+    needed = 4 * _COPIES_OF_VOTES * values
+    if needed > host_bytes():
         raise RunError(
             f"checking {layer} at batch {layer.batch_size:,} needs about {in_words(needed)}, and "
             f"this machine has {in_words(host_bytes())}"
@@ -90,76 +119,84 @@ def baselines_fit(layer: Layer) -> bool:
     return 4 * _COPIES_OF_VOTES * layer.sizes.votes < device_bytes()
 
 
-def routing_of(layer: Layer, implementation: str | None) -> Route:
-    """The library's routing for the layer, as a function of u and w."""
-    options = {"leaky": layer.leaky, "stop_gradient": layer.stop_gradient, "mask": None}
-    return lambda u, w: fused.route(
-        resolve_routing(layer.routing),
-        u,
-        w,
-        layer.passes,
-        precision=None,
-        implementation=implementation,
-        **options,
-    )
+def routing_fn(layer: Layer, implementation: str | None) -> Route:
+    """Returns the library's routing for the layer, as a function of u and w."""
+    options: dict[str, Any] = {"leaky": layer.leaky, "stop_gradient": layer.stop_gradient}
+    route = functools.partial(fused.route, mask=None, precision=None, implementation=implementation)
+    return lambda u, w: route(resolve_routing(layer.routing), u, w, layer.passes, **options)
 
 
 def cases(layer: Layer, setup: Setup, baselines: bool, forward: bool = True) -> list[Case]:
-    """Forward if asked, and with the gradients of the input and the weights.
+    """Returns a forward case if `forward` is set, and a case with the gradients of u and w.
 
-    Float64 is computed for a few rows from all over the batch. The other rows' cotangents are zero
-    in the check, so that it covers the weights' gradient in the very program that is timed.
+    The float64 reference covers a few examples from across the batch. The check gives the other
+    examples zero cotangents, so it can verify the weights' gradient in the program that is timed.
     """
-    arrays = _problem(layer, setup.dtype)
+    arrays = _random_inputs(layer, setup.dtype)
     count = np.clip(_CHECKED_VOTES * layer.batch_size // layer.sizes.votes, 1, _CHECKED_ROWS)
     rows = np.unique(np.linspace(layer.batch_size - 1, 0, count).astype(int))
-    few = np.zeros_like(arrays[2])
-    few[rows] = arrays[2][rows]
+    check_dv = np.zeros_like(arrays[2])
+    check_dv[rows] = arrays[2][rows]
     with jax.enable_x64(), jax.default_device(jax.local_devices(backend="cpu")[0]):
-        exact = [np.float64(x) for x in (arrays[0][rows], arrays[1], few[rows])]
-        expected = jax.device_get(jax.jit(with_gradients(routing_of(layer, "plain")))(*exact))
+        exact = [np.float64(x) for x in (arrays[0][rows], arrays[1], check_dv[rows])]
+        expected = jax.device_get(jax.jit(with_gradients(routing_fn(layer, "plain")))(*exact))
 
-    routes = {entries.ours(name): routing_of(layer, name) for name in setup.implementations}
+    routes = {measure.label(name): routing_fn(layer, name) for name in setup.implementations}
     if baselines and setup.textbook:
-        routes[entries.TEXTBOOK] = setup.textbook(layer)
+        routes[measure.TEXTBOOK] = setup.textbook(layer)
     on_device = jax.device_put(arrays)
 
-    def checked(results: Sequence[Any]) -> list[np.ndarray]:
+    def checked_rows(results: Sequence[Any]) -> list[np.ndarray]:
         return [np.asarray(x)[rows] if n < 2 else np.asarray(x) for n, x in enumerate(results)]
 
     def build_jax(name: str, gradients: bool) -> tuple[Contender, list[np.ndarray]]:
         route = routes[name]
         function = with_gradients(route) if gradients else lambda u, w, _: (route(u, w),)
-        compiled, scratch = entries.compile_jax(function, *on_device)
+        compiled = jax.jit(function).lower(*on_device).compile()
         contender = Contender(
             lambda: compiled(*on_device),
-            scratch_bytes=scratch,
-            may_drop_out=name not in entries.PEERS,
+            scratch_bytes=measure.scratch_bytes(compiled),
+            may_drop_out=name not in measure.BASELINES,
         )
-        return contender, checked(compiled(*on_device[:2], few))
+        return contender, checked_rows(compiled(*on_device[:2], check_dv))
 
     def build_torch(pytorch: Any, gradients: bool) -> tuple[Contender, list[np.ndarray]]:
         run = pytorch.routing(*arrays[:2], layer, gradients)
         contender = Contender(functools.partial(run, pytorch.to_torch(arrays[2])), pytorch.wait)
-        return contender, checked([*map(pytorch.to_numpy, run(pytorch.to_torch(few)))])
+        results = run(pytorch.to_torch(check_dv))
+        return contender, checked_rows([pytorch.to_numpy(x) for x in results])
 
     def case(mode: str, gradients: bool) -> Case:
         builds: dict[str, Build] = {
             name: functools.partial(build_jax, name, gradients) for name in routes
         }
         if baselines and setup.pytorch:
-            builds[entries.TORCH] = functools.partial(build_torch, setup.pytorch, gradients)
-        right, flops = expected[: 3 if gradients else 1], layer.least_flops(gradients)
-        return Case(mode, layer.batch_size, right, builds, setup.tolerance, flops, inspect)
+            builds[measure.TORCH] = functools.partial(build_torch, setup.pytorch, gradients)
+        reference, flops = expected[: 3 if gradients else 1], layer.least_flops(gradients)
+        return Case(mode, layer.batch_size, reference, builds, setup.tolerance, flops, inspect)
 
     def inspect(results: Sequence[Any]) -> str | None:
-        return checks.wrong_child(results[1], expected[1]) if len(results) > 1 else None
+        return _find_wrong_child(results[1], expected[1]) if len(results) > 1 else None
 
-    return [case("forward", False)] * forward + [case("with gradients", True)]
+    backward = case("with gradients", True)
+    return [case("forward", False), backward] if forward else [backward]
 
 
-def _problem(layer: Layer, dtype: str) -> list[np.ndarray]:
-    """u, w and dv, scaled so that the parents are neither tiny nor saturated."""
+def _find_wrong_child(du: Any, expected: np.ndarray) -> str | None:
+    """Returns a message if any one child's gradient in `du [B, I, D]` is wrong, or else None.
+
+    Among many children, one wrong child hardly changes the error of the whole array.
+    """
+    sizes, errors = (np.linalg.norm(x, axis=(0, 2)) for x in (expected, np.float64(du) - expected))
+    errors /= np.maximum(sizes, np.median(sizes))
+    worst = errors.argmax()
+    if errors[worst] < _CHILD_TOLERANCE:
+        return None
+    return f"the gradient of child {worst} differs from float64 by {errors[worst]:.1e}"
+
+
+def _random_inputs(layer: Layer, dtype: str) -> list[np.ndarray]:
+    """Returns u, w and dv, scaled so that the parents are neither tiny nor saturated."""
     spread = 0.6 * min(layer.parents, 10) / (layer.children * layer.out_dim) ** 0.5
     rng, scales = np.random.default_rng(0), (layer.in_dim**-0.5, spread, 1.0)
     return [
@@ -169,7 +206,7 @@ def _problem(layer: Layer, dtype: str) -> list[np.ndarray]:
 
 
 def with_gradients(route: Route) -> Callable[..., tuple[Array, ...]]:
-    """A function of u, w and dv that returns v, du and dw."""
+    """Returns a function that maps u, w and dv to v, du and dw."""
 
     def run(u: Array, w: Array, dv: Array) -> tuple[Array, ...]:
         v, pull_back = jax.vjp(route, u, w)

@@ -1,21 +1,89 @@
-"""Checks a workload's contenders against float64, and then times those that passed."""
+"""Runs a race: checks several implementations against float64, and times those that pass."""
 
 import dataclasses
 import functools
+import math
 import statistics
 import time
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
 
 import jax
+import numpy as np
 
-from caps_jax.racing import checks, timing
-from caps_jax.racing.entries import Build, Case, Setup
-from caps_jax.racing.timing import Contender
 from caps_jax.support.errors import one_line
+
+TEXTBOOK = "Textbook JAX"
+TORCH, TORCH_EAGER = "torch.compile", "PyTorch eager"
+BASELINES = (TEXTBOOK, TORCH, TORCH_EAGER)
+
+# Tolerances for the relative error. Correct routing has about 4e-4 with a GPU's TF32 products, and
+# 3e-3 to 5e-3 on a TPU or in bfloat16. Dropping one child of the paper's layer gives 3e-2.
+_FLOAT32, _TF32, _BFLOAT16 = 1e-4, 2e-3, 1.5e-2
+
+_SAMPLE_SECONDS = 0.1  # Shorter calls are timed in runs of about this length.
+_DROP_OUT_RATIO = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    """A compiled function to time. `run` may return early; `wait` blocks on its result.
+
+    If `may_drop_out` is set, a slow function that is far behind the fastest such contender is timed
+    only once.
+    """
+
+    run: Callable[[], Any]
+    wait: Callable[[Any], object] = jax.block_until_ready
+    scratch_bytes: int | None = None
+    may_drop_out: bool = False
+
+
+# Compiles an implementation, and returns it with results that should match the float64 reference.
+Build = Callable[[], tuple[Contender, Sequence[Any]]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """Several implementations of the same computation, to be checked and timed.
+
+    Attributes:
+        expected: The float64 reference for the results.
+        builds: Maps each implementation's name to the function that compiles it.
+        tolerance: The largest relative error allowed against `expected`.
+        inspect: Takes the results, and describes any fault that the relative error would hide.
+        host: Does only the host's part of the first implementation's work.
+    """
+
+    mode: str
+    batch_size: int
+    expected: Sequence[np.ndarray]
+    builds: dict[str, Build]
+    tolerance: float
+    least_flops: int | None = None
+    inspect: Callable[[Sequence[Any]], str | None] = lambda _: None
+    host: Contender | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """The settings of a race. The benchmark supplies the baselines, `pytorch` and `textbook`."""
+
+    implementations: tuple[str, ...]
+    pytorch: ModuleType | None
+    dtype: str = "float32"
+    precision: str = "default"
+    textbook: Callable[..., Any] | None = None
+
+    @property
+    def tolerance(self) -> float:
+        return tolerance(jax.default_backend(), self.dtype, self.precision)
 
 
 @dataclasses.dataclass
 class Result:
-    """One contender's figures, as docs/performance.md explains them. With a `failure`, none."""
+    """One implementation's figures (see docs/performance.md). All are None after a `failure`."""
 
     name: str
     failure: str | None = None
@@ -38,29 +106,83 @@ class Timings:
 
 
 def race(case: Case, setup: Setup, rounds: int) -> Timings:
-    """Checks and times a case's contenders, and gives their results in order."""
-    entered = [_enter(name, build, case) for name, build in case.builds.items()]
-    passed = [(result, contender) for result, contender in entered if contender]
+    """Checks and times a case's implementations, and returns their results in order."""
+    built = [_build_and_check(name, build, case) for name, build in case.builds.items()]
+    passed = [(result, contender) for result, contender in built if contender]
     flops, matmuls = _matmuls(setup) if passed and case.least_flops else (0, [])
-    samples = timing.race([*matmuls, *(contender for _, contender in passed)], rounds)
+    samples = time_in_turns([*matmuls, *(contender for _, contender in passed)], rounds)
     rate = max((flops / statistics.median(s) for s in samples[: len(matmuls)]), default=None)
     for (result, _), seconds in zip(passed, samples[len(matmuls) :], strict=True):
         median = statistics.median(seconds)
         result.median_ms = 1e3 * median
         result.min_ms, result.max_ms = 1e3 * min(seconds), 1e3 * max(seconds)
         result.examples_per_second = case.batch_size / median
-        result.share_of_limit = case.least_flops and rate and case.least_flops / rate / median
-    host_ms = 1e3 * statistics.median(*timing.race([case.host], rounds)) if case.host else None
-    return Timings(case.mode, rate and rate / 1e9, [result for result, _ in entered], host_ms)
+        if case.least_flops and rate:
+            result.share_of_limit = case.least_flops / rate / median
+    host_ms = 1e3 * statistics.median(*time_in_turns([case.host], rounds)) if case.host else None
+    results = [result for result, _ in built]
+    return Timings(case.mode, rate / 1e9 if rate else None, results, host_ms)
 
 
-def _enter(name: str, build: Build, case: Case) -> tuple[Result, Contender | None]:
+def time_in_turns(contenders: list[Contender], rounds: int) -> list[list[float]]:
+    """Returns each contender's seconds per call in each round, after one call for calibration.
+
+    The contenders take turns, so that a change in the machine's load affects them all.
+    """
+    trials = [_seconds_per_call(contender, 1) for contender in contenders]
+    droppable = [
+        t for contender, t in zip(contenders, trials, strict=True) if contender.may_drop_out
+    ]
+    limit = _DROP_OUT_RATIO * max(_SAMPLE_SECONDS, min(droppable, default=0))
+    samples: list[list[float]] = [[] for _ in contenders]
+    for _ in range(rounds):
+        for contender, trial, seconds in zip(contenders, trials, samples, strict=True):
+            count = math.ceil(_SAMPLE_SECONDS / trial)
+            if contender.may_drop_out and trial > limit:
+                seconds[:] = [trial]
+                continue
+            if count > 1:
+                _seconds_per_call(contender, 1)  # Warms the caches after the previous contender.
+            seconds.append(_seconds_per_call(contender, count))
+    return samples
+
+
+def tolerance(platform: str, dtype: str, precision: str) -> float:
+    """Returns the relative error that a layer may have. Accelerators round a product's factors."""
+    if dtype != "float32":
+        return _BFLOAT16
+    if platform == "cpu" or precision == "highest":
+        return _FLOAT32
+    return _TF32 if platform == "gpu" else _BFLOAT16
+
+
+def relative_error(results: Sequence[Any], expected: Sequence[np.ndarray]) -> float:
+    """Returns the largest relative error among the arrays, or NaN if any error is NaN."""
+    errors = [
+        np.linalg.norm(np.asarray(got, np.float64) - reference) / np.linalg.norm(reference)
+        for got, reference in zip(results, expected, strict=True)
+    ]
+    return float(np.max(errors))
+
+
+def label(implementation: str) -> str:
+    """Returns the label of one of this library's implementations in the results."""
+    return f'caps_jax "{implementation}"'
+
+
+def scratch_bytes(compiled: Any) -> int | None:
+    """Returns the bytes of scratch memory that XLA allocates for a compiled function."""
+    memory = compiled.memory_analysis()
+    return memory.temp_size_in_bytes if memory else None
+
+
+def _build_and_check(name: str, build: Build, case: Case) -> tuple[Result, Contender | None]:
     start = time.perf_counter()
     try:
         contender, results = build()
-    except Exception as error:  # Compilers raise many types. The others are still worth timing.
+    except Exception as error:  # Compilers raise many types, and the race should go on.
         return Result(name, one_line(error)), None
-    seconds, error_size = time.perf_counter() - start, checks.relative_error(results, case.expected)
+    seconds, error_size = time.perf_counter() - start, relative_error(results, case.expected)
     if not error_size < case.tolerance:
         return Result(name, f"differs from float64 by {error_size:.1e}"), None
     if fault := case.inspect(results):
@@ -70,13 +192,22 @@ def _enter(name: str, build: Build, case: Case) -> tuple[Result, Contender | Non
 
 @functools.cache
 def _matmuls(setup: Setup) -> tuple[int, list[Contender]]:
-    """A large product in each library, and its operations. The faster sets the machine's rate."""
+    """Returns the FLOPs of a large matmul, and that matmul in each library, for the peak rate."""
     side = 2048 if jax.default_backend() == "cpu" else 8192
-    x, product = (
-        jax.random.normal(jax.random.key(0), (side, side), setup.dtype),
-        jax.jit(jax.lax.dot),
-    )
+    x = jax.random.normal(jax.random.key(0), (side, side), setup.dtype)
+    product = jax.jit(jax.lax.dot)
     contenders = [Contender(lambda: product(x, x))]
     if setup.pytorch:
         contenders.append(Contender(setup.pytorch.matmul(side, setup.dtype), setup.pytorch.wait))
     return 2 * side**3, contenders
+
+
+def _seconds_per_call(contender: Contender, calls: int) -> float:
+    start = time.perf_counter()
+    for n in range(calls):
+        result = contender.run()
+        # An accelerator works through a queue. On a CPU a queue only piles up results in memory.
+        if n == calls - 1 or jax.default_backend() == "cpu":
+            contender.wait(result)
+        del result
+    return (time.perf_counter() - start) / calls

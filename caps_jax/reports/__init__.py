@@ -1,1 +1,1 @@
-"""Pictures of what a model has learnt."""
+"""Turns the record of a finished run into its tables, pictures and report.html."""

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
-from caps_jax.reports.pixels import figure_to_picture
+from caps_jax.reports.pictures import figure_to_picture
 
 _PANELS = {
     "Loss": ("loss", "margin_loss", "spread_loss", "cross_entropy_loss", "validation_loss"),
@@ -18,13 +18,13 @@ _PANELS = {
     "Coupling entropy (1 is uniform)": ("coupling_entropy",),
     "Learning rate": ("learning_rate",),
 }
-_COLUMNS, _MOST_MARKED = 3, 40
-_OF_A_BATCH = {"loss", "margin_loss", "spread_loss", "cross_entropy_loss", "accuracy"}
-_FEWEST_SMOOTHED = 15
+_COLUMNS, _MAX_MARKED_POINTS = 3, 40
+_NOISY_METRICS = {"loss", "margin_loss", "spread_loss", "cross_entropy_loss", "accuracy"}
+_MIN_SMOOTHED_POINTS = 15
 
 
-def plot_curves(log: list[dict[str, Any]], steps_in_epoch: float) -> Image.Image:
-    """What was measured on one batch is drawn faintly, under its running mean."""
+def plot_curves(log: list[dict[str, Any]], steps_per_epoch: float) -> Image.Image:
+    """Plots the log by epoch. Metrics of single batches are drawn faintly, under a running mean."""
     logged = {name for line in log for name in line}
     panels = {title: names for title, names in _PANELS.items() if logged.intersection(names)}
     rows = math.ceil(len(panels) / _COLUMNS)
@@ -33,14 +33,14 @@ def plot_curves(log: list[dict[str, Any]], steps_in_epoch: float) -> Image.Image
     for n, (title, names) in enumerate(panels.items()):
         axes = figure.add_subplot(rows, _COLUMNS, n + 1)
         for name in names:
-            if points := [(line["step"], line[name]) for line in log if name in line]:
-                steps, values = np.array(points).T
-                is_noisy = name in _OF_A_BATCH and len(points) > _FEWEST_SMOOTHED
-                marker = "o" if len(points) <= _MOST_MARKED and not is_noisy else None
-                shown = smoothed(values) if is_noisy else values
-                (curve,) = axes.plot(steps / steps_in_epoch, shown, label=name, marker=marker, ms=3)
+            if points := [(x["step"] / steps_per_epoch, x[name]) for x in log if name in x]:
+                epochs, values = np.array(points).T
+                is_noisy = name in _NOISY_METRICS and len(points) > _MIN_SMOOTHED_POINTS
+                marker = "o" if len(points) <= _MAX_MARKED_POINTS and not is_noisy else None
+                shown = _smoothed(values) if is_noisy else values
+                (curve,) = axes.plot(epochs, shown, label=name, marker=marker, ms=3)
                 if is_noisy:
-                    axes.plot(steps / steps_in_epoch, values, color=curve.get_color(), alpha=0.15)
+                    axes.plot(epochs, values, color=curve.get_color(), alpha=0.15)
         axes.set(title=title, xlabel="epoch")
         axes.ticklabel_format(useOffset=False)
         if "dead_primary" in names:
@@ -51,10 +51,10 @@ def plot_curves(log: list[dict[str, Any]], steps_in_epoch: float) -> Image.Image
     return figure_to_picture(figure)
 
 
-def smoothed(values: np.ndarray) -> np.ndarray:
-    """The mean over a twentieth of the curve around each point. It narrows at the start."""
-    places = np.arange(len(values))
-    reach = np.minimum(max(2, len(values) // 40), places)
-    first, last = places - reach, np.minimum(places + reach + 1, len(values))
+def _smoothed(values: np.ndarray) -> np.ndarray:
+    """Returns a running mean over a twentieth of the curve. The window narrows at the ends."""
+    indices = np.arange(len(values))
+    radius = np.minimum(max(2, len(values) // 40), indices)
+    first, last = indices - radius, np.minimum(indices + radius + 1, len(values))
     sums = np.concatenate([[0], values.cumsum()])
     return (sums[last] - sums[first]) / (last - first)

@@ -1,67 +1,65 @@
-"""What the end of a run hands to its pictures and its report."""
+"""The record from which a run's report and pictures are made."""
 
-import contextlib
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from caps_jax import CapsNetOutput
-from caps_jax.data.dataset import Dataset, Split
-from caps_jax.models import images
-from caps_jax.models.trained import name_of, predicted
+from caps_jax.data.dataset import Dataset, Split, label_name
+from caps_jax.models.classifier import RoutingTrace
+from caps_jax.tasks.class_scores import predicted_labels
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Findings:
-    """A classifier's results on the test set.
+    """A run's results on its test split, whatever its task.
 
     Attributes:
+        title: The report's heading.
+        summary: Lines on the hardware, the data, the network and the training.
         caveats: What a reader of the scores must know.
-        source: The data that the run was given.
-        test, names, lengths: Every example as the network saw it, its name, and its scores.
-        shown, output: The rows of a few, and their outputs.
-        routed: For the first of those shown, a trace's `primary` and `couplings`; none for a CNN.
-        perturbed: For the first ones too, the results of `perturb`; none without a decoder.
+        result, log: The contents of result.json and of metrics.jsonl.
+        steps_per_epoch: The scale of the curves' horizontal axes.
+        dataset: The data that the run was given.
+        test, names, groups: Each scored example as the network saw it, its name, and any group.
+        outputs: The task's `eval_outputs` for each scored example.
+        shown, shown_output: The rows of the few examples to show, and their whole output.
+        trace: The routing of the first few shown examples, if the network can be traced.
+        decoder: The network's decoder, if it has one.
     """
 
     title: str
-    class_names: Sequence[str]
-    caveats: list[str]
     summary: list[str]
+    caveats: list[str]
     result: dict[str, Any]
     log: list[dict[str, Any]]
-    source: Dataset
-    batch_size: int
+    steps_per_epoch: float
+    dataset: Dataset
     test: Split
     names: np.ndarray
     groups: np.ndarray | None
-    lengths: np.ndarray
+    outputs: np.ndarray
     shown: np.ndarray
-    output: CapsNetOutput
-    routed: list[tuple[np.ndarray, np.ndarray]]
-    perturbed: list[np.ndarray]
+    shown_output: Any
+    trace: RoutingTrace | None
+    decoder: Any
+
+
+class ClassFindings(Findings):
+    """The findings of a classifier, whose `outputs` are the lengths of the class capsules."""
 
     @property
-    def multi_label(self) -> bool:
-        return self.test.labels.ndim == 2
+    def answers(self) -> np.ndarray:
+        return predicted_labels(self.outputs, self.dataset.multi_label)
 
     def truth(self, row: int) -> str:
-        return name_of(self.test.labels[row], self.class_names)
+        return label_name(self.test.labels[row], self.dataset.class_names)
 
     def answer(self, row: int) -> str:
-        return name_of(predicted(self.lengths[row], self.multi_label), self.class_names)
-
-    def original(self, row: int, side: int) -> np.ndarray:
-        """The example's file, for a picture of this size, or else the network's input."""
-        if self.source.root:
-            with contextlib.suppress(ValueError):  # It may have gone since.
-                return images.read(
-                    self.source.root / self.names[row], self.source.pixel_range, side
-                )
-        return self.test.images[row]
+        label = predicted_labels(self.outputs[row], self.dataset.multi_label)
+        return label_name(label, self.dataset.class_names)
 
     def origin(self, row: int) -> str:
+        """Returns the example's file name, or its row in the source."""
         name = self.names[row]
         return name if isinstance(name, str) else f"row {name}"

@@ -1,8 +1,9 @@
-"""Builds a page that needs no other file. Whatever is not an `Html` is escaped."""
+"""Builds a self-contained HTML page. Any text that is not an `Html` is escaped."""
 
 import base64
 import html
 import io
+from collections.abc import Iterable
 
 from PIL import Image
 
@@ -35,19 +36,24 @@ summary { cursor: pointer }
 
 
 class Html(str):
-    """Markup that is safe as it stands."""
+    """Markup that is already escaped."""
 
 
 def tag(name: str, /, *children: object, **attributes: object) -> Html:
-    """`class_` stands for the attribute `class`."""
-    given = "".join(f' {k.rstrip("_")}="{_text(v)}"' for k, v in attributes.items())
-    inside = "".join(x if isinstance(x, Html) else _text(x) for x in children)
-    return Html(f"<{name}{given}>" + ("" if name in ("img", "meta") else f"{inside}</{name}>"))
+    """Returns an element. `class_` stands for the attribute `class`."""
+    pairs = "".join(f' {k.rstrip("_")}="{_escape(v)}"' for k, v in attributes.items())
+    inside = "".join(x if isinstance(x, Html) else _escape(x) for x in children)
+    return Html(f"<{name}{pairs}>" + ("" if name in ("img", "meta") else f"{inside}</{name}>"))
+
+
+def table_row(headings: Iterable[object], cells: Iterable[object] = ()) -> Html:
+    return tag("tr", *(tag("th", x) for x in headings), *(tag("td", x) for x in cells))
 
 
 def picture(image: Image.Image, alt: str, is_photo: bool = False, **attributes: object) -> Html:
-    file = io.BytesIO()
-    image.save(file, kind := "jpeg" if is_photo else "png", quality=92)
+    """Returns an img element with the image embedded in it."""
+    file, kind = io.BytesIO(), "jpeg" if is_photo else "png"
+    image.save(file, kind, quality=92)
     source = f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
     return tag("img", src=source, alt=alt, **attributes)
 
@@ -63,5 +69,5 @@ def page(title: str, *body: Html) -> str:
     return "<!doctype html>" + tag("html", head, tag("body", tag("h1", title), *body), lang="en")
 
 
-def _text(value: object) -> str:
+def _escape(value: object) -> str:
     return html.escape(printable(str(value)))

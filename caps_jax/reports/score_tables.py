@@ -1,8 +1,9 @@
-"""A run's scores with their intervals, for the terminal and for the report."""
+"""Formats a run's scores and their intervals, for the terminal and for the report."""
 
 from typing import Any
 
-from caps_jax.reports.html import Html, tag
+from caps_jax.reports.html import Html, table_row, tag
+from caps_jax.support.console import aligned
 
 _TITLES = {
     "accuracy": "Accuracy",
@@ -15,25 +16,21 @@ _TITLES = {
     "dice": "Dice",
     "iou": "IoU",
 }
-_MOST_CLASSES = 30
+_MAX_CLASSES = 30
 
 
 def score_lines(result: dict[str, Any], split: str) -> list[str]:
-    """Nothing, for a result without the details."""
-    lines = []
-    for rows in _tables(result, split):
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines += ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)]
-    return lines and [*lines, ""]
+    """Returns the tables as lines of text, or no lines if the result has no intervals."""
+    lines = [line for rows in _tables(result, split) for line in ("", *aligned(rows))]
+    return [*lines, ""] if lines else []
 
 
 def score_tables(result: dict[str, Any], meaning: str) -> list[Html]:
+    """Returns the test split's tables and a caption, which ends with `meaning`."""
+
     def table(rows: list[list[str]]) -> Html:
-        head = tag("tr", *(tag("th", x) for x in rows[0]))
-        body = (
-            tag("tr", tag("th", first), *(tag("td", x) for x in rest)) for first, *rest in rows[1:]
-        )
-        return tag("div", tag("table", head, *body, class_="scores"), class_="wide")
+        body = (table_row([first], rest) for first, *rest in rows[1:])
+        return tag("div", tag("table", table_row(rows[0]), *body, class_="scores"), class_="wide")
 
     groups = result.get("test_groups")
     units = f"the {groups:,} groups" if groups else "the images, which it takes for independent"
@@ -45,30 +42,31 @@ def score_tables(result: dict[str, Any], meaning: str) -> list[Html]:
 
 
 def _tables(result: dict[str, Any], split: str) -> list[list[list[str]]]:
-    """The whole split's, and the classes'. Of many, those with the worst recall or Dice show."""
-    if not (ends := result.get(f"{split}_intervals")):
+    """Returns the overall table and the per-class one, which has at most the worst 30 classes."""
+    if not (bounds := result.get(f"{split}_intervals")):
         return []
     baseline, classes = result[f"{split}_baseline"], result[f"{split}_classes"]
-    whole = [
-        [split.capitalize(), *(_TITLES[x] for x in ends)],
-        ["This model", *(_cell(x, result[f"{split}_{x}"], ends[x]) for x in ends)],
-        [f"Always {baseline['answer'] or 'nothing'}", *(_cell(x, baseline[x]) for x in ends)],
+    overall = [
+        [split.capitalize(), *(_TITLES[x] for x in bounds)],
+        ["This model", *(_cell(x, result[f"{split}_{x}"], bounds[x]) for x in bounds)],
+        [f"Always {baseline['answer'] or 'nothing'}", *(_cell(x, baseline[x]) for x in bounds)],
     ]
-    kinds = [*next(iter(classes.values()))["intervals"]]
-    merit = "recall" if "recall" in kinds else kinds[0]
-    worst = {*sorted(classes, key=lambda x: classes[x][merit] or 0)[:_MOST_CLASSES]}
+    metrics = [*next(iter(classes.values()))["intervals"]]
+    sort_key = "recall" if "recall" in metrics else metrics[0]
+    worst = {*sorted(classes, key=lambda x: classes[x][sort_key] or 0)[:_MAX_CLASSES]}
     title = "Class" if len(worst) == len(classes) else f"The {len(worst)} worst classes"
-    each = [
-        [name, f"{x['examples']:,}", *(_cell(k, x[k], x["intervals"][k]) for k in kinds)]
+    per_class = [
+        [name, f"{x['examples']:,}", *(_cell(k, x[k], x["intervals"][k]) for k in metrics)]
         for name, x in classes.items()
         if name in worst
     ]
-    return [whole, [[title, "Images", *(_TITLES[x] for x in kinds)], *each]]
+    return [overall, [[title, "Images", *(_TITLES[x] for x in metrics)], *per_class]]
 
 
-def _cell(name: str, value: float | None, ends: list[float | None] | None = None) -> str:
+def _cell(name: str, value: float | None, bounds: list[float | None] | None = None) -> str:
     if value is None:
         return "-"
     scale, style, unit = (1, ".3f", "") if name in ("auroc", "dice", "iou") else (100, ".1f", "%")
-    known = [f"{scale * x:{style}}" for x in ends or () if x is not None]
-    return f"{scale * value:{style}}{unit}" + f" ({'-'.join(known)})" * bool(known)
+    text = f"{scale * value:{style}}{unit}"
+    interval = "-".join(f"{scale * x:{style}}" for x in bounds or () if x is not None)
+    return f"{text} ({interval})" if interval else text

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +11,10 @@ from jax.typing import ArrayLike
 
 from caps_jax.capsules import Precision, squash, widen
 from caps_jax.jax_utils import on_local_batch, vary_like
-from caps_jax.kernels.xla import couple
-from caps_jax.routing.first_logits import mask_parents, parents_of, starting
-from caps_jax.routing.fused import route
-from caps_jax.routing.inputs import as_scale, check_iters, given_or, zero_padding
+from caps_jax.kernels.xla import parent_softmax
+from caps_jax.routing.fused import couplings, route
+from caps_jax.routing.inputs import apply_mask, array_or_default, as_scale, check_iters
+from caps_jax.routing.logits import initial_logits, mask_parents, num_parents
 from caps_jax.routing.rule import RoutingRule
 
 
@@ -87,29 +88,29 @@ def dynamic_routing(
         v_j   = squash(s_j)
         b_ij += agreement_scale * votes_ij . v_j
 
-    It equals `route_votes(votes(u, w), ...)`, and runs in whichever form costs least at these
-    sizes. Sums are in at least float32.
+    The result equals `route_votes(votes(u, w), ...)`. It is computed in the cheapest form for these
+    sizes: the votes are streamed, stored or never formed. Sums are in at least float32.
 
     Args:
         u: Children, `[..., I, D]`.
         w: A matrix for each child type and parent, `[T, J, D, O]`. Child i uses `w[i % T]`.
-        iters: How often the output is evaluated. 1 means uniform couplings.
+        iters: The number of times that the output is computed. 1 means uniform couplings.
         bias: `[J, O]`, added before each squash.
-        leaky: Adds a logit, fixed at zero, whose share is dropped: a child can choose no parent.
+        leaky: Adds a logit of zero to each softmax, so that a child can choose no parent.
         mask: `[..., I]`, False for padding. Padding has no effect, even if it is NaN.
         stop_gradient: Takes the last couplings as constants, as many ports do. By default the
             gradient flows through every iteration, as in the authors' code.
         agreement_scale: A scalar, which may be traced and has a gradient. The paper has 1, with
             which a logit is about J |s| |v| / I: with many children the couplings stay uniform.
-        logits: `[..., I, J]`, in place of b = 0. With them `w` may be `[T, 1, D, O]`, one matrix
-            for all parents, as in MIND (Li et al., 2019).
-        parent_mask: `[..., J]`. False takes a parent out of the softmax, and makes it 0.
-        precision: Of the votes' products, as in `jax.numpy.einsum`. "cpu" always uses float32.
+        logits: Initial logits `[..., I, J]`, in place of b = 0. With them `w` may be
+            `[T, 1, D, O]`, one matrix for all parents, as in MIND (Li et al., 2019).
+        parent_mask: `[..., J]`. False removes a parent from the softmax, and zeroes its output.
+        precision: As in `jax.numpy.einsum`, for the votes' products. "cpu" always uses float32.
         implementation: "cpu", "gpu" and "tpu" are kernels, with first-order reverse-mode
             gradients. "xla" runs anywhere, and also in forward mode, to any order and in float64.
-            "plain" has only stock operations, for export. "cpu" and "xla" choose their form from
-            the sizes, unless ":streamed", ":stored" or ":projected" follows the name.
-            A named one runs or raises. None takes "cpu" where it can run, and otherwise "xla".
+            "plain" uses only standard operations, for export. "cpu" and "xla" choose their form
+            from the sizes, unless ":streamed", ":stored" or ":projected" follows the name. A named
+            implementation never falls back. None means "cpu" where it can run, otherwise "xla".
 
     Returns:
         The parents, `[..., J, O]`.
@@ -135,6 +136,50 @@ def dynamic_routing(
     )
 
 
+def routing_couplings(
+    u: ArrayLike,
+    w: ArrayLike,
+    iters: int = 3,
+    *,
+    bias: ArrayLike | None = None,
+    leaky: bool = False,
+    mask: ArrayLike | None = None,
+    agreement_scale: ArrayLike = 1.0,
+    logits: ArrayLike | None = None,
+    parent_mask: ArrayLike | None = None,
+    precision: Precision = None,
+) -> Array:
+    """Returns the couplings c_ij that `dynamic_routing` uses in each iteration.
+
+    All the votes are held in memory, so pass a few examples at a time.
+
+    Args:
+        u, w, iters, bias, leaky, mask, agreement_scale, logits, parent_mask, precision: As in
+            `dynamic_routing`.
+
+    Returns:
+        Couplings, `[iters, ..., I, J]`. A child's couplings sum to 1, to less if `leaky`, and to 0
+        if the child is masked.
+
+    Example:
+        >>> routing_couplings(jnp.ones((5, 6, 8)), jnp.ones((6, 10, 8, 16))).shape
+        (3, 5, 6, 10)
+    """
+    return couplings(
+        Dynamic,
+        u,
+        w,
+        iters,
+        bias=bias,
+        leaky=leaky,
+        mask=mask,
+        agreement_scale=agreement_scale,
+        logits=logits,
+        parent_mask=parent_mask,
+        precision=precision,
+    )
+
+
 def route_votes(
     votes: ArrayLike,
     iters: int = 3,
@@ -147,9 +192,9 @@ def route_votes(
     logits: ArrayLike | None = None,
     parent_mask: ArrayLike | None = None,
 ) -> Array:
-    """Dynamic routing of given votes: `procedure_1`, with the options of `dynamic_routing`.
+    """Runs dynamic routing on given votes: `procedure_1` with the options of `dynamic_routing`.
 
-    Use it for votes that you make yourself. For `votes(u, w)`, `dynamic_routing` gives the same
+    Use it for votes that you compute yourself. For `votes(u, w)`, `dynamic_routing` gives the same
     result faster and in less memory.
 
     Args:
@@ -169,32 +214,30 @@ def route_votes(
     check_iters(iters)
     if votes.ndim < 3:
         raise ValueError(f"votes must be [..., I, J, O], got {votes.shape}")
-    shape = *votes.shape[:-2], parents_of(votes.shape[-2], logits), votes.shape[-1]
-    votes = jnp.broadcast_to(zero_padding(votes, mask, 2), shape)
-    first = starting(jnp.zeros_like(votes[..., 0]), logits, mask, parent_mask)
-    bias = given_or("bias", bias, jnp.zeros(shape[-2:], votes.dtype))
+    shape = *votes.shape[:-2], num_parents(votes.shape[-2], logits), votes.shape[-1]
+    votes = jnp.broadcast_to(apply_mask(votes, mask, 2), shape)
+    b = initial_logits(jnp.zeros_like(votes[..., 0]), logits, mask, parent_mask)
+    bias = array_or_default("bias", bias, jnp.zeros(shape[-2:], votes.dtype))
     route = functools.partial(_route_votes, iters=iters, leaky=leaky, stop_gradient=stop_gradient)
-    rows = jnp.concatenate([votes, first[..., None]], -1)
-    parents = on_local_batch(
-        route, votes.ndim - 3, rows, (bias, as_scale(agreement_scale, votes.dtype))
-    )
+    inputs, scale = jnp.concatenate([votes, b[..., None]], -1), as_scale(agreement_scale, b.dtype)
+    parents = on_local_batch(route, votes.ndim - 3, inputs, (bias, scale))
     return mask_parents(parents, parent_mask).astype(dtype)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def _route_votes(
-    rows: Array, shared: tuple[Array, Array], iters: int, leaky: bool, stop_gradient: bool
+    inputs: Array, shared: tuple[Array, Array], iters: int, leaky: bool, stop_gradient: bool
 ) -> Array:
-    """In `rows`, each vote is followed by its initial logit."""
-    rows, (bias, scale) = vary_like(rows, *shared), shared
+    """`inputs` is `[..., I, J, O + 1]`: each vote followed by its initial logit."""
+    inputs, (bias, scale) = vary_like(inputs, *shared), shared
 
     def softmax(b: Array) -> Array:
-        return couple(lax.stop_gradient(b) if stop_gradient else b, leaky)
+        return parent_softmax(lax.stop_gradient(b) if stop_gradient else b, leaky)
 
     def squash_with_bias(s: Array) -> Array:
         return squash(s + jnp.broadcast_to(bias, s.shape))
 
-    return procedure_1(rows[..., :-1], iters, rows[..., -1], softmax, squash_with_bias, scale)
+    return procedure_1(inputs[..., :-1], iters, inputs[..., -1], softmax, squash_with_bias, scale)
 
 
 def uniform_routing(
@@ -207,7 +250,7 @@ def uniform_routing(
     precision: Precision = None,
     implementation: str | None = None,
 ) -> Array:
-    """The control, with no agreement: v_j = squash(sum_i votes_ij / J).
+    """Routes with equal couplings, as a baseline: v_j = squash(sum_i votes_ij / J).
 
     The arguments and the result are as in `dynamic_routing`.
 
@@ -216,14 +259,5 @@ def uniform_routing(
         [[0.5]
          [0.5]]
     """
-    return route(
-        Uniform,
-        u,
-        w,
-        1,
-        bias=bias,
-        leaky=leaky,
-        mask=mask,
-        precision=precision,
-        implementation=implementation,
-    )
+    options: dict[str, Any] = {"precision": precision, "implementation": implementation}
+    return route(Uniform, u, w, 1, bias=bias, leaky=leaky, mask=mask, **options)

@@ -1,6 +1,7 @@
-"""Routings that are plain functions of the stored votes, and so run on no kernel."""
+"""Routing algorithms that are plain functions of the stored votes, and so use no kernel."""
 
 import dataclasses
+import numbers
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
@@ -9,22 +10,22 @@ from jax.typing import ArrayLike
 
 from caps_jax import capsules
 from caps_jax.capsules import Precision
-from caps_jax.routing.inputs import check_iters, is_scaled, on_rows, zero_padding
+from caps_jax.routing.inputs import apply_mask, check_iters, on_flat_batch
 from caps_jax.routing.rule import RoutingRule
 from caps_jax.support.errors import RunError
-from caps_jax.support.options import Options, options_of
+from caps_jax.support.settings import Options, options_of
 
 
 @dataclasses.dataclass(frozen=True)
 class RoutingFunction:
     """Wraps `(votes [B, I, J, O], iters, **options) -> [B, J, O]` for use in a layer.
 
-    It answers what a layer asks of a `RoutingRule` class.
+    The wrapper has the attributes and methods that a layer uses on a `RoutingRule` class.
 
     Attributes:
         routing_fn: The function.
-        name: What messages call it.
-        vote_std: As in `RoutingRule`. By default it suits dynamic routing.
+        name: The routing's name in messages.
+        vote_std: As in `RoutingRule`. The default is that of dynamic routing.
         bound_options: The keyword options that the function is called with.
     """
 
@@ -52,10 +53,11 @@ class RoutingFunction:
         """Raises ValueError if an argument that only a `RoutingRule` takes has been given."""
         given = {"leaky": leaky, "stop_gradient": stop_gradient}
         given |= {name: array is not None for name, array in arrays.items()}
-        if is_scaled(agreement_scale):
+        if not (isinstance(agreement_scale, numbers.Real) and agreement_scale == 1):
             given["agreement_scale"] = True
-        if names := [name for name, is_given in given.items() if is_given]:
-            raise ValueError(f"{self.name} is a function of the votes, which has no {names[0]}")
+        for name, is_given in given.items():
+            if is_given:
+                raise ValueError(f"{self.name} is a function of the votes, which has no {name}")
 
     def route(
         self,
@@ -73,14 +75,13 @@ class RoutingFunction:
         check_iters(iters)
         self.check_unused(**rule_arguments)
 
-        def route_rows(u: Array, w: Array, _: None) -> Array:
+        def route_batch(u: Array, w: Array, _: None) -> Array:
             votes = capsules.votes(u, w, precision=precision)
             parents = self.routing_fn(votes, iters, **dict(self.bound_options))
             expected = u.shape[0], w.shape[1], w.shape[3]
-            if (found := getattr(parents, "shape", type(parents).__name__)) != expected:
-                raise RunError(
-                    f"{self.name} must return [B, J, O], which is {expected}, got {found}"
-                )
+            found = getattr(parents, "shape", type(parents).__name__)
+            if found != expected:
+                raise RunError(f"{self.name} must return [B, J, O] = {expected}, got {found}")
             return parents
 
-        return on_rows(route_rows, zero_padding(u, mask, 1), w, None).astype(dtype)
+        return on_flat_batch(route_batch, apply_mask(u, mask, 1), w, None).astype(dtype)

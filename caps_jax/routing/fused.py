@@ -1,4 +1,4 @@
-"""Runs a routing rule on the back end, and in the form, that suit the platform and the sizes."""
+"""Runs a routing rule (rule.py), choosing the back end and the form (kernels/forms.py)."""
 
 import functools
 from typing import Any, NamedTuple
@@ -8,18 +8,29 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from caps_jax.capsules import Precision
+from caps_jax.capsules import Precision, check_children_fit_weights, squash, widen
 from caps_jax.jax_utils import mark_custom_vjp_inputs, vary_like
-from caps_jax.kernels import backends, forms, guard
-from caps_jax.routing import on_kernel, on_xla, plain
-from caps_jax.routing.first_logits import mask_parents, prepare_from
+from caps_jax.kernels import backends, forms
+from caps_jax.routing import on_kernel, on_xla
 from caps_jax.routing.function import RoutingFunction
-from caps_jax.routing.inputs import on_rows
+from caps_jax.routing.inputs import (
+    apply_mask,
+    array_or_default,
+    as_scale,
+    check_iters,
+    on_flat_batch,
+)
+from caps_jax.routing.logits import (
+    append_logits,
+    broadcast_over_parents,
+    initial_logits,
+    mask_parents,
+)
 from caps_jax.routing.rule import RoutingRule
 
 
 def route(
-    kind: type[RoutingRule] | RoutingFunction,
+    routing: type[RoutingRule] | RoutingFunction,
     u: ArrayLike,
     w: ArrayLike,
     iters: int,
@@ -28,39 +39,105 @@ def route(
     implementation: str | None,
     **options: Any,
 ) -> Array:
-    """Takes the arguments of `dynamic_routing`, and the arrays that the rule learns."""
-    if isinstance(kind, RoutingFunction):
-        return kind.route(u, w, iters, precision=precision, **options)
-    u, w, rule, dtype = prepare_from(kind, u, w, iters, **options)
+    """Returns the parents. Takes the arguments of `dynamic_routing` and the rule's parameters."""
+    if isinstance(routing, RoutingFunction):
+        return routing.route(u, w, iters, precision=precision, **options)
+    u, w, rule, dtype = _prepare(routing, u, w, iters, **options)
 
-    def parents(rows: Array, w: Array, rule: RoutingRule) -> Array:
+    def route_batch(u: Array, w: Array, rule: RoutingRule) -> Array:
         if implementation == backends.PLAIN:
-            return rule.finish(plain.iterate(rule, rows, w, precision)[0], rows, w, precision)
-        ways = _ways(implementation, forms.Sizes.of(rows.shape, w.shape), rule.iters, rows.dtype)
-        refusal = None if "default" in ways else backends.wrong_platform(str(implementation))
-        return _parents(rows, w, rule, _Options(precision, dtype, (*ways.items(),), refusal))
+            return rule.finish(on_xla.plain_loop(rule, u, w, precision)[0], u, w, precision)
+        sizes = forms.Sizes.from_shapes(u.shape, w.shape)
+        choices = _choose(implementation, sizes, rule.iters, u.dtype)
+        required = None if "default" in choices else implementation
+        return _dispatch(u, w, rule, _Options(precision, dtype, tuple(choices.items()), required))
 
-    return mask_parents(on_rows(parents, u, w, rule), options.get("parent_mask")).astype(dtype)
+    parents = on_flat_batch(route_batch, u, w, rule)
+    return mask_parents(parents, options.get("parent_mask")).astype(dtype)
 
 
-class _Way(NamedTuple):
-    kernel: backends.Kernel | None  # None is "xla"
+def couplings(
+    routing: type[RoutingRule] | RoutingFunction,
+    u: ArrayLike,
+    w: ArrayLike,
+    iters: int,
+    *,
+    mask: ArrayLike | None,
+    precision: Precision,
+    **options: Any,
+) -> Array:
+    """Like `routing_couplings`, for any routing rule."""
+    if isinstance(routing, RoutingFunction):
+        raise ValueError(f"{routing.name} is a function of the votes, whose couplings are unknown")
+    u, w, rule, dtype = _prepare(routing, u, w, iters, mask=mask, **options)
+
+    def stacked_couplings(u: Array, w: Array, rule: RoutingRule) -> Array:
+        return jnp.stack(on_xla.plain_loop(rule, u, w, precision)[1])
+
+    c = on_flat_batch(stacked_couplings, u, w, rule, axis=1)
+    by_parent = apply_mask(c[-(routing.passes or iters) :], mask, 1).swapaxes(-1, -2)
+    return mask_parents(by_parent, options.get("parent_mask")).swapaxes(-1, -2).astype(dtype)
+
+
+def _prepare(
+    rule_cls: type[RoutingRule],
+    u: ArrayLike,
+    w: ArrayLike,
+    iters: int,
+    *,
+    leaky: bool,
+    mask: ArrayLike | None,
+    stop_gradient: bool = False,
+    agreement_scale: ArrayLike = 1.0,
+    logits: ArrayLike | None = None,
+    parent_mask: ArrayLike | None = None,
+    **params: ArrayLike | None,
+) -> tuple[Array, Array, RoutingRule, jnp.dtype]:
+    """Validates the arguments, and returns `u`, `w`, a rule instance and the result's dtype.
+
+    The arrays are cast to at least float32, and the masked children of `u` are zeroed.
+    """
+    (u, w), dtype = widen(u, broadcast_over_parents(w, logits))
+    check_children_fit_weights(u, w)
+    check_iters(iters)
+    types, parents, _, out_dim = w.shape
+    arrays = {"bias": jnp.zeros((parents, out_dim))} | rule_cls.init_params(types, parents, out_dim)
+    arrays = {k: array_or_default(k, params.get(k), x.astype(u.dtype)) for k, x in arrays.items()}
+    rule = rule_cls.create(
+        squash=squash,
+        iters=rule_cls.passes or int(iters),
+        leaky=bool(leaky),
+        stop_gradient=bool(stop_gradient),
+        _agreement_scale=as_scale(agreement_scale, u.dtype),
+        **arrays,
+    )
+    u = apply_mask(u, mask, 1)
+    if logits is None and parent_mask is None:
+        return u, w, rule, dtype
+    zeros = jnp.zeros_like(u[..., :1]).repeat(parents, -1)
+    b = initial_logits(zeros, logits, mask, parent_mask)
+    return *append_logits(u, w, rule, b), dtype
+
+
+class _Choice(NamedTuple):
+    kernel: backends.Kernel | None  # None means the "xla" back end.
     form: str
 
 
 class _Options(NamedTuple):
     precision: Precision
-    given_dtype: jnp.dtype
-    ways: tuple[tuple[str, _Way], ...]  # by platform
-    refusal: str | None  # for the other platforms, if a kernel was named
+    input_dtype: jnp.dtype
+    choices: tuple[tuple[str, _Choice], ...]  # (platform, choice) pairs
+    required: str | None  # The kernel that was named, if any. All other platforms then raise.
 
 
-def _ways(
+def _choose(
     implementation: str | None, sizes: forms.Sizes, passes: int, dtype: jnp.dtype
-) -> dict[str, _Way]:
-    _, form = backends.split(implementation)
+) -> dict[str, _Choice]:
+    """Returns the kernel and the form to use on each platform."""
+    _, form = backends.parse_implementation(implementation)
     return {
-        platform: _Way(
+        platform: _Choice(
             backends.KERNELS.get(name), form or forms.choose(name, platform, sizes, passes)
         )
         for platform, name in backends.by_platform(implementation, dtype).items()
@@ -68,28 +145,29 @@ def _ways(
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def _parents(u: Array, w: Array, rule: RoutingRule, options: _Options) -> Array:
+def _dispatch(u: Array, w: Array, rule: RoutingRule, options: _Options) -> Array:
     arrays = jax.tree.leaves((u, w, rule))
     u, w, rule = jax.tree.map(lambda x: vary_like(x, *arrays), (u, w, rule))
-    routes = {p: functools.partial(_route_on, p, way, options) for p, way in options.ways}
-    if options.refusal is None:
+    routes = {p: functools.partial(_route_on, p, choice, options) for p, choice in options.choices}
+    if options.required is None:
         return backends.dispatch(dict(routes), u, w, rule)
     ((platform, route_on),) = routes.items()
-    zero = guard.zero_on(platform, options.refusal)  # On the bias, it reaches the gradient too.
+    # Adding the check to the bias keeps it in a program that computes only gradients.
+    zero = backends.zero_or_raise(platform, options.required)
     return route_on(u, w, rule.replace(bias=rule.bias + zero))
 
 
 def _route_on(
-    platform: str, way: _Way, options: _Options, u: Array, w: Array, rule: RoutingRule
+    platform: str, choice: _Choice, options: _Options, u: Array, w: Array, rule: RoutingRule
 ) -> Array:
-    (precision, given_dtype, *_), (kernel, form) = options, way
+    (precision, input_dtype, *_), (kernel, form) = options, choice
     if kernel is None:
         sums = on_xla.last_sums(form, u, w, rule, precision, platform == "cpu")
     else:
-        narrow = kernel.takes_bfloat16 and given_dtype == jnp.bfloat16
-        inputs = [x.astype(given_dtype) if narrow else x for x in (u, w)]
-        fixed = {"sizes": forms.Sizes.of(u.shape, w.shape), "leaky": rule.leaky}
-        prepared = functools.partial(kernel.forms[form], precision=precision, **fixed)
+        use_bfloat16 = kernel.takes_bfloat16 and input_dtype == jnp.bfloat16
+        inputs = [x.astype(input_dtype) if use_bfloat16 else x for x in (u, w)]
+        static = {"sizes": forms.Sizes.from_shapes(u.shape, w.shape), "leaky": rule.leaky}
+        make_passes = functools.partial(kernel.forms[form], precision=precision, **static)
         rule = rule.replace(squash=kernel.squash)
-        sums = on_kernel.last_sums(platform, prepared, *mark_custom_vjp_inputs((*inputs, rule)))
+        sums = on_kernel.last_sums(platform, make_passes, *mark_custom_vjp_inputs((*inputs, rule)))
     return rule.finish(sums, u, w, precision)

@@ -1,4 +1,4 @@
-"""Checks and prepares the arguments that the routing functions share."""
+"""Checks, masks and reshapes the arguments that the routing functions share."""
 
 import math
 import numbers
@@ -10,51 +10,23 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from caps_jax.capsules import check_children_fit_weights, squash, widen
 from caps_jax.jax_utils import on_local_batch
 from caps_jax.routing.rule import RoutingRule
 
 MAX_ITERS = 10_000
 
 
-def prepare(
-    kind: type[RoutingRule],
-    u: ArrayLike,
-    w: ArrayLike,
-    iters: int,
-    *,
-    leaky: bool,
-    mask: ArrayLike | None,
-    stop_gradient: bool = False,
-    agreement_scale: ArrayLike = 1.0,
-    **learnt: ArrayLike | None,
-) -> tuple[Array, Array, RoutingRule, jnp.dtype]:
-    """`u` with its padding zeroed, `w` and the rule, all widened; and the result's type."""
-    (u, w), dtype = widen(u, w)
-    check_children_fit_weights(u, w)
-    check_iters(iters)
-    types, parents, _, out_dim = w.shape
-    neutral = {"bias": jnp.zeros((parents, out_dim))} | kind.init_params(types, parents, out_dim)
-    arrays: Any = {k: given_or(k, learnt.get(k), x.astype(u.dtype)) for k, x in neutral.items()}
-    rule = kind.of(
-        squash=squash,
-        iters=kind.passes or int(iters),
-        leaky=bool(leaky),
-        stop_gradient=bool(stop_gradient),
-        _agreement_scale=as_scale(agreement_scale, u.dtype),
-        **arrays,
-    )
-    return zero_padding(u, mask, 1), w, rule, dtype
-
-
-def on_rows(
+def on_flat_batch(
     function: Callable[[Array, Array, Any], Array],
     u: Array,
     w: Array,
     rule: RoutingRule | None,
     axis: int = 0,
 ) -> Array:
-    """Calls a function of `u [B, I, D]` for `[..., I, D]`. Its result has the rows on `axis`."""
+    """Calls `function(u, w, rule)` with the batch axes of `u [..., I, D]` flattened into one.
+
+    The function's result has its batch at `axis`, where the original batch axes are restored.
+    """
 
     def local(u: Array, shared: tuple[Array, Any]) -> Array:
         batch = u.shape[:-2]
@@ -65,45 +37,45 @@ def on_rows(
 
 
 def check_iters(iters: int) -> None:
-    """Raises ValueError unless the count is a positive integer that is known while tracing."""
+    """Raises ValueError unless `iters` is a static integer from 1 to `MAX_ITERS`."""
     if isinstance(iters, bool) or not isinstance(iters, numbers.Integral) or iters < 1:
         raise ValueError(f"iters must be an integer of at least 1, static under jit, got {iters!r}")
     if iters > MAX_ITERS:
         raise ValueError(f"iters must be at most {MAX_ITERS:,}, got {iters:,}")
 
 
-def is_scaled(agreement_scale: ArrayLike) -> bool:
-    """Whether it may be other than 1."""
-    return not (isinstance(agreement_scale, numbers.Real) and agreement_scale == 1)
-
-
 def as_scale(agreement_scale: ArrayLike, dtype: jnp.dtype) -> Array:
     if isinstance(agreement_scale, numbers.Real) and not math.isfinite(agreement_scale):
         raise ValueError(f"agreement_scale must be finite, got {agreement_scale}")
-    return given_or("agreement_scale", agreement_scale, jnp.ones((), dtype))
+    return array_or_default("agreement_scale", agreement_scale, jnp.ones((), dtype))
 
 
-def given_or(name: str, given: ArrayLike | None, default: Array) -> Array:
-    """An optional array, in the type of its default, whose shape it must have."""
+def array_or_default(name: str, given: ArrayLike | None, default: Array) -> Array:
+    """Returns `given` in the dtype of `default`, or `default` for None. The shapes must match."""
     array = default if given is None else jnp.asarray(given, default.dtype)
     if array.shape != default.shape:
         raise ValueError(f"{name} must be of shape {default.shape}, got {array.shape}")
     return array
 
 
-def zero_padding(
+def apply_mask(
     x: Array, mask: ArrayLike | None, trailing_axes: int, name: str = "mask", axis: str = "I"
 ) -> Array:
-    """Zeroes the children whose mask is False. A zero vote adds nothing, whatever its coupling."""
+    """Zeroes the entries of `x` whose mask is False. An invalid traced mask makes them all NaN.
+
+    The mask lacks the last `trailing_axes` axes of `x`. `name` and `axis` are for error messages.
+    Zeroing is enough to remove a child, since a zero vote adds nothing whatever its coupling.
+    """
     if mask is None:
         return x
     (mask, invalid), shape = _as_booleans(mask, name), x.shape[: x.ndim - trailing_axes]
-    x = jnp.where(broadcast(name, axis, mask, shape, 1)[(..., *[None] * trailing_axes)], x, 0)
+    mask = broadcast_argument(name, axis, mask, shape, 1)
+    x = jnp.where(mask[(..., *[None] * trailing_axes)], x, 0)
     return x if invalid is None else jnp.where(invalid, jnp.nan, x)
 
 
-def broadcast(name: str, axes: str, x: Array, shape: tuple[int, ...], exact: int) -> Array:
-    """An argument, repeated over the batch axes that it lacks. So many last axes must be whole."""
+def broadcast_argument(name: str, axes: str, x: Array, shape: tuple[int, ...], exact: int) -> Array:
+    """Broadcasts the argument `name` over the batch axes. The last `exact` axes must match."""
     fits = all(m in (1, n) for m, n in zip(x.shape[::-1], shape[::-1], strict=False))
     if x.shape[-exact:] != shape[-exact:] or x.ndim > len(shape) or not fits:
         raise ValueError(f"{name} must be [..., {axes}], which is {shape}, got {x.shape}")
@@ -111,9 +83,10 @@ def broadcast(name: str, axes: str, x: Array, shape: tuple[int, ...], exact: int
 
 
 def _as_booleans(mask: ArrayLike, name: str) -> tuple[Array, Array | None]:
-    """The mask, and whether it is invalid if only a run can tell. Known values raise ValueError.
+    """Returns the mask as booleans and, if it is traced, a flag that says whether it is invalid.
 
-    Weights, or the -inf that attention adds to its logits, would all count as True.
+    A concrete invalid mask raises ValueError. Without this check, weights or the -inf of an
+    additive attention mask would silently count as True.
     """
     with jax.ensure_compile_time_eval():
         values = jnp.asarray(mask)

@@ -14,7 +14,7 @@ _LAYER_NORM_EPSILON = 1e-5
 
 
 class InvertedAttention(RoutingRule):
-    """The logits start afresh in each iteration, so the guide is the last output alone."""
+    """The logits are not accumulated, so the guide (see dynamic.py) is the last output, scaled."""
 
     length_is_score = False
 
@@ -35,7 +35,7 @@ class InvertedAttention(RoutingRule):
 
     @classmethod
     def vote_std(cls, shape: tuple[int, int, int, int], iters: int) -> float:
-        """The authors' own spread. The layer norm sets the length."""
+        """Returns the authors' standard deviation. The layer norm sets the parents' length."""
         children, parents, in_dim, _ = shape
         return math.sqrt(parents / (children * in_dim))
 
@@ -61,7 +61,7 @@ def inverted_attention_routing(
     Nothing is squashed, so a parent's length does not say whether it is present.
 
     Args:
-        scale, offset: `[O]`, of the layer norm, whose epsilon is 1e-5. By default 1 and 0.
+        scale, offset: The layer norm's parameters, `[O]`, by default 1 and 0. Its epsilon is 1e-5.
         bias: `[J, O]`, added before the layer norm.
         u, w, iters, leaky, mask, stop_gradient, precision, implementation: As in `dynamic_routing`.
 

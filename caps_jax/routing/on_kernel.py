@@ -1,8 +1,6 @@
-"""The routing loop over a kernel's passes, and its gradient.
+"""The routing loop over a kernel's passes (kernels/passes.py), and its gradient.
 
-The logits are b_ij = votes_ij . g_j, for a guide g_j that a rule makes from the earlier sums. So
-an iteration is one pass over the children, and the only state between iterations is `[J, O]` for
-each example. The gradient reaches `u` and `w` in one pass for all iterations together.
+The guide is defined in dynamic.py. The gradients of `u` and `w` take one pass for all iterations.
 """
 
 import functools
@@ -13,108 +11,113 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from caps_jax.jax_utils import by_rows, vary_like
-from caps_jax.kernels.passes import Iteration, Kept, Passes
+from caps_jax.jax_utils import call_sharded, vary_like
+from caps_jax.kernels.passes import Iteration, Passes, Residuals
 from caps_jax.routing.rule import RoutingRule
 
-Prepare = Callable[[Array, Array], Passes]
+MakePasses = Callable[[Array, Array], Passes]
 
 
 class _History(NamedTuple):
-    """Guides and sums, both `[iters, B, J, O]`, and what the first and each later pass kept."""
+    """Each iteration's guide and sums, `[iters, B, J, O]`, and the residuals of the passes."""
 
     guides: Any
     sums: Any
-    first: Any
-    later: Any
+    first: Any  # the first pass's residuals
+    later: Any  # a list with the residuals of each later pass
 
 
-_ROW_AXES = _History(guides=1, sums=1, first=0, later=0)
+_BATCH_AXES = _History(guides=1, sums=1, first=0, later=0)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def last_sums(platform: str, prepare: Prepare, u: Array, w: Array, rule: RoutingRule) -> Array:
-    """The last iteration's sums, with first-order reverse-mode gradients."""
+def last_sums(
+    platform: str, make_passes: MakePasses, u: Array, w: Array, rule: RoutingRule
+) -> Array:
+    """Returns the last iteration's sums `[B, J, O]`, with first-order reverse-mode gradients."""
 
     def local(u: Array, w: Array, rule: RoutingRule) -> Array:
-        return _iterate(prepare, u, w, rule).sums[-1]
+        return _iterate(make_passes, u, w, rule).sums[-1]
 
-    return by_rows(local, (0, None, None), 0, u, w, rule, platform=platform)
+    return call_sharded(local, (0, None, None), 0, u, w, rule, platform=platform)
 
 
 def _forward(
-    platform: str, prepare: Prepare, u: Array, w: Array, rule: RoutingRule
+    platform: str, make_passes: MakePasses, u: Array, w: Array, rule: RoutingRule
 ) -> tuple[Array, tuple[Any, ...]]:
-    local = functools.partial(_iterate, prepare)
-    history = by_rows(local, (0, None, None), _ROW_AXES, u, w, rule, platform=platform)
+    local = functools.partial(_iterate, make_passes)
+    history = call_sharded(local, (0, None, None), _BATCH_AXES, u, w, rule, platform=platform)
     return history.sums[-1], (u, w, rule, history)
 
 
 def _backward(
-    platform: str, prepare: Prepare, saved: tuple[Any, ...], ds: Array
+    platform: str, make_passes: MakePasses, residuals: tuple[Any, ...], ds: Array
 ) -> tuple[Array, Array, RoutingRule]:
-    local = functools.partial(_iterate_back, prepare)
-    return by_rows(
-        local, (0, None, None, _ROW_AXES, 0), (0, None, None), *saved, ds, platform=platform
-    )
+    local = functools.partial(_iterate_backward, make_passes)
+    in_axes = 0, None, None, _BATCH_AXES, 0
+    return call_sharded(local, in_axes, (0, None, None), *residuals, ds, platform=platform)
 
 
 last_sums.defvjp(_forward, _backward)
 
 
-def _iterate(prepare: Prepare, u: Array, w: Array, rule: RoutingRule) -> _History:
-    passes = prepare(u, w)
+def _iterate(make_passes: MakePasses, u: Array, w: Array, rule: RoutingRule) -> _History:
+    passes = make_passes(u, w)
     sums, first = passes.first_pass()
 
     def iterate(r: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
         guides, sums, later = carry
         guide = rule.advance(guides[r - 1], sums[r - 1])
-        s, kept = passes.route_pass(first, rule.scaled(guide))
-        return guides.at[r].set(guide), sums.at[r].set(s), [*later[1:], kept]
+        s, residuals = passes.route_pass(first, rule.scale_guide(guide))
+        return guides.at[r].set(guide), sums.at[r].set(s), [*later[1:], residuals]
 
     zeros = vary_like(jnp.zeros((rule.iters, *sums.shape), sums.dtype), sums)
-    blank = _blank(jax.eval_shape(passes.route_pass, first, sums)[1], sums)
-    start = zeros, zeros.at[0].set(sums), [blank] * (rule.iters - 1)
-    guides, sums, later = _loop(iterate, start, rule.iters, blank)
+    placeholder = _zero_residuals(jax.eval_shape(passes.route_pass, first, sums)[1], sums)
+    init = zeros, zeros.at[0].set(sums), [placeholder] * (rule.iters - 1)
+    guides, sums, later = _loop(iterate, init, rule.iters, placeholder)
     return _History(guides, sums, first, later)
 
 
-def _iterate_back(
-    prepare: Prepare, u: Array, w: Array, rule: RoutingRule, history: _History, ds: Array
+def _iterate_backward(
+    make_passes: MakePasses, u: Array, w: Array, rule: RoutingRule, history: _History, ds: Array
 ) -> tuple[Array, Array, RoutingRule]:
-    passes, (guides, sums, first, forward) = prepare(u, w), history
+    """Returns the gradients of `u`, `w` and the rule, given the gradient `ds` of the last sums."""
+    passes, (guides, sums, first, forward) = make_passes(u, w), history
     drule = jax.tree.map(jnp.zeros_like, rule)
     if rule.iters == 1:
         return *passes.input_grads(first, ds, []), drule
     if rule.stop_gradient:
-        last_guide = rule.scaled(guides[-1])
+        last_guide = rule.scale_guide(guides[-1])
         return *passes.input_grads_at_fixed_couplings(first, forward[-1], last_guide, ds), drule
 
     def advance(rule: RoutingRule, guide: Array, sums: Array) -> tuple[Array, Array]:
         guide = rule.advance(guide, sums)
-        return guide, rule.scaled(guide)
+        return guide, rule.scale_guide(guide)
 
     def step_back(n: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        dss, dguide, drule, forward, backward = carry
+        dsums, dguide, drule, forward, backward = carry
         r = rule.iters - n
-        dscaled, kept = passes.guide_grad(first, forward[-1], rule.scaled(guides[r]), dss[r])
+        scaled = rule.scale_guide(guides[r])
+        dscaled, residuals = passes.guide_grad(first, forward[-1], scaled, dsums[r])
         pull_back = jax.vjp(advance, rule, guides[r - 1], sums[r - 1])[1]
-        more, dguide, ds = pull_back((dguide, dscaled))
-        queues = [forward[-1], *forward[:-1]], [kept, *backward[:-1]]
-        return dss.at[r - 1].set(ds), dguide, jax.tree.map(jnp.add, drule, more), *queues
+        drule_step, dguide, ds = pull_back((dguide, dscaled))
+        # `forward` is rotated, so that its last item is always the current iteration's.
+        queues = [forward[-1], *forward[:-1]], [residuals, *backward[:-1]]
+        return dsums.at[r - 1].set(ds), dguide, jax.tree.map(jnp.add, drule, drule_step), *queues
 
-    blank = _blank(jax.eval_shape(passes.guide_grad, first, forward[0], ds, ds)[1], ds)
+    _, shapes = jax.eval_shape(passes.guide_grad, first, forward[0], ds, ds)
+    placeholder = _zero_residuals(shapes, ds)
     last = jnp.zeros_like(sums).at[-1].set(ds), jnp.zeros_like(ds), drule
-    start = *last, forward, [blank] * len(forward)
-    dss, _, drule, _, backward = _loop(step_back, start, rule.iters, blank)
-    later = [*map(Iteration, rule.scaled(guides[1:]), dss[1:], forward, backward)]
-    return *passes.input_grads(first, dss[0], later), drule
+    init = *last, forward, [placeholder] * len(forward)
+    dsums, _, drule, _, backward = _loop(step_back, init, rule.iters, placeholder)
+    later = list(map(Iteration, rule.scale_guide(guides[1:]), dsums[1:], forward, backward))
+    return *passes.input_grads(first, dsums[0], later), drule
 
 
-def _loop(body: Callable[..., Any], start: Any, iters: int, kept: Kept) -> Any:
-    """What passes keep moves along queues in the carry. Unrolled, that copies nothing."""
-    return lax.fori_loop(1, iters, body, start, unroll=bool(kept)) if iters > 1 else start
+def _loop(body: Callable[..., Any], init: Any, iters: int, residuals: Residuals) -> Any:
+    """Runs iterations 1 to `iters - 1`. Unrolling avoids copying any residuals in the carry."""
+    return lax.fori_loop(1, iters, body, init, unroll=bool(residuals)) if iters > 1 else init
 
 
-def _blank(shapes: Kept, like: Array) -> Kept:
+def _zero_residuals(shapes: Residuals, like: Array) -> Residuals:
     return tuple(vary_like(jnp.zeros(x.shape, x.dtype), like) for x in shapes)

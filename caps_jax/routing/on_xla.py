@@ -1,12 +1,16 @@
-"""The routing loop of the "xla" back end, with derivatives in either mode and of any order."""
+"""The routing loops of "xla" and "plain", with derivatives in either mode and of any order.
+
+The guide is defined in dynamic.py, and the forms in kernels/forms.py.
+"""
 
 import dataclasses
-from collections.abc import Callable
+import functools
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from caps_jax import capsules
 from caps_jax.capsules import Precision
 from caps_jax.jax_utils import vary_like
 from caps_jax.kernels import xla
@@ -15,71 +19,88 @@ from caps_jax.routing.rule import RoutingRule
 
 History = tuple[Array, Array]  # Each iteration's guide and sums, both [iters, B, J, O].
 
-_MOST_UNROLLED = 8
+_MAX_UNROLL = 8
 
 
 def last_sums(
     form: str, u: Array, w: Array, rule: RoutingRule, precision: Precision, on_cpu: bool
 ) -> Array:
-    """The last iteration's sums."""
+    """Returns the last iteration's sums, `[B, J, O]`."""
     if form == "streamed":
-        return _streamed(xla.in_blocks(u, w, rule.leaky, precision, on_cpu), rule)
-    kind = xla.Stored if form == "stored" else xla.Projected
-    passes = kind(u, w, rule.leaky, precision, rule.stop_gradient)
+        return _streamed(xla.to_blocks(u, w, rule.leaky, precision, on_cpu), rule)
+    form_cls = xla.Stored if form == "stored" else xla.Projected
+    passes = form_cls(u, w, rule.leaky, precision, rule.stop_gradient)
 
-    def iterate(_: Array, last: tuple[Array, Array]) -> tuple[Array, Array]:
-        guide = rule.advance(*last)
-        return guide, passes.route_pass(rule.scaled(guide))
+    def iterate(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        guide = rule.advance(*carry)
+        return guide, passes.route_pass(rule.scale_guide(guide))
 
-    # Unrolled, the compiler adds up the iterations' gradients in one sweep over the votes.
-    sums, unroll = passes.first_pass(), min(rule.iters, _MOST_UNROLLED)
+    # Unrolling lets the compiler add up the iterations' gradients in one sweep over the votes.
+    sums, unroll = passes.first_pass(), min(rule.iters, _MAX_UNROLL)
     return lax.fori_loop(1, rule.iters, iterate, (jnp.zeros_like(sums), sums), unroll=unroll)[1]
 
 
-def _iterate(route_pass: Callable[[Array | None], Array], rule: RoutingRule) -> History:
-    def iterate(r: Array, history: History) -> History:
-        guides, sums = history
-        guide = rule.advance(guides[r - 1], sums[r - 1])
-        return guides.at[r].set(guide), sums.at[r].set(route_pass(rule.scaled(guide)))
-
-    first = route_pass(None)
-    zeros = vary_like(jnp.zeros((rule.iters, *first.shape), first.dtype), first)
-    return lax.fori_loop(1, rule.iters, iterate, (zeros, zeros.at[0].set(first)))
+@functools.partial(jax.jit, static_argnums=3)
+def plain_loop(
+    rule: RoutingRule, u: Array, w: Array, precision: Precision
+) -> tuple[Array, list[Array]]:
+    """Returns the last sums and each iteration's couplings, using only standard operations."""
+    votes = capsules.votes(u, w, precision=precision)
+    einsum = functools.partial(jnp.einsum, precision="highest")
+    # XLA would take seconds to constant-fold a softmax of zeros.
+    history = [jnp.full(votes.shape[:-1], 1 / (w.shape[1] + rule.leaky), votes.dtype)]
+    sums = einsum("bij,bijo->bjo", history[0], votes)
+    guide = jnp.zeros_like(sums)
+    for _ in range(1, rule.iters):
+        guide = rule.advance(guide, sums)
+        logits = einsum("bijo,bjo->bij", votes, rule.scale_guide(guide))
+        c = xla.parent_softmax(logits, rule.leaky)
+        history.append(lax.stop_gradient(c) if rule.stop_gradient else c)
+        sums = einsum("bij,bijo->bjo", history[-1], votes)
+    return sums, history
 
 
 def _streamed(blocks: Blocks, rule: RoutingRule) -> Array:
     if rule.stop_gradient and rule.iters > 1:
         guides, _ = _history(*lax.stop_gradient((blocks, rule)))
-        last_guide = lax.stop_gradient(rule.scaled(guides[-1]))
+        last_guide = lax.stop_gradient(rule.scale_guide(guides[-1]))
         return dataclasses.replace(blocks, fixed_couplings=True).route_pass(last_guide)
     return _history(blocks, rule)[1][-1]
 
 
 @jax.custom_jvp
 def _history(blocks: Blocks, rule: RoutingRule) -> History:
-    return _iterate(blocks.route_pass, rule)
+    def iterate(r: Array, history: History) -> History:
+        guides, sums = history
+        guide = rule.advance(guides[r - 1], sums[r - 1])
+        guides = guides.at[r].set(guide)
+        return guides, sums.at[r].set(blocks.route_pass(rule.scale_guide(guide)))
+
+    first = blocks.route_pass(None)
+    zeros = vary_like(jnp.zeros((rule.iters, *first.shape), first.dtype), first)
+    return lax.fori_loop(1, rule.iters, iterate, (zeros, zeros.at[0].set(first)))
 
 
 @_history.defjvp
 def _history_jvp(
     primals: tuple[Blocks, RoutingRule], tangents: tuple[Blocks, RoutingRule]
 ) -> tuple[History, History]:
-    """A sum changes directly with the inputs, and through its guide with the earlier sums.
+    """Adds the sums' direct tangents to those that reach them through the guides.
 
-    Transposed, this reaches `u` and `w` once. Differentiating the loop itself would instead keep
-    a gradient of each for each iteration, and add them up.
+    When this is transposed, it computes the gradients of `u` and `w` once. Differentiating the loop
+    itself would store both gradients for each iteration, and then add them up.
     """
     (blocks, rule), (dblocks, drule) = primals, tangents
     guides, sums = _history(*primals)
-    later_guides = rule.scaled(guides[1:])
+    later_guides = rule.scale_guide(guides[1:])
     _, direct = jax.jvp(lambda x: x.route_passes([None, *later_guides]), (blocks,), (dblocks,))
 
     def route_pass(rule: RoutingRule, guide: Array) -> Array:
-        return blocks.route_pass(rule.scaled(guide))
+        return blocks.route_pass(rule.scale_guide(guide))
 
-    def step(dlast: History, known: tuple[History, Array]) -> tuple[History, History]:
-        last, direct = known
-        guide, dguide = jax.jvp(type(rule).advance, (rule, *last), (drule, *dlast))
+    def step(dprevious: History, inputs: tuple[History, Array]) -> tuple[History, History]:
+        previous, direct = inputs
+        guide, dguide = jax.jvp(type(rule).advance, (rule, *previous), (drule, *dprevious))
         dsum = direct + jax.jvp(route_pass, (rule, guide), (drule, dguide))[1]
         return (dguide, dsum), (dguide, dsum)
 

@@ -1,4 +1,4 @@
-"""What sets the routings of vectors apart. `fused.py` runs any rule on any back end."""
+"""The base class of routing algorithms for vector capsules. fused.py runs any such rule."""
 
 import bisect
 import functools
@@ -10,26 +10,28 @@ import jax
 from jax import Array
 
 from caps_jax.capsules import Precision
-from caps_jax.support.options import Options, frozen, is_plain
+from caps_jax.support.settings import Options, frozen, is_plain
 
-_STATIC = ("iters", "leaky", "stop_gradient", "squash")
+_STATIC_FIELDS = ("iters", "leaky", "stop_gradient", "squash")
 
 
 class RoutingRule:
-    """A routing that runs on every kernel. Subclass it, and give the class to a layer as `routing`.
+    """A routing algorithm that runs on every back end. Give a subclass to a layer as `routing`.
 
-    It starts with uniform couplings and a guide g of 0, and then repeats one pass:
+    The guide g_j is the vector that the votes for parent j are compared with. Routing starts with
+    g = 0 and the sums s under uniform couplings, and then repeats one pass over the children:
 
         g = next_guide(g, s);   c_i = softmax_j(votes_ij . g_j);   s_j = sum_i c_ij votes_ij
 
-    The parents are `output(s)`. By default that is dynamic routing. Guides and sums are
-    `[B, J, O]`, the sums include any bias, and both methods must treat each example by itself.
-    A layer's `agreement_scale` multiplies the logits of any rule, which never sees it.
+    The parents are `output(s)`. The default methods give dynamic routing. Guides and sums are
+    `[B, J, O]`, the sums include any bias, and both methods must treat examples independently.
+    A layer's `agreement_scale` multiplies the logits outside these methods.
 
     Attributes:
-        passes: Set it if the number of iterations is no choice.
+        passes: A fixed number of iterations, which overrides `iters`, or None.
 
-    Any other class attribute with a plain value is an option, which the runner makes a flag.
+    Any other class attribute that is a number, a string, a bool, None or a tuple of these is an
+    option. The training commands have a flag for each option.
 
     Example:
         >>> class Sharper(RoutingRule):
@@ -43,49 +45,50 @@ class RoutingRule:
 
     passes: ClassVar[int | None] = None
 
-    # Whether a parent's length says that it is present. If not, a network adds a linear read-out.
+    # Whether a parent's length is its class score. If not, a network adds a linear read-out.
     length_is_score: ClassVar[bool] = True
-    # For each array of `init_params` that has an axis over the parents, that axis.
+    # Maps the name of a parameter from `init_params` to its axis over the parents, if it has one.
     class_axes: ClassVar[dict[str, int]] = {}
 
     bias: Array
     iters: int
     leaky: bool
     stop_gradient: bool
-    squash: Callable[[Array], Array]  # A back end may put its own in this place.
+    squash: Callable[[Array], Array]  # A back end may substitute a faster squash.
     _agreement_scale: Array
 
     def next_guide(self, guide: Array, sums: Array) -> Array:
-        """The next pass's guide. The logits add up, so by default it is the sum of the outputs."""
+        """Returns the next pass's guide. By default it is the sum of the outputs so far."""
         return guide + self.output(sums)
 
     def output(self, sums: Array) -> Array:
-        """The parents, by default the squashed sums."""
+        """Returns the parents. By default they are the squashed sums."""
         return self.squash(sums)
 
     def advance(self, guide: Array, sums: Array) -> Array:
-        """`next_guide`, for sums that lack the bias."""
+        """Returns the next guide, given the sums of a pass before the bias is added."""
         return self.next_guide(guide, sums + self.bias[None])
 
-    def scaled(self, guide: Array) -> Array:
-        """What a pass compares the votes with."""
+    def scale_guide(self, guide: Array) -> Array:
+        """Returns the guide times `agreement_scale`, which a pass compares with the votes."""
         return self._agreement_scale * guide
 
     def finish(self, sums: Array, u: Array, w: Array, precision: Precision) -> Array:
-        """`output`, for sums that lack the bias."""
+        """Returns the parents, given the sums of the last pass before the bias is added."""
         return self.output(sums + self.bias[None])
 
     @staticmethod
     def init_params(types: int, parents: int, out_dim: int) -> dict[str, Array]:
-        """The arrays that it learns besides the matrices, at values that have no effect."""
+        """Returns the initial values of the rule's own parameters, which become attributes."""
         return {}
 
     @classmethod
     def vote_std(cls, shape: tuple[int, int, int, int], iters: int) -> float:
-        """The spread of initial matrices that takes unrelated children of length 0.5 to 0.6.
+        """Returns the standard deviation for the initial matrices, given `shape` = (I, J, D, O).
 
-        Squashing squares short lengths, so a stack dies out unless each layer lengthens a little.
-        `shape` is (I, J, D, O). Uniform couplings give sums of length x = 0.5 std sqrt(I O) / J.
+        With it, independent children of length 0.5 give parents of length 0.6. Squashing squares
+        short lengths, so a stack of layers dies out unless each one lengthens a little. Uniform
+        couplings give sums of length x = 0.5 std sqrt(I O) / J.
         """
         children, parents, _, out_dim = shape
         length = functools.partial(cls.expected_length, parents, out_dim, cls.passes or iters)
@@ -94,7 +97,10 @@ class RoutingRule:
 
     @staticmethod
     def expected_length(parents: int, out_dim: int, iters: int, x: float) -> float:
-        """A parent's length. Votes that happen to agree with the guide g add x^2 |g| J / O to x."""
+        """Returns a parent's expected length, if uniform couplings give sums of length `x`.
+
+        Votes that agree with the guide g by chance add x^2 |g| J / O to that length.
+        """
         guide = 0.0
         for _ in range(iters):
             length = 1 - 1 / (1 + (x + x * x * guide * parents / out_dim) ** 2)
@@ -103,26 +109,29 @@ class RoutingRule:
 
     @classmethod
     def options(cls) -> Options:
-        own = (x for x in dir(cls) if x[0] != "_" and not hasattr(RoutingRule, x))
-        return {name: frozen(x) for name in own if is_plain(x := getattr(cls, name))}
+        """Returns the subclass's options and their values."""
+        names = [name for name in dir(cls) if name[0] != "_" and not hasattr(RoutingRule, name)]
+        values = {name: getattr(cls, name) for name in names}
+        return {name: frozen(value) for name, value in values.items() if is_plain(value)}
 
     @classmethod
     def with_options(cls, **options: Any) -> type["RoutingRule"]:
+        """Returns a subclass with these options. It is cached, so that jit's cache is hit."""
         base: Any = cls
         return _with_options(base, tuple(options.items())) if options else cls
 
     @classmethod
-    def of(cls, **fields: Any) -> Self:
-        """An instance, which is a pytree of the bias and the rule's own arrays."""
+    def create(cls, **fields: Any) -> Self:
+        """Returns an instance with these attributes. It is a pytree whose leaves are its arrays."""
         rule = object.__new__(cls)
         vars(rule).update(fields)
         return rule
 
     def replace(self, **fields: Any) -> Self:
-        return self.of(**vars(self) | fields)
+        return self.create(**vars(self) | fields)
 
     def __init_subclass__(cls) -> None:
-        _register(cls)
+        _register_pytree(cls)
 
 
 @functools.cache
@@ -130,16 +139,17 @@ def _with_options(cls: Any, options: tuple[Any, ...]) -> type[RoutingRule]:
     return type(cls.__name__, (cls,), dict(options))
 
 
-def _register(cls: type[RoutingRule]) -> None:
+def _register_pytree(cls: type[RoutingRule]) -> None:
     def flatten(rule: RoutingRule) -> tuple[list[Any], Any]:
         fields = vars(rule)
-        names = sorted(fields.keys() - _STATIC)
-        return [fields[x] for x in names], ((*_STATIC, *names), tuple(fields[x] for x in _STATIC))
+        names = sorted(fields.keys() - _STATIC_FIELDS)
+        static_values = tuple(fields[x] for x in _STATIC_FIELDS)
+        return [fields[x] for x in names], ((*_STATIC_FIELDS, *names), static_values)
 
     def unflatten(static: Any, arrays: Any) -> RoutingRule:
-        return cls.of(**dict(zip(static[0], (*static[1], *arrays), strict=True)))
+        return cls.create(**dict(zip(static[0], (*static[1], *arrays), strict=True)))
 
     jax.tree_util.register_pytree_node(cls, flatten, unflatten)
 
 
-_register(RoutingRule)
+_register_pytree(RoutingRule)

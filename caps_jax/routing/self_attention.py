@@ -13,7 +13,10 @@ from caps_jax.routing.rule import RoutingRule
 
 
 class SelfAttention(RoutingRule):
-    """A vote's scores against all votes add up to its score against their sum."""
+    """Self-attention in two passes, with the scaled sum of the votes as the guide (dynamic.py).
+
+    A vote's dot products with all votes for a parent add up to its dot product with their sum.
+    """
 
     passes = 2
     class_axes: ClassVar[dict[str, int]] = {"prior": 1}

@@ -1,4 +1,4 @@
-"""The routings of vector capsules, by name."""
+"""The routing algorithms for vector capsules, by name."""
 
 from collections.abc import Callable
 
@@ -12,7 +12,7 @@ from caps_jax.routing.rule import RoutingRule
 from caps_jax.routing.self_attention import SelfAttention
 
 ResolvedRouting = type[RoutingRule] | RoutingFunction
-# What a layer takes as `routing`: one of those, its name, or a bare function of the votes.
+# What a layer takes as `routing`: a resolved routing, a name in ROUTINGS, or a function of votes.
 Routing = ResolvedRouting | str | Callable[..., Array]
 
 ROUTINGS: dict[str, ResolvedRouting] = {
@@ -25,7 +25,7 @@ ROUTINGS: dict[str, ResolvedRouting] = {
 
 
 def resolve_routing(routing: Routing) -> ResolvedRouting:
-    """Looks up a name or wraps a function. Raises ValueError for anything that is no routing."""
+    """Looks up a name or wraps a function. Raises ValueError if `routing` is not a routing."""
     found = ROUTINGS.get(routing) if isinstance(routing, str) else routing
     if isinstance(found, RoutingFunction):
         return found
@@ -39,7 +39,7 @@ def resolve_routing(routing: Routing) -> ResolvedRouting:
     return RoutingFunction(found, getattr(found, "__name__", "own"))
 
 
-def name_of_routing(routing: Routing) -> str:
+def routing_name(routing: Routing) -> str:
     """Returns the name that messages use for a routing."""
     if isinstance(routing, str):
         return routing

@@ -1,1 +1,1 @@
-"""What a trained run is used for: predicting and exporting."""
+"""What a trained run is used for: predicting, evaluating and exporting."""

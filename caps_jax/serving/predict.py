@@ -1,153 +1,183 @@
-"""Scores files, folders and arrays with a trained model."""
+"""The predict command, which writes a CSV row or a mask for each of a user's images.
 
+A file that cannot be read does not stop the others. Such files are named at the end.
+"""
+
+import collections
+import contextlib
 import dataclasses
 import itertools
-import math
-import os
-from collections.abc import Iterable, Iterator, Sequence
+import re
+import sys
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
-from flax import nnx
-from PIL import Image
+from PIL import PngImagePlugin
 
-from caps_jax.data import arrays, npz
-from caps_jax.data.files import Tree, is_picture
-from caps_jax.layers.options import check_sizes
-from caps_jax.models import images as files
-from caps_jax.models.trained import TrainedModel
-from caps_jax.support.errors import RunError
-from caps_jax.tasks.table import task_of
+from caps_jax.data import images
+from caps_jax.data.image_files import try_read
+from caps_jax.data.mask_values import as_picture
+from caps_jax.serving import regions
+from caps_jax.serving.model import Prepared, TrainedModel, files_at, images_in
+from caps_jax.serving.predictions import Scored, mask_of
+from caps_jax.serving.settings import RunSettings
+from caps_jax.support.console import complain, say
+from caps_jax.support.errors import RunError, some_of
+from caps_jax.support.settings import PATH, POSITIVE, ending_in, setting
+from caps_jax.support.writing import CSV_ENCODING, replacing, writable, write_png, write_rows
 
-Named = tuple[str, Any]  # where an image came from, and its file or its pixels
-
-_MOST_PIXELS = 2**19  # that are segmented at once
-
-
-class Origin(NamedTuple):
-    """An image's name, and its own height and width if its mask needs them."""
-
-    name: str
-    size: tuple[int, ...]
+_MOST_REGION_PICTURES = 1000
+_PNG_KEY, _PNG_MAKER = "Software", "caps_jax"  # Only a mask with this text is ever overwritten.
 
 
-Prepared = tuple[Origin, np.ndarray]
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings(RunSettings):
+    topic = "Predicting"
+
+    output: str | None = setting(
+        None, "A file for the CSV, in place of stdout. For segmentation, a folder for masks.", PATH
+    )
+    poses: str | None = setting(None, "A file for each image's capsules.", ending_in(".npz"))
+    regions: str | None = setting(
+        None, "A folder for a picture of each image, with the regions that made its answer.", PATH
+    )
+    batch_size: int = setting(32, "The number of images that are scored at once.", POSITIVE)
+    exclude: tuple[str, ...] = setting(
+        (), "A pattern of files to leave out when a folder is searched.", repeated=True
+    )
+    paths: tuple[str, ...] = setting((), "The files and folders to score.", positional=True)
 
 
-@dataclasses.dataclass(frozen=True)
-class Predictions:
-    """A row for each image.
-
-    Attributes:
-        paths: Its file, its row of an .npz, or "image N" for an array.
-        labels: The name of its class. Several are joined by "|". An auto-encoder gives None.
-        lengths: Each class's score, `[N, J]`, or an auto-encoder's presences.
-        capsules: Each class's pose, `[N, J, O]`, or an auto-encoder's poses.
-    """
-
-    paths: list[str]
-    labels: list[str | None]
-    lengths: np.ndarray
-    capsules: np.ndarray
+def predict(settings: Settings) -> None:
+    if not settings.paths:
+        raise RunError("name at least one image, folder or .npz after the flags")
+    paths = [Path(text).expanduser() for text in settings.paths]
+    files = [x for path in paths for x in files_at(path, settings.exclude)]
+    model = settings.open()
+    _WRITERS[model.network.task](model, files, settings)
 
 
-@dataclasses.dataclass(frozen=True)
-class Masks:
-    """`paths` as in `Predictions`, and each image's class numbers at its own height and width."""
+class _Reader:
+    """Reads and scores files, and collects the failures and the warnings on the way."""
 
-    paths: list[str]
-    masks: list[np.ndarray]
+    def __init__(self, model: TrainedModel) -> None:
+        self._model = model
+        self._failures: list[str] = []
+        self._warned: dict[str, list[str]] = {}  # The images' names, by the warning.
+
+    def prepared(self, files: list[Path]) -> Iterator[Prepared]:
+        for path in files:
+            try:
+                for name, image in images_in(path):
+                    with warnings.catch_warnings(record=True, action="always") as caught:
+                        ready = self._model.prepare_named(name, image)
+                    for warning in caught or ():
+                        self._warned.setdefault(str(warning.message), []).append(name)
+                    yield ready
+            except ValueError as error:
+                self._failures.append(str(error) if str(path) in str(error) else f"{path}: {error}")
+
+    def scored(self, files: list[Path], batch_size: int) -> Iterator[Scored]:
+        for image in self._model.score(self.prepared(files), batch_size):
+            if np.isfinite(image.outputs[0]).all():
+                yield image
+            else:
+                self._failures.append(f"{image.name}: the model's output is not finite")
+
+    def report(self) -> None:
+        """Prints the warnings, and raises RunError if any file has failed."""
+        complain(*(f"Warning: {reason}: {some_of(x, 3)}" for reason, x in self._warned.items()))
+        if self._failures:
+            count = f"{len(self._failures)} of the files could not be scored"
+            raise RunError("\n".join([*self._failures, count]))
 
 
-def predict(model: TrainedModel, inputs: Any, batch_size: int) -> Predictions | Masks:
-    check_sizes(batch_size=batch_size)
-    found = enumerate(_each(inputs, model.image_shape[2]))
-    images = (prepared(model, name or f"image {n}", image) for n, (name, image) in found)
-    rows = scored(model, images, batch_size)
-    if segments := task_of(model).gives_masks:
-        rows = ((origin, mask_at(origin.size, x)) for origin, x in rows)
-    if not (columns := [*zip(*rows, strict=True)]):
-        raise RunError("there are no images to score")
-    paths = [origin.name for origin in columns[0]]
-    if segments:
-        return Masks(paths, list(columns[1]))
-    lengths, capsules = columns[1:]
-    labels = [task_of(model).label(model, x) for x in lengths]
-    return Predictions(paths, labels, np.array(lengths), np.array(capsules))
-
-
-def prepared(model: TrainedModel, name: str, image: Any) -> Prepared:
-    pixels = model.prepare(image)
-    if not task_of(model).gives_masks:
-        return Origin(name, ()), pixels
-    if not isinstance(image, Path):
-        return Origin(name, image.shape[:2]), pixels
-    with files.opened(image) as file:
-        return Origin(name, files.upright_size(file)), pixels
-
-
-def mask_at(size: tuple[int, ...], probabilities: np.ndarray) -> np.ndarray:
-    """The likeliest classes, once `[H, W, J]` is stretched to that size, a class at a time."""
-    mask, best = np.zeros(size, np.uint8), np.zeros(size, np.float32)
-    for n, plane in enumerate(np.moveaxis(probabilities, -1, 0)):
-        stretched = np.asarray(
-            Image.fromarray(plane).resize((size[1], size[0]), Image.Resampling.BILINEAR)
+def _write_table(model: TrainedModel, files: list[Path], settings: Settings) -> None:
+    if settings.output and Path(settings.output).suffix.lower() != ".csv":
+        raise RunError(f"--output must be a file name that ends in .csv, got {settings.output!r}")
+    output = writable(settings.output) if settings.output else None
+    poses_file = writable(settings.poses) if settings.poses else None
+    if poses_file and poses_file.resolve() in [path.resolve() for path in files]:
+        raise RunError(f"--poses would overwrite the input {poses_file}")
+    predictor = model.predictor
+    if settings.regions and not predictor.has_labels:
+        raise RunError("--regions shows what made an answer, and this model gives none")
+    if settings.regions and len(files) > _MOST_REGION_PICTURES:
+        raise RunError(
+            f"--regions takes at most {_MOST_REGION_PICTURES:,} files, got {len(files):,}"
         )
-        mask[stretched > best], best = n, np.maximum(best, stretched)
-    return mask
+    reader, paths, poses = _Reader(model), [], []
+    header = ["path", "label"] if predictor.has_labels else ["path"]
+    with replacing(output, CSV_ENCODING) if output else contextlib.nullcontext(sys.stdout) as table:
+        write_rows(table, [header + predictor.score_names()])
+        for path, _, (scores, capsules) in reader.scored(files, settings.batch_size):
+            start = [path, predictor.label(scores)] if predictor.has_labels else [path]
+            write_rows(table, [start + [f"{score:.6f}" for score in scores]])
+            paths.append(path)
+            if poses_file:
+                poses.append(capsules)
+        if not paths:  # Raising within the block keeps any earlier file of this name.
+            reader.report()
+    if poses_file:
+        with replacing(poses_file) as file:
+            np.savez(file, paths=paths, poses=poses, class_names=predictor.score_names())
+    if settings.regions:
+        _draw_regions(model, files, settings)
+    reader.report()
 
 
-def files_at(path: Path, exclude: Sequence[str] = ()) -> list[Path]:
-    """A file, or a folder's images at any depth."""
-    if not path.exists():
-        raise RunError(f"{path} does not exist")
-    if not (found := Tree(path, exclude).images(path) if path.is_dir() else [path]):
-        raise RunError(f"{path} holds no images")
-    return [*filter(is_picture, found)] or found
+def _draw_regions(model: TrainedModel, files: list[Path], settings: Settings) -> None:
+    """Each picture is named after its image, with a number if that name is taken."""
+    taken: collections.Counter[str] = collections.Counter()
+    for name, _, pixels in itertools.islice(_Reader(model).prepared(files), _MOST_REGION_PICTURES):
+        stem = re.sub(r"[^\w.-]+", "_", Path(name).name)[:100]
+        taken[stem] += 1
+        number = f"-{taken[stem]}" if taken[stem] > 1 else ""
+        image = images.read(name, model.pixel_range) if Path(name).is_file() else pixels
+        picture = regions.draw(image, regions.evidence(model, pixels, settings.batch_size))
+        write_png(writable(f"{settings.regions}/{stem}{number}.regions.png"), picture)
+    complain(f"Drew the regions of {taken.total():,} images in {settings.regions}")
 
 
-def images_in(path: Path) -> Iterator[Named]:
-    if path.suffix.lower() != ".npz":
-        yield str(path), path
-        return
-    for stored in (x for (_, role), x in npz.find_arrays(path).items() if role == "images"):
-        rows = itertools.chain.from_iterable(arrays.image_chunks(stored))
-        yield from ((f"{stored.name}[{n}]", image) for n, image in enumerate(rows))
+def _write_masks(model: TrainedModel, files: list[Path], settings: Settings) -> None:
+    if settings.poses or settings.regions:
+        raise RunError("--poses and --regions are for classifiers, and this model segments")
+    if not settings.output or Path(settings.output).suffix.lower() in (".csv", ".png", ".npz"):
+        raise RunError("this model segments: give --output=FOLDER, for a mask of each image")
+    if arrays := [str(x) for x in files if x.suffix.lower() == ".npz"]:
+        raise RunError(f"a mask takes its image's name: give {arrays[0]} to TrainedModel.predict")
+    targets = _mask_paths(files, settings)
+    text = PngImagePlugin.PngInfo()
+    text.add_text(_PNG_KEY, _PNG_MAKER)
+    reader, count = _Reader(model), 0
+    for image in reader.scored([*map(Path, targets)], settings.batch_size):
+        with replacing(writable(str(targets[image.name]))) as file:
+            as_picture(mask_of(image), model.class_names).save(file, "PNG", pnginfo=text)
+        count += 1
+    say(f"Wrote {count:,} masks in {settings.output}")
+    reader.report()
 
 
-def scored(
-    model: TrainedModel, images: Iterable[Prepared], batch_size: int
-) -> Iterator[tuple[Any, ...]]:
-    """Each image's origin, scores and any poses. All batches get the first one's size."""
-    if task_of(model).gives_masks:
-        batch_size = min(batch_size, max(1, _MOST_PIXELS // math.prod(model.image_shape[:2])))
-    size, left = 0, iter(images)
-    while batch := list(itertools.islice(left, batch_size)):
-        paths, pixels = zip(*batch, strict=True)
-        size = size or len(batch)
-        outputs = _served(model, np.resize(pixels, (size, *model.image_shape)))
-        yield from zip(paths, *(np.asarray(x, np.float32) for x in outputs), strict=False)
+def _mask_paths(files: list[Path], settings: Settings) -> dict[str, Path]:
+    """Returns each image's mask file. The subfolders of a searched folder are kept."""
+    output = Path(str(settings.output)).expanduser()
+    roots = [x for text in settings.paths if (x := Path(text).expanduser()).is_dir()]
+    sources = collections.defaultdict(list)
+    for path in dict.fromkeys(files):
+        if not (path.resolve().is_relative_to(output.resolve()) and _is_our_mask(path)):
+            root = next((x for x in roots if path.is_relative_to(x)), path.parent)
+            sources[output / path.relative_to(root).with_suffix(".png")].append(str(path))
+    if clashes := [" and ".join(x) for x in sources.values() if x[1:]]:
+        raise RunError(f"these would share a mask, so give them apart: {some_of(clashes, 3, '; ')}")
+    if others := [str(x) for x in sources if x.exists() and not _is_our_mask(x)]:
+        raise RunError(f"--output would overwrite {some_of(others)}: give another folder")
+    return {name: target for target, (name,) in sources.items()}
 
 
-def served(model: TrainedModel, images: Any) -> tuple[Any, ...]:
-    """The scores and any poses."""
-    output = model(images)
-    return tuple(getattr(output, name) for name in task_of(model).served)
+def _is_our_mask(path: Path) -> bool:
+    return try_read(lambda image: image.info.get(_PNG_KEY), path) == _PNG_MAKER
 
 
-_served = nnx.jit(served)
-
-
-def _each(inputs: Any, channels: int) -> Iterator[Named]:
-    if isinstance(inputs, str | os.PathLike):
-        for path in files_at(Path(inputs).expanduser()):
-            yield from images_in(path)
-    elif not hasattr(inputs, "__array__") and not hasattr(inputs, "__array_interface__"):
-        for item in inputs:
-            yield from _each(item, channels)
-    elif (x := np.asarray(inputs)).dtype.kind in "OU":
-        yield from _each(x.tolist(), channels)
-    else:
-        is_several = x.ndim == 4 or (x.ndim == 3 and x.shape[2] not in (1, 3, channels))
-        yield from (("", image) for image in (x if is_several else [x]))
+_WRITERS = {"classification": _write_table, "segmentation": _write_masks, "redrawing": _write_table}

@@ -1,49 +1,35 @@
-"""The flags that name a saved run, and those of `experiments.predict`."""
+"""The flags with which `predict`, `evaluate` and `export` open a saved run."""
 
 import dataclasses
 from typing import Any
 
-from caps_jax.models.trained import TrainedModel, load_with
-from caps_jax.storage import places
+from caps_jax.runs.saved import SavedRun
+from caps_jax.serving.model import TrainedModel
 from caps_jax.support.errors import opening
-from caps_jax.support.settings import ITERATIONS, PATH, PLACE, POSITIVE, check, ending_in, setting
+from caps_jax.support.settings import ITERATIONS, PATH_OR_BUCKET, Checked, setting
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class SavedRun:
-    """The run"""
+class RunSettings(Checked):
+    topic = "The run"
 
-    workdir: str | None = setting(None, "The folder of a training run.", PLACE, required=True)
+    workdir: str | None = setting(
+        None, "The folder of a training run.", PATH_OR_BUCKET, required=True
+    )
     routing_iters: int | None = setting(
-        None, "Routing iterations. By default as in training.", ITERATIONS
+        None, "The number of routing iterations. By default as in training.", ITERATIONS
     )
     checkpoint: str | None = setting(
-        None, "last, best or a step. By default the one that the run was tested on."
+        None, "The checkpoint: last, best or a step. By default the one that the run was tested on."
     )
-    trust_code: bool = setting(
-        False, "Import any routing, stem or model of your own that the run names."
-    )
+    trust_code: bool = setting(False, "Lets the run import the user's code that it names.")
 
-    def __post_init__(self) -> None:
-        check(self)
+    def load(self, run: SavedRun, **overrides: Any) -> TrainedModel:
+        """Loads the run's model. `overrides` replace arguments of its network."""
+        options = {"routing_iters": self.routing_iters, "checkpoint": self.checkpoint}
+        return TrainedModel.of(run, self.trust_code, **options, **overrides)
 
-    def open(self, **options: Any) -> TrainedModel:
+    def open(self, **overrides: Any) -> TrainedModel:
+        """Opens --workdir and loads its model, for a command. Any failure is a RunError."""
         with opening("workdir"):
-            run = places.readable(str(self.workdir))
-            return load_with(run, self.routing_iters, self.trust_code, self.checkpoint, **options)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Predicting(SavedRun):
-    output: str | None = setting(
-        None, "A file for the CSV, in place of stdout; or the folder for masks.", PATH
-    )
-    poses: str | None = setting(None, "A file for each image's capsules.", ending_in(".npz"))
-    regions: str | None = setting(
-        None, "A folder for a picture of each image, with the regions that made its answer.", PATH
-    )
-    batch_size: int = setting(32, "Images that are scored at once.", POSITIVE)
-    exclude: tuple[str, ...] = setting(
-        (), "Leaves out the files in folders that match.", repeated=True
-    )
-    paths: tuple[str, ...] = setting((), "Files and folders.", positional=True)
+            return self.load(SavedRun.open(str(self.workdir)), **overrides)

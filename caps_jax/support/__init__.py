@@ -1,1 +1,1 @@
-"""What any command needs: settings, errors, signals, memory, and writing to files and terminals."""
+"""Utilities that know nothing of capsules: errors, the console, files, signals and memory."""

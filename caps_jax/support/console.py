@@ -1,18 +1,20 @@
-"""Talks to the user. Users' text stays text, and a terminal that has gone stops no run."""
+"""Prints messages. Control characters are escaped, and a closed terminal does not stop a run."""
 
 import contextlib
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TextIO
+
+from tqdm import tqdm
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """The text with escapes for stray bytes, and for control characters but tab and newline."""
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+    """Escapes undecodable bytes, and all control characters except tab and newline."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def say(*lines: object) -> None:
@@ -23,19 +25,24 @@ def complain(*lines: object) -> None:
     _print(lines, sys.stderr)
 
 
-class Stderr:
-    """sys.stderr for a progress bar."""
+def progress_bar(total: float, **options: Any) -> tqdm:
+    """Returns a tqdm bar. It is drawn rarely in a log file, which keeps every update."""
+    in_notebook = "ipykernel" in sys.modules  # A notebook shows stderr in red.
+    interval = 0.2 if in_notebook or (sys.stderr and sys.stderr.isatty()) else 10
+    file = sys.stdout if in_notebook else _Stderr()
+    return tqdm(total=total, file=file, mininterval=interval, **options)
+
+
+class _Stderr:
+    """Stands in for sys.stderr in a progress bar, and ignores errors in writing."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(sys.stderr, name)
 
     def write(self, text: str) -> None:
         if sys.stderr:
-            with _unless_gone(sys.stderr):
+            with _ignoring_write_errors(sys.stderr):
                 print(text, end="", file=sys.stderr, flush=True)
-
-    def isatty(self) -> bool:
-        return bool(sys.stderr and sys.stderr.isatty())
 
     def flush(self) -> None:
         """Does nothing, since each write flushes."""
@@ -43,15 +50,25 @@ class Stderr:
 
 def _print(lines: tuple[object, ...], stream: TextIO | None) -> None:
     if stream and lines:
-        with _unless_gone(stream):
+        with _ignoring_write_errors(stream):
             print(printable("\n".join(map(str, lines))), file=stream, flush=True)
 
 
 @contextlib.contextmanager
-def _unless_gone(stream: TextIO) -> Iterator[None]:
-    """What is left in the stream's buffer would fail again at the exit, and change its status."""
+def _ignoring_write_errors(stream: TextIO) -> Iterator[None]:
+    """Sends a broken stream to /dev/null, or flushing it at exit would change the exit status."""
     try:
         yield
     except OSError:
-        with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:  # noqa: PTH123
-            os.dup2(nowhere.fileno(), stream.fileno())
+        with contextlib.suppress(OSError), open(os.devnull, "w") as null:  # noqa: PTH123
+            os.dup2(null.fileno(), stream.fileno())
+
+
+def aligned(rows: Sequence[Sequence[str]], justify: Any = str.ljust) -> list[str]:
+    """Returns a line for each row of a table, with the cells padded to their column's width."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(justify, row, widths)).rstrip() for row in rows]
+
+
+def format_shape(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape))

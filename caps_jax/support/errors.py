@@ -1,4 +1,4 @@
-"""Failures that a user can put right. A command prints them as one line."""
+"""Errors that a user can fix. A command prints each as one line, without a traceback."""
 
 import contextlib
 import signal
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 
 class RunError(ValueError):
-    """A failure that the user can put right. Its message names the cause, and any cure."""
+    """An error that the user can fix. Its message names the cause, and the fix if there is one."""
 
     def __init__(self, message: str, exit_code: int = 1) -> None:
         super().__init__(message)
@@ -14,19 +14,19 @@ class RunError(ValueError):
 
     @property
     def is_stop(self) -> bool:
-        """Whether a signal asked for it."""
+        """Whether the run was stopped by a signal."""
         return self.exit_code > 128
 
 
 class Stopped(KeyboardInterrupt):
-    """A signal has come. As with Ctrl-C, `except Exception` lets it pass."""
+    """Raised on a stop signal. As with Ctrl-C, `except Exception` does not catch it."""
 
     def __init__(self, number: int) -> None:
         self.number = number
 
 
 def explained(error: BaseException) -> RunError | None:
-    """Any failure that is no bug, as a RunError."""
+    """Converts an error that the user can fix to a RunError. Returns None for a likely bug."""
     if isinstance(error, RunError):
         return error
     if isinstance(error, KeyboardInterrupt):
@@ -40,7 +40,7 @@ def explained(error: BaseException) -> RunError | None:
 
 @contextlib.contextmanager
 def opening(flag: str) -> Iterator[None]:
-    """Turns the library's reasons for not opening a run into a command's."""
+    """Turns an error in opening a saved run into a RunError that names the run's flag."""
     try:
         yield
     except (FileNotFoundError, ValueError) as error:
@@ -48,19 +48,19 @@ def opening(flag: str) -> Iterator[None]:
 
 
 def one_line(error: BaseException) -> str:
-    """The start of another library's message."""
+    """Returns an exception's type and message as one line of at most 500 characters."""
     return " ".join(f"{type(error).__name__}: {error}".split())[:500]
 
 
-def some_of(items: Sequence[str], most: int = 5, separator: str = ", ") -> str:
-    """The first few, and how many more there are."""
-    rest = f" and {len(items) - most:,} more" if len(items) > most else ""
-    return separator.join(items[:most]) + rest
+def some_of(items: Sequence[str], limit: int = 5, separator: str = ", ") -> str:
+    """Joins the first `limit` items and counts the rest, as in "a, b and 3 more"."""
+    rest = f" and {len(items) - limit:,} more" if len(items) > limit else ""
+    return separator.join(items[:limit]) + rest
 
 
 @contextlib.contextmanager
 def as_run_error() -> Iterator[None]:
-    """Around the building of a network for some data."""
+    """Turns an error in building a network for a data set into a RunError."""
     try:
         yield
     except RunError:

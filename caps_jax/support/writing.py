@@ -1,80 +1,71 @@
-"""The one way to write a file: whole, or not at all."""
+"""Writes files atomically, so that a crash or a full disk never leaves a partial file."""
 
 import contextlib
+import csv
 import json
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
+from caps_jax.support.console import printable
 from caps_jax.support.errors import RunError
 from caps_jax.support.settings import is_address
 
-if TYPE_CHECKING:
-    from PIL import Image
+TEMPORARY_PREFIX = ".unfinished"  # A file has such a name until it is completely written.
+CSV_ENCODING = "utf-8-sig"  # Without a byte-order mark, Excel garbles accents.
 
-UNFINISHED = ".unfinished"  # begins a file's name until it is whole
-LOCK = ".lock"
+# The apostrophe is among these so that the escaping can be undone.
+_FORMULA_STARTS = ("=", "+", "-", "@", "'")
 
 
 def writable(name: str) -> Path:
-    """The path of a file that a command will write at its end, with its folder made."""
+    """Checks that a command will be able to write this file at its end, and makes its folder."""
     if is_address(name):
         raise RunError(f"{name} is no local file, and only run folders can live at an address")
     path = Path(name).expanduser()
     path.parent.mkdir(parents=True, exist_ok=True)
-    needed = [x for x in (path, not _is_device(path) and path.resolve().parent) if x and x.exists()]
-    if path.is_dir() or not all(os.access(x, os.W_OK) for x in needed):
+    needed = [path] if is_special_file(path) else [path, path.resolve().parent]
+    if path.is_dir() or not all(os.access(x, os.W_OK) for x in needed if x.exists()):
         raise RunError(f"{path} is no file that can be written")
     return path
 
 
-def check_no_links(folder: Path) -> None:
-    """Raises RunError if the folder holds a link, a pipe or a device, at any depth.
-
-    A run or a sweep may come from someone else, and a link in it would send writes elsewhere.
-    """
-    for parent, folders, files in os.walk(folder):
-        for path in (Path(parent, name) for name in (*folders, *files)):
-            if path.is_symlink() or _is_device(path):
-                raise RunError(
-                    f"{path} is a link or a special file, which a run or a sweep may not hold: "
-                    "remove it, or replace it with a copy of its contents"
-                )
-
-
 @contextlib.contextmanager
 def replacing(path: Path, encoding: str | None = None) -> Iterator[IO[Any]]:
-    """A file that takes the path's place if the block ends well. With an encoding it takes text."""
+    """Yields a temporary file, which replaces `path` if the block ends without an error.
+
+    The file takes text if an encoding is given, and otherwise bytes.
+    """
     text: dict[str, Any] = {"encoding": encoding, "errors": "backslashreplace", "newline": ""}
     mode, options = ("w", text) if encoding else ("wb", {})
-    if _is_device(path):
+    if is_special_file(path):
         with path.open(mode, **options) as file:
             yield file
         return
-    target = path.resolve()  # A link stays a link.
-    unfinished = target.with_name(f"{UNFINISHED}-{secrets.token_hex(4)}")
+    target = path.resolve()  # If the user names a link, it stays a link.
+    temporary = target.with_name(f"{TEMPORARY_PREFIX}-{secrets.token_hex(4)}")
     try:
-        with unfinished.open(mode, **options) as file:
+        with temporary.open(mode, **options) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
         with contextlib.suppress(OSError):
-            shutil.copymode(target, unfinished)
-        unfinished.replace(target)
+            shutil.copymode(target, temporary)
+        temporary.replace(target)
     except OSError as error:
-        if error.errno and error.filename in (None, str(unfinished)):
+        if error.errno and error.filename in (None, str(temporary)):
             error.filename, error.filename2 = str(path), None
         raise
     finally:
         with contextlib.suppress(OSError):
-            unfinished.unlink()
+            temporary.unlink()
 
 
 def write_together(contents: dict[Path, bytes]) -> None:
-    """No file is replaced until all have been written."""
+    """Writes several files, and replaces none of them until all have been written."""
     with contextlib.ExitStack() as files:
         for path, content in contents.items():
             file = files.enter_context(replacing(path))
@@ -91,11 +82,29 @@ def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
     write_text(path, json.dumps(value, indent=indent) + "\n")
 
 
-def write_png(path: Path, image: "Image.Image") -> None:
+def write_png(path: Path, image: Any) -> None:
+    """Writes a Pillow image."""
     with replacing(path) as file:
         image.save(file, "PNG")
 
 
-def _is_device(path: Path) -> bool:
-    """Such as a pipe or /dev/null, which must not be replaced."""
+def write_csv(path: Path, rows: Iterable[Iterable[object]]) -> None:
+    with replacing(path, CSV_ENCODING) as file:
+        write_rows(file, rows)
+
+
+def write_rows(file: IO[str], rows: Iterable[Iterable[object]]) -> None:
+    csv.writer(file, lineterminator="\n").writerows(map(escape_cell, row) for row in rows)
+
+
+def escape_cell(value: object) -> object:
+    """Escapes text so that a spreadsheet takes it neither for a formula nor for a row's end."""
+    if not isinstance(value, str):
+        return value
+    text = printable(value)
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
+
+
+def is_special_file(path: Path) -> bool:
+    """Returns whether the path is a pipe or a device such as /dev/null."""
     return path.exists() and not path.is_file() and not path.is_dir()

@@ -1,1 +1,1 @@
-"""Many runs, a device each: which they are, running them, and what they show."""
+"""Sweeps: which trials there are, running each on a device of its own, and ranking them."""

@@ -1,44 +1,53 @@
-"""The folder of a sweep. Its trials' folders know where each one stands."""
+"""Claims a sweep's folder, and keeps its sweep.json. A trial's status is in its own folder."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from caps_jax.models import saved
-from caps_jax.storage.places import Place
+from caps_jax.runs import migration, records
+from caps_jax.runs.directories import RunDir
+from caps_jax.runs.folder import locked
 from caps_jax.support.errors import RunError
-from caps_jax.support.writing import check_no_links, write_json
-from caps_jax.training import locks
+from caps_jax.support.settings import Settings
+from caps_jax.support.writing import write_json
 
 
-def check_owner(place: Place) -> None:
-    place.peek()
-    is_new = not place.path.exists() or (place.path.is_dir() and not place.contents())
-    if not is_new and not (place.path / saved.SWEEP_FILE).exists():
-        raise RunError(f"{place.address} is not empty and holds no sweep: choose another --workdir")
-    check_no_links(place.path)
+def check_owner(directory: RunDir) -> bool:
+    """Refuses a folder that is neither empty nor a sweep's. Returns whether it is read-only."""
+    directory.fetch_metadata()
+    path = directory.path
+    is_new = not path.exists() or (path.is_dir() and not directory.contents())
+    if not is_new and not (path / records.SWEEP).exists():
+        raise RunError(
+            f"{directory.address} is not empty and holds no sweep: choose another --workdir"
+        )
+    records.check_no_links(path)
+    return path.exists() and not os.access(path, os.W_OK)
 
 
 @contextlib.contextmanager
-def claimed(place: Place) -> Iterator[None]:
-    with locks.locked(place.path):
-        place.take_over()
-        remember(place)
+def claimed(directory: RunDir) -> Iterator[None]:
+    """Locks the folder, and marks it as a sweep's."""
+    with locked(directory.path):
+        directory.take_over()
+        record_flags(directory, {})
         yield
 
 
-def record(path: Path) -> dict[str, Any]:
-    """The contents of sweep.json. Release 0.1 kept only the format's version."""
-    known = saved.read_record(path / saved.SWEEP_FILE, "format_version") or {}
-    if known.get("format_version", 0) > saved.FORMAT_VERSION:
+def recorded_flags(path: Path) -> dict[str, Settings]:
+    """Returns the flags that each trial was planned with, by the name of its folder."""
+    if not (sweep := records.read_record(path / records.SWEEP, "format_version")):
+        return {}
+    sweep = migration.upgrade_sweep(sweep)
+    if sweep["format_version"] != records.FORMAT_VERSION:
         raise RunError(f"{path} has a newer format than this caps_jax reads: upgrade it")
-    return {"format_version": saved.FORMAT_VERSION, "trials": {}} | known
+    return sweep.get("trials", {})
 
 
-def remember(place: Place, trials: dict[str, Any] | None = None, **more: Any) -> None:
-    """Adds to sweep.json: the flags of trials, by their names, and anything else."""
-    known = record(place.path)
-    known["trials"] |= trials or {}
-    write_json(place.path / saved.SWEEP_FILE, known | more)
-    place.push(deep=False)
+def record_flags(directory: RunDir, flags: dict[str, Settings]) -> None:
+    """Adds the flags of some trials to sweep.json."""
+    trials = recorded_flags(directory.path) | flags
+    sweep = {"format_version": records.FORMAT_VERSION, "trials": trials}
+    write_json(directory.path / records.SWEEP, sweep)
+    directory.push(recursive=False)

@@ -1,30 +1,30 @@
-"""A sweep's outcome: a row for each trial, and a ranking over seeds that ignores the test set."""
+"""Reads each trial's outcome, and ranks the settings by their mean validation score."""
 
 import dataclasses
 import statistics
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from caps_jax.models import saved
+from caps_jax.runs import records
+from caps_jax.runs.folder import read_result
+from caps_jax.support.console import aligned
 from caps_jax.support.errors import RunError
+from caps_jax.support.settings import Settings
 from caps_jax.sweeps.space import REPEATS, without_repeats
 from caps_jax.sweeps.trials import FAILED, FINISHED, PRUNED, Trial, status_of
-from caps_jax.training.identity import Settings
-from caps_jax.training.log import Log
-from caps_jax.training.selection import Monitor
+from caps_jax.tasks.task import Monitor
 
 _ACCURACY = Monitor("accuracy")
 
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """Where a trial stands.
+    """A trial's status and scores, as its folder has them.
 
     Attributes:
-        scores: Its result.json, or else its last validation, and the `steps` until then.
-        curve: Steps, each with the score that ranks it.
-        reason: Why it was given up.
+        scores: Its result.json or, if it is pruned or unfinished, its last validation and `steps`.
+        curve: Pairs of a step and the monitored validation score at that step.
+        reason: Why it failed or was pruned.
     """
 
     name: str
@@ -47,11 +47,11 @@ class Outcome:
 
     @classmethod
     def read(cls, path: Path, varied: Settings, monitor: Monitor) -> "Outcome":
-        """A result of release 0.1 has its validation scores only in the log."""
-        (status, reason), result = status_of(path), saved.read_result(path) or {}
-        lines = [line for line in Log(path).read() if monitor.column in line]
-        last = next((x for x in lines[::-1] if x["step"] == result.get("steps", x["step"])), None)
-        scores = (last | {"steps": last["step"]} if last and status != FAILED else {}) | result
+        (status, reason), result = status_of(path), read_result(path) or {}
+        lines = [line for line in records.read_log(path) if monitor.column in line]
+        scores = result
+        if lines and status not in (FINISHED, FAILED):
+            scores = lines[-1] | {"steps": lines[-1]["step"]}
         scores = {name: x for name, x in scores.items() if x is not None}
         curve = {line["step"]: line[monitor.column] for line in lines}
         if monitor.column in scores:
@@ -64,17 +64,17 @@ class Outcome:
 
     @property
     def order(self) -> tuple[Any, ...]:
-        """Sorts the finished first and the best first. Of others, those that came further lead."""
+        """A sort key: finished trials first, the best first. Others go by their steps."""
         if self.monitor.column not in self.scores:
             return 2, self.name
         steps = 0 if self.status == FINISHED else self.scores["steps"]
-        merit = self.monitor.sign * self.score, -self.scores["validation_loss"]
-        return self.status != FINISHED, -steps, -merit[0], -merit[1], self.name
+        cost = -self.monitor.sign * self.score
+        return self.status != FINISHED, -steps, cost, self.scores["validation_loss"], self.name
 
 
 @dataclasses.dataclass(frozen=True)
 class Rank:
-    """The trials that differ only in their seed or their fold."""
+    """A row of the ranking: the trials that differ only in their seed or their fold."""
 
     settings: Settings
     outcomes: list[Outcome]
@@ -88,14 +88,14 @@ class Rank:
 
     @property
     def order(self) -> tuple[Any, ...]:
-        """A mean that leaves out seeds would flatter, so those come after the complete ones."""
+        """A sort key. A mean without some of its seeds would flatter, so such ranks come later."""
         merit = self.outcomes[0].monitor.sign * statistics.fmean(self.scores or [0])
         is_partial = len(self.scores) < len(self.outcomes)
         return not self.scores, is_partial, -merit, min(x.order for x in self.outcomes)
 
 
 def ranking(outcomes: list[Outcome]) -> list[Rank]:
-    """The best first."""
+    """Groups the outcomes by their settings, the best first."""
     ranks: dict[tuple[Any, ...], Rank] = {}
     for outcome in outcomes:
         settings = without_repeats(outcome.varied)
@@ -104,25 +104,23 @@ def ranking(outcomes: list[Outcome]) -> list[Rank]:
 
 
 def table(ranks: list[Rank]) -> list[list[str]]:
-    """The ranking, below a row of headings. The spread is the standard deviation over its runs."""
+    """Returns a header, and a row for each rank. The spread is the standard deviation."""
     monitor = ranks[0].outcomes[0].monitor
     varied = [f"{name}s" for name in REPEATS if name in ranks[0].outcomes[0].varied]
     unit = "runs" if len(varied) > 1 else (*varied, "seeds")[0]
-    lost = [FAILED, *[PRUNED] * any(rank.count(PRUNED) for rank in ranks)]
-    rows = [[*ranks[0].settings, monitor.column.replace("_", " "), "spread", unit, *lost]]
+    statuses = [FAILED, PRUNED] if any(rank.count(PRUNED) for rank in ranks) else [FAILED]
+    rows = [[*ranks[0].settings, monitor.column.replace("_", " "), "spread", unit, *statuses]]
     for rank in ranks:
         scores = rank.scores
         mean = monitor.in_words(statistics.fmean(scores)) if scores else "-"
         spread = monitor.in_words(statistics.stdev(scores)) if len(scores) > 1 else "-"
-        counts = len(scores), *map(rank.count, lost)
+        counts = len(scores), *map(rank.count, statuses)
         rows.append([*map(str, [*rank.settings.values(), mean, spread, *counts])])
     return rows
 
 
-def as_text(ranks: Sequence[Rank]) -> str:
-    """The table, with each rank's folders after its row."""
-    rows = table([*ranks])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+def as_text(ranks: list[Rank]) -> str:
+    """Formats the table for the terminal, with each rank's folders after its row."""
+    lines = aligned(table(ranks), str.rjust)
     folders = ["folders", *(" ".join(x.name for x in rank.outcomes) for rank in ranks)]
-    lines = ("  ".join(map(str.rjust, row, widths)) for row in rows)
     return "\n".join(f"{line}  {names}" for line, names in zip(lines, folders, strict=True))

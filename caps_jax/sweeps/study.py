@@ -1,4 +1,4 @@
-"""Optuna's sampler and pruner. A trial of Optuna's is one setting, with all its seeds and folds."""
+"""Optuna's sampler and pruner. One Optuna trial is one setting, with all its seeds and folds."""
 
 import collections
 import hashlib
@@ -20,49 +20,49 @@ from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, Jou
 from optuna.trial import TrialState
 
 from caps_jax.support.errors import RunError
-from caps_jax.support.options import frozen
+from caps_jax.support.settings import Settings, frozen
 from caps_jax.support.writing import write_together
+from caps_jax.sweeps.queue import Search
 from caps_jax.sweeps.results import Outcome
-from caps_jax.sweeps.search import Search
 from caps_jax.sweeps.space import Axes, Space, sweepable, without_repeats
 from caps_jax.sweeps.trials import FAILED, PRUNED, Planner, Trial
-from caps_jax.training.identity import Settings
 
-FILE = "optuna.log"
+_JOURNAL = "optuna.log"
 
 # Successive halving lets a setting past a rung if it is in the best 1 / _FACTOR of those there.
-_FACTOR, _RUNGS = 2, (15, 30, 60)  # in hundredths of a run
+_FACTOR, _RUNGS = 2, (15, 30, 60)  # The rungs are in percent of a run.
 _SECONDS_BETWEEN_PUSHES = 5
 
 
 class Study(Search):
-    """The study of these flags in the sweep's folder, which must have been claimed."""
+    """A search that Optuna guides. Its journal is in the sweep's folder, which must be claimed."""
 
     def __init__(self, space: Space, planner: Planner, planned: list[Trial]) -> None:
         super().__init__(space.prune)
         self._space, self._planner = space, planner
-        self._axes, self._samples = space.axes(planner.fixed), space.search == "tpe"
+        self._axes, self._is_tpe = space.axes(planner.fixed), space.search == "tpe"
         self._monitor, self._lock = planned[0].run.program.monitor, threading.RLock()
         self._pushed_at = time.monotonic()
-        self._runs: dict[int, list[Trial]] = {}
-        self._numbers: dict[str, list[int]] = collections.defaultdict(list)
+        self._trials: dict[int, list[Trial]] = {}  # By the number of Optuna's trial.
+        self._numbers: dict[str, list[int]] = collections.defaultdict(list)  # By trial name.
         self._open(planned[0].run.dataset.digest)
         known = {}
         for trial in self._study.get_trials(deepcopy=False):
             if "setting" in trial.user_attrs:
                 known[trial.number] = {k: frozen(x) for k, x in trial.user_attrs["setting"].items()}
         self._drawn = len(known)
-        if self._samples:
+        if self._is_tpe:
             for number, setting in known.items():
                 _check_within(self._axes, setting)
                 self._plan(number, setting, lambda _: None)
-            self.proposed = [*{x.name: x for runs in self._runs.values() for x in runs}.values()]
+            self.proposed = [*{x.name: x for runs in self._trials.values() for x in runs}.values()]
         else:
-            self._register(planned, {_text(x): number for number, x in known.items()})
+            self._register(planned, {_to_json(x): number for number, x in known.items()})
 
     @property
     def trials_to_come(self) -> int:
-        return max(0, self._space.draws - self._drawn) * len(self._axes.repeats) * self._samples
+        draws = max(0, self._space.draws - self._drawn) if self._is_tpe else 0
+        return draws * len(self._axes.repeats)
 
     def propose(self, say: Callable[[str], None]) -> list[Trial] | None:
         if not self.trials_to_come:
@@ -72,23 +72,28 @@ class Study(Search):
             seed = (1_000_003 * self._space.draw_seed + self._drawn) % 2**32
             self._study.sampler = optuna.samplers.TPESampler(seed=seed, constant_liar=True)
             asked = self._study.ask(_distributions(self._axes))
-            asked.set_user_attr("setting", setting := _setting(self._axes, asked.params))
+            setting = _setting(self._axes, asked.params)
+            asked.set_user_attr("setting", setting)
             self._drawn += 1
-        return self._plan(asked.number, setting, say)
+        trials = self._plan(asked.number, setting, say)
+        with self._lock:
+            self._planner.record_flags(trials)
+        return trials
 
-    def turn(self, trial: Trial) -> int:
-        """A setting's further seeds wait, since its first may have it pruned."""
-        return self.is_pruning and self._runs[self._number(trial)][0].name != trial.name
+    def priority(self, trial: Trial) -> int:
+        """A setting's other seeds start later, since its first seed may be pruned."""
+        return self.is_pruning and self._trials[self._number(trial)][0].name != trial.name
 
-    def judged_steps(self, trial: Trial) -> tuple[int, ...]:
-        return (*self._rungs(trial),) if self.is_pruning else ()
+    def pruning_steps(self, trial: Trial) -> tuple[int, ...]:
+        return tuple(self._rungs(trial)) if self.is_pruning else ()
 
-    def prunes(self, trial: Trial, step: int, score: float) -> bool:
+    def should_prune(self, trial: Trial, step: int, score: float) -> bool:
         with self._lock:
             number, rung = self._number(trial), self._rungs(trial)[step]
             known = self._storage.get_trial(self._id(number))
             if known.state == TrialState.RUNNING and rung not in known.intermediate_values:
-                (live := optuna.Trial(self._study, self._id(number))).report(score, rung)
+                live = optuna.Trial(self._study, self._id(number))
+                live.report(score, rung)
                 if live.should_prune():
                     self._study.tell(number, state=TrialState.PRUNED)
             return self.verdict(trial) is not None
@@ -97,16 +102,17 @@ class Study(Search):
         is_pruned = self.is_pruning and self._state(self._number(trial)) == TrialState.PRUNED
         return (PRUNED, "its setting was behind") if is_pruned else None
 
-    def settle(self, trial: Trial) -> None:
+    def on_done(self, trial: Trial) -> None:
         """A setting that diverges counts as the worst, so that the sampler moves away from it."""
         with self._lock:
             for number in self._numbers[trial.name]:
-                runs = self._runs[number]
+                runs = self._trials[number]
                 is_done = all(x.is_done(self.is_pruning) for x in runs)
                 if not is_done or self._state(number) != TrialState.RUNNING:
                     continue
                 outcomes = [*map(Outcome.of, runs)]
-                if FAILED in (statuses := {x.status for x in outcomes}):
+                statuses = {x.status for x in outcomes}
+                if FAILED in statuses:
                     self._study.tell(number, -self._monitor.sign * math.inf)
                 elif PRUNED in statuses:
                     self._study.tell(number, state=TrialState.PRUNED)
@@ -115,23 +121,25 @@ class Study(Search):
 
     def save(self, at_once: bool = False) -> None:
         if at_once or time.monotonic() > self._pushed_at + _SECONDS_BETWEEN_PUSHES:
-            self._planner.place.push(deep=False)
+            with self._lock:
+                self._planner.directory.push(recursive=False)
             self._pushed_at = time.monotonic()
 
     def _open(self, data_digest: str) -> None:
-        """Other fixed settings, or other bounds for the sampler, make another study in the file."""
-        path = self._planner.place.path / FILE
+        """Changing a fixed flag, or a TPE range, starts a new Optuna study in the same journal."""
+        path = self._planner.directory.path / _JOURNAL
         if path.exists():  # A kill may have cut the last line, and the file may have a hard link.
             content = path.read_bytes()
             write_together({path: content[: content.rfind(b"\n") + 1]})
         fixed = sweepable(self._planner.fixed) | {"dataset": data_digest}
-        axes = _distributions(self._axes) if self._samples else without_repeats(self._axes.by_name)
-        about = fixed, self._monitor.name, {k: self._samples and repr(x) for k, x in axes.items()}
+        axes = _distributions(self._axes) if self._is_tpe else without_repeats(self._axes.by_name)
+        key = fixed, self._monitor.name, {k: self._is_tpe and repr(x) for k, x in axes.items()}
+        digest = hashlib.sha256(_to_json(key).encode()).hexdigest()[:12]
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self._storage = JournalStorage(JournalFileBackend(str(path), _NoLock(str(path))))
         self._study = optuna.create_study(
             storage=self._storage,
-            study_name=f"{self._space.search}-{hashlib.sha256(_text(about).encode()).hexdigest()[:12]}",
+            study_name=f"{self._space.search}-{digest}",
             direction="maximize" if self._monitor.sign > 0 else "minimize",
             pruner=optuna.pruners.SuccessiveHalvingPruner(_RUNGS[0], _FACTOR),
             load_if_exists=True,
@@ -139,18 +147,19 @@ class Study(Search):
         self._study_id = self._storage.get_study_id_from_name(self._study.study_name)
 
     def _register(self, planned: list[Trial], numbers: dict[str, int]) -> None:
+        """Gives each planned setting an Optuna trial, unless `numbers` already has one for it."""
         for trial in planned:
-            if (key := _text(setting := without_repeats(trial.varied))) not in numbers:
-                (asked := self._study.ask()).set_user_attr("setting", setting)
+            setting = without_repeats(trial.varied)
+            if (key := _to_json(setting)) not in numbers:
+                asked = self._study.ask()
+                asked.set_user_attr("setting", setting)
                 numbers[key] = asked.number
             self._add(numbers[key], trial)
 
     def _plan(self, number: int, setting: Settings, say: Callable[[str], None]) -> list[Trial]:
-        points = (
-            {x: (setting | seed)[x] for x in self._axes.by_name} for seed in self._axes.repeats
-        )
+        points = [{k: (setting | x)[k] for k in self._axes.by_name} for x in self._axes.repeats]
         try:
-            trials = self._planner.plan([*points])
+            trials = self._planner.plan(points)
         except RunError as error:
             say(f"The proposal {setting} cannot run: {error}")
             self._study.tell(number, state=TrialState.FAIL, skip_if_finished=True)
@@ -161,16 +170,17 @@ class Study(Search):
 
     def _add(self, number: int, trial: Trial) -> None:
         with self._lock:
-            self._runs.setdefault(number, []).append(trial)
+            self._trials.setdefault(number, []).append(trial)
             self._numbers[trial.name].append(number)
 
     def _rungs(self, trial: Trial) -> dict[int, int]:
-        """Each rung by its step. A run of a few steps may have fewer."""
+        """Returns the rungs by their steps. A run of very few steps may have fewer rungs."""
         total = trial.run.program.total_steps
-        return {step: rung for rung in _RUNGS if 0 < (step := total * rung // 100) < total}
+        rungs = {total * rung // 100: rung for rung in _RUNGS}
+        return {step: rung for step, rung in rungs.items() if 0 < step < total}
 
     def _number(self, trial: Trial) -> int:
-        """The first, where several proposals have come to the same run."""
+        """Returns the number of its Optuna trial: the first, if several gave the same run."""
         return self._numbers[trial.name][0]
 
     def _id(self, number: int) -> int:
@@ -181,7 +191,7 @@ class Study(Search):
 
 
 class _NoLock(JournalFileOpenLock):
-    """The sweep's lock keeps others out. Optuna's own is a file, which a kill would leave."""
+    """Replaces Optuna's lock file, which a kill would leave behind. The sweep has its own lock."""
 
     def acquire(self) -> bool:
         return True
@@ -191,28 +201,30 @@ class _NoLock(JournalFileOpenLock):
 
 
 def _distributions(axes: Axes) -> dict[str, BaseDistribution]:
-    found: dict[str, BaseDistribution] = {
+    result: dict[str, BaseDistribution] = {
         name: CategoricalDistribution([*map(str, values)])
         for name, values in without_repeats(axes.grids).items()
     }
     for name, (low, high, log) in axes.ranges.items():
         kind = IntDistribution if isinstance(low, int) else FloatDistribution
-        found[name] = kind(low, high, log=log)
-    return found
+        result[name] = kind(low, high, log=log)
+    return result
 
 
 def _setting(axes: Axes, params: Settings) -> Settings:
     grids = without_repeats(axes.grids)
     chosen = {name: {str(x): x for x in values}[params[name]] for name, values in grids.items()}
-    return chosen | {name: ends.rounded(params[name]) for name, ends in axes.ranges.items()}
+    return chosen | {name: bounds.rounded(params[name]) for name, bounds in axes.ranges.items()}
 
 
 def _check_within(axes: Axes, setting: Settings) -> None:
-    """The journal may come from someone else, and a value such as a routing can name code."""
+    """Refuses a value outside the grid: a journal from someone else could name code to import."""
     for name, values in without_repeats(axes.grids).items():
         if setting.get(name) not in values:
-            raise RunError(f"{FILE} holds a {name} that is not in the grid: {setting.get(name)!r}")
+            raise RunError(
+                f"{_JOURNAL} holds a {name} that is not in the grid: {setting.get(name)!r}"
+            )
 
 
-def _text(value: object) -> str:
+def _to_json(value: object) -> str:
     return json.dumps(value, sort_keys=True)

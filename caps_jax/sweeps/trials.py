@@ -1,39 +1,47 @@
-"""Turns points of a sweep into runs. Those that differ only in traced numbers share a program."""
+"""Turns the points of a sweep into runs. Those that differ only in traced settings share a step."""
 
+import contextlib
 import dataclasses
 import threading
 from pathlib import Path
-from typing import Any
 
+from caps_jax.config.defaults import DECIDING
+from caps_jax.config.settings import LOGGING, SELECTION, Config
 from caps_jax.data.dataset import Dataset
-from caps_jax.models import saved
-from caps_jax.storage.places import Place
+from caps_jax.runs import records
+from caps_jax.runs.description import folder_name, identity_key
+from caps_jax.runs.directories import RunDir
+from caps_jax.runs.folder import read_result
+from caps_jax.runs.saved import SavedRun, saved_runs
 from caps_jax.support.errors import RunError
-from caps_jax.training import recipes
-from caps_jax.training.config import Config
-from caps_jax.training.hyperparameters import untraced
-from caps_jax.training.identity import Settings
-from caps_jax.training.planning import Load, data_key, resolve_all
+from caps_jax.support.settings import Settings, frozen, values_of
+from caps_jax.sweeps import folder
+from caps_jax.sweeps.space import sweepable
+from caps_jax.tasks.task import Task
+from caps_jax.training import hosts, results
+from caps_jax.training.planning import Plan, RunPlanner, folders_by_identity
 from caps_jax.training.program import Program
-from caps_jax.training.results import on_recalling
 from caps_jax.training.run import Run
+from caps_jax.training.step import without_traced_settings
 
 FINISHED, FAILED, PRUNED, UNFINISHED = "finished", "failed", "pruned", "unfinished"
-# The file that gives the reason for each way to be given up.
-VERDICTS = {FAILED: saved.FAILURE_FILE, PRUNED: saved.PRUNED_FILE}
+# For each status of a trial that was given up, the file that holds the reason.
+REASON_FILES = {FAILED: records.FAILURE, PRUNED: records.PRUNED}
 
 
-def status_of(folder: Path) -> tuple[str, str | None]:
-    """Where a trial stands, and why it was given up if it was."""
-    if saved.read_result(folder) is not None:
+def status_of(path: Path) -> tuple[str, str | None]:
+    """Returns a trial's status, and the reason if it was given up."""
+    if records.read_record(path / records.RESULT, "steps"):
         return FINISHED, None
-    records = ((status, saved.read_record(folder / x, "reason")) for status, x in VERDICTS.items())
-    return next(((status, x["reason"]) for status, x in records if x), (UNFINISHED, None))
+    for status, name in REASON_FILES.items():
+        if record := records.read_record(path / name, "reason"):
+            return status, record["reason"]
+    return UNFINISHED, None
 
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    """One run of a sweep, with the settings that were `varied` for it."""
+    """One run of a sweep. `varied` holds its values of the settings that the sweep varies."""
 
     varied: Settings
     run: Run
@@ -43,59 +51,126 @@ class Trial:
     def name(self) -> str:
         return self.run.folder.path.name
 
-    def is_done(self, prunes: bool = False) -> bool:
-        """A sweep that does not prune takes a pruned trial to its end."""
-        return status_of(self.run.folder.path)[0] in (FINISHED, FAILED, *[PRUNED] * prunes)
+    def is_done(self, is_pruning: bool = False) -> bool:
+        """A pruned trial is done only in a sweep that prunes. Any other sweep finishes it."""
+        status, _ = status_of(self.run.folder.path)
+        return status in (FINISHED, FAILED) or (status == PRUNED and is_pruning)
 
 
 class Planner:
-    """Makes a sweep's trials, and keeps the data and the programs that they share."""
+    """Makes a sweep's trials, and keeps the data and the programs that they share.
+
+    Args:
+        fixed: The flags that all trials have.
+        directory: The sweep's folder.
+        dataset, task_cls: If given, they replace what the flags name.
+    """
 
     def __init__(
-        self, fixed: Settings, place: Place, load: Load = recipes.load_for, task: str | None = None
+        self,
+        fixed: Settings,
+        directory: RunDir,
+        dataset: Dataset | None = None,
+        task_cls: type[Task] | None = None,
     ) -> None:
-        self.fixed, self.place, self._read, self._task = fixed, place, load, task
-        self._datasets: dict[Any, Dataset] = {}
-        self._programs: dict[tuple[Config, int], Program] = {}
+        self.fixed, self.directory, self._task_cls = fixed, directory, task_cls
+        self._runs = RunPlanner(dataset)
+        # experiments/studies bring their own data, and keep unrelated trials in one folder.
+        self._inherits_defaults = dataset is None
+        self._datasets: dict[str, Dataset] = {}  # By digest.
+        self._programs: dict[tuple[Config, str], Program] = {}
         self._lock = threading.RLock()
 
     def plan(self, points: list[Settings]) -> list[Trial]:
-        """The trials at these points. It raises RunError if one cannot run, and writes nothing."""
-        trials = []
-        plans = resolve_all([self.fixed | x for x in points], self.place.path, self._load)
-        for given, config, dataset, notes in plans:
-            if not dataset.validation.size:
-                raise RunError("a sweep ranks by validation, so --validation_size cannot be 0")
-            place = self.place / Path(str(config.workdir)).name
-            run = Run(config, self.program(config, dataset.edition), place)
-            run.check()
-            trials.append(Trial({name: given[name] for name in points[0]}, run, notes))
-        if len({program.learner.task_name for program in self._programs.values()}) > 1:
+        """Returns a trial for each point, but only one for points that give the same run.
+
+        It raises RunError if a trial cannot run, and it writes nothing.
+        """
+        saved, recorded = hosts.run_on_primary_and_broadcast(self._saved_trials)
+        by_identity = folders_by_identity(saved)
+        siblings = saved if self._inherits_defaults else []
+        trials: dict[str, Trial] = {}
+        for point in points:
+            with self._lock:
+                plan = self._runs.plan(self.fixed | point)
+                is_new = identity_key(plan.description) not in by_identity
+                if is_new and (sibling := _sibling(self.fixed, point, siblings, recorded)):
+                    plan = self._with_defaults_of(sibling, plan, point)
+            key = identity_key(plan.description)
+            if key in trials:
+                trials[key].notes.extend(plan.notes)
+            else:
+                existing = by_identity.get(key)
+                name = existing.name if existing else folder_name(plan.description)
+                trials[key] = Trial(point, self._run(plan, self.directory / name), plan.notes)
+        if len({program.task.name for program in self._programs.values()}) > 1:
             raise RunError(
                 "these models have different tasks, and no score in common: sweep each alone"
             )
-        return trials
+        return list(trials.values())
 
-    def program(self, config: Config, edition: int) -> Program:
-        if (key := (untraced(config), edition)) not in self._programs:
+    def record_flags(self, trials: list[Trial]) -> None:
+        """Adds the trials' flags to sweep.json. The folder must have been claimed."""
+        flags = {trial.name: sweepable(self.fixed) | trial.varied for trial in trials}
+        folder.record_flags(self.directory, flags)
+
+    def program(self, config: Config, data_digest: str, varied: Settings) -> Program:
+        """Returns a trial's program. A host that has not planned the trial reads its data now."""
+        if (key := (without_traced_settings(config), data_digest)) not in self._programs:
             with self._lock:
+                if data_digest not in self._datasets:
+                    self._datasets[data_digest] = self._runs.plan(self.fixed | varied).dataset
                 if key not in self._programs:
-                    dataset = self._load(config, edition)
-                    self._programs[key] = Program(key[0], dataset, True, self._task)
+                    dataset = self._datasets[data_digest]
+                    self._programs[key] = Program(key[0], dataset, True, self._task_cls)
         return self._programs[key]
 
-    def _load(self, config: Config, edition: int) -> Dataset:
-        with self._lock:
-            key = data_key(config), edition
-            self._datasets[key] = self._datasets.get(key) or self._read(config, edition)
-            return self._datasets[key]
+    def _run(self, plan: Plan, directory: RunDir) -> Run:
+        if not plan.dataset.validation.size:
+            raise RunError("a sweep ranks by validation, so --validation_size cannot be 0")
+        self._datasets.setdefault(plan.dataset.digest, plan.dataset)
+        program = self.program(plan.config, plan.dataset.digest, {})
+        run = Run(plan.config, plan.description, program, directory)
+        run.check()
+        return run
+
+    def _saved_trials(self) -> tuple[list[SavedRun], dict[str, Settings]]:
+        return saved_runs(self.directory.path), folder.recorded_flags(self.directory.path)
+
+    def _with_defaults_of(self, sibling: SavedRun, plan: Plan, point: Settings) -> Plan:
+        """Plans a trial with the defaults that its sweep began with, in case one has changed.
+
+        If the data or the user's code has changed too, the trial is new, and `plan` stands.
+        """
+        not_recorded = values_of(plan.config, ("exclude", *SELECTION, *LOGGING))
+        with contextlib.suppress(RunError):
+            inherited = self._runs.plan(not_recorded | self.fixed | point, sibling)
+            if inherited.description.network.sources == sibling.description.network.sources:
+                return inherited
+        return plan
 
 
 def on_recalled(trials: list[Trial]) -> list[str]:
-    """What the user should know of those that had finished, each line once."""
-    results = ((trial.run.folder.result(), trial.run.config) for trial in trials)
-    return [
-        *dict.fromkeys(
-            x for result, config in results if result for x in on_recalling(result, config)
-        )
-    ]
+    """Returns the notes on trials that had finished before this command, each note once."""
+    finished = filter(None, (read_result(trial.run.folder.path) for trial in trials))
+    return list(dict.fromkeys(line for result in finished for line in results.on_recalled(result)))
+
+
+def _sibling(
+    fixed: Settings, point: Settings, saved: list[SavedRun], recorded: dict[str, Settings]
+) -> SavedRun | None:
+    """Returns a saved trial of the same command, whose defaults also apply to this point.
+
+    If a trial's flags were never recorded, it is enough that its settings agree with the command.
+    """
+    flags = sweepable(fixed) | point
+    shared = {name: frozen(x) for name, x in flags.items() if name in fixed or name in DECIDING}
+    for run in saved:
+        theirs = recorded.get(run.path.name)
+        if theirs is None:
+            theirs = flags | run.description.settings()
+        elif theirs.keys() != flags.keys():
+            continue
+        if all(frozen(theirs[name]) == x for name, x in shared.items()):
+            return run
+    return None

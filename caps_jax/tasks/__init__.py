@@ -1,1 +1,1 @@
-"""What a network is trained to do. `task.py` has the interface."""
+"""What a network is trained to do: the losses and the scores of each task."""

@@ -1,189 +1,182 @@
-"""Tells which class, or which classes, an image shows."""
+"""The task of telling which class, or which classes, an image shows."""
 
-from collections.abc import Callable
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Sequence
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
+from jax.typing import ArrayLike
 
-from caps_jax import CapsNetOutput
+from caps_jax.capsules import upcast
 from caps_jax.data.dataset import Dataset, Split
-from caps_jax.data.splits import each_class_in_turn
-from caps_jax.models.images import centre_crop
-from caps_jax.models.pixels import to_unit_range
-from caps_jax.models.trained import TrainedModel, name_of, predicted
-from caps_jax.reports import report
-from caps_jax.reports.findings import Findings
-from caps_jax.reports.perturbations import perturb
-from caps_jax.reports.reconstructions import EXAMPLES, draw_reconstructions
-from caps_jax.reports.score_tables import score_lines
-from caps_jax.support.errors import some_of
-from caps_jax.support.spreadsheet import open_csv, write_rows
-from caps_jax.support.writing import write_png, write_text
-from caps_jax.tasks import scores
-from caps_jax.tasks.losses import balancing_weights, multi_hot, score
-from caps_jax.tasks.task import Classes, Result, Task
-from caps_jax.training.config import Config
-from caps_jax.training.hyperparameters import Hyperparameters, Metrics
-from caps_jax.training.identity import Settings
-from caps_jax.training.results import on_scores
+from caps_jax.data.images import centre_crop
+from caps_jax.data.pixels import to_unit_range
+from caps_jax.losses import margin_loss, reconstruction_loss, spread_loss
+from caps_jax.models.classifier import CapsNetOutput
+from caps_jax.support.errors import RunError, some_of
+from caps_jax.support.settings import Settings
+from caps_jax.tasks import class_scores
+from caps_jax.tasks.task import Hyperparameters, Metrics, Result, Scores, Task
 
-if TYPE_CHECKING:
-    from caps_jax.training.run import Run
-
-_INSPECTED, _CLASSES_COUNTED = 5, 20
-_UNEVEN = 2  # times as many of one class as of another
+_CLASSES_LISTED = 20
+_UNEVEN_RATIO = 2  # of the commonest class's examples to the rarest's
 
 
 class Classification(Task):
-    served: ClassVar[dict[str, str]] = {"lengths": "classes", "capsules": "classes, size"}
+    """A label is a class number, or a multi-hot row."""
 
-    def __init__(self, config: Config, classes: Classes) -> None:
-        """The score of one class, such as "recall:crack", is among `scores` if it is monitored."""
-        super().__init__(config, classes)
-        kind, _, name = (config.monitor or "").partition(":")
-        is_known = kind in scores.OF_A_CLASS and name in classes.names
-        self._of_one_class = (
-            {f"{kind}:{name}": (kind, classes.names.index(name))} if is_known else {}
-        )
-        self.scores = "accuracy", "loss", *scores.OVERALL, *self._of_one_class
+    name = "classification"
+    default_model = "capsnet"
+
+    @property
+    def scores(self) -> tuple[str, ...]:
+        return "accuracy", "loss", *class_scores.OVERALL, *self._monitored_class()
+
+    def _monitored_class(self) -> dict[str, tuple[str, int]]:
+        """If the monitor is like "recall:crack", maps it to the score's name and the class."""
+        kind, _, name = self.monitor.partition(":")
+        if kind in class_scores.OF_A_CLASS and name in self.class_names:
+            return {self.monitor: (kind, self.class_names.index(name))}
+        return {}
 
     @staticmethod
-    def defaults(usual: Settings, asked: Config, dataset: Dataset) -> Settings:
-        """The spread loss sets no threshold for being present, which several labels need."""
-        unfit = dataset.multi_label and usual.get("loss") == "spread"
-        return usual | {"loss": "margin"} if unfit else usual
+    def defaults(general: Settings, flags: Settings, dataset: Dataset) -> Settings:
+        defaults = general | {"monitor": "accuracy"}
+        if dataset.multi_label and general.get("loss") == "spread":
+            defaults["loss"] = "margin"  # The spread loss sets no threshold for being present.
+        return defaults
 
     def train_loss(
         self, model: Any, hyper: Hyperparameters, batch: Split, keys: Array, progress: Array
     ) -> Metrics:
-        images = jax.vmap(self.config.augmentation)(keys, batch.images)
+        images = jax.vmap(self.augmentation)(keys, batch.images)
         for_dropout = jax.vmap(jax.random.fold_in, (0, None))(keys, 2)
         output = model(images, multi_hot(batch.labels, model.num_classes), keys=for_dropout)
-        metrics = score(output, images, batch.labels, hyper, self.config.loss, progress)
-        if self.config.class_weights == "none":
+        metrics = score(output, images, batch.labels, hyper, self.loss, progress)
+        if self.class_weights == "none":
             return metrics
-        extra = balancing_weights(batch.labels, self.classes.counts) - 1
-        return metrics | {"loss": metrics["loss"] + extra * metrics[f"{self.config.loss}_loss"]}
+        extra = balancing_weights(batch.labels, self.class_counts) - 1
+        return metrics | {"loss": metrics["loss"] + extra * metrics[f"{self.loss}_loss"]}
 
     def evaluate(self, model: Any, hyper: Hyperparameters, batch: Split) -> tuple[Metrics, Any]:
         images = to_unit_range(centre_crop(batch.images, model.image_shape))
         output = model(images)
-        return score(output, images, batch.labels, hyper, self.config.loss), output
+        return score(output, images, batch.labels, hyper, self.loss), output
 
     def eval_outputs(self, output: CapsNetOutput) -> np.ndarray:
         return np.asarray(output.lengths)
 
-    def overall(self, outputs: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+    def overall(self, outputs: np.ndarray, labels: np.ndarray) -> Scores:
         """A class that is never answered has a precision of 0, as in scikit-learn."""
-        known = scores.point(outputs, labels)
+        known = class_scores.point_estimates(outputs, labels)
         known["class_precision"] = np.nan_to_num(known["class_precision"])
-        found = {name: known[name] for name in scores.OVERALL}
-        found |= {k: known[f"class_{kind}"][n] for k, (kind, n) in self._of_one_class.items()}
+        found = {name: known[name] for name in class_scores.OVERALL}
+        for name, (kind, index) in self._monitored_class().items():
+            found[name] = known[f"class_{kind}"][index]
         return {name: float(x) for name, x in found.items() if not np.isnan(x)}
 
     def details(self, outputs: np.ndarray, labels: np.ndarray, groups: np.ndarray | None) -> Result:
-        return scores.details(outputs, labels, groups, self.classes.names)
+        return class_scores.details(outputs, labels, groups, self.class_names)
 
-    def on_data(self, dataset: Dataset) -> list[str]:
+    def relabel(self, labels: np.ndarray, names: tuple[str, ...], multi_label: bool) -> np.ndarray:
+        """Classes are matched by name. If the run has no numeric names, numbers count from 0."""
+        index = {name: n for n, name in enumerate(self.class_names)}
+        if not any(name.isdecimal() for name in index):
+            index |= {str(n): n for n in range(len(self.class_names))}
+        if unknown := [name for name in names if name not in index]:
+            raise RunError(f"the run knows {some_of(self.class_names)}, and not {some_of(unknown)}")
+        if labels.ndim == 2 and not multi_label:
+            raise RunError("these images have several classes each, and the run gives only one")
+        order = np.array([index[name] for name in names], np.int32)
+        if not multi_label:
+            return order[labels]
+        rows = labels if labels.ndim == 2 else np.eye(len(names), dtype=np.uint8)[labels]
+        return rows @ np.eye(len(self.class_names), dtype=np.uint8)[order]
+
+    def describe_data(self, dataset: Dataset) -> list[str]:
         counts = np.array([*map(dataset.counts_in, dataset.splits.values())]).T
         each = [
             f"{x} {'/'.join(map(str, n))}" for x, n in zip(dataset.class_names, counts, strict=True)
         ]
-        lines = [f"Classes (train/validation/test): {some_of(each, _CLASSES_COUNTED)}"]
+        lines = [f"Classes (train/validation/test): {some_of(each, _CLASSES_LISTED)}"]
         if dataset.groups:
             sizes = (str(len({*dataset.groups.get(x, ())})) for x in dataset.splits)
             lines.append(f"Groups (train/validation/test): {'/'.join(sizes)}")
         trained = counts[:, 0]
-        if trained.max() >= _UNEVEN * trained.min():
+        if trained.max() >= _UNEVEN_RATIO * trained.min():
             most, least = (dataset.class_names[n] for n in (trained.argmax(), trained.argmin()))
-            cure = ", and consider --class_weights=balanced" * (self.config.class_weights == "none")
+            cure = ", and consider --class_weights=balanced" if self.class_weights == "none" else ""
             lines.append(
                 f"The classes are uneven, with {trained.max() / max(1, trained.min()):.1f} times "
                 f"as many of {most} as of {least}: go by the balanced accuracy{cure}"
             )
         return lines
 
-    def conclude(self, run: "Run", result: Result, outputs: np.ndarray) -> Callable[[], None]:
-        rows, data = run.scored_rows("test"), run.dataset
-        test, names = data.test.take(rows), data.names.get("test", np.arange(data.test.size))[rows]
-        shown = each_class_in_turn(test.labels)[:EXAMPLES]
-        output = run.steps.predict(run.state, run.hyper, run.scored("test").take(shown))
-
-        def draw() -> None:
-            known = {"result": result, "lengths": outputs, "names": names}
-            write_predictions(run.folder.path / "predictions.csv", data, names, test, outputs)
-            findings = _findings(run, test, shown, output, **known)
-            write_text(run.folder.path / "report.html", report.render(findings))
-            if output.reconstructions is not None:
-                write_png(run.folder.path / "reconstructions.png", draw_reconstructions(findings))
-
-        return draw
-
     def summary(self, result: Result) -> str:
-        sentence = (
+        return (
             f"Test accuracy {result['test_accuracy']:.2%} and loss {result['test_loss']:.4f} "
             f"on {result['test_examples']:,} examples, after {result['steps']:,} steps "
             f"at {result['images_per_second']:,.0f} images/s"
         )
-        return "\n".join([*score_lines(result, "test"), sentence])
-
-    @staticmethod
-    def label(model: TrainedModel, scores: np.ndarray) -> str:
-        return name_of(predicted(scores, model.multi_label), model.class_names)
 
 
-def write_predictions(
-    path: Path, dataset: Dataset, examples: np.ndarray, split: Split, lengths: np.ndarray
-) -> None:
-    """A row for each example. Scores have all their digits, so that they give the same AUROC."""
-    names, answers = dataset.class_names, predicted(lengths, split.labels.ndim == 2)
-    rows = (
-        [example, name_of(label, names), name_of(answer, names), *each]
-        for example, label, answer, each in zip(
-            examples.tolist(), split.labels, answers, lengths, strict=True
-        )
-    )
-    with open_csv(path) as file:
-        write_rows(file, [["example", "label", "prediction", *names], *rows])
+def multi_hot(labels: np.ndarray, num_classes: int) -> Array:
+    return jax.nn.one_hot(labels, num_classes) if labels.ndim == 1 else jnp.float32(labels)
 
 
-def _findings(
-    run: "Run", test: Split, shown: np.ndarray, output: CapsNetOutput, **known: Any
-) -> Findings:
-    program, groups = run.program, run.dataset.groups.get("test")
-    network = program.whole.model(run.state, run.hyper)
-    decoder = getattr(network, "decoder", None)
-    few = zip(output.capsules[:_INSPECTED], output.lengths, strict=False)
-    return Findings(
-        title=f"{network.title} on {run.dataset.name}",
-        class_names=run.dataset.class_names,
-        caveats=on_scores(known["result"]),
-        groups=None if groups is None else groups[run.scored_rows("test")],
-        summary=[
-            program.hardware,
-            *program.summary(),
-            *program.races,
-            *run.dataset.notes,
-        ],
-        log=run.folder.log.read(),
-        test=Split(centre_crop(test.images, run.description.image_shape), test.labels),
-        source=run.dataset,
-        batch_size=run.config.batch_size,
-        shown=shown,
-        output=output,
-        routed=_routed(run, run.scored("test").images[shown[:_INSPECTED]]),
-        perturbed=[perturb(decoder, *x) for x in few] if decoder else [],
-        **known,
-    )
+def balancing_weights(labels: np.ndarray, counts: Sequence[int]) -> Array:
+    """Weights an example by N / (J N_j), as scikit-learn's "balanced", averaged over its labels."""
+    targets = multi_hot(labels, len(counts))
+    weights = (np.mean(counts) / np.maximum(counts, 1)).astype(np.float32)
+    count = targets.sum(-1)
+    return jnp.where(count > 0, (targets * weights[None]).sum(-1) / jnp.maximum(count, 1), 1)
 
 
-def _routed(run: "Run", images: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-    if not (size := run.program.probe_size):
-        return []
-    # At the probe's own size, so that nothing is compiled again.
-    inside = run.steps.trace(run.state, run.hyper, np.resize(images, (size, *images.shape[1:])))
-    primary, couplings = (np.asarray(x, np.float32) for x in (inside.primary, inside.couplings))
-    return [(primary[n], couplings[:, n]) for n in range(min(size, len(images)))]
+def score(
+    output: CapsNetOutput,
+    images: Array,
+    labels: np.ndarray,
+    hyper: Hyperparameters,
+    loss: str = "margin",
+    progress: ArrayLike = 1.0,
+) -> Metrics:
+    """Returns each example's loss, its two terms, its mean length, and whether it is right.
+
+    `progress` is the fraction of the run's steps that have been taken.
+    """
+    is_right = class_scores.predicted_labels(output.lengths, labels.ndim == 2) == labels
+    class_loss = _class_loss(output, labels, hyper, loss, progress)
+    if output.reconstructions is None:
+        reconstruction = jnp.zeros_like(class_loss)
+    else:
+        reconstruction = reconstruction_loss(output.reconstructions, images)
+    return {
+        "loss": class_loss + hyper.reconstruction_weight * reconstruction,
+        f"{loss}_loss": class_loss,
+        "reconstruction_loss": reconstruction,
+        "accuracy": is_right.reshape(len(labels), -1).all(1).astype(jnp.float32),
+        "mean_length": output.lengths.mean(-1, dtype=jnp.float32),
+    }
+
+
+def _class_loss(
+    output: CapsNetOutput,
+    labels: np.ndarray,
+    hyper: Hyperparameters,
+    loss: str,
+    progress: ArrayLike,
+) -> Array:
+    targets = multi_hot(labels, output.lengths.shape[-1])
+    if loss == "margin":
+        margins = {"m_plus": hyper.m_plus, "m_minus": hyper.m_minus}
+        return margin_loss(output.lengths, targets, down_weight=hyper.down_weight, **margins)
+    if loss == "spread":
+        margin = hyper.spread_start + (hyper.spread_end - hyper.spread_start) * progress
+        return spread_loss(output.lengths, targets, margin=margin)
+    logits = upcast(output.logits)
+    if labels.ndim == 2:
+        return optax.sigmoid_binary_cross_entropy(logits, targets).sum(-1)
+    return optax.softmax_cross_entropy(logits, targets)

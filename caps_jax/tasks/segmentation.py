@@ -1,8 +1,7 @@
-"""Tells the class of each pixel."""
+"""The task of telling the class of each pixel."""
 
 import math
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,67 +9,63 @@ import numpy as np
 from jax import Array
 
 from caps_jax.data.dataset import Dataset, Split
-from caps_jax.data.mask_values import has_background
-from caps_jax.models.classifier import format_shape
-from caps_jax.models.pixels import to_unit_range
+from caps_jax.data.mask_values import has_background, renumbered
+from caps_jax.data.pixels import to_unit_range
 from caps_jax.models.segmenter import SegmentationOutput
-from caps_jax.reports import overlays
-from caps_jax.reports.score_tables import score_lines
+from caps_jax.support.console import format_shape
 from caps_jax.support.errors import some_of
-from caps_jax.support.spreadsheet import open_csv, write_rows
-from caps_jax.support.writing import write_text
-from caps_jax.tasks import overlaps
-from caps_jax.tasks.task import Result, Task
-from caps_jax.training.config import Config
-from caps_jax.training.hyperparameters import Hyperparameters, Metrics
-from caps_jax.training.identity import Settings
-from caps_jax.training.results import on_scores
+from caps_jax.support.settings import Settings
+from caps_jax.tasks import mask_scores
+from caps_jax.tasks.task import Hyperparameters, Metrics, Result, Scores, Task
 
-if TYPE_CHECKING:
-    from caps_jax.training.run import Run
-
-_EXAMPLES_IN_A_RUN, _BATCH_SIZE, _SMALLEST_CROP = 32_000, 8, 48
-_SHOWN, _CLASSES_COUNTED = 6, 20
+_EXAMPLES_IN_A_RUN, _SMALLEST_CROP = 32_000, 48
+_EXAMPLES_SHOWN, _CLASSES_LISTED = 6, 20
 
 
 class Segmented(NamedTuple):
-    """The predicted class numbers, and `overlaps.count` of them."""
+    """The predicted class of each pixel, and the pixel counts of `mask_scores.count`."""
 
     masks: Array
     counts: Array
 
 
 class Segmentation(Task):
-    """It trains on crops, and is scored on whole images."""
+    """A label is a mask. The network is trained on crops, and evaluated on whole images."""
 
-    scores = (*overlaps.SCORES, "loss")
+    name = "segmentation"
+    default_model = "segcaps"
     losses = ("dice", "cross_entropy")
-    served: ClassVar[dict[str, str]] = {"probabilities": "height, width, classes"}
-    gives_masks = True
+    reads_masks = True
+    scores = (*mask_scores.SCORES, "loss")
 
     @staticmethod
-    def defaults(usual: Settings, asked: Config, dataset: Dataset) -> Settings:
-        """With more than two classes, one may be another's mirror image."""
-        side = min(dataset.image_shape[:2])
-        if side > _SMALLEST_CROP:
-            usual = usual | {"crop": max(_SMALLEST_CROP, side // 3), "max_shift": 0}
-        return usual | {
+    def defaults(general: Settings, flags: Settings, dataset: Dataset) -> Settings:
+        defaults = general | {
             "epochs": float(max(1, round(_EXAMPLES_IN_A_RUN / dataset.train.size))),
-            "batch_size": _BATCH_SIZE,
+            "batch_size": 8,
             "loss": "dice",
+            "monitor": "dice",
+            # With more than two classes, one may be the mirror image of another.
             "flip": len(dataset.class_names) == 2,
             "brightness": 0.0,
             "contrast": 0.2,
         }
+        if (side := min(dataset.image_shape[:2])) > _SMALLEST_CROP:
+            defaults |= {"crop": max(_SMALLEST_CROP, side // 3), "max_shift": 0}
+        return defaults
+
+    @staticmethod
+    def network_shape(image_shape: tuple[int, ...], crop: int | None) -> tuple[int, ...]:
+        return image_shape
 
     def train_loss(
         self, model: Any, hyper: Hyperparameters, batch: Split, keys: Array, progress: Array
     ) -> Metrics:
-        images = jax.vmap(self.config.augmentation)(keys, batch.images)
+        images = jax.vmap(self.augmentation)(keys, batch.images)
         one_hot = jax.nn.one_hot(batch.labels, model.num_classes)
-        targets = jax.vmap(self.config.augmentation.moved)(keys, one_hot)
-        counts = np.maximum(self.classes.counts, 1)
-        weights = np.mean(counts) / counts if self.config.class_weights == "balanced" else 1.0
+        targets = jax.vmap(self.augmentation.moved)(keys, one_hot)
+        counts = np.maximum(self.class_counts, 1)
+        weights = np.mean(counts) / counts if self.class_weights == "balanced" else 1.0
         output = model(images, targets, whole=to_unit_range(batch.images))
         return {"loss": self._loss(model, output, images, targets, hyper, weights)}
 
@@ -78,7 +73,7 @@ class Segmentation(Task):
         images = to_unit_range(batch.images)
         output, targets = model(images), jax.nn.one_hot(batch.labels, model.num_classes)
         masks = output.logits.argmax(-1)
-        found = Segmented(masks.astype(jnp.uint8), overlaps.count(masks, targets))
+        found = Segmented(masks.astype(jnp.uint8), mask_scores.count(masks, targets))
         return {"loss": self._loss(model, output, images, targets, hyper)}, found
 
     def _loss(
@@ -95,10 +90,10 @@ class Segmentation(Task):
         surprise = -(targets * jax.nn.log_softmax(output.logits)).sum((1, 2))
         weighted = surprise * jnp.broadcast_to(jnp.float32(class_weights), surprise.shape)
         loss = weighted.sum(-1) / jnp.maximum(true.sum(-1), 1)
-        if self.config.loss == "dice":
+        if self.loss == "dice":
             both, found = ((output.probabilities * x).sum((1, 2)) for x in (targets, labelled))
             dice = (2 * both + 1) / (true + found + 1)
-            loss += 1 - dice[:, int(has_background(self.classes.names)) :].mean(-1)
+            loss += 1 - dice[:, int(has_background(self.class_names)) :].mean(-1)
         if output.reconstructions is None:
             return loss
         foreground = targets[..., 1:].sum(-1, keepdims=True)
@@ -109,18 +104,21 @@ class Segmentation(Task):
     def eval_outputs(self, output: Segmented) -> np.ndarray:
         return np.asarray(output.counts)
 
-    def overall(self, outputs: np.ndarray, labels: np.ndarray) -> dict[str, float]:
-        each = overlaps.of_each(outputs, self.classes.names)
-        return {name: float(each[name].mean()) for name in overlaps.SCORES}
+    def overall(self, outputs: np.ndarray, labels: np.ndarray) -> Scores:
+        each = mask_scores.per_image(outputs, self.class_names)
+        return {name: float(each[name].mean()) for name in mask_scores.SCORES}
 
     def details(self, outputs: np.ndarray, labels: np.ndarray, groups: np.ndarray | None) -> Result:
-        about = overlaps.details(outputs, groups, self.classes.names)
+        about = mask_scores.details(outputs, groups, self.class_names)
         return about | {"size": list(labels.shape[1:])}
 
-    def on_data(self, dataset: Dataset) -> list[str]:
+    def relabel(self, labels: np.ndarray, names: tuple[str, ...], multi_label: bool) -> np.ndarray:
+        return renumbered(labels, names, self.class_names)
+
+    def describe_data(self, dataset: Dataset) -> list[str]:
         names, shares = dataset.class_names, dataset.class_counts / dataset.class_counts.sum()
         each = [f"{name} {share:.1%}" for name, share in zip(names, shares, strict=True)]
-        lines = [f"Values of the masks: {some_of(each, _CLASSES_COUNTED)}"]
+        lines = [f"Values of the masks: {some_of(each, _CLASSES_LISTED)}"]
         if not has_background(names):
             lines.append("No class is 0 or black, so none is taken for background: all are scored")
         elif shares.argmax():
@@ -130,36 +128,18 @@ class Segmentation(Task):
             )
         return lines
 
-    def conclude(self, run: "Run", result: Result, outputs: np.ndarray) -> Callable[[], None]:
-        rows, test = run.scored_rows("test"), run.scored("test")
-        names, each = run.dataset.names["test"][rows], overlaps.of_each(outputs, self.classes.names)
-        order = np.argsort(each["dice"], kind="stable")
-        # An empty image that is left empty is right, and shows nothing.
-        shows = outputs[order, int(has_background(self.classes.names)) :].any((1, 2))
-        worst, others = np.split(
-            order[shows] if shows.any() else order, [min(_SHOWN, (shows.sum() + 1) // 2)]
-        )
-        shown = np.concatenate([worst, others[::-1][:_SHOWN]])
-        masks = run.steps.predict(run.state, run.hyper, test.take(shown)).masks
-
-        def draw() -> None:
-            with open_csv(run.folder.path / "predictions.csv") as file:
-                table = zip(names.tolist(), *(each[x] for x in overlaps.SCORES), strict=True)
-                write_rows(file, [("example", *overlaps.SCORES), *table])
-            examples = [
-                overlays.Example(str(names[n]), each["dice"][n], *test.take(n), mask)
-                for n, mask in zip(shown, masks, strict=True)
-            ]
-            sections = {"The worst": examples[: len(worst)], "The best": examples[len(worst) :]}
-            page = overlays.render(run, result, on_scores(result), sections)
-            write_text(run.folder.path / "report.html", page)
-
-        return draw
+    def rows_to_show(self, outputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """The first half of the rows are the worst by Dice, and the rest are the best."""
+        order = np.argsort(mask_scores.per_image(outputs, self.class_names)["dice"], kind="stable")
+        # An empty mask that is predicted as empty is right, but shows nothing.
+        has_objects = outputs[order, int(has_background(self.class_names)) :].any((1, 2))
+        order = order[has_objects] if has_objects.any() else order
+        worst, others = np.split(order, [min(_EXAMPLES_SHOWN, (len(order) + 1) // 2)])
+        return np.concatenate([worst, others[::-1][:_EXAMPLES_SHOWN]])
 
     def summary(self, result: Result) -> str:
-        sentence = (
+        return (
             f"Test Dice {result['test_dice']:.3f} and IoU {result['test_iou']:.3f} on "
             f"{result['test_examples']:,} images at {format_shape(result['test_size'])}, after "
             f"{result['steps']:,} steps at {result['images_per_second']:,.0f} images/s"
         )
-        return "\n".join([*score_lines(result, "test"), sentence])

@@ -1,110 +1,165 @@
-"""The interface of a task. The step, the loop, sweeps, `predict` and `export` know no other."""
+"""The interface of a task. The training loop and sweeps know a task only through it."""
 
 import abc
+import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from jax import Array
 
+from caps_jax.data.augment import Augmentation
 from caps_jax.data.dataset import Dataset, Split
-from caps_jax.models.trained import TrainedModel
+from caps_jax.data.splits import each_class_in_turn
 from caps_jax.support.errors import RunError
-from caps_jax.training.config import Config
-from caps_jax.training.hyperparameters import Hyperparameters, Metrics
-from caps_jax.training.identity import Settings
+from caps_jax.support.settings import Settings
 
-if TYPE_CHECKING:
-    from caps_jax.training.run import Run
-
-Result = dict[str, Any]
+Metrics = dict[str, Array]  # A value for each example of a batch, by name.
+Scores = dict[str, float]  # A value for a whole batch or split, by name.
+Result = dict[str, Any]  # The contents of result.json, or a part of them.
 
 
-class Classes(NamedTuple):
-    """The classes' names, and their examples or pixels in training."""
+class Hyperparameters(NamedTuple):
+    """The settings that a step takes as arrays, so that changing them compiles nothing again."""
 
-    names: tuple[str, ...] = ()
-    counts: tuple[int, ...] = ()
+    learning_rate: Array
+    weight_decay: Array
+    clip_norm: Array
+    m_plus: Array
+    m_minus: Array
+    down_weight: Array
+    spread_start: Array
+    spread_end: Array
+    reconstruction_weight: Array
+    agreement_scale: Array
+    seed: Array
+
+    @classmethod
+    def of(cls, config: Any) -> Self:
+        """Takes the settings of these names from a resolved `Config`."""
+        types = dict.fromkeys(cls._fields, np.float32) | {"seed": np.uint32}
+        return cls._make(dtype(getattr(config, name)) for name, dtype in types.items())
 
 
+class Monitor(NamedTuple):
+    """The validation score that picks a checkpoint or a trial. Only a loss is better if lower."""
+
+    name: str
+
+    @property
+    def sign(self) -> int:
+        return -1 if self.name.endswith("loss") else 1
+
+    @property
+    def column(self) -> str:
+        """The score's name in result.json and in the log."""
+        return f"validation_{self.name}"
+
+    def merit(self, scores: Scores) -> tuple[float, float]:
+        """Returns a key that is higher for better scores. The loss breaks ties."""
+        return self.sign * scores[self.name], -scores["loss"]
+
+    def in_words(self, value: float) -> str:
+        return f"{value:.4f}" if self.sign < 0 else f"{value:.2%}"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Task(abc.ABC):
-    """What a network is trained to do with a data set's examples.
+    """What a network is trained to do with the examples of a data set.
 
     Attributes:
-        scores: The metrics that result.json and sweeps give. A sweep ranks by the first.
-        losses: The values of --loss that it takes.
-        served: The fields of the network's output that `predict` and `export` give, with their
-            axes: the scores, and then any poses.
-        gives_masks: Whether its answer is a class for each pixel, and not a row of a table.
+        class_names, class_counts: The classes, and their examples or pixels in the training split.
+        loss, class_weights, monitor, augmentation: The run's settings of these names.
     """
 
-    scores: tuple[str, ...]
-    losses: ClassVar[tuple[str, ...]] = ("margin", "spread", "cross_entropy")
-    served: ClassVar[dict[str, str]]
-    gives_masks: ClassVar[bool] = False
+    name: ClassVar[str]
+    default_model: ClassVar[str]
+    losses: ClassVar[tuple[str, ...]] = ("margin", "spread", "cross_entropy")  # for --loss
+    reads_masks: ClassVar[bool] = False  # Whether a label is a mask, and not a class.
+    examples_shown: ClassVar[int] = 30
+    unused_settings: ClassVar[frozenset[str]] = frozenset()
 
-    def __init__(self, config: Config, classes: Classes) -> None:
-        if config.loss not in self.losses:
-            raise RunError(
-                f"--loss must be one of {', '.join(self.losses)} for this task, got {config.loss}"
-            )
-        self.config, self.classes = config, classes
+    class_names: tuple[str, ...]
+    class_counts: tuple[int, ...]
+    loss: str
+    class_weights: str
+    monitor: str
+    augmentation: Augmentation
+
+    def __post_init__(self) -> None:
+        for flag, choices in {"loss": self.losses, "monitor": self.scores}.items():
+            if (value := getattr(self, flag)) not in choices:
+                raise RunError(f"--{flag} must be one of {', '.join(choices)}, got {value!r}")
+
+    @property
+    @abc.abstractmethod
+    def scores(self) -> tuple[str, ...]:
+        """The names of the scores that result.json and a sweep's results.csv hold."""
 
     @staticmethod
     @abc.abstractmethod
-    def defaults(usual: Settings, asked: Config, dataset: Dataset) -> Settings:
-        """The run's defaults, given those of its data and network. It may raise RunError."""
+    def defaults(general: Settings, flags: Settings, dataset: Dataset) -> Settings:
+        """Adapts the defaults of the data and the model to the task, and adds a `monitor`.
+
+        Raises:
+            RunError: The flags or the data do not suit the task.
+        """
+
+    @staticmethod
+    def network_shape(image_shape: tuple[int, ...], crop: int | None) -> tuple[int, ...]:
+        """Returns the shape of the images that the network is built for, and evaluated on."""
+        return (crop, crop, image_shape[2]) if crop else image_shape
 
     @abc.abstractmethod
     def train_loss(
         self, model: Any, hyper: Hyperparameters, batch: Split, keys: Array, progress: Array
     ) -> Metrics:
-        """Each example's "loss" and other metrics, after augmenting it with a key of its own.
+        """Augments each example with its key, and returns its "loss" and any other metrics.
 
-        `progress` is the share of the run that has passed.
+        `progress` is the fraction of the run's steps that have been taken.
         """
 
     @abc.abstractmethod
     def evaluate(self, model: Any, hyper: Hyperparameters, batch: Split) -> tuple[Metrics, Any]:
-        """Each example's metrics and outputs. The model never sees the labels."""
+        """Returns each example's metrics and output. The model never sees the labels."""
 
     @abc.abstractmethod
     def eval_outputs(self, output: Any) -> np.ndarray:
-        """The part of the outputs that is small enough to keep for a whole split."""
+        """Returns the part of `evaluate`'s output that is small enough to keep for a split."""
 
-    def overall(self, outputs: np.ndarray, labels: np.ndarray) -> dict[str, float]:
-        """The scores that are no means over examples, from a split's `eval_outputs`."""
+    def overall(self, outputs: np.ndarray, labels: np.ndarray) -> Scores:
+        """Returns the scores that are not means of `evaluate`'s metrics, from `eval_outputs`."""
         return {}
 
     def details(self, outputs: np.ndarray, labels: np.ndarray, groups: np.ndarray | None) -> Result:
-        """What else result.json has on the test split."""
+        """Returns what else result.json holds on a split, such as intervals."""
         return {}
 
-    def on_data(self, dataset: Dataset) -> list[str]:
-        """What the user should know before training."""
+    def calibrate(
+        self, outputs: np.ndarray, validation_outputs: Callable[[], np.ndarray]
+    ) -> tuple[np.ndarray, Result]:
+        """Returns the test outputs after any fit on validation data, and the scores of the fit."""
+        return outputs, {}
+
+    def relabel(self, labels: np.ndarray, names: tuple[str, ...], multi_label: bool) -> np.ndarray:
+        """Converts the labels of other data, whose classes are `names`, to this task's classes.
+
+        `multi_label` says whether the run was trained on several classes for each image.
+        """
+        return labels
+
+    def describe_data(self, dataset: Dataset) -> list[str]:
+        """Returns what the user should know of the labels before training."""
         return []
 
-    def class_shares(self, dataset: Dataset) -> np.ndarray:
-        """How often each class is among the targets in training."""
+    def class_frequencies(self, dataset: Dataset) -> np.ndarray:
+        """Returns the fraction of the training targets that hold each class."""
         return dataset.class_counts / dataset.train.size
 
-    @abc.abstractmethod
-    def conclude(self, run: "Run", result: Result, outputs: np.ndarray) -> Callable[[], None]:
-        """Adds its own scores to the result, and returns a function that writes its pictures.
-
-        `outputs` are the test split's `eval_outputs`. All processes call this; the first draws.
-        """
+    def rows_to_show(self, outputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """Returns the rows of the few test examples that the run's pictures show."""
+        return each_class_in_turn(labels)[: self.examples_shown]
 
     @abc.abstractmethod
     def summary(self, result: Result) -> str:
-        """The result in a sentence."""
-
-    @staticmethod
-    def score_names(model: TrainedModel) -> list[str]:
-        """The headings of the scores that are served."""
-        return list(model.class_names)
-
-    @staticmethod
-    def label(model: TrainedModel, scores: np.ndarray) -> str | None:
-        """The answer for one image, if the task has answers."""
-        return None
+        """Returns the result in one sentence."""

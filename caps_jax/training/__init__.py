@@ -1,1 +1,1 @@
-"""The config, the step, the loop and the run folder."""
+"""Plans a run, compiles its step, and takes it from its first checkpoint to its result."""

@@ -1,13 +1,18 @@
-"""Races the ways to route at a run's own sizes, and gives each routing layer the fastest."""
+"""Gives each routing layer the implementation that is fastest at its own sizes.
+
+A race checks each implementation against float64 and times it. Its outcome is cached on disk.
+"""
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import importlib.metadata
 import json
 import math
 import os
 import platform
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +21,15 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from caps_jax import DenseCaps
+from caps_jax.config.settings import Config
 from caps_jax.kernels import backends, sources
-from caps_jax.racing import entries, layer, measure
+from caps_jax.layers.dense import DenseCaps
+from caps_jax.racing import layer, measure
 from caps_jax.racing.layer import Layer
 from caps_jax.support.console import say
 from caps_jax.support.errors import RunError
 from caps_jax.support.writing import write_json
 from caps_jax.training import hosts
-from caps_jax.training.config import Config
 
 # A race takes about a quarter of a minute, and may save a good part of the routing's time. That
 # time is guessed from the sizes alone, so that a resumed run decides as it did before.
@@ -43,18 +48,20 @@ class Choice:
 
 
 def tune(model: Any, config: Config, rows: int, steps: int) -> list[Choice]:
-    """Sets the implementation of each routing layer, if the run is to race. All processes agree.
+    """Sets the implementation of each routing layer, if the run is to race, in all processes.
 
     Args:
-        model: The network, whose weights may be mere shapes.
+        model: The network, whose weights may be shapes.
         config: The run's settings.
         rows: The examples on one device.
         steps: The length of the whole run.
     """
-    layers = _routing_layers(model, rows)
+    layers = [] if config.autotune is False else _routing_layers(model, rows)
     if not _should_race(config, [sizes for _, sizes in layers], steps):
         return []
-    choices = hosts.agreed(lambda: [_choose(sizes, config) for _, sizes in layers])
+    choices = hosts.run_on_primary_and_broadcast(
+        lambda: [_choose(sizes, config) for _, sizes in layers]
+    )
     for (module, _), choice in zip(layers, choices, strict=True):
         module.implementation = choice.implementation
     return choices
@@ -68,37 +75,64 @@ def _should_race(config: Config, layers: list[Layer], steps: int) -> bool:
     return config.implementation is None and steps * seconds >= _WORTH_A_RACE_SECONDS
 
 
+class _ShapeRecorder(nnx.Module):
+    """Stands in for a routing layer while a network is traced, and notes its children's shape."""
+
+    def __init__(self, layer: DenseCaps, record: Callable[[tuple[int, ...]], None]) -> None:
+        self.layer, self.record = layer, record
+
+    def __call__(self, children: Array, *args: Any, **kwargs: Any) -> Array:
+        self.record(children.shape)
+        return self.layer(children, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "layer" or name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.layer, name)
+
+
 def _routing_layers(model: Any, rows: int) -> list[tuple[DenseCaps, Layer]]:
-    """Each layer that has a choice, with its sizes, which show only when the model is traced."""
-    found = {path: x for path, x in nnx.iter_graph(model) if isinstance(x, DenseCaps)}
-    seen: dict[Any, Layer] = {}
+    """Returns each layer that has kernels, with the sizes that it has when the model is called."""
+    layers = {
+        path: x for path, x in nnx.iter_graph(model) if isinstance(x, DenseCaps) and x.has_rule
+    }
+    shapes: dict[Any, tuple[int, ...]] = {}
 
-    class Watched(DenseCaps):
-        path: Any
+    def wrap(path: Any, node: Any) -> Any:
+        record = functools.partial(shapes.__setitem__, path)
+        return _ShapeRecorder(node, record) if path in layers else node
 
-        def __call__(self, children: Any, mask: Any = None, **_: Any) -> Array:
-            batch, count, parents = children.shape[:-2], children.shape[-2], self.out_capsules
-            types, in_dim, out_dim = len(self.kernel[...]), *self.kernel.shape[2:]
-            sizes = math.prod(batch), self.iters, count, types, in_dim, parents, out_dim
-            seen[self.path] = Layer(*sizes, self.routing, self.leaky, self.stop_gradient)
-            return jnp.zeros((*batch, parents, out_dim), children.dtype)
-
-    def trace(copy: Any) -> None:
-        for path, module in nnx.iter_graph(copy):
-            if path in found:
-                module.__class__, module.path = Watched, path
+    def call(graph_and_state: Any) -> None:
+        copy = nnx.recursive_map(wrap, nnx.merge(*graph_and_state))
         copy(jnp.zeros((rows, *copy.image_shape)))
 
-    if found:
-        jax.eval_shape(lambda graph_and_state: trace(nnx.merge(*graph_and_state)), nnx.split(model))
-    return [(found[path], sizes) for path, sizes in seen.items() if found[path].has_rule]
+    if layers:
+        jax.eval_shape(call, nnx.split(model))
+    return [(layers[path], _sizes(layers[path], shape)) for path, shape in shapes.items()]
+
+
+def _sizes(module: DenseCaps, children_shape: tuple[int, ...]) -> Layer:
+    types, _, in_dim, out_dim = module.kernel.shape
+    return Layer(
+        batch_size=math.prod(children_shape[:-2]),
+        routing_iters=module.iters,
+        children=children_shape[-2],
+        types=types,
+        in_dim=in_dim,
+        parents=module.out_capsules,
+        out_dim=out_dim,
+        routing=module.routing,
+        leaky=module.leaky,
+        stop_gradient=module.stop_gradient,
+    )
 
 
 def _choose(sizes: Layer, config: Config) -> Choice:
     asked = config.implementation
-    forms = entries.forms_here(config.dtype, sizes)
-    candidates = [x for x in forms if asked in (None, x, backends.split(x)[0])] or [str(asked)]
-    path = _record(sizes, config, candidates)
+    forms = layer.available_forms(config.dtype, sizes)
+    matching = [x for x in forms if asked in (None, x, backends.parse_implementation(x)[0])]
+    candidates = matching or [str(asked)]
+    path = _cache_file(sizes, config, candidates)
     with contextlib.suppress(OSError, ValueError, TypeError):  # Without a sound record it races.
         choice = Choice(**json.loads(path.read_bytes()))
         if choice.implementation in candidates:
@@ -118,7 +152,7 @@ def _choose(sizes: Layer, config: Config) -> Choice:
 
 
 def _race(sizes: Layer, config: Config, candidates: list[str]) -> Choice:
-    setup = entries.Setup(tuple(candidates), None, config.dtype, config.precision)
+    setup = measure.Setup(tuple(candidates), None, config.dtype, config.precision)
     with jax.default_matmul_precision(setup.precision):
         (case,) = layer.cases(sizes, setup, baselines=False, forward=False)
         race = measure.race(dataclasses.replace(case, least_flops=None), setup, _ROUNDS)
@@ -130,7 +164,7 @@ def _race(sizes: Layer, config: Config, candidates: list[str]) -> Choice:
             f"no implementation of {sizes} passed its check: try --precision=highest, or train "
             f"unchecked with --noautotune. {'. '.join(dropped)}"
         )
-    if obstacle := entries.kernel_obstacle(config.dtype):
+    if obstacle := layer.why_no_kernel(config.dtype):
         dropped.append(f"The kernel was left out: {obstacle}")
     ranking = ", ".join(f'"{name}" {ms:.3g}' for ms, name in times)
     winner = times[0][1]
@@ -138,8 +172,8 @@ def _race(sizes: Layer, config: Config, candidates: list[str]) -> Choice:
     return Choice(winner, ". ".join([summary, *dropped]))
 
 
-def _record(sizes: Layer, config: Config, candidates: list[str]) -> Path:
-    """The file for a race's outcome. Its name follows from all that could change the outcome."""
+def _cache_file(sizes: Layer, config: Config, candidates: list[str]) -> Path:
+    """Returns the file for a race's outcome, named by a hash of all that could change it."""
     device = jax.local_devices()[0]
     host = (platform.node(), os.cpu_count()) if device.platform == "cpu" else ()
     versions = [importlib.metadata.version(x) for x in ("jax", "jaxlib")], sources.package_digest()

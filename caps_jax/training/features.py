@@ -1,4 +1,4 @@
-"""A frozen stem's features. They are computed once, for all runs of a process that share them."""
+"""Computes a frozen stem's features once, for all the runs in a process that share them."""
 
 import functools
 import math
@@ -9,16 +9,14 @@ from typing import Any
 
 import jax
 import numpy as np
-from tqdm import tqdm
 
 from caps_jax.data.augment import Augmentation
 from caps_jax.data.dataset import Dataset, Split
-from caps_jax.extensions.names import is_pretrained
-from caps_jax.models.checkpoints import checksum
-from caps_jax.support import console
+from caps_jax.runs.checkpoints import checksum
+from caps_jax.support.console import progress_bar
 from caps_jax.support.memory import host_bytes, in_words
+from caps_jax.tasks.task import Task
 from caps_jax.training import hosts
-from caps_jax.training.config import Config
 from caps_jax.training.step import Learner, State
 
 _BATCH_SIZE = 16
@@ -28,8 +26,8 @@ _tables: weakref.WeakValueDictionary[Any, np.ndarray] = weakref.WeakValueDiction
 _computing = threading.Lock()
 
 
-class Rows:
-    """Some rows of a table. They are copied only when an array of them is needed."""
+class _TableRows:
+    """Some rows of a shared table, which are copied only when they are indexed."""
 
     def __init__(self, table: np.ndarray, rows: np.ndarray) -> None:
         self._table, self._rows = table, rows
@@ -38,28 +36,24 @@ class Rows:
         return self._table[self._rows[index]]
 
 
-def can_be_kept(model: Any, config: Config, dataset: Dataset) -> tuple[bool, list[str]]:
-    """Whether the steps can start from features, and a line on why if the stem is frozen."""
-    if not is_pretrained(config.part_named("stem")) or config.finetune:
-        return False, []
+def can_precompute(model: Any, task: Task, dataset: Dataset) -> tuple[bool, str]:
+    """Returns whether the steps can start from a frozen stem's features, and a line on why."""
     count = sum(split.size for split in dataset.splits.values())
     needed = 4 * count * math.prod(model.feature_shape)
     obstacles = {
-        "the images are augmented": config.augmentation != Augmentation(fill=config.fill),
+        "the images are augmented": task.augmentation != Augmentation(fill=task.augmentation.fill),
         "the decoder needs the images": getattr(model, "decoder", None) is not None,
         f"its features would take {in_words(needed)}": needed > _SHARE_OF_MEMORY * host_bytes(),
     }
     if reasons := [reason for reason, holds in obstacles.items() if holds]:
-        return False, [f"The frozen stem runs in every step, as {' and '.join(reasons)}"]
-    return True, [f"The stem is frozen, and its features take {in_words(needed)}"]
+        return False, f"The frozen stem runs in every step, as {' and '.join(reasons)}"
+    return True, f"The stem is frozen, and its features take {in_words(needed)}"
 
 
-def of(learner: Learner, state: State, dataset: Dataset, device: Any) -> dict[str, Split]:
-    """The splits, with each image's features in its place.
+def precompute(learner: Learner, state: State, dataset: Dataset, device: Any) -> dict[str, Split]:
+    """Returns the splits with each image's features in its place.
 
-    Args:
-        learner: Of the whole network, from images on.
-        state: Has the stem's weights.
+    `learner` takes images, and `state` holds the stem's weights.
     """
     prints = np.concatenate([*dataset.fingerprints.values()])
     known, firsts = np.unique(prints, return_index=True)
@@ -72,19 +66,16 @@ def of(learner: Learner, state: State, dataset: Dataset, device: Any) -> dict[st
             stem = functools.partial(jax.jit(learner.features), weights)
             table = _tables[key] = _computed(stem, [images[n] for n in firsts])
     rows: dict[str, Any] = {
-        name: Rows(table, known.searchsorted(x)) for name, x in dataset.fingerprints.items()
+        name: _TableRows(table, known.searchsorted(x)) for name, x in dataset.fingerprints.items()
     }
     return {name: Split(rows[name], split.labels) for name, split in dataset.splits.items()}
 
 
 def _computed(stem: Callable[[np.ndarray], Any], images: list[np.ndarray]) -> np.ndarray:
     shape = _BATCH_SIZE, *images[0].shape
-    table = np.empty(
-        (len(images), *jax.eval_shape(stem, np.zeros(shape, np.uint8)).shape[1:]), np.float32
-    )
-    shown: dict[str, Any] = {"file": console.Stderr(), "disable": not hosts.leads(), "delay": 3}
-    every = 0.2 if console.Stderr().isatty() else 10
-    with tqdm(desc="Computing features", total=len(images), mininterval=every, **shown) as bar:
+    feature_shape = jax.eval_shape(stem, np.zeros(shape, np.uint8)).shape[1:]
+    table, hidden = np.empty((len(images), *feature_shape), np.float32), not hosts.is_primary()
+    with progress_bar(len(images), desc="Computing features", delay=3, disable=hidden) as bar:
         for start in range(0, len(images), _BATCH_SIZE):
             some = images[start : start + _BATCH_SIZE]
             table[start : start + len(some)] = np.asarray(stem(np.resize(some, shape)))[: len(some)]

@@ -1,4 +1,4 @@
-"""Signs that a capsule network is not learning: dead capsules, idle routing, and plateaus."""
+"""Signs that a capsule network is not learning: dead capsules, uniform routing and plateaus."""
 
 import collections
 import math
@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from caps_jax.config.settings import Config
 from caps_jax.models.classifier import RoutingTrace
 from caps_jax.models.network import Network
-from caps_jax.training.config import Config
 
 _DEAD_LENGTH = 0.01
 _MOST_PROBED, _MOST_VOTES = 32, 2**24
@@ -18,21 +18,22 @@ _TOLERANCE = 0.05
 
 
 def probe_size(model: Network, config: Config) -> int:
-    """Couplings need all the votes in memory, so a large layer is probed with fewer examples."""
+    """Returns how many examples to trace, or 0 if none can be. A trace holds all their votes."""
     votes = model.stored_votes()
     votes *= math.ceil((config.eval_routing_iters or config.routing_iters) / _ITERS_IN_A_VOTE)
-    return votes and min(max(_MOST_VOTES // votes, 1), _MOST_PROBED)
+    return min(max(_MOST_VOTES // votes, 1), _MOST_PROBED) if votes else 0
 
 
-def diagnostics(inside: RoutingTrace) -> dict[str, float]:
-    """A capsule is dead if it is short in every example, and a channel if it never changes.
+def diagnostics(trace: RoutingTrace) -> dict[str, float]:
+    """Returns the metrics that docs/training.md lists under "When it does not learn".
 
-    That covers a ReLU with a batch norm after it. Uniform couplings have an entropy of 1.
+    A capsule is dead if it is short in every example. A channel is dead if it is constant, which
+    also covers a dead ReLU with a batch norm after it. Uniform couplings have an entropy of 1.
     """
-    stem, primary, couplings, lengths = (np.asarray(x, np.float32) for x in inside[:4])
+    stem, primary, couplings, lengths = (np.asarray(x, np.float32) for x in trace[:4])
     last = couplings[-1]
     entropy = -(last * np.log(np.where(last > 0, last, 1))).sum(-1).mean()
-    scale = inside.agreement_scale
+    scale = trace.agreement_scale
     return ({} if scale is None else {"agreement_scale": float(np.asarray(scale))}) | {
         "primary_length": float(primary.mean()),
         "longest_class_length": float(lengths.max(1).mean()),
@@ -45,7 +46,7 @@ def diagnostics(inside: RoutingTrace) -> dict[str, float]:
 
 
 class Plateau(NamedTuple):
-    """The loss tells the kinds apart, but for three classes, where the mean length has to."""
+    """A level of the loss. With three classes two levels coincide, and the mean length decides."""
 
     loss: float
     shortest: float
@@ -56,8 +57,8 @@ class Plateau(NamedTuple):
 class Plateaus:
     """Watches the margin loss for the levels at which a network that has failed comes to rest.
 
-    They follow from `p`, the share of the training inputs that show each class. A healthy run
-    is slow to cross them while its rate is low, so a step of the warm-up counts for less than one.
+    The levels follow from `p`, the fraction of training inputs that show each class. A healthy run
+    crosses them slowly while its rate is low, so a step of the warm-up counts for less than one.
     """
 
     def __init__(self, config: Config, p: np.ndarray, warmup_steps: int) -> None:
@@ -88,7 +89,7 @@ class Plateaus:
         self._recent: collections.deque[tuple[float, float]] = collections.deque(maxlen=2 * _WINDOW)
 
     def observe(self, step: int, metrics: dict[str, float]) -> str | None:
-        """Takes one step's metrics. Each kind of plateau is named once."""
+        """Takes one step's metrics, and returns a warning the first time a plateau is reached."""
         self._uncounted += min(1, step / (self._warmup_steps + 1))
         if "margin_loss" in metrics and self._uncounted >= 1:
             self._uncounted -= 1

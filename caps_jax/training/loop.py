@@ -1,111 +1,146 @@
-"""The one trainer, of a run on all devices or of a sweep's trial on one."""
+"""The training loop, which runs a single run on all devices or a sweep's trial on one."""
 
 import collections
 import contextlib
+import dataclasses
 import itertools
+import threading
 import time
 from typing import Any
 
 import jax
 
-from caps_jax.data.dataset import Batches, Dataset
+from caps_jax.data.dataset import Batches
+from caps_jax.runs import directories, records
+from caps_jax.runs.folder import read_result
 from caps_jax.support.console import say
 from caps_jax.support.errors import RunError
 from caps_jax.support.signals import deferred_stops
-from caps_jax.training import hosts
-from caps_jax.training.config import Config
-from caps_jax.training.parallel import Rows, each_step
-from caps_jax.training.profiler import Profiler
+from caps_jax.tasks.task import Result
+from caps_jax.training import hosts, results
+from caps_jax.training.parallel import MetricRows, each_step
+from caps_jax.training.planning import Plan
 from caps_jax.training.program import Program
-from caps_jax.training.progress import Progress
-from caps_jax.training.results import on_recalling, on_scores, publish, score
 from caps_jax.training.run import Run
-from caps_jax.training.tracker import Overseer, Tracker
+from caps_jax.training.tracker import Callback, Progress, Tracker
 
-# Steps that are queued beyond those whose metrics are read. A CPU's queue only takes memory.
+# How many steps are queued beyond those whose metrics are read. On a CPU a queue only takes memory.
 _STEPS_AHEAD = {"cpu": 1, "gpu": 8, "tpu": 8}
-_STEPS_BETWEEN_ASKING_HOSTS = 20
+_STEPS_BETWEEN_SYNCS = 20
+_STEPS_BEFORE_PROFILING = 5
+_profiling = threading.Lock()
 
 
-def train(config: Config, dataset: Dataset) -> dict[str, Any]:
+def train(plan: Plan) -> Result:
     """Trains, resumes or recalls a run, and returns the contents of its result.json."""
-    run = Run(config, Program(config, dataset))
+    dataset = dataclasses.replace(plan.dataset, notes=(*plan.dataset.notes, *plan.notes))
+    directory = directories.at(str(plan.config.workdir))
+    hosts.run_on_primary_and_broadcast(directory.fetch_metadata)
+    run = Run(plan.config, plan.description, Program(plan.config, dataset), directory)
     run.check()
     result = _complete(run)
-    run.folder.place.release()
-    summary = run.program.learner.task.summary(result)
-    say(*on_scores(result), f"{summary}. Files are in {run.folder}")
+    directory.release()
+    say(*results.summary(run, result))
     return result
 
 
-def _complete(run: Run) -> dict[str, Any]:
+def _complete(run: Run) -> Result:
     program, total = run.program, run.program.total_steps
     say(program.hardware)
-    if not hosts.agreed(run.folder.has_ended):
+    if not hosts.run_on_primary_and_broadcast(run.folder.has_ended):
         program.compile(run.devices)
     with run.opened():
-        if (result := hosts.agreed(run.folder.result)) is not None:
-            say(*run.dataset.notes, *on_recalling(result, run.config))
+        if result := hosts.run_on_primary_and_broadcast(lambda: read_result(run.folder.path)):
+            say(*run.dataset.notes, *results.on_recalled(result))
             return result
         run.warm_up()
         verb = "Resuming" if run.step else "Starting"
         say(f"{verb} {run.folder} at step {run.step:,} of {total:,}")
         with contextlib.closing(Progress(run.step, total)) as bar, deferred_stops() as signals:
-            advance(run, bar, signals)
+            take_steps(run, bar, signals)
             run.wait()
-            if stop := hosts.highest(max(signals, default=0)):
+            if stop := hosts.all_reduce_max(max(signals, default=0)):
                 message = f"stopped and saved at step {run.step}: the same command resumes"
                 raise RunError(message, exit_code=128 + stop)
         say("Scoring the test images")
-        return publish(run, *score(run))
+        return results.publish(run, *results.score(run))
 
 
-def advance(run: Run, overseer: Overseer, signals: list[int]) -> Tracker:
-    """Steps an open run until it ends or there is a signal, and starts its last save.
+def take_steps(run: Run, callback: Callback, signals: list[int]) -> Tracker:
+    """Trains an open run until it ends or `signals` is not empty, and queues its last save.
 
     Raises:
         Diverged: A loss or a weight is not finite.
     """
     with (
-        contextlib.closing(Tracker(run, overseer)) as tracker,
-        contextlib.closing(Profiler(run)) as profiler,
+        contextlib.closing(Tracker(run, callback)) as tracker,
+        contextlib.closing(_Profiler(run)) as profiler,
     ):
         if not tracker.has_ended(run.step):
-            _advance(tracker, profiler, signals)
+            _loop(tracker, profiler, signals)
     return tracker
 
 
-def _advance(tracker: Tracker, profiler: Profiler, signals: list[int]) -> None:
+def _loop(tracker: Tracker, profiler: "_Profiler", signals: list[int]) -> None:
     run, config = tracker.run, tracker.run.config
     steps, step = run.steps, run.step
-    state, hyper = steps.place((run.last.state, run.hyper))
+    state, hyper = steps.place((run.last_state, run.hyper))
     batches = Batches(run.inputs["train"], config.batch_size, config.seed)
-    unread: collections.deque[tuple[int, int, Rows]] = collections.deque()
+    unread: collections.deque[tuple[int, int, MetricRows]] = collections.deque()
     calls_ahead = max(1, _STEPS_AHEAD.get(jax.default_backend(), 1) // steps.per_call)
-    asked_every = max(1, _STEPS_BETWEEN_ASKING_HOSTS // steps.per_call) if hosts.count() > 1 else 1
+    sync_every = max(1, _STEPS_BETWEEN_SYNCS // steps.per_call) if hosts.process_count() > 1 else 1
     due, clock = tracker.next_due(step), time.perf_counter()
 
     for call in itertools.count(1):
         count = min(steps.per_call, due - step)
-        with profiler.steps(step, count):
+        with profiler.annotate(step, count):
             state, rows = steps.train(state, hyper, batches.after(step, steps.per_call), count)
         step += count
         unread.append((step, count, rows))
-        stops, saves = (False, False) if call % asked_every else _wishes(tracker, signals)
-        pauses = stops or saves or step == due
-        while len(unread) > (0 if pauses else calls_ahead):
+        stop, save = (False, False) if call % sync_every else _sync_stop_and_save(tracker, signals)
+        pause = stop or save or step == due
+        while len(unread) > (0 if pause else calls_ahead):
             last, count, rows = unread.popleft()
-            each, before, clock = each_step(rows, count), clock, time.perf_counter()
+            metrics, before, clock = each_step(rows, count), clock, time.perf_counter()
             tracker.seconds += clock - before
-            tracker.record(last, each)
-        if pauses:
-            tracker.after_step(step, steps.local(state), stops or saves)
-            if stops or tracker.has_ended(step):
+            tracker.record(last, metrics)
+        if pause:
+            tracker.after_step(step, steps.local(state), stop or save)
+            if stop or tracker.has_ended(step):
                 return
             due, clock = tracker.next_due(step), time.perf_counter()
 
 
-def _wishes(tracker: Tracker, signals: list[int]) -> tuple[bool, bool]:
-    """Whether any process wants to stop, and whether to save. Asking makes the devices wait."""
-    wish = hosts.highest(2 if signals else int(hosts.leads() and tracker.is_time_to_save))
-    return wish == 2, wish == 1
+def _sync_stop_and_save(tracker: Tracker, signals: list[int]) -> tuple[bool, bool]:
+    """Returns whether any process must stop, and whether to save. The devices wait meanwhile."""
+    wants_save = hosts.is_primary() and tracker.is_time_to_save
+    request = hosts.all_reduce_max(2 if signals else int(wants_save))
+    return request == 2, request == 1
+
+
+class _Profiler:
+    """Records --profile_steps steps for XProf or Perfetto.
+
+    A process can record one trace at a time, so in a sweep only the first trial to ask gets one.
+    """
+
+    def __init__(self, run: Run) -> None:
+        count = run.config.profile_steps if hosts.is_primary() else 0
+        skipped = min(_STEPS_BEFORE_PROFILING, run.program.total_steps - run.step - count)
+        first = run.step + max(0, skipped)
+        self._steps = range(first, first + count)
+        self._folder = run.folder.path / records.TENSORBOARD
+        self._trace, self._has_started = contextlib.ExitStack(), False
+
+    def annotate(self, done: int, count: int) -> contextlib.AbstractContextManager[Any]:
+        """Returns the context for a call that takes `count` steps after the first `done`."""
+        if not max(done, self._steps.start) < min(done + count, self._steps.stop):
+            self.close()
+        elif not self._has_started and _profiling.acquire(blocking=False):
+            self._has_started = True
+            self._trace.callback(_profiling.release)
+            self._trace.enter_context(jax.profiler.trace(self._folder))
+        return jax.profiler.StepTraceAnnotation("train", step_num=done + 1)
+
+    def close(self) -> None:
+        self._trace.close()

@@ -1,4 +1,4 @@
-"""Spreads steps over the devices of all hosts. This is the one place that calls pmap."""
+"""Spreads a run's steps over the devices of all hosts. This is the one place that calls pmap."""
 
 import functools
 import math
@@ -15,14 +15,14 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from caps_jax.data.dataset import Split
 from caps_jax.models.classifier import RoutingTrace
-from caps_jax.training.hyperparameters import Hyperparameters, Metrics
+from caps_jax.tasks.task import Hyperparameters, Metrics
 from caps_jax.training.step import Learner, State
 
-# The metrics' names, with an array that has a row of them for each step of a call.
-Rows = dict[tuple[str, ...], Array]
+# Maps the metrics' names to one array, which has a row of their values for each step of a call.
+MetricRows = dict[tuple[str, ...], Array]
 
 _AXIS = "devices"
-_tracing = threading.Lock()  # A thread that waits for it then finds the other's trace.
+_tracing = threading.Lock()  # A thread that waits for this then finds the step already traced.
 
 
 def all_devices() -> list[Any]:
@@ -35,26 +35,27 @@ def shard(batch: Split, devices: int) -> Split:
 
 
 class Steps:
-    """A learner's compiled steps, on devices that hold one run and share its gradients.
+    """A learner's steps, compiled for devices that each take a part of every batch.
 
-    Each process that has some of the devices calls every method alike. `per_call` is the most
-    steps that the devices take for one call.
+    Every process that has some of the devices must make the same calls. `per_call` is the most
+    training steps that the devices take for one call from the host.
     """
 
     def __init__(self, learner: Learner, devices: Sequence[Any], per_call: int = 1) -> None:
         self.learner, self.devices, self.per_call = learner, list(devices), per_call
         mesh = Mesh(self.devices, _AXIS)
-        self._whole, self._split = (NamedSharding(mesh, PartitionSpec(*x)) for x in ((), (_AXIS,)))
+        self._replicated = NamedSharding(mesh, PartitionSpec())
+        self._sharded = NamedSharding(mesh, PartitionSpec(_AXIS))
         self._train: Any = None
         self._evaluate: Any = None
 
     @property
-    def here(self) -> Any:
+    def local_device(self) -> Any:
         """The first of the devices on this host."""
         return next(x for x in self.devices if x.process_index == jax.process_index())
 
     def lower(self, state: State, hyper: Hyperparameters, batch: Split) -> Any:
-        """The training steps of one call, for their arguments or those's shapes."""
+        """Lowers the training steps of one call. The arguments may be shapes."""
         axis = _AXIS if len(self.devices) > 1 else None
 
         def steps(state: State, hyper: Hyperparameters, batches: Split, count: Array) -> Any:
@@ -90,79 +91,76 @@ class Steps:
 
     def place(self, tree: Any) -> Any:
         """Puts a copy of a pytree on each device."""
-        return jax.tree.map(functools.partial(_place, self._whole), tree)
+        return jax.tree.map(functools.partial(_place, self._replicated), tree)
 
     def train(
         self, state: State, hyper: Hyperparameters, batches: Split, count: int = 1
-    ) -> tuple[State, Rows]:
-        """Starts a step for each of the first of `per_call` batches, and uses up the old state."""
+    ) -> tuple[State, MetricRows]:
+        """Starts a step on each of the first `count` of `per_call` batches. `state` is donated."""
         stacked = self._by_device(batches)
         if len(self.devices) > 1:  # A host sends only what its own devices take.
-            stacked = jax.tree.map(functools.partial(_place, self._split), stacked)
+            stacked = jax.tree.map(functools.partial(_place, self._sharded), stacked)
         state, rows = self._train(state, hyper, stacked, np.int32(count))
         jax.copy_to_host_async(rows)
         return state, rows
 
     def local(self, state: State) -> State:
-        """The state on a device of this host. It is good until the next step."""
+        """Returns this host's copy of the state, which the next step overwrites."""
         return jax.tree.map(operator.methodcaller("addressable_data", 0), state)
 
     def trace(self, state: State, hyper: Hyperparameters, images: np.ndarray) -> RoutingTrace:
         """Traces the routing on one device, so a process may call it by itself."""
-        weights = jax.device_put(state._replace(optimizer=None), self.here)
+        weights = jax.device_put(state._replace(optimizer=None), self.local_device)
         return self.learner.jitted_trace(weights, hyper, images)
 
     def predict(self, state: State, hyper: Hyperparameters, split: Split) -> Any:
-        """The outputs for a few examples."""
+        """Returns the network's whole output for a few examples."""
         return _concatenate([output for _, output in self._in_batches(state, hyper, split)])
 
     def evaluate(
         self, state: State, hyper: Hyperparameters, split: Split
     ) -> tuple[dict[str, float], np.ndarray]:
-        """Mean metrics over every example with their count, and what is kept of its output."""
-        batches = self._in_batches(state, hyper, split)
-        metrics, kept = _concatenate(
-            [(m, self.learner.task.eval_outputs(output)) for m, output in batches]
-        )
+        """Returns a split's scores with its count of "examples", and the task's `eval_outputs`."""
+        task, batches = self.learner.task, self._in_batches(state, hyper, split)
+        metrics, outputs = _concatenate([(m, task.eval_outputs(output)) for m, output in batches])
         means = {name: float(values.mean(dtype=np.float64)) for name, values in metrics.items()}
-        kept = kept.astype(np.float32)
-        overall = self.learner.task.overall(kept, split.labels) if np.isfinite(kept).all() else {}
-        return means | overall | {"examples": len(kept)}, kept
+        outputs = outputs.astype(np.float32)
+        overall = task.overall(outputs, split.labels) if np.isfinite(outputs).all() else {}
+        return means | overall | {"examples": len(outputs)}, outputs
 
     def _in_batches(
         self, state: State, hyper: Hyperparameters, split: Split
     ) -> Iterator[tuple[Metrics, Any]]:
-        """Evaluates one run on all devices. Repeats fill the last batch, and are dropped."""
+        """Yields each batch's metrics and output. The last is padded, and the padding dropped."""
         size = math.ceil(self.learner.config.batch_size / len(self.devices)) * len(self.devices)
         fixed = state._replace(optimizer=None), hyper
         if self._evaluate is None:
-            self._evaluate = self.lower_evaluation(
-                *fixed, split.take(np.zeros(size, int))
-            ).compile()
+            example = split.take(np.zeros(size, int))
+            self._evaluate = self.lower_evaluation(*fixed, example).compile()
         fixed = self.place(fixed)
 
         def start(first: int) -> Any:
-            batch = shard(
-                split.take(np.arange(first, first + size) % split.size), len(self.devices)
-            )
-            return self._evaluate(*fixed, Split(*(_place(self._split, x) for x in batch)))
+            rows = np.arange(first, first + size) % split.size
+            batch = shard(split.take(rows), len(self.devices))
+            return self._evaluate(*fixed, Split(*(_place(self._sharded, x) for x in batch)))
 
         following = start(0)
         for first in range(0, split.size, size):
-            results, following = following, first + size < split.size and start(first + size)
-            yield jax.tree.map(
-                operator.itemgetter(slice(split.size - first)), jax.device_get(results)
-            )
+            results = following
+            if first + size < split.size:  # The devices work on the next batch while this is read.
+                following = start(first + size)
+            without_padding = operator.itemgetter(slice(split.size - first))
+            yield jax.tree.map(without_padding, jax.device_get(results))
 
     def _by_device(self, batches: Split) -> Split:
-        """From `[steps, batch, ...]` to `[devices, steps, rows, ...]`."""
+        """Reshapes `[steps, batch, ...]` to `[devices, steps, rows, ...]`."""
         shape = self.per_call, len(self.devices), -1
         return Split(*(x.reshape(*shape, *x.shape[2:]).swapaxes(0, 1) for x in batches))
 
     def _lower(
         self, step: Callable[..., Any], in_axes: tuple[int | None, ...], args: Any, **options: Any
     ) -> Any:
-        """pmap is told of this host's share, and the program that it makes takes whole arrays."""
+        """pmap is lowered for this host's shard of each array. The program takes global arrays."""
         hosts = len({device.process_index for device in self.devices})
 
         def share(axis: int | None, x: Any) -> np.ndarray:
@@ -178,8 +176,8 @@ class Steps:
             return jax.pmap(step, _AXIS, **options).lower(*shares)
 
 
-def each_step(rows: Rows, count: int) -> list[dict[str, float]]:
-    """The metrics of a call's steps. It waits for them."""
+def each_step(rows: MetricRows, count: int) -> list[dict[str, float]]:
+    """Waits for a call to end, and returns the metrics of each of its steps."""
     ((names, values),) = rows.items()
     return [dict(zip(names, row, strict=True)) for row in np.asarray(values)[:count].tolist()]
 

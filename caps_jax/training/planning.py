@@ -1,141 +1,224 @@
-"""From flags to runs: their data, their defaults, and the folders that already hold them.
+"""Turns a command's flags into a run: its data, its resolved settings and its folder."""
 
-A run that exists keeps the edition of the rules by which its data was read and its defaults chosen.
-"""
-
-import collections
 import contextlib
 import dataclasses
-import re
-from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from caps_jax.config import defaults, networks, recipes
+from caps_jax.config.settings import DATA, NETWORK, TRAINING, Config
 from caps_jax.data.dataset import Dataset
-from caps_jax.data.load import name_of_source
-from caps_jax.extensions import names
-from caps_jax.models import saved
-from caps_jax.storage import places
+from caps_jax.data.load import load, load_like
+from caps_jax.data.source import Reading
+from caps_jax.data.split_record import SplitRecord
+from caps_jax.runs import directories, records
+from caps_jax.runs.description import Description, folder_name, identity_key, unused_settings
+from caps_jax.runs.saved import SavedRun, saved_runs
 from caps_jax.support.errors import RunError
-from caps_jax.training import continuing, hosts, recipes
-from caps_jax.training.config import Config
-from caps_jax.training.identity import Settings, folder_name, key_of
-
-Load = Callable[[Config, int], Dataset]
+from caps_jax.support.settings import Settings, as_arguments, names_of, values_of
+from caps_jax.tasks.registry import TASKS
+from caps_jax.training import hosts
+from caps_jax.training.predecessor import Predecessor, check_continuation, open_predecessor
 
 RUNS = Path("runs")
 
-_OLDER_RULES = (
-    "This was begun by release 0.1, and keeps how that read the data and chose the defaults. "
-    "Today's rules differ for it: give a new --workdir to use them"
-)
-
 
 class Plan(NamedTuple):
-    """A run to be made. `config.workdir` is its folder, and `notes` name any idle flags."""
+    """A run that is ready to be trained. `notes` tell the user of flags that have no effect."""
 
-    given: Settings
     config: Config
     dataset: Dataset
+    description: Description
     notes: list[str]
 
-
-class Saved(NamedTuple):
-    path: Path
-    description: saved.Description
-    edition: int
+    def at(self, folder: Path) -> "Plan":
+        return self._replace(config=dataclasses.replace(self.config, workdir=str(folder)))
 
 
-def resolve(given: Settings) -> tuple[Config, Dataset]:
-    """Loads the data of one run, and fills in the flags that were not given."""
-    workdir = Config.of(given).workdir
-    if place := workdir and places.at(workdir):
-        hosts.agreed(place.peek)
-    runs = hosts.agreed(lambda: _read([place.path]) if place else saved_runs(RUNS))
-    ((_, config, dataset, notes),) = _choose([given], runs, RUNS, recipes.load_for)
-    config = dataclasses.replace(config, workdir=workdir or config.workdir)
-    return config, dataclasses.replace(dataset, notes=(*dataset.notes, *notes))
+def plan_run(flags: Settings, dataset: Dataset | None = None) -> Plan:
+    """Plans one run. Without --workdir, it gets the folder in runs/ that holds it, or a new one.
+
+    A `dataset` is used in place of the one that the flags name.
+    """
+    workdir = Config.of(flags).workdir
+    saved = hosts.run_on_primary_and_broadcast(lambda: _run_in(workdir)) if workdir else None
+    if not (dataset or saved or flags.keys() & {"dataset", "continue_from"}):
+        raise RunError("give --dataset: mnist, tfds:NAME, a folder, a .csv or an .npz")
+    plan = RunPlanner(dataset).plan(flags, saved)
+    if not workdir:
+        known = hosts.run_on_primary_and_broadcast(lambda: folders_by_identity(saved_runs(RUNS)))
+        new = RUNS / folder_name(plan.description)
+        plan = plan.at(known.get(identity_key(plan.description), new))
+    return plan
 
 
-def resolve_all(each: Sequence[Settings], folder: Path, load: Load) -> list[Plan]:
-    """The runs of a sweep's folder, all under one edition. The same run is planned once."""
-    runs = hosts.agreed(lambda: saved_runs(folder))
-    return _choose(each, runs, folder, load)
+def folders_by_identity(runs: list[SavedRun]) -> dict[str, Path]:
+    return {identity_key(run.description): run.path for run in reversed(runs)}
 
 
-def _choose(each: Sequence[Settings], runs: list[Saved], folder: Path, load: Load) -> list[Plan]:
-    """Today's edition, unless the first one finds more of the saved runs."""
-    expanded, paths = [*map(continuing.expanded, each)], {str(run.path) for run in runs}
+def reading_of(config: Config) -> Reading:
+    """Returns how the run's data is read."""
+    names = [name for name in names_of(Reading) if name in DATA]
+    return Reading(masks=TASKS[str(config.task)].reads_masks, **values_of(config, names))
 
-    def plans_under(edition: int) -> list[Plan]:
-        datasets: dict[tuple[object, ...], Dataset] = {}
-        plans = []
-        for given, settings in zip(each, expanded, strict=True):
-            source = data_key(flags := Config.of(settings))
-            dataset = datasets[source] = datasets.get(source) or load(flags, edition)
-            config = recipes.with_defaults(settings, dataset)
-            if config.continue_from:
-                continuing.check(config, dataset)
-            plans.append(Plan(given, config, dataset, recipes.unused(given, config, dataset)))
-        return _placed(plans, runs, folder)
 
-    def found(plans: list[Plan]) -> set[str]:
-        return paths & {str(plan.config.workdir) for plan in plans}
+class RunPlanner:
+    """Plans runs, and reads each data set and each earlier run only once for all of them.
 
-    try:
-        plans, refusal = plans_under(saved.EDITION), None
-    except RunError as error:
-        plans, refusal = [], error
-    claimed = found(plans)
-    old = [run for run in runs if run.edition == 1 and str(run.path) not in claimed]
-    if (refusal or len(claimed) < len(plans)) and any(_could_be(r, x) for r in old for x in each):
+    A `dataset` is used for every run, in place of the one that its flags name.
+    """
+
+    def __init__(self, dataset: Dataset | None = None) -> None:
+        self._fixed_dataset = dataset
+        self._datasets: dict[Any, Dataset] = {}
+        self._restored: dict[Any, Dataset | None] = {}
+        self._predecessors: dict[Any, Predecessor] = {}
+
+    def plan(self, flags: Settings, saved: SavedRun | None = None) -> Plan:
+        """Resolves the flags. It raises RunError if they cannot run, and it writes nothing.
+
+        A setting that the flags leave out is taken from `saved`, which is the run that is to be
+        resumed, or else from an --init_from or --continue_from run, or else from the defaults.
+        """
+        earlier = self._predecessor(flags)
+        inherited = saved.settings(flags) if saved else earlier.settings if earlier else {}
+        settings = {name: x for name, x in inherited.items() if name in DATA}
+        settings |= defaults.choose_model(flags, inherited)
+        dataset = self._fixed_dataset or self._dataset(flags, settings, saved, earlier)
+        config = defaults.resolve(settings, dataset)
+
+        init_digest = earlier.digest if earlier else None
+        if saved and not (earlier and saved.description.init_digest):
+            init_digest = saved.description.init_digest
+        description = Description.of(config, dataset, init_digest)
+        if earlier and config.continue_from:
+            check_continuation(earlier, description, config.total_steps(dataset.train.size))
+        notes = _on_unused_flags(flags, config, description, dataset)
+        if saved:
+            notes += _on_inherited_settings(flags, config, dataset, saved)
+        return Plan(config, dataset, description, notes)
+
+    def _predecessor(self, flags: Settings) -> Predecessor | None:
+        key = flags.get("init_from"), flags.get("continue_from")
+        if any(key) and key not in self._predecessors:
+            opened = hosts.run_on_primary_and_broadcast(lambda: open_predecessor(flags))
+            self._predecessors[key] = opened
+        return self._predecessors.get(key)
+
+    def _dataset(
+        self,
+        flags: Settings,
+        settings: Settings,
+        saved: SavedRun | None,
+        earlier: Predecessor | None,
+    ) -> Dataset:
+        config = Config.of(settings)
+        continued = earlier if config.continue_from else None
+        if (owner := continued.run if continued else saved) and "dataset" not in settings:
+            raise RunError(f"{owner} does not know where its data is: give --dataset")
+        if continued:
+            return self._restore(
+                config,
+                continued.run,
+                continued.splits,
+                f"{config.dataset} is not the data that {continued.run} was trained on: to take "
+                "only its weights, use --init_from",
+            )
+        start = earlier.splits if earlier else None
+        shape = start.image_shape if start and "image_size" not in flags else None
+        if not saved:
+            return self._load(config, start, shape)
+
+        stored = saved.description
+        if any(getattr(config, name) != stored.data[name] for name in DATA if name != "dataset"):
+            return self._load(config, start, shape, stored.jpeg_draft)
+        # Reading the data as for a new run also gives the notes on it. That no longer reproduces
+        # the run's data if a default has changed, and then the run's own record must.
         with contextlib.suppress(RunError):
-            if len(found(older := plans_under(1))) > len(claimed):
-                return [plan._replace(notes=[*plan.notes, _OLDER_RULES]) for plan in older]
-    if refusal:
-        raise refusal
-    return plans
+            dataset = self._load(config, start, shape, stored.jpeg_draft)
+            if dataset.digest == stored.data_digest:
+                return dataset
+        return self._restore(
+            config,
+            saved,
+            hosts.run_on_primary_and_broadcast(saved.split_record),
+            f"{saved} holds a run on other data (the images, labels or splits differ): choose "
+            "another --workdir",
+        )
+
+    def _load(
+        self,
+        config: Config,
+        earlier: SplitRecord | None,
+        image_shape: tuple[int, ...] | None,
+        jpeg_draft: bool = True,
+    ) -> Dataset:
+        """Reads and splits the data. Images that `earlier` knows keep their split."""
+        backbone = networks.backbone_of(config) or {}
+        published = recipes.DATASETS.get(defaults.dataset_name(config), {})
+        options: dict[str, Any] = {
+            "image_size": config.image_size or backbone.get("side") or published.get("image_size"),
+            "multiple": backbone.get("multiple", 1),
+            "validation_size": config.validation_size,
+            "image_shape": image_shape,
+            "reading": dataclasses.replace(reading_of(config), jpeg_draft=jpeg_draft),
+        }
+        key = config.dataset, config.init_from, *options.values()
+        if key not in self._datasets:
+            self._datasets[key] = load(config.dataset, earlier=earlier, **options)
+        return self._datasets[key]
+
+    def _restore(self, config: Config, run: SavedRun, splits: SplitRecord, refusal: str) -> Dataset:
+        """Returns the very data that a saved run had, at its size and with its splits."""
+        key = config.dataset, reading_of(config), splits.digest
+        if key not in self._restored:
+            whole = load_like(config.dataset, splits, reading_of(config))
+            self._restored[key] = splits.restore(whole)
+            if not self._restored[key]:
+                run.check_not_misread(whole)
+        if not (dataset := self._restored[key]):
+            raise RunError(refusal)
+        return dataset
 
 
-def _placed(plans: list[Plan], runs: list[Saved], folder: Path) -> list[Plan]:
-    """Gives each the folder that its very flags made, or else any that holds the same run."""
-    by_identity = collections.defaultdict(list)
-    for run in runs:
-        by_identity[key_of(run.description)].append(run)
-    placed: dict[Path, Plan] = {}
-    for plan in plans:
-        description = plan.config.describe(plan.dataset)
-        new = Saved(folder / folder_name(description), description, plan.dataset.edition)
-        same = by_identity[key_of(description)] = by_identity[key_of(description)] or [new]
-        path = next((run for run in same if run.description == description), same[0]).path
-        config = dataclasses.replace(plan.config, workdir=str(path))
-        notes = placed[path].notes + plan.notes if path in placed else plan.notes
-        placed[path] = placed.get(path, plan._replace(config=config))._replace(notes=notes)
-    return list(placed.values())
+def _run_in(workdir: str) -> SavedRun | None:
+    directory = directories.at(workdir)
+    directory.fetch_metadata()
+    if not (directory.path / records.CONFIG).exists():
+        return None
+    records.check_no_links(directory.path)
+    return SavedRun.read(directory.path, directory.address)
 
 
-def _could_be(run: Saved, given: Settings) -> bool:
-    """Whether it is worth reading the data again, to see if these flags made the run."""
-    theirs = run.description.arguments | run.description.training
-    named = name_of_source(given.get("dataset", Config.dataset)) in theirs["dataset"]
-    numbers = {flag: x for flag, x in given.items() if not isinstance(x, str)}
-    return (named or "workdir" in given) and all(theirs.get(k, x) == x for k, x in numbers.items())
+def _on_unused_flags(
+    flags: Settings, config: Config, description: Description, dataset: Dataset
+) -> list[str]:
+    """Returns a line on the flags that this run has no use for. A sweep over models has some."""
+    network, recipe = description.network, networks.recipe_of(config.model, config.task)
+    used = network.arguments.keys() - networks.ignored_by_routing(config)
+    if recipe.only_routing:
+        used.add("routing")
+    if "parameters" in recipe.settings and "parameters" not in flags:
+        used |= defaults.used_by_match(flags, dataset)
+    unused = ({*NETWORK, "match", *dict(config.options)} - used) | unused_settings(description)
+    unused -= {name for options in network.options.values() for name in options}
+    if not (names := [f"--{name}" for name in flags if name in unused]):
+        return []
+    routing = f" and --routing={config.routing}" if "routing" in network.arguments else ""
+    parts = f"--model={config.model}{routing}"
+    return [f"Without effect under {parts}, with these settings: {', '.join(names)}"]
 
 
-def data_key(config: Config) -> tuple[object, ...]:
-    """Runs with the same key and edition have the same data."""
-    stem = names.is_pretrained(config.part_named("stem")) and config.stem  # It sets the size.
-    return stem, config.has_masks, *(getattr(config, name) for name in recipes.DATA_SETTINGS)
-
-
-def saved_runs(folder: Path) -> list[Saved]:
-    """The runs in it that are named by their hash."""
-    return _read(sorted(x for x in folder.glob("*") if re.search("-[0-9a-f]{12}$", x.name)))
-
-
-def _read(paths: Iterable[Path]) -> list[Saved]:
-    runs = []
-    for path in paths:
-        with contextlib.suppress(OSError, ValueError):  # It is named if a run is to go there.
-            runs.append(Saved(path, saved.read_description(path), saved.read_edition(path)))
-    return runs
+def _on_inherited_settings(
+    flags: Settings, config: Config, dataset: Dataset, saved: SavedRun
+) -> list[str]:
+    """Returns a line on the saved settings that the same flags would not give a new run."""
+    stored = saved.description.settings()
+    settings = defaults.choose_model(flags | values_of(config, ("dataset", "model", "task")), {})
+    new = defaults.resolve(settings, dataset)
+    skipped = {*flags, *unused_settings(saved.description), "image_size"}
+    names = [x for x in (*DATA, *NETWORK, *TRAINING) if x in stored and x not in skipped]
+    taken = {x: stored[x] for x in names if stored[x] != getattr(new, x)}
+    if config.model != TASKS[str(config.task)].default_model and "model" not in flags:
+        taken = {"model": config.model} | taken
+    return [f"Settings taken from {saved}: {' '.join(as_arguments(taken))}"] if taken else []

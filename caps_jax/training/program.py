@@ -1,6 +1,5 @@
-"""What is compiled for a run, and is shared by all runs that differ only in traced numbers."""
+"""A run's network and compiled steps. Trials that differ only in traced settings share one."""
 
-import functools
 import math
 import threading
 from collections.abc import Callable, Sequence
@@ -11,63 +10,73 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from caps_jax.config.networks import network_spec
+from caps_jax.config.settings import Config
 from caps_jax.data.dataset import Dataset
-from caps_jax.extensions.names import is_pretrained
 from caps_jax.kernels import backends
-from caps_jax.models.classifier import format_shape
-from caps_jax.pretrained import hub
+from caps_jax.models.backbones import hub
 from caps_jax.support import console
+from caps_jax.support.console import format_shape
 from caps_jax.support.errors import RunError, as_run_error, some_of
 from caps_jax.support.memory import in_words, make_room, room_for_step
-from caps_jax.tasks.task import Classes
+from caps_jax.tasks.task import Hyperparameters, Monitor, Task
 from caps_jax.training import autotune, features, health
-from caps_jax.training.config import Config
-from caps_jax.training.folder import with_model
-from caps_jax.training.hardware import choose_back_end
-from caps_jax.training.hyperparameters import Hyperparameters
+from caps_jax.training.hosts import choose_back_end
 from caps_jax.training.parallel import Steps, all_devices
-from caps_jax.training.selection import Monitor
-from caps_jax.training.step import Learner, State
+from caps_jax.training.step import Learner, State, make_task, with_model
 
 Say = Callable[..., None]
 
 _BYTES_PER_PARAMETER = 16  # at least: the weight, its gradient and Adam's two moments
-STEPS_PER_CALL = 16  # Threads that feed several accelerators take turns at Python's lock.
+# A sweep's threads compete for Python's lock, so each gives its accelerator several steps at once.
+STEPS_PER_CALL = 16
 
 
 class Program:
-    """A run's network and steps. It refuses settings that do not fit the data or the devices.
+    """Builds a run's network and steps, and refuses settings that the data or devices rule out.
 
-    Its runs take all the devices, or `one_device` each.
+    Args:
+        config, dataset: The resolved settings, and the data.
+        one_device: Whether each run takes one device, as in a sweep, and not all of them.
+        task_cls: A class to use in place of the one that --task names.
+
+    Attributes:
+        learner: Takes what the steps are fed, which is a frozen stem's features if `on_features`.
+        image_learner: Takes images in any case.
+        shapes: The shapes and types of the training state.
     """
 
     def __init__(
-        self, config: Config, dataset: Dataset, one_device: bool = False, task: str | None = None
+        self,
+        config: Config,
+        dataset: Dataset,
+        one_device: bool = False,
+        task_cls: type[Task] | None = None,
     ) -> None:
         self.config, self.dataset = config, dataset
         self.devices = jax.local_devices()[:1] if one_device else all_devices()
         _check_fit(config, dataset, len(self.devices))
         shares_host = one_device and jax.local_device_count() > 1 and jax.default_backend() != "cpu"
         self._per_call = config.steps_per_call or (STEPS_PER_CALL if shares_host else 1)
-        self.implementation, self.hardware = choose_back_end(config)
-        self.total_steps = config.total_steps(dataset)
+        self.implementation, self.hardware = choose_back_end(config.implementation, config.dtype)
+        self.total_steps = config.total_steps(dataset.train.size)
+        self.task = make_task(config, dataset.class_names, dataset.class_counts, task_cls)
+        self.monitor = Monitor(config.monitor)
+        self._spec = network_spec(config, dataset)
         with as_run_error():
             self._model = nnx.eval_shape(self._build, np.uint32(0))
-        self.on_features, self._on_stem = features.can_be_kept(self._model, config, dataset)
-        classes = Classes(dataset.class_names, tuple(dataset.class_counts.tolist()))
-        self._learner_of = functools.partial(
-            Learner.of, config=config, total_steps=self.total_steps, task=task, classes=classes
-        )
+        self.on_features, self._lines_on_stem = False, list[str]()
+        if self._spec.backbone and not config.finetune:
+            self.on_features, line = features.can_precompute(self._model, self.task, dataset)
+            self._lines_on_stem = [line]
         self._make_learners()
-        self.monitor = Monitor.of(config, self.learner.task.scores)
-        self._steps: dict[tuple[Any, ...], Steps] = {}
-        self.features: object = None
+        self.features: object = None  # This keeps them in memory for a sweep's next trial.
         self.races: list[str] = []
         self.shapes: State = jax.eval_shape(self.learner.initial_state, self._model)
         self.parameters = sum(x.size for x in jax.tree.leaves(self.shapes.params))
         self.probe_size = health.probe_size(self._model, config)
         self._initial_state = jax.jit(lambda seed: self.learner.initial_state(self._build(seed)))
-        self._lock, self._prepared, self._measured = threading.Lock(), False, False
+        self._lock, self._is_prepared, self._is_measured = threading.Lock(), False, False
         _check_memory(_BYTES_PER_PARAMETER * self.parameters, dataset)
 
     def steps_on(self, devices: Sequence[Any]) -> Steps:
@@ -76,71 +85,73 @@ class Program:
         return self._steps[key]
 
     def prepare(self, say: Say = console.say) -> None:
-        """Says what will be trained, and runs any race. Only the first call does so."""
+        """Says what will be trained, and autotunes the routing. Later calls do nothing."""
         with self._lock:
-            if not self._prepared:
+            if not self._is_prepared:
                 say(*self.dataset.notes, *self.summary())
                 self._autotune(say)
-            self._prepared = True
+            self._is_prepared = True
 
     def compile(self, devices: Sequence[Any], say: Say = console.say) -> None:
         """Compiles the training step for these devices, and refuses one that would not fit."""
-        with jax.default_device(self.steps_on(devices).here):
+        with jax.default_device(self.steps_on(devices).local_device):
             self.prepare(say)
         batch = self.dataset.train.take(np.zeros(self.config.batch_size, int))
         if self.on_features:
             batch = batch._replace(images=np.zeros((batch.size, *self._model.feature_shape), "f4"))
-        hyper = Hyperparameters.of(self.config, self.dataset.image_shape)
+        hyper = Hyperparameters.of(self.config)
         memory = self.steps_on(devices).compile(self.shapes, hyper, batch).memory_analysis()
         needed = memory.temp_size_in_bytes + memory.argument_size_in_bytes
         with self._lock:
-            if not self._measured:
+            if not self._is_measured:
                 say(f"Memory: the compiled step takes {in_words(needed)} on each device")
                 _check_memory(needed, self.dataset)
-            self._measured = True
+            self._is_measured = True
 
     def initial_state(self, seed: int) -> State:
-        with self._lock, jax.default_device(jax.local_devices()[0]):  # so that it is compiled once
+        """Returns the state before the first step, on the host."""
+        # Always on the same device, so that it is compiled once.
+        with self._lock, jax.default_device(jax.local_devices()[0]):
             state = jax.device_get(self._initial_state(np.uint32(seed)))
-        if not is_pretrained(self.config.part_named("stem")):
+        if not self._spec.backbone:
             return state
-        return with_model(
-            state, {"stem": {"weights": hub.weights(self.config.stem, self._model.stem)}}
-        )
+        weights = hub.weights(self.config.stem, self._model.stem)
+        return with_model(state, {"stem": {"weights": weights}})
 
     def summary(self) -> list[str]:
-        """The data, the network and the training, a line each."""
-        config, data, model = self.config, self.dataset, self._model
+        """Returns a line each on the data, the network and the training."""
+        data, model, batch_size = self.dataset, self._model, self.config.batch_size
         sizes = ", ".join(f"{split.size:,} {name}" for name, split in data.splits.items())
         stages = " -> ".join([format_shape(model.image_shape), *model.outline()])
         return [
             f"Data: {sizes} images of {format_shape(data.image_shape)} in "
             f"{len(data.class_names)} classes ({some_of(data.class_names, 10)})",
-            *self.learner.task.on_data(data),
+            *self.task.describe_data(data),
             f"Network: {stages}; {self.parameters:,} parameters",
-            *self._on_stem,
-            f"Training: {self.total_steps:,} steps of {config.batch_size}; {config.augmentation}",
+            *self._lines_on_stem,
+            f"Training: {self.total_steps:,} steps of {batch_size}; {self.task.augmentation}",
         ]
 
     def _make_learners(self) -> None:
-        """`whole` starts from images, and `learner` from what the steps are fed."""
-        self.whole = self.learner = self._learner_of(self._model)
+        self._steps: dict[tuple[Any, ...], Steps] = {}
+        self.image_learner = Learner.of(self._model, self.config, self.total_steps, self.task)
+        self.learner = self.image_learner
         if self.on_features:
-            (head := nnx.clone(self._model)).take_features()
-            self.learner = self._learner_of(head)
+            head = nnx.clone(self._model)
+            head.take_features()
+            self.learner = Learner.of(head, self.config, self.total_steps, self.task)
 
     def _autotune(self, say: Say) -> None:
         rows = self.config.batch_size // len(self.devices)
         if choices := autotune.tune(self._model, self.config, rows, self.total_steps):
             self._make_learners()
-            self._steps.clear()
-            self.implementation = str(backends.split(choices[-1].implementation)[0])
+            self.implementation = str(backends.parse_implementation(choices[-1].implementation)[0])
             self.races = [choice.outcome for choice in choices]
             say(*self.races)
 
     def _build(self, seed: Array) -> Any:
         rngs = nnx.Rngs(jax.random.key(seed))
-        return self.config.describe(self.dataset).build(rngs, implementation=self.implementation)
+        return self._spec.build(rngs, self.config.finetune, implementation=self.implementation)
 
 
 def _check_memory(needed: int, dataset: Dataset) -> None:
@@ -161,7 +172,7 @@ def _check_fit(config: Config, dataset: Dataset, devices: int) -> None:
         )
     if config.batch_size > dataset.train.size:
         raise RunError(f"--batch_size must be at most the {dataset.train.size} training images")
-    if config.selects and not dataset.validation.size:
+    if config.keeps_best and not dataset.validation.size:
         raise RunError("--keep_best and --patience choose by validation: --validation_size is 0")
     side = min(dataset.image_shape[:2])
     if config.max_shift >= side:

@@ -1,124 +1,169 @@
-"""result.json: a run's scores, and what the user is told of them."""
+"""Scores a trained run on its test split, and writes result.json and the report."""
 
 import functools
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from caps_jax.data.dataset import Split
-from caps_jax.models.saved import RESULT_FILE
+from caps_jax.data.images import centre_crop
+from caps_jax.reports.findings import Findings
+from caps_jax.reports.registry import REPORTS
+from caps_jax.reports.score_tables import score_lines
+from caps_jax.runs import records
+from caps_jax.runs.folder import current_versions
 from caps_jax.support.console import complain
 from caps_jax.support.errors import one_line
 from caps_jax.support.signals import deferred_stops
-from caps_jax.training import hosts, versions
-from caps_jax.training.config import Config
-from caps_jax.training.selection import Monitor
+from caps_jax.tasks.task import Monitor, Result, Scores, Task
+from caps_jax.training import hosts
+from caps_jax.training.run import Run
 
-if TYPE_CHECKING:
-    from caps_jax.tasks.task import Task
-    from caps_jax.training.run import Run
-
-_drawing = threading.Lock()  # Matplotlib is not safe in several threads.
+_drawing = threading.Lock()  # Matplotlib is not thread-safe.
 
 
-def publish(run: "Run", result: dict[str, Any], draw: Callable[[], object]) -> dict[str, Any]:
-    """Writes the result and then its pictures, so that no picture can cost it."""
-
-    def write() -> None:
-        with deferred_stops():
-            run.folder.write(RESULT_FILE, result)
-            try:
-                with _drawing:
-                    draw()
-            except Exception as error:  # Fonts, plots and memory fail in many ways.
-                complain(
-                    f"The result is saved, but its pictures failed ({one_line(error)}). To try "
-                    f"again, remove {run.folder}/{RESULT_FILE} and run the same command"
-                )
-            run.folder.place.push()
-
-    run.wait()
-    hosts.agreed(write)
-    return result
-
-
-def scores_on(
-    split: str,
-    evaluate: Callable[[Split], tuple[dict[str, float], np.ndarray]],
-    task: "Task",
+def score_split(
+    name: str,
+    evaluate: Callable[[Split], tuple[Scores, np.ndarray]],
+    task: Task,
     examples: Split,
-    copied: np.ndarray,
+    is_copy: np.ndarray,
     groups: np.ndarray | None,
-) -> tuple[dict[str, Any], np.ndarray]:
-    """The scores under result.json's names, also without any copies; and the outputs."""
+) -> tuple[Result, np.ndarray]:
+    """Returns a split's scores under their names in result.json, and its `eval_outputs`.
+
+    `is_copy` marks the copies of training images. If there are any, it also scores without them.
+    """
     scores, outputs = evaluate(examples)
-    result: dict[str, Any] = {f"{split}_{x}": scores.get(x) for x in (*task.scores, "examples")}
-    if copied.any():
-        result[f"{split}_copies"] = int(copied.sum())
-    if copied.any() and not copied.all():
-        others, _ = evaluate(examples.take(~copied))
-        result |= {f"{split}_{x}_without_copies": others.get(x) for x in task.scores}
+    result: Result = {f"{name}_{x}": scores.get(x) for x in (*task.scores, "examples")}
+    if is_copy.any():
+        result[f"{name}_copies"] = int(is_copy.sum())
+    if is_copy.any() and not is_copy.all():
+        others, _ = evaluate(examples.take(~is_copy))
+        result |= {f"{name}_{x}_without_copies": others.get(x) for x in task.scores}
     if np.isfinite(outputs).all():
         details = task.details(outputs, examples.labels, groups)
-        result |= {f"{split}_{name}": x for name, x in details.items()}
+        result |= {f"{name}_{key}": x for key, x in details.items()}
     return result, outputs
 
 
-def score(run: "Run") -> tuple[dict[str, Any], Callable[[], None]]:
-    """The contents of a trained run's result.json, and the function that writes its pictures."""
-    program, task, best = run.program, run.program.learner.task, run.last.best
-    evaluate = functools.partial(run.steps.evaluate, run.state, run.hyper)
-    rows, groups = run.scored_rows("test"), run.dataset.groups.get("test")
-    about = run.dataset.copied("test")[rows], None if groups is None else groups[rows]
-    result, outputs = scores_on("test", evaluate, task, run.scored("test"), *about)
+def score(run: Run) -> tuple[Result, Callable[[], None]]:
+    """Returns the contents of result.json, and a function that writes the report.
+
+    All processes must call this, since it uses all of the run's devices.
+    """
+    program, task, best, state = run.program, run.program.task, run.last.best, run.tested_state
+    evaluate = functools.partial(run.steps.evaluate, state, run.hyper)
+    test, is_copy = run.scored("test"), run.dataset.copied("test")[run.scored_rows("test")]
+    result, outputs = score_split("test", evaluate, task, test, is_copy, _test_groups(run))
     run.check_finite(result["test_loss"], "the test loss", run.step)
     if run.dataset.validation.size:
         known = best.scores if best else run.last_validation
         validation = known or evaluate(run.scored("validation"))[0]
         result |= {f"validation_{x}": validation.get(x) for x in task.scores}
-    result |= {
+    outputs, calibration = task.calibrate(outputs, lambda: evaluate(run.scored("validation"))[1])
+    result |= calibration | {
         "steps": run.step,
         **({"best_step": best.step} if best else {}),
-        **({"trained_in": run.trained_in.name} if run.trained_in else {}),
         "parameters": program.parameters,
         "images_per_second": run.step * run.config.batch_size / run.last.seconds,
         "implementation": program.implementation,
         "devices": len(run.devices),
-        "versions": versions.current(),
+        "versions": current_versions(),
     }
-    return result, task.conclude(run, result, outputs)
+    shown = task.rows_to_show(outputs, test.labels)
+    shown_output = run.steps.predict(state, run.hyper, test.take(shown))
+
+    def write_report() -> None:
+        REPORTS[task.name](_findings(run, result, outputs, shown, shown_output), run.folder.path)
+
+    return result, write_report
 
 
-def on_scores(result: dict[str, Any]) -> list[str]:
-    """What a reader of the test scores should know."""
-    step = result.get("best_step")
-    chosen = [f"The model is that of step {step:,}, which was best in validation"] if step else []
-    return [*chosen, *_on_copies(result)]
+def publish(run: Run, result: Result, write_report: Callable[[], None] | None) -> Result:
+    """Writes the result before the report, so that a failed picture cannot lose it."""
+
+    def write() -> None:
+        with deferred_stops():
+            run.folder.write_record(records.RESULT, result)
+            try:
+                if write_report:
+                    with _drawing:
+                        write_report()
+            except Exception as error:  # Fonts, plots and memory fail in many ways.
+                complain(
+                    f"The result is saved, but its pictures failed ({one_line(error)}). To try "
+                    f"again, remove {run.folder}/{records.RESULT} and run the same command"
+                )
+            run.folder.directory.push()
+
+    run.wait()
+    hosts.run_on_primary_and_broadcast(write)
+    return result
 
 
-def _on_copies(result: dict[str, Any]) -> list[str]:
-    if not (copies := result.get("test_copies")):
-        return []
-    if not (key := next((x for x in result if x.endswith("_without_copies")), None)):
-        return ["Every test image is a copy of a training image, so the score says little"]
-    monitor = Monitor(key.removeprefix("test_").removesuffix("_without_copies"))
-    return [
-        f"Without the {copies:,} copies of training images, the {monitor.name} is "
-        f"{monitor.in_words(result[key])} on {result['test_examples'] - copies:,} test images"
-    ]
+def summary(run: Run, result: Result) -> list[str]:
+    """Returns the lines with which a command ends."""
+    last = f"{run.program.task.summary(result)}. Files are in {run.folder}"
+    return [*_caveats(result), *score_lines(result, "test"), last]
 
 
-def on_recalling(result: dict[str, Any], config: Config) -> list[str]:
-    """What the user should know of a result that was not computed now."""
-    lines = [
-        f"Recalling a finished run, from {versions.of_result(result)}. "
-        "To train again, give a new --workdir"
-    ]
-    if config.eval_limit and "versions" not in result:
-        lines.append(
-            "It was scored on the first --eval_limit examples, which may lack some classes: "
-            "remove its result.json to score it again"
-        )
+def on_recalled(result: Result) -> list[str]:
+    """Returns what the user should know of a result that was computed earlier."""
+    versions = ", ".join(f"{name} {version}" for name, version in result["versions"].items())
+    if result["versions"] != current_versions():
+        versions += ", which is not the code that runs now"
+    line = f"Recalling a finished run, from {versions}. To train again, give a new --workdir"
+    return [line, result["warning"]] if "warning" in result else [line]
+
+
+def _caveats(result: Result) -> list[str]:
+    """Returns what a reader of the test scores should know."""
+    lines = []
+    if step := result.get("best_step"):
+        lines.append(f"The model is that of step {step:,}, which was best in validation")
+    if copies := result.get("test_copies"):
+        if key := next((x for x in result if x.endswith("_without_copies")), None):
+            monitor = Monitor(key.removeprefix("test_").removesuffix("_without_copies"))
+            others = result["test_examples"] - copies
+            lines.append(
+                f"Without the {copies:,} copies of training images, the {monitor.name} is "
+                f"{monitor.in_words(result[key])} on {others:,} test images"
+            )
+        else:
+            lines.append("Every test image is a copy of a training image, so the score says little")
     return lines
+
+
+def _test_groups(run: Run) -> np.ndarray | None:
+    groups = run.dataset.groups.get("test")
+    return None if groups is None else groups[run.scored_rows("test")]
+
+
+def _findings(
+    run: Run, result: Result, outputs: np.ndarray, shown: np.ndarray, shown_output: Any
+) -> Findings:
+    program, dataset, rows = run.program, run.dataset, run.scored_rows("test")
+    state, test, trace = run.tested_state, dataset.test.take(rows), None
+    network = program.image_learner.model(state, run.hyper)
+    if size := program.probe_size:  # A batch of the probe's size needs no further compiling.
+        trace = run.steps.trace(state, run.hyper, run.scored("test").images[np.resize(shown, size)])
+    return Findings(
+        title=f"{network.title} on {dataset.name}",
+        summary=[program.hardware, *program.summary(), *program.races, *dataset.notes],
+        caveats=_caveats(result),
+        result=result,
+        log=records.read_log(run.folder.path),
+        steps_per_epoch=dataset.train.size / run.config.batch_size,
+        dataset=dataset,
+        test=Split(centre_crop(test.images, run.description.network.image_shape), test.labels),
+        names=dataset.names.get("test", np.arange(dataset.test.size))[rows],
+        groups=_test_groups(run),
+        outputs=outputs,
+        shown=shown,
+        shown_output=shown_output,
+        trace=trace,
+        decoder=getattr(network, "decoder", None),
+    )

@@ -1,35 +1,32 @@
-"""One run: its settings, its folder, and its state as last saved."""
+"""One run while it is open: its settings, its folder, and its last checkpoint."""
 
 import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from caps_jax.data import earlier
+from caps_jax.config.settings import Config
 from caps_jax.data.dataset import Split
 from caps_jax.data.load import address
-from caps_jax.data.source import Reading
+from caps_jax.data.split_record import write_split_record
 from caps_jax.data.splits import in_proportion
-from caps_jax.models import saved
-from caps_jax.storage.places import Place, at
+from caps_jax.runs import checkpoints, directories, records
+from caps_jax.runs.checkpoints import Checkpoint
+from caps_jax.runs.description import Description, identity_key
+from caps_jax.runs.directories import RunDir
+from caps_jax.runs.folder import BackgroundWriter, RunFolder
 from caps_jax.support.errors import RunError
-from caps_jax.training import features, hosts, starts
-from caps_jax.training.config import Config
-from caps_jax.training.folder import Checkpoint, RunFolder, with_model
-from caps_jax.training.hyperparameters import Hyperparameters
-from caps_jax.training.identity import folder_name
+from caps_jax.support.settings import values_of
+from caps_jax.tasks.task import Hyperparameters, Scores
+from caps_jax.training import features, hosts, predecessor
 from caps_jax.training.parallel import Steps
-from caps_jax.training.planning import RUNS
 from caps_jax.training.program import Program
-from caps_jax.training.selection import Best, Scores
-from caps_jax.training.step import State
-from caps_jax.training.writer import Writer
+from caps_jax.training.step import State, from_trees, to_trees, with_model
 
 # The settings that decide at which steps the hosts wait for each other.
 _TIMING = ("probe_every", "checkpoint_every", "keep_every", "eval_every", "steps_per_call")
@@ -40,11 +37,11 @@ class Diverged(RunError):
 
 
 class Run:
-    """A run and its folder. It writes nothing until it is opened.
+    """A run and its folder. Nothing is written until it is `opened`.
 
     Attributes:
-        last: Its checkpoint as last saved, on the host, once it is open.
-        trained_in: The folder of another run whose weights it takes, having no need to train.
+        last: Its last checkpoint, on the host, once it is open.
+        last_validation: The scores of the last validation in this process.
     """
 
     last: Checkpoint
@@ -52,26 +49,24 @@ class Run:
     def __init__(
         self,
         config: Config,
+        description: Description,
         program: Program,
-        place: Place | None = None,
+        directory: RunDir,
         devices: Sequence[Any] = (),
     ) -> None:
-        self.config, self.program, self.dataset = config, program, program.dataset
+        self.config, self.description = config, description
+        self.program, self.dataset = program, program.dataset
+        self.folder = RunFolder(directory, description)
         self.devices = list(devices) or program.devices
-        self.hyper = Hyperparameters.of(config, self.dataset.image_shape)
-        self.description = config.describe(self.dataset)
-        if place is None:
-            hosts.agreed((place := at(config.workdir or RUNS / folder_name(self.description))).peek)
-        self.folder = RunFolder(place, self.description)
-        self.trained_in: Path | None = None
+        self.hyper = Hyperparameters.of(config)
         self.last_validation: Scores | None = None
         self._saving: Future[None] | None = None
 
     def check(self) -> None:
-        """Refuses a folder that holds anything else, and hosts that would take other steps."""
-        settings = (getattr(self.config, name) for name in _TIMING)
-        hosts.check_same((self.description, *settings), "their settings or data")
-        hosts.agreed(self.folder.check_owner)
+        """Refuses a folder that holds anything else, and hosts that would take different steps."""
+        steps = identity_key(self.description), values_of(self.config, _TIMING)
+        hosts.check_same(steps, "their settings or data")
+        hosts.run_on_primary_and_broadcast(self.folder.check_owner)
 
     @property
     def steps(self) -> Steps:
@@ -79,21 +74,31 @@ class Run:
 
     @property
     def step(self) -> int:
-        return int(self.last.state.step)
+        return self.last.step
 
     @property
-    def state(self) -> State:
-        """The state that is tested: the last, or that with the best model in it."""
-        state, _, best = self.last
-        return with_model(state, best.model) if best else state
+    def last_state(self) -> State:
+        return from_trees(self.last.trees, self.program.shapes)
+
+    @property
+    def tested_state(self) -> State:
+        """The last state or, if the run keeps its best model, that state with the best in it."""
+        best = self.last.best
+        return with_model(self.last_state, best.model) if best else self.last_state
+
+    def saved_state(self, step: int | None = None) -> State:
+        """Reads the state at a step from the folder. By default it is the newest."""
+        _, trees = checkpoints.restore(self.folder.path, step, **to_trees(self.program.shapes))
+        return from_trees(trees, self.program.shapes)
 
     @functools.cached_property
     def inputs(self) -> dict[str, Split]:
         """The splits as the steps take them: images, or a frozen stem's features."""
         if not self.program.on_features:
             return self.dataset.splits
-        splits = features.of(self.program.whole, self.state, self.dataset, self.steps.here)
-        self.program.features = splits  # So they stay in memory for the next trial.
+        learner, device = self.program.image_learner, self.steps.local_device
+        splits = features.precompute(learner, self.tested_state, self.dataset, device)
+        self.program.features = splits
         return splits
 
     @property
@@ -102,48 +107,53 @@ class Run:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
-        """Restores the newest checkpoint or saves the first. A finished run is only read."""
+        """Restores the newest checkpoint, or saves the first. A finished run is only read."""
         with contextlib.ExitStack() as stack:
             claims = stack.enter_context(contextlib.ExitStack())
-            self.writer = stack.enter_context(contextlib.closing(Writer()))
-            leaves, seconds, best = hosts.agreed(lambda: self._open(claims))
-            state = jax.tree.unflatten(jax.tree.structure(self.program.shapes), leaves)
-            self.last = Checkpoint(state, seconds, best)
+            self.writer = stack.enter_context(contextlib.closing(BackgroundWriter()))
+            self.last = hosts.run_on_primary_and_broadcast(lambda: self._open(claims))
             yield
             self.wait()
 
     def warm_up(self) -> None:
-        """Compiles the evaluation and the probe now, and not when they are first due."""
-        test, size = self.inputs["test"], self.program.probe_size
-        self.steps.evaluate(self.state, self.hyper, test.take(slice(1)))
+        """Compiles the evaluation and the probe now, so that no training step waits for them."""
+        state, size = self.tested_state, self.program.probe_size
+        self.steps.evaluate(state, self.hyper, self.inputs["test"].take(slice(1)))
         if size:
-            self.steps.trace(
-                self.state, self.hyper, self.inputs["train"].images[np.zeros(size, int)]
-            )
+            self.steps.trace(state, self.hyper, self.inputs["train"].images[np.zeros(size, int)])
+
+    def write(self, job: Callable[..., object], *args: Any) -> None:
+        """Queues a job that writes to the folder, behind all earlier ones."""
+
+        def run_job() -> None:
+            with self.folder.writing():
+                job(*args)
+
+        self.writer.submit(run_job)
 
     def save(self, checkpoint: Checkpoint) -> None:
-        """Starts to save. It waits for the save before, so that copies do not pile up."""
+        """Queues a save. It first waits for the one before, so that copies do not pile up."""
         self.last = checkpoint
-        if hosts.leads():
+        if hosts.is_primary():
             if self._saving:
                 self._saving.result()
             self._saving = self.writer.submit(self._save, checkpoint)
 
     def wait(self) -> None:
-        """Returns when all that was to be written has been, or raises why it was not."""
-        hosts.agreed(self.writer.wait)
+        """Returns when all queued writes are done, or raises why one failed."""
+        hosts.run_on_primary_and_broadcast(self.writer.wait)
 
-    def give_up(self, name: str, record: dict[str, Any]) -> None:
-        """Records why a sweep goes no further with it. It must be pulled, and not open."""
-        with self.folder.writing(), self.folder.claimed(self._origin()):
-            self.folder.write(name, record)
-            self.folder.place.push()
+    def give_up(self, file_name: str, reason: str) -> None:
+        """Records why a sweep takes the run no further. It must have been pulled, and be closed."""
+        with self.folder.writing(), self.folder.claimed(address(self.config.dataset)):
+            self.folder.write_record(file_name, {"reason": reason})
+            self.folder.directory.push()
 
     def scored_rows(self, split: str) -> np.ndarray | slice:
         return in_proportion(self.dataset.splits[split].labels, self.config.eval_limit)
 
     def scored(self, split: str) -> Split:
-        """The validation or test `inputs`, within --eval_limit."""
+        """Returns the validation or test `inputs`, within --eval_limit."""
         return self.inputs[split].take(self.scored_rows(split))
 
     def check_finite(self, value: float, what: str, step: int) -> None:
@@ -152,50 +162,37 @@ class Run:
             raise self._diverged(what, step)
 
     def _diverged(self, what: str, step: int) -> Diverged:
-        steps = saved.checkpoint_steps(self.folder.path) if hosts.leads() else []
+        steps = records.checkpoint_steps(self.folder.path) if hosts.is_primary() else []
         kept = f"; the checkpoint of step {steps[-1]} is kept" if steps else ""
         return Diverged(f"{what} is not finite at step {step}{kept}: try a lower --learning_rate")
 
-    def _origin(self) -> dict[str, Any]:
-        """The edition, and the flags with which the data can be read again."""
-        data = {name: getattr(self.config, name) for name in Reading.settings()}
-        del data["pixel_range"]  # config.json has the one that was used.
-        return {
-            "edition": self.dataset.edition,
-            "data": {"dataset": address(self.config.dataset)} | data,
-        }
-
-    def _open(self, claims: contextlib.ExitStack) -> tuple[list[np.ndarray], float, Best | None]:
-        folder, start = self.folder, None
-        folder.place.pull()
-        if not folder.has_begun():
-            start = starts.first(self)  # It can be refused, so it comes before any writing.
+    def _open(self, claims: contextlib.ExitStack) -> Checkpoint:
+        folder, first = self.folder, None
+        folder.directory.pull()
+        if not folder.has_begun():  # This may be refused, so it comes before anything is written.
+            first = predecessor.first_checkpoint(self.config, self.program)
         with folder.writing():
             if not (has_ended := folder.has_ended()):
-                claims.enter_context(folder.claimed(self._origin()))
-            if start and not folder.has_begun():
-                self.writer.submit(self._write, earlier.remember, self.dataset, folder.path)
-                self.save(start)
+                claims.enter_context(folder.claimed(address(self.config.dataset)))
+            if first and not folder.has_begun():
+                self.write(write_split_record, self.dataset, folder.path)
+                self.save(first)
             else:
-                self.last = folder.restore(self.program.shapes)
-            if self.step < self.program.total_steps:  # It had begun by itself.
-                self.trained_in = None
+                self.last = folder.restore(to_trees(self.program.shapes))
             if not has_ended:
-                self.writer.submit(self._write, self._trim_log, self.step)
-        return jax.tree.leaves(self.last.state), self.last.seconds, self.last.best
+                self.write(self._rewind_log, self.step)
+        return self.last
 
-    def _trim_log(self, step: int) -> None:
-        if not self.folder.log.path.exists() and (records := starts.earlier_log(self)):
-            self.folder.log.begin_with(records)
-        self.folder.log.cut(step)
-
-    def _write(self, job: Callable[..., object], *arguments: Any) -> None:
-        with self.folder.writing():
-            job(*arguments)
+    def _rewind_log(self, step: int) -> None:
+        """Drops the lines after a step, since those steps will be taken again."""
+        source = self.folder.path
+        if self.config.continue_from and not (source / records.LOG).exists():
+            source = directories.readable(self.config.continue_from)
+        self.folder.replace_log([x for x in records.read_log(source) if x["step"] <= step])
 
     def _save(self, checkpoint: Checkpoint) -> None:
-        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(checkpoint.state)):
-            raise self._diverged("a weight", int(checkpoint.state.step))
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(checkpoint.trees)):
+            raise self._diverged("a weight", checkpoint.step)
         with self.folder.writing():
             self.folder.save(checkpoint, self.config.keep_checkpoints, self.config.keep_every)
-        self.folder.place.push()
+        self.folder.directory.push()

@@ -1,7 +1,6 @@
-"""What one device computes: the loss, a training step and an evaluation step."""
+"""The pure functions that one device computes in training and evaluation, and their state."""
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -11,31 +10,25 @@ import optax
 from flax import nnx
 from jax import Array, lax
 
+from caps_jax.config import networks
+from caps_jax.config.settings import Config
+from caps_jax.config.user_code import is_user_code
+from caps_jax.data.augment import Augmentation
 from caps_jax.data.dataset import Split
+from caps_jax.data.images import centre_crop
+from caps_jax.data.pixels import to_unit_range
 from caps_jax.layers.routed import RoutedLayer
-from caps_jax.models import streams
+from caps_jax.models.backbones.backbone import Frozen
 from caps_jax.models.classifier import RoutingTrace
-from caps_jax.models.images import centre_crop
-from caps_jax.models.network import Network
-from caps_jax.models.pixels import to_unit_range
-from caps_jax.pretrained.backbone import Frozen
-from caps_jax.tasks.table import TASKS
-from caps_jax.tasks.task import Classes, Task
-from caps_jax.training.averaging import trained_weights
-from caps_jax.training.config import Config
-from caps_jax.training.hyperparameters import Hyperparameters, Metrics
-from caps_jax.training.optimizers import optimizer, schedule
-
-
-class _Traced(nnx.Variable[Array]):
-    """A hyperparameter within a network. It is not saved."""
-
-
-_STATISTICS = nnx.Not(nnx.Any(nnx.Param, nnx.RngState, _Traced))
+from caps_jax.models.network import reseeded
+from caps_jax.support.settings import names_of, values_of
+from caps_jax.tasks.registry import TASKS
+from caps_jax.tasks.task import Hyperparameters, Metrics, Task
+from caps_jax.training.optimizers import optimizer, schedule, trained_weights
 
 
 class State(NamedTuple):
-    """A run's saved state. `variables` are the network's batch statistics."""
+    """`variables` are the network's batch statistics, and any frozen weights."""
 
     step: Array
     params: nnx.State
@@ -43,53 +36,103 @@ class State(NamedTuple):
     optimizer: Any
 
 
-@dataclasses.dataclass(frozen=True)
+def model_of(state: State) -> dict[Any, Any]:
+    """Returns the parameters and the variables as one nested dict, as a checkpoint holds them."""
+    return nnx.to_pure_dict(nnx.merge_state(state.params, state.variables))
+
+
+def with_model(state: State, model: dict[Any, Any]) -> State:
+    """Returns a copy of the state with the values of `model`, which may hold only some of them."""
+    merged = jax.tree.map(lambda x: x, nnx.merge_state(state.params, state.variables))
+    nnx.replace_by_pure_dict(merged, model)
+    params, variables = nnx.split_state(merged, nnx.Param, ...)
+    return state._replace(params=params, variables=variables)
+
+
+def to_trees(state: State) -> dict[str, Any]:
+    leaves = {_leaf_name(path): x for path, x in jax.tree.leaves_with_path(state.optimizer)}
+    return {"model": model_of(state), "optimizer": leaves | {"step": state.step}}
+
+
+def from_trees(trees: dict[str, Any], like: State) -> State:
+    leaves = trees["optimizer"]
+    optimizer = jax.tree.map_with_path(lambda path, _: leaves[_leaf_name(path)], like.optimizer)
+    return with_model(like._replace(step=leaves["step"], optimizer=optimizer), trees["model"])
+
+
+def _leaf_name(path: Any) -> str:
+    """Returns a name such as "mu.conv.kernel".
+
+    It leaves out the leaf's position in an `optax.chain`, and Flax's wrapper around a value, so
+    that a checkpoint still fits when either library changes those.
+    """
+    keys = tuple(key for key in path if not isinstance(key, jax.tree_util.SequenceKey))
+    return jax.tree_util.keystr(keys, simple=True, separator=".").removesuffix(".value")
+
+
+class _TracedSetting(nnx.Variable[Array]):
+    """A hyperparameter that is put into a layer within a step. It is never saved."""
+
+
+_VARIABLES = nnx.Not(nnx.Any(nnx.Param, nnx.RngState, _TracedSetting))
+
+
+def make_task(
+    config: Config,
+    class_names: tuple[str, ...],
+    class_counts: Any = (),
+    cls: type[Task] | None = None,
+) -> Task:
+    """Returns the run's task. Only training needs `class_counts`. `cls` replaces --task's class."""
+    return (cls or TASKS[str(config.task)])(
+        class_names=class_names,
+        class_counts=tuple(map(int, class_counts)),
+        loss=config.loss,
+        class_weights=config.class_weights,
+        monitor=config.monitor,
+        augmentation=Augmentation(**values_of(config, names_of(Augmentation))),
+    )
+
+
+def without_traced_settings(config: Config) -> Config:
+    """Resets the settings that a compiled step does not depend on, so that trials can share one."""
+    defaults = values_of(Config, (*Hyperparameters._fields, "workdir"))
+    defaults["clip_norm"] = float(config.clip_norm > 0)  # Whether there is clipping is compiled in.
+    if not _traces_agreement_scale(config):
+        del defaults["agreement_scale"]
+    return dataclasses.replace(config, **defaults)
+
+
+def _traces_agreement_scale(config: Config) -> bool:
+    """A user's code may do anything with the scale, so it is always given a plain number."""
+    if any(map(is_user_code, networks.parts_of(config).values())):
+        return False
+    taken = {*networks.settings_taken(config.model)} - networks.ignored_by_routing(config)
+    return "agreement_scale" in taken
+
+
+@dataclasses.dataclass
 class Learner:
-    """The parts of a run that are fixed when its steps are compiled."""
+    """The parts of a run that are fixed when its steps are compiled, and the steps themselves.
+
+    Attributes:
+        graph, rng_state: The network's structure, and the shapes of its `nnx.RngState`.
+    """
 
     graph: nnx.GraphDef
+    rng_state: nnx.State
     config: Config
     total_steps: int
-    random: nnx.State = dataclasses.field(default_factory=lambda: nnx.State({}))  # only its shapes
-    task_name: str = Network.task
-    classes: Classes = dataclasses.field(default_factory=Classes)
+    task: Task
 
     @classmethod
-    def of(
-        cls,
-        model: Any,
-        config: Config,
-        total_steps: int,
-        task: str | None = None,
-        classes: Classes | None = None,
-    ) -> Self:
-        """By default the task is the network's own."""
-        random = nnx.state(model, nnx.RngState)
-        return cls(
-            nnx.graphdef(model),
-            config,
-            total_steps,
-            random,
-            task or model.task,
-            classes or Classes(),
-        )
+    def of(cls, model: Any, config: Config, total_steps: int, task: Task) -> Self:
+        return cls(nnx.graphdef(model), nnx.state(model, nnx.RngState), config, total_steps, task)
 
-    @property
-    def task(self) -> Task:
-        return TASKS[self.task_name](self.config, self.classes)
-
-    @functools.cached_property
-    def jitted_train(self) -> Any:
-        """`train`, which is then traced once for all the devices that it is compiled for."""
-        return jax.jit(self.train, static_argnums=3)
-
-    @functools.cached_property
-    def jitted_evaluate(self) -> Any:
-        return jax.jit(self.evaluate)
-
-    @functools.cached_property
-    def jitted_trace(self) -> Any:
-        return jax.jit(self.trace)
+    def __post_init__(self) -> None:
+        # Each step has one `jit`, so that it is traced once for all of a sweep's devices.
+        self.jitted_train = jax.jit(self.train, static_argnums=3)
+        self.jitted_evaluate, self.jitted_trace = jax.jit(self.evaluate), jax.jit(self.trace)
 
     def initial_state(self, model: nnx.Module) -> State:
         state = self.weights_of(model)
@@ -97,42 +140,41 @@ class Learner:
 
     @staticmethod
     def weights_of(model: nnx.Module) -> State:
-        """A state that is enough for evaluation."""
-        params, variables = nnx.state(model, nnx.Param, _STATISTICS)
+        """Returns a state without an optimiser, which is enough for evaluation."""
+        params, variables = nnx.state(model, nnx.Param, _VARIABLES)
         return State(jnp.int32(0), params, variables, None)
 
     def train(
-        self, state: State, hyper: Hyperparameters, batch: Split, shared_over: str | None
+        self, state: State, hyper: Hyperparameters, batch: Split, axis_name: str | None
     ) -> tuple[State, Metrics]:
-        """One step. Devices along the axis `shared_over` hold parts of one batch of one run."""
-        grads, variables, metrics = self.gradients(state, hyper, batch, shared_over)
-        rate = hyper.learning_rate * schedule(self.config, self.total_steps, state.step)
-        descent = optimizer(self.config, rate, hyper.weight_decay, hyper.clip_norm)
-        moves, moments = descent.update(grads, state.optimizer, state.params)
-        params = optax.apply_updates(state.params, moves)
-        new_state = State(state.step + 1, params, variables, moments)
+        """Takes one step. The devices along any `axis_name` each hold a part of the batch."""
+        grads, variables, metrics = self.gradients(state, hyper, batch, axis_name)
+        rate = hyper.learning_rate * schedule(self.config, self.total_steps)(state.step)
+        tx = optimizer(self.config, rate, hyper.weight_decay, hyper.clip_norm)
+        updates, optimizer_state = tx.update(grads, state.optimizer, state.params)
+        params = optax.apply_updates(state.params, updates)
+        new_state = State(state.step + 1, params, variables, optimizer_state)
         return new_state, metrics | {"learning_rate": rate}
 
     def gradients(
-        self, state: State, hyper: Hyperparameters, batch: Split, shared_over: str | None
+        self, state: State, hyper: Hyperparameters, batch: Split, axis_name: str | None
     ) -> tuple[nnx.State, nnx.State, Metrics]:
-        """The gradient of an augmented batch's mean loss, the new variables, and mean metrics."""
+        """Returns the gradient of the batch's mean loss, the new variables and the mean metrics."""
         # An example's key follows from its place in the whole batch, whichever device has it.
-        first = lax.axis_index(shared_over) * batch.size if shared_over else 0
+        first = lax.axis_index(axis_name) * batch.size if axis_name else 0
         key = jax.random.fold_in(jax.random.key(hyper.seed), state.step)
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, first + jnp.arange(batch.size))
         progress = state.step / max(1, self.total_steps - 1)
 
         def mean_loss(params: nnx.State) -> tuple[Array, tuple[nnx.State, Metrics]]:
-            model = self._merged(
-                state._replace(params=params), hyper, jax.random.fold_in(keys[0], 5)
-            )
+            model_key = jax.random.fold_in(keys[0], 5)
+            model = self._merged(state._replace(params=params), hyper, model_key)
             model.train()
             # Statistics of the whole batch make the result independent of the devices.
-            model.set_attributes(nnx.BatchNorm, axis_name=shared_over, raise_if_not_found=False)
+            model.set_attributes(nnx.BatchNorm, axis_name=axis_name, raise_if_not_found=False)
             each = self.task.train_loss(model, hyper, batch, keys, progress)
             metrics = jax.tree.map(jnp.mean, each)
-            return metrics["loss"], (nnx.state(model, _STATISTICS), metrics)
+            return metrics["loss"], (nnx.state(model, _VARIABLES), metrics)
 
         weights = trained_weights(state.params, state.optimizer)
         grads, (variables, metrics) = jax.grad(mean_loss, has_aux=True)(weights)
@@ -140,22 +182,20 @@ class Learner:
         def mean(x: Any) -> Any:
             """A frozen weight or a counter is the same on every device, and stays as it is."""
             differs = not isinstance(x, Frozen) and jnp.issubdtype(x.dtype, jnp.inexact)
-            return lax.pmean(x, shared_over) if differs else x
+            return lax.pmean(x, axis_name) if differs else x
 
-        if not shared_over:
+        if not axis_name:
             return grads, variables, metrics
-        grads, metrics = lax.pmean((grads, metrics), shared_over)
-        return (
-            grads,
-            jax.tree.map(mean, variables, is_leaf=lambda x: isinstance(x, Frozen)),
-            metrics,
-        )
+        grads, metrics = lax.pmean((grads, metrics), axis_name)
+        variables = jax.tree.map(mean, variables, is_leaf=lambda x: isinstance(x, Frozen))
+        return grads, variables, metrics
 
     def evaluate(self, state: State, hyper: Hyperparameters, batch: Split) -> tuple[Metrics, Any]:
         return self.task.evaluate(self.model(state, hyper), hyper, batch)
 
     def features(self, state: State, images: np.ndarray) -> Array:
-        model = self.model(state, Hyperparameters.of(self.config, images.shape[1:]))
+        """Returns the output of a frozen stem."""
+        model = self.model(state, Hyperparameters.of(self.config))
         return model.features(to_unit_range(images)).astype(jnp.float32)
 
     def trace(self, state: State, hyper: Hyperparameters, images: np.ndarray) -> RoutingTrace:
@@ -163,7 +203,7 @@ class Learner:
         return model.trace(to_unit_range(centre_crop(images, model.image_shape)))
 
     def model(self, state: State, hyper: Hyperparameters) -> Any:
-        """The network in evaluation mode."""
+        """Returns the network in evaluation mode."""
         model = self._merged(state, hyper, jax.random.key(0))
         model.eval()
         if self.config.eval_routing_iters:
@@ -171,10 +211,10 @@ class Learner:
         return model
 
     def _merged(self, state: State, hyper: Hyperparameters, key: Array) -> Any:
-        random = streams.seeded(self.random, key)
-        model = nnx.merge(self.graph, state.params, state.variables, random, copy=True)
-        if self.config.traces_agreement_scale:
+        rng_state = reseeded(self.rng_state, key)
+        model = nnx.merge(self.graph, state.params, state.variables, rng_state, copy=True)
+        if _traces_agreement_scale(self.config):
             for _, layer in nnx.iter_graph(model):
                 if isinstance(layer, RoutedLayer):
-                    layer.agreement_scale = nnx.data(_Traced(hyper.agreement_scale))
+                    layer.agreement_scale = nnx.data(_TracedSetting(hyper.agreement_scale))
         return model

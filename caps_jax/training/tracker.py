@@ -1,75 +1,85 @@
-"""What happens to one run between steps: logging, validating, probing and saving."""
+"""Does all that happens to a run between steps: logging, validating, probing and saving."""
 
+import collections
 import dataclasses
 import math
+import statistics
 import time
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import numpy as np
 
+from caps_jax.runs.checkpoints import Best, Checkpoint
+from caps_jax.runs.tensorboard import EventFile
+from caps_jax.support import console
 from caps_jax.support.errors import RunError
+from caps_jax.tasks.task import Scores
 from caps_jax.training import health, hosts
-from caps_jax.training.folder import Checkpoint, model_of
 from caps_jax.training.optimizers import warmup_steps
 from caps_jax.training.run import Run
-from caps_jax.training.selection import Best, Scores
-from caps_jax.training.step import State
-from caps_jax.training.tensorboard import Board
+from caps_jax.training.step import State, model_of, to_trees
 
-_STEPS_BETWEEN_VALIDATIONS = 200  # at least, in whole epochs
+_STEPS_BETWEEN_VALIDATIONS = 200  # By default it is rounded up to whole epochs.
+_STEPS_AVERAGED = 20  # in the progress bar
+_FORMATS = {"loss": ".4f", "accuracy": ".1%"}
+_SECONDS_BETWEEN_UPDATES = 0.1
 
 
-class Overseer(Protocol):
-    """Whoever a run reports to: a progress bar, or a sweep.
+class Callback:
+    """Receives a run's progress. A progress bar and a sweep each have a subclass.
 
     Attributes:
-        judged_steps: The steps after which the run is validated, so that it may be pruned.
+        pruning_steps: Further steps after which the run is validated, and `should_prune` is asked.
     """
 
-    judged_steps: tuple[int, ...]
+    pruning_steps: tuple[int, ...] = ()
 
-    def advance(self, step: int, metrics: list[Scores], images_per_second: float) -> None: ...
+    def on_steps(self, step: int, metrics: list[Scores], images_per_second: float) -> None:
+        """Receives the metrics of each new step up to `step`."""
 
-    def say(self, line: str) -> None: ...
+    def say(self, line: str) -> None:
+        console.say(line)
 
-    def prunes(self, step: int, scores: Scores) -> bool: ...
+    def should_prune(self, step: int, scores: Scores) -> bool:
+        return False
 
 
 class Tracker:
-    """Follows an open run.
+    """Follows an open run, and knows what is due after each step.
 
     Attributes:
-        seconds: Spent on training steps, by this process and any before it.
-        is_pruned: Whether the overseer has stopped it.
+        seconds: The time spent on training steps, by this process and any before it.
+        is_pruned: Whether the callback has stopped the run.
     """
 
-    def __init__(self, run: Run, overseer: Overseer) -> None:
-        self.run, self.overseer = run, overseer
-        self.last, self.is_pruned = run.program.total_steps, False
-        _, self.seconds, self._best = run.last
+    def __init__(self, run: Run, callback: Callback) -> None:
+        self.run, self.callback = run, callback
+        self.total_steps, self.is_pruned = run.program.total_steps, False
+        self.seconds, self._best = run.last.seconds, run.last.best
         config, train = run.config, run.dataset.train
-        self._first, self._earlier_seconds = run.step, self.seconds
-        self._probe_every = config.probe_every or max(50, self.last // 100)
+        self._first_step, self._earlier_seconds = run.step, self.seconds
+        self._probe_every = config.probe_every or max(50, self.total_steps // 100)
         self._save_every = [x for x in (config.checkpoint_every, config.keep_every) if x]
         self._saved_at = time.monotonic()
         self._probed = np.linspace(0, train.size - 1, run.program.probe_size, dtype=int)
-        shares = run.program.learner.task.class_shares(run.dataset)
-        self._plateaus = health.Plateaus(config, shares, warmup_steps(config, self.last))
-        self._board: Board | None = None
+        frequencies = run.program.task.class_frequencies(run.dataset)
+        warmup = warmup_steps(config, self.total_steps)
+        self._plateaus = health.Plateaus(config, frequencies, warmup)
+        self._events: EventFile | None = None
 
     def close(self) -> None:
-        self.run.writer.finally_do(lambda: self._board.close() if self._board else None)
+        self.run.writer.submit_cleanup(lambda: self._events.close() if self._events else None)
 
     def has_ended(self, step: int) -> bool:
         misses, patience = self._best.misses if self._best else 0, self.run.config.patience
-        return step >= self.last or self.is_pruned or misses >= (patience or math.inf)
+        return step >= self.total_steps or self.is_pruned or misses >= (patience or math.inf)
 
     def next_due(self, step: int) -> int:
-        """The next step after which the state is needed, unless it is time to save before."""
+        """Returns the next step after which `after_step` has work, apart from a timed save."""
         periodic = [step - step % x + x for x in (self._probe_every, *self._save_every)]
-        judged = [x for x in self.overseer.judged_steps if x > step]
-        return min(self._next_validation(step), *periodic, *judged)
+        pruning = [x for x in self.callback.pruning_steps if x > step]
+        return min(self._next_validation(step), *periodic, *pruning)
 
     @property
     def is_time_to_save(self) -> bool:
@@ -77,38 +87,41 @@ class Tracker:
         return late and not self.run.is_saving
 
     def record(self, last: int, each: list[Scores]) -> None:
-        """Takes the metrics of some steps, up to `last`."""
+        """Logs and checks the metrics of consecutive steps, which end with step `last`."""
         for step, metrics in enumerate(each, last - len(each) + 1):
             self.run.check_finite(metrics["loss"], "the loss", step)
-            if step % self.run.config.log_every == 0 or step == self.last:
+            if step % self.run.config.log_every == 0 or step == self.total_steps:
                 self._log(step, metrics)
             if warning := self._plateaus.observe(step, metrics):
-                self.overseer.say(f"Step {step:,}: {warning}")
+                self.callback.say(f"Step {step:,}: {warning}")
                 self._log(step, {"warning": warning})
-        images = (last - self._first) * self.run.config.batch_size
-        self.overseer.advance(last, each, images / (self.seconds - self._earlier_seconds))
+        images = (last - self._first_step) * self.run.config.batch_size
+        self.callback.on_steps(last, each, images / (self.seconds - self._earlier_seconds))
 
-    def after_step(self, step: int, state: State, saves: bool) -> None:
+    def after_step(self, step: int, state: State, should_save: bool) -> None:
         """Does what is due after a step. Every earlier step must have been recorded."""
-        run, is_usual = self.run, self._next_validation(step - 1) == step
-        if (is_usual or step in self.overseer.judged_steps) and run.dataset.validation.size:
+        run, is_regular = self.run, self._next_validation(step - 1) == step
+        if (is_regular or step in self.callback.pruning_steps) and run.dataset.validation.size:
             scores = self._validate(step, state)
-            if is_usual and run.config.selects:
-                self._select(step, state, scores)
-            if step in self.overseer.judged_steps:
-                self.is_pruned = self.overseer.prunes(step, scores)
-        if (is_usual or step % self._probe_every == 0) and len(self._probed) and hosts.leads():
-            inside = run.steps.trace(state, run.hyper, run.inputs["train"].images[self._probed])
-            self._log(step, health.diagnostics(inside))
-        if saves or self.has_ended(step) or any(step % x == 0 for x in self._save_every):
-            run.save(Checkpoint(_on_host(state), self.seconds, self._best))
+            if is_regular and run.config.keeps_best:
+                self._update_best(step, state, scores)
+            if step in self.callback.pruning_steps:
+                self.is_pruned = self.callback.should_prune(step, scores)
+        is_probe_due = is_regular or step % self._probe_every == 0
+        if is_probe_due and len(self._probed) and hosts.is_primary():
+            trace = run.steps.trace(state, run.hyper, run.inputs["train"].images[self._probed])
+            self._log(step, health.diagnostics(trace))
+        if should_save or self.has_ended(step) or any(step % x == 0 for x in self._save_every):
+            run.save(Checkpoint(_on_host(to_trees(state)), self.seconds, self._best))
             self._saved_at = time.monotonic()
 
     def _next_validation(self, step: int) -> int:
+        """The interval is counted in examples, since an epoch need not be a whole step count."""
         size, batch_size = self.run.dataset.train.size, self.run.config.batch_size
         epochs = math.ceil(_STEPS_BETWEEN_VALIDATIONS * batch_size / size)
         examples = (self.run.config.eval_every or 0) * batch_size or epochs * size
-        return min(-(-(step * batch_size // examples + 1) * examples // batch_size), self.last)
+        next_multiple = (step * batch_size // examples + 1) * examples
+        return min(math.ceil(next_multiple / batch_size), self.total_steps)
 
     def _validate(self, step: int, state: State) -> Scores:
         run = self.run
@@ -118,11 +131,13 @@ class Tracker:
         self._log(step, {f"validation_{name}": value for name, value in scores.items()})
         if (monitor := run.program.monitor).name not in scores:
             raise RunError(f"--monitor: these validation images give no {monitor.name}")
-        first = f"{monitor.name} {monitor.in_words(scores[monitor.name])} and " * (monitor.sign > 0)
-        self.overseer.say(f"Step {step:,}: validation {first}loss {scores['loss']:.4f}")
+        words = f"loss {scores['loss']:.4f}"
+        if monitor.name != "loss":
+            words = f"{monitor.name} {monitor.in_words(scores[monitor.name])} and {words}"
+        self.callback.say(f"Step {step:,}: validation {words}")
         return scores
 
-    def _select(self, step: int, state: State, scores: Scores) -> None:
+    def _update_best(self, step: int, state: State, scores: Scores) -> None:
         best, merit = self._best, self.run.program.monitor.merit
         if best and merit(scores) <= merit(best.scores):
             self._best = dataclasses.replace(best, misses=best.misses + 1)
@@ -130,16 +145,55 @@ class Tracker:
             self._best = Best(step, scores, _on_host(model_of(state)))
 
     def _log(self, step: int, record: dict[str, Any]) -> None:
-        if hosts.leads():
-            self.run.writer.submit(self._write, step, record)
+        if hosts.is_primary():
+            self.run.write(self._write, step, record)
 
     def _write(self, step: int, record: dict[str, Any]) -> None:
-        with self.run.folder.writing():
-            self._board = self._board or Board(self.run.folder.path, self._first)
-            self.run.folder.log.append({"step": step} | record)
-            self._board.write(step, record)
+        self._events = self._events or EventFile(self.run.folder.path, self._first_step)
+        self.run.folder.append_log({"step": step} | record)
+        self._events.write(step, record)
 
 
 def _on_host(tree: Any) -> Any:
-    """A copy, since the next step reuses the device's buffers."""
+    """Returns a copy, since the next step reuses the device's buffers."""
     return jax.tree.map(np.array, jax.copy_to_host_async(tree))
+
+
+class Bar:
+    """Shows how far some work has come, a few words, and the time left."""
+
+    def __init__(self, done: float, total: float, counter: str) -> None:
+        layout = "{percentage:3.0f}%|{bar}| " + counter + "{desc}, {remaining} left"
+        options = {"miniters": 0, "smoothing": 0.05, "disable": not hosts.is_primary()}
+        self._bar = console.progress_bar(total, initial=done, bar_format=layout, **options)
+
+    def show(self, done: float, words: str) -> None:
+        self._bar.set_description_str(words, refresh=False)
+        self._bar.update(done - self._bar.n)
+
+    def say(self, line: str) -> None:
+        if not self._bar.disable:
+            with self._bar.get_lock():
+                self._bar.clear()
+                console.say(line)
+                self._bar.refresh()
+
+    def close(self) -> None:
+        self._bar.close()
+
+
+class Progress(Bar, Callback):
+    """The progress bar of a single run, with its recent loss and accuracy, and its speed."""
+
+    def __init__(self, step: int, total_steps: int) -> None:
+        super().__init__(step, total_steps, "{n_fmt}/{total_fmt}")
+        self._recent: collections.deque[Scores] = collections.deque(maxlen=_STEPS_AVERAGED)
+        self._total, self._shown_at = total_steps, 0.0
+
+    def on_steps(self, step: int, metrics: list[Scores], images_per_second: float) -> None:
+        self._recent.extend(metrics)
+        if time.monotonic() > self._shown_at + _SECONDS_BETWEEN_UPDATES or step == self._total:
+            self._shown_at, names = time.monotonic(), [x for x in _FORMATS if x in metrics[0]]
+            means = {name: statistics.fmean(x[name] for x in self._recent) for name in names}
+            words = "".join(f", {name} {x:{_FORMATS[name]}}" for name, x in means.items())
+            self.show(step, f"{words}, {images_per_second:,.0f} images/s")

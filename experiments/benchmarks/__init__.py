@@ -1,1 +1,1 @@
-"""What `experiments.benchmark` compares, and how it times it."""
+"""The workloads, baselines and reports of `experiments.benchmark`."""

@@ -1,4 +1,4 @@
-"""The contenders for the whole network. They start from the same weights, on the same images."""
+"""Builds a whole network's benchmark case. All contenders get the same weights and images."""
 
 import functools
 from typing import Any
@@ -6,110 +6,111 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax import nnx
 
+from caps_jax.config import defaults
+from caps_jax.config.networks import network_spec
+from caps_jax.config.settings import Config
 from caps_jax.data.dataset import Dataset, Split
 from caps_jax.data.load import load
-from caps_jax.models.pixels import to_unit_range
-from caps_jax.racing import entries
-from caps_jax.racing.entries import Build, Case, Setup
-from caps_jax.racing.timing import Contender
-from caps_jax.tasks.losses import score
-from caps_jax.training.config import Config
-from caps_jax.training.hyperparameters import Hyperparameters, Metrics
+from caps_jax.data.pixels import to_unit_range
+from caps_jax.racing import measure
+from caps_jax.racing.measure import Build, Case, Contender, Setup
+from caps_jax.tasks.classification import score
+from caps_jax.tasks.task import Hyperparameters, Metrics
 from caps_jax.training.parallel import Steps, each_step
-from caps_jax.training.recipes import with_defaults
-from caps_jax.training.step import Learner, State
+from caps_jax.training.step import Learner, State, make_task
 from experiments.benchmarks.workloads import Network
 
-_PHOTO, _PHOTO_CLASSES = (64, 64, 3), tuple("abcde")
-_DEPTH = 10  # A whole network may round this many times as much as one routing layer.
+_PHOTO_SHAPE, _PHOTO_CLASSES = (64, 64, 3), tuple("abcde")
+_TOLERANCE_FACTOR = 10  # A network's rounding error may be this many times a layer's.
 
 
-class Idle(Learner):
-    """Its step computes next to nothing, so what is left of the time is the host's."""
+class IdleLearner(Learner):
+    """A learner whose step computes almost nothing, so that timing it measures the host."""
 
     def train(
-        self, state: State, hyper: Hyperparameters, batch: Split, shared_over: str | None
+        self, state: State, hyper: Hyperparameters, batch: Split, axis_name: str | None
     ) -> tuple[State, Metrics]:
         _, metrics = jax.eval_shape(lambda: Learner.train(self, state, hyper, batch, None))
         touched = hyper.learning_rate * batch.images[0, 0, 0, 0] * batch.labels[0]
-        return state._replace(step=state.step + 1), {
-            name: touched + n for n, name in enumerate(metrics)
-        }
+        metrics = {name: touched + n for n, name in enumerate(metrics)}
+        return state._replace(step=state.step + 1), metrics
 
 
-def problem(network: Network, **settings: Any) -> tuple[Config, Dataset]:
-    """The runner's default settings for the workload, and its data. Photos are seeded noise."""
+def config_and_dataset(network: Network, **settings: Any) -> tuple[Config, Dataset]:
+    """Returns the runner's default config for a workload, and its data. Photos are seeded noise."""
     if network.photos:
-        images = np.random.default_rng(0).integers(
-            256, size=(network.batch_size, *_PHOTO), dtype=np.uint8
-        )
+        shape = (network.batch_size, *_PHOTO_SHAPE)
+        images = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
         split = Split(images, np.arange(len(images), dtype=np.int32) % len(_PHOTO_CLASSES))
         dataset = Dataset("photos", _PHOTO_CLASSES, split, split, split)
     else:
         dataset = load("mnist")
     given = {name: getattr(network, name) for name in ("model", "batch_size", "routing_iters")}
-    return with_defaults(
-        given | dict(network.settings) | settings | {"dataset": dataset.name}, dataset
-    ), dataset
+    flags = given | dict(network.settings) | settings | {"dataset": dataset.name}
+    return defaults.resolve(defaults.choose_model(flags, {}), dataset), dataset
 
 
 def cases(network: Network, setup: Setup) -> list[Case]:
-    """Inference is checked by its lengths, and the runner's own step by its loss and gradients.
+    """Returns a case that checks inference by its lengths, or a step by its loss and gradients.
 
     An untrained loss hardly depends on the routing, but the gradients on both sides of it do.
-    A network with settings may know no float64, so it is checked against itself on "plain".
+    A network with extra settings may not support float64, so its reference is "plain".
     """
     # Without augmentation, every contender sees the same images.
     unaugmented = {"max_shift": 0, "flip": False, "brightness": 0.0, "contrast": 0.0}
-    config, dataset = problem(network, dtype=setup.dtype, precision=setup.precision, **unaugmented)
+    config, dataset = config_and_dataset(
+        network, dtype=setup.dtype, precision=setup.precision, **unaugmented
+    )
     rows = np.random.default_rng(0).integers(dataset.train.size, size=config.batch_size)
     batch = dataset.train.take(rows)
-    hyper, classes = Hyperparameters.of(config, dataset.image_shape), len(dataset.class_names)
-    description = config.describe(dataset)
-    weights = jax.device_get(jax.jit(lambda: nnx.state(description.build(nnx.Rngs(0))))())
+    hyper, classes = Hyperparameters.of(config), len(dataset.class_names)
+    spec = network_spec(config, dataset)
+    weights = jax.device_get(jax.jit(lambda: nnx.state(spec.build(nnx.Rngs(0))))())
 
     def model(**options: Any) -> Any:
-        shapes = nnx.eval_shape(lambda: description.build(nnx.Rngs(0), **options))
+        shapes = nnx.eval_shape(lambda: spec.build(nnx.Rngs(0), **options))
         return nnx.merge(nnx.graphdef(shapes), weights, copy=True)
 
-    def exact_results(witnesses: list[Any], net: Any, images: Any, targets: Any) -> Any:
+    def exact_results(checked: list[Any], net: Any, images: Any, targets: Any) -> Any:
         net = nnx.clone(net)
-        for variable, value in zip(_witnesses(net), witnesses, strict=True):
+        for variable, value in zip(_checked_params(net), checked, strict=True):
             variable.set_value(value)
         output = net(images, targets)
         return jnp.mean(score(output, images, batch.labels, hyper)["loss"]), output.lengths
 
-    def in_float64() -> list[Any]:
+    def float64_reference() -> list[Any]:
         with jax.enable_x64(), jax.default_device(jax.local_devices(backend="cpu")[0]):
             exact = model(dtype="float64", implementation="xla")
-            witnesses = [np.float64(x[...]) for x in _witnesses(exact)]
+            checked = [np.float64(x[...]) for x in _checked_params(exact)]
             (loss, lengths), grads = jax.device_get(
                 jax.jit(jax.value_and_grad(exact_results, has_aux=True))(
-                    witnesses, exact, batch.images / 255, np.eye(classes)[batch.labels]
+                    checked, exact, batch.images / 255, np.eye(classes)[batch.labels]
                 )
             )
         return [loss, *grads] if network.training else [lengths]
 
-    def stepper(kind: type[Learner], implementation: str) -> tuple[Contender, list[Any]]:
-        """A step of the runner's loop: it gathers a batch, sends it, and reads the metrics."""
+    def build_step(learner_cls: type[Learner], implementation: str) -> tuple[Contender, list[Any]]:
+        """Builds a step of the runner's loop: gather a batch, send it, and read the metrics."""
         net = model(implementation=implementation)
-        learner = kind.of(net, config, total_steps=1000)
+        learner = learner_cls.of(net, config, 1000, make_task(config, dataset.class_names))
         steps, first = Steps(learner, jax.local_devices()[:1]), learner.initial_state(net)
-        scratch = entries.scratch_bytes(steps.compile(first, hyper, batch))
-        state, numbers = steps.place((first, hyper))
+        scratch = measure.scratch_bytes(steps.compile(first, hyper, batch))
+        state, placed_hyper = steps.place((first, hyper))
 
         def run() -> Any:
             nonlocal state
-            state, metrics = steps.train(state, numbers, dataset.train.take(rows[None]))
+            state, metrics = steps.train(state, placed_hyper, dataset.train.take(rows[None]))
             return metrics
 
         loss = each_step(run(), 1)[0]["loss"]
+        mu = optax.tree.get(state.optimizer, "mu")  # Adam's first moments
         if network.settings:
-            moments = [np.concatenate([np.ravel(x) for x in jax.tree.leaves(state.optimizer.mu)])]
+            moments = [np.concatenate([np.ravel(x) for x in jax.tree.leaves(mu)])]
         else:
-            moments = _witnesses(nnx.merge(learner.graph, state.optimizer.mu, state.variables))
+            moments = _checked_params(nnx.merge(learner.graph, mu, state.variables))
         grads = [np.asarray(x[...]) / (1 - config.adam_b1) for x in moments]
         return Contender(run, jax.device_get, scratch), [loss, *grads]
 
@@ -117,9 +118,9 @@ def cases(network: Network, setup: Setup) -> list[Case]:
         (net := model(implementation=implementation)).eval()
         graph = nnx.graphdef(net)
         inputs = jax.device_put((weights, batch.images))
-        compiled, scratch = entries.compile_jax(
-            lambda state, x: nnx.merge(graph, state)(to_unit_range(x)).lengths, *inputs
-        )
+        lengths = jax.jit(lambda state, x: nnx.merge(graph, state)(to_unit_range(x)).lengths)
+        compiled = lengths.lower(*inputs).compile()
+        scratch = measure.scratch_bytes(compiled)
         contender = Contender(lambda: compiled(*inputs), scratch_bytes=scratch)
         return contender, [contender.run()]
 
@@ -128,21 +129,21 @@ def cases(network: Network, setup: Setup) -> list[Case]:
         contender = Contender(make(nnx.to_pure_dict(weights), config, batch, eager), pytorch.wait)
         return contender, [*map(pytorch.to_numpy, contender.run())]
 
-    build = functools.partial(stepper, Learner) if network.training else build_inference
+    build = functools.partial(build_step, Learner) if network.training else build_inference
     builds: dict[str, Build] = {
-        entries.ours(name): functools.partial(build, name) for name in setup.implementations
+        measure.label(name): functools.partial(build, name) for name in setup.implementations
     }
     with jax.default_matmul_precision("highest"):
-        expected = jax.device_get(build("plain")[1]) if network.settings else in_float64()
+        expected = jax.device_get(build("plain")[1]) if network.settings else float64_reference()
     if setup.pytorch and not network.settings:
-        builds[entries.TORCH] = functools.partial(build_torch, setup.pytorch, False)
-        builds[entries.TORCH_EAGER] = functools.partial(build_torch, setup.pytorch, True)
-    mode, host = (
-        ("with gradients", stepper(Idle, "xla")[0]) if network.training else ("forward", None)
-    )
-    return [Case(mode, config.batch_size, expected, builds, _DEPTH * setup.tolerance, host=host)]
+        builds[measure.TORCH] = functools.partial(build_torch, setup.pytorch, False)
+        builds[measure.TORCH_EAGER] = functools.partial(build_torch, setup.pytorch, True)
+    mode = "with gradients" if network.training else "forward"
+    host = build_step(IdleLearner, "xla")[0] if network.training else None
+    tolerance = _TOLERANCE_FACTOR * setup.tolerance
+    return [Case(mode, config.batch_size, expected, builds, tolerance, host=host)]
 
 
-def _witnesses(net: Any) -> list[Any]:
-    """The weights whose gradients are checked: the vote matrices, and the children's bias."""
+def _checked_params(net: Any) -> list[Any]:
+    """Returns the weights whose gradients are checked: the vote matrices and children's bias."""
     return [net.classes.kernel, net.primary.conv.bias if hasattr(net, "primary") else net.bias]

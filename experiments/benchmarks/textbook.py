@@ -1,7 +1,5 @@
 """Routing as a JAX user would write it from the papers: einsum, fori_loop and autodiff."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -9,14 +7,15 @@ from jax import Array, lax
 from caps_jax.racing.layer import Layer, Route
 
 
-def textbook_routing(u: Array, w: Array, iters: int, routing: str = "dynamic") -> Array:
-    """`u [B, I, D]` and `w [T, J, D, O]` give `[B, J, O]`."""
-    votes = jnp.einsum("bptd,tjdo->bjpto", u.reshape(len(u), -1, len(w), u.shape[-1]), w)
-    return WRITTEN[routing](votes.reshape(len(u), w.shape[1], u.shape[1], -1), iters)
+def textbook_routing(layer: Layer) -> Route:
+    """Returns the layer's routing, from `u [B, I, D]` and `w [T, J, D, O]` to `[B, J, O]`."""
 
+    def route(u: Array, w: Array) -> Array:
+        votes = jnp.einsum("bptd,tjdo->bjpto", u.reshape(len(u), -1, len(w), u.shape[-1]), w)
+        votes = votes.reshape(len(u), w.shape[1], u.shape[1], -1)
+        return TEXTBOOK_ROUTINGS[str(layer.routing)](votes, layer.passes)
 
-def textbook_of(layer: Layer) -> Route:
-    return functools.partial(textbook_routing, iters=layer.passes, routing=str(layer.routing))
+    return route
 
 
 def _sums(votes: Array, logits: Array) -> Array:
@@ -48,12 +47,11 @@ def _inverted_attention(votes: Array, iters: int) -> Array:
         return jax.nn.standardize(_sums(votes, logits), epsilon=1e-5)
 
     zeros, scale = jnp.zeros(votes.shape[:-1], votes.dtype), votes.shape[-1] ** -0.5
-    return parents(
-        lax.fori_loop(1, iters, lambda _, b: scale * _agreement(votes, parents(b)), zeros)
-    )
+    logits = lax.fori_loop(1, iters, lambda _, b: scale * _agreement(votes, parents(b)), zeros)
+    return parents(logits)
 
 
-WRITTEN = {
+TEXTBOOK_ROUTINGS = {
     "dynamic": _dynamic,
     "uniform": _dynamic,
     "self_attention": _self_attention,

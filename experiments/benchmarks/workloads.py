@@ -1,4 +1,4 @@
-"""The problems that can be timed."""
+"""The layers and networks that the benchmark can time, by name."""
 
 import dataclasses
 import math
@@ -12,20 +12,20 @@ from caps_jax.support.errors import RunError
 from caps_jax.support.settings import Constraint
 
 _RANDOM_LAYERS = 30
-# A random layer is drawn again if it has more of any of these, so that the peers take seconds.
-_MOST_VALUES, _MOST_PRODUCTS = 2**25, 2**32
+# A random layer that exceeds either limit is drawn again, so that the baselines take seconds.
+_MAX_VALUES, _MAX_PRODUCTS = 2**25, 2**32
 
 
 @dataclasses.dataclass(frozen=True)
 class Network:
-    """A network of the runner's, with its default settings for digits or for photos."""
+    """One of the runner's networks, with its default settings for digits or for photos."""
 
     training: bool
     batch_size: int = 128
     routing_iters: int = 3
     model: str = "capsnet"
     photos: bool = False
-    settings: tuple[tuple[str, Any], ...] = ()  # Any leave it without a peer in PyTorch.
+    settings: tuple[tuple[str, Any], ...] = ()  # With any settings, PyTorch is left out.
 
     def as_json(self) -> dict[str, Any]:
         return vars(self) | {"settings": dict(self.settings)}
@@ -51,7 +51,7 @@ def random_layer(seed: int) -> Layer:
         layer = Layer(rows, int(rng.integers(1, 6)), children, types, in_dim, parents, out_dim)
         votes = layer.sizes.votes
         largest = max(votes, *map(math.prod, layer.shapes))
-        if largest <= _MOST_VALUES and votes * in_dim <= _MOST_PRODUCTS:
+        if largest <= _MAX_VALUES and votes * in_dim <= _MAX_PRODUCTS:
             return layer
 
 
@@ -95,16 +95,14 @@ LAYER = Constraint("IxD:JxO, as in 128x768:8x32", lambda x: bool(_LAYER.fullmatc
 
 
 def select(names: str) -> dict[str, Workload]:
-    """The workloads of a flag that obeys NAMES."""
+    """Returns the workloads that a flag names. The flag must satisfy `NAMES`."""
     given = [name.strip() for name in names.split(",")]
     return {name: WORKLOADS[name] for x in given for name in _GROUPS.get(x, [x])}
 
 
 def parse_layer(text: str, types: int | None) -> Layer:
-    """The layer of a flag that obeys LAYER. By default each child has matrices of its own."""
+    """Parses a flag that satisfies `LAYER`. By default each child has its own matrices."""
     children, in_dim, parents, out_dim = map(int, re.findall(r"\d+", text))
-    if children % (types or children):
+    if children % (types := types or children):
         raise RunError(f"--types must divide the {children:,} children, got {types:,}")
-    return Layer(
-        children=children, types=types or children, in_dim=in_dim, parents=parents, out_dim=out_dim
-    )
+    return Layer(children=children, types=types, in_dim=in_dim, parents=parents, out_dim=out_dim)

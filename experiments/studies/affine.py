@@ -2,8 +2,8 @@
 
 python -m experiments.studies.affine
 
-A better network is better at both, so each run is also stopped early, at the validation accuracy
-with which the worst run on its trunk ends.
+A better network is better on both kinds of digits. So each run is also stopped early, at the final
+validation accuracy of the worst run on its trunk.
 """
 
 import dataclasses
@@ -15,15 +15,14 @@ from caps_jax.data import warps
 from caps_jax.data.dataset import Split
 from caps_jax.support.settings import PATH, setting
 from experiments import command
-from experiments.studies import heads, tuning
+from experiments.studies import digits, heads, tuning
 from experiments.studies import study as studies
-from experiments.studies.data import digits
 
 _ARMS: studies.Arms = studies.ARMS | {
     "capsules, shared": {"share_weights": True},
     "uniform, shared": {"share_weights": True, "routing": "uniform"},
 }
-# The training, validation digits, test digits, and the digits at each point of a curve.
+# The training settings, and the numbers of digits for validation, the test and each curve's points.
 _SIZES = {
     "tiny": ({"steps": 2}, 20, 20, 10),
     "small": ({"steps": 750, "batch_size": 32}, 1000, 2000, 500),
@@ -43,44 +42,43 @@ class Settings(heads.Settings):
 
 
 def main(settings: Settings) -> None:
-    training, held_out, scored, for_curves = _SIZES[settings.size]
+    training, num_validation, num_test, num_curve = _SIZES[settings.size]
     real = settings.affnist and digits.read_affnist(Path(settings.affnist).expanduser())
-    with studies.conducted("affine", settings) as study:
+    with studies.open_study("affine", settings) as study:
         margin = digits.AFFNIST_MARGIN
-        centred = digits.mnist("shifted-mnist", held_out, scored, margin)
+        centred = digits.mnist("shifted-mnist", num_validation, num_test, margin)
         validation, test = (digits.shifted(x, margin) for x in (centred.validation, centred.test))
         data = dataclasses.replace(centred, validation=validation, test=test)
         tests = {"shifted": test, "affNIST-style": digits.affnist_style(centred.test)}
         tests |= {"affNIST": real} if real else {}
         study.examples |= {name: split.images for name, split in tests.items()}
-        curves = _warped(centred.test.take(slice(for_curves)))
+        curves = _warped(centred.test.take(slice(num_curve)))
 
         shared = study.network | training | {"max_shift": margin}
         for group in heads.groups(settings, study.network, _ARMS, heads.HEADS):
             runs = study.compare(group.arms, shared, data, case=group.trunk, stoppable=True)
-            level = min(tuning.last_validation(run) for _, run in runs)
+            level = min(tuning.final_validation_accuracy(run) for _, run in runs)
             for arm, run in runs:
-                matched = tuning.stopped_at(run, level)
-                for when, state in ("at the end", tuning.state_of(run)), ("when matched", matched):
-                    table = study.table(f"Accuracy {when}{group.in_titles}")
+                matched = tuning.early_stopped_state(run, level)
+                for when, state in ("at the end", run.saved_state()), ("when matched", matched):
+                    table = study.table(f"Accuracy {when}{group.title_suffix}")
                     for name, split in tests.items():
                         table.add(arm, name, tuning.accuracy(run, state, split))
                 for (axis, value), split in curves.items():
-                    table = study.table(f"Accuracy when matched{group.in_titles}", axis)
+                    table = study.table(f"Accuracy when matched{group.title_suffix}", axis)
                     table.add(arm, value, tuning.accuracy(run, matched, split))
 
 
 def _warped(split: Split) -> dict[tuple[str, float], Split]:
-    """Centred digits under one kind of change at a time."""
-    found = {}
+    """Returns the digits under one kind of warp at a time, by the warp's name and amount."""
+    warped = {}
     for argument, (axis, values, alternates) in _CURVES.items():
         for value in values:
-            both = [
-                warps.linear_map(**{argument: x}) for x in (value, -value if alternates else value)
-            ]
+            amounts = value, -value if alternates else value
+            both = [warps.linear_map(**{argument: x}) for x in amounts]
             maps = np.resize(both, (split.size, 2, 2))
-            found[axis, value] = split._replace(images=warps.warp(split.images, maps))
-    return found
+            warped[axis, value] = split._replace(images=warps.warp(split.images, maps))
+    return warped
 
 
 if __name__ == "__main__":

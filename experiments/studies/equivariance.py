@@ -16,35 +16,34 @@ from jax import Array
 
 from caps_jax.data import warps
 from caps_jax.data.dataset import Split
+from caps_jax.data.pixels import to_unit_range
 from caps_jax.models.classifier import Classifier
-from caps_jax.models.pixels import to_unit_range
 from caps_jax.training.run import Run
 from experiments import command
-from experiments.studies import tuning
-from experiments.studies.data import digits
-from experiments.studies.study import ARMS, Settings, Study, conducted
+from experiments.studies import digits
+from experiments.studies.study import ARMS, Settings, Study, open_study
 
-# Steps, validation digits, and test digits.
+# The numbers of steps, validation digits and test digits.
 _SIZES = {"tiny": (2, 100, 100), "small": (860, 1000, 1000), "full": (20_000, 5000, 10_000)}
-_BATCH = 100
-_CHANNELS_IN_A_VECTOR = 8  # A CNN has no capsules, so its channels are grouped.
+_BATCH_SIZE = 100
+_VECTOR_SIZE = 8  # A CNN has no capsules, so its channels are grouped.
 _POSE_SIZE = 16
-_RIDGE = 1e-3  # of the mean variance
+_RIDGE = 1e-3  # The ridge penalty, as a share of the mean variance.
 
 
-class Move(NamedTuple):
+class Warp(NamedTuple):
     unit: str
     sizes: tuple[int, ...]
     apply: Callable[[np.ndarray, float], np.ndarray]
 
 
-_MOVES = {
-    "shift": Move("pixels", (1, 2, 3, 4), lambda x, n: warps.warp(x, np.eye(2), np.array([0, n]))),
-    "turn": Move("degrees", (10, 20, 30, 40), lambda x, n: warps.warp(x, warps.linear_map(n))),
+_WARPS = {
+    "shift": Warp("pixels", (1, 2, 3, 4), lambda x, n: warps.warp(x, np.eye(2), np.array([0, n]))),
+    "turn": Warp("degrees", (10, 20, 30, 40), lambda x, n: warps.warp(x, warps.linear_map(n))),
 }
 
 
-class Seen(NamedTuple):
+class Activations(NamedTuple):
     """The true class's score `[N]` and pose `[N, D]`, and each layer's vectors `[N, I, D]`."""
 
     scores: np.ndarray
@@ -53,107 +52,107 @@ class Seen(NamedTuple):
 
 
 def main(settings: Settings) -> None:
-    steps, *scored = _SIZES[settings.size]
-    with conducted("equivariance", settings) as study:
-        data = digits.mnist("mnist", *scored)
-        for name, move in _MOVES.items():
-            amounts = [*(-n for n in move.sizes[::-1]), 0, *move.sizes]
-            study.examples[name] = np.concatenate(
-                [move.apply(data.test.images[:1], n) for n in amounts]
-            )
+    steps, *counts = _SIZES[settings.size]
+    with open_study("equivariance", settings) as study:
+        data = digits.mnist("mnist", *counts)
+        for name, warp in _WARPS.items():
+            amounts = [*(-n for n in warp.sizes[::-1]), 0, *warp.sizes]
+            warped = [warp.apply(data.test.images[:1], n) for n in amounts]
+            study.examples[name] = np.concatenate(warped)
         for arm, run in study.compare(ARMS, study.network | {"steps": steps}, data):
-            look = _looker(run)
-            for name, move in _MOVES.items():
-                _measure(study, arm, name, move, look, data.validation, data.test)
+            encode = _encoder(run)
+            for name, warp in _WARPS.items():
+                _measure(study, arm, name, warp, encode, data.validation, data.test)
 
 
 def place_coded_share(before: np.ndarray, after: np.ndarray) -> float:
-    """Of the squared change of vectors `[..., D]`, the share that is a change of their lengths."""
+    """Returns the share of the squared change of vectors `[..., D]` that is in their lengths."""
     of_lengths = np.square(np.linalg.norm(after, axis=-1) - np.linalg.norm(before, axis=-1)).sum()
     return float(of_lengths / max(np.square(after - before).sum(), np.finfo(float).tiny))
 
 
-def read_out(known: np.ndarray, amounts: np.ndarray, asked: np.ndarray, most: int) -> np.ndarray:
-    """Ridge regression, with no intercept, on the `most` first principal axes of `known [N, D]`."""
-    u, s, axes = np.linalg.svd(known.astype(float), full_matrices=False)
-    u, s, axes = u[:, :most], s[:most], axes[:most]
+def read_out(train: np.ndarray, amounts: np.ndarray, test: np.ndarray, rank: int) -> np.ndarray:
+    """Fits a ridge regression with no intercept on `rank` principal axes, and applies it."""
+    u, s, axes = np.linalg.svd(train.astype(float), full_matrices=False)
+    u, s, axes = u[:, :rank], s[:rank], axes[:rank]
     ridge = _RIDGE * np.square(s).mean() + np.finfo(float).tiny
-    return asked @ (axes.T @ (s / (s**2 + ridge) * (u.T @ amounts)))
+    return test @ (axes.T @ (s / (s**2 + ridge) * (u.T @ amounts)))
 
 
 def _measure(
     study: Study,
     arm: str,
     name: str,
-    move: Move,
-    look: Callable[[Split], Seen],
-    known: Split,
-    asked: Split,
+    warp: Warp,
+    encode: Callable[[Split], Activations],
+    train: Split,
+    test: Split,
 ) -> None:
-    axis, amounts = f"{name} in {move.unit}", [sign * n for n in move.sizes for sign in (-1, 1)]
-    still = look(known).poses
-    learnt = [
-        look(known._replace(images=move.apply(known.images, n))).poses - still for n in amounts
-    ]
-    before, changes = look(asked), []
-    for size in move.sizes:
-        both = [look(asked._replace(images=move.apply(asked.images, n))) for n in (-size, size)]
+    axis, amounts = f"{name} in {warp.unit}", [sign * n for n in warp.sizes for sign in (-1, 1)]
+    still = encode(train).poses
+    warped = (train._replace(images=warp.apply(train.images, n)) for n in amounts)
+    learnt = np.array([encode(split).poses - still for split in warped])
+    before, changes = encode(test), []
+    for size in warp.sizes:
+        both = [encode(test._replace(images=warp.apply(test.images, n))) for n in (-size, size)]
         changes += [after.poses - before.poses for after in both]
         drift = np.mean([abs(after.scores - before.scores) for after in both])
         study.table("Change of the true class's score", axis).add(arm, size, float(drift))
         for layer, vectors in before.layers.items():
             share = np.mean([place_coded_share(vectors, after.layers[layer]) for after in both])
             study.table("Place-coded share", axis).add(f"{arm}, {layer}", size, float(share))
-    pairs = (np.array(learnt), known.labels), (np.array(changes), asked.labels)
-    for column, most in ((f"{_POSE_SIZE} numbers", _POSE_SIZE), ("all numbers", still.shape[1])):
-        r2 = explained(*pairs[0], *pairs[1], np.array(amounts), most)
+    for column, rank in ((f"{_POSE_SIZE} numbers", _POSE_SIZE), ("all numbers", still.shape[1])):
+        r2 = explained(
+            learnt, train.labels, np.array(changes), test.labels, np.array(amounts), rank
+        )
         study.table(f"Variance of the {name} that poses explain").add(arm, column, r2)
 
 
 def explained(
-    known: np.ndarray,
-    known_labels: np.ndarray,
-    asked: np.ndarray,
-    asked_labels: np.ndarray,
+    train: np.ndarray,
+    train_labels: np.ndarray,
+    test: np.ndarray,
+    test_labels: np.ndarray,
     amounts: np.ndarray,
-    most: int,
+    rank: int,
 ) -> float:
-    """R^2 of a read-out for each class, from changes of pose `[amounts, N, D]`."""
+    """Returns the R^2 of one read-out for each class, from changes of pose `[amounts, N, D]`."""
     errors = []
-    for label in np.unique(asked_labels):
-        x, y = known[:, known_labels == label], asked[:, asked_labels == label]
-        found = read_out(np.concatenate(x), amounts.repeat(x.shape[1]), y, most)
-        errors.append(np.ravel(found - amounts[:, None]))
+    for label in np.unique(test_labels):
+        x, y = train[:, train_labels == label], test[:, test_labels == label]
+        predicted = read_out(np.concatenate(x), amounts.repeat(x.shape[1]), y, rank)
+        errors.append(np.ravel(predicted - amounts[:, None]))
     return float(1 - np.square(np.concatenate(errors)).mean() / amounts.var())
 
 
-def _looker(run: Run) -> Callable[[Split], Seen]:
-    model = run.program.learner.model(tuning.state_of(run), run.hyper)
+def _encoder(run: Run) -> Callable[[Split], Activations]:
+    model = run.program.learner.model(run.saved_state(), run.hyper)
 
-    def look(split: Split) -> Seen:
-        batches = [_inside(model, x) for x in np.split(split.images, split.size // _BATCH)]
+    def encode(split: Split) -> Activations:
+        batches = [_forward(model, x) for x in np.split(split.images, split.size // _BATCH_SIZE)]
         true = np.arange(split.size), split.labels
         scores = np.concatenate([lengths for lengths, _ in batches])[true]
         layers = {name: np.concatenate([x[name] for _, x in batches]) for name in batches[0][1]}
         if "class" in layers:
-            return Seen(scores, layers["class"][true], layers)
-        return Seen(scores, layers["hidden"], {name: _grouped(x) for name, x in layers.items()})
+            return Activations(scores, layers["class"][true], layers)
+        vectors = {name: _as_vectors(x) for name, x in layers.items()}
+        return Activations(scores, layers["hidden"], vectors)
 
-    return look
+    return encode
 
 
 @nnx.jit
-def _inside(model: Classifier, images: np.ndarray) -> tuple[Array, dict[str, Array]]:
-    """Ordered, since JAX sorts the keys of a plain dict."""
+def _forward(model: Classifier, images: np.ndarray) -> tuple[Array, dict[str, Array]]:
+    """Returns the lengths and each layer's output, in order. JAX would sort a plain dict."""
     x = to_unit_range(images)
     return model(x).lengths, collections.OrderedDict(model.activities(x))
 
 
-def _grouped(features: np.ndarray) -> np.ndarray:
-    """Zeros fill up the last group, and change no length."""
-    missing = -features.shape[-1] % _CHANNELS_IN_A_VECTOR
+def _as_vectors(features: np.ndarray) -> np.ndarray:
+    """Groups the channels into vectors. Zeros fill up the last one, and change no length."""
+    missing = -features.shape[-1] % _VECTOR_SIZE
     whole = np.pad(features, [*[(0, 0)] * (features.ndim - 1), (0, missing)])
-    return whole.reshape(len(whole), -1, _CHANNELS_IN_A_VECTOR)
+    return whole.reshape(len(whole), -1, _VECTOR_SIZE)
 
 
 if __name__ == "__main__":

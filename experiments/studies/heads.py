@@ -1,4 +1,4 @@
-"""Comparisons on equal terms: several heads on one trunk, with no decoder."""
+"""Compares several heads on the same trunk, with no decoder."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -20,19 +20,19 @@ HEADS: Arms = {"plain": {"model": "twin_cnn"}} | ROUTED
 MAX_MIN: Arms = {"max-min": {"routing": "max_min"}}
 
 _OWN = "own"
-_IN_TITLES = {_OWN: "", "paper": ", on the paper's trunk", "deep": ", on the deep trunk"}
+_TITLE_SUFFIXES = {_OWN: "", "paper": ", on the paper's trunk", "deep": ", on the deep trunk"}
 
 
 def trunks_setting(*names: str) -> Any:
-    among = Constraint(f"some of {','.join(names)}", lambda x: {*x.split(",")} <= {*names})
-    own = " With own, each network has its own." * (_OWN in names)
-    return setting(",".join(names), f"The trunks on which heads are compared.{own}", among)
+    constraint = Constraint(f"some of {','.join(names)}", lambda x: {*x.split(",")} <= {*names})
+    own = " With own, each network keeps its usual trunk." if _OWN in names else ""
+    return setting(",".join(names), f"The trunks on which heads are compared.{own}", constraint)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings(studies.Settings):
-    trunks: str = trunks_setting(*_IN_TITLES)
-    heads: str | None = setting(None, "Only these heads, by their rows' names, between commas.")
+    trunks: str = trunks_setting(*_TITLE_SUFFIXES)
+    heads: str | None = setting(None, "The heads to compare, separated by commas. By default all.")
 
 
 class Group(NamedTuple):
@@ -40,11 +40,11 @@ class Group(NamedTuple):
 
     trunk: str
     arms: Arms
-    in_titles: str
+    title_suffix: str
 
 
 def groups(settings: Settings, network: dict[str, Any], own: Arms, heads: Arms) -> Iterator[Group]:
-    """Those that --trunks names. On the paper's trunk, each position has weights of its own."""
+    """Yields a group for each of --trunks. On the paper's, each position has its own weights."""
     wanted = settings.heads.split(",") if settings.heads else [*heads]
     if not {*wanted} <= {*heads}:
         raise RunError(f"--heads must be some of {','.join(heads)}, got {settings.heads!r}")
@@ -53,9 +53,9 @@ def groups(settings: Settings, network: dict[str, Any], own: Arms, heads: Arms) 
         "paper": {"stem": "paper", "share_weights": False},
         "deep": {"stem": "residual", "conv_features": features, "share_weights": True},
     }
-    for name in filter(settings.trunks.split(",").__contains__, _IN_TITLES):
+    for name in filter(settings.trunks.split(",").__contains__, _TITLE_SUFFIXES):
         if name == _OWN:
-            yield Group("", own, _IN_TITLES[name])
+            yield Group("", own, _TITLE_SUFFIXES[name])
         else:
             arms = {arm: trunks[name] | {"decoder": "none"} | heads[arm] for arm in wanted}
-            yield Group(name, arms, _IN_TITLES[name])
+            yield Group(name, arms, _TITLE_SUFFIXES[name])

@@ -9,11 +9,10 @@ import numpy as np
 
 from caps_jax.data.dataset import Split
 from experiments import command
-from experiments.studies import tuning
-from experiments.studies.data import digits
-from experiments.studies.study import ARMS, Settings, conducted
+from experiments.studies import digits, tuning
+from experiments.studies.study import ARMS, Settings, open_study
 
-# Examples a class, the training whatever their number, validation digits and test digits.
+# The examples for each class, the training settings, and the numbers of validation and test digits.
 _SIZES = {
     "tiny": ((10, 20), {"steps": 2}, 20, 20),
     "small": ((10, 100, 1000), {"steps": 700, "batch_size": 32}, 1000, 5000),
@@ -22,9 +21,9 @@ _SIZES = {
 
 
 def main(settings: Settings) -> None:
-    counts, training, *scored = _SIZES[settings.size]
-    with conducted("low_data", settings) as study:
-        whole, shared = digits.mnist("mnist", *scored), study.network | training
+    counts, training, *split_sizes = _SIZES[settings.size]
+    with open_study("low_data", settings) as study:
+        whole, shared = digits.mnist("mnist", *split_sizes), study.network | training
         for count in counts:
             data = dataclasses.replace(whole, train=first_of_each_class(whole.train, count))
             for arm, run in study.compare(ARMS, shared, data, case=f"{count} a class"):

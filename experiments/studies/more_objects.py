@@ -15,15 +15,14 @@ import jax
 import numpy as np
 
 from caps_jax.data.dataset import Split
-from caps_jax.models.pixels import to_unit_range
-from caps_jax.training.hyperparameters import Hyperparameters
+from caps_jax.data.pixels import to_unit_range
+from caps_jax.tasks.task import Hyperparameters
 from caps_jax.training.program import Program
 from caps_jax.training.run import Run
 from caps_jax.training.step import State
 from experiments import command
-from experiments.studies import heads, tuning
-from experiments.studies.data import digits
-from experiments.studies.study import Arms, conducted
+from experiments.studies import digits, heads
+from experiments.studies.study import Arms, open_study
 
 _POOLED: Arms = {f"plain {x}": {"model": "twin_cnn", "pooling": x} for x in ("mean", "max")}
 _HEADS = {
@@ -37,7 +36,7 @@ _ROWS = {
     "two overlapping": (2, 16),
     "three overlapping": (3, 16),
 }
-# The training, validation digits and test digits.
+# The training settings, and the numbers of validation and test digits.
 _SIZES = {
     "tiny": ({"steps": 2}, 100, 100),
     "small": ({"steps": 600, "batch_size": 32}, 2000, 2000),
@@ -52,31 +51,29 @@ class Settings(heads.Settings):
 
 
 def main(settings: Settings) -> None:
-    training, *scored = _SIZES[settings.size]
-    with conducted("more_objects", settings) as study:
-        data = digits.mnist("mnist", *scored)
-        tests = {name: digits.in_rows(data.test, *x) for name, x in _ROWS.items()}
+    training, *split_sizes = _SIZES[settings.size]
+    with open_study("more_objects", settings) as study:
+        data = digits.mnist("mnist", *split_sizes)
+        tests = {name: digits.side_by_side(data.test, *x) for name, x in _ROWS.items()}
         study.examples |= {name: tests[name].images[:4] for name in ("three", "three overlapping")}
         for group in heads.groups(settings, study.network, {}, _HEADS):
-            shared = study.network | training
-            for arm, run in study.compare(
-                group.arms, shared, digits.one_hot(data), case=group.trunk
-            ):
-                for name, share in _all_right(run, tests).items():
-                    study.table(f"All digits right{group.in_titles}").add(arm, name, share)
+            shared, one_hot = study.network | training, digits.one_hot(data)
+            for arm, run in study.compare(group.arms, shared, one_hot, case=group.trunk):
+                for name, share in _accuracies(run, tests).items():
+                    study.table(f"All digits right{group.title_suffix}").add(arm, name, share)
 
 
-def _all_right(run: Run, tests: dict[str, Split]) -> dict[str, float]:
-    state, shares = tuning.state_of(run)._replace(optimizer=None), {}
+def _accuracies(run: Run, tests: dict[str, Split]) -> dict[str, float]:
+    state, shares = run.saved_state()._replace(optimizer=None), {}
     for name, (images, labels) in tests.items():
         batches = images.reshape(-1, _BATCH_SIZE, *images.shape[1:])
-        logits = [_at_any_width(run.program)(state, run.hyper, x) for x in batches]
+        logits = [_logits_fn(run.program)(state, run.hyper, x) for x in batches]
         shares[name] = share_all_right(np.concatenate(logits), labels)
     return shares
 
 
-@functools.lru_cache(maxsize=1)  # The seeds of a head share it.
-def _at_any_width(program: Program) -> Callable[..., jax.Array]:
+@functools.lru_cache(maxsize=1)  # A head's seeds share one compiled function.
+def _logits_fn(program: Program) -> Callable[..., jax.Array]:
     def logits(state: State, hyper: Hyperparameters, images: np.ndarray) -> jax.Array:
         model = program.learner.model(state, hyper)
         model.image_shape = images.shape[1:]
@@ -86,7 +83,7 @@ def _at_any_width(program: Program) -> Callable[..., jax.Array]:
 
 
 def share_all_right(logits: np.ndarray, labels: np.ndarray) -> float:
-    """How often each class that is present scores above all that are absent. A tie is wrong."""
+    """Returns how often every present class scores above every absent one. A tie is wrong."""
     present, absent = np.where(labels, logits, np.inf), np.where(labels, -np.inf, logits)
     return float((present.min(1) > absent.max(1)).mean())
 

@@ -10,24 +10,24 @@ import jax
 import numpy as np
 
 from caps_jax.data.dataset import Dataset
-from caps_jax.models.saved import FORMAT_VERSION
-from caps_jax.storage.places import Place
+from caps_jax.runs.directories import RunDir
+from caps_jax.runs.records import FORMAT_VERSION
 from caps_jax.support.console import say
-from caps_jax.support.settings import PATH, POSITIVE, Constraint, check, one_of, setting
+from caps_jax.support.settings import PATH, POSITIVE, Checked, Constraint, one_of, setting
 from caps_jax.support.writing import write_json, write_png, write_text
 from caps_jax.sweeps import folder
+from caps_jax.tasks.task import Task
 from caps_jax.training import hosts
 from caps_jax.training.run import Run
 from experiments.studies import tuning
-from experiments.studies.figure import draw_study
-from experiments.studies.tables import Table, markdown
+from experiments.studies.report import Table, budget_table, draw_study
 
-Arms = dict[str, dict[str, Any]]
+Arms = dict[str, dict[str, Any]]  # Maps the name of each compared network to its settings.
 
 ARMS: Arms = {"capsules": {}, "uniform": {"routing": "uniform"}, "CNN": {"model": "matched_cnn"}}
 
-_LADDER = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
-_RATES = {"tiny": (3e-3,), "small": _LADDER, "full": _LADDER}
+_ALL_RATES = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
+_RATES = {"tiny": (3e-3,), "small": _ALL_RATES, "full": _ALL_RATES}
 _NETWORKS: Arms = {
     "tiny": {"conv_features": 4, "primary_types": 2, "primary_dim": 2, "class_dim": 4}
     | {"hidden_types": 2, "decoder_hidden": "4", "batch_size": 8},
@@ -38,19 +38,16 @@ _SEEDS = Constraint("from 1 to 100", lambda x: 1 <= x <= 100)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Settings:
+class Settings(Checked):
     size: str = setting(
         "small",
-        "small suits a CPU and full an accelerator. tiny only shows that the study runs.",
+        "The study's size: small for a CPU, full for an accelerator, or tiny as a quick check.",
         one_of(*_NETWORKS),
     )
-    seeds: int = setting(3, "Runs of each network.", _SEEDS)
-    steps: int | None = setting(None, "Of each run, in place of the size's.", POSITIVE)
-    learning_rate: float | None = setting(None, "For all runs. By default it is tuned.", POSITIVE)
+    seeds: int = setting(3, "The number of runs of each network.", _SEEDS)
+    steps: int | None = setting(None, "The steps in each run, overriding --size.", POSITIVE)
+    learning_rate: float | None = setting(None, "A fixed rate, instead of tuning.", POSITIVE)
     workdir: str | None = setting(None, "The study's folder. By default runs/NAME-SIZE.", PATH)
-
-    def __post_init__(self) -> None:
-        check(self)
 
 
 class Study:
@@ -69,31 +66,33 @@ class Study:
         arms: Arms,
         shared: dict[str, Any],
         dataset: Dataset,
-        task: str | None = None,
+        task: type[Task] | None = None,
         case: str = "",
         stoppable: bool = False,
     ) -> list[tuple[str, Run]]:
-        """Trains or recalls each arm, and gives its name with each seed's run.
+        """Trains or loads each arm, and returns its name with each seed's run.
 
-        `stoppable` runs keep the checkpoints that `tuning.stopped_at` chooses from.
+        `stoppable` runs keep the checkpoints that `tuning.early_stopped_state` chooses from.
         """
-        asked, found = self.settings, []
-        rates = (asked.learning_rate,) if asked.learning_rate else _RATES[asked.size]
-        shared = shared | {"steps": asked.steps or shared["steps"]}
+        flags, results = self.settings, []
+        rates = (flags.learning_rate,) if flags.learning_rate else _RATES[flags.size]
+        shared = shared | {"steps": flags.steps or shared["steps"]}
         if stoppable:
             shared = tuning.with_checkpoints(shared)
         for arm, own in arms.items():
             name = f"{case}: {arm}" if case else arm
             say(f"\n== {name}")
-            runs, tried = tuning.tuned(shared | own, dataset, rates, asked.seeds, self.path, task)
+            runs, tried = tuning.tune_rate(
+                shared | own, dataset, rates, flags.seeds, self.path, task
+            )
             self._budgets[name] = _budget(runs) | {"rates_tried": tried}
-            found += [(arm, run) for run in runs]
-        return found
+            results += [(arm, run) for run in runs]
+        return results
 
-    def vary(self, settings: dict[str, Any], like: Run, task: str | None = None) -> Run:
-        """Trains or recalls the first seed, with the data, the length and the rate of a run."""
+    def vary(self, settings: dict[str, Any], like: Run, task: type[Task] | None = None) -> Run:
+        """Trains or loads one seed of `settings`, with the data, steps and rate of `like`."""
         settings, rates = settings | {"steps": like.config.steps}, [like.config.learning_rate]
-        return tuning.tuned(settings, like.dataset, rates, 1, self.path, task)[0][0]
+        return tuning.tune_rate(settings, like.dataset, rates, 1, self.path, task)[0][0]
 
     def table(self, title: str, axis: str | None = None) -> Table:
         return self._tables.setdefault((title, axis), Table(title, axis))
@@ -117,11 +116,11 @@ class Study:
 
 
 @contextlib.contextmanager
-def conducted(name: str, settings: Settings) -> Iterator[Study]:
-    """Claims the study's folder, and at the end writes what has been found."""
+def open_study(name: str, settings: Settings) -> Iterator[Study]:
+    """Locks the study's folder, yields the study, and then writes its results."""
     study = Study(name, settings)
-    folder.check_owner(place := Place(study.path))
-    with hosts.joined({}), folder.claimed(place):
+    folder.check_owner(directory := RunDir(study.path))
+    with hosts.connected({}), folder.claimed(directory):
         yield study
         study.write()
 
@@ -135,16 +134,3 @@ def _budget(runs: list[Run]) -> dict[str, Any]:
         "learning_rate": config.learning_rate,
         "runs": [run.folder.path.name for run in runs],
     }
-
-
-def budget_table(budgets: dict[str, dict[str, Any]]) -> str:
-    rows = [
-        [
-            name,
-            f"{x['parameters']:,}",
-            f"{x['steps']:,} x {x['batch_size']}",
-            str(x["learning_rate"]),
-        ]
-        for name, x in budgets.items()
-    ]
-    return markdown([["Network", "Parameters", "Steps", "Chosen rate"], *rows])

@@ -8,9 +8,8 @@ It trains the paper's own network at every size but tiny.
 from typing import Any
 
 from experiments import command
-from experiments.studies import tuning
-from experiments.studies.data import digits
-from experiments.studies.study import Arms, Settings, conducted
+from experiments.studies import digits, tuning
+from experiments.studies.study import Arms, Settings, open_study
 
 _ARMS: Arms = {
     "1 iteration": {"routing_iters": 1, "decoder": "none"},
@@ -20,7 +19,7 @@ _ARMS: Arms = {
     # The authors' code scales the margin loss by 1/20, which comes to this in the paper's units.
     "3 iterations, reconstruction at 0.01": {"reconstruction_weight": 0.01},
 }
-# The training (half an epoch when small, 50 when full), the CNN, and the number of test digits.
+# The training settings (half an epoch when small, 50 when full), the CNN, and the test's size.
 _SIZES: dict[str, tuple[dict[str, Any], str, int]] = {
     "tiny": ({"steps": 2}, "matched_cnn", 20),
     "small": ({"steps": 430}, "matched_cnn", 10_000),
@@ -29,9 +28,9 @@ _SIZES: dict[str, tuple[dict[str, Any], str, int]] = {
 
 
 def main(settings: Settings) -> None:
-    training, cnn, scored = _SIZES[settings.size]
-    with conducted("table", settings) as study:
-        data = digits.mnist("mnist", scored, scored)
+    training, cnn, num_test = _SIZES[settings.size]
+    with open_study("table", settings) as study:
+        data = digits.mnist("mnist", num_test, num_test)
         shared = (study.network if settings.size == "tiny" else {}) | training
         for arm, run in study.compare(_ARMS | {"CNN": {"model": cnn}}, shared, data):
             study.table("Test error").add(arm, "MNIST", tuning.error_on_test(run))

@@ -8,9 +8,9 @@ Run the same command again to resume a run, or to see its result.
 
 from typing import Any
 
-from caps_jax.training.config import Config
+from caps_jax.config.settings import Config
 from caps_jax.training.loop import train
-from caps_jax.training.planning import resolve
+from caps_jax.training.planning import plan_run
 from experiments import command
 
 _FLAGS = (
@@ -23,7 +23,7 @@ _FLAGS = (
 
 
 def main(given: dict[str, Any]) -> dict[str, Any]:
-    return train(*resolve({"model": "transforming_autoencoder"} | given))
+    return train(plan_run({"dataset": "mnist", "model": "transforming_autoencoder"} | given))
 
 
 if __name__ == "__main__":

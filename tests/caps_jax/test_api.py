@@ -10,8 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 import caps_jax
-from caps_jax.training.progress import Progress
-from caps_jax.training.tracker import Tracker
+from caps_jax.training.tracker import Progress, Tracker
 from tests import shapes, tiny
 
 IMAGES, LABELS = shapes.coloured(60)
@@ -33,8 +32,10 @@ def run(photos, tmp_path_factory):
 def test_the_library_loads_nothing_of_the_runner():
     loaded = tiny.python("-c", "import sys, caps_jax; print(*sys.modules)").stdout.split()
     runner = {f"caps_jax.{x}" for x in ("api", "data", "training", "tasks", "reports", "serving")}
+    runner |= {f"caps_jax.{x}" for x in ("config", "runs", "sweeps")}
     assert "caps_jax.layers" in loaded
     assert not (runner | {"experiments", "matplotlib", "tensorboardX", "tqdm"}) & {*loaded}
+    assert not {"orbax", "tensorstore", "PIL"} & {name.partition(".")[0] for name in loaded}
 
 
 def test_fit_gives_the_commands_run(finished):

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -10,12 +11,12 @@ import pytest
 from PIL import Image
 
 from caps_jax.layers import dense
-from caps_jax.racing import checks, entries, layer, timing
+from caps_jax.racing import layer, measure
+from caps_jax.runs.folder import RunFolder
 from caps_jax.support.errors import RunError
-from caps_jax.training.folder import RunFolder
 from experiments import accelerator, benchmark
 from experiments.benchmarks import network, sweep, workloads
-from experiments.benchmarks.textbook import WRITTEN, textbook_of
+from experiments.benchmarks.textbook import TEXTBOOK_ROUTINGS, textbook_routing
 from tests import reference
 
 
@@ -24,7 +25,6 @@ def quick(monkeypatch):
     """Compiling PyTorch takes minutes."""
     monkeypatch.setattr(benchmark, "find_pytorch", lambda: None)
     monkeypatch.setattr(os, "environ", os.environ.copy())
-    monkeypatch.setattr(timing, "_SAMPLE_SECONDS", 1e-9)
     monkeypatch.setitem(workloads.WORKLOADS, "odd", workloads.Layer(9, 3, 6, 3, 4, 5, 2))
 
 
@@ -43,7 +43,7 @@ def test_a_layers_report(tmp_path, capsys):
         forms = [
             f"{x}:{form}" for x in ("cpu", "xla") for form in ("streamed", "stored", "projected")
         ]
-        assert names == [*map(entries.ours, ["cpu", "xla", *forms]), "Textbook JAX"]
+        assert names == [*map(measure.label, ["cpu", "xla", *forms]), "Textbook JAX"]
         for result in race["results"]:
             seconds = result["median_ms"] / 1e3
             flops = products * 2 * (9 * 6 * 5 * 2) * (4 + 2 + 2)
@@ -59,7 +59,7 @@ def test_a_layers_report(tmp_path, capsys):
     Image.open(tmp_path / "new/timings.png").verify()
 
 
-@pytest.mark.parametrize("routing", WRITTEN)
+@pytest.mark.parametrize("routing", TEXTBOOK_ROUTINGS)
 @pytest.mark.slow
 def test_a_layer_of_ones_own(routing, tmp_path):
     flags = {"layer": "12x7:3x5", "types": 2, "batch_size": 3, "routing": routing, "rounds": 1}
@@ -91,7 +91,7 @@ def test_bad_flags(flags, message, tmp_path):
 @pytest.mark.parametrize("workload", ["step", "efficient_step", "photo_step"])
 @pytest.mark.slow
 def test_a_training_step_is_checked_and_timed(workload, tmp_path, monkeypatch):
-    monkeypatch.setattr(entries, "implementations_here", lambda _: ("cpu",))
+    monkeypatch.setattr(layer, "available_back_ends", lambda _: ("cpu",))
     (race,) = run(tmp_path, workload, batch_size=2)
     (result,) = race["results"]
     assert race["host_ms"] > 0
@@ -107,11 +107,11 @@ def test_a_step_whose_routing_returns_zeros_fails_even_on_a_tpu(monkeypatch):
         return (implementation == "xla") * right(*args, implementation=implementation, **options)
 
     monkeypatch.setattr(dense.fused, "route", route)
-    monkeypatch.setattr(entries.Setup, "tolerance", checks.tolerance("tpu", "float32", "default"))
-    (case,) = network.cases(workloads.Network(True, batch_size=2), entries.Setup(("cpu",), None))
+    monkeypatch.setattr(measure.Setup, "tolerance", measure.tolerance("tpu", "float32", "default"))
+    (case,) = network.cases(workloads.Network(True, batch_size=2), measure.Setup(("cpu",), None))
     ((_, results),) = [build() for build in case.builds.values()]
-    assert checks.relative_error(results[:1], case.expected[:1]) < case.tolerance  # the loss alone
-    assert checks.relative_error(results, case.expected) > case.tolerance
+    assert measure.relative_error(results[:1], case.expected[:1]) < case.tolerance  # the loss alone
+    assert measure.relative_error(results, case.expected) > case.tolerance
 
 
 def test_the_limit_counts_the_cheapest_form():
@@ -136,33 +136,41 @@ def test_the_random_layers_keep_to_their_ranges():
 def test_the_textbook_baseline_is_the_papers_routing():
     rng, odd = np.random.default_rng(0), workloads.WORKLOADS["odd"]
     u, w, dv = (rng.standard_normal(s, np.float32) for s in odd.shapes)
-    results = layer.with_gradients(textbook_of(odd))(u, w, dv)
+    results = layer.with_gradients(textbook_routing(odd))(u, w, dv)
     for got, expected in zip(results, reference.routing(u, w, 0 * dv[0], dv, 3), strict=False):
         assert reference.relative_error(got, expected) < 1e-5
 
 
-def test_contenders_take_turns():
+@pytest.fixture
+def calls(monkeypatch):
+    """The seconds that each call is to take. Only these move the clock."""
     calls = []
-    timing.race([timing.Contender(lambda name=name: calls.append(name)) for name in "ab"], 2)
-    assert "".join(calls) == "ababab"
+    monkeypatch.setattr(measure, "time", SimpleNamespace(perf_counter=lambda: sum(calls)))
+    return calls
 
 
-def test_only_our_own_slow_contenders_drop_out(monkeypatch):
-    monkeypatch.setattr(timing, "_seconds_a_call", lambda contender, _: contender.run())
+def test_contenders_take_turns(calls):
+    measure.time_in_turns([measure.Contender(lambda t=t: calls.append(t)) for t in (1, 2)], 2)
+    assert calls == [1, 2, 1, 2, 1, 2]
+
+
+def test_only_our_own_slow_contenders_drop_out(calls):
     entrants = [(1.0, True), (3.0, True), (5.0, True), (5.0, False)]
-    contenders = [timing.Contender(lambda t=t: t, may_drop_out=ours) for t, ours in entrants]
-    assert timing.race(contenders, 2) == [[1, 1], [3, 3], [5], [5, 5]]
+    contenders = [
+        measure.Contender(lambda t=t: calls.append(t), may_drop_out=ours) for t, ours in entrants
+    ]
+    assert measure.time_in_turns(contenders, 2) == [[1, 1], [3, 3], [5], [5, 5]]
 
 
 def spoil(monkeypatch, change):
     """Every implementation but the float64 reference becomes `change(route, u, w)`."""
-    right = layer.routing_of
+    right = layer.routing_fn
 
     def spoilt(sizes, name):
         route = right(sizes, name)
         return route if name == "plain" else lambda u, w: change(route, u, w)
 
-    monkeypatch.setattr(layer, "routing_of", spoilt)
+    monkeypatch.setattr(layer, "routing_fn", spoilt)
 
 
 def bfloat16_inputs(route, u, w):
@@ -191,9 +199,9 @@ def a_child_dropped(route, u, w):
 def test_an_accelerators_tolerance(platform, children, change, passes, monkeypatch):
     spoil(monkeypatch, change)
     monkeypatch.setattr(
-        entries.Setup, "tolerance", checks.tolerance(platform, "float32", "default")
+        measure.Setup, "tolerance", measure.tolerance(platform, "float32", "default")
     )
-    setup, sizes = entries.Setup(("cpu",), None), workloads.Layer(4, children=children, types=32)
+    setup, sizes = measure.Setup(("cpu",), None), workloads.Layer(4, children=children, types=32)
     (case,) = layer.cases(sizes, setup, baselines=False, forward=False)
     race = benchmark.measure.race(dataclasses.replace(case, least_flops=None), setup, 1)
     assert (race.results[0].failure is None) == passes
@@ -203,7 +211,7 @@ def test_an_accelerators_tolerance(platform, children, change, passes, monkeypat
 @pytest.mark.parametrize("factor", [1.001, np.nan])
 def test_a_contender_that_disagrees_is_not_timed(factor, tmp_path, monkeypatch):
     spoil(monkeypatch, lambda route, u, w: factor * route(u, w))
-    monkeypatch.setattr(entries, "implementations_here", lambda _: ("cpu",))
+    monkeypatch.setattr(layer, "available_back_ends", lambda _: ("cpu",))
     with pytest.raises(RunError, match='not timed: caps_jax "cpu"'):
         run(tmp_path, "odd", baselines=False, forms=False)
     races = json.loads((tmp_path / "new/timings.json").read_text())["workloads"]["odd"]["races"]
@@ -213,7 +221,7 @@ def test_a_contender_that_disagrees_is_not_timed(factor, tmp_path, monkeypatch):
 def test_a_failed_stage_on_an_accelerator_does_not_stop_the_others(tmp_path, monkeypatch, capsys):
     configs = []
     monkeypatch.setattr(benchmark, "main", lambda settings: 1 / (settings.dtype == "float32"))
-    monkeypatch.setattr(accelerator, "train", lambda config, _: configs.append(config))
+    monkeypatch.setattr(accelerator, "train", lambda plan: configs.append(plan.config))
     with pytest.raises(RunError, match=r"^failed: bfloat16$"):
         accelerator.main(accelerator.Settings(workdir=str(tmp_path)))
     assert [(x.implementation, x.autotune) for x in configs] == [(None, False), (None, True)]
@@ -238,9 +246,7 @@ def test_pytorch_is_left_room_on_a_gpu_unless_the_user_has_chosen(monkeypatch):
 @pytest.mark.slow
 def test_the_hosts_cost_in_a_sweep_covers_every_step_and_save(monkeypatch):
     save, saves = RunFolder.save, []
-    monkeypatch.setattr(
-        RunFolder, "save", lambda *x: saves.append(int(x[1].state.step)) or save(*x)
-    )
+    monkeypatch.setattr(RunFolder, "save", lambda *x: saves.append(x[1].step) or save(*x))
     monkeypatch.setattr(sweep, "STEPS", 40)
     small = {"conv_features": 4, "primary_types": 2, "decoder": "none"}
     cost = sweep.measure(workloads.Network(training=True, settings=tuple(small.items())))

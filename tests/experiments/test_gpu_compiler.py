@@ -2,10 +2,8 @@
 
 import pytest
 
-from experiments.benchmarks.launches import work_of
-from experiments.benchmarks.targets import absent_devices
 from experiments.benchmarks.workloads import WORKLOADS
-from experiments.compile import lower_layer
+from experiments.compile import compile_only_devices, count_work, lower_layer
 from tests import tiny
 
 PROGRAM = """
@@ -23,14 +21,14 @@ ENTRY %main (x: f32[8]) -> bf16[2,4] {
 
 
 def test_a_loops_launches_count_for_each_trip():
-    assert work_of(PROGRAM) == (3 + 1, 3 * 64 + 64 + 16)
+    assert count_work(PROGRAM) == (3 + 1, 3 * 64 + 64 + 16)
 
 
 def work(workload, way):
-    lowered = lower_layer(WORKLOADS[workload], way, "float32", absent_devices("h100"))
+    lowered = lower_layer(WORKLOADS[workload], way, "float32", compile_only_devices("h100"))
     text = lowered.compile().as_text()
     assert ("caps_route_grads" in text) == (way == "gpu")
-    return work_of(text)
+    return count_work(text)
 
 
 @pytest.mark.gpu_compiler

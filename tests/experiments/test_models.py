@@ -11,7 +11,7 @@ from flax import nnx
 from numpy.testing import assert_allclose
 
 import caps_jax
-from caps_jax.models.kinds import NETWORKS
+from caps_jax.config.recipes import MODELS as RECIPES
 from caps_jax.support.errors import RunError
 from experiments import export, predict, sweep, train
 from tests import shapes, tiny
@@ -39,14 +39,14 @@ def data(tmp_path_factory):
 
 
 def test_the_table_is_whole():
-    assert MODELS.keys() == {name for name, x in NETWORKS.items() if x.task == "classification"}
+    assert MODELS.keys() == {
+        name for name, x in RECIPES.items() if x.network.task == "classification"
+    }
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
-def test_it_sweeps_resumes_predicts_and_exports(
-    model, data, tmp_path, sweeps_on_one_device, three_cells
-):
+def test_it_sweeps_resumes_predicts_and_exports(model, data, tmp_path, sweeps_on_one_device):
     flags = SMALL | MODELS[model] | {"model": model, "dataset": data, "steps": 4, "log_every": 1}
     flags |= {"checkpoint_every": 2}
     sweep.main(flags | {"grid": ("seed=0,1",), "workdir": str(tmp_path / "sweep")})

@@ -22,7 +22,7 @@ from tensorboardX.proto.event_pb2 import Event
 import caps_jax
 from caps_jax.support.errors import RunError
 from caps_jax.training import program
-from caps_jax.training.planning import resolve
+from caps_jax.training.planning import plan_run
 from experiments import export, predict, train
 from tests import shapes, tiny
 
@@ -78,7 +78,9 @@ def test_it_learns_the_colours_and_saves_its_split(run, photos):
 
 
 def test_the_split_does_not_move_with_the_seed(photos):
-    shapes.assert_same_data(*(resolve({"dataset": str(photos), "seed": n})[1] for n in (0, 1)))
+    shapes.assert_same_data(
+        *(plan_run({"dataset": str(photos), "seed": n}).dataset for n in (0, 1))
+    )
 
 
 def test_a_run_on_changed_data_is_refused(run, photos, tmp_path):
@@ -240,7 +242,8 @@ def test_the_children_stay_bounded_and_too_large_a_step_is_refused(tmp_path, mon
     images, labels = shapes.coloured(12, (300, 400))
     np.savez(tmp_path / "large.npz", images=images, labels=labels)
     flags = {"dataset": str(tmp_path / "large.npz"), "workdir": str(tmp_path / "run")}
-    network = program.Program(*resolve(flags | {"image_size": 400})).summary()[-2]
+    plan = plan_run(flags | {"image_size": 400})
+    network = program.Program(plan.config, plan.dataset).summary()[-2]
     assert "300x400x3 -> downsampling stem -> 5x7x16 primary capsules" in network
     monkeypatch.setattr(program, "room_for_step", lambda _: 2**30)
     with pytest.raises(RunError, match="a step needs at least"):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from caps_jax.racing import checks, entries, layer
+from caps_jax.racing import layer, measure
 from caps_jax.racing.layer import Layer
 from experiments import benchmark
 from experiments.benchmarks import network
@@ -13,23 +13,23 @@ pytestmark = pytest.mark.slow
 
 
 def error_of(case, contender):
-    return checks.relative_error(case.builds[contender]()[1], case.expected)
+    return measure.relative_error(case.builds[contender]()[1], case.expected)
 
 
 @pytest.fixture
 def setup(monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
-    return entries.Setup(("xla",), benchmark.find_pytorch())
+    return measure.Setup(("xla",), benchmark.find_pytorch())
 
 
 @pytest.mark.parametrize("routing", ["dynamic", "uniform", "self_attention", "inverted_attention"])
 @pytest.mark.parametrize("types", [1, 4, 12])
 def test_a_layer(routing, types, setup):
     (case,) = layer.cases(Layer(5, 3, 12, types, 6, 4, 7, routing), setup, True, forward=False)
-    assert error_of(case, entries.TORCH) < 1e-5
+    assert error_of(case, measure.TORCH) < 1e-5
 
 
 @pytest.mark.parametrize("own", [{}, {"model": "efficient"}, {"photos": True}], ids=str)
 def test_a_training_step(own, setup):
     (case,) = network.cases(Network(training=True, batch_size=2, **own), setup)
-    assert error_of(case, entries.TORCH_EAGER) < 1e-3
+    assert error_of(case, measure.TORCH_EAGER) < 1e-3

@@ -13,9 +13,8 @@ from PIL import Image
 
 import caps_jax
 from caps_jax.layers import shared_conv_caps
-from caps_jax.models import segcaps, unet
 from caps_jax.support.errors import RunError
-from caps_jax.training.planning import resolve
+from caps_jax.training.planning import plan_run
 from experiments import export, predict, sweep, train
 from tests import shapes, tiny
 
@@ -109,14 +108,14 @@ def test_no_file_of_the_users_is_overwritten(learnt, data, tmp_path):
 
 def test_the_task_and_the_model_imply_each_other(data):
     flags = {"dataset": str(data)}
-    a, b = (resolve(flags | x) for x in ({"task": "segmentation"}, {"model": "segcaps"}))
-    assert a[0].describe(a[1]) == b[0].describe(b[1])
+    a, b = (plan_run(flags | x) for x in ({"task": "segmentation"}, {"model": "segcaps"}))
+    assert a.description == b.description
     with pytest.raises(RunError, match="takes --model=segcaps or unet, not cnn"):
-        resolve(flags | {"task": "segmentation", "model": "cnn"})
+        plan_run(flags | {"task": "segmentation", "model": "cnn"})
     with pytest.raises(RunError, match="mnist has no masks"):
-        resolve({"dataset": "mnist", "model": "unet"})
+        plan_run({"dataset": "mnist", "model": "unet"})
     for more in (flags | {"model": "unet", "loss": "margin"}, {"dataset": "mnist", "loss": "dice"}):
-        with pytest.raises(RunError, match=r"--loss must be one of .* for this task"):
+        with pytest.raises(RunError, match=r"--loss must be one of dice, cross_entropy"):
             train.main(more)
 
 
@@ -125,11 +124,8 @@ def test_the_task_and_the_model_imply_each_other(data):
     "model", [{"model": "segcaps", "routing_iters": 2, "decoder": "dense"}, {"model": "unet"}]
 )
 def test_it_sweeps_resumes_and_exports(model, data, tmp_path, sweeps_on_one_device, monkeypatch):
-    """One level of the U has all that three have, and compiles in a third of the time."""
-    monkeypatch.setattr(segcaps, "_DOWN", segcaps._DOWN[:1])
-    monkeypatch.setattr(segcaps, "_UP", segcaps._UP[-1:])
-    monkeypatch.setattr(unet, "_HALVINGS", 1)
-    monkeypatch.setattr(shared_conv_caps, "_MOST_KEPT", 3000)
+    # Then the larger maps form their votes again for the gradient, as those of large images do.
+    monkeypatch.setattr(shared_conv_caps, "_REMAT_THRESHOLD", 3000)
     flags = model | {"dataset": str(data), "steps": 4, "log_every": 1, "checkpoint_every": 2}
     sweep.main(flags | {"grid": ("seed=0,1",), "workdir": str(tmp_path / "sweep")})
     with (tmp_path / "sweep/results.csv").open(encoding="utf-8-sig") as file:

@@ -107,7 +107,7 @@ def test_the_regions_that_make_an_answer_are_found():
 
     image = shapes.coloured(1, (24, 24))[0][0]
     image[:6, 18:] = 255
-    model = caps_jax.TrainedModel(OwnModel(Corner(), (24, 24, 3), 3, rngs=nnx.Rngs(0)), "abc")
+    model = caps_jax.TrainedModel(OwnModel(Corner(), (24, 24, 3), 3), "abc")
     found = regions.evidence(model, image, 50)
     assert found[:3, 9:].min() > 0 == abs(found[5:]).max() == abs(found[:, :7]).max()
     assert np.unravel_index(found.argmax(), found.shape) == (1, 10)

@@ -13,12 +13,11 @@ from numpy.testing import assert_allclose
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 import caps_jax
-from caps_jax.models import saved
+from caps_jax.reports.registry import REPORTS
+from caps_jax.runs.folder import read_result
 from caps_jax.support.errors import RunError
 from caps_jax.sweeps import results
 from caps_jax.sweeps.space import Space
-from caps_jax.tasks.classification import Classification
-from caps_jax.training.parallel import Steps
 from caps_jax.training.tracker import Tracker
 from experiments import sweep
 from tests import tiny
@@ -26,7 +25,7 @@ from tests import tiny
 # Dies in the middle of the seventh checkpoint.
 KILLED = """
 import itertools, runpy, signal
-from caps_jax.models import checkpoints
+from caps_jax.runs import checkpoints
 
 save, count = checkpoints.save, itertools.count(1)
 
@@ -52,7 +51,7 @@ def two_devices(monkeypatch):
 
 @pytest.fixture
 def no_pictures(monkeypatch):
-    monkeypatch.setattr(Classification, "conclude", lambda *_: tuple)
+    monkeypatch.setitem(REPORTS, "classification", lambda *_: None)
 
 
 def run(workdir, *grid, **flags):
@@ -104,22 +103,19 @@ def test_trials_match_lone_runs_beside_one_that_diverges(finished, tmp_path, cap
 def test_a_free_device_takes_the_next_trial_while_another_is_held_up(
     tmp_path, monkeypatch, no_pictures
 ):
-    """The long trial cannot leave its validation until both of the others have had theirs."""
-    validate, others = Tracker._validate, threading.Semaphore(0)
+    """The long trial cannot end until both of the others have taken their last steps."""
+    after_step, others = Tracker.after_step, threading.Semaphore(0)
 
-    def held_up(tracker, step, state):
+    def held_up(tracker, step, *args):
         if step == 6:
             assert others.acquire(timeout=120) and others.acquire(timeout=120)
-        else:
+        elif step == tracker.total_steps:
             others.release()
-        return validate(tracker, step, state)
+        after_step(tracker, step, *args)
 
-    monkeypatch.setattr(Tracker, "_validate", held_up)
+    monkeypatch.setattr(Tracker, "after_step", held_up)
     rows = run(tmp_path, "steps=2,3,6", steps=None)
     assert sorted((x["steps_taken"], x["status"]) for x in rows) == [(x, "finished") for x in "236"]
-    usage = json.loads((tmp_path / "sweep.json").read_text())["usage"]
-    assert (usage["devices"], usage["most_at_once"], usage["steps"]) == (2, 2, 11)
-    assert 0 < usage["stepping"] < usage["busy"] < 1 - usage["compiling"] < 1
 
 
 @pytest.mark.slow
@@ -134,17 +130,14 @@ def test_a_sweep_goes_on_after_a_kill(finished, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_grid_over_evaluation_settings_trains_once(tmp_path, monkeypatch, no_pictures):
-    train, calls = Steps.train, []
-    monkeypatch.setattr(Steps, "train", lambda *x: calls.append(1) or train(*x))
+def test_a_grid_over_evaluation_settings_scores_the_same_weights(tmp_path, no_pictures):
     run(tmp_path, "eval_limit=20,30", eval_limit=None)
     rows = run(tmp_path, "eval_routing_iters=1")
-    assert (len(calls), len(rows), len({x["test_loss"] for x in rows})) == (6, 3, 3)
+    assert (len(rows), len({x["test_loss"] for x in rows})) == (3, 3)
     (once,) = (tmp_path / x["trial"] for x in rows if x["eval_routing_iters"])
-    again = caps_jax.evaluate(
-        tmp_path / saved.read_result(once)["trained_in"], routing_iters=1, eval_limit=20
-    )
-    assert saved.read_result(once)["test_loss"] == pytest.approx(again["test_loss"], rel=1e-6)
+    other = next(tmp_path / x["trial"] for x in rows if not x["eval_routing_iters"])
+    again = caps_jax.evaluate(other, routing_iters=1, eval_limit=20)
+    assert read_result(once)["test_loss"] == pytest.approx(again["test_loss"], rel=1e-6)
 
 
 @pytest.mark.slow

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
+from caps_jax.config.recipes import MODELS as RECIPES
+from caps_jax.config.settings import Config
 from caps_jax.data.dataset import Dataset, Split
-from caps_jax.models.kinds import NETWORKS
-from caps_jax.training import recipes
-from caps_jax.training.config import Config
-from experiments import usage
+from caps_jax.training.planning import plan_run
+from experiments import command
 from tests import shapes, tiny
 
 
@@ -19,16 +19,16 @@ def test_the_common_flags_come_first():
     assert lines[lines.index("Common:") + 1].startswith("  --grid ")
 
 
-@pytest.mark.parametrize("model", NETWORKS)
+@pytest.mark.parametrize("model", RECIPES)
 def test_a_default_is_shown_only_if_it_always_applies(model):
-    make = shapes.blobs if NETWORKS[model].task == "segmentation" else shapes.coloured
+    make = shapes.blobs if RECIPES[model].network.task == "segmentation" else shapes.coloured
     split = Split(*make(36, (64, 64)))
     grey = split._replace(images=np.ascontiguousarray(split.images[..., :1]))
-    shown = {x.name: x.default for x in usage.flags_of(Config) if x.default is not None}
+    shown = {x.name: x.default for x in command.flags_of(Config) if x.default is not None}
     for name, data in (("mnist", grey), ("photos", split), ("tfds:smallnorb", grey)):
         for routing in ({}, {"routing": "inverted_attention"} if model == "capsnet" else {}):
             dataset = Dataset(name, tuple("abc"), data, data, data)
-            config = recipes.with_defaults({"dataset": name, "model": model} | routing, dataset)
+            config = plan_run({"dataset": name, "model": model} | routing, dataset).config
             assert {k: getattr(config, k) for k in shown} == shown | {"model": model}
 
 

@@ -1,4 +1,4 @@
-// A task's working memory. Tasks are short, and malloc would take a tenth of their time.
+// Working memory for a task. Tasks are short, so malloc would take a tenth of their time.
 #pragma once
 
 #include <cstddef>
@@ -8,7 +8,7 @@
 
 namespace caps {
 
-// Hands out pieces of one block, and starts over once all are back. Each thread has its own.
+// A per-thread bump allocator, which resets once all its allocations have been freed.
 class Arena {
  public:
   static Arena& Local() {
@@ -36,7 +36,7 @@ class Arena {
 
  private:
 #ifdef __SANITIZE_ADDRESS__
-  static constexpr size_t kSize = 0;  // Each piece then has guarded ends.
+  static constexpr size_t kSize = 0;  // The sanitizer then sees each allocation separately.
 #else
   static constexpr size_t kSize = 4 << 20;
 #endif
@@ -57,7 +57,7 @@ struct InArena {
   bool operator!=(InArena) const { return false; }
 };
 
-// A vector that ends with the task that made it.
+// A vector in the thread's arena. It must not outlive the task that made it.
 template <class T>
 using List = std::vector<T, InArena<T>>;
 

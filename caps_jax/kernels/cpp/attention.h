@@ -59,9 +59,9 @@ inline void AddKeys(const Attention& a, const float* keys, Index count, const fl
   if (rest) sweep(E / kLanes, 1, [=](const float* x) { return LoadSome(x, rest); });
 }
 
-// For a range of (row, type) pairs and one part of the positions: the factors [rows, T, J, P], and
-// that part's share of the keys' weighted sums [parts, rows, T, J, size]. The factors are the
-// couplings c or, where those are given, the logits' gradient db.
+// For a range of (row, type) pairs and one part of the positions, computes the factors [rows, T, J,
+// P] and the keys' weighted sums [parts, rows, T, J, size]. The factors are the couplings c or, if
+// the couplings are given, the logits' gradient db.
 void Attend(const Attention& a, Range pairs, Index part, Index parts, float* factors, float* out) {
   const Index J = a.parents, P = a.positions, E = a.size, vectors = CeilDiv(E, kLanes);
   const Index blocks = CeilDiv(P, kLanes), stride = a.KeyStride();
@@ -74,7 +74,7 @@ void Attend(const Attention& a, Range pairs, Index part, Index parts, float* fac
       const Index position = n * kLanes, count = std::min<Index>(kLanes, P - position);
       const Index at = pair * J * P + position;
       const float* keys = first_key + position * stride;
-      const Index following = a.types == 1 ? kLanes : 0;  // With more types they lie apart.
+      const Index following = a.types == 1 ? kLanes : 0;  // Otherwise keys are not adjacent.
       Stream ahead{keys, count * stride, (count + following) * stride,
                    a.shared_keys ? 16 : kLanes / 2};
       DotKeys(a, keys, count, a.queries + pair * J * E, dots.at(0), ahead);

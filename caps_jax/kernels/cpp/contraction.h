@@ -5,12 +5,12 @@ constexpr int kPanelVectors = kRegisters / 8;
 constexpr Index kPanel = kPanelVectors * kLanes;  // columns that are multiplied at once
 constexpr Index kMostHeight = 8;
 
-// Rows of the largest tile whose sums leave registers for the operands.
+// Returns the height of the largest tile whose sums leave registers for the operands.
 constexpr Index TileHeight(Index vectors) { return vectors == kPanelVectors ? 6 : kMostHeight; }
 
 using Offsets = List<Index>;
 
-// Where the indices in [begin, end) of a group of axes lie in one of the three arrays.
+// Returns the offsets, in one of the three arrays, of the indices [begin, end) of a group of axes.
 Offsets OffsetsOf(const Group& group, Operand operand, Index begin, Index end) {
   Offsets offsets(end - begin);
   const Axis last = group.empty() ? Axis{1, {}} : group.back();
@@ -27,7 +27,7 @@ Offsets OffsetsOf(const Group& group, Operand operand, Index begin, Index end) {
   return offsets;
 }
 
-// Consecutive indices that are also neighbours in memory. None crosses a multiple of kLanes.
+// Consecutive indices that are also adjacent in memory. No run crosses a multiple of kLanes.
 struct Run {
   Index index, offset;
   int count;
@@ -82,7 +82,7 @@ struct Tile {
   const Index *rows, *depths, *out_rows, *out_columns;
   Index depth, stride;
   bool add;
-  const float* const* wanted;  // `depth` addresses, which are prefetched meanwhile
+  const float* const* wanted;  // `depth` addresses, which are prefetched during the product
 };
 
 template <int kHeight, int kWidth>
@@ -126,10 +126,10 @@ inline void MultiplyTile(const Tile& t, Index height, Index vectors,
 struct Panel {
   Index begin, count;
   Runs right, out;
-  bool whole_in_right;  // It is one stretch of full vectors, which needs no copy.
+  bool whole_in_right;  // In `right` the panel is contiguous full vectors, so it needs no copy.
 };
 
-// A stretch of the summed axes.
+// A range of the depth, which is the summed axes.
 struct Slab {
   Index begin, count;
   Runs left, right;
@@ -163,8 +163,8 @@ inline List<Slab> SlabsOf(const Offsets& left, const Offsets& right) {
   return slabs;
 }
 
-// Cache lines that will soon be needed. One is fetched in each round of a tile's inner loop, since
-// strided operands are out of the processor's sight, and a burst of prefetches would stall it.
+// A queue of cache lines to prefetch, one in each round of a tile's inner loop. The hardware
+// prefetcher misses strided operands, and a burst of prefetches would stall the core.
 class Wanted {
  public:
   explicit Wanted(Index most) : lines_((most + kMostDepth) / (sizeof(Vec) / sizeof(float*)) + 1) {}
@@ -186,7 +186,7 @@ class Wanted {
     }
   }
 
-  // The list ends with a line that is at hand, as often as the last tile may need.
+  // Pads the queue with an address that is already cached, as often as the last tile may need.
   void Close(Index depth) { std::fill_n(end_, depth, lines_.floats()); }
 
   const float* const* Take(Index count) {
@@ -210,7 +210,7 @@ void MultiplyPanel(Tile t, Index rows, Index vectors, Wanted& wanted) {
   }
 }
 
-// The reverse of Gather. With `add`, it adds to what is there.
+// The reverse of Gather. With `add`, the values are added to the destination.
 void Scatter(const float* from, const Index* rows, Index count, const Runs& runs, bool add,
                     float* to) {
   for (Index i = 0; i < count; ++i) {
@@ -228,7 +228,7 @@ inline Offsets Evenly(Index count, Index stride) {
   return offsets;
 }
 
-// One block of a contraction, in steps of one batch entry, one band of the rows and one slab.
+// Computes one block of a contraction, in steps of one batch entry, band of rows and slab.
 class Contractor {
  public:
   Contractor(const Contraction& c, const Block& block) : c_(c), block_(block) {}
@@ -310,7 +310,7 @@ class Contractor {
       } else {
         Gather(right, depths, slab.count, panel.right, kPanel, packed_.floats());
       }
-      // A panel whose vectors are not whole in the result is summed aside.
+      // A panel whose vectors are not contiguous in the result is summed in scratch memory.
       const bool aside = Index(panel.out.size()) * kLanes != panel.count;
       t.out = aside ? sums_.floats() + (slabs_.size() > 1) * panel.begin * band_ : out;
       t.out_rows = aside ? sum_rows_.data() : out_rows;
@@ -345,7 +345,7 @@ class Contractor {
   const Runs column_runs_ = RunsOf(columns_.data(), columns_.size());
   const bool transposed_ = slabs_[0].right.size() * columns_.size() < column_runs_.size() * depth_;
 
-  // Lines that lie far apart compete for the same few places in the cache, so they are copied.
+  // Cache lines that lie far apart compete for the same few cache sets, so they are copied.
   const bool pack_left_ =
       !left_runs_deep_ && depth_ > kLanes && left_depths_[1] - left_depths_[0] >= kFarApart;
   const Index left_stride_ = (CeilDiv(band_, kLanes) | 1) * kLanes;

@@ -1,6 +1,6 @@
-// The three steps of a Toom-Cook convolution, whose matrices come from toom_cook.py. The weights
-// at the points are over four times the size of the weights, so they are formed a panel at a time,
-// in cache, and never stored.
+// The three steps of a Toom-Cook convolution, whose matrices come from toom_cook.py. The
+// transformed weights are over four times the size of the weights, so they are computed a panel at
+// a time, in cache, and never stored.
 
 constexpr int kBlockVectors = kChannels / kLanes;
 
@@ -11,7 +11,7 @@ struct Term {
 };
 using Terms = std::vector<Term>;
 
-// A list of terms for each row of the matrix, or for each column if `transposed`.
+// Returns a list of terms for each row of the matrix, or for each column if `transposed`.
 inline std::vector<Terms> Sparse(Matrix m, Index stride, bool transposed = false) {
   std::vector<Terms> lists(transposed ? m.columns : m.rows);
   for (Index i = 0; i < m.rows; ++i) {
@@ -69,7 +69,7 @@ void TransformTile(const Transform& t, Index tile, Index block, const float* in,
   }
 }
 
-// Where the [tiles, kChannels] matrix of one block and point starts, in an array at the points.
+// Returns the offset of the [tiles, kChannels] matrix of one channel block and point (p, q).
 inline Index AtPoint(const Product& s, Index block, Index p, Index q) {
   return ((block * s.rows.rows + p) * s.columns.rows + q) * s.tiles * kChannels;
 }
@@ -103,7 +103,7 @@ void Multiply(const Product& s, Index p, Index out_block, const float* x, const 
   }
 }
 
-// The gradient of the weights [KH, KW, C, F], for one block of C and one of F.
+// Computes the gradient of the weights [KH, KW, C, F], for one block of C and one of F.
 void WeightGrad(const Product& s, Index in_block, Index out_block, const float* x, const float* dy,
                 float* dw) {
   const Index P = s.rows.rows, Q = s.columns.rows, KH = s.rows.columns, KW = s.columns.columns;

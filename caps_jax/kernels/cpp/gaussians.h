@@ -1,7 +1,7 @@
 // The passes of EM routing, with a row in each lane. A vote V_ij = u_i W_ij + offset_i is formed in
 // registers, one of its four lines at a time. gaussians.py says what each pass computes.
 
-// A vector of rows, which may be the last and not full, in arrays whose last axis is the rows.
+// Accesses up to kLanes rows, in arrays whose last axis is the rows.
 class RowBlock {
  public:
   RowBlock(const Poses& p, Index first)
@@ -33,7 +33,7 @@ CAPS_INLINE inline Vec Vote(const Poses& p, Index i, Index j, int line, int c, c
   return v;
 }
 
-// The rows' poses, `[children, 16]` vectors. In the caller's array they lie far apart.
+// Copies the rows' poses, which lie far apart in the input, into `[children, 16]` vectors.
 inline void Gather(const Poses& p, const RowBlock& rows, const Scratch& u) {
   for (Index n = 0; n < p.children * kPose; ++n) u[n] = rows.Get(p.u, n);
 }
@@ -87,7 +87,7 @@ void Scores(const Poses& p, Index row_block, const float* centre, const float* l
   }
 }
 
-// For the children of one tile, from the votes' gradient weights_ij (slope_j V_ij + intercept_j).
+// Computes du and dw for a tile of children, from dV_ij = weights_ij (slope_j V_ij + intercept_j).
 void PoseGrads(const Poses& p, Index tile, const float* weights, const float* slope,
                const float* intercept, float* du, float* dw) {
   const Index begin = tile * kPoseTile, count = std::min(kPoseTile, p.children - begin);

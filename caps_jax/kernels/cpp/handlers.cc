@@ -1,5 +1,5 @@
-// The kernels as XLA FFI handlers: reads the sizes, picks the instruction set, and spreads the
-// tasks over XLA's thread pool. The Python callers have checked that the shapes agree.
+// The XLA FFI handlers. Each reads the sizes, and spreads the tasks over XLA's thread pool.
+// The Python callers have checked that the shapes agree.
 #include <atomic>
 #include <chrono>
 #include <cmath>
@@ -32,7 +32,7 @@ const Kernels* Widest(int max_lanes) {
   return &kBaseline;
 }
 
-std::atomic<const Kernels*> active{Widest(16)};
+const Kernels* kernels = Widest(16);
 
 Routing AsRouting(In u, In w, In probes, bool leaky, bool fixed_couplings = false) {
   const auto us = u.dimensions(), ws = w.dimensions();
@@ -40,13 +40,12 @@ Routing AsRouting(In u, In w, In probes, bool leaky, bool fixed_couplings = fals
           leaky, fixed_couplings, u.typed_data(), w.typed_data(), probes.typed_data()};
 }
 
-// Of forming all the votes, in lanes that may be empty.
+// Counts the multiplications that compute all the votes, including those in empty lanes.
 Index Multiplications(const Routing& r) {
   return CeilDiv(r.rows, 16) * 16 * r.children * r.parents * r.in_dim * r.out_dim;
 }
 
 ffi::Error RouteSums(ffi::ThreadPool pool, In u, In w, In probes, bool leaky, Out sums) {
-  const Kernels* kernels = active;
   const Routing r = AsRouting(u, w, probes, leaky);
   const Index parts = sums->dimensions()[0];
   // Neighbouring tasks use the same weights, which then stay in cache.
@@ -57,7 +56,6 @@ ffi::Error RouteSums(ffi::ThreadPool pool, In u, In w, In probes, bool leaky, Ou
 
 ffi::Error RouteInputGrads(ffi::ThreadPool pool, In u, In w, In probes, bool leaky,
                            bool fixed_couplings, Out du, Out dw) {
-  const Kernels* kernels = active;
   const Routing r = AsRouting(u, w, probes, leaky, fixed_couplings);
   const Index parts = dw->dimensions()[0];
   return RunTasks(pool, parts, CeilDiv(r.types, kChildTile), [&](Index part, Index type_tile) {
@@ -67,7 +65,6 @@ ffi::Error RouteInputGrads(ffi::ThreadPool pool, In u, In w, In probes, bool lea
 
 ffi::Error ProjectedSums(ffi::ThreadPool pool, In u, In w, In probes, bool leaky, Index spans,
                          Out sums) {
-  const Kernels* kernels = active;
   const Routing r = AsRouting(u, w, probes, leaky);
   const Index parts = sums->dimensions()[0];
   return RunTasks(pool, CeilDiv(r.rows, kernels->lanes), parts, [&](Index row_block, Index part) {
@@ -77,7 +74,6 @@ ffi::Error ProjectedSums(ffi::ThreadPool pool, In u, In w, In probes, bool leaky
 
 ffi::Error ProjectedInputGrads(ffi::ThreadPool pool, In u, In w, In probes, bool leaky,
                                bool fixed_couplings, Index spans, Out du, Out dw) {
-  const Kernels* kernels = active;
   const Routing r = AsRouting(u, w, probes, leaky, fixed_couplings);
   const Index parts = dw->dimensions()[0];
   return RunTasks(pool, CeilDiv(r.types, r.TypesInLine()), parts, [&](Index tile, Index part) {
@@ -88,7 +84,6 @@ ffi::Error ProjectedInputGrads(ffi::ThreadPool pool, In u, In w, In probes, bool
 // `couplings` is empty in a forward pass.
 ffi::Error Attend(ffi::ThreadPool pool, In keys, In queries, In couplings, bool leaky,
                   bool shared_keys, Out factors, Out sums) {
-  const Kernels* kernels = active;
   const auto qs = queries.dimensions();
   const Attention a{qs[0], keys.dimensions()[1], qs[1], qs[2], qs[3], leaky, shared_keys,
                     keys.typed_data(), queries.typed_data(),
@@ -104,7 +99,6 @@ ffi::Error Attend(ffi::ThreadPool pool, In keys, In queries, In couplings, bool 
 
 // out [rows, size] = factor * the sum of x [rows, positions, size] over the positions.
 ffi::Error SumPositions(ffi::ThreadPool pool, In x, float factor, Out out) {
-  const Kernels* kernels = active;
   const Index rows = x.dimensions()[0], positions = x.dimensions()[1], size = x.dimensions()[2];
   const Index work = 16 * x.element_count(), tasks = std::min(rows, TasksFor(work));
   return RunTasks(pool, 1, tasks, [&](Index, Index n) {
@@ -115,13 +109,12 @@ ffi::Error SumPositions(ffi::ThreadPool pool, In x, float factor, Out out) {
   }, work);
 }
 
-// The operands are pairs (left, right), all alike, whose products are added. `axes` holds each
-// axis's group, its size and its three strides. The result's first axis is over parts of the depth.
-// If `overlapping`, several products may fall on one value of a batch entry.
+// The operands are pairs (left, right) of the same layout, whose products are added. `axes` holds
+// each axis's group, size and three strides. The result's first axis is over parts of the depth. If
+// `overlapping`, several products may be added to one value of a batch entry.
 ffi::Error Contract(ffi::ThreadPool pool, ffi::RemainingArgs operands,
                     ffi::Span<const int64_t> axes, bool overlapping, Out out) {
   constexpr Index kLeastRows = 192, kEnoughTasks = 8;
-  const Kernels* kernels = active;
   const auto data = [&](Index n) { return operands.get<In>(n)->typed_data(); };
   const Index terms = operands.size() / 2;
   std::vector<std::array<Index, 3>> places;
@@ -166,7 +159,6 @@ ffi::Error Contract(ffi::ThreadPool pool, ffi::RemainingArgs operands,
 }
 
 ffi::Error StoreVotes(ffi::ThreadPool pool, In u, In w, In no_probes, Out votes) {
-  const Kernels* kernels = active;
   const Routing r = AsRouting(u, w, no_probes, false);
   return RunTasks(pool, 1, CeilDiv(r.children, kChildTile), [&](Index, Index tile) {
     kernels->store_votes(r, tile, votes->typed_data());
@@ -174,7 +166,6 @@ ffi::Error StoreVotes(ffi::ThreadPool pool, In u, In w, In no_probes, Out votes)
 }
 
 ffi::Error StoredSums(ffi::ThreadPool pool, In u, In w, In probes, In votes, bool leaky, Out sums) {
-  const Kernels* kernels = active;
   const Routing r = AsRouting(u, w, probes, leaky);
   const Index parts = sums->dimensions()[0];
   return RunTasks(pool, parts, r.rows, [&](Index part, Index row) {
@@ -184,16 +175,14 @@ ffi::Error StoredSums(ffi::ThreadPool pool, In u, In w, In probes, In votes, boo
 
 ffi::Error StoredInputGrads(ffi::ThreadPool pool, In u, In w, In probes, In votes, bool leaky,
                             bool fixed_couplings, Out du, Out dw) {
-  const Kernels* kernels = active;
   const Routing r = AsRouting(u, w, probes, leaky, fixed_couplings);
   return RunTasks(pool, 1, CeilDiv(r.children, kChildTile), [&](Index, Index tile) {
     kernels->stored_input_grads(r, votes.typed_data(), tile, du->typed_data(), dw->typed_data());
   }, Multiplications(r));
 }
 
-// Takes s, and for the gradient dv too.
+// The operands are s for the squash, or s and dv for its gradient.
 ffi::Error Squash(ffi::ThreadPool pool, ffi::RemainingArgs arrays, Out out) {
-  const Kernels* kernels = active;
   const float* s = arrays.get<In>(0)->typed_data();
   const float* dv = arrays.size() > 1 ? arrays.get<In>(1)->typed_data() : nullptr;
   const Index size = out->dimensions().back(), capsules = out->element_count() / size;
@@ -205,7 +194,7 @@ ffi::Error Squash(ffi::ThreadPool pool, ffi::RemainingArgs arrays, Out out) {
 
 Matrix AsMatrix(In m) { return {m.typed_data(), m.dimensions()[0], m.dimensions()[1]}; }
 
-// An array of four axes is [tile, row, column, channel]; one of five is at the points.
+// An array of four axes is [tile, row, column, channel]. kernels.h gives the layout of five.
 Strides StridesOf(ffi::Span<const int64_t> size) {
   if (size.size() == 4) return {size[1] * size[2] * size[3], kChannels, size[2] * size[3], size[3]};
   const Index point = size[3] * kChannels;
@@ -213,7 +202,6 @@ Strides StridesOf(ffi::Span<const int64_t> size) {
 }
 
 ffi::Error ConvTransform(ffi::ThreadPool pool, In in, In rows, In columns, Out out) {
-  const Kernels* kernels = active;
   const Transform t{AsMatrix(rows), AsMatrix(columns), StridesOf(in.dimensions()),
                     StridesOf(out->dimensions())};
   const auto points = in.dimensions().size() == 5 ? in.dimensions() : out->dimensions();
@@ -223,7 +211,6 @@ ffi::Error ConvTransform(ffi::ThreadPool pool, In in, In rows, In columns, Out o
 }
 
 ffi::Error ConvMultiply(ffi::ThreadPool pool, In x, In w, In rows, In columns, Out y) {
-  const Kernels* kernels = active;
   const Product s{AsMatrix(rows), AsMatrix(columns), x.dimensions()[3], x.dimensions()[0],
                   y->dimensions()[0]};
   return RunTasks(pool, s.out_blocks, s.rows.rows, [&](Index out_block, Index point) {
@@ -232,7 +219,6 @@ ffi::Error ConvMultiply(ffi::ThreadPool pool, In x, In w, In rows, In columns, O
 }
 
 ffi::Error ConvWeightGrad(ffi::ThreadPool pool, In x, In dy, In rows, In columns, Out dw) {
-  const Kernels* kernels = active;
   const Product s{AsMatrix(rows), AsMatrix(columns), x.dimensions()[3], x.dimensions()[0],
                   dy.dimensions()[0]};
   return RunTasks(pool, s.in_blocks, s.out_blocks, [&](Index in_block, Index out_block) {
@@ -247,7 +233,6 @@ Poses AsPoses(In u, In w, In offsets) {
 
 ffi::Error EmMoments(ffi::ThreadPool pool, In u, In w, In offsets, In weights, In centre, Out first,
                      Out second) {
-  const Kernels* kernels = active;
   const Poses p = AsPoses(u, w, offsets);
   return RunTasks(pool, 1, CeilDiv(p.rows, kernels->lanes), [&](Index, Index row_block) {
     kernels->moments(p, row_block, weights.typed_data(), centre.typed_data(), first->typed_data(),
@@ -257,7 +242,6 @@ ffi::Error EmMoments(ffi::ThreadPool pool, In u, In w, In offsets, In weights, I
 
 ffi::Error EmScores(ffi::ThreadPool pool, In u, In w, In offsets, In centre, In linear, In square,
                     Out scores) {
-  const Kernels* kernels = active;
   const Poses p = AsPoses(u, w, offsets);
   return RunTasks(pool, 1, CeilDiv(p.rows, kernels->lanes), [&](Index, Index row_block) {
     kernels->scores(p, row_block, centre.typed_data(), linear.typed_data(), square.typed_data(),
@@ -267,7 +251,6 @@ ffi::Error EmScores(ffi::ThreadPool pool, In u, In w, In offsets, In centre, In 
 
 ffi::Error EmGrads(ffi::ThreadPool pool, In u, In w, In offsets, In weights, In slope, In intercept,
                    Out du, Out dw) {
-  const Kernels* kernels = active;
   const Poses p = AsPoses(u, w, offsets);
   return RunTasks(pool, 1, CeilDiv(p.children, kPoseTile), [&](Index, Index tile) {
     kernels->pose_grads(p, tile, weights.typed_data(), slope.typed_data(), intercept.typed_data(),
@@ -316,11 +299,12 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_em_moments, EmMoments, FiveInputs().Ret<In>()
 XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_em_scores, EmScores, FiveInputs().Arg<In>().Ret<In>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_em_grads, EmGrads, FiveInputs().Arg<In>().Ret<In>().Ret<In>());
 
-// The float32 lanes in a vector of the kernels in use.
-extern "C" int caps_lanes() { return active.load()->lanes; }
+// Returns the number of float32 lanes in a vector of the kernels in use.
+extern "C" int caps_lanes() { return kernels->lanes; }
 
 // Switches to the widest kernels that this CPU runs, up to a limit, so that tests reach them all.
-extern "C" void caps_limit_lanes(int max_lanes) { active = Widest(max_lanes); }
+// No handler may be running.
+extern "C" void caps_limit_lanes(int max_lanes) { kernels = Widest(max_lanes); }
 
 #pragma GCC visibility pop
 

@@ -24,7 +24,7 @@ constexpr int kLanes = CAPS_LANES;
 constexpr int kRegisters = CAPS_REGISTERS;
 
 #include "simd.h"
-// Each builds on what stands above it.
+// The order matters: each header uses those above it.
 #include "contraction.h"
 #include "convolution.h"
 #include "gaussians.h"

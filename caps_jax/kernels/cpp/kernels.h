@@ -1,4 +1,4 @@
-// What the XLA handlers ask of an instruction set. Nothing here depends on XLA.
+// The kernels that the XLA handlers call, for each instruction set. Nothing here depends on XLA.
 //
 // Each function does one task: a piece of work whose outputs no other task touches. How work
 // is cut into tasks depends on sizes alone, so results do not depend on the number of threads.
@@ -23,10 +23,11 @@ using Index = int64_t;
 
 constexpr Index CeilDiv(Index a, Index b) { return (a + b - 1) / b; }
 
-// Children that are moved into the lanes at once, and child types that one gradient task owns.
+// The children that are transposed into SIMD lanes at once, and the types in a gradient task.
 constexpr Index kChildTile = 16;
 
-// Probes are the arrays that votes are compared with: guides g, and gradients ds of the sums.
+// A row is an example. Probes are the arrays whose dot products with the votes are needed: the
+// guides g (see routing/dynamic.py), and the gradients ds of the sums.
 struct Routing {
   Index rows, children, types, parents, in_dim, out_dim, num_probes;
   bool leaky;
@@ -35,7 +36,7 @@ struct Routing {
   const float* w;       // [types, parents, in_dim, out_dim]
   const float* probes;  // [num_probes, rows, parents, out_dim]
 
-  // Child types that fill a cache line, or all that there are.
+  // The number of child types that fill a cache line, or all types if there are fewer.
   Index TypesInLine() const { return std::min(types, CeilDiv(16, in_dim)); }
 };
 
@@ -43,7 +44,7 @@ struct Range {
   Index begin, end;
 };
 
-// The nth of `parts` even pieces of [0, count).
+// Returns the nth of `parts` nearly equal pieces of [0, count).
 constexpr Range Share(Index count, Index n, Index parts) {
   return {count * n / parts, count * (n + 1) / parts};
 }
@@ -66,7 +67,7 @@ enum GroupName { kBatch, kRows, kColumns, kDepth };
 
 struct Axis {
   Index size, strides[3];
-  const std::array<Index, 3>* places = nullptr;  // Replace the strides, in any axis but the last.
+  const std::array<Index, 3>* places = nullptr;  // Offsets in place of strides. Not on a last axis.
 };
 using Group = std::vector<Axis>;
 using Block = std::array<Range, 4>;
@@ -86,8 +87,8 @@ struct Poses {
   const float* offsets;  // [children, kPose]
 };
 
-// The convolution works on blocks of this many channels. Between its transforms an array is
-// "at the points", laid out as [channel block, row point, column point, tile, kChannels].
+// The convolution works on blocks of this many channels. Between its transforms an array is "at the
+// points" of evaluation: [channel block, row point, column point, tile, kChannels].
 constexpr Index kChannels = 64;
 
 struct Matrix {

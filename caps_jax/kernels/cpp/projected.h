@@ -1,11 +1,11 @@
-// The projected form for narrow children, with one example in each vector lane as in routing.h.
-// The matrices act on the parents' side, once for all the positions of a type:
+// The projected form for small children, with one example in each SIMD lane as in routing.h.
+// It computes no votes: the matrices multiply the probes, once for all positions of a type:
 //   q_j = W_j probe_j      logits_ij = u_i . q_j      z_j = sum_i factor_ij u_i      s_j = z_j W_j
 
-constexpr Index kChunk = 12;  // positions that are worked on together
+constexpr Index kChunk = 12;  // The number of positions that are processed together.
 constexpr int kColumns = kRegisters / 8;
 
-// Some rows of u at consecutive positions, which will be needed next.
+// The rows of u to prefetch, at consecutive positions.
 struct Chunk {
   const Routing& r;
   Index start, rows, width;
@@ -28,7 +28,7 @@ struct Strip {
         begin(r.children / r.types * span / spans),
         end(r.children / r.types * (span + 1) / spans) {}
 
-  // move(offset in u, offset in the lanes, floats) for each contiguous piece of `count` positions.
+  // Calls move(offset in u, offset in the lanes, floats) for each contiguous piece of children.
   template <class Move>
   CAPS_INLINE void InPieces(const Routing& r, Index row_block, Index position, Index count,
                             Move move) const {
@@ -39,7 +39,7 @@ struct Strip {
     }
   }
 
-  // u [count, types, D]
+  // Loads `count` positions into u [count, types, D].
   void Load(const Routing& r, Index row_block, Index position, Index count, Vec* u) const {
     const Index rows = RowsInBlock(r, row_block), stride = r.children * r.in_dim;
     InPieces(r, row_block, position, count, [&](Index from, Index to, Index size) {
@@ -47,8 +47,8 @@ struct Strip {
     });
   }
 
-  // Type t's share of the chunk that follows: the same types further on or, at the end of the
-  // span, the next types at its start.
+  // Returns the rows of the next chunk to prefetch during type t. The next chunk has the same types
+  // at later positions or, at the end of the span, the next types at its start.
   Chunk Ahead(const Routing& r, Index row_block, Index position, Index count, Index t) const {
     const Index child = position + count < end ? (position + count) * r.types + type
                                                : begin * r.types + type + types;
@@ -79,7 +79,7 @@ inline void DotChildren(const Vec* u, Index stride, Index count, Index D, const 
       [=](Index n, Index p, Vec dot) { dots[p * N + n] = dot; });
 }
 
-// Fills factors [count, probes, J] as Weigh does. The softmaxes leave time to fetch `ahead`.
+// Fills factors [count, probes, J] like Weigh in routing.h, and prefetches `ahead` meanwhile.
 inline void WeighProjected(const Routing& r, const Vec* u, Index stride, Index count, const Vec* q,
                            Index num_probes, Vec* factors, const Chunk& ahead) {
   const Index J = r.parents, D = r.in_dim, N = num_probes * J;
@@ -96,7 +96,7 @@ inline void WeighProjected(const Routing& r, const Vec* u, Index stride, Index c
   }
 }
 
-// z [N, D] += `count` children, weighted by the first N in each of their rows of factors.
+// z [N, D] += `count` children, each weighted by the first N entries of its row of factors.
 inline void AddChildren(const Vec* u, Index stride, Index count, Index D, const Vec* factors,
                         Index row, Index N, Vec* z) {
   Contract<5, kColumns>(
@@ -114,7 +114,7 @@ inline void AddUniform(const Routing& r, const Vec* u, Index width, Index count,
       [=](Index, Index n, Vec sum) { total[n] += sum; });
 }
 
-// As RouteSums. A part is a range of the strips.
+// Like RouteSums in routing.h. A part is a range of the strips.
 void ProjectedSums(const Routing& r, Index row_block, Index part, Index parts, Index spans,
                    float* out) {
   const Index J = r.parents, D = r.in_dim, O = r.out_dim, K = r.num_probes, most = r.TypesInLine();
@@ -157,7 +157,7 @@ void ProjectedSums(const Routing& r, Index row_block, Index part, Index parts, I
             out + (part * r.rows + row_block * kLanes) * J * O);
 }
 
-// As RouteInputGrads, for the types of one strip. A part is a range of (row block, span) pairs.
+// Like RouteInputGrads, for one tile of types. A part is a range of (row block, span) pairs.
 void ProjectedInputGrads(const Routing& r, Index tile, Index part, Index parts, Index spans,
                          float* du_out, float* dw_out) {
   const Index J = r.parents, D = r.in_dim, O = r.out_dim, K = r.num_probes, most = r.TypesInLine();

@@ -1,12 +1,12 @@
-// Routing as a stream over the children, with one example in each vector lane. Weights are
+// The streamed form, which recomputes the votes, with one example in each SIMD lane. Weights are
 // broadcast, so only the weights' gradient ever sums across lanes.
 //
-// With votes V_ij = u_i W_ij, a guide g and the gradient ds of an iteration's sums:
+// With votes V_ij = u_i W_ij, a guide g (routing/dynamic.py) and the gradient ds of the sums s:
 //   c_i  = softmax_j(V_ij . g_j)                     s_j  = sum_i c_ij V_ij
 //   a_ij = V_ij . ds_j                               dg_j = sum_i db_ij V_ij
 //   db_ij = c_ij (a_ij - sum_k c_ik a_ik)            dV_ij = c_ij ds_j + db_ij g_j
 
-// Children that are worked on together, so that they share each load of a probe.
+// The number of children that are processed together, so that they share each load of a probe.
 constexpr int kGroup = 4;
 
 inline float UniformCoupling(const Routing& r) { return 1.0f / (r.parents + r.leaky); }
@@ -19,7 +19,7 @@ inline Index RowsInBlock(const Routing& r, Index row_block) {
   return std::min<Index>(kLanes, r.rows - row_block * kLanes);
 }
 
-// Rows of u are too far apart for the processor to foresee.
+// The rows of u are too far apart for the hardware prefetcher.
 inline void PrefetchTile(const Routing& r, Index row, Index child) {
   for (Index n = row; n < std::min(r.rows, row + kLanes); ++n) {
     Prefetch(r.u, (n * r.children + child) * r.in_dim, kChildTile * r.in_dim);
@@ -43,7 +43,7 @@ CAPS_INLINE inline void AddVote(const Vec* u, const float* w, Index D, Index O,
   }
 }
 
-// Two sums at a time, so that each product need not wait for the one before.
+// Uses two accumulators, so that each product need not wait for the previous one.
 template <int kWidth>
 CAPS_INLINE inline Vec Dot(const Vec (&vote)[kWidth], const Vec* probe, Vec start) {
   Vec sums[2] = {start};
@@ -51,8 +51,8 @@ CAPS_INLINE inline Vec Dot(const Vec (&vote)[kWidth], const Vec* probe, Vec star
   return sums[0] + sums[1];
 }
 
-// Turns the logits of kCount children, `stride` apart, into couplings. Each step of one child's
-// waits for the step before, so several are faster together.
+// Turns the logits of kCount children, `stride` apart, into couplings. The steps of one softmax
+// depend on each other, so interleaving several children is faster.
 template <int kCount = 1>
 inline void Softmax(Vec* logits, Index parents, bool leaky, Index stride = 0) {
   Vec top[kCount], total[kCount];
@@ -148,8 +148,8 @@ inline void AddWeighted(Index count, Index J, Index O, const Vec* votes, const V
   }
 }
 
-// One part of the children's share in out [parts, rows, J, O]. Without probes that is s under
-// uniform couplings; with (g) it is s; with (g, ds) it is dg.
+// Writes the sums over one part of the children to out [parts, rows, J, O]. Without probes they are
+// s under uniform couplings; with (g) they are s; with (g, ds) they are dg.
 void RouteSums(const Routing& r, Index row_block, Index part, Index parts, float* out) {
   const Index J = r.parents, D = r.in_dim, O = r.out_dim, size = J * O;
   const Index rows = RowsInBlock(r, row_block), row = row_block * kLanes;
@@ -180,8 +180,8 @@ void RouteSums(const Routing& r, Index row_block, Index part, Index parts, float
   FromLanes(sums.at(0), size, rows, size, out + (part * r.rows + row) * size);
 }
 
-// Writes the gradient of `count` children's votes to dvotes [kGroup, stride], and adds what it
-// passes on to du [kGroup, D].
+// Writes the gradient of `count` children's votes to dvotes [kGroup, stride], and adds the
+// children's own gradient to du [kGroup, D].
 inline void VoteGrads(const Routing& r, Index child, Index count, const Vec* probes,
                       const Vec* factors, Vec* dvotes, Index stride, Vec* du) {
   const Index J = r.parents, D = r.in_dim, O = r.out_dim;
@@ -220,9 +220,9 @@ inline void AddWeightGrad(const Vec* u, const Vec* dvotes, Index D, Index square
   }
 }
 
-// du, and one part's share in dw [parts, T, J, D, O], for a tile of child types. The probes are
-// (g, ds) for each iteration after the first, and last the first iteration's ds. A part is a
-// range of the (row block, position) pairs that use these types.
+// Computes du, and one part of dw [parts, T, J, D, O], for a tile of child types. The probes are
+// (g, ds) for each iteration after the first, and last the first iteration's ds. A part is a range
+// of the (row block, position) pairs that use these types.
 void RouteInputGrads(const Routing& r, Index type_tile, Index part, Index parts, float* du_out,
                      float* dw_out) {
   const Index J = r.parents, D = r.in_dim, O = r.out_dim, paired = r.num_probes - 1;

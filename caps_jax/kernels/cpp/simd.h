@@ -1,4 +1,4 @@
-// Vector helpers, for the kLanes and kRegisters that the including file sets.
+// SIMD helpers. The including file sets kLanes, the floats in a vector, and kRegisters.
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
@@ -14,7 +14,7 @@ CAPS_INLINE inline Vec Load(const float* from) {
 
 CAPS_INLINE inline void Store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
 
-// The first `count` lanes alone. A load leaves zeros in the others.
+// These two access only the first `count` lanes. A load leaves zeros in the other lanes.
 CAPS_INLINE inline Vec LoadSome(const float* from, int count) {
   if (count == kLanes) return Load(from);
 #if CAPS_LANES == 16
@@ -39,7 +39,7 @@ CAPS_INLINE inline void StoreSome(float* to, int count, Vec v) {
 
 CAPS_INLINE inline Vec Splat(float x) { return x - Vec{}; }
 
-// Starts `count` floats on their way to the L2 cache. They may lie past the end of the array.
+// Prefetches `count` floats into the L2 cache. They may lie past the end of the array.
 CAPS_INLINE inline void Prefetch(const float* base, Index offset, Index count) {
   const uintptr_t start = reinterpret_cast<uintptr_t>(base) + offset * sizeof(float);
   for (Index n = 0; n < count; n += 16) {
@@ -65,7 +65,7 @@ class Scratch {
   Vec* data_;
 };
 
-// e^x for x <= 0, as 2^n e^r with |r| <= ln(2) / 2. NaN stays NaN.
+// Returns e^x for x <= 0, as 2^n e^r with |r| <= ln(2) / 2. NaN stays NaN.
 CAPS_INLINE inline Vec Exp(Vec x) {
   constexpr float kRounder = 12582912.0f;  // 1.5 * 2^23: adding it leaves n in the lowest bits
   const Vec rounded = x * 1.44269504f + kRounder;
@@ -101,7 +101,7 @@ CAPS_INLINE inline void Transpose(Vec (&square)[kLanes]) {
   }
 }
 
-// body(offset, count) for each vector's worth of `size` floats. A full count is a constant.
+// Calls body(offset, count) for each vector's worth of `size` floats. A full count is a constant.
 template <class Body>
 CAPS_INLINE inline void InVectors(Index size, Body body) {
   Index n = 0;
@@ -163,7 +163,7 @@ struct Nothing {
   CAPS_INLINE void operator()() const {}
 };
 
-// Prefetches the next bit of a stretch at each call. A burst of prefetches would stall the core.
+// Prefetches one more cache line of a range at each call. A burst would stall the core.
 struct Stream {
   const float* base;
   Index next, end, step;
@@ -173,8 +173,8 @@ struct Stream {
   }
 };
 
-// put(i, j, sum over k < depth of a(i, k) * b(k, j)) for i < m and j < n, with kM x kN sums in
-// registers at a time. Either of a and b may return a float, which is then broadcast.
+// Calls put(i, j, sum over k < depth of a(i, k) * b(k, j)) for i < m and j < n, with kM x kN sums
+// in registers at a time. Either of a and b may return a float, which is then broadcast.
 // `meanwhile` is called once for each k.
 template <int kM, int kN, class A, class B, class Put, class Meanwhile = Nothing>
 CAPS_INLINE inline void Contract(Index m, Index n, Index depth, A a, B b, Put put,

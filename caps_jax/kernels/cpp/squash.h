@@ -1,6 +1,6 @@
 // The squash of capsules.py and its gradient, with a capsule in each lane.
 
-// Leaves the directions in s [size], and returns the lengths. Scaling keeps the squares in range.
+// Normalises s [size] in place, and returns the lengths. Scaling keeps the squares in range.
 inline Vec Polar(Vec* s, Index size) {
   const Vec largest = Splat(std::numeric_limits<float>::max() / 8);
   Vec scale{}, norm{};

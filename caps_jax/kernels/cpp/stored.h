@@ -1,8 +1,8 @@
-// Routing for a few examples, which would leave the lanes of routing.h mostly empty. Here the lanes
-// hold children, and each has a matrix of its own. Reading the weights is then the whole cost, so
-// the votes are formed once and stored, as [rows, padded children / kLanes, J, O, kLanes].
+// The stored form for a few examples, which would leave the SIMD lanes of routing.h mostly empty.
+// Here each lane holds a child with its own matrices. Reading the weights dominates the cost, so
+// the votes are computed once and stored, as [rows, padded children / kLanes, J, O, kLanes].
 
-// Where the votes of the lane block that starts at `child` are.
+// Returns the offset of the votes of the kLanes children that start at `child`.
 inline Index StoredAt(const Routing& r, Index row, Index child) {
   return (row * CeilDiv(r.children, kChildTile) * kChildTile + child) * r.parents * r.out_dim;
 }
@@ -10,7 +10,7 @@ inline Index StoredAt(const Routing& r, Index row, Index child) {
 // Stores the votes of one tile of children.
 void StoreVotes(const Routing& r, Index tile, float* votes) {
   const Index J = r.parents, D = r.in_dim, O = r.out_dim, size = J * O;
-  const Scratch by_child(size), lanes(size);  // The first is [kLanes, size] floats.
+  const Scratch by_child(size), lanes(size);  // by_child is [kLanes, size] floats.
   for (Index child = tile * kChildTile; child < (tile + 1) * kChildTile; child += kLanes) {
     const Index count = std::clamp<Index>(r.children - child, 0, kLanes);
     for (Index row = 0; row < r.rows; ++row) {
@@ -31,7 +31,7 @@ void StoreVotes(const Routing& r, Index tile, float* votes) {
   }
 }
 
-// Fills factors [probe, J] for one lane block, as Weigh does.
+// Fills factors [probe, J] for kLanes children, like Weigh in routing.h.
 inline void WeighStored(const Routing& r, Index row, const float* votes, Index num_probes,
                         Vec* factors) {
   const Index J = r.parents, O = r.out_dim;
@@ -46,7 +46,7 @@ inline void WeighStored(const Routing& r, Index row, const float* votes, Index n
   }
 }
 
-// As RouteSums, for one row.
+// Like RouteSums in routing.h, for one row.
 void StoredSums(const Routing& r, const float* stored, Index row, Index part, Index parts,
                 float* out) {
   const Index J = r.parents, O = r.out_dim, blocks = CeilDiv(r.children, kLanes);
@@ -64,7 +64,7 @@ void StoredSums(const Routing& r, const float* stored, Index row, Index part, In
   SumLanes(sums.at(0), J * O, out + (part * r.rows + row) * J * O);
 }
 
-// du and dw for one tile of children, with the probes of RouteInputGrads.
+// Computes du and dw for one tile of children, with the probes of RouteInputGrads in routing.h.
 void StoredInputGrads(const Routing& r, const float* stored, Index tile, float* du, float* dw) {
   const Index J = r.parents, D = r.in_dim, O = r.out_dim, size = J * O, paired = r.num_probes - 1;
   const Scratch factors(r.num_probes * J), lanes(size), by_child(r.rows * size), du_lanes(D);

@@ -2,22 +2,22 @@
 
 constexpr Index kWorthSharing = 1 << 19;  // multiplications
 
-// How many tasks this many multiplications are cut into. Both their number and their size grow.
+// Returns the number of tasks for this much work. Their number and size both grow as its root.
 Index TasksFor(Index multiplications) {
   if (multiplications < kWorthSharing) return 1;
   const double tasks = std::sqrt(double(multiplications) / kWorthSharing);
   return std::min<Index>(2 * std::ceil(tasks / 2), 256);
 }
 
-// Routing is several calls in quick succession, and waking a thread can take longer than a small
-// one. So a thread stays awake for a moment before it sleeps.
+// Spins briefly until done(). Routing makes several calls in quick succession, and waking a
+// sleeping thread can take longer than a small call.
 template <class Done>
 void Linger(Done done) {
   const auto end = std::chrono::steady_clock::now() + std::chrono::microseconds(200);
   while (!done() && std::chrono::steady_clock::now() < end) std::this_thread::yield();
 }
 
-// One call's tasks. A late helper may hold it after the call has ended, and finds none left.
+// The tasks of one call. A late thread may hold the job after the call ends, and find no task.
 class Job {
  public:
   Job(Index outer, Index inner, const std::function<void(Index, Index)>& task)
@@ -56,7 +56,7 @@ class Job {
   std::condition_variable all_ended_;
 };
 
-// The pool's threads that work on the latest job, and go straight on to one that follows soon.
+// The pool's threads that work on the latest job, and continue with the next if it comes soon.
 class Helpers {
  public:
   void Offer(std::shared_ptr<Job> job, Index wanted, ffi::ThreadPool& pool) {
@@ -87,7 +87,7 @@ class Helpers {
   Index count_ = 0;
 };
 
-Helpers& helpers = *new Helpers;  // One may still linger when the process exits.
+Helpers& helpers = *new Helpers;  // Never freed: a thread may still spin at exit.
 
 // Runs task(a, b) for a < outer and b < inner. The caller works too and waits only for tasks that
 // have begun, so this cannot deadlock when the caller is itself a thread of a busy pool.

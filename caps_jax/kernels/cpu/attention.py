@@ -1,7 +1,7 @@
-"""Passes that are matrix products around cpp/attention.h, and keep their couplings.
+"""Routing passes that are matrix products around cpp/attention.h, and save their couplings.
 
-The votes' gradient is a sum of terms, factors times probe: (c, ds) for each iteration, and (db, g)
-for each after the first.
+The symbols are those of kernels/passes.py. The votes' gradient is a sum of terms, each a factor
+times a probe: c times ds for each iteration, and db times g for each iteration after the first.
 """
 
 import dataclasses
@@ -15,30 +15,30 @@ from jax import Array
 from caps_jax.kernels import native
 from caps_jax.kernels.contraction import einsum
 from caps_jax.kernels.forms import Sizes
-from caps_jax.kernels.passes import Iteration, Kept, Passes
+from caps_jax.kernels.passes import Iteration, Passes, Residuals
 
-_ENOUGH_TASKS = 8
-_LEAST_VALUES_IN_PART = 2**15
+_TARGET_TASKS = 8
+_MIN_VALUES_IN_PART = 2**15
 
 
 @dataclasses.dataclass(frozen=True)
-class _Attending(Passes):
+class _AttentionPasses(Passes):
     u: Array
     w: Array
     leaky: bool
 
     @property
     def children(self) -> Array:
-        """`[B, P, T, D]`."""
-        return self.u.reshape(*Sizes.of(self.u.shape, self.w.shape)[:3], self.u.shape[2])
+        """The children as `[B, P, T, D]`: P positions of T types."""
+        return self.u.reshape(*Sizes.from_shapes(self.u.shape, self.w.shape)[:3], self.u.shape[2])
 
     @property
     def uniform(self) -> float:
-        """The first iteration's couplings."""
+        """The value of every coupling in the first iteration."""
         return 1 / (self.w.shape[1] + self.leaky)
 
     def _sum_positions(self, keys: Array) -> Array:
-        """The uniformly coupled sum of `[B, P, N, E]` over P."""
+        """Sums `keys [B, P, N, E]` over P, weighted by the uniform coupling."""
         rows, positions, count, size = keys.shape
         flat, factor = keys.reshape(rows, positions, count * size), np.float32(self.uniform)
         return native.call("caps_sum_positions", [(rows, count, size)], flat, factor=factor)[0]
@@ -46,14 +46,15 @@ class _Attending(Passes):
     def _attend(
         self, keys: Array, queries: Array, couplings: Array | None, shared_keys: bool
     ) -> tuple[Array, Array]:
-        """The factors `[B, T, J, P]`, and the weighted keys, in the queries' shape `[B, T, J, E]`.
+        """Returns the factors `[B, T, J, P]` and the keys' weighted sums `[B, T, J, E]`.
 
-        The keys are `[B, P, T, E]` if the parents share them, and otherwise `[B, P, J, E]`.
+        The factors are the couplings c, or the logits' gradient db if `couplings` is given. The
+        keys are `[B, P, T, E]` if the parents share them, and otherwise `[B, P, J, E]`.
         """
         (rows, types, parents, size), positions = queries.shape, keys.shape[1]
         chex.assert_shape(keys, (rows, positions, types if shared_keys else parents, size))
-        most = positions * parents * size // _LEAST_VALUES_IN_PART
-        parts = max(1, min(math.ceil(_ENOUGH_TASKS / max(1, rows * types)), most))
+        max_parts = positions * parents * size // _MIN_VALUES_IN_PART
+        parts = max(1, min(math.ceil(_TARGET_TASKS / max(1, rows * types)), max_parts))
         factors, sums = native.call(
             "caps_attend",
             [(rows, types, parents, positions), (parts, *queries.shape)],
@@ -64,24 +65,28 @@ class _Attending(Passes):
         return factors, native.add_parts(sums)
 
 
-class Stored(_Attending):
-    """The stored form. The first pass keeps the votes, and each later one its factors."""
+class Stored(_AttentionPasses):
+    """The stored form. The first pass saves the votes, and each later pass saves its factors."""
 
-    def first_pass(self) -> tuple[Array, Kept]:
+    def first_pass(self) -> tuple[Array, Residuals]:
         (rows, children, _), (_, parents, _, out_dim) = self.u.shape, self.w.shape
         votes = einsum("bptd,tjdo->bptjo", self.children, self.w)
         first = (votes.reshape(rows, children, parents, out_dim),)
         return self._sum_positions(first[0]), first
 
-    def route_pass(self, first: Kept, guide: Array) -> tuple[Array, Kept]:
+    def route_pass(self, first: Residuals, guide: Array) -> tuple[Array, Residuals]:
         couplings, sums = self._attend(first[0], guide[:, None], None, shared_keys=False)
         return sums[:, 0], (couplings,)
 
-    def guide_grad(self, first: Kept, kept: Kept, guide: Array, ds: Array) -> tuple[Array, Kept]:
-        dlogits, dguide = self._attend(first[0], ds[:, None], kept[0], shared_keys=False)
+    def guide_grad(
+        self, first: Residuals, forward: Residuals, guide: Array, ds: Array
+    ) -> tuple[Array, Residuals]:
+        dlogits, dguide = self._attend(first[0], ds[:, None], forward[0], shared_keys=False)
         return dguide[:, 0], (dlogits,)
 
-    def input_grads(self, first: Kept, ds: Array, later: list[Iteration]) -> tuple[Array, Array]:
+    def input_grads(
+        self, first: Residuals, ds: Array, later: list[Iteration]
+    ) -> tuple[Array, Array]:
         rows, children, parents, _ = first[0].shape
         terms = [jnp.full((rows, 1, parents, children), self.uniform, ds.dtype), ds]
         for guide, ds, (couplings,), (dlogits,) in later:
@@ -89,9 +94,9 @@ class Stored(_Attending):
         return self._grads(terms)
 
     def input_grads_at_fixed_couplings(
-        self, first: Kept, kept: Kept, guide: Array, ds: Array
+        self, first: Residuals, forward: Residuals, guide: Array, ds: Array
     ) -> tuple[Array, Array]:
-        return self._grads([kept[0], ds])
+        return self._grads([forward[0], ds])
 
     def _grads(self, terms: list[Array]) -> tuple[Array, Array]:
         dvotes = einsum("btji,bjo->btijo", *terms)[:, 0]
@@ -100,51 +105,55 @@ class Stored(_Attending):
         return du.reshape(self.u.shape), einsum("bptd,bptjo->tjdo", self.children, dvotes)
 
 
-class Projected(_Attending):
-    """The projected form, for wide children.
+class Projected(_AttentionPasses):
+    """The projected form, for children with many components.
 
-    The first pass keeps the children's uniform sum `[B, T, D]`. Each later one keeps its factors,
-    its queries W probe, and its sums of the children.
+    The first pass saves the children's uniformly weighted sum `[B, T, D]`. Each later pass saves
+    its factors, its queries (the matrices times the probe), and its weighted sums of the children.
     """
 
-    def first_pass(self) -> tuple[Array, Kept]:
+    def first_pass(self) -> tuple[Array, Residuals]:
         total = self._sum_positions(self.children)
         return einsum("btd,tjdo->bjo", total, self.w), (total,)
 
-    def route_pass(self, first: Kept, guide: Array) -> tuple[Array, Kept]:
+    def route_pass(self, first: Residuals, guide: Array) -> tuple[Array, Residuals]:
         return self._pass(guide, None)
 
-    def guide_grad(self, first: Kept, kept: Kept, guide: Array, ds: Array) -> tuple[Array, Kept]:
-        return self._pass(ds, kept[0])
+    def guide_grad(
+        self, first: Residuals, forward: Residuals, guide: Array, ds: Array
+    ) -> tuple[Array, Residuals]:
+        return self._pass(ds, forward[0])
 
-    def input_grads(self, first: Kept, ds: Array, later: list[Iteration]) -> tuple[Array, Array]:
+    def input_grads(
+        self, first: Residuals, ds: Array, later: list[Iteration]
+    ) -> tuple[Array, Array]:
         (total,) = first
         if not later:
             dtotal = einsum("bjo,tjdo->btd", self.uniform * ds, self.w)
             du = jnp.broadcast_to(dtotal[:, None], self.children.shape)
             return du.reshape(self.u.shape), einsum("btd,bjo->tjdo", total, ds)
-        like_couplings, _, like_sums = later[0].forward
-        for_u = [jnp.full_like(like_couplings, self.uniform), self._project(ds)]
-        for_w = [jnp.broadcast_to(total[:, :, None], like_sums.shape), ds]
-        for guide, ds, (couplings, of_guide, by_c), (dlogits, of_ds, by_db) in later:
-            for_u += [couplings, of_ds, dlogits, of_guide]
-            for_w += [by_c, ds, by_db, guide]
-        return self._grads(for_u, for_w)
+        any_couplings, _, any_sums = later[0].forward
+        du_terms = [jnp.full_like(any_couplings, self.uniform), self._project(ds)]
+        dw_terms = [jnp.broadcast_to(total[:, :, None], any_sums.shape), ds]
+        for guide, ds, (c, guide_queries, c_sums), (db, ds_queries, db_sums) in later:
+            du_terms += [c, ds_queries, db, guide_queries]
+            dw_terms += [c_sums, ds, db_sums, guide]
+        return self._grads(du_terms, dw_terms)
 
     def input_grads_at_fixed_couplings(
-        self, first: Kept, kept: Kept, guide: Array, ds: Array
+        self, first: Residuals, forward: Residuals, guide: Array, ds: Array
     ) -> tuple[Array, Array]:
-        couplings, _, sums = kept
+        couplings, _, sums = forward
         return self._grads([couplings, self._project(ds)], [sums, ds])
 
     def _project(self, probe: Array) -> Array:
         return einsum("bjo,tjdo->btjd", probe, self.w)
 
-    def _pass(self, probe: Array, couplings: Array | None) -> tuple[Array, Kept]:
+    def _pass(self, probe: Array, couplings: Array | None) -> tuple[Array, Residuals]:
         queries = self._project(probe)
         factors, sums = self._attend(self.children, queries, couplings, shared_keys=True)
         return einsum("btjd,tjdo->bjo", sums, self.w), (factors, queries, sums)
 
-    def _grads(self, for_u: list[Array], for_w: list[Array]) -> tuple[Array, Array]:
-        du = einsum("btjp,btjd->bptd", *for_u)
-        return du.reshape(self.u.shape), einsum("btjd,bjo->tjdo", *for_w)
+    def _grads(self, du_terms: list[Array], dw_terms: list[Array]) -> tuple[Array, Array]:
+        du = einsum("btjp,btjd->bptd", *du_terms)
+        return du.reshape(self.u.shape), einsum("btjd,bjo->tjdo", *dw_terms)

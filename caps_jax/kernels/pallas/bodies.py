@@ -1,11 +1,11 @@
-"""What one step of the grid computes, in the symbols of kernels/passes.py.
+"""The bodies of the Pallas kernels, in the symbols of kernels/passes.py. The layouts are:
 
     u, du   [row block, position, type, D, lanes]
     w, dw   [type, tile, D, O x parents in a tile]
     probes  [row block, probe, tile, O, parents in a tile, lanes]
 
-With O first, a vote's dot product with a probe adds whole registers. An array over the parents is
-a list with one item for each tile.
+The lanes hold the examples of a row block, and a tile is a group of parents. O precedes both, so a
+vote's dot product with a probe adds whole registers. An array over the parents is a list of tiles.
 """
 
 import dataclasses
@@ -29,7 +29,7 @@ class Bodies:
     fixed_couplings: bool = False
 
     def sums(self, u: Ref, w: Ref, *refs: Ref) -> None:
-        """Takes a ref for each probe of one row block, and last the result."""
+        """Computes s or dg for one row block. `refs` holds the probes and then the result."""
         *probes, out = refs
         tiles, positions = range(len(out)), u.shape[0]
 
@@ -47,12 +47,12 @@ class Bodies:
         sums = lax.fori_loop(0, positions * u.shape[1], add_child, zeros)
         self._clear_on_first_step(out)
         for k in tiles:
-            self._put(out, k, sums[k] if probes else sums[k] / (self.parents + self.leaky))
+            self._write(out, k, sums[k] if probes else sums[k] / (self.parents + self.leaky))
 
     def gradients(self, u: Ref, w: Ref, probes: Ref, du: Ref, dw: Ref) -> None:
         (row_blocks, positions, types), tiles = u.shape[:3], range(w.shape[1])
 
-        def add_use(t: Array, n: Array, dws: Tiles) -> Tiles:
+        def add_child(t: Array, n: Array, dws: Tiles) -> Tiles:
             r, p = lax.div(n, positions), lax.rem(n, positions)
             child, matrices = u[r, p, t], [w[t, k] for k in tiles]
             dvotes = [x.astype(child.dtype) for x in self._vote_grads(child, matrices, probes, r)]
@@ -60,17 +60,17 @@ class Bodies:
             du[r, p, t] = functools.reduce(jnp.add, dchild).astype(du.dtype)
             return [total + self._dot(child, x, 1, 1) for total, x in zip(dws, dvotes, strict=True)]
 
-        def do_type(t: Array, _: None) -> None:
+        def process_type(t: Array, _: None) -> None:
             zeros = [jnp.zeros(dw.shape[2:], jnp.float32) for _ in tiles]
-            dws = lax.fori_loop(0, row_blocks * positions, functools.partial(add_use, t), zeros)
+            dws = lax.fori_loop(0, row_blocks * positions, functools.partial(add_child, t), zeros)
             for k in tiles:
-                self._put(dw, (t, k), dws[k])
+                self._write(dw, (t, k), dws[k])
 
         self._clear_on_first_step(dw)
-        lax.fori_loop(0, types, do_type, None)
+        lax.fori_loop(0, types, process_type, None)
 
     def _vote_grads(self, child: Array, matrices: Tiles, probes: Ref, r: Array) -> Tiles:
-        """dV, summed over the iterations, as `[O x parents in a tile, lanes]`."""
+        """Returns dV, summed over the iterations, as tiles of `[O x parents in a tile, lanes]`."""
         tiles, paired = range(len(matrices)), probes.shape[1] - 1
         dvotes = [probes[r, paired, k] / (self.parents + self.leaky) for k in tiles]
         votes = [self._votes(m, child, probes.shape[3:]) for m in matrices] if paired else []
@@ -89,27 +89,27 @@ class Bodies:
     def _couplings(self, votes: Tiles, guide: Tiles) -> Tiles:
         logits = _dots(votes, guide)
         last, tile = logits[-1], len(logits[-1])  # Only the last tile has padding.
-        real = lax.broadcasted_iota(jnp.int32, last.shape, 0) <= (self.parents - 1) % tile
-        logits[-1] = jnp.where(real, last, -jnp.inf)
-        top = functools.reduce(jnp.maximum, logits).max(0, keepdims=True)
-        top = jnp.maximum(top, 0) if self.leaky else top
-        weights = [jnp.exp(b - top) for b in logits]
-        share = 1 / (_over_parents(weights) + (jnp.exp(-top) if self.leaky else 0))
-        return [x * share for x in weights]
+        is_parent = lax.broadcasted_iota(jnp.int32, last.shape, 0) <= (self.parents - 1) % tile
+        logits[-1] = jnp.where(is_parent, last, -jnp.inf)
+        shift = functools.reduce(jnp.maximum, logits).max(0, keepdims=True)
+        shift = jnp.maximum(shift, 0) if self.leaky else shift
+        weights = [jnp.exp(b - shift) for b in logits]
+        normalizer = 1 / (_sum_over_parents(weights) + (jnp.exp(-shift) if self.leaky else 0))
+        return [x * normalizer for x in weights]
 
     def _dot(self, a: Array, b: Array, a_axis: int, b_axis: int) -> Array:
         axes = (((a_axis,), (b_axis,)), ((), ()))
         return lax.dot_general(a, b, axes, self.precision, jnp.float32)
 
     def _clear_on_first_step(self, out: Ref) -> None:
-        """Steps that differ in the grid's last two axes add to the same block of a result."""
+        """Zeroes a block of the result before the grid's last two axes accumulate into it."""
         if self.sequential:
 
             @pl.when((pl.program_id(1) == 0) & (pl.program_id(2) == 0))
             def clear() -> None:
                 out[...] = jnp.zeros(out.shape, out.dtype)
 
-    def _put(self, out: Ref, index: Any, value: Array) -> None:
+    def _write(self, out: Ref, index: Any, value: Array) -> None:
         out[index] = out[index] + value if self.sequential else value
 
 
@@ -117,10 +117,10 @@ def _dots(votes: Tiles, probe: Tiles) -> Tiles:
     return [(v * x).sum(0) for v, x in zip(votes, probe, strict=True)]
 
 
-def _over_parents(x: Tiles) -> Array:
+def _sum_over_parents(x: Tiles) -> Array:
     return functools.reduce(jnp.add, x).sum(0, keepdims=True)
 
 
 def _logit_grads(c: Tiles, a: Tiles) -> Tiles:
-    mean = _over_parents([x * y for x, y in zip(c, a, strict=True)])
+    mean = _sum_over_parents([x * y for x, y in zip(c, a, strict=True)])
     return [x * (y - mean) for x, y in zip(c, a, strict=True)]

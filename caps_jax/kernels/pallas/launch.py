@@ -1,4 +1,4 @@
-"""Pads the arrays into the layouts of bodies.py, and runs its kernels over a grid.
+"""Runs the kernels of bodies.py over a grid, on arrays padded as a platform's `Plan` says.
 
 Padding is zero, and a zero vote adds nothing to any sum. Padded parents are masked in the softmax.
 """
@@ -6,7 +6,7 @@ Padding is zero, and a zero vote adds nothing to any sum. Padded parents are mas
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +16,46 @@ from jax.experimental import pallas as pl
 from caps_jax.capsules import Precision
 from caps_jax.kernels.forms import Sizes
 from caps_jax.kernels.pallas.bodies import Bodies
-from caps_jax.kernels.pallas.plan import Plan
-from caps_jax.kernels.passes import Recomputing
+from caps_jax.kernels.passes import RecomputingPasses
 
 _FASTEST = (None, "default", "fastest", "bfloat16", lax.Precision.DEFAULT)
+
+
+class Work(NamedTuple):
+    """The size of a block of work, along each axis that the kernels loop over."""
+
+    row_blocks: int
+    positions: int
+    types: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The settings in which the platforms differ. bodies.py shows the layouts.
+
+    Attributes:
+        lanes: The number of examples in a row block. They are the last axis of all arrays but `w`.
+        in_dim, out_dim: D and O, padded.
+        tile: The number of parents whose votes one matrix product computes.
+        sums_block, gradients_block: The work of one step of each kernel's grid.
+        sequential: Whether steps run in order and add to one result, or each writes its own.
+        sums_options, gradients_options: Each kernel's compiler parameters.
+    """
+
+    lanes: int
+    in_dim: int
+    out_dim: int
+    tile: int
+    sums_block: Work
+    gradients_block: Work
+    sequential: bool
+    sums_options: Any
+    gradients_options: Any
+
+
+def even_block(count: int, max_size: int) -> int:
+    """Returns a block size from 1 to `max_size` that splits `count` with little padding."""
+    return math.ceil(count / math.ceil(count / max(1, max_size)))
 
 
 def prepare(
@@ -30,26 +66,29 @@ def prepare(
     leaky: bool,
     precision: Precision,
     interpret: bool = False,
-) -> Recomputing:
-    """Any precision above the default gives full float32 products: a TPU has nothing between."""
+) -> RecomputingPasses:
+    """Returns the streamed form's passes, on `u` and `w` padded as the platform's plan says.
+
+    Any precision above the default gives full float32 products, since a TPU has nothing in between.
+    """
     sizes = sizes._replace(rows=len(u))
     plan = make_plan(sizes._replace(rows=max(1, len(u))))
     fast = u.dtype != jnp.float32 or (precision or jax.default_matmul_precision.value) in _FASTEST
-    products = lax.Precision.DEFAULT if fast else lax.Precision.HIGHEST
+    dot_precision = lax.Precision.DEFAULT if fast else lax.Precision.HIGHEST
 
-    whole = [
-        math.lcm(*blocks) for blocks in zip(plan.sums_block, plan.gradients_block, strict=True)
-    ]
-    u = _pad(u.reshape(*sizes[:3], sizes.in_dim), [whole[0] * plan.lanes, *whole[1:], plan.in_dim])
+    # Each axis is padded to a multiple of both kernels' blocks.
+    row_blocks, positions, types = map(math.lcm, plan.sums_block, plan.gradients_block)
+    u = u.reshape(*sizes[:3], sizes.in_dim)
+    u = _pad(u, [row_blocks * plan.lanes, positions, types, plan.in_dim])
     u = u.reshape(-1, plan.lanes, *u.shape[1:]).transpose(0, 2, 3, 4, 1)
-    w = _pad(w, [whole[2], plan.tile, plan.in_dim, plan.out_dim])
+    w = _pad(w, [types, plan.tile, plan.in_dim, plan.out_dim])
     w = w.reshape(len(w), -1, plan.tile, *w.shape[2:]).transpose(0, 1, 3, 4, 2)
-    bodies = Bodies(sizes.parents, leaky, products, plan.sequential)
-    return _Padded(u, w.reshape(*w.shape[:3], -1), sizes, plan, bodies, interpret)
+    bodies = Bodies(sizes.parents, leaky, dot_precision, plan.sequential)
+    return _PallasPasses(u, w.reshape(*w.shape[:3], -1), sizes, plan, bodies, interpret)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Padded(Recomputing):
+class _PallasPasses(RecomputingPasses):
     u: Array
     w: Array
     sizes: Sizes
@@ -61,7 +100,7 @@ class _Padded(Recomputing):
         u, w, plan, (_, positions, types) = self.u, self.w, self.plan, self.plan.sums_block
         grid = (len(u), len(w) // types, u.shape[1] // positions)
         probe = (w.shape[1], plan.out_dim, plan.tile, plan.lanes)
-        shape, spec = self._shared_result(grid, (len(u), *probe), (None, *probe))
+        shape, spec = self._summed_result(grid, (len(u), *probe), (None, *probe))
         sums = self._call(self.bodies.sums, "caps_route_sums", plan.sums_options)(
             grid=grid,
             in_specs=[
@@ -82,7 +121,7 @@ class _Padded(Recomputing):
         grid = (len(w) // types, len(u) // rows, u.shape[1] // positions)
         probes = jax.vmap(self._to_tiles, out_axes=1)(probes)
         u_spec = _spec((*block, *u.shape[3:]), lambda t, r, p: (r, p, t))
-        dw_shape, dw_spec = self._shared_result(grid, w.shape, (types, *w.shape[1:]))
+        dw_shape, dw_spec = self._summed_result(grid, w.shape, (types, *w.shape[1:]))
         bodies = dataclasses.replace(self.bodies, fixed_couplings=fixed_couplings)
         du, dw = self._call(bodies.gradients, "caps_route_grads", plan.gradients_options)(
             grid=grid,
@@ -108,10 +147,10 @@ class _Padded(Recomputing):
         probe = probe.reshape(len(self.u), plan.lanes, -1, plan.tile, plan.out_dim)
         return probe.transpose(0, 2, 4, 3, 1)
 
-    def _shared_result(
+    def _summed_result(
         self, grid: tuple[int, ...], shape: tuple[int, ...], block: tuple[int | None, ...]
     ) -> tuple[jax.ShapeDtypeStruct, pl.BlockSpec]:
-        """A sum over the grid's last two axes, as parts along two new leading axes."""
+        """Returns the shape and spec of a sum over the grid's last two axes, as partial sums."""
         sequential = self.plan.sequential
         spec = _spec((None, None, *block), lambda a, b, c: (0, 0, a) if sequential else (b, c, a))
         return self._result((*((1, 1) if sequential else grid[1:]), *shape), jnp.float32), spec
@@ -127,10 +166,10 @@ class _Padded(Recomputing):
 
 
 def _spec(block: tuple[int | None, ...], leading: Callable[..., tuple[Any, ...]]) -> pl.BlockSpec:
-    """Blocks that move along their leading axes, and hold the other axes whole."""
+    """Returns a spec for blocks that `leading` indexes. Their other axes are taken whole."""
     return pl.BlockSpec(block, lambda *step: (*leading(*step), *[0] * len(block))[: len(block)])
 
 
 def _pad(x: Array, multiples: Sequence[int]) -> Array:
-    """Brings each axis up to a multiple. An empty batch gets one block."""
+    """Pads each axis up to a multiple. An empty batch is padded to one block."""
     return jnp.pad(x, [(0, -n % m if n else m) for n, m in zip(x.shape, multiples, strict=True)])

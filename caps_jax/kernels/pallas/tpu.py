@@ -2,15 +2,15 @@
 
 from jax.experimental.pallas import tpu
 
-from caps_jax.kernels.forms import Sizes
-from caps_jax.kernels.pallas.plan import Plan, Work, even_block, round_up
+from caps_jax.kernels.forms import Sizes, round_up
+from caps_jax.kernels.pallas.launch import Plan, Work, even_block
 
 _SUBLANES, _LANES = 8, 128
 _VALUES_IN_BLOCK = 2**18  # 1 MiB each of u, w, du and dw, twice over, in a v4's 16 MiB of VMEM
 
 
 def plan(sizes: Sizes) -> Plan:
-    """The grid runs in order, and brings each block into VMEM while the one before is worked on."""
+    """Returns the plan. The grid runs in order, and loads the next block into VMEM meanwhile."""
     in_dim, tile = round_up(sizes.in_dim, _SUBLANES), round_up(sizes.parents, _SUBLANES)
     children = _VALUES_IN_BLOCK // (in_dim * _LANES)
     matrices = _VALUES_IN_BLOCK // (in_dim * round_up(sizes.out_dim * tile, _LANES))

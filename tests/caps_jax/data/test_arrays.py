@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from caps_jax.data import arrays
 from caps_jax.data.load import load
 from caps_jax.support.errors import RunError
 from tests import shapes
@@ -14,9 +13,7 @@ X = COLOUR[..., 0]
 
 
 @pytest.fixture
-def npz(tmp_path, monkeypatch):
-    monkeypatch.setattr(arrays, "_CHUNK_BYTES", 1000)
-
+def npz(tmp_path):
     def save_and_load(**contents):
         np.savez_compressed(tmp_path / "data.npz", **contents)
         return load(str(tmp_path / "data.npz"))
@@ -126,10 +123,27 @@ def test_unknown_keys_and_other_files(npz, tmp_path):
         load(str(tmp_path / "data.npz"))
 
 
-def test_floats_are_never_in_memory_all_at_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(arrays, "_CHUNK_BYTES", 2**18)
-    images = np.random.default_rng(0).random((8000, 32, 32), np.float32)
-    np.savez(tmp_path / "data.npz", images=images, labels=np.arange(8000) % 2)
+@pytest.mark.slow
+def test_arrays_that_are_read_in_several_chunks(npz, tmp_path):
+    images = np.random.default_rng(0).integers(256, size=(2500, 64, 64), dtype=np.uint8)
+    labels, floats = np.arange(2500) % 3, np.float32(images / 255)
+    shapes.write_idx(tmp_path / "idx/train-images-idx3-ubyte", images)
+    shapes.write_idx(tmp_path / "idx/train-labels-idx1-ubyte", labels)
+    data = load(str(tmp_path / "idx"))
+    for name, split in data.splits.items():
+        assert_array_equal(split.images[..., 0], images[data.names[name]])
+        assert_array_equal(split.labels, labels[data.names[name]])
+    for saved in (images, floats, np.asfortranarray(images)):
+        shapes.assert_same_data(npz(images=saved, labels=labels), data)
+    with pytest.raises(RunError, match="NaN"):
+        npz(images=spoilt(floats, np.float32("nan")), labels=labels)
+    images[1:] //= 128  # Only the first chunk shows that 1 is not white.
+    assert npz(images=images, labels=labels).image_shape == (64, 64, 1)
+
+
+def test_floats_are_never_in_memory_all_at_once(tmp_path):
+    images = np.random.default_rng(0).random((16_000, 64, 64), np.float32)
+    np.savez(tmp_path / "data.npz", images=images, labels=np.arange(16_000) % 2)
     tracemalloc.start()
     load(str(tmp_path / "data.npz"))
     _, peak = tracemalloc.get_traced_memory()

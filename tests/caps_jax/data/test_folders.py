@@ -54,7 +54,11 @@ def test_given_splits_are_kept_and_missing_ones_made(tmp_path):
     shapes.write_folders(tmp_path / "Training", IMAGES[:30], LABELS[:30])
     shapes.write_folders(tmp_path / "val", IMAGES[31::3], LABELS[31::3])
     data = load(str(tmp_path))
-    assert (data.made, data.test.size, data.validation.labels.tolist()) == (("test",), 5, [1, 1])
+    assert (data.held_out, data.test.size, data.validation.labels.tolist()) == (
+        ("test",),
+        5,
+        [1, 1],
+    )
     with pytest.raises(RunError, match="has a validation split"):
         load(str(tmp_path), validation_size=3)
     shapes.write_folders(tmp_path / "test", IMAGES[:2], [0, 1], ["other", "green"])
@@ -67,17 +71,18 @@ def test_a_class_may_be_named_train(tmp_path):
     assert load(str(tmp_path)).class_names == ("bus", "test", "train")
 
 
-def test_the_shape_follows_the_data(tmp_path, monkeypatch):
-    monkeypatch.setattr("caps_jax.data.image_files._CHUNK", 5)
+def test_the_shape_follows_the_data(tmp_path):
+    """There are so many files that they are read in parts, and only the last part has colour."""
     sizes = [(100, 200)] * 9 + [(300, 20), (7, 7), (90, 90)]
     grey = [np.full((*size, 3), 20 * n, np.uint8) for n, size in enumerate(sizes)]
-    shapes.write_folders(tmp_path, grey, LABELS[:12])
+    shapes.write_folders(tmp_path, grey * 50, np.tile(LABELS[:12], 50))
     assert load(str(tmp_path)).image_shape == (32, 64, 1)
-    Image.fromarray(IMAGES[2]).save(tmp_path / "green/z.png")
+    for n in range(50):
+        Image.fromarray(IMAGES[2]).save(tmp_path / f"green/z{n}.png")
     data = load(str(tmp_path), image_size=10)
     assert data.image_shape == (5, 10, 3)
     corners = np.concatenate([split.images[:, 0, 0] for split in data.splits.values()])
-    assert sorted(a for a, b, c in corners if a == b == c) == [*range(0, 240, 20)]
+    assert sorted(a for a, b, c in corners if a == b == c) == sorted([*range(0, 240, 20)] * 50)
 
 
 def test_faults_are_named(root):

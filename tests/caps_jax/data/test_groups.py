@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from caps_jax.data.arrays import InMemory
-from caps_jax.data.groups import apportion
 from caps_jax.data.load import load
 from caps_jax.data.source import Reading
+from caps_jax.data.splits import apportion
 from caps_jax.support.errors import RunError
 from tests import shapes
 
@@ -52,10 +52,10 @@ def test_groups_from_an_array(tmp_path):
     np.savez(path := tmp_path / "a.npz", x=IMAGES, y=LABELS, groups=GROUPS)
     assert_apart(data := load(str(path)))
     assert load(InMemory.of(IMAGES, LABELS, [f"p{x}" for x in GROUPS])).digest == data.digest
-    for reading in (Reading(groups=False), Reading(edition=1)):
-        assert load(str(path), reading=reading).digest == load(InMemory.of(IMAGES, LABELS)).digest
+    ungrouped = Reading(groups=False)
+    assert load(str(path), reading=ungrouped).digest == load(InMemory.of(IMAGES, LABELS)).digest
     np.savez(path, x=IMAGES, y=LABELS, groups=[1, 2])
-    assert not load(str(path), reading=Reading(edition=1)).groups
+    assert not load(str(path), reading=ungrouped).groups
     with pytest.raises(RunError, match="3 groups are too few"):
         load(InMemory.of(IMAGES, LABELS, LABELS))
     with pytest.raises(RunError, match="a group for each of 120 images"):

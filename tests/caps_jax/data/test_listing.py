@@ -6,9 +6,9 @@ import pytest
 from numpy.testing import assert_array_equal
 from PIL import Image
 
+from caps_jax.data import images
 from caps_jax.data.load import load, load_whole
 from caps_jax.data.source import Reading
-from caps_jax.models import images
 from caps_jax.support.errors import RunError
 from tests import shapes
 

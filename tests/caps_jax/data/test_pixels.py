@@ -7,7 +7,7 @@ from PIL import ExifTags, Image, JpegImagePlugin, TiffImagePlugin
 
 from caps_jax.data.load import load
 from caps_jax.data.source import Reading
-from caps_jax.training.planning import resolve
+from caps_jax.training.planning import plan_run
 from tests import shapes
 
 LABELS = np.arange(120) % 3
@@ -58,10 +58,10 @@ def test_deep_arrays_and_the_flag(tmp_path):
         return load(str(tmp_path / "a.npz"), reading=Reading(**reading))
 
     shapes.assert_same_data(read(np.int16(GREY) * 8 - 1024), read(GREY))
-    shapes.assert_same_data(read(np.float32(GREY), pixel_range=(0, 255)), read(GREY))
-    window = read(np.uint16(GREY) + 1000, pixel_range=(1100, 1151))
+    shapes.assert_same_data(read(np.float32(GREY), pixel_range="0:255"), read(GREY))
+    window = read(np.uint16(GREY) + 1000, pixel_range="1100:1151")
     shapes.assert_same_data(window, read((GREY.clip(100, 151) - 100) * 5))
-    assert "Without effect" in read(GREY, pixel_range=(0, 9)).notes[0]
+    assert "Without effect" in read(GREY, pixel_range="0:9").notes[0]
 
 
 @pytest.mark.parametrize("where", [np.s_[:, 3, 4], np.s_[7]], ids=["hot pixel", "one image"])
@@ -81,7 +81,7 @@ def test_the_test_images_have_no_say_in_the_range(tmp_path):
 def test_one_coloured_pixel_leaves_the_data_grey(tmp_path):
     images = RGB.copy()
     images[4, 0, 0] = 255, 0, 0
-    config, data = resolve({"dataset": write(tmp_path, images)})
+    config, data, *_ = plan_run({"dataset": write(tmp_path, images)})
     assert (config.flip, config.share_weights, data.image_shape[2]) == (False, False, 1)
     assert data.notes == ("The images are read as grey, though some colour is in 1: b/004.png",)
 
@@ -89,7 +89,7 @@ def test_one_coloured_pixel_leaves_the_data_grey(tmp_path):
 def test_a_mark_that_tells_the_classes_apart_is_kept(tmp_path):
     images = RGB.copy()
     images[1::3, 0, 0] = 90, 0, 0
-    config, data = resolve({"dataset": write(tmp_path, images)})
+    config, data, *_ = plan_run({"dataset": write(tmp_path, images)})
     assert (config.flip, data.image_shape[2]) == (False, 3)
 
 
@@ -105,7 +105,7 @@ def test_a_large_jpeg_is_decoded_at_a_reduced_size(tmp_path, monkeypatch):
     turned = Image.Exif()
     turned[ExifTags.Base.Orientation] = 6
     root = write(tmp_path, [ramps + n for n in range(6)], ".jpg", exif=turned)
-    whole, sizes = load(root, image_size=32, reading=Reading(edition=1)), set()
+    whole, sizes = load(root, image_size=32, reading=Reading(jpeg_draft=False)), set()
     decode = JpegImagePlugin.JpegImageFile.load
     monkeypatch.setattr(
         JpegImagePlugin.JpegImageFile, "load", lambda x: sizes.add(x.size) or decode(x)

@@ -16,8 +16,8 @@ from PIL import Image
 from caps_jax.data.load import load
 from caps_jax.data.source import Reading
 from caps_jax.support.errors import RunError
-from caps_jax.training.planning import resolve
-from experiments.studies.data.views import read_views
+from caps_jax.training.planning import plan_run
+from experiments.studies.viewpoint import read_views
 from tests import shapes
 
 IMAGES, LABELS = shapes.coloured()
@@ -118,8 +118,8 @@ def test_smallnorb_is_a_stereo_pair_with_the_papers_preprocessing(url, monkeypat
         return {"train": examples(), "test": examples()}
 
     monkeypatch.setattr(tfds.builder_cls("smallnorb"), "_split_generators", splits)
-    config, data = resolve({"dataset": "tfds:smallnorb"})
-    assert (data.image_shape, config.cropped(data.image_shape)) == ((48, 48, 2), (32, 32, 2))
+    config, data, description, _ = plan_run({"dataset": "tfds:smallnorb"})
+    assert (data.image_shape, description.network.image_shape) == ((48, 48, 2), (32, 32, 2))
     assert (config.stem, config.standardize, data.class_names[2]) == ("paper", True, "airplanes")
     left, right = data.test.images[:, 0, 0].T
     assert_array_equal(right, left + 90)

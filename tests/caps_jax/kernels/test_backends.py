@@ -19,7 +19,7 @@ def program(implementation, platform="cpu", u=U, w=W):
 
 
 def test_the_kernel_is_built():
-    assert native.missing() is None
+    assert native.load_error() is None
 
 
 @pytest.mark.parametrize("implementation", ["cpu", None])
@@ -71,7 +71,7 @@ def test_a_named_kernel_never_falls_back():
         program("cpu", "tpu")
     with pytest.raises(ValueError, match="runs only on the cpu platform"):
         backends.choose("cpu", "tpu", "float32")
-    with jax.enable_x64(), pytest.raises(ValueError, match='"xla" is the one for float64'):
+    with jax.enable_x64(), pytest.raises(ValueError, match='use "xla" for float64'):
         dynamic_routing(np.float64(U), W, implementation="cpu")
     for name in ("fast", "cpu:fast", "gpu:stored", "plain:stored"):
         with pytest.raises(ValueError, match="must be one of"):

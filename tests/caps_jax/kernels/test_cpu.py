@@ -1,5 +1,6 @@
 """Each layout behind the C++'s forms, at sizes that the choice by cost would never give it."""
 
+import dataclasses
 import functools
 import sys
 
@@ -11,10 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import caps_jax
-from caps_jax import RoutingRule, squash
+from caps_jax.kernels import cpu
+from caps_jax.kernels.backends import KERNELS
 from caps_jax.kernels.contraction import einsum
-from caps_jax.kernels.cpu import squashing
-from caps_jax.routing import on_kernel
 from tests import reference, tiny
 from tests.reference import relative_error
 from tests.ways import LAYOUTS
@@ -31,7 +31,7 @@ SIZES = [
 
 @pytest.mark.parametrize("sizes", SIZES, ids=str)
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_layout_matches_float64(layout, sizes, each_vector_width):
+def test_a_layout_matches_float64(layout, sizes, each_vector_width, monkeypatch):
     rows, positions, types, parents, in_dim, out_dim = sizes
     children, rng = types if layout == "few rows" else positions * types, np.random.default_rng(0)
     u = rng.standard_normal((rows, children, in_dim), np.float32) / in_dim**0.5
@@ -40,17 +40,17 @@ def test_a_layout_matches_float64(layout, sizes, each_vector_width):
     bias, dv = np.zeros(w.shape[1::2], np.float32), rng.standard_normal((rows, parents, out_dim))
     iters, leaky = 1 + rows % 3, bool(rows % 2)
 
+    made = []
+
+    def make_passes(u, w, leaky, **_):
+        made.append(layout)
+        return LAYOUTS[layout](u, w, leaky)
+
+    kernel = dataclasses.replace(KERNELS["cpu"], forms={"streamed": make_passes})
+    monkeypatch.setitem(KERNELS, "cpu", kernel)
+
     def route(u, w):
-        rule = RoutingRule.of(
-            squash=squash,
-            _agreement_scale=1.0,
-            bias=bias,
-            iters=iters,
-            leaky=leaky,
-            stop_gradient=False,
-        )
-        prepare = functools.partial(LAYOUTS[layout], leaky=leaky)
-        return caps_jax.squash(on_kernel.last_sums("cpu", prepare, u, w, rule))
+        return caps_jax.dynamic_routing(u, w, iters, leaky=leaky, implementation="cpu:streamed")
 
     @jax.jit
     def run(u, w):
@@ -60,6 +60,7 @@ def test_a_layout_matches_float64(layout, sizes, each_vector_width):
     expected = reference.routing(u, w, bias, dv, iters, leaky)[:3]
     for _ in each_vector_width():
         assert max(map(relative_error, run(u, w), expected)) < 1e-5
+    assert made
 
 
 @settings(max_examples=25)
@@ -93,7 +94,7 @@ def test_the_kernels_squash_is_the_librarys(scale, each_vector_width):
 
     expected = run(caps_jax.squash)
     for _ in each_vector_width():
-        for got, right in zip(run(squashing.squash), expected, strict=True):
+        for got, right in zip(run(cpu.squash), expected, strict=True):
             atol = max(1e-37, 1e-6 * np.abs(np.nan_to_num(right)).max())
             np.testing.assert_allclose(got, right, rtol=1e-5, atol=atol)
 

@@ -10,8 +10,7 @@ from jax.sharding import AbstractMesh, PartitionSpec
 
 from caps_jax import dynamic_routing
 from caps_jax.kernels.backends import KERNELS
-from caps_jax.racing import entries
-from caps_jax.racing.layer import Layer, with_gradients
+from caps_jax.racing.layer import Layer, available_back_ends, why_no_kernel, with_gradients
 from experiments.benchmarks.workloads import WORKLOADS
 
 CALLS = {"gpu": "__gpu$xla.gpu.triton", "tpu": "tpu_custom_call"}
@@ -74,5 +73,5 @@ def test_a_gpu_that_triton_refuses_is_left_out_with_the_reason(capability, runs,
     device = SimpleNamespace(device_kind="Card", compute_capability=capability)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(jax, "local_devices", lambda: [device])
-    assert entries.implementations_here("float32") == (("xla", "gpu") if runs else ("xla",))
-    assert (f"a Card has {capability}" in str(entries.kernel_obstacle("float32"))) != runs
+    assert available_back_ends("float32") == (("xla", "gpu") if runs else ("xla",))
+    assert (f"a Card has {capability}" in str(why_no_kernel("float32"))) != runs

@@ -7,7 +7,6 @@ from jax import lax
 from numpy.testing import assert_allclose
 
 from caps_jax import SegCaps, SharedConvCaps, route_votes
-from caps_jax.layers import shared_conv_caps
 from caps_jax.models.unet import UNet
 from tests.reference import relative_error
 
@@ -51,18 +50,24 @@ def test_it_routes_the_types_votes(window):
     assert max(map(relative_error, ours, expected)) < 1e-5
 
 
-def test_recomputing_changes_neither_gradients_nor_statistics(monkeypatch):
-    u = np.float32(np.random.default_rng(0).normal(0, 0.3, (2, 4, 4, 3, 4)))
+def test_recomputing_changes_neither_gradients_nor_statistics():
+    """The votes have 2^22 values, so all implementations but "plain" recompute them."""
+    u = np.float32(np.random.default_rng(0).normal(0, 0.3, (1, 128, 128, 4, 4)))
 
-    def step():
-        layer = SharedConvCaps(3, 4, 2, 5, batch_norm=True, rngs=nnx.Rngs(0))
+    def step(implementation):
+        options = {"batch_norm": True, "implementation": implementation}
+        layer = SharedConvCaps(4, 4, 4, 16, **options, rngs=nnx.Rngs(0))
+        graph, state = nnx.split(layer)
+        _, backward = jax.eval_shape(
+            lambda state: jax.vjp(lambda x: nnx.merge(graph, x, copy=True)(u), state), state
+        )
+        saves_votes = any(x.size >= 2**22 for x in jax.tree.leaves(backward))
+        assert saves_votes == (implementation == "plain")
         gradients = nnx.jit(nnx.grad(lambda layer: layer(u).sum()))(layer)
         assert layer.norm.mean[...].any()
         return jax.tree.leaves((gradients, nnx.state(layer, nnx.BatchStat)))
 
-    kept = step()
-    monkeypatch.setattr(shared_conv_caps, "_MOST_KEPT", 0)
-    assert max(map(relative_error, step(), kept)) < 1e-5
+    assert max(map(relative_error, step(None), step("plain"))) < 1e-5
 
 
 def size_of(make):

@@ -6,15 +6,22 @@ from flax import nnx
 from numpy.testing import assert_allclose
 
 from caps_jax import MatrixCapsNet, TransformingAutoencoder, spread_loss
+from caps_jax.config.networks import network_spec
+from caps_jax.config.recipes import MODELS as RECIPES
+from caps_jax.config.settings import Config
 from caps_jax.jax_utils import max_pool
-from caps_jax.models.kinds import NETWORKS
 from tests import tiny
 
 FULL = {"conv_features": 32, "primary_types": 32, "hidden_types": 32}
+CLASSIFIERS = [name for name, x in RECIPES.items() if x.network.task == "classification"]
 
 
-def outline(name, *arguments, **options):
-    return nnx.eval_shape(lambda: NETWORKS[name](*arguments, **options, rngs=nnx.Rngs(0)))
+def outline(name, *sizes, **options):
+    """The network with the runner's defaults, and with shapes for weights."""
+    recipe = RECIPES[name]
+    config = Config.of(recipe.defaults | {"model": name, "parameters": 10**6})
+    arguments = network_spec(config, tiny.mnist()).arguments | options
+    return nnx.eval_shape(lambda: recipe.network(*sizes, **arguments, rngs=nnx.Rngs(0)))
 
 
 @pytest.mark.parametrize(
@@ -31,11 +38,13 @@ def test_published_parameter_counts(name, shape, classes, options, count):
     assert sum(x.size for x in jax.tree.leaves(nnx.state(model, nnx.Param))) == count
 
 
-@pytest.mark.parametrize("name", ["cnn", "deep", "efficient", "matched_cnn", "matrix"])
+@pytest.mark.parametrize("name", CLASSIFIERS)
 @pytest.mark.parametrize(("batch", "shape"), [((), (1, 1, 1)), ((2, 3), (150, 37, 3))])
 def test_any_image_size_and_batch_axes(name, batch, shape):
     images = jax.ShapeDtypeStruct((*batch, *shape), jnp.float32)
-    model = outline(name, shape, 7, implementation="plain", dtype=jnp.bfloat16)
+    # The paper's stem has a smallest size.
+    stem = {"stem": "downsampling"} if "stem" in RECIPES[name].settings else {}
+    model = outline(name, shape, 7, implementation="plain", dtype=jnp.bfloat16, **stem)
     output = nnx.eval_shape(lambda model, x: model(x), model, images)
     assert output.lengths.shape == output.logits.shape == output.capsules.shape[:-1] == (*batch, 7)
     assert output.reconstructions is None or output.reconstructions.shape == images.shape
@@ -53,7 +62,7 @@ def test_a_segmenter_takes_other_sizes_than_its_own(name, shape):
 def test_a_new_network_is_neither_silent_nor_saturated_and_its_first_layer_learns(name):
     @jax.jit
     def run(images):
-        model = NETWORKS[name]((28, 28, 1), 10, rngs=nnx.Rngs(0))
+        model = RECIPES[name].network((28, 28, 1), 10, rngs=nnx.Rngs(0))
 
         def loss(model):
             lengths = model(images).lengths
@@ -82,7 +91,7 @@ def test_the_class_layer_adds_each_childs_place_to_its_votes():
 
 
 def test_dropout_acts_only_with_keys_and_keeps_the_mean():
-    model = NETWORKS["cnn"]((4, 4, 1), 3, conv_features=2, rngs=nnx.Rngs(0))
+    model = RECIPES["cnn"].network((4, 4, 1), 3, conv_features=2, dropout=0.5, rngs=nnx.Rngs(0))
     images, keys = jnp.ones((4000, 4, 4, 1)), jax.random.split(jax.random.key(0), 4000)
     plain, dropped = (
         nnx.jit(lambda m, k: m(images, keys=k).logits)(model, k) for k in (None, keys)

@@ -101,7 +101,7 @@ def random_sizes(seed):
     return tuple(int(n) for n in map(np.random.default_rng(seed).choice, choices))
 
 
-SIZES = [(1,) * 6, (5, 1, 1152, 10, 8, 16), (33, 36, 32, 10, 8, 16), *map(random_sizes, range(4))]
+SIZES = [(1,) * 6, (5, 1, 1152, 10, 8, 16), (33, 36, 32, 10, 8, 16), *map(random_sizes, range(9))]
 SEEDED = [
     pytest.param(seed, sizes, marks=() if seed in (0, 4, 5) else pytest.mark.slow)
     for seed, sizes in enumerate(SIZES)
@@ -122,12 +122,12 @@ def test_matches_float64(way, seed, sizes, each_vector_width):
         assert_all_close(run(*inputs), expected)
 
 
-@pytest.mark.parametrize("sizes", [(2, 1, 23), (2, 23, 1), (3, 7, 5)])
+@pytest.mark.parametrize("sizes", [(400, 1, 23), (400, 23, 1), (600, 7, 5)])
 @pytest.mark.slow
-def test_xla_blocks_that_do_not_divide_the_children(sizes, monkeypatch):
-    monkeypatch.setitem(xla.VOTES_IN_BLOCK, "cpu", 200)
-    inputs = problem(*sizes)
-    assert np.prod(xla.in_blocks(*inputs[:2], False, None, on_cpu=True).u.shape[:2]) > 1
+def test_xla_blocks_that_do_not_divide_the_children(sizes):
+    """At these sizes a block holds five or three children."""
+    inputs = problem(*sizes, parents=32, out_dim=16)
+    assert np.prod(xla.to_blocks(*inputs[:2], False, None, on_cpu=True).u.shape[:2]) > 1
     run = with_gradients(lambda u, w, b: route("xla:streamed", u, w, bias=b))
     assert_all_close(run(*inputs), reference.routing(*inputs, 3))
 

@@ -46,7 +46,7 @@ def assert_all_close(results, expected, tolerance):
     assert max(errors) < tolerance, errors
 
 
-def to_all(way, iters=3, **options):
+def route_dense(way, iters=3, **options):
     def route(u, a, w, beta_a, beta_u):
         betas = {"beta_a": beta_a, "beta_u": beta_u}
         return em_routing(u, a, w, iters, **betas, **options, implementation=way)
@@ -54,14 +54,14 @@ def to_all(way, iters=3, **options):
     return route
 
 
-def to_neighbours(way, stride, iters=3):
-    return lambda *inputs: em.to_neighbours(*inputs, stride, em.Options(iters, None, way))
+def route_conv(way, stride, iters=3):
+    return lambda *inputs: em.route_conv(*inputs, stride, em.Options(iters, None, way))
 
 
 @pytest.mark.parametrize(("way", "iters"), [("plain", 2), ("xla", 3), ("cpu", 1), ("cpu", 3)])
 def test_matches_float64(way, iters):
     inputs, places = problem((2, 26), (2, 3)), np.random.default_rng(2).random((26, 2))
-    route = to_all(way, iters, coordinates=places)
+    route = route_dense(way, iters, coordinates=places)
     dys = cotangents(route, inputs)
     right = functools.partial(reference_family.em, coordinates=places, iters=iters)
     expected = reference_family.with_gradients(right, inputs, dys)
@@ -70,7 +70,7 @@ def test_matches_float64(way, iters):
 
 @pytest.mark.parametrize(("way", "sides", "stride"), [("xla", (4, 3), 1), ("cpu", (6, 5), 2)])
 def test_a_child_is_shared_among_all_the_windows_that_hold_it(way, sides, stride):
-    inputs, route = problem((1, *sides, 2), (3, 3, 2, 2)), to_neighbours(way, stride, 2)
+    inputs, route = problem((1, *sides, 2), (3, 3, 2, 2)), route_conv(way, stride, 2)
     dys = cotangents(route, inputs)
     right = functools.partial(reference_family.convolutional_em, stride=stride, iters=2)
     expected = reference_family.with_gradients(right, inputs, dys)
@@ -81,20 +81,20 @@ def test_a_child_is_shared_among_all_the_windows_that_hold_it(way, sides, stride
 @pytest.mark.slow
 def test_at_the_size_of_the_networks_first_layer(way, each_vector_width):
     inputs = problem((3, 12, 12, 8), (3, 3, 8, 16))
-    dys = cotangents(to_neighbours(way, 2, 2), inputs)
+    dys = cotangents(route_conv(way, 2, 2), inputs)
     wide = [[x.astype(np.float64) for x in arrays] for arrays in (inputs, dys)]
     with jax.enable_x64():
-        expected = jax.device_get(with_gradients(to_neighbours("xla", 2, 2), *wide))
+        expected = jax.device_get(with_gradients(route_conv("xla", 2, 2), *wide))
     first = [wide[0][0][2:], wide[0][1][2:], *wide[0][2:]]
     right = reference_family.convolutional_em(*first, stride=2, iters=2)
     assert_all_close([x[2:] for x in expected[:2]], right, 1e-10)
     for _ in each_vector_width() if way == "cpu" else [None]:
-        assert_all_close(with_gradients(to_neighbours(way, 2, 2), inputs, dys), expected, 1e-4)
+        assert_all_close(with_gradients(route_conv(way, 2, 2), inputs, dys), expected, 1e-4)
 
 
 def test_the_kernel_runs_and_stores_no_votes():
     inputs = problem((64, 144), (144, 16))
-    compiled = jax.jit(to_all("cpu")).lower(*inputs).compile()
+    compiled = jax.jit(route_dense("cpu")).lower(*inputs).compile()
     assert "caps_em_moments" in compiled.as_text()
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * 64 * 144 * 16 * 16 / 2
 
@@ -103,7 +103,7 @@ def test_the_kernel_runs_and_stores_no_votes():
 def test_lone_equal_silent_and_huge_children_stay_finite(way, iters):
     u, a, *rest = problem((5, 3), (1, 2))
     a[0, 1:], u[1], a[2], u[3], u[4] = 0, u[1, 0], 0, 0, 1e3 * u[4]
-    route, inputs = to_all(way, iters), [u, a, *rest]
+    route, inputs = route_dense(way, iters), [u, a, *rest]
     results = with_gradients(route, inputs, cotangents(route, inputs))
     assert all(np.isfinite(x).all() for x in results)
 
@@ -117,9 +117,9 @@ def test_agreeing_votes_activate_a_parent_however_many_children_there_are():
 
 def test_padding_and_batch_axes():
     u, a, *rest = problem((2, 3, 8), (2, 3))
-    expected = jax.jit(to_all(None))(u[..., :6, :, :], a[..., :6], *rest)
+    expected = jax.jit(route_dense(None))(u[..., :6, :, :], a[..., :6], *rest)
     u[..., 6:, :, :], a[..., 6:] = np.nan, np.nan
-    route = to_all(None, mask=np.arange(8) < 6)
+    route = route_dense(None, mask=np.arange(8) < 6)
     assert_all_close(
         jax.jit(jax.vmap(route, (0, 0, None, None, None)))(u, a, *rest), expected, 1e-4
     )
@@ -127,7 +127,7 @@ def test_padding_and_batch_axes():
 
 
 def test_a_replicated_weight_gets_the_gradient_of_all_devices():
-    inputs, route, rows = problem((8, 12), (2, 3)), to_all("cpu", 2), PartitionSpec("rows")
+    inputs, route, rows = problem((8, 12), (2, 3)), route_dense("cpu", 2), PartitionSpec("rows")
     specs = {"in_specs": (rows, rows, *[PartitionSpec()] * 3), "out_specs": (rows, rows)}
     sharded = jax.shard_map(route, mesh=Mesh(jax.devices(), "rows"), **specs)
     dys = cotangents(route, inputs)

@@ -57,7 +57,7 @@ def test_the_scale_matches_float64(way):
     ("matrices", "iters", "leaky"),
     [(1, 3, False), pytest.param(4, 1, True, marks=pytest.mark.slow)],
 )
-def test_first_logits_and_both_masks_match_float64(way, matrices, iters, leaky):
+def test_initial_logits_and_both_masks_match_float64(way, matrices, iters, leaky):
     u, w, bias, scale, logits, dv = inputs = problem(matrices)
     mask, parents = np.arange(6) < np.c_[[6, 5, 1, 0, 3]], np.arange(4) < np.c_[[4, 2, 1, 3, 0]]
     u[~mask], logits[~mask] = np.nan, np.nan

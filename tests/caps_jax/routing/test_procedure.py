@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import caps_jax
-from caps_jax.kernels.backends import with_forms
+from caps_jax.kernels.backends import implementations_of
 from caps_jax.routing.dynamic import procedure_1
 from tests import reference
 from tests.reference import relative_error
@@ -32,7 +32,8 @@ def test_route_votes_runs_it_as_a_loop():
 
 
 @pytest.mark.parametrize(
-    "implementation", ["plain", "gpu", "tpu", *with_forms("cpu"), *with_forms("xla")]
+    "implementation",
+    ["plain", "gpu", "tpu", *implementations_of("cpu"), *implementations_of("xla")],
 )
 def test_each_fast_form_gives_its_values_and_gradients(implementation, interpreted):
     def fast(u, w):

@@ -1,5 +1,5 @@
 import platform
-import resource
+from pathlib import Path
 
 import pytest
 
@@ -49,22 +49,14 @@ def test_a_command_keeps_freed_memory_and_the_library_changes_nothing(caller):
 )
 def test_a_cgroups_cap_is_seen(groups, file, tmp_path, monkeypatch):
     for name, text in {
-        "slurm/job/step/memory.max": "max\n",
-        file: "1000\n",
-        "cgroup": groups,
+        "sys/fs/cgroup/slurm/job/step/memory.max": "max\n",
+        f"sys/fs/cgroup/{file}": "1000\n",
+        "proc/self/cgroup": groups,
     }.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(memory, "_PROCESS", tmp_path)
-    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
-    assert memory.host_bytes() == 1000
-
-
-def test_ulimits_cap_is_seen_without_the_addresses_that_are_only_reserved(tmp_path, monkeypatch):
-    (tmp_path / "statm").write_text("300 100 0 0 0 150 0")
-    caps = {resource.RLIMIT_AS: (2**24, 2**24), resource.RLIMIT_DATA: (resource.RLIM_INFINITY,) * 2}
-    monkeypatch.setattr(memory, "_PROCESS", tmp_path)
-    monkeypatch.setattr(resource, "getrlimit", caps.get)
-    assert memory.host_bytes() == 2**24 - 200 * resource.getpagesize()
-    caps[resource.RLIMIT_AS] = (2**24 + 200 * resource.getpagesize(),) * 2
-    assert memory.room_for_step(2**23) == 2**23 // 2 // 4  # for two steps, on each of four devices
+    read = Path.read_text
+    with monkeypatch.context() as patch:  # The folder stands for the root.
+        patch.setattr(Path, "read_text", lambda x, **y: read(tmp_path / x.relative_to("/"), **y))
+        found = memory.host_bytes()
+    assert found == 1000

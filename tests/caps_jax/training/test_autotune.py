@@ -7,8 +7,9 @@ import pytest
 from flax import nnx
 
 from caps_jax import DeepCaps
-from caps_jax.racing import entries, layer, timing
+from caps_jax.racing import layer, measure
 from caps_jax.support.errors import RunError
+from caps_jax.tasks.task import Hyperparameters
 from caps_jax.training import autotune
 from caps_jax.training.program import Program
 from tests import tiny
@@ -19,14 +20,13 @@ CANDIDATES = ["cpu:streamed", "cpu:stored", "cpu:projected"]
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(timing, "_SAMPLE_SECONDS", 1e-9)
 
 
 def rig(monkeypatch, seconds, **faults):
     """`seconds` are those of the candidates that get as far as being timed."""
-    right = layer.routing_of
+    right = layer.routing_fn
 
-    def routing_of(sizes, name):
+    def routing_fn(sizes, name):
         route = right(sizes, name)
         fault = faults.get(name.partition(":")[2])
         return (lambda u, w: fault(route, u, w)) if fault else route
@@ -34,14 +34,14 @@ def rig(monkeypatch, seconds, **faults):
     def race(contenders, rounds):
         return [[t] * rounds for _, t in zip(contenders, seconds, strict=True)]
 
-    monkeypatch.setattr(layer, "routing_of", routing_of)
-    monkeypatch.setattr(timing, "race", race)
-    monkeypatch.setattr(entries, "forms_here", lambda *_: CANDIDATES)
+    monkeypatch.setattr(layer, "routing_fn", routing_fn)
+    monkeypatch.setattr(measure, "time_in_turns", race)
+    monkeypatch.setattr(layer, "available_forms", lambda *_: CANDIDATES)
 
 
 def tune(**settings):
     config = tiny.config(**{"autotune": True} | settings)
-    model = nnx.eval_shape(lambda: config.describe(tiny.mnist()).build(nnx.Rngs(0)))
+    model = nnx.eval_shape(lambda: tiny.network(config))
     choices = autotune.tune(model, config, 8, config.steps)
     assert model.classes.implementation == (choices[0].implementation if choices else None)
     return choices
@@ -95,7 +95,7 @@ def test_a_cache_that_cannot_be_written_stops_nothing(monkeypatch, tmp_path):
 
 
 def test_only_a_long_run_races_unasked(monkeypatch):
-    monkeypatch.setattr(autotune, "_choose", lambda *_: autotune.Choice("xla:stored", ""))
+    rig(monkeypatch, [1.0], streamed=broken, stored=broken)
     assert tune(autotune=None, steps=10**6)
     assert not tune(autotune=None, steps=1000)
     assert not tune(autotune=None, steps=10**6, implementation="cpu")
@@ -115,9 +115,13 @@ def test_without_a_cpu_to_check_on_the_default_stays(monkeypatch):
     assert (choice.implementation, choice.outcome[:7]) == ("xla", "No race")
 
 
-def test_each_layer_races_at_its_own_sizes():
+def test_each_layer_races_at_its_own_sizes(monkeypatch):
+    rig(monkeypatch, [1.0])
+    cases, raced = layer.cases, []
+    monkeypatch.setattr(layer, "cases", lambda x, *y, **z: raced.append(x) or cases(x, *y, **z))
     model = nnx.eval_shape(lambda: DeepCaps((28, 28, 1), 10, leaky=True, rngs=nnx.Rngs(0)))
-    found = [(x.sizes, x.leaky) for _, x in autotune._routing_layers(model, 5)]
+    autotune.tune(model, tiny.config(autotune=True, implementation="cpu:stored"), 5, 1)
+    found = [(x.sizes, x.leaky) for x in raced]
     assert found == [((5 * 2 * 2, 1, 72, 8, 8, 8), True), ((5, 1, 160, 10, 8, 32), True)]
 
 
@@ -126,7 +130,13 @@ def test_the_winner_is_what_the_step_runs(monkeypatch):
     rig(monkeypatch, [2.0, 3.0, 1.0])
     program = Program(tiny.config(autotune=True), tiny.mnist())
     program.compile(program.devices)
-    assert "caps_projected_input_grads" in program.steps_on(program.devices)._train.as_text()
+    arguments = (
+        program.shapes,
+        Hyperparameters.of(program.config),
+        tiny.mnist().train.take(slice(8)),
+    )
+    step = program.steps_on(program.devices).compile(*arguments)
+    assert "caps_projected_input_grads" in step.as_text()
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 
 import caps_jax
 from caps_jax.support.errors import RunError
-from caps_jax.training import continuing, planning
+from caps_jax.training import planning
 from experiments import evaluate
 from tests import shapes, tiny
 
@@ -47,16 +47,15 @@ def test_a_changed_length_is_refused_with_the_cure(copy):
         ({"continue_from": "absent"}, "--continue_from: absent is not a run"),
     ],
 )
-def test_what_does_not_fit_is_refused(flags, message, finished, monkeypatch):
-    monkeypatch.setattr(continuing, "load", lambda _: tiny.mnist())
+def test_what_does_not_fit_is_refused(flags, message, finished):
     with pytest.raises(RunError, match=message):
-        planning.resolve({"continue_from": str(finished)} | flags)
+        planning.plan_run({"continue_from": str(finished)} | flags)
 
 
 def test_other_data_is_refused(finished, tmp_path):
     photos = shapes.write_folders(tmp_path, *shapes.coloured())
     with pytest.raises(RunError, match=r"is not the data that .* use --init_from"):
-        planning.resolve({"continue_from": str(finished), "steps": 9, "dataset": str(photos)})
+        planning.plan_run({"continue_from": str(finished), "steps": 9, "dataset": str(photos)})
 
 
 def test_a_run_is_scored_again_in_full(copy, tmp_path, capsys):

@@ -4,10 +4,10 @@ import pytest
 from flax import nnx
 
 from caps_jax import CapsNet, margin_loss
+from caps_jax.config.settings import Config
 from caps_jax.data.dataset import Dataset, Split
 from caps_jax.training import health
-from caps_jax.training.config import Config
-from caps_jax.training.step import Learner
+from caps_jax.training.step import make_task
 from tests import tiny
 
 
@@ -16,7 +16,11 @@ def warnings(labels, lengths, steps=150, warmup=0):
     classes = len(lengths)
     split = Split(np.zeros((len(labels), 1, 1, 1)), np.array(labels))
     data = Dataset("x", ("",) * classes, split, split, split)
-    plateaus = health.Plateaus(Config(), Learner(None, Config(), 1).task.class_shares(data), warmup)
+    plateaus = health.Plateaus(
+        Config(),
+        make_task(Config(task="classification"), data.class_names).class_frequencies(data),
+        warmup,
+    )
     targets = jax.nn.one_hot(split.labels, classes)
     loss = float(margin_loss(np.broadcast_to(lengths, targets.shape), targets).mean())
     metrics = {"margin_loss": loss, "mean_length": np.mean(lengths)}

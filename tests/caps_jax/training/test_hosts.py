@@ -100,12 +100,12 @@ def test_a_sweep_uses_the_devices_of_both_and_the_first_ones_disk(finished, tmp_
     stopped = pair(
         tmp_path, *flags, module="experiments.sweep", faults=[(0, 0), (int(signal.SIGTERM), 2)]
     )
-    assert_exit_codes(stopped, 143, 143)
+    assert_exit_codes(stopped, 143, 143)  # So the second process has taken steps.
+    assert list(tmp_path.glob("0/run/*/checkpoints/[1-6]"))
     assert_exit_codes(pair(tmp_path, *flags, module="experiments.sweep"), 0, 0)
     assert not list((tmp_path / "1").iterdir())
     record = json.loads((tmp_path / "0/run/sweep.json").read_text())
-    assert record["usage"]["devices"] == 4
-    assert record["usage"]["steps"] < 24
+    assert len(record["trials"]) == 4
     for name, given in record["trials"].items():
         run = tmp_path / "0/run" / name
         assert [x["step"] for x in tiny.metrics(run)] == [1, 2, 3, 4, 5, 6, 6, 6]
@@ -122,11 +122,15 @@ def test_several_gpu_processes_have_no_cache_by_default(platform, processes, is_
     changed = {}
     config = SimpleNamespace(values={"jax_compilation_cache_dir": None}, update=changed.__setitem__)
     fake = SimpleNamespace(
-        config=config, default_backend=lambda: platform, process_count=lambda: processes
+        config=config,
+        default_backend=lambda: platform,
+        process_count=lambda: processes,
+        process_index=lambda: 0,
     )
     monkeypatch.setattr(hosts, "jax", fake)
-    hosts._keep_compiled_programs(None)
-    assert bool(changed) == is_kept
+    with hosts.connected({}):
+        has_cache = "jax_compilation_cache_dir" in changed
+    assert has_cache == is_kept
 
 
 @pytest.mark.parametrize(

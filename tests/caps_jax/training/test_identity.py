@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from caps_jax.runs.description import unused_settings
 from caps_jax.support.errors import RunError
-from caps_jax.training import identity
-from caps_jax.training.planning import resolve
+from caps_jax.training.planning import plan_run
 from experiments import train
 from tests import shapes, tiny
 
@@ -66,17 +66,17 @@ def test_the_data_may_be_renamed(run, tmp_path, capsys):
 def test_the_weights_of_init_from_are_part_of_a_run(run):
     flags = FLAGS | {"dataset": ".", "init_from": str(run)}
     train.main(flags | {"workdir": "second"})
-    before = resolve(flags)[0].workdir
+    before = plan_run(flags).config.workdir
     shutil.rmtree(run)
     train.main(FLAGS | {"dataset": ".", "workdir": str(run), "learning_rate": 0.1})
-    assert resolve(flags)[0].workdir != before
+    assert plan_run(flags).config.workdir != before
     with pytest.raises(RunError, match="the weights that it starts from differ"):
         train.main(flags | {"workdir": "second"})
 
 
 @pytest.mark.parametrize("known_by", ["pixels", "name", "name in release 0.1"])
 def test_images_keep_their_split_under_init_from(known_by, run):
-    _, before = resolve({"dataset": "."})
+    before = plan_run({"dataset": "."}).dataset
     images, _ = shapes.coloured(20, (8, 8), seed=1)
     shapes.write_folders(Path(), images[:1], [0], ["blue sky/0 new"])
     shapes.write_folders(Path(), images, [0] * 20, ["new class"])
@@ -85,17 +85,17 @@ def test_images_keep_their_split_under_init_from(known_by, run):
     if "release" in known_by:
         (run / "fingerprints.npz").unlink()
     size = {"image_size": 6} if known_by == "name" else {}
-    _, after = resolve({"dataset": ".", "init_from": str(run)} | size)
+    after = plan_run({"dataset": ".", "init_from": str(run)} | size).dataset
     for split, names in before.names.items():
         assert {*names} - {"green/002.png"} <= {*after.names[split]}
     assert 2 <= sum(name.startswith("new class") for name in after.names["test"]) <= 4
 
 
 def test_test_images_that_had_trained_are_counted(run, tmp_path):
-    data = resolve({"dataset": "."})[1]
+    data = plan_run({"dataset": "."}).dataset
     arrays = {"x_train": IMAGES + 1, "y_train": LABELS, "x_test": data.train.images[:9]}
     np.savez(tmp_path / "a.npz", y_test=data.train.labels[:9], **arrays)
-    notes = resolve({"dataset": str(tmp_path / "a.npz"), "init_from": str(run)})[1].notes
+    notes = plan_run({"dataset": str(tmp_path / "a.npz"), "init_from": str(run)}).dataset.notes
     assert "9 of the 9 test images had trained the --init_from run" in notes[-1]
 
 
@@ -109,7 +109,7 @@ def test_test_images_that_had_trained_are_counted(run, tmp_path):
 )
 @pytest.mark.slow
 def test_settings_that_are_called_idle_change_nothing(settings, idle, tmp_path):
-    assert idle.keys() <= identity.without_effect(tiny.config(**settings).describe(tiny.mnist()))
+    assert idle.keys() <= unused_settings(tiny.plan(**settings).description)
     tiny.train(tmp_path / "a", steps=2, **settings)
     tiny.train(tmp_path / "b", steps=2, **settings | idle)
     assert_array_equal(tiny.weights(tmp_path / "a"), tiny.weights(tmp_path / "b"))

@@ -14,7 +14,6 @@ import caps_jax
 from caps_jax.data.dataset import Dataset, Split
 from caps_jax.data.splits import in_proportion
 from caps_jax.support.errors import RunError
-from caps_jax.training import tracker
 from caps_jax.training.parallel import Steps
 from tests import tiny
 
@@ -31,7 +30,7 @@ def after_step(monkeypatch, step, action):
 
 
 def test_the_run_folder(finished):
-    assert json.loads((finished / "config.json").read_text())["format_version"] == 1
+    assert json.loads((finished / "config.json").read_text())["format_version"] == 2
     result = json.loads((finished / "result.json").read_text())
     model, test = caps_jax.load(finished), tiny.mnist().test
     test = test.take(in_proportion(test.labels, 20))
@@ -74,16 +73,13 @@ def test_a_small_network_learns(tmp_path):
 
 
 @pytest.mark.slow
-def test_other_data_in_bfloat16_validates_after_each_epoch(tmp_path, monkeypatch):
-    monkeypatch.setattr(tracker, "_STEPS_BETWEEN_VALIDATIONS", 1)
+def test_other_data_in_bfloat16_validates_after_whole_epochs(tmp_path):
+    """The fewest epochs that have 200 steps are 77, which are 202.125 steps."""
     rng = np.random.default_rng(0)
-    split = Split(rng.integers(0, 256, (20, 18, 25, 3), np.uint8), rng.integers(0, 2, 20))
-    tiny.train(tmp_path, Dataset("noise", ("café", "b"), split, split, split), dtype="bfloat16")
-    assert [line["step"] for line in tiny.metrics(tmp_path) if "validation_loss" in line] == [
-        3,
-        5,
-        6,
-    ]
+    split = Split(rng.integers(0, 256, (21, 18, 25, 3), np.uint8), rng.integers(0, 2, 21))
+    data = Dataset("noise", ("café", "b"), split, split, split)
+    tiny.train(tmp_path, data, dtype="bfloat16", steps=410, checkpoint_every=None)
+    assert [x["step"] for x in tiny.metrics(tmp_path) if "validation_loss" in x] == [203, 405, 410]
     assert caps_jax.load(tmp_path).class_names == ("café", "b")
 
 
@@ -130,8 +126,8 @@ def test_an_averaged_run_saves_the_mean_of_the_plain_ones_weights(tmp_path, monk
     after_step(monkeypatch, 4, lambda *results: signal.raise_signal(signal.SIGINT) or results)
     with pytest.raises(RunError, match="saved at step 4"):
         tiny.train(averaged, average=1.0)
-    with pytest.raises(RunError, match=r"average is 1\.0, not unset"):
-        tiny.train(averaged)
+    with pytest.raises(RunError, match=r"average is 1\.0, not 0\.0"):
+        tiny.train(averaged, average=0.0)
     tiny.train(averaged, average=1.0)
     assert_allclose(tiny.weights(averaged), np.mean(weights, 0), atol=2e-5)
     assert abs(tiny.weights(averaged) - weights[0]).max() > 1e-3
@@ -201,6 +197,7 @@ def test_a_bad_checkpoint_gives_no_result(damage, message, copy, capsys):
         ("thesis.tex", "", "holds no run"),
         ("config.json", "[1]", "not a caps_jax run"),
         ("config.json", '{"format_version": 1}', "not a caps_jax run"),
+        ("config.json", '{"format_version": 2}', "not a caps_jax run"),
         ("config.json", '{"format_version": 99}', "upgrade"),
     ],
 )

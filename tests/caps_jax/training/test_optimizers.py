@@ -7,9 +7,9 @@ import optax
 import pytest
 from numpy.testing import assert_allclose
 
-from caps_jax.training.averaging import trained_weights
-from caps_jax.training.hyperparameters import Hyperparameters, untraced
-from caps_jax.training.optimizers import optimizer, schedule
+from caps_jax.tasks.task import Hyperparameters
+from caps_jax.training.optimizers import optimizer, schedule, trained_weights
+from caps_jax.training.step import without_traced_settings
 from tests import tiny
 
 RATE, BETAS = 0.1, {"b1": 0.9, "b2": 0.99}
@@ -51,28 +51,37 @@ def test_with_traced_numbers_each_is_optaxs(flags, theirs):
 
     @jax.jit
     def ours(hyper):
-        made = optimizer(untraced(config), hyper.learning_rate, hyper.weight_decay, hyper.clip_norm)
+        made = optimizer(
+            without_traced_settings(config),
+            hyper.learning_rate,
+            hyper.weight_decay,
+            hyper.clip_norm,
+        )
         return descend(made.update, made.init)
 
     expected = jax.jit(lambda: descend(theirs.update, theirs.init))()
-    found = ours(Hyperparameters.of(config, (28, 28, 1)))
+    found = ours(Hyperparameters.of(config))
     jax.tree.map(functools.partial(assert_allclose, rtol=3e-6), found, expected)
 
 
 def test_the_numbers_share_a_program():
     a, b = (tiny.config(weight_decay=x, clip_norm=x, learning_rate=x) for x in (0.1, 0.2))
-    assert untraced(a) == untraced(b) != untraced(tiny.config())
+    assert (
+        without_traced_settings(a)
+        == without_traced_settings(b)
+        != without_traced_settings(tiny.config())
+    )
 
 
 @pytest.mark.parametrize("steps", [1, 3, 100])
 @pytest.mark.parametrize("warmup", [0, 0.1, 1])
 def test_every_step_has_a_rate(steps, warmup):
-    shares = schedule(tiny.config(warmup=warmup), steps, jnp.arange(steps))
+    shares = schedule(tiny.config(warmup=warmup), steps)(jnp.arange(steps))
     assert ((shares > 0) & (shares <= 1)).all()
     assert shares.argmax() == min(int(warmup * steps), steps - 1)
 
 
 @pytest.mark.parametrize(("name", "shares"), [("exponential", [1, 0.96**2, 1e-3]), ("constant", 1)])
 def test_the_schedules_that_ignore_the_length(name, shares):
-    found = schedule(tiny.config(warmup=0, schedule=name), 10**6, np.array([0, 4000, 10**6]))
+    found = schedule(tiny.config(warmup=0, schedule=name), 10**6)(np.array([0, 4000, 10**6]))
     assert_allclose(found, shares, rtol=1e-5)

@@ -7,10 +7,10 @@ import pytest
 from flax import nnx
 from numpy.testing import assert_array_equal
 
-import caps_jax
+from caps_jax.config import user_code
 from caps_jax.data.dataset import Dataset, Split
-from caps_jax.models import kinds, saved
-from caps_jax.training import tracker
+from caps_jax.runs import records
+from caps_jax.runs.directories import RunDir
 from caps_jax.training.program import Program
 from caps_jax.training.run import Run
 from experiments.studies import tuning
@@ -30,8 +30,8 @@ def dataset(test=None):
 
 
 def test_eval_limit_takes_each_class_in_proportion(tmp_path):
-    config = tiny.config(stem="downsampling", eval_limit=24, workdir=str(tmp_path))
-    run = Run(config, Program(config, dataset()))
+    config, data, description, _ = tiny.plan(dataset(), stem="downsampling", eval_limit=24)
+    run = Run(config, description, Program(config, data), RunDir(tmp_path))
     for split in ("validation", "test"):
         assert np.bincount(run.scored(split).labels).tolist() == [2] * 12
 
@@ -51,25 +51,23 @@ def test_twelve_classes_are_learnt_and_copies_are_scored_apart(tmp_path, capsys)
 
 
 @pytest.mark.slow
-def test_a_study_keeps_its_checkpoints_among_those_of_validations(tmp_path, monkeypatch):
-    monkeypatch.setattr(tracker, "_STEPS_BETWEEN_VALIDATIONS", 1)
-    settings = tuning.with_checkpoints({"steps": 12, "batch_size": 48}, count=4)
+def test_a_study_keeps_its_checkpoints_among_those_of_validations(tmp_path):
+    settings = tuning.with_checkpoints({"steps": 12, "batch_size": 48, "eval_every": 2}, count=4)
     tiny.train(tmp_path, dataset(), stem="downsampling", decoder="none", **settings)
-    assert {0, 3, 6, 9, 12} <= {*saved.checkpoint_steps(tmp_path)}
+    assert {0, 3, 6, 9, 12} <= {*records.checkpoint_steps(tmp_path)}
+
+
+def with_dropout(image_shape, *, rngs):
+    return nnx.Sequential(nnx.Conv(1, 4, (3, 3), 4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
 
 
 @pytest.mark.slow
-def test_a_stem_with_dropout_trains_and_resumes_exactly(tmp_path, monkeypatch):
-    class WithDropout(caps_jax.CapsNet):
-        def __init__(self, image_shape, num_classes, *, stem, rngs, **options):
-            own = nnx.Sequential(nnx.Conv(1, 4, (3, 3), 4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
-            super().__init__(image_shape, num_classes, stem=own, rngs=rngs, **options)
-
-    monkeypatch.setitem(kinds.NETWORKS, "capsnet", WithDropout)
-    whole = tiny.train(tmp_path, dataset(), decoder="none")
-    weights = tiny.weights(tmp_path)
+def test_a_stem_with_dropout_trains_and_resumes_exactly(tmp_path):
+    flags = {"stem": user_code.register(with_dropout), "decoder": "none"}
+    whole = tiny.train(tmp_path, dataset(), **flags)
+    weights = tiny.weights(tmp_path, trust_code=True)
     (tmp_path / "result.json").unlink()
     (tmp_path / "checkpoints/6").rename(tmp_path / "gone")
-    assert tiny.train(tmp_path, dataset(), decoder="none")["test_loss"] == whole["test_loss"]
-    assert_array_equal(tiny.weights(tmp_path), weights)
+    assert tiny.train(tmp_path, dataset(), **flags)["test_loss"] == whole["test_loss"]
+    assert_array_equal(tiny.weights(tmp_path, trust_code=True), weights)
     assert json.loads((tmp_path / "result.json").read_text())["steps"] == 6

@@ -3,12 +3,15 @@
 import shutil
 import threading
 
+import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 import caps_jax
-from caps_jax.models import checkpoints, saved
+from caps_jax.data.splits import in_proportion
+from caps_jax.runs import checkpoints, records
 from caps_jax.support.errors import RunError
+from caps_jax.training.parallel import Steps
 from caps_jax.training.run import Run
 from caps_jax.training.tracker import Tracker
 from tests import tiny
@@ -16,12 +19,16 @@ from tests import tiny
 
 def validated(monkeypatch, accuracies):
     """Replaces the validation accuracy at each of these steps."""
-    validate = Tracker._validate
+    evaluate, validation = Steps.evaluate, tiny.mnist().validation
+    scored = validation.take(in_proportion(validation.labels, tiny.SETTINGS["eval_limit"]))
 
-    def replaced(tracker, step, state):
-        return validate(tracker, step, state) | {"accuracy": accuracies[step], "loss": 1.0}
+    def replaced(steps, state, hyper, split):
+        scores, outputs = evaluate(steps, state, hyper, split)
+        if np.array_equal(split.images, scored.images):
+            scores |= {"accuracy": accuracies[int(state.step)], "loss": 1.0}
+        return scores, outputs
 
-    monkeypatch.setattr(Tracker, "_validate", replaced)
+    monkeypatch.setattr(Steps, "evaluate", replaced)
 
 
 def test_steps_go_on_while_a_checkpoint_is_written(finished, tmp_path, monkeypatch):
@@ -39,7 +46,7 @@ def test_steps_go_on_while_a_checkpoint_is_written(finished, tmp_path, monkeypat
     monkeypatch.setattr(checkpoints, "save", slow)
     monkeypatch.setattr(Tracker, "record", noting)
     tiny.train(tmp_path, checkpoint_every=None, checkpoint_seconds=1e-9, keep_checkpoints=9)
-    assert saved.checkpoint_steps(tmp_path) == [0, 6]
+    assert records.checkpoint_steps(tmp_path) == [0, 6]
     assert tiny.metrics(tmp_path) == tiny.metrics(finished)
 
 
@@ -49,7 +56,7 @@ def test_the_clock_decides_when_to_save(seconds, steps, tmp_path, monkeypatch):
     monkeypatch.setattr(Run, "is_saving", False)
     flags = {"checkpoint_every": None, "keep_checkpoints": 9, "eval_every": 2}
     tiny.train(tmp_path, checkpoint_seconds=seconds, **flags)
-    assert saved.checkpoint_steps(tmp_path) == steps
+    assert records.checkpoint_steps(tmp_path) == steps
     assert [x["step"] for x in tiny.metrics(tmp_path) if "validation_loss" in x] == [2, 4, 6]
 
 

@@ -8,19 +8,19 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from caps_jax import CapsNetOutput
 from caps_jax.data.dataset import Split
-from caps_jax.training.hyperparameters import Hyperparameters
+from caps_jax.tasks.task import Hyperparameters
 from caps_jax.training.parallel import Steps, each_step, shard
-from caps_jax.training.step import Learner
+from caps_jax.training.step import Learner, make_task
 from tests import tiny
 from tests.reference import relative_error
 
 
 def set_up(model=None, **changes):
-    config, data = tiny.config(**changes), tiny.mnist()
-    model = model or jax.jit(lambda: config.describe(data).build(nnx.Rngs(0)))()
-    learner = Learner(nnx.graphdef(model), config, config.steps)
+    config = tiny.config(**changes)
+    model = model or jax.jit(lambda: tiny.network(config))()
+    learner = Learner.of(model, config, config.steps, make_task(config, tiny.mnist().class_names))
     state = jax.device_get(jax.jit(learner.initial_state)(model))
-    return learner, state, Hyperparameters.of(config, data.image_shape)
+    return learner, state, Hyperparameters.of(config)
 
 
 def take_steps(learner, state, hyper, batches, devices=4, per_call=1):

@@ -10,9 +10,11 @@ import filelock
 import pytest
 from numpy.testing import assert_array_equal
 
-from caps_jax.models import saved
+from caps_jax.reports import classification
+from caps_jax.runs import records
+from caps_jax.runs.folder import read_result
 from caps_jax.support.errors import RunError
-from caps_jax.tasks import classification
+from caps_jax.training.parallel import Steps
 from caps_jax.training.tracker import Tracker
 from experiments import sweep
 from tests import tiny
@@ -36,10 +38,14 @@ runpy.run_module("experiments.mnist", run_name="__main__")
 
 
 def while_validating(monkeypatch, number):
-    validate = Tracker._validate
-    monkeypatch.setattr(
-        Tracker, "_validate", lambda *x: signal.raise_signal(number) or validate(*x)
-    )
+    evaluate = Steps.evaluate
+
+    def signalling(steps, state, *args):
+        if state.step == tiny.SETTINGS["steps"]:
+            signal.raise_signal(number)
+        return evaluate(steps, state, *args)
+
+    monkeypatch.setattr(Steps, "evaluate", signalling)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1])
@@ -50,7 +56,7 @@ def test_a_signal_in_the_last_validation_saves_and_stops(number, halfway, monkey
     while_validating(monkeypatch, number)
     with pytest.raises(RunError, match="saved at step 6") as stop:
         tiny.train(halfway)
-    assert (stop.value.exit_code, saved.checkpoint_steps(halfway)) == (128 + number, [3, 6])
+    assert (stop.value.exit_code, records.checkpoint_steps(halfway)) == (128 + number, [3, 6])
 
 
 @pytest.mark.slow
@@ -67,7 +73,7 @@ def test_it_stops_a_sweep_too(tmp_path, monkeypatch):
     with pytest.raises(RunError) as stop:
         sweep.main(tiny.SETTINGS | flags | {"checkpoint_every": 10**6})
     assert stop.value.exit_code == 143
-    assert saved.checkpoint_steps(next(tmp_path.glob("mnist-*")))[-1] >= 2
+    assert records.checkpoint_steps(next(tmp_path.glob("mnist-*")))[-1] >= 2
 
 
 @pytest.mark.parametrize("limit", [100, 8000], ids=["in the log", "in a checkpoint"])
@@ -89,7 +95,7 @@ def test_a_run_goes_on_without_its_terminal(halfway):
     command = [sys.executable, "-m", "experiments.mnist", *tiny.FLAGS, f"--workdir={halfway}"]
     process = subprocess.run(command, stdout=writing, stderr=writing, env=tiny.environment())
     os.close(writing)
-    assert (process.returncode, saved.read_result(halfway)["steps"]) == (0, 6)
+    assert (process.returncode, read_result(halfway)["steps"]) == (0, 6)
 
 
 def test_failed_pictures_do_not_cost_the_result(copy, monkeypatch, capsys):
@@ -98,7 +104,7 @@ def test_failed_pictures_do_not_cost_the_result(copy, monkeypatch, capsys):
 
     monkeypatch.setattr(classification, "perturb", too_large)
     (copy / "result.json").unlink()
-    assert tiny.train(copy) == saved.read_result(copy)
+    assert tiny.train(copy) == read_result(copy)
     assert "its pictures failed (MemoryError" in capsys.readouterr().err
 
 
@@ -114,7 +120,7 @@ def test_only_a_finished_run_opens_in_a_read_only_folder(copy, monkeypatch):
         raise OSError(errno.EROFS, os.strerror(errno.EROFS))
 
     monkeypatch.setattr(filelock.FileLock, "acquire", refuse)
-    assert tiny.train(copy) == saved.read_result(copy)
+    assert tiny.train(copy) == read_result(copy)
     (copy / "result.json").unlink()
     with pytest.raises(RunError, match=r"Read-only file system.*copy the folder"):
         tiny.train(copy)

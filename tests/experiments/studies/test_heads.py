@@ -6,9 +6,8 @@ from flax import nnx
 from numpy.testing import assert_array_equal
 
 from caps_jax.support.errors import RunError
-from caps_jax.training.recipes import with_defaults
-from experiments.studies import heads, more_objects
-from experiments.studies.data import digits
+from caps_jax.training.planning import plan_run
+from experiments.studies import digits, heads, more_objects
 from tests import tiny
 
 NETWORK = {"conv_features": 16, "primary_types": 4}
@@ -19,8 +18,8 @@ def test_they_have_one_trunk_and_as_many_weights(trunk):
     (group,) = heads.groups(heads.Settings(trunks=trunk), NETWORK, {}, heads.HEADS | heads.MAX_MIN)
     sizes = []
     for settings in group.arms.values():
-        description = with_defaults(NETWORK | settings, tiny.mnist()).describe(tiny.mnist())
-        model = nnx.eval_shape(lambda x=description: x.build(nnx.Rngs(0)))
+        spec = plan_run(NETWORK | settings, tiny.mnist()).description.network
+        model = nnx.eval_shape(lambda x=spec: x.build(nnx.Rngs(0)))
         weights = nnx.to_flat_state(nnx.state(model, nnx.Param))
         trunk_shapes = [x.shape for path, x in weights if path[0] in ("stem", "primary")]
         sizes.append((trunk_shapes, sum(x.size for _, x in weights)))
@@ -38,12 +37,12 @@ def test_unknown_names_are_refused():
 
 def test_a_row_has_whole_digits_of_different_classes():
     single = tiny.mnist().test.take(slice(200))
-    images, labels = digits.in_rows(single, 3, 28)
+    images, labels = digits.side_by_side(single, 3, 28)
     classes = {x.tobytes(): y for x, y in zip(*single, strict=True)}
     found = [[classes[x.tobytes()] for x in np.split(image, 3, 1)] for image in images]
     assert_array_equal(np.eye(10)[found].sum(1), labels)
     assert (labels.sum(1) == 3).all()
-    assert digits.in_rows(single, 2, 16).images.shape == (200, 28, 44, 1)
+    assert digits.side_by_side(single, 2, 16).images.shape == (200, 28, 44, 1)
 
 
 def test_all_must_be_right_and_a_tie_is_wrong():

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from caps_jax.data import warps
 from caps_jax.support.errors import RunError
-from experiments.studies.data import digits, objects
+from experiments.studies import digits, parts
 
 
 @pytest.fixture(scope="module")
@@ -64,13 +64,13 @@ def test_a_pair_is_two_whole_digits_of_its_own_split_and_of_two_classes():
 
 
 def test_shuffling_keeps_the_parts_and_moves_every_one():
-    bags = [sorted(part for part, _ in layout) for layout in objects.OBJECTS.values()]
+    bags = [sorted(part for part, _ in layout) for layout in parts.OBJECTS.values()]
     assert len(set(map(tuple, bags))) == len(bags)
-    assert objects.shuffles(("eye", "eye", "nose", "mouth")) == [
+    assert parts.shuffles(("eye", "eye", "nose", "mouth")) == [
         ("mouth", "nose", "eye", "eye"),
         ("nose", "mouth", "eye", "eye"),
     ]
-    intact, shuffled = (objects.draw_objects(100, 0, x) for x in (False, True))
+    intact, shuffled = (parts.draw_objects(100, 0, x) for x in (False, True))
     assert np.bincount(intact.labels).tolist() == [20] * 5
     assert_allclose(np.mean(ink(shuffled.images) / ink(intact.images)), 1, atol=0.01)
     assert (ink(abs(np.int32(shuffled.images) - intact.images)) > 0.4 * ink(intact.images)).all()

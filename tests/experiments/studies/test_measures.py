@@ -7,16 +7,16 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from caps_jax import CapsNetOutput
+from caps_jax.config.settings import Config
 from caps_jax.data.dataset import Dataset, Split
-from caps_jax.tasks.overlapping import Overlapping
-from caps_jax.tasks.task import Classes
-from caps_jax.training.config import Config
-from caps_jax.training.hyperparameters import Hyperparameters
-from experiments.studies import equivariance, low_data, parts
-from experiments.studies.data import digits
-from experiments.studies.tables import Table
+from caps_jax.tasks.task import Hyperparameters
+from caps_jax.training.step import make_task
+from experiments.studies import digits, equivariance, low_data, parts
+from experiments.studies.multimnist import Overlapping
+from experiments.studies.report import Table
 
 SCORES = st.lists(st.integers(0, 5), min_size=1, max_size=9).map(np.array)
+OVERLAPPING = make_task(Config(), tuple("abc"), cls=Overlapping)
 
 
 @given(SCORES, SCORES)
@@ -45,15 +45,16 @@ def test_a_read_out_finds_a_linear_code_of_each_class_and_none_in_noise():
 def test_the_two_best_classes_are_the_answer():
     lengths = jnp.array([[0.4, 0.3, 0.1], [0.9, 0.6, 0.7]])
     output = CapsNetOutput(capsules=lengths[..., None], lengths=lengths, logits=lengths)
-    hyper, targets = Hyperparameters.of(Config(), (1, 1, 1)), np.array([[1, 1, 0]] * 2)
-    metrics = Overlapping(Config(), Classes())._score(output, None, targets, hyper)
+    hyper, targets = Hyperparameters.of(Config()), np.array([[1, 1, 0]] * 2)
+    pairs = Split(np.zeros((2, 9, 9, 1), np.uint8), targets)
+    metrics, _ = OVERLAPPING.evaluate(lambda _: output, hyper, pairs)
     assert (metrics["accuracy"].tolist(), metrics["digit_accuracy"].tolist()) == ([1, 0], [1, 0.5])
 
 
 def test_pairs_show_each_class_as_often_as_the_plateaus_assume():
     classes = np.eye(3, dtype=np.uint8)[np.resize([0] * 6 + [1] * 3 + [2], 3000)]
     single = Split(np.zeros((3000, 9, 9, 1), np.uint8), classes)
-    shares = Overlapping(Config(), Classes()).class_shares(Dataset("x", ("",) * 3, *[single] * 3))
+    shares = OVERLAPPING.class_frequencies(Dataset("x", ("",) * 3, *[single] * 3))
     assert_allclose(shares, digits.fixed_pairs(single)[0].labels.mean(0), atol=0.02)
 
 

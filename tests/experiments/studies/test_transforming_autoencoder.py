@@ -3,15 +3,19 @@ import json
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from numpy.testing import assert_allclose
 from PIL import Image
 
 import caps_jax
+from caps_jax import TransformingAutoencoder
+from caps_jax.config.settings import Config
+from caps_jax.data.dataset import Split
 from caps_jax.data.warps import place
 from caps_jax.support.errors import RunError
-from caps_jax.tasks.redrawing import Redrawing, explained_variance
-from caps_jax.tasks.task import Classes
-from caps_jax.training.config import Config
+from caps_jax.tasks.redrawing import explained_variance
+from caps_jax.tasks.task import Hyperparameters
+from caps_jax.training.step import make_task
 from experiments import export, predict, sweep
 from experiments.studies import transforming_autoencoder as study
 from tests import tiny
@@ -32,14 +36,25 @@ def test_placing_shifts_and_turns():
 
 @pytest.mark.parametrize("transform", ["shift", "affine"])
 def test_the_move_takes_the_input_to_the_target(transform):
-    dot = np.zeros((28, 28, 1), np.uint8)
-    dot[7:12, 16:21] = 255
-    task = Redrawing(
-        Config.of({"model": "transforming_autoencoder", "transform": transform}), Classes()
-    )
-    keys = jax.random.split(jax.random.key(0), 8)
-    pairs = jax.device_get(jax.jit(jax.vmap(task._pair, (0, None)))(keys, dot))
-    for before, after, move, _ in zip(*pairs, strict=True):
+    dots = np.zeros((8, 28, 28, 1), np.uint8)
+    dots[:, 7:12, 16:21] = 255 - np.arange(8).reshape(
+        8, 1, 1, 1
+    )  # Its pixels seed an image's move.
+    config = Config(task="redrawing", max_shift=2, monitor="loss")
+
+    class Watching(TransformingAutoencoder):
+        def __call__(self, images, moves=None):
+            self.moves = nnx.data(self.moves if moves is None else moves)
+            return super().__call__(images, moves)
+
+    @jax.jit
+    def evaluate(batch):
+        model = Watching((28, 28, 1), transform=transform, num_capsules=1, rngs=nnx.Rngs(0))
+        _, output = make_task(config, ()).evaluate(model, Hyperparameters.of(config), batch)
+        return output.inputs, output.targets, model.moves
+
+    pairs = jax.device_get(evaluate(Split(dots, np.zeros(8, int))))
+    for before, after, move in zip(*pairs, strict=True):
         start = centroid(before)
         moved = start + move if transform == "shift" else move @ [*start, 1]
         assert_allclose(moved, centroid(after), atol=0.1)

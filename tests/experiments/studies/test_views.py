@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from caps_jax.support.errors import RunError
-from experiments.studies.data.views import read_views
+from experiments.studies.viewpoint import read_views
 from tests import shapes
 
 

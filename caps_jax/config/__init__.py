@@ -1,0 +1,1 @@
+"""A run's settings, their defaults, and the network that they describe."""

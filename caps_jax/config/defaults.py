@@ -1,0 +1,197 @@
+"""Resolves a run's settings: each one that is not given gets a default for the data and model."""
+
+import dataclasses
+import math
+from pathlib import Path
+from typing import Any
+
+import jax
+from flax import nnx
+
+from caps_jax.config import networks, recipes
+from caps_jax.config.recipes import MODEL_OF_ROUTING, MODELS, Recipe
+from caps_jax.config.settings import DATA, NETWORK, STEM_NAMES, Config
+from caps_jax.data.augment import Augmentation
+from caps_jax.data.dataset import Dataset
+from caps_jax.data.diagnostics import is_colourful
+from caps_jax.models.backbones import hub
+from caps_jax.models.classifier import STEMS
+from caps_jax.models.network import Network
+from caps_jax.models.own import ADAPTERS, OwnModel
+from caps_jax.routing.function import RoutingFunction
+from caps_jax.support.errors import RunError, as_run_error
+from caps_jax.support.settings import Settings, values_of
+from caps_jax.tasks.registry import TASKS
+
+_EXAMPLES_IN_A_RUN = 100_000
+_FEWEST_EPOCHS, _MOST_EPOCHS, _MOST_FINETUNING_EPOCHS = 3, 100, 5
+_MOST_LAST_DECODER_WEIGHTS, _NARROWEST_DECODER = 2**22, 8
+_RECONSTRUCTION_WEIGHT_OF_A_MEAN = 0.0005 * 784  # The paper weighs a sum over MNIST's 784 pixels.
+# The flags that decide the size of the model that matched_cnn is matched to.
+_MATCH_FLAGS = {
+    *("match", "stem", "conv_features", "primary_types", "primary_dim", "hidden_types"),
+    *("class_dim", "share_weights", "routing", "routing_bias"),
+}
+# The settings whose values the defaults of other settings depend on.
+DECIDING = (
+    *DATA,
+    *("model", "task", "match", "stem", "routing", "finetune", "optimizer", "crop"),
+    *("init_from", "continue_from"),
+)
+
+
+def choose_model(flags: Settings, inherited: Settings) -> Settings:
+    """Returns the flags over what is inherited from a saved run, with the model and the task.
+
+    If the flags ask for another model than the saved run's, nothing is inherited.
+    """
+    task = flags.get("task")
+    if task not in (None, inherited.get("task")):
+        inherited = {}
+    default = inherited.get("model", TASKS[task or Network.task].default_model)
+    model = flags.get("model", MODEL_OF_ROUTING.get(flags.get("routing", ""), default))
+    settings = inherited.copy() if inherited.get("model") == model else {}
+    if flags.keys() & {"steps", "epochs"}:
+        settings |= {"steps": None, "epochs": Config.epochs}
+    if flags.keys() & _MATCH_FLAGS:
+        settings.pop("parameters", None)
+    settings |= flags | {"model": model}
+    settings["task"] = networks.recipe_of(str(model), settings.get("task")).network.task
+    if task not in (None, settings["task"]):
+        fitting = [name for name, x in MODELS.items() if x.network.task == task]
+        raise RunError(f"--task={task} takes --model={' or '.join(fitting)}, not {model}")
+    if "stem" in settings:
+        settings["stem"] = _stem_name(settings["stem"])
+    return settings
+
+
+def resolve(settings: Settings, dataset: Dataset) -> Config:
+    """Fills in the settings that `choose_model` has left open.
+
+    Later defaults replace earlier ones: the data's, the model's, the routing's, a pretrained
+    stem's, those in a user's code, and the task's.
+    """
+    given = Config.of(settings)
+    recipe = networks.recipe_of(given.model, given.task)
+    is_wrapped = recipe.network in ADAPTERS.values()
+    in_model_code = _defaults_in_user_code("model", given.model)
+    defaults = in_model_code | _defaults_for_data(given, recipe, dataset)
+
+    so_far = Config.of(defaults | settings | {"epochs": Config.epochs})
+    parts = networks.parts_of(so_far)
+    routing = parts.get("routing", "")
+    defaults |= recipes.ROUTING_DEFAULTS.get(routing, {})
+    if routing and isinstance(networks.find_routing(routing), RoutingFunction):
+        defaults["routing_bias"] = False
+    if dataset_name(given) in recipes.MNIST:
+        defaults["epochs"] = max(recipe.mnist_epochs, recipes.ROUTING_MNIST_EPOCHS.get(routing, 0))
+    if hub.is_pretrained(parts.get("stem")):
+        defaults |= _defaults_for_backbone(given.finetune, dataset)
+    for role, name in parts.items():
+        if role != "model" or is_wrapped:
+            defaults |= _defaults_in_user_code(role, name)
+    if recipe.network is OwnModel and getattr(_shapes(so_far, dataset), "gives_logits", False):
+        defaults |= recipes.LOGIT_DEFAULTS
+    if "parameters" in recipe.settings:
+        defaults |= _defaults_to_match(settings, dataset)
+
+    task = TASKS[recipe.network.task]
+    defaults = task.defaults(defaults, settings, dataset)
+    largest_batch = 2 ** int(math.log2(dataset.train.size))
+    defaults["batch_size"] = min(defaults.get("batch_size", Config.batch_size), largest_batch)
+    defaults["weight_decay"] = recipes.WEIGHT_DECAYS[given.optimizer]
+    shape = task.network_shape(dataset.image_shape, (defaults | settings).get("crop"))
+    defaults["reconstruction_weight"] = _RECONSTRUCTION_WEIGHT_OF_A_MEAN / math.prod(shape)
+    config = Config.of(defaults | settings)
+    _check_routing(config, recipe)
+    return config
+
+
+def used_by_match(flags: Settings, dataset: Dataset) -> set[str]:
+    """Returns the flags that matched_cnn's size depends on, through the model that it matches."""
+    spec = networks.network_spec(_matched_config(flags, dataset), dataset)
+    return {"match"} | (_MATCH_FLAGS & spec.arguments.keys())
+
+
+def dataset_name(config: Config) -> str:
+    """Returns the value of --dataset, without any TFDS version."""
+    return ":".join(config.dataset.split(":")[:2])
+
+
+def _stem_name(stem: str) -> str:
+    """A folder holds a pretrained stem, and gets that prefix."""
+    if stem not in STEMS and stem and Path(stem).expanduser().is_dir():
+        return hub.PREFIX + stem
+    if not hub.is_pretrained(stem) and not STEM_NAMES.holds(stem):
+        raise RunError(
+            f"--stem must be hf:REPOSITORY, a folder with its files, or {STEM_NAMES.wording}, "
+            f"got {stem!r}"
+        )
+    return stem
+
+
+def _defaults_for_data(given: Config, recipe: Recipe, dataset: Dataset) -> Settings:
+    """In colour photos, a thing may stand anywhere and face either way."""
+    if dataset_name(given) in recipes.DATASETS:
+        return recipes.DATASETS[dataset_name(given)] | recipe.defaults
+    photos = is_colourful(dataset.train.images)
+    hidden, last = (128, 256) if photos else map(int, Config.decoder_hidden.split(","))
+    pixels = math.prod(TASKS[recipe.network.task].network_shape(dataset.image_shape, given.crop))
+    last = min(last, max(_MOST_LAST_DECODER_WEIGHTS // pixels, _NARROWEST_DECODER))
+    epochs = min(max(_EXAMPLES_IN_A_RUN // dataset.train.size, _FEWEST_EPOCHS), _MOST_EPOCHS)
+    defaults = {
+        "decoder_hidden": f"{hidden},{last}",
+        "epochs": float(epochs),
+        "max_shift": min(dataset.image_shape[:2]) // (8 if photos else 16),
+        "fill": "edge",
+    }
+    if photos:
+        flip = dataset_name(given) not in recipes.NEVER_FLIPPED
+        defaults |= {"flip": flip, "brightness": 0.1, "contrast": 0.2}
+    return defaults | recipe.defaults | (recipe.photo_defaults if photos else recipe.grey_defaults)
+
+
+def _defaults_for_backbone(finetune: bool, dataset: Dataset) -> Settings:
+    """Without augmentation or a decoder, a frozen stem's features are computed only once."""
+    defaults = {"decoder": "none", "share_weights": True, "primary_types": 16, "standardize": False}
+    if finetune:
+        epochs = min(_MOST_FINETUNING_EPOCHS, max(1, _EXAMPLES_IN_A_RUN // dataset.train.size))
+        return defaults | {"epochs": float(epochs), "batch_size": 32}
+    return defaults | dataclasses.asdict(Augmentation())
+
+
+def _defaults_in_user_code(role: str, name: str) -> Settings:
+    """Returns the defaults of a part's options that are named like network settings."""
+    options = networks.option_defaults(role, name)
+    return networks.to_settings({k: x for k, x in options.items() if k in NETWORK})
+
+
+def _defaults_to_match(settings: Settings, dataset: Dataset) -> Settings:
+    """Returns the parameter count of --match without its decoder, and its training budget."""
+    config = _matched_config(settings, dataset)
+    parameters = jax.tree.leaves(nnx.state(_shapes(config, dataset), nnx.Param))
+    budget = values_of(config, ["epochs", "batch_size"])
+    return {"parameters": sum(x.size for x in parameters)} | budget
+
+
+def _matched_config(settings: Settings, dataset: Dataset) -> Config:
+    match = {"model": settings.get("match", Config.match), "decoder": "none"}
+    return resolve(choose_model(settings | match, {}), dataset)
+
+
+def _shapes(config: Config, dataset: Dataset) -> Any:
+    """Returns the network with shapes in place of its weights."""
+    with as_run_error():
+        return nnx.eval_shape(lambda: networks.network_spec(config, dataset).build(nnx.Rngs(0)))
+
+
+def _check_routing(config: Config, recipe: Recipe) -> None:
+    """Refuses a routing of matrices in a network of vectors, and the reverse."""
+    only = recipe.only_routing
+    routes = only or "routing" in networks.settings_taken(config.model)
+    if routes and (only or config.routing in MODEL_OF_ROUTING) and config.routing != only:
+        routing = only or config.routing
+        raise RunError(
+            f"--routing={config.routing} does not go with --model={config.model}: only "
+            f"--routing={routing} routes the capsules of --model={MODEL_OF_ROUTING[routing]}"
+        )

@@ -1,0 +1,179 @@
+"""The built-in models, with the settings that each takes and the defaults that suit it.
+
+A default that is not listed here is the one in `settings.py`. A saved run holds all of its
+settings, so any default may change.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from caps_jax.models.autoencoder import TransformingAutoencoder
+from caps_jax.models.baselines import BaselineCNN, LinearHead, MatchedCNN, TwinCNN
+from caps_jax.models.capsnet import CapsNet
+from caps_jax.models.deep import DeepCaps
+from caps_jax.models.efficient import EfficientCapsNet
+from caps_jax.models.matrix import MatrixCapsNet
+from caps_jax.models.network import Network
+from caps_jax.models.segcaps import SegCaps
+from caps_jax.models.unet import UNet
+from caps_jax.support.settings import Settings
+
+
+class Option(NamedTuple):
+    """A flag that belongs to a model, a stem or a routing. A user's code may reuse its name."""
+
+    default: Any
+    doc: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """How the runner builds and trains one model.
+
+    Attributes:
+        network: The model's class.
+        settings: The settings that its constructor is given, as arguments of the same names.
+        options: Its constructor's other arguments, each of which becomes a flag.
+        defaults: Its defaults on any data.
+        grey_defaults, photo_defaults: Further defaults on data that has no recipe in `DATASETS`.
+        mnist_epochs: The length of its run on MNIST.
+        only_routing: A value of --routing that stands for this model, which has no other.
+    """
+
+    network: type[Network]
+    settings: tuple[str, ...] = ()
+    options: dict[str, Option] = dataclasses.field(default_factory=dict)
+    defaults: Settings = dataclasses.field(default_factory=dict)
+    grey_defaults: Settings = dataclasses.field(default_factory=dict)
+    photo_defaults: Settings = dataclasses.field(default_factory=dict)
+    mnist_epochs: float = 1.0
+    only_routing: str | None = None
+
+
+_INPUT = ("standardize", "dtype", "precision")
+_STEM = ("stem", "conv_features", "conv_gain")
+_SIZES = ("primary_types", "primary_dim", "class_dim")
+_STEM_AND_PRIMARY = (*_STEM, "primary_gain", "share_weights")
+_ROUTING = (
+    *("routing", "routing_iters", "routing_bias", "leaky", "stop_gradient"),
+    *("agreement_scale", "learn_agreement_scale"),
+)
+_CAPSULES = (*_INPUT, *_SIZES, *_ROUTING, "decoder", "decoder_hidden")
+_PRIMARY_WINDOW = {
+    "primary_kernel_size": Option(
+        None, "The primary capsules' filter size. It is 9 after the paper's stem, and otherwise 1."
+    ),
+    "primary_stride": Option(
+        None, "The primary capsules' stride. It is 2 after the paper's stem, and otherwise 1."
+    ),
+}
+_SMALL_STEM = {"stem": "downsampling", "conv_features": 128}
+_SMALL_PRIMARY = _SMALL_STEM | {"primary_types": 16}
+
+LOGIT_DEFAULTS = {"loss": "cross_entropy", "learning_rate": 1e-3}  # Adam's usual rate
+
+MODELS = {
+    "capsnet": Recipe(
+        CapsNet,
+        settings=(*_CAPSULES, *_STEM_AND_PRIMARY, "vote_scale"),
+        options=_PRIMARY_WINDOW,
+        grey_defaults=_SMALL_PRIMARY,
+        photo_defaults=_SMALL_PRIMARY | {"share_weights": True},
+    ),
+    "efficient": Recipe(
+        EfficientCapsNet,
+        settings=(*_CAPSULES, "vote_scale"),
+        defaults={"routing": "self_attention", "primary_types": 16, "vote_scale": 1.0}
+        | {"batch_size": 32},
+        mnist_epochs=6.0,
+    ),
+    "deep": Recipe(
+        DeepCaps,
+        settings=(*_CAPSULES, "vote_scale"),
+        defaults={"primary_types": 8, "class_dim": 32, "routing_bias": True, "vote_scale": 1.0}
+        | {"decoder": "deconv", "batch_size": 32},
+        mnist_epochs=3.0,
+    ),
+    "matrix": Recipe(
+        MatrixCapsNet,
+        settings=(*_INPUT, "conv_features", "primary_types", "hidden_types", "routing_iters"),
+        defaults={"conv_features": 64, "primary_types": 8, "routing": "em", "routing_iters": 2}
+        | {"loss": "spread", "batch_size": 16, "learning_rate": 1e-2},
+        only_routing="em",
+    ),
+    "cnn": Recipe(
+        BaselineCNN, settings=(*_INPUT, "conv_features", "dropout"), defaults=LOGIT_DEFAULTS
+    ),
+    "matched_cnn": Recipe(
+        MatchedCNN, settings=(*_INPUT, "parameters", "dropout"), defaults=LOGIT_DEFAULTS
+    ),
+    "twin_cnn": Recipe(
+        TwinCNN,
+        settings=(*_INPUT, *_STEM_AND_PRIMARY, *_SIZES),
+        options=_PRIMARY_WINDOW
+        | {"pooling": Option("mean", "How twin_cnn pools under --share_weights: mean or max.")},
+        defaults={"loss": "cross_entropy"},
+        grey_defaults=_SMALL_PRIMARY,
+        photo_defaults=_SMALL_PRIMARY | {"share_weights": True},
+    ),
+    "linear": Recipe(
+        LinearHead,
+        settings=(*_INPUT, *_STEM),
+        defaults={"loss": "cross_entropy"},
+        grey_defaults=_SMALL_STEM,
+        photo_defaults=_SMALL_STEM,
+    ),
+    "segcaps": Recipe(
+        SegCaps,
+        settings=(*_CAPSULES, "conv_features"),
+        options={
+            "conv_layers": Option(3, "The number of convolutions before segcaps's capsules."),
+            "kernel_size": Option(3, "The filter size of segcaps."),
+            "batch_norm": Option(True, "Whether segcaps has batch norms, also on its votes."),
+        },
+        defaults={"conv_features": 16, "primary_types": 1, "class_dim": 8, "routing_bias": True}
+        | {"decoder": "none", "decoder_hidden": "64,128", "learning_rate": 1e-2},
+    ),
+    "unet": Recipe(UNet, settings=(*_INPUT, "conv_features"), defaults={"conv_features": 48}),
+    "transforming_autoencoder": Recipe(
+        TransformingAutoencoder,
+        settings=("dtype", "precision"),
+        options={
+            "transform": Option("shift", "The auto-encoder's kind of move: shift or affine."),
+            "num_capsules": Option(None, "The auto-encoder's capsules. By default as published."),
+            "recognition_units": Option(
+                None, "The units with which each capsule finds its pose. By default as published."
+            ),
+            "generation_units": Option(
+                None, "The units with which each capsule draws. By default as published."
+            ),
+        },
+    ),
+}
+
+# The routings that stand for one model each, with that model.
+MODEL_OF_ROUTING = {x.only_routing: name for name, x in MODELS.items() if x.only_routing}
+
+# Defaults that a routing brings, whichever model has it. So does the length of a run on MNIST,
+# if it is longer than the model's.
+ROUTING_DEFAULTS: dict[str, Settings] = {
+    "inverted_attention": {"loss": "cross_entropy", "vote_scale": 1.0}
+}
+ROUTING_MNIST_EPOCHS = {"inverted_attention": 2.0}
+
+MNIST = ("mnist", "tfds:mnist")
+# The data sets of the capsule papers keep the paper's network, and its authors' preprocessing.
+DATASETS: dict[str, Settings] = {
+    **{name: {"max_shift": 2} for name in MNIST},
+    "tfds:smallnorb": {
+        "image_size": 48,
+        "crop": 32,
+        "brightness": 63 / 255,
+        "contrast": 0.8,
+        "standardize": True,
+        "epochs": 5.0,
+    },
+}
+NEVER_FLIPPED = ("tfds:svhn_cropped",)
+
+WEIGHT_DECAYS = {"adam": 0.0, "adamw": 1e-4, "sgd": 0.0, "lion": 1e-3}  # as in optax

@@ -1,0 +1,301 @@
+"""Reads a CSV file with a row for each image: its path, its label, and any group and split.
+
+`Sheet` parses the file as spreadsheets save it. `Rows` finds each row's image file, split and
+group, and `read_listing` adds the labels.
+"""
+
+import collections
+import csv
+import functools
+import io
+import itertools
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from caps_jax.data.files import Tree, nfc
+from caps_jax.data.image_files import FileList, source_of
+from caps_jax.data.labels import check_class_count
+from caps_jax.data.source import Reading, Source, split_named
+from caps_jax.support.errors import RunError, some_of
+
+Labels = frozenset[str]
+_BOOLEANS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+_MISSING = {"", "nan", "na", "n/a", "#n/a", "null", "?", "-"}
+_ID_WORDS = re.compile("patient|subject|case|specimen|study|lesion|slide|group|tile|animal")
+_DELIMITERS = ",;\t"
+_MAX_BYTES, _MAX_HEADER_ROW = 2**30, 50
+
+
+class Sheet:
+    """The rows below the header: the first row that has all `needed` headings, in any letter case.
+
+    `hint` ends the error if there is no such row. `lines` holds each row's line number in the file.
+    """
+
+    def __init__(self, path: Path, needed: Sequence[str], hint: str) -> None:
+        self.path, text = path, _read_text(path)
+        tables = [_parse_rows(text, delimiter, path, _MAX_HEADER_ROW) for delimiter in _DELIMITERS]
+        headers = [
+            (line, delimiter, cells)
+            for delimiter, rows in zip(_DELIMITERS, tables, strict=True)
+            for line, cells in rows
+            if {*map(_heading, needed)} <= {*map(_heading, cells)}
+        ]
+        if not headers:
+            widest = max((cells for rows in tables for _, cells in rows), key=len, default=[])
+            expected, actual = " and ".join(needed), some_of(widest, 10) or "nothing"
+            raise RunError(f"{path} has no header with {expected}, but {actual}: {hint}")
+        first, delimiter, cells = min(headers)
+        self._headings = [*map(_heading, cells)]
+        rows = [(line, x) for line, x in _parse_rows(text, delimiter, path) if line > first]
+        rows = [(line, x) for line, x in rows if [*map(_heading, x)] != self._headings]
+        self.lines, self._rows = [line for line, _ in rows], [x for _, x in rows]
+        too_long = [any(x[len(cells) :]) for x in self._rows]
+        self.refuse(
+            too_long, "more cells than headings", "quote a cell that has the delimiter in it"
+        )
+        if not rows:
+            raise RunError(f"{path} has no rows below its header")
+
+    def column(self, name: str) -> list[str] | None:
+        indices = [n for n, heading in enumerate(self._headings) if heading == _heading(name)]
+        if len(indices) > 1:
+            raise RunError(f"{self.path} has {len(indices)} columns named {name}: keep one")
+        if not indices:
+            return None
+        return [x[indices[0]] if indices[0] < len(x) else "" for x in self._rows]
+
+    def unused(self, used: Sequence[str]) -> list[str]:
+        return [x for x in self._headings if x and x not in {*map(_heading, used)}]
+
+    def refuse(self, bad: Sequence[object], problem: str, hint: str) -> None:
+        """Raises RunError if `bad` is true for any row. A string in `bad` is shown in the error."""
+        pairs = ((line, x) for line, x in zip(self.lines, bad, strict=True) if x)
+        if lines := [f"{line} ({x})" if isinstance(x, str) else str(line) for line, x in pairs]:
+            raise RunError(f"{self.path} has {problem} in line {some_of(lines)}: {hint}")
+
+
+def _read_text(path: Path) -> str:
+    if path.stat().st_size > _MAX_BYTES:
+        raise RunError(f"{path} is over 1 GiB, which is the limit")
+    try:
+        return path.read_bytes().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise RunError(f'{path} is not UTF-8: save it as "CSV UTF-8" ({error})') from error
+
+
+def _parse_rows(
+    text: str, delimiter: str, path: Path, limit: int | None = None
+) -> list[tuple[int, list[str]]]:
+    """Returns up to `limit` non-empty rows, each with its line number."""
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    rows, line = [], 1
+    try:
+        for cells in reader:
+            if any(stripped := [nfc(cell).replace("\xa0", " ").strip() for cell in cells]):
+                rows.append((line, stripped))
+            if len(rows) == limit:
+                break
+            line = reader.line_num + 1
+    except csv.Error as error:
+        if limit is None:
+            raise RunError(f"{path} cannot be read from line {line}: {error}") from error
+    return rows
+
+
+def _heading(text: str) -> str:
+    return re.sub(r"[\s_-]+", "_", nfc(text).strip()).casefold()
+
+
+class Rows:
+    """The image file, split and group of each row of a CSV file.
+
+    The file must also have the `targets` columns. `flag` is the flag that names those, for errors.
+
+    Attributes:
+        splits: Each row's split, or "" if the row is left out.
+    """
+
+    def __init__(self, path: Path, reading: Reading, targets: Sequence[str], flag: str) -> None:
+        names = {"group": reading.group_column, "split": reading.split_column}
+        paths = reading.path_column or "path"
+        self._needed, self._reading = [paths, *targets, *filter(None, names.values())], reading
+        hint = f"name the columns with --path_column, {flag} and the like"
+        self.sheet, self.tree = Sheet(path, self._needed, hint), Tree(path.parent, reading.exclude)
+        optional = (default if name is None else name for default, name in names.items())
+        self._groups, split_cells = (self.sheet.column(x) if x else None for x in optional)
+        self.notes: list[str] = []
+        self.splits = ["train"] * len(self.sheet.lines)
+        self.files = self.files_in(paths)
+        if split_cells is not None:
+            unknown = [not split_named(x) and (x or True) for x in split_cells]
+            hint = "write train, val or test, or ignore the column with --split_column="
+            self.sheet.refuse(unknown, "an unknown split", hint)
+            self.splits = [str(split_named(x)) for x in split_cells]
+
+    def drop_unused_rows(self, targets: Sequence[Any]) -> None:
+        """Leaves out the rows that --exclude matches, and the test rows if none has a target."""
+        tested = [x for x, split in zip(targets, self.splits, strict=True) if split == "test"]
+        if tested and not any(tested):
+            self.notes.append(f"Left out, as they have no labels: the {len(tested):,} test rows")
+            self.splits = ["" if split == "test" else split for split in self.splits]
+        pairs = zip(self.files, self.splits, strict=True)
+        self.splits = ["" if self.tree.is_excluded(x) else split for x, split in pairs]
+
+    def groups(self) -> list[str]:
+        """Returns each row's group, or "" for every row if the file has no groups."""
+        if not self._groups:
+            if ids := [x for x in self.sheet.unused(self._needed) if _ID_WORDS.search(x)]:
+                self.notes.append(
+                    f"If images share a {ids[0]}, keep them in one split: --group_column={ids[0]}"
+                )
+            return [""] * len(self.splits)
+        pairs = zip(self._groups, self.splits, strict=True)
+        missing = [
+            bool(split) and self._reading.groups and x.casefold() in _MISSING for x, split in pairs
+        ]
+        self.sheet.refuse(missing, "no group", "fill it in, or give --nogroups")
+        return [*map(_normalized_group, self._groups)]
+
+    def unique(self, rows: list[Any], target: str, hint: str) -> dict[Path, Any]:
+        """Maps each file to its entry of `rows`, which starts with its split. Refuses conflicts."""
+        known: dict[Path, Any] = {}
+        clashes = [
+            bool(row[0]) and known.setdefault(file, row) != row and file.name
+            for file, row in zip(self.files, rows, strict=True)
+        ]
+        self.sheet.refuse(clashes, f"an image again, with another {target}, group or split,", hint)
+        return known
+
+    def files_in(self, column: str) -> list[Path]:
+        """Returns the file that each row names in a column, or a placeholder if it is left out.
+
+        A name may lack its folders or its suffix, or differ in letter case, if only one file fits.
+        """
+        sheet, tree = self.sheet, self.tree
+        pairs = zip(sheet.column(column) or [], self.splits, strict=True)
+        cells = [cell if split else None for cell, split in pairs]
+        sheet.refuse([x == "" for x in cells], f"no {column}", "fill it in, or remove the row")
+        matches = [self._matches(x) if x else [tree.root] for x in cells]
+        absent = [not paths and cell for cell, paths in zip(cells, matches, strict=True)]
+        sheet.refuse(absent, "an image that is not found", f"a path leads from {tree.root}/")
+        several = [len(x) > 1 and " or ".join(map(tree.name, x[:2])) for x in matches]
+        hint = "give more of it, or --exclude some"
+        sheet.refuse(several, "a name that fits several files", hint)
+        return [x for (x,) in matches]
+
+    def _matches(self, cell: str) -> list[Path]:
+        name = PurePosixPath(cell.replace("\\", "/"))
+        if os.path.isfile(exact := self.tree.root / name):  # noqa: PTH113 (A name may be too long.)
+            return [exact]
+        return sorted(self._endings.get(_without_decimals(str(name)).casefold(), ()))
+
+    @functools.cached_property
+    def _endings(self) -> dict[str, set[Path]]:
+        """The images, by each way that their paths can end, with and without the suffix."""
+        endings = collections.defaultdict(set)
+        for path in self.tree.images(self.tree.root):
+            name = PurePosixPath(nfc(self.tree.name(path)).replace("\xa0", " ").casefold())
+            for parts in (name.parts, name.with_suffix("").parts):
+                for n in range(len(parts)):
+                    endings["/".join(parts[n:])].add(path)
+        return endings
+
+
+def _without_decimals(cell: str) -> str:
+    """Turns "3.0" into "3", since pandas and spreadsheets may add decimals to integers."""
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", cell)
+
+
+def _normalized_group(cell: str) -> str:
+    """Ignores case, spaces and leading zeros. Merging two groups by mistake leaks nothing."""
+    return re.sub(r"^0+(?=\d)", "", "".join(_without_decimals(cell).casefold().split()))
+
+
+def read_listing(path: Path, reading: Reading) -> Source:
+    """Reads a CSV file of labelled images. The order of its rows does not matter."""
+    columns = (reading.label_column or "label").split(",")
+    rows = Rows(path, reading, columns, "--label_column")
+    sheet = rows.sheet
+    if len(columns) > 1:
+        labels = _labels_from_columns(sheet, columns)
+    else:
+        labels = _labels_from_text(sheet, columns[0], reading)
+    rows.drop_unused_rows(labels)
+    counts = {len(x) for x, split in zip(labels, rows.splits, strict=True) if split}
+    multi_label = max(counts, default=0) > 1 or (len(columns) > 1 and 0 in counts)
+    if multi_label:
+        line = next(n for n, x in zip(sheet.lines, labels, strict=True) if len(x) != 1)
+        note = f"An image may have any number of classes, since line {line} has not just one"
+        rows.notes.append(note)
+    else:
+        unlabelled = [bool(split) and not x for x, split in zip(labels, rows.splits, strict=True)]
+        sheet.refuse(unlabelled, "no label", "fill it in, or remove the row")
+    groups, hint = rows.groups(), "keep one row for each image, with | between its labels"
+    unique = rows.unique([*zip(rows.splits, labels, groups, strict=True)], "label", hint)
+    class_names, splits = _by_split(path, unique, multi_label, any(groups))
+    return source_of(rows.tree, class_names, splits, reading.jpeg_draft, rows.notes)
+
+
+def _labels_from_columns(sheet: Sheet, columns: list[str]) -> list[Labels]:
+    """Reads labels from one column of 0 and 1 for each class."""
+    table = {name.strip(): sheet.column(name) or [] for name in columns}
+    labels: list[Labels] = [frozenset()] * len(sheet.lines)
+    for name, column in table.items():
+        cells = [_without_decimals(x).casefold() for x in column]
+        invalid = [x not in _BOOLEANS and (x or True) for x in cells]
+        sheet.refuse(invalid, f"no 0 or 1 for {name}", "mend it")
+        labels = [y | {name} if _BOOLEANS[x] else y for x, y in zip(cells, labels, strict=True)]
+    return labels
+
+
+def _labels_from_text(sheet: Sheet, column: str, reading: Reading) -> list[Labels]:
+    """Reads labels from one column. Refuses any that seem missing, misspelt or wrongly joined."""
+    separator = reading.label_separator or "|"
+    labels = [
+        frozenset(_without_decimals(x.strip()) for x in cell.split(separator)) - {""}
+        for cell in sheet.column(column) or []
+    ]
+    counts = collections.Counter(itertools.chain(*labels))
+    missing = [next((x for x in row if x.casefold() in _MISSING - {"-"}), "") for row in labels]
+    sheet.refuse(missing, "a label that seems to be missing", "fill it in, or rename the class")
+    keys = {x: " ".join(x.casefold().split()) for x in counts}
+    commonest = {keys[x]: x for x, _ in reversed(counts.most_common())}
+    variants = {x: f"{x!r} and {commonest[keys[x]]!r}" for x in counts if commonest[keys[x]] != x}
+    misspelt = [next((variants[x] for x in row if x in variants), "") for row in labels]
+    sheet.refuse(misspelt, "two spellings of a label", "use one")
+    if reading.label_separator is None:
+        for mark in ";, ":
+            parts = {x: {*map(str.strip, x.split(mark))} for x in counts if mark in x}
+            joined = {x for x in parts if parts[x] <= counts.keys()}
+            sheet.refuse(
+                [min(row & joined, default="") for row in labels],
+                "what may be several labels",
+                f"give --label_separator='{mark}' if they are, and --label_separator='|' if not",
+            )
+    return labels
+
+
+def _by_split(
+    path: Path, rows: dict[Path, tuple[str, Labels, str]], multi_label: bool, has_groups: bool
+) -> tuple[list[str], dict[str, FileList]]:
+    """Returns the classes and each split's files, in the order that class folders would give."""
+    names = sorted({x for role, labels, _ in rows.values() if role == "train" for x in labels})
+    if not names:
+        raise RunError(f"{path} has no labelled row whose split is train")
+    check_class_count(max(2, len(names)))  # One class can be scored, though not trained on.
+    if unknown := sorted({x for _, labels, _ in rows.values() for x in labels} - {*names}):
+        raise RunError(f"{path} has classes that training lacks: {some_of(unknown)}")
+    ordered, splits = sorted(rows, key=lambda x: (sorted(rows[x][1]), x.parts)), {}
+    for split in sorted({role for role, _, _ in rows.values()}):
+        files = [x for x in ordered if rows[x][0] == split]
+        hot = np.array([[name in rows[x][1] for name in names] for x in files], np.uint8)
+        labels = hot if multi_label else hot.argmax(1).astype(np.int32)
+        groups = np.array([rows[x][2] for x in files], object) if has_groups else None
+        splits[split] = FileList(files, labels, groups)
+    return names, splits

@@ -1,0 +1,112 @@
+"""The settings that say how data is read, split and augmented. `Config` inherits them."""
+
+import dataclasses
+
+from caps_jax.data.pixels import parse_range
+from caps_jax.support.settings import (
+    BELOW_ONE,
+    FRACTION,
+    NOT_NEGATIVE,
+    POSITIVE,
+    Constraint,
+    between,
+    one_of,
+    setting,
+)
+
+_PIXEL_RANGE = Constraint("LOW:HIGH, as in 0:4095", lambda x: parse_range(x) is not None)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FileSettings:
+    topic = "Data"
+
+    exclude: tuple[str, ...] = setting(
+        (), "A pattern of files and folders to leave out, such as '*_mask.png'.", repeated=True
+    )
+    layout: str = setting(
+        "auto",
+        "How folders are read. With literal, the top folders are the classes, unless they are all "
+        "named train, val or test.",
+        one_of("auto", "literal"),
+    )
+    label: str | None = setting(None, "The feature of a TFDS data set that holds the class.")
+    path_column: str | None = setting(
+        None, "The CSV column with the image's path. By default it is named path."
+    )
+    label_column: str | None = setting(
+        None,
+        "The CSV column with the label, or several 0/1 columns separated by commas. By default it "
+        "is named label.",
+    )
+    label_separator: str | None = setting(
+        None, "The character between several labels in one CSV cell. By default it is |."
+    )
+    mask_column: str | None = setting(
+        None, "The CSV column with the mask's path. By default it is named mask."
+    )
+    group_column: str | None = setting(
+        None, "The CSV column with the patient or specimen. By default it is named group."
+    )
+    split_column: str | None = setting(
+        None,
+        "The CSV column with the split. By default it is named split. An empty value ignores it.",
+    )
+    pixel_range: str | None = setting(
+        None,
+        "The values of black and white in images of over 8 bits. By default they are measured.",
+        _PIXEL_RANGE,
+    )
+    mask_threshold: float | None = setting(
+        None, "Reads masks as two classes: values above this one are foreground.", NOT_NEGATIVE
+    )
+    ignore_value: int | None = setting(None, "The value that marks unlabelled pixels in a mask.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SplitSettings:
+    topic = "Data"
+
+    groups: bool = setting(True, "Keeps each group of images, such as a patient's, in one split.")
+    folds: int | None = setting(
+        None,
+        "The number of cross-validation folds, which are cut from all but the test images.",
+        between(2, 100),
+    )
+    fold: int | None = setting(
+        None, "The fold to validate on, counted from 0. A sweep runs every fold.", NOT_NEGATIVE
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AugmentationSettings:
+    topic = "Augmentation of training images"
+
+    max_shift: int = setting(0, "The largest random shift, in pixels.", NOT_NEGATIVE, varies=True)
+    fill: str = setting(
+        "zeros",
+        "What fills the area that a shift or a warp uncovers.",
+        one_of("zeros", "edge"),
+        varies=True,
+    )
+    max_turn: float = setting(0.0, "The largest random rotation, in degrees.", between(0, 180))
+    max_stretch: float = setting(
+        0.0, "The largest random change of height and of width, as a fraction.", BELOW_ONE
+    )
+    elastic: float = setting(
+        0.0, "The typical displacement of a random elastic warp, in pixels.", NOT_NEGATIVE
+    )
+    crop: int | None = setting(
+        None,
+        "The side of a square crop, which is random in training and central in evaluation. "
+        "Segmentation is evaluated on whole images.",
+        POSITIVE,
+        varies=True,
+    )
+    flip: bool = setting(False, "Mirrors half of the images from left to right.", varies=True)
+    brightness: float = setting(
+        0.0, "The largest random change of brightness, where white is 1.", FRACTION, varies=True
+    )
+    contrast: float = setting(
+        0.0, "The largest random change of contrast, as a fraction.", FRACTION, varies=True
+    )

@@ -1,0 +1,138 @@
+"""A run's record of its splits: split.csv, and a fingerprint of each image.
+
+It lets a run restore its own splits, and lets a run with --init_from keep the earlier run's.
+"""
+
+import contextlib
+import csv
+import dataclasses
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from caps_jax.data.dataset import Dataset, fingerprints
+from caps_jax.data.pixels import PixelRange
+from caps_jax.support.writing import CSV_ENCODING, escape_cell, replacing, write_csv
+
+_LIST, _FINGERPRINTS = "split.csv", "fingerprints.npz"
+
+
+def write_split_record(dataset: Dataset, run: Path) -> None:
+    """Lists the examples that were held out, and saves a fingerprint of every image."""
+    rows = [("split", "example", "label")]
+    for split in dataset.held_out:
+        labels = dataset.label_names(dataset.splits[split])
+        rows += [(split, *pair) for pair in zip(dataset.names[split], labels, strict=True)]
+    write_csv(run / _LIST, rows)
+    with replacing(run / _FINGERPRINTS) as file:
+        np.savez(file, allow_pickle=False, **dataset.fingerprints)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SplitRecord:
+    """What a saved run knows of its data.
+
+    Attributes:
+        image_shape, pixel_range, jpeg_draft, class_names, multi_label, digest: As in its `Dataset`.
+        held_out: The split of each held-out example, by the example's name and label.
+        fingerprints: The images' fingerprints by split. It is empty if the run has no such file.
+    """
+
+    image_shape: tuple[int, ...]
+    pixel_range: PixelRange | None
+    jpeg_draft: bool
+    class_names: tuple[str, ...]
+    multi_label: bool
+    digest: str
+    held_out: dict[tuple[str, str], str]
+    fingerprints: dict[str, np.ndarray]
+
+    @classmethod
+    def read(cls, run: Path, **described: Any) -> Self:
+        """Reads the two files. `described` holds the other attributes, from config.json."""
+        held_out, fingerprints = {}, {}
+        with (
+            contextlib.suppress(OSError, ValueError, csv.Error),
+            (run / _LIST).open(encoding=CSV_ENCODING, newline="") as file,
+        ):
+            held_out = {(name, label): split for split, name, label in [*csv.reader(file)][1:]}
+        with (
+            contextlib.suppress(OSError, ValueError, EOFError, zipfile.BadZipFile),
+            np.load(run / _FINGERPRINTS) as arrays,
+        ):
+            fingerprints = dict(arrays)
+        return cls(held_out=held_out, fingerprints=fingerprints, **described)
+
+    def splits_of(
+        self, fingerprints: np.ndarray, names: np.ndarray, labels: Sequence[str]
+    ) -> np.ndarray:
+        """Returns each image's split in the saved run, or "" if the image is new.
+
+        Images are matched by their pixels or, if that finds under half of the listed ones, by name.
+        split.csv lists only held-out images, so then any other of a known class counts as "train".
+        """
+        splits = np.full(len(names), "", object)
+        for split in ("test", "validation", "train"):
+            splits[np.isin(fingerprints, self.fingerprints.get(split, []))] = split
+        listed = self._listed_splits(names, labels)
+        num_listed = np.count_nonzero(listed)
+        # Row numbers are weak names: some would match by chance in any other array.
+        by_chance = names.dtype != object and num_listed < len(self.held_out)
+        if by_chance or 2 * np.count_nonzero(splits[listed != ""]) >= num_listed:
+            return splits
+        known = {*self.class_names}
+        is_known = [label in known or self.multi_label for label in labels]
+        return np.where((listed == "") & is_known, "train", listed)
+
+    def rows(self, unsplit: Dataset, split: str) -> np.ndarray | None:
+        """Returns the training rows that the run held out as `split`, or None if any differ."""
+        labels = unsplit.label_names(unsplit.train)
+        (rows,) = np.nonzero(self._listed_splits(unsplit.names["train"], labels) == split)
+        complete = len(rows) == [*self.held_out.values()].count(split)
+        same = not self.fingerprints or self.is_split(unsplit.train.images[rows], split)
+        return rows if complete and same else None
+
+    def is_split(self, images: np.ndarray, split: str) -> bool:
+        """Returns whether these are exactly the images of one of the run's splits."""
+        return np.array_equal(fingerprints(images), self.fingerprints.get(split, [0]))
+
+    def restore(self, unsplit: Dataset) -> Dataset | None:
+        """Splits a source as the run did. Returns None unless that gives exactly the run's data."""
+        lacking = [x for x in ("test", "validation") if not unsplit.splits[x].size]
+        rows = {split: x for split in lacking if (x := self.rows(unsplit, split)) is not None}
+        taken = np.concatenate([[], *rows.values()])
+        rows["train"] = np.setdiff1d(np.arange(unsplit.train.size), taken)
+        parts: dict[str, Any] = {split: unsplit.train.take(x) for split, x in rows.items()}
+        names = unsplit.names | {split: unsplit.names["train"][x] for split, x in rows.items()}
+        if (groups := unsplit.groups.get("train")) is not None:
+            parts["groups"] = unsplit.groups | {split: groups[x] for split, x in rows.items()}
+        result = dataclasses.replace(unsplit, names=names, held_out=tuple(lacking), **parts)
+        return result if result.digest == self.digest else None
+
+    def notes(self, dataset: Dataset, previous: dict[str, np.ndarray]) -> list[str]:
+        """Returns notes on how many images keep their split, and on scored images that had trained.
+
+        `previous` has `splits_of` for each split that was cut from the source's training images.
+        """
+        notes, known = [], sum(map(np.count_nonzero, previous.values()))
+        if known and dataset.held_out:
+            notes.append(
+                f"{known:,} images are known from the --init_from run, and keep their split"
+            )
+        elif dataset.held_out:
+            notes.append("No image is known from the --init_from run, so the splits are made anew")
+        for split in ("validation", "test"):
+            trained = np.isin(dataset.fingerprints[split], self.fingerprints.get("train", []))
+            if count := (trained | (previous.get(split, "") == "train")).sum():
+                notes.append(
+                    f"{count:,} of the {len(trained):,} {split} images had trained the --init_from "
+                    "run, which flatters their score"
+                )
+        return notes
+
+    def _listed_splits(self, names: np.ndarray, labels: Sequence[str]) -> np.ndarray:
+        cells = ((escape_cell(x) for x in pair) for pair in zip(names, labels, strict=True))
+        return np.array([self.held_out.get((str(n), str(y)), "") for n, y in cells], object)

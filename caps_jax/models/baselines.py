@@ -1,0 +1,250 @@
+"""Classifiers without capsules, as baselines for the capsule networks."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from caps_jax.jax_utils import max_pool, safe_max
+from caps_jax.layers.conv import Conv
+from caps_jax.layers.options import check_sizes
+from caps_jax.layers.stems import ConvStem
+from caps_jax.models.capsnet import PrimaryWindow
+from caps_jax.models.classifier import CapsNetOutput, Classifier, Stem, Stemmed
+from caps_jax.models.network import ParamPath
+from caps_jax.support.console import format_shape
+
+_MAX_UNSTRIDED_SIDE = 48
+_LAST_GRID, _MAX_FIRST_WIDTH, _MAX_DOUBLINGS = 4, 32, 2
+
+
+class _Baseline(Classifier):
+    """A classifier whose last layer is a linear `read_out`."""
+
+    title = "CNN"
+
+    def class_axes(self) -> dict[ParamPath, int]:
+        return {("read_out", "kernel"): 1, ("read_out", "bias"): 0}
+
+
+class _Convolutional(_Baseline):
+    """A CNN that ends with dense ReLU layers, dropout and a linear read-out."""
+
+    def __init__(
+        self, image_shape: Sequence[int], num_classes: int, *, dropout: float, **options: Any
+    ) -> None:
+        super().__init__(image_shape, num_classes, **options)
+        if not 0 <= dropout < 1:
+            raise ValueError(f"dropout must be at least 0 and below 1, got {dropout}")
+        self.dropout = dropout
+
+    def _maps(self, x: Array) -> list[Array]:
+        """Returns the output of each convolutional stage."""
+        raise NotImplementedError
+
+    def _add_head(self, shape: Sequence[int], widths: Sequence[int], rngs: nnx.Rngs) -> None:
+        options, self.feature_shape = self._flax_options(rngs), tuple(shape)
+        pairs = itertools.pairwise((math.prod(shape), *widths))
+        self.hidden = nnx.List(nnx.Linear(m, n, **options) for m, n in pairs)
+        self.read_out = nnx.Linear(widths[-1], self.num_classes, **options)
+
+    def _hidden(self, last_map: Array) -> Array:
+        x = last_map.reshape(last_map.shape[0], math.prod(self.feature_shape))
+        for layer in self.hidden:
+            x = nnx.relu(layer(x))
+        return x
+
+    def _classify(self, x: Array, keys: Array | None) -> CapsNetOutput:
+        x = self._hidden(self._maps(x)[-1])
+        if keys is not None:  # With a key for each image, dropout does not depend on sharding.
+            kept = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - self.dropout, x.shape[1:]))
+            x = jnp.where(kept(keys), x / (1 - self.dropout), 0)
+        logits = self.read_out(x)
+        return self._from_logits(logits[..., None], logits)
+
+    def activities(self, images: Array) -> dict[str, Array]:
+        maps = self._maps(self._input(images))
+        stages = {f"stage {n + 1}": x for n, x in enumerate(maps)}
+        return stages | {"hidden": self._hidden(maps[-1])}
+
+    def outline(self) -> list[str]:
+        widths = ", ".join(str(layer.out_features) for layer in self.hidden)
+        convolutions = f"convolutions to {format_shape(self.feature_shape)}"
+        return [convolutions, widths, f"{self.num_classes} logits"]
+
+
+class BaselineCNN(_Convolutional):
+    """The baseline of Sabour, Frosst and Hinton (2017), with 35,445,522 parameters on MNIST.
+
+    It has three 5x5 convolutions of 256, 256 and 128 channels, no pooling, and dense layers of 328
+    and 192 units. The convolutions take strides of 2 while the map is larger than 48x48.
+    """
+
+    def __init__(
+        self,
+        image_shape: Sequence[int],
+        num_classes: int,
+        *,
+        conv_features: int,
+        rngs: nnx.Rngs,
+        **options: Any,
+    ) -> None:
+        super().__init__(image_shape, num_classes, **options)
+        features = conv_features, conv_features, math.ceil(conv_features / 2)
+        strides = [1 + (max(image_shape[:2]) > _MAX_UNSTRIDED_SIDE * 2**n) for n in range(3)]
+        self.stem = ConvStem(
+            image_shape[2],
+            features,
+            kernel_sizes=5,
+            strides=strides,
+            padding="SAME",
+            batch_norm=False,
+            **self._layer_options(rngs),
+        )
+        grid = [math.ceil(side / math.prod(strides)) for side in image_shape[:2]]
+        self._add_head((*grid, features[-1]), (328, 192), rngs)
+
+    def _maps(self, x: Array) -> list[Array]:
+        return [self.stem(x)]
+
+
+class MatchedCNN(_Convolutional):
+    """A CNN with pooling, sized to have about `parameters` weights.
+
+    Each stage is two 3x3 convolutions with batch norms, and a 2x2 max-pool, until the map is at
+    most 4x4. The stages take up to two thirds of the weights, and one hidden layer the rest.
+    """
+
+    def __init__(
+        self,
+        image_shape: Sequence[int],
+        num_classes: int,
+        *,
+        parameters: int,
+        rngs: nnx.Rngs,
+        **options: Any,
+    ) -> None:
+        super().__init__(image_shape, num_classes, **options)
+        check_sizes(parameters=parameters)
+        count = max(1, math.ceil(math.log2(max(image_shape[:2]) / _LAST_GRID)))
+
+        def stages(width: int) -> list[tuple[int, int]]:
+            widths = (width << min(n, _MAX_DOUBLINGS) for n in range(count))
+            return list(itertools.pairwise((image_shape[2], *widths)))
+
+        def size(width: int) -> int:
+            return sum(9 * n * (m + n) + 6 * n for m, n in stages(width))
+
+        fitting = (n for n in range(1, _MAX_FIRST_WIDTH + 1) if size(n) <= 2 / 3 * parameters)
+        width, common = max(fitting, default=1), self._layer_options(rngs)
+        self.stages = nnx.List(
+            ConvStem(m, (n, n), padding="SAME", **common) for m, n in stages(width)
+        )
+        shape = (*(math.ceil(side / 2**count) for side in image_shape[:2]), stages(width)[-1][1])
+        remaining = parameters - size(width) - num_classes
+        hidden = round(remaining / (math.prod(shape) + 1 + num_classes))
+        self._add_head(shape, [max(1, hidden)], rngs)
+
+    def _maps(self, x: Array) -> list[Array]:
+        maps = [x]
+        for stage in self.stages:
+            maps.append(max_pool(stage(maps[-1])))
+        return maps[1:]
+
+
+class TwinCNN(Stemmed, _Baseline):
+    """`CapsNet` without capsules: its stem and primary convolution, a ReLU layer and a read-out.
+
+    The ReLU layer has J * O units, and so as many weights as the vote matrices. It is dense or,
+    with `share_weights`, applied at each position. `pooling` then takes the "mean" or the "max" of
+    the positions' logits. The other arguments are as in `CapsNet`.
+    """
+
+    def __init__(
+        self,
+        image_shape: Sequence[int],
+        num_classes: int,
+        *,
+        stem: str | Stem,
+        conv_features: int,
+        conv_gain: float,
+        primary_kernel_size: int | None,
+        primary_stride: int | None,
+        primary_types: int,
+        primary_dim: int,
+        primary_gain: float,
+        class_dim: int,
+        share_weights: bool,
+        pooling: str,
+        rngs: nnx.Rngs,
+        **options: Any,
+    ) -> None:
+        super().__init__(image_shape, num_classes, **options)
+        check_sizes(primary_types=primary_types, primary_dim=primary_dim, class_dim=class_dim)
+        if pooling not in ("mean", "max"):
+            raise ValueError(f'pooling must be "mean" or "max", got {pooling!r}')
+        window = PrimaryWindow.after(stem, primary_kernel_size, primary_stride)
+        self._add_stem(stem, conv_features, conv_gain, window.kernel_size, rngs)
+        self.map_shape = (*window.grid(self.feature_shape), primary_types * primary_dim)
+        self.primary = Conv(
+            self.feature_shape[-1],
+            self.map_shape[-1],
+            gain=primary_gain,
+            **window._asdict(),
+            **self._layer_options(rngs),
+        )
+        self.pooling = pooling if share_weights else None
+        inputs = self.map_shape[-1] if share_weights else math.prod(self.map_shape)
+        self.hidden = nnx.Linear(inputs, num_classes * class_dim, **self._flax_options(rngs))
+        self.read_out = nnx.Linear(num_classes * class_dim, num_classes, **self._flax_options(rngs))
+
+    def _classify(self, x: Array, keys: Array | None) -> CapsNetOutput:
+        x = nnx.relu(self.primary(self._features(x)))
+        positions = math.prod(x.shape[1:3]) if self.pooling else 1
+        x = x.reshape(x.shape[0], positions, self.hidden.in_features)
+        unpooled = self.read_out(nnx.relu(self.hidden(x)))
+        logits = safe_max(unpooled, 1)[:, 0] if self.pooling == "max" else unpooled.mean(1)
+        return self._from_logits(logits[..., None], logits)
+
+    def outline(self) -> list[str]:
+        units, logits = f"{self.hidden.out_features} units", f"{self.num_classes} logits"
+        if self.pooling:
+            units, logits = f"{units} at each position", f"{self.pooling} of {logits}"
+        return [f"{self.stem_name} stem", format_shape(self.map_shape), units, logits]
+
+
+class LinearHead(Stemmed, _Baseline):
+    """A stem, the mean of its features over all positions, and a linear read-out.
+
+    It shows what the capsules add to a stem. The arguments are as in `CapsNet`.
+    """
+
+    title = "Linear head"
+
+    def __init__(
+        self,
+        image_shape: Sequence[int],
+        num_classes: int,
+        *,
+        stem: str | Stem,
+        conv_features: int,
+        conv_gain: float,
+        rngs: nnx.Rngs,
+        **options: Any,
+    ) -> None:
+        super().__init__(image_shape, num_classes, **options)
+        self._add_stem(stem, conv_features, conv_gain, 1, rngs)
+        self.read_out = nnx.Linear(self.feature_shape[-1], num_classes, **self._flax_options(rngs))
+
+    def _classify(self, x: Array, keys: Array | None) -> CapsNetOutput:
+        logits = self.read_out(self._features(x).mean((1, 2)))
+        return self._from_logits(logits[..., None], logits)
+
+    def outline(self) -> list[str]:
+        mean = f"the mean of {format_shape(self.feature_shape)}"
+        return [f"{self.stem_name} stem", mean, f"{self.num_classes} logits"]

@@ -1,0 +1,269 @@
+"""Writes a classifier's predictions.csv and report.html, which shows where the model fails."""
+
+import collections
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from caps_jax.data import images
+from caps_jax.data.dataset import fingerprints
+from caps_jax.models.classifier import RoutingTrace
+from caps_jax.reports.curves import plot_curves
+from caps_jax.reports.findings import ClassFindings, Findings
+from caps_jax.reports.html import Html, page, picture, table_row, tag
+from caps_jax.reports.pictures import tinted, to_picture
+from caps_jax.reports.reconstructions import (
+    MAX_DIMS,
+    PERTURBATIONS,
+    as_grid,
+    draw_reconstructions,
+    perturb,
+)
+from caps_jax.reports.score_tables import score_tables
+from caps_jax.support.console import format_shape
+from caps_jax.support.writing import write_csv, write_png, write_text
+
+_MAX_CLASSES = 30  # In the confusion matrix.
+_EXAMPLES_INSPECTED = 5  # By perturbations and routing maps.
+_SIDE, _LARGE_SIDE = 96, 256
+_MAX_ERRORS = 24
+_CLASSES_MAPPED, _ITERATIONS_MAPPED = 3, 6
+_LOSS_WINDOW, _PASSED_RATIO = 10, 0.9  # A warning has passed if the loss ends below this ratio.
+_LENGTHS_CAPTION = (
+    "A capsule's length is a score, and no probability: the lengths need not add up to 1, and 0.9 "
+    "does not mean nine times out of ten."
+)
+
+
+def write(findings: Findings, folder: Path) -> None:
+    findings = ClassFindings(**vars(findings))
+    # The scores keep all their digits, so that the AUROC can be computed from the file.
+    rows = (
+        [name, findings.truth(row), findings.answer(row), *findings.outputs[row]]
+        for row, name in enumerate(findings.names.tolist())
+    )
+    header = ["example", "label", "prediction", *findings.dataset.class_names]
+    write_csv(folder / "predictions.csv", [header, *rows])
+    write_text(folder / "report.html", _page(findings))
+    if findings.shown_output.reconstructions is not None:
+        write_png(folder / "reconstructions.png", draw_reconstructions(findings))
+
+
+def _page(findings: ClassFindings) -> str:
+    errors = _worst_errors(findings)
+    curves = plot_curves(findings.log, findings.steps_per_epoch)
+    summary = tag("ul", *(tag("li", x) for x in findings.summary))
+    sections = {
+        "Errors": _errors(findings, errors),
+        "Confusion matrix": _confusion(findings),
+        "The run": [*_warnings(findings, passed=True), summary],
+        "Curves": [picture(curves, "Loss, accuracy and capsule health")],
+        "Reconstructions": _reconstructions(findings, errors),
+        "Perturbations": _perturbations(findings),
+        "Routing": _routing(findings),
+    }
+    body = (tag("section", tag("h2", title), *parts) for title, parts in sections.items() if parts)
+    caveats = (tag("p", line, class_="warning") for line in findings.caveats)
+    scores = score_tables(findings.result, _LENGTHS_CAPTION)
+    return page(findings.title, *scores, *caveats, *_warnings(findings), *body)
+
+
+def _warnings(findings: ClassFindings, passed: bool = False) -> list[Html]:
+    """Returns the log's warnings that still stand or, if `passed`, those that the run outgrew."""
+    losses = {x["step"]: x["margin_loss"] for x in findings.log if "margin_loss" in x}
+    lines = []
+    for step, warning in ((x["step"], x["warning"]) for x in findings.log if "warning" in x):
+        before = [loss for at, loss in losses.items() if at <= step][-_LOSS_WINDOW:]
+        after = [loss for at, loss in losses.items() if at > step][-_LOSS_WINDOW:]
+        has_passed = bool(before and after) and np.mean(after) < _PASSED_RATIO * np.median(before)
+        if has_passed and passed:
+            text = f"A warning of step {step:,} has passed, as the loss fell later. It was: "
+            lines.append(tag("p", text, warning, class_="faint"))
+        elif not has_passed and not passed:
+            lines.append(tag("p", f"Step {step:,}: {warning}", class_="warning"))
+    return lines
+
+
+def _figure(findings: ClassFindings, row: int, *pictures: Html) -> Html:
+    truth, answer = findings.truth(row), findings.answer(row)
+    verdict = f"read as {answer or 'nothing'} ({findings.outputs[row].max():.2f})"
+    caption = tag(
+        "figcaption",
+        tag("div", truth),
+        tag("div", verdict, class_="right" if truth == answer else "wrong"),
+        tag("div", findings.origin(row), class_="faint"),
+    )
+    return tag("figure", *pictures, caption)
+
+
+def _worst_errors(findings: ClassFindings) -> np.ndarray:
+    """Returns the rows of all errors, the most confident first."""
+    labels, lengths = findings.test.labels, findings.outputs
+    answers = findings.answers
+    if findings.dataset.multi_label:
+        wrong, gap = (answers != labels).any(1), np.abs(lengths - labels).max(1)
+    else:
+        wrong, gap = answers != labels, lengths.max(1) - lengths[np.arange(len(labels)), labels]
+    order = np.argsort(-gap, kind="stable")
+    return order[wrong[order]]
+
+
+def _errors(findings: ClassFindings, errors: np.ndarray) -> list[Html]:
+    """Shows each distinct image once, and each group's first error before any group's second."""
+    _, firsts = np.unique(fingerprints(findings.test.images[errors]), return_index=True)
+    rows = errors[np.sort(firsts)]
+    if findings.groups is not None:
+        rows = rows[_round_robin(findings.groups[rows])]
+    figures = []
+    for row in rows[:_MAX_ERRORS]:
+        image = to_picture(_original(findings, row), _LARGE_SIDE)
+        figures.append(_figure(findings, row, picture(image, findings.truth(row), is_photo=True)))
+    text = f"{len(errors):,} test images are wrong. The most confident errors come first"
+    if findings.groups is not None:
+        text += ", one from each group in turn"
+    size = format_shape(findings.test.images.shape[1:3])
+    if findings.dataset.root and len(errors):
+        text += f". These are the files, which the network saw at {size}"
+    text += ". predictions.csv has every answer."
+    return [tag("p", text), tag("div", *figures, class_="row large")]
+
+
+def _original(findings: ClassFindings, row: int) -> np.ndarray:
+    """Returns the pixels of the example's file, if it can be read, or else the network's input."""
+    if root := findings.dataset.root:
+        with contextlib.suppress(ValueError):
+            path = root / findings.names[row]
+            return images.read(path, findings.dataset.pixel_range, _LARGE_SIDE)
+    return findings.test.images[row]
+
+
+def _round_robin(groups: np.ndarray) -> np.ndarray:
+    """Returns the rows of each group's first example, then of each one's second, and so on."""
+    turns = collections.defaultdict[str, Iterator[int]](itertools.count)
+    return np.argsort([next(turns[group]) for group in groups], kind="stable")
+
+
+def _reconstructions(findings: ClassFindings, errors: np.ndarray) -> list[Html]:
+    if findings.shown_output.reconstructions is None:
+        return []
+    figures, drawn = [], findings.shown_output.reconstructions
+    for row, redrawn in zip(findings.shown[:20], drawn, strict=False):
+        if row not in errors or len(errors) > len(findings.outputs) / 2:
+            left = picture(to_picture(findings.test.images[row], _SIDE), findings.truth(row))
+            right = picture(to_picture(redrawn, _SIDE), "Its reconstruction")
+            figures.append(_figure(findings, row, left, right))
+    text = "Each test image, and what the decoder draws from its longest capsule."
+    return [tag("p", text), tag("div", *figures, class_="row")]
+
+
+def _perturbations(findings: ClassFindings) -> list[Html]:
+    if findings.decoder is None:
+        return []
+    output = findings.shown_output
+    inspected = zip(output.capsules[:_EXAMPLES_INSPECTED], output.lengths, strict=False)
+    perturbed = [perturb(findings.decoder, capsules, lengths) for capsules, lengths in inspected]
+    text = (
+        f"A row for each dimension of the longest capsule, up to {MAX_DIMS}. From left to right, "
+        f"that dimension is moved by {PERTURBATIONS[0]:.2f} to +{PERTURBATIONS[-1]:.2f}."
+    )
+    grids = [
+        tag(
+            "details",
+            tag("summary", f"{findings.answer(row)}: {findings.origin(row)}"),
+            picture(to_picture(as_grid(drawn)), "Reconstructions", class_="sharp", width=640),
+            **({"open": ""} if n == 0 else {}),
+        )
+        for n, (row, drawn) in enumerate(zip(findings.shown, perturbed, strict=False))
+    ]
+    return [tag("p", text), *grids]
+
+
+def _routing(findings: ClassFindings) -> list[Html]:
+    text = (
+        "For the three longest classes of an image: red regions sent that class more than an even "
+        "share, and blue ones less. Iteration 1 is always even. The grid of child capsules is "
+        "stretched over the image, and each of them sees far more than its own cell."
+    )
+    # There is no map to draw of one iteration, or of capsules that have no position.
+    trace = findings.trace
+    if trace is None or len(trace.couplings) == 1 or trace.primary.shape[1:3] == (1, 1):
+        return []
+    count = min(_EXAMPLES_INSPECTED, len(findings.shown), len(trace.primary))
+    tables = [_routing_table(findings, trace, n) for n in range(count)]
+    return [tag("p", text), tag("div", *tables, class_="row wide")]
+
+
+def _routing_table(findings: ClassFindings, trace: RoutingTrace, n: int) -> Html:
+    """Maps the routing of the n-th shown example, with a row for each of its top classes."""
+    row = findings.shown[n]
+    classes = np.argsort(-findings.outputs[row])[:_CLASSES_MAPPED]
+    primary = np.asarray(trace.primary[n], np.float32)
+    couplings = np.asarray(trace.couplings[:, n], np.float32)
+    spaced = np.linspace(0, len(couplings) - 1, _ITERATIONS_MAPPED)
+    iterations = np.unique(spaced.round().astype(int))
+    preference = _routing_preference(primary, couplings[iterations])[..., classes]
+    scale, image = np.abs(preference).max(), to_picture(findings.test.images[row], _SIDE)
+    caption = tag("caption", f"{findings.truth(row)}. Full colour is {scale:.1%} of an even share.")
+    corner = picture(image, findings.truth(row))
+    lines = [table_row([corner, *(f"Iteration {r + 1}" for r in iterations)])]
+    for k, j in enumerate(classes):
+        name = findings.dataset.class_names[j]
+        values = preference[..., k] / (scale or 1)
+        maps = (tinted(image, x, Image.Resampling.NEAREST) for x in values)
+        cells = (picture(x, f"Routing to {name}") for x in maps)
+        lines.append(table_row([f"{name} ({findings.outputs[row, j]:.2f})"], cells))
+    return tag("table", caption, *lines)
+
+
+def _routing_preference(primary: np.ndarray, couplings: np.ndarray) -> np.ndarray:
+    """Returns how much more than an even share each position sent to each class: `[R, H, W, J]`.
+
+    A child is weighted by its length in `primary [H, W, T]`, since a short one sends next to
+    nothing. The unit is the even share of the most active position.
+    """
+    extra = couplings / couplings[0] - 1
+    sent = np.einsum("hwt,rhwtj->rhwj", primary, extra)
+    return sent / (primary.sum(-1).max() or 1)
+
+
+def _confusion(findings: ClassFindings) -> list[Html]:
+    answers, names = findings.answers, list(findings.dataset.class_names)
+    if findings.dataset.multi_label:
+        truth = findings.test.labels == 1
+        kinds = [truth & answers, truth & ~answers, ~truth & answers, ~truth & ~answers]
+        columns = ["found", "missed", "falsely found", "rightly absent"]
+        counts = np.stack([kind.sum(0) for kind in kinds], 1)
+        is_correct = np.broadcast_to([True, False, False, True], counts.shape)
+        text = "An image has several classes, so each class is counted by itself."
+        return [tag("p", text), _count_table(names, columns, counts, is_correct)]
+    counts = np.zeros((len(names), len(names)), int)
+    np.add.at(counts, (findings.test.labels, answers), 1)
+    errors = counts.sum(0) + counts.sum(1) - 2 * counts.diagonal()
+    kept = np.sort(np.argsort(-errors, kind="stable")[:_MAX_CLASSES])
+    text = "Rows are the true classes, and columns the answers."
+    if len(kept) < len(names):
+        text += f" These are the {len(kept)} most confused of the {len(names)} classes."
+    names, is_correct = [names[n] for n in kept], np.eye(len(kept), dtype=bool)
+    return [tag("p", text), _count_table(names, names, counts[np.ix_(kept, kept)], is_correct)]
+
+
+def _count_table(
+    rows: Sequence[str], columns: Sequence[str], counts: np.ndarray, is_correct: np.ndarray
+) -> Html:
+    shades = 0.6 * np.sqrt(counts / np.maximum(counts.sum(1, keepdims=True), 1))
+
+    def cell(i: int, j: int) -> Html:
+        colour = "40 120 220" if is_correct[i, j] else "220 40 40"
+        style = f"background: rgb({colour} / {shades[i, j]:.2f})"
+        return tag("td", counts[i, j] or "", style=style)
+
+    head = table_row(["", *columns])
+    body = (
+        tag("tr", tag("th", name), *(cell(i, j) for j in range(len(columns))))
+        for i, name in enumerate(rows)
+    )
+    return tag("div", tag("table", head, *body, class_="counts"), class_="wide")

@@ -1,0 +1,37 @@
+"""Converts arrays and Matplotlib figures to Pillow images."""
+
+import io
+import math
+
+import matplotlib
+import numpy as np
+from jax.typing import ArrayLike
+from matplotlib.figure import Figure
+from PIL import Image
+
+
+def to_picture(pixels: ArrayLike, side: int | None = None) -> Image.Image:
+    """Converts `[H, W, C]`, uint8 or in 0..1, to an image whose longer side is `side`.
+
+    Three channels are shown as colour; of any other count, the first is shown as grey.
+    """
+    x = np.asarray(pixels)
+    if x.dtype != np.uint8:
+        x = np.rint(x.astype(np.float32) * 255).astype(np.uint8)
+    image = Image.fromarray(x if x.shape[-1] == 3 else x[..., 0])
+    scale = (side or max(image.size)) / max(image.size)
+    size = (math.ceil(image.width * scale), math.ceil(image.height * scale))
+    return image.resize(size, Image.Resampling.NEAREST if scale >= 1 else Image.Resampling.BOX)
+
+
+def figure_to_picture(figure: Figure) -> Image.Image:
+    file = io.BytesIO()
+    figure.savefig(file, dpi=130)
+    return Image.open(file)
+
+
+def tinted(image: Image.Image, values: np.ndarray, resampling: Image.Resampling) -> Image.Image:
+    """Blends `values [H, W]` from -1 (blue) to 1 (red) over a grey copy of the image."""
+    colours = matplotlib.colormaps["bwr"]((values + 1) / 2, bytes=True)[..., :3]
+    cells = Image.fromarray(colours).resize(image.size, resampling)
+    return Image.blend(image.convert("L").convert("RGB"), cells, 0.65)

@@ -1,0 +1,222 @@
+"""config.json, which holds every resolved setting of a run, and the run's identity.
+
+The identity is the part of a description that a result depends on. It names the run's folder.
+"""
+
+import dataclasses
+import hashlib
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+from caps_jax.config.networks import NetworkSpec, network_spec
+from caps_jax.config.recipes import MODELS
+from caps_jax.config.settings import DATA, FIELDS, LOGGING, NETWORK, SELECTION, TRAINING, Config
+from caps_jax.config.user_code import is_user_code
+from caps_jax.data.dataset import Dataset
+from caps_jax.data.pixels import PixelRange
+from caps_jax.models.backbones.hub import is_pretrained
+from caps_jax.models.classifier import STEMS
+from caps_jax.runs import migration, records
+from caps_jax.support.errors import RunError
+from caps_jax.support.settings import Settings, frozen, names_of, values_of
+from caps_jax.tasks.registry import TASKS
+
+Condition = Callable[[Settings], object]
+
+# For each setting that others can leave without effect, the condition under which it has one.
+_USED_IF: dict[str, Condition] = {
+    "epochs": lambda x: not x["steps"],
+    "eval_routing_iters": lambda x: "routing_iters" in x,
+    **dict.fromkeys(("m_plus", "m_minus", "down_weight"), lambda x: x["loss"] == "margin"),
+    **dict.fromkeys(("spread_start", "spread_end"), lambda x: x["loss"] == "spread"),
+    "adam_b2": lambda x: x["optimizer"] != "sgd",
+    "keep_best": lambda x: not x["patience"],
+    "finetune": lambda x: is_pretrained(x.get("stem")),
+    "finetune_rate": lambda x: is_pretrained(x.get("stem")) and x["finetune"],
+    "fill": lambda x: x["max_shift"] or x["max_turn"] or x["max_stretch"] or x["elastic"],
+}
+# The same for the built-in models alone, since a user's model may do anything with a setting.
+_USED_BY_BUILT_IN_IF: dict[str, Condition] = {
+    "conv_gain": lambda x: x.get("stem") == "paper",
+    "conv_features": lambda x: x.get("stem") in (None, *STEMS),
+    "decoder_hidden": lambda x: x.get("decoder") == "dense",
+    "reconstruction_weight": lambda x: x.get("decoder"),
+    "stop_gradient": lambda x: x.get("routing") != "uniform" and x.get("routing_iters") != 1,
+    "pooling": lambda x: x.get("share_weights"),
+}
+_DIGESTS_IN_WORDS = {
+    "data_digest": "the images, labels or splits differ",
+    "backbone": "the pretrained stems differ",
+    "init_digest": "the weights that it starts from differ",
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Description:
+    """The contents of config.json, in which the fields of `network` stand beside the others.
+
+    Attributes:
+        network: What builds the network.
+        input_shape: What images are resized to. The network sees the middle of that.
+        pixel_range: The values of black and white in images of over 8 bits, if they have a range.
+        jpeg_draft: Whether a large JPEG is decoded at a reduced size.
+        data: The settings of the data. Its "dataset" is the data's name, and not its path.
+        data_digest: A hash of the images, the labels and the splits.
+        init_digest: A hash of what --init_from or --continue_from gave, if either was used.
+        training, logging: The settings of those topics.
+    """
+
+    network: NetworkSpec
+    input_shape: tuple[int, ...]
+    pixel_range: PixelRange | None
+    jpeg_draft: bool
+    data: Settings
+    data_digest: str
+    init_digest: str | None
+    training: Settings
+    logging: Settings
+
+    @classmethod
+    def of(cls, config: Config, dataset: Dataset, init_digest: str | None = None) -> Self:
+        """Describes the run with these resolved settings."""
+        resolved = {"dataset": dataset.name, "image_size": max(dataset.image_shape[:2])}
+        return cls(
+            network=network_spec(config, dataset),
+            input_shape=dataset.image_shape,
+            pixel_range=dataset.pixel_range,
+            jpeg_draft=dataset.jpeg_draft,
+            data=values_of(config, DATA) | resolved,
+            data_digest=dataset.digest,
+            init_digest=init_digest,
+            training=values_of(config, TRAINING),
+            logging=values_of(config, LOGGING),
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        fields = dataclasses.asdict(self)
+        return {"format_version": records.FORMAT_VERSION} | fields.pop("network") | fields
+
+    def settings(self) -> Settings:
+        """Returns the run's settings, but for where its data is."""
+        data = {name: x for name, x in self.data.items() if name != "dataset"}
+        return data | self.network.settings() | self.training | self.logging
+
+
+def read_description(run: Path) -> Description:
+    """Reads and checks a run's config.json. It imports none of the code that the file names.
+
+    Raises:
+        FileNotFoundError: The folder has no config.json.
+        RunError: The file is damaged, or is from a newer release.
+    """
+    path = run / records.CONFIG
+    if not path.is_file():
+        raise FileNotFoundError(f"{run} is not a run folder: it has no {records.CONFIG}")
+    try:
+        fields = migration.upgrade_config(json.loads(path.read_bytes()), run)
+        if (version := fields.pop("format_version")) != records.FORMAT_VERSION:
+            problem = f"has format version {version}, and this caps_jax reads up to "
+            problem += str(records.FORMAT_VERSION)
+        elif fields["model"] not in MODELS and not is_user_code(fields["model"]):
+            problem = "names a model that this caps_jax lacks"
+        else:
+            return _parse(fields)
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise RunError(f"{path} is damaged, or is not a caps_jax run's ({error!r})") from error
+    raise RunError(f"{path} {problem}: upgrade it")
+
+
+def check_keys(stored: Settings, allowed: set[str]) -> None:
+    """A stored key may become a setting, so each must be one that its section is meant to hold."""
+    if unknown := stored.keys() - allowed:
+        raise ValueError(f"the key {min(unknown)} is out of place")
+
+
+def _parse(fields: dict[str, Any]) -> Description:
+    fields = _with_tuples(fields)
+    network = NetworkSpec(**{name: fields.pop(name) for name in names_of(NetworkSpec)})
+    description = Description(network=network, **fields)
+    for section, names in (("data", DATA), ("training", TRAINING), ("logging", LOGGING)):
+        check_keys(fields[section], {*names})
+        if missing := {*names} - fields[section].keys():
+            raise ValueError(f"the setting {min(missing)} is missing")
+    for options in (network.arguments, *network.options.values()):
+        check_keys(options, {*NETWORK} | (options.keys() - FIELDS.keys()))
+    Config.of(description.settings())  # Each value must satisfy its setting's rule.
+    return description
+
+
+def _with_tuples(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _with_tuples(x) for name, x in value.items()}
+    return frozen(value)
+
+
+def unused_settings(description: Description) -> set[str]:
+    """Returns the settings that have no effect, given the others. It imports no user's code."""
+    network = description.network
+    settings = network.arguments | description.training
+    conditions = _USED_IF | (_USED_BY_BUILT_IN_IF if network.model in MODELS else {})
+    unused = {name for name, is_used in conditions.items() if not is_used(settings)}
+    return unused | TASKS[network.task].unused_settings
+
+
+def identity(description: Description) -> Settings:
+    """Returns all that a run's result depends on, as JSON holds it.
+
+    A digest stands for the data's settings and for every path, so files may be moved or renamed.
+    """
+    network, training = description.network, description.training
+    ignored = unused_settings(description)
+    if not training["keep_best"] and not training["patience"]:
+        ignored |= {*SELECTION}
+    if description.init_digest:
+        ignored |= {"init_from", "continue_from"}
+    if network.backbone:
+        ignored |= {"stem"}
+    found = {k: x for k, x in (network.arguments | training).items() if k not in ignored}
+    for role, options in network.options.items():
+        found |= {f"the {role}'s {name}": x for name, x in options.items()}
+    found |= {f"the source of {name}": x for name, x in network.sources.items()}
+    found |= {
+        "model": network.model,
+        "backbone": network.backbone,
+        "class_names": network.class_names,
+        "multi_label": network.multi_label,
+        "image_shape": network.image_shape,
+        "input_shape": description.input_shape,
+        "pixel_range": description.pixel_range,
+        "data_digest": description.data_digest,
+        "init_digest": description.init_digest,
+    }
+    return json.loads(json.dumps(found))
+
+
+def identity_key(description: Description) -> str:
+    """Returns the identity as text, in which 1 and 1.0 are the same."""
+    with_floats = json.loads(json.dumps(identity(description)), parse_int=float)
+    return json.dumps(with_floats, sort_keys=True)
+
+
+def folder_name(description: Description) -> str:
+    """Returns NAME-HASH, from the data's name and the run's identity."""
+    name = re.sub(r"\W+", "-", description.data["dataset"])[:50]
+    return f"{name}-{hashlib.sha256(identity_key(description).encode()).hexdigest()[:12]}"
+
+
+def differences(saved: Description, wanted: Description) -> dict[str, str]:
+    """Returns each part of the identity in which two runs differ, with the difference in words."""
+    old, new = identity(saved), identity(wanted)
+
+    def in_words(name: str) -> str:
+        if name in _DIGESTS_IN_WORDS:
+            return _DIGESTS_IN_WORDS[name]
+        if name.startswith("the source of") and name in old and name in new:
+            return f"{name} has changed"
+        values = ("unset" if x.get(name) is None else x[name] for x in (old, new))
+        return "{} is {}, not {}".format(name, *values)
+
+    return {name: in_words(name) for name in new | old if old.get(name) != new.get(name)}

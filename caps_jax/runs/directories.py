@@ -1,0 +1,182 @@
+"""The folder of a run or a sweep. A remote folder is worked on in a temporary local copy."""
+
+import functools
+import hashlib
+import itertools
+import os
+import re
+import secrets
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from caps_jax.runs import records
+from caps_jax.runs.stores import Bucket, Disk, Store, without_partial_checkpoints
+from caps_jax.support import writing
+from caps_jax.support.errors import RunError
+from caps_jax.support.settings import PATH_OR_BUCKET, is_address
+
+_OWNER = ".owner"  # This file holds the token of the only process that may push.
+_LARGE_FOLDERS = {records.CHECKPOINTS, records.TENSORBOARD}
+_METADATA_SUFFIXES = (".json", ".jsonl", ".log", "split.csv")
+_copy_lock = threading.Lock()
+
+
+class RunDir:
+    """A local folder. It is its own working copy, so the methods that transfer files do nothing.
+
+    Attributes:
+        path: Where its files are read and written.
+        address: What the user calls it.
+    """
+
+    def __init__(self, path: Path, address: str | None = None) -> None:
+        self.path, self.address = path, address or str(path)
+
+    def __truediv__(self, name: str) -> "RunDir":
+        return RunDir(self.path / name)
+
+    def contents(self) -> set[str]:
+        """Returns the names in the folder, without locks and unfinished temporary files."""
+        names = {x.name for x in self.path.iterdir()} - {records.LOCK, _OWNER}
+        return {x for x in names if not x.startswith(writing.TEMPORARY_PREFIX)}
+
+    def fetch_metadata(self) -> None:
+        """Fetches the small records of the folder, and of any runs in it."""
+
+    def pull(self) -> None:
+        """Fetches all the files that a run needs to resume."""
+
+    def take_over(self) -> None:
+        """Makes this process the owner, so that pushes from any earlier owner fail."""
+
+    def push(self, recursive: bool = True) -> None:
+        """Uploads the files that have changed. Unless `recursive`, it skips subfolders."""
+
+    def release(self) -> None:
+        """Deletes the working copy's checkpoints and TensorBoard logs, to free disk space."""
+
+
+class RemoteDir(RunDir):
+    """A local working copy of a folder in a bucket, or on another host."""
+
+    def __init__(
+        self, address: str, open_store: Callable[[str], Store] = Bucket, path: Path | None = None
+    ) -> None:
+        name = re.sub(r"\W", "-", address.rpartition("/")[2], flags=re.ASCII)
+        super().__init__(path or Path(_scratch().name) / secrets.token_hex(4) / name, address)
+        self._open_store, self._token = open_store, b""
+        self._listed: list[str] = []
+        self._stamps: dict[str, object] = {}  # Each file's `_stamp` when it was last in sync.
+
+    @functools.cached_property
+    def _store(self) -> Store:
+        return self._open_store(self.address)
+
+    def __truediv__(self, name: str) -> "RunDir":
+        return RemoteDir(f"{self.address}/{name}", self._open_store, self.path / name)
+
+    def contents(self) -> set[str]:
+        return super().contents() | {x.partition("/")[0] for x in self._listed} - {_OWNER}
+
+    def fetch_metadata(self) -> None:
+        self._listed = self._store.names()
+        if {records.CONFIG, records.ORIGIN, records.SWEEP} & {*self._listed}:
+            small = (x for x in self._listed if not _LARGE_FOLDERS & {*x.split("/")})
+            self._fetch([x for x in small if x.endswith(_METADATA_SUFFIXES)])
+        else:
+            self._fetch([])
+
+    def pull(self) -> None:
+        self._listed = self._store.names()
+        needed = [x for x in self._listed if x != _OWNER and not x.startswith("tensorboard/")]
+        self._fetch(without_partial_checkpoints(needed))
+        # Partial checkpoints are then known but missing, so the next push deletes them.
+        self._stamps = dict.fromkeys(needed) | self._stamps
+
+    def take_over(self) -> None:
+        """The newest process wins, because a preempted machine could never release a lock."""
+        self._token = secrets.token_hex(8).encode()
+        self._store.write({_OWNER: self._token})
+
+    def push(self, recursive: bool = True) -> None:
+        disk = Disk(self.path)
+        if recursive:
+            names = disk.names()
+        else:
+            names = [x for x in super().contents() if (self.path / x).is_file()]
+        stamps = {name: self._stamp(name) for name in names}
+        changed = [name for name in names if self._stamps.get(name) != stamps[name]]
+        removed = self._stamps.keys() - stamps.keys() if recursive else ()
+        if not changed and not removed:
+            return
+        contents = dict(zip(changed, disk.read(changed), strict=True))
+        try:
+            if self._token and self._store.read([_OWNER]) != [self._token]:
+                raise RunError(f"another process has taken {self.address} over, so this one stops")
+            self._store.write(contents | dict.fromkeys(removed))
+        except OSError as error:
+            raise RunError(f"{error}. Once that is put right, the same command resumes") from error
+        self._stamps = stamps
+
+    def release(self) -> None:
+        for name in _LARGE_FOLDERS:
+            shutil.rmtree(self.path / name, ignore_errors=True)
+        stamps = self._stamps.items()
+        self._stamps = {k: x for k, x in stamps if k.partition("/")[0] not in _LARGE_FOLDERS}
+
+    def _fetch(self, names: list[str]) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+        self._stamps = {name: self._stamp(name) for name in _copy(self._store, names, self.path)}
+
+    def _stamp(self, name: str) -> object:
+        status = (self.path / name).stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def at(address: str | os.PathLike[str]) -> RunDir:
+    """Returns the folder at a path, or at a gs:// or s3:// address. Nothing is fetched yet."""
+    if not is_address(text := os.fspath(address)):
+        return RunDir(Path(text).expanduser())
+    if not PATH_OR_BUCKET.holds(text):
+        raise RunError(f"a run's folder must be {PATH_OR_BUCKET.wording}, got {text!r}")
+    return RemoteDir(text.rstrip("/"))
+
+
+def readable(address: str | os.PathLike[str]) -> Path:
+    """Returns a local path to read a run from. A remote run is copied, and again if it changes."""
+    if not isinstance(directory := at(address), RemoteDir):
+        return directory.path
+    bucket = Bucket(directory.address)
+    names = bucket.names()
+    if records.CONFIG not in names:
+        raise FileNotFoundError(f"{address} is not a run folder: it has no {records.CONFIG}")
+    names = without_partial_checkpoints([x for x in names if not x.startswith("tensorboard/")])
+    digest = hashlib.sha256(repr((directory.address, names)).encode()).hexdigest()[:8]
+    with _copy_lock:
+        if not (path := Path(_scratch().name) / digest / directory.path.name).exists():
+            _copy(bucket, names, unfinished := path.with_name(writing.TEMPORARY_PREFIX))
+            unfinished.rename(path)
+    return path
+
+
+def _copy(store: Store, names: list[str], folder: Path) -> list[str]:
+    """Downloads files, one checkpoint at a time to bound memory. Returns the names that existed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    copied = []
+    for _, group in itertools.groupby(names, lambda x: x.count("/") > 1 and x.split("/")[:2]):
+        batch = list(group)
+        for name, content in zip(batch, store.read(batch), strict=True):
+            if content is not None:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_bytes(content)
+                copied.append(name)
+    return copied
+
+
+@functools.cache
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    """Returns a temporary folder, which the cache keeps until this process ends."""
+    return tempfile.TemporaryDirectory(prefix="caps_jax-", ignore_cleanup_errors=True)

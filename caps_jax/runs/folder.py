@@ -1,0 +1,213 @@
+"""Writes a run's folder while the run trains: its lock, its records, its log and checkpoints."""
+
+import concurrent.futures
+import contextlib
+import contextvars
+import functools
+import importlib.metadata
+import json
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from caps_jax.kernels.sources import package_digest
+from caps_jax.runs import checkpoints, migration, records
+from caps_jax.runs.checkpoints import Checkpoint
+from caps_jax.runs.description import Description, differences, read_description
+from caps_jax.runs.directories import RunDir
+from caps_jax.runs.records import BEST_PREFIX, CHECKPOINTS, LOCK, UNFINISHED_CHECKPOINT
+from caps_jax.support.errors import RunError
+from caps_jax.support.version import __version__
+from caps_jax.support.writing import TEMPORARY_PREFIX, write_json, write_text
+
+
+class RunFolder:
+    """A folder that is new or empty, or that holds the described run."""
+
+    def __init__(self, directory: RunDir, description: Description) -> None:
+        self.directory, self.path, self._description = directory, directory.path, description
+        self._saved_best_step: int | None = None
+
+    def __str__(self) -> str:
+        return self.directory.address
+
+    def check_owner(self) -> None:
+        """Raises RunError, having changed nothing, if the folder holds anything but this run."""
+        cure = "choose another --workdir"
+        if not self.path.exists():
+            return
+        if not self.path.is_dir():
+            raise RunError(f"{self.path} is not a folder: {cure}")
+        # origin.json is written first, so a process that was killed may have left only that.
+        was_claimed = records.read_record(self.path / records.ORIGIN, "versions")
+        is_empty = self.directory.contents() <= ({records.ORIGIN} if was_claimed else set())
+        if not is_empty and not (self.path / records.CONFIG).exists():
+            raise RunError(f"{self} is not empty and holds no run: {cure}")
+        records.check_no_links(self.path)
+        if is_empty:
+            return
+        if changes := differences(read_description(self.path), self._description):
+            if changes.keys() & {"steps", "epochs"}:
+                cure += f", and to train this run further add --continue_from={self}"
+            changed = "; ".join(changes.values())
+            raise RunError(f"{self} holds a run with other settings ({changed}): {cure}")
+
+    @contextlib.contextmanager
+    def claimed(self, data_location: str | None) -> Iterator[None]:
+        """Locks the folder and, if it is new, writes origin.json and config.json."""
+        with locked(self.path):
+            self.check_owner()
+            self.directory.take_over()
+            if not (self.path / records.CONFIG).exists():
+                origin = {"data": {"dataset": data_location}, "versions": current_versions()}
+                write_json(self.path / records.ORIGIN, origin)
+                write_json(self.path / records.CONFIG, self._description.to_json())
+            yield
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """Turns a failure to write into the RunError that ends the run."""
+        try:
+            yield
+        except OSError as error:
+            steps = records.checkpoint_steps(self.path)
+            kept = f"The checkpoint of step {steps[-1]} is kept. " if steps else ""
+            raise RunError(
+                f"cannot write to {self.path}: {error.strerror or error}. {kept}"
+                "Once that is put right, the same command resumes"
+            ) from error
+
+    def has_begun(self) -> bool:
+        """Returns whether there should be a checkpoint. The first is saved before any log."""
+        has_log = (self.path / records.LOG).exists()
+        return has_log or self.has_ended() or bool(records.checkpoint_steps(self.path))
+
+    def has_ended(self) -> bool:
+        return read_result(self.path) is not None
+
+    def write_record(self, name: str, record: dict[str, Any]) -> None:
+        with self.writing():
+            write_json(self.path / name, record)
+
+    def append_log(self, record: dict[str, Any]) -> None:
+        with (self.path / records.LOG).open("a", encoding="utf-8") as file:
+            file.write(json.dumps(record) + "\n")
+
+    def replace_log(self, lines: list[dict[str, Any]]) -> None:
+        """Starts a new file, so that no append can reach a hard link to the old one."""
+        if lines or (self.path / records.LOG).exists():
+            write_text(self.path / records.LOG, "".join(json.dumps(x) + "\n" for x in lines))
+
+    def restore(self, like: dict[str, Any]) -> Checkpoint:
+        """Returns the newest checkpoint. `like` has examples of its trees."""
+        checkpoint = checkpoints.restore_newest(self.path, like)
+        self._saved_best_step = checkpoint.best.step if checkpoint.best else None
+        return checkpoint
+
+    def save(self, checkpoint: Checkpoint, keep_newest: int, keep_every: int | None) -> None:
+        """Saves a checkpoint, and removes those that are no longer to be kept."""
+        folder, best = self.path / CHECKPOINTS, checkpoint.best
+        notes: dict[str, Any] = {"training_seconds": checkpoint.seconds}
+        try:
+            if best:
+                notes["best"] = {"step": best.step, "scores": best.scores, "misses": best.misses}
+            if best and best.step != self._saved_best_step:
+                name = f"{BEST_PREFIX}{best.step}"
+                shutil.rmtree(folder / name, ignore_errors=True)  # A killed process may leave one.
+                checkpoints.save(self.path, name, {}, model=best.model)
+                self._saved_best_step = best.step
+            checkpoints.save(self.path, checkpoint.step, notes, **checkpoint.trees)
+            for name in self._outdated(keep_newest, keep_every):
+                (folder / name).rename(folder / f"{name}{UNFINISHED_CHECKPOINT}-old")
+        finally:
+            for unfinished in folder.glob(f"*{UNFINISHED_CHECKPOINT}*"):
+                shutil.rmtree(unfinished, ignore_errors=True)
+
+    def _outdated(self, keep_newest: int, keep_every: int | None) -> list[str]:
+        """A run can resume from any kept checkpoint, so each keeps the best model of its time."""
+        steps = records.checkpoint_steps(self.path)
+        old = [x for x in steps[:-keep_newest] if not keep_every or x % keep_every]
+        folders = (self.path / CHECKPOINTS).glob(f"{BEST_PREFIX}*")
+        names = (folder.name.removeprefix(BEST_PREFIX) for folder in folders)
+        bests = {int(name) for name in names if name.isdecimal()}
+        needed = {max((x for x in bests if x <= step), default=None) for step in {*steps} - {*old}}
+        unneeded = bests - needed - {self._saved_best_step}
+        return [*map(str, old), *(f"{BEST_PREFIX}{step}" for step in unneeded)]
+
+
+class BackgroundWriter:
+    """Runs a folder's writes in order in one thread, so that no device waits for the disk.
+
+    Once a job has failed, later ones are skipped, and `submit` and `wait` raise its error.
+    """
+
+    def __init__(self) -> None:
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "writer")
+        self._failure: BaseException | None = None
+
+    def submit(self, job: Callable[..., object], *args: Any) -> concurrent.futures.Future[None]:
+        self._raise_failure()
+        return self._thread.submit(contextvars.copy_context().run, self._run, job, args)
+
+    def submit_cleanup(self, job: Callable[[], object]) -> None:
+        """Adds a job that runs even after a failure."""
+        self._thread.submit(job)
+
+    def wait(self) -> None:
+        self.submit(lambda: None).result()
+        self._raise_failure()
+
+    def close(self) -> None:
+        """Waits for the jobs, and raises nothing."""
+        self._thread.shutdown()
+
+    def _run(self, job: Callable[..., object], args: tuple[Any, ...]) -> None:
+        try:
+            if self._failure is None:
+                job(*args)
+        except BaseException as error:
+            self._failure = error
+
+    def _raise_failure(self) -> None:
+        if self._failure:
+            raise self._failure
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Makes the folder if need be, and keeps other processes out of it."""
+    path = folder / LOCK
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if path.exists() and path.stat().st_nlink > 1:
+            path.unlink()  # Locking would empty the file under its other name too.
+        lock = filelock.FileLock(path).acquire(blocking=False)
+    except filelock.Timeout:
+        raise RunError(
+            f"{folder} is in use by another process. If none is running, remove {path}"
+        ) from None
+    except OSError as error:
+        raise RunError(
+            f"cannot claim {folder} ({error.strerror or error}): choose another --workdir, or "
+            "copy the folder to one that can be written and locked"
+        ) from error
+    with lock:
+        for unfinished in folder.glob(f"{TEMPORARY_PREFIX}*"):
+            unfinished.unlink()
+        yield
+
+
+def read_result(run: Path) -> dict[str, Any] | None:
+    """Returns the contents of result.json, or None if the run has not been scored."""
+    result = records.read_record(run / records.RESULT, "steps")
+    return result and migration.upgrade_result(result, run)
+
+
+@functools.cache
+def current_versions() -> dict[str, str]:
+    """Returns the versions of the running code. "sources" changes with any edit to the package."""
+    others = {name: importlib.metadata.version(name) for name in ("jax", "flax", "optax")}
+    return {"caps_jax": __version__, "sources": package_digest(Path(__file__).parents[1]), **others}

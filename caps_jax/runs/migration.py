@@ -1,0 +1,184 @@
+"""Reads the files of format 1, which releases 0.1 and 0.2 wrote, as those of format 2.
+
+No other module knows of format 1, and nothing on disk is changed. That format left out a setting
+while it had its default, so the tables here hold the defaults of release 0.2, and never change.
+A new setting gets a row too, with the value under which the older runs were in effect trained.
+"""
+
+import contextlib
+import math
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from caps_jax.data.dataset import Dataset
+from caps_jax.data.idx import TURNED_UPRIGHT
+from caps_jax.runs import records
+
+Record = dict[str, Any]
+
+_DATA: Record = {
+    "exclude": [],
+    "layout": "auto",
+    "groups": True,
+    **dict.fromkeys(("label", "pixel_range", "validation_size", "folds", "fold")),
+    **dict.fromkeys(("path_column", "label_column", "label_separator", "mask_column")),
+    **dict.fromkeys(("group_column", "split_column", "mask_threshold", "ignore_value")),
+}
+_DATA_OF_RELEASE_0_1 = {"layout": "literal", "groups": False}
+_TRAINING: Record = {
+    "optimizer": "adam",
+    "clip_norm": 0.0,
+    "finetune": False,
+    "finetune_rate": 0.01,
+    "average": 0.0,
+    "continue_from": None,
+    "class_weights": "none",
+    "eval_every": None,
+    "keep_best": False,
+    "patience": None,
+    "max_turn": 0.0,
+    "max_stretch": 0.0,
+    "elastic": 0.0,
+}
+_LOGGING = {
+    "log_every": 10,
+    "probe_every": None,
+    "checkpoint_seconds": 60.0,
+    "checkpoint_every": None,
+    "keep_checkpoints": 2,
+    "keep_every": None,
+}
+_SCALE = {"agreement_scale": 1.0, "learn_agreement_scale": False}
+_WINDOW = {"primary_kernel_size": None, "primary_stride": None}
+_STEMMED: Record = {"conv_features": 256, "conv_gain": 3.0}
+_STEMMED |= {"standardize": False, "dtype": "float32", "precision": "default"}
+_ARGUMENTS: dict[str, Record] = {
+    "capsnet": _SCALE | _WINDOW,
+    "efficient": _SCALE,
+    "deep": _SCALE,
+    "linear": _STEMMED,
+    "twin_cnn": _STEMMED
+    | _WINDOW
+    | {"primary_types": 32, "primary_dim": 8, "primary_gain": 0.1, "class_dim": 16}
+    | {"share_weights": False, "pooling": "mean"},
+    "segcaps": _SCALE
+    | {"batch_norm": True, "routing_bias": True, "leaky": False, "stop_gradient": False}
+    | {"decoder_hidden": [64, 128]},
+}
+_ROUTING_OPTIONS = {"max_min": {"routing": {"least_coupling": 0.01}}}
+_TASKS = {
+    "segcaps": "segmentation",
+    "unet": "segmentation",
+    "transforming_autoencoder": "redrawing",
+}
+_MONITORS = {"classification": "accuracy", "segmentation": "dice", "redrawing": "loss"}
+_WEIGHT_DECAYS = {"adamw": 1e-4, "lion": 1e-3}
+
+
+def upgrade_config(config: Record, run: Path) -> Record:
+    """Returns the contents of a run's config.json, in format 2."""
+    if config["format_version"] != 1:
+        return config
+    model, arguments, training = config["model"], config["arguments"], dict(config["training"])
+    task_of_loss = "segmentation" if training["loss"] == "dice" else "classification"
+    task = training.pop("task", None) or _TASKS.get(model, task_of_loss)
+    name, data_digest = training.pop("dataset"), training.pop("data_digest")
+    init_digest = training.pop("init_digest", None)
+
+    training = _TRAINING | training
+    resolved = {
+        "monitor": _MONITORS[task],
+        "weight_decay": _WEIGHT_DECAYS.get(training["optimizer"], 0.0),
+        "reconstruction_weight": 0.0005 * 784 / math.prod(config["image_shape"]),
+    }
+    training |= {name: x for name, x in resolved.items() if training.get(name) is None}
+
+    is_first_release = _is_of_release_0_1(run)
+    data = _DATA | _origin(run).get("data", {}) | (_DATA_OF_RELEASE_0_1 if is_first_release else {})
+    config = {"pixel_range": None, "sources": {}, "backbone": None} | config
+    return config | {
+        "format_version": 2,
+        "task": task,
+        "arguments": _ARGUMENTS.get(model, {}) | arguments,
+        "options": _ROUTING_OPTIONS.get(arguments.get("routing"), {}) | config.get("options", {}),
+        "jpeg_draft": not is_first_release,
+        "data": data | {"dataset": name, "image_size": max(config["input_shape"][:2])},
+        "data_digest": data_digest,
+        "init_digest": init_digest,
+        "training": training,
+        "logging": _LOGGING,
+    }
+
+
+def upgrade_origin(origin: Record) -> Record:
+    """Returns the contents of origin.json without the settings that config.json now holds."""
+    if "edition" not in origin:
+        return origin
+    return {"data": {k: x for k, x in origin.get("data", {}).items() if k not in _DATA}}
+
+
+def upgrade_result(result: Record, run: Path) -> Record:
+    """Adds what release 0.1 left out of result.json. Its validation scores are in the log."""
+    if "versions" in result:
+        return result
+    added: Record = {"versions": {"caps_jax": "0.1"}}
+    for line in records.read_log(run):
+        if line["step"] == result["steps"]:
+            added |= {name: x for name, x in line.items() if name.startswith("validation_")}
+    config = records.read_record(run / records.CONFIG, "training")
+    if config and config["training"].get("eval_limit"):
+        added["warning"] = (
+            "It was scored on the first --eval_limit examples, which may lack some classes: "
+            "remove its result.json to score it again"
+        )
+    return added | result
+
+
+def upgrade_sweep(sweep: Record) -> Record:
+    """Returns the contents of sweep.json in format 2. Release 0.1 did not list the trials."""
+    if sweep["format_version"] != 1:
+        return sweep
+    return {"format_version": 2, "trials": sweep.get("trials", {})}
+
+
+@contextlib.contextmanager
+def upgraded_checkpoint(folder: Path) -> Iterator[Path]:
+    """Yields the checkpoint, or a temporary view of it in which each item has a manifest.
+
+    Below a path with brackets, release 0.1 left the arrays in the writing process's own store.
+    """
+    stores = folder.glob("*/ocdbt.process_*")
+    if not (unmerged := [x for x in stores if not (x.parent / "manifest.ocdbt").exists()]):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as temporary:
+        for path in [*folder.glob("*/*"), *(x for store in unmerged for x in store.iterdir())]:
+            link = Path(temporary, path.relative_to(folder).parts[0], path.name)
+            link.parent.mkdir(exist_ok=True)
+            link.symlink_to(path.absolute())
+        yield Path(temporary)
+
+
+def misreading(run: Path, dataset: Dataset) -> str | None:
+    """Returns how the release that began a run misread data of this kind, if it did."""
+    if not _is_of_release_0_1(run):
+        return None
+    if TURNED_UPRIGHT in dataset.notes:
+        return "release 0.1 read EMNIST's images transposed"
+    if dataset.name.startswith("tfds:"):
+        return "release 0.1 misread the image modes of some TFDS data sets, and COIL-100's label"
+    if any(str(name).lower().endswith((".tif", ".tiff")) for name in dataset.names["train"]):
+        return "release 0.1 scrambled TIFF files that have an orientation"
+    return None
+
+
+def _origin(run: Path) -> Record:
+    return records.read_record(run / records.ORIGIN, "edition") or {}
+
+
+def _is_of_release_0_1(run: Path) -> bool:
+    """That release wrote no origin.json. When 0.2 read data in its way, it noted edition 1."""
+    config = records.read_record(run / records.CONFIG, "format_version") or {}
+    return config.get("format_version") == 1 and _origin(run).get("edition", 1) == 1

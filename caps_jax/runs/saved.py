@@ -1,0 +1,155 @@
+"""Opens a saved run. It may come from someone else, so its code is imported only on trust."""
+
+import contextlib
+import dataclasses
+import os
+import re
+import warnings
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+from flax import nnx
+
+from caps_jax.config import user_code
+from caps_jax.config.user_code import ROLES, is_user_code
+from caps_jax.data.dataset import Dataset
+from caps_jax.data.load import is_named
+from caps_jax.data.split_record import SplitRecord
+from caps_jax.models.network import reseeded
+from caps_jax.runs import checkpoints, directories, migration, records
+from caps_jax.runs.description import Description, check_keys, read_description
+from caps_jax.support.errors import RunError
+from caps_jax.support.settings import Settings
+
+# TFDS takes other names too, such as NAMESPACE:NAME, whose code it downloads and runs.
+_PLAIN_TFDS_NAME = re.compile(r"tfds:\w+(/[\w.-]+)?(:[\d.*]+)?")
+
+
+@dataclasses.dataclass(frozen=True)
+class SavedRun:
+    """A run's folder, or a local copy of it.
+
+    Attributes:
+        address: What the user calls the folder.
+        dataset: The value of --dataset that gives its data, if that is known.
+    """
+
+    address: str
+    path: Path
+    description: Description
+    dataset: str | None
+
+    def __str__(self) -> str:
+        return self.address
+
+    @classmethod
+    def open(cls, address: str | os.PathLike[str]) -> Self:
+        """Opens a folder, or downloads one from a bucket.
+
+        Raises:
+            FileNotFoundError: The folder holds no run.
+            RunError: The run is damaged, or is from a newer release, or holds a link.
+        """
+        run = cls.read(directories.readable(address), os.fspath(address))
+        records.check_no_links(run.path)
+        return run
+
+    @classmethod
+    def read(cls, path: Path, address: str | None = None) -> Self:
+        """Reads only config.json and origin.json."""
+        description = read_description(path)
+        return cls(address or str(path), path, description, _data_location(path, description))
+
+    def check_trust(self, flags: Settings) -> None:
+        """Refuses a run that names a user's code, unless the flags trust it or name it too."""
+        network = self.description.network
+        sections = ({"model": network.model}, network.arguments, *network.options.values())
+        named = {x[role] for x in sections for role in ROLES if is_user_code(x.get(role))}
+        if not flags.get("trust_code") and (unknown := named - {*map(flags.get, ROLES)}):
+            raise RunError(
+                f"{self} uses {' and '.join(sorted(unknown))}, and opening it would run that code. "
+                "If you trust it, pass trust_code=True or --trust_code"
+            )
+
+    def settings(self, flags: Settings) -> Settings:
+        """Returns the run's settings, once `check_trust` has passed with these flags."""
+        self.check_trust(flags)
+        return self.description.settings() | ({"dataset": self.dataset} if self.dataset else {})
+
+    def split_record(self) -> SplitRecord:
+        description, network = self.description, self.description.network
+        return SplitRecord.read(
+            self.path,
+            image_shape=description.input_shape,
+            pixel_range=description.pixel_range,
+            jpeg_draft=description.jpeg_draft,
+            class_names=network.class_names,
+            multi_label=network.multi_label,
+            digest=description.data_digest,
+        )
+
+    def check_not_misread(self, dataset: Dataset) -> None:
+        """Given data that does not reproduce the run's, raises RunError if its reader is why."""
+        is_its_own = dataset.name == self.description.data["dataset"]
+        if is_its_own and (cause := migration.misreading(self.path, dataset)):
+            raise RunError(
+                f"the data of {self} cannot be read as it was then, since {cause}. To go on from "
+                f"its weights, train a new run with --init_from={self}"
+            )
+
+    def load_network(
+        self,
+        flags: Settings,
+        routing_iters: int | None = None,
+        checkpoint: int | str | None = None,
+        **overrides: Any,
+    ) -> Any:
+        """Returns the trained network in evaluation mode, once `check_trust` has passed.
+
+        `routing_iters` and `checkpoint` are as in `caps_jax.load`. `overrides` replace other
+        arguments of the network.
+        """
+        self.check_trust(flags)
+        spec, finetune = self.description.network, self.description.training["finetune"]
+        for name in spec.user_code.values():
+            if user_code.source_digest(name) != spec.sources.get(name):
+                changed = f"{name} has changed since it trained {self}, so results may be wrong"
+                warnings.warn(changed, stacklevel=3)
+        if routing_iters is not None:
+            if "routing_iters" not in spec.arguments:
+                raise RunError(f"the network of {self} has no routing iterations to change")
+            overrides["routing_iters"] = routing_iters
+        shapes = nnx.eval_shape(lambda: spec.build(nnx.Rngs(0), finetune, **overrides))
+        graph, everything = nnx.split(shapes)
+        rng_state, state = nnx.split_state(everything, nnx.RngState, ...)
+        name = checkpoints.choose(self.path, checkpoint)
+        _, trees = checkpoints.restore(self.path, name, model=nnx.to_pure_dict(state))
+        # The weights come from the host, so they are tied to no device and can join any mesh.
+        nnx.replace_by_pure_dict(state, jax.device_put(trees["model"]))
+        network = nnx.merge(graph, reseeded(rng_state, jax.random.key(0)), state)
+        network.eval()
+        return network
+
+
+def saved_runs(folder: Path) -> list[SavedRun]:
+    """Returns the readable runs in a folder that have a name like NAME-HASH."""
+    runs = []
+    for path in sorted(x for x in folder.glob("*") if re.search("-[0-9a-f]{12}$", x.name)):
+        with contextlib.suppress(OSError, ValueError):  # A run that is to go there names the fault.
+            runs.append(SavedRun.read(path))
+    return runs
+
+
+def _data_location(run: Path, description: Description) -> str | None:
+    """Returns where origin.json says that the data is, or else the name of a named data set."""
+    origin = records.read_record(run / records.ORIGIN, "data") or {"data": {}}
+    try:
+        data = migration.upgrade_origin(origin)["data"]
+        check_keys(data, {"dataset"})
+        name = description.data["dataset"]
+        location = data.get("dataset") or (name if is_named(name) else "")
+        is_unsafe = location.startswith("tfds:") and not _PLAIN_TFDS_NAME.fullmatch(location)
+    except (ValueError, AttributeError) as error:
+        raise RunError(f"{run / records.ORIGIN} is damaged ({error})") from error
+    return None if is_unsafe else location or None

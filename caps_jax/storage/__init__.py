@@ -1,1 +1,0 @@
-"""Folders that live elsewhere: in a bucket, or on another host."""

@@ -1,0 +1,111 @@
+"""A classifier's scores over a whole split, as scikit-learn defines them, and their intervals.
+
+Each score is computed for many weightings of the examples at once, which makes the bootstrap quick.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from caps_jax.data.dataset import label_name
+from caps_jax.tasks.bootstrap import as_result, float_or_none, intervals, nanmean
+
+OVERALL = ("balanced_accuracy", "macro_f1", "auroc")
+OF_A_CLASS = ("precision", "recall", "f1", "auroc")
+
+_Z = 1.959964  # The standard normal quantile for a 95% interval.
+
+
+def predicted_labels(lengths: Any, multi_label: bool) -> Any:
+    """Returns the index of the longest of `[..., J]` or, if `multi_label`, which are over 0.5."""
+    return lengths > 0.5 if multi_label else lengths.argmax(-1)
+
+
+def point_estimates(lengths: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
+    """Returns the scores of `weighted`, with each example counted once."""
+    return {k: x[0] for k, x in weighted(lengths, labels, np.ones((len(labels), 1))).items()}
+
+
+def weighted(lengths: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> dict[str, np.ndarray]:
+    """Returns overall scores `[R]` and, as "class_NAME", per-class scores `[R, J]`.
+
+    A score that is undefined is NaN.
+
+    Args:
+        lengths: The network's score for each class, `[N, J]`.
+        labels: Class indices `[N]`, or multi-hot rows `[N, J]`.
+        weights: How often each example counts in each of R resamples, `[N, R]`.
+    """
+    truth, predictions = _multi_hot_pair(lengths, labels)
+    hits, present, predicted = (weights.T @ x for x in (truth & predictions, truth, predictions))
+    ranked = lengths if labels.ndim == 2 else _normalized(lengths)
+    total = weights.sum(0)[:, None]
+    with np.errstate(invalid="ignore"):
+        recall, f1 = hits / present, 2 * hits / (present + predicted)
+        specificity = 1 - (predicted - hits) / (total - present)
+        balanced = recall if labels.ndim == 1 else nanmean(np.stack([recall, specificity], -1))
+        auroc = np.stack([_auroc(*x, weights) for x in zip(ranked.T, truth.T, strict=True)], 1)
+        means = {"balanced_accuracy": balanced, "macro_f1": f1, "auroc": auroc}
+        per_class = {"precision": hits / predicted, "recall": recall, "f1": f1, "auroc": auroc}
+        return (
+            {"accuracy": weights.T @ (truth == predictions).all(1) / total[:, 0]}
+            | {name: nanmean(x) for name, x in means.items()}
+            | {f"class_{name}": x for name, x in per_class.items()}
+        )
+
+
+def details(
+    lengths: np.ndarray, labels: np.ndarray, groups: np.ndarray | None, names: Sequence[str]
+) -> dict[str, Any]:
+    """Returns the intervals, the baseline and each class's scores, as result.json holds them."""
+    scores = point_estimates(lengths, labels)
+    bounds = intervals(functools.partial(weighted, lengths, labels), lengths.shape, groups)
+    truth, predictions = _multi_hot_pair(lengths, labels)
+    # Without errors a bootstrap interval has no width, so proportions also cover Wilson's.
+    counts = {"class_recall": truth.sum(0), "class_precision": predictions.sum(0)}
+    for name, count in [("accuracy", len(labels)), *counts.items()]:
+        low, high = _wilson_interval(scores[name], count)
+        bounds[name] = np.fmin(bounds[name][0], low), np.fmax(bounds[name][1], high)
+    return as_result(scores, bounds, truth, groups, names, _baseline(labels, names))
+
+
+def _normalized(lengths: np.ndarray) -> np.ndarray:
+    """Divides each example's lengths by their sum. AUROC ranks these if there is one label."""
+    wide = lengths.astype(np.float64) + np.finfo(np.float64).tiny
+    return wide / wide.sum(1, keepdims=True)
+
+
+def _multi_hot_pair(lengths: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the labels and the predictions, each as booleans `[N, J]`."""
+    if labels.ndim == 2:
+        return labels > 0, predicted_labels(lengths, True)
+    classes = np.arange(lengths.shape[1])
+    return labels[:, None] == classes, predicted_labels(lengths, False)[:, None] == classes
+
+
+def _auroc(lengths: np.ndarray, truth: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Returns the chance that a positive example scores above a negative one. Ties count half."""
+    (negatives,) = np.nonzero(~truth)
+    negatives = negatives[np.argsort(lengths[negatives])]
+    below = np.concatenate([np.zeros_like(weights[:1]), weights[negatives]]).cumsum(0)
+    first, last = (lengths[negatives].searchsorted(lengths[truth], x) for x in ("left", "right"))
+    wins = (weights[truth] * (below[first] + below[last])).sum(0, dtype=np.float64) / 2
+    return wins / (weights[truth].sum(0, dtype=np.float64) * below[-1])
+
+
+def _wilson_interval(proportion: np.ndarray, count: Any) -> tuple[np.ndarray, np.ndarray]:
+    centre, scale = proportion * count + _Z**2 / 2, count + _Z**2
+    width = _Z * np.sqrt(count * proportion * (1 - proportion) + _Z**2 / 4)
+    return ((centre - width) / scale).clip(0), ((centre + width) / scale).clip(0, 1)
+
+
+def _baseline(labels: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
+    """Returns the scores of always predicting the most common of these labels."""
+    distinct, counts = np.unique(labels, axis=0, return_counts=True)
+    answer = distinct[counts.argmax()]
+    lengths = answer if answer.ndim else np.arange(len(names)) == answer
+    scores = point_estimates(np.tile(np.float32(lengths), (len(labels), 1)), labels)
+    overall = {x: float_or_none(scores[x]) for x in ("accuracy", *OVERALL)}
+    return {"answer": label_name(answer, names)} | overall

@@ -1,1 +1,0 @@
-"""The data sets that the studies make."""

@@ -1,0 +1,175 @@
+"""Folders that live in a store: the order of changes, and a real S3 server on loopback."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import time
+
+import pytest
+import requests
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
+
+import caps_jax
+from caps_jax.runs import directories, stores
+from caps_jax.runs.stores import Disk, Store, in_stages
+from caps_jax.support.errors import RunError
+from caps_jax.support.writing import writable
+from caps_jax.training.tracker import Tracker
+from experiments import sweep
+from tests import tiny
+
+CHECKPOINT = ("about/metadata", "model/a", "optimizer/b")
+
+
+class Objects(Store):
+    """A bucket whose writer is killed after so many changes."""
+
+    def __init__(self, files, changes=10**9):
+        self.files, self.changes = dict(files), changes
+
+    def names(self):
+        return sorted(self.files)
+
+    def read(self, names):
+        return [*map(self.files.get, names)]
+
+    def write(self, changes):
+        ordered = [item for stage in in_stages(changes) for item in stage.items()]
+        changed = self.files | dict(ordered[: self.changes])
+        self.files = {name: x for name, x in changed.items() if x is not None}
+
+
+def run_at(step, **more):
+    """A run's files. Each checkpoint names its best one."""
+    folders = (f"checkpoints/{step}", f"checkpoints/best-{step}")
+    files = {f"{x}/{name}": b"%d" % step for x in folders for name in CHECKPOINT}
+    return files | {"config.json": b"", "metrics.jsonl": b"%d" % step} | more
+
+
+@settings(max_examples=60)
+@given(st.integers(0, 14), st.randoms())
+def test_a_push_that_is_cut_anywhere_leaves_a_run_that_resumes(changes, random):
+    old, new = run_at(3), run_at(6) | {"result.json": b""}
+    items = [*(dict.fromkeys(old) | new).items()]
+    random.shuffle(items)
+    (store := Objects(old, changes)).write(dict(items))
+    (copy := directories.RemoteDir("any", lambda _: store)).pull()
+    names = Disk(copy.path).names()
+    newest = max(int(x.name) for x in copy.path.glob("checkpoints/[0-9]*"))
+    assert {*run_at(newest)} <= {*names}
+    assert all(len([*x.glob("*/*")]) == 3 for x in copy.path.glob("checkpoints/*"))
+    assert int((copy.path / "metrics.jsonl").read_bytes()) >= newest
+    assert newest == 6 or "result.json" not in names
+    store.changes = 10**9
+    copy.push()
+    assert store.names() == names
+
+
+def test_a_disk_takes_changes_as_a_bucket_does(tmp_path):
+    disk = Disk(tmp_path)
+    disk.write(run_at(3))
+    disk.write({"checkpoints/6/model/a": b"cut"})
+    assert disk.names() == sorted(run_at(3))
+    disk.write(dict.fromkeys(run_at(3)) | run_at(6))
+    assert dict(zip(disk.names(), disk.read(disk.names()), strict=True)) == run_at(6)
+    assert sorted(x.name for x in (tmp_path / "checkpoints").iterdir()) == ["6", "best-6"]
+
+
+def test_the_newer_of_two_processes_wins():
+    store = Objects(run_at(3))
+    first, second = (directories.RemoteDir("any", lambda _: store) for _ in range(2))
+    for copy, text in ((first, "first"), (second, "second")):
+        copy.pull()
+        copy.take_over()
+        (copy.path / "metrics.jsonl").write_text(text)
+    second.push()
+    with pytest.raises(RunError, match="another process has taken any over"):
+        first.push()
+    assert store.files["metrics.jsonl"] == b"second"
+
+
+def test_other_addresses_are_refused_at_once(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for call in (
+        lambda: caps_jax.fit("absent", workdir="az://a/b"),
+        lambda: caps_jax.load("https://a/b"),
+    ):
+        with pytest.raises(ValueError, match="gs://BUCKET/FOLDER or s3://BUCKET/FOLDER"):
+            call()
+    with pytest.raises(RunError, match="no local file"):
+        writable("gs://bucket/scores.json")
+    assert not [*tmp_path.iterdir()]
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    """MinIO, with the bucket s3://lab. CI names the program, and then it must be there."""
+    if not (minio := os.environ.get("CAPS_JAX_MINIO") or shutil.which("minio")):
+        pytest.skip("MinIO is not installed")
+    (disk := tmp_path_factory.mktemp("minio") / "disk" / "lab").mkdir(parents=True)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    keys = {"MINIO_ROOT_USER": "tester", "MINIO_ROOT_PASSWORD": "a test's secret"}
+    quiet = {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "HOME": str(disk.parents[1])}
+    command = [minio, "server", "--quiet", "--address", address, disk.parent]
+    with (
+        subprocess.Popen(command, env=keys | quiet) as server,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        for name, value in {
+            "AWS_ENDPOINT_URL": f"http://{address}",
+            "AWS_ACCESS_KEY_ID": keys["MINIO_ROOT_USER"],
+            "AWS_SECRET_ACCESS_KEY": keys["MINIO_ROOT_PASSWORD"],
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "no_proxy": "127.0.0.1",
+        }.items():
+            patch.setenv(name, value)
+        try:
+            while server.poll() is None and not is_ready(address):
+                time.sleep(0.1)
+            yield "s3://lab"
+        finally:
+            server.kill()
+
+
+def is_ready(address):
+    try:
+        return requests.get(f"http://{address}/minio/health/cluster", timeout=5).ok
+    except requests.ConnectionError:
+        return False
+
+
+@pytest.mark.slow
+def test_runs_and_sweeps_go_on_from_a_bucket(s3, finished, tmp_path, monkeypatch, capsys):
+    """Every command has a new working copy, as on a machine with an empty disk."""
+    monkeypatch.chdir(tmp_path)
+    run, record = f"{s3}/my runs/ü", Tracker.record
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="saved at step"):
+        patch.setattr(
+            Tracker, "record", lambda *x: signal.raise_signal(signal.SIGTERM) or record(*x)
+        )
+        tiny.train(run)
+    result = tiny.train(run)
+    assert f"Resuming {run} at step 3 of 6" in capsys.readouterr().out
+    assert_array_equal(tiny.weights(run), tiny.weights(finished))
+    assert tiny.metrics(directories.readable(run)) == tiny.metrics(finished)
+    assert tiny.train(run) == result
+    names = stores.Bucket(run).names()
+    assert {x.split("/")[1] for x in names if x.startswith("checkpoints/")} == {"3", "6"}
+    assert "report.html" in names
+    with pytest.raises(RunError, match="is not empty and holds no run"):
+        tiny.train(f"{s3}/my runs")
+    with pytest.raises(OSError, match="cannot use s3://absent/run"):
+        tiny.train("s3://absent/run")
+
+    flags = tiny.SETTINGS | {"workdir": f"{s3}/sweep", "search": "tpe", "range": ("m_plus=0.7:1",)}
+    for draws in (1, 2):
+        sweep.main(flags | {"draws": draws})
+    assert "Trials: 2, of which 1 are left" in capsys.readouterr().out
+    (table,) = stores.Bucket(f"{s3}/sweep").read(["results.csv"])
+    assert table.count(b"finished") == 2
+    assert not [*tmp_path.iterdir()]

@@ -115,6 +115,8 @@ def _typed(name: str, value: Any) -> Any:
     kind = type_of(Config, name)
     if kind is str and isinstance(value, tuple | list):
         value = ",".join(map(str, value))
+    if FIELDS[name].metadata.get("numeric") and isinstance(value, int):
+        value = str(value)
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(value, _KINDS[kind]) or isinstance(value, bool) != (kind is bool):
         raise RunError(f"{name} must be of type {kind.__name__}, got {value!r}")

@@ -33,7 +33,7 @@ _DEFINE: dict[type, Callable[..., object]] = {
 
 
 class Flag(NamedTuple):
-    """A command-line flag. `kind` is tuple if it repeats, and `default` is None if that varies."""
+    """A command-line flag. `kind` is tuple if it repeats."""
 
     name: str
     kind: type
@@ -52,7 +52,9 @@ def flags_of(cls: Any) -> list[Flag]:
         owner = next(x for x in cls.__mro__ if field.name in inspect.get_annotations(x))
         topic = _COMMON_TOPIC if metadata.get("common") else getattr(owner, "topic", "Flags")
         kind = tuple if metadata.get("repeated") else type_of(cls, field.name)
-        doc, default = metadata["doc"], None if metadata.get("varies") else field.default
+        doc, default = metadata["doc"], field.default
+        if metadata.get("varies"):
+            default = f"{default}, unless the data or the model has another"
         if metadata["rule"] not in (None, PATH):
             doc += f" Must be {metadata['rule'].wording}."
         result.append(Flag(field.name, kind, default, doc, topic))

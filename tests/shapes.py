@@ -4,6 +4,7 @@ import gzip
 import struct
 
 import numpy as np
+import pydicom
 from PIL import Image
 
 COLOURS = {"blue sky": (30, 30, 220), "café": (220, 30, 30), "green": (30, 220, 30)}
@@ -32,6 +33,16 @@ def write_idx(path, array, gzipped=False):
     data += array.astype(np.uint8).tobytes()
     path.parent.mkdir(exist_ok=True)
     path.write_bytes(gzip.compress(data) if gzipped else data)
+
+
+def write_dicom(path, pixels, kind="MONOCHROME2", bits=12, **more):
+    header = pydicom.Dataset()
+    header.set_pixel_data(pixels, kind, bits)
+    header.SOPClassUID = pydicom.uid.SecondaryCaptureImageStorage
+    header.update(more)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    header.save_as(path, enforce_file_format=True)
+    return path
 
 
 def assert_same_data(a, b):

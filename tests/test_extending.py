@@ -1,11 +1,15 @@
 """docs/extending.md runs as it is written, from a folder outside the package."""
 
+import dataclasses
+import functools
 import importlib
 import json
 import re
 import shlex
 import shutil
 import sys
+import threading
+import types
 from pathlib import Path
 
 import jax
@@ -156,6 +160,70 @@ def test_code_in_a_notebook_counts_with_what_it_names():
 
     assert digest() == digest(other=1)
     assert len({digest(), digest(factor=3), digest(body="-f(v.other)")}) == 3
+
+
+class Scaled:
+    def __init__(self, gain):
+        self.gain = gain
+
+    def __call__(self, votes, iters):
+        return caps_jax.squash(self.gain * votes.mean(1))
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    gain: object
+
+    def route(self, votes, iters):
+        return caps_jax.squash(self.gain * votes.mean(1))
+
+
+def rule_with(value):
+    class Rule(caps_jax.RoutingRule):
+        def output(self, sums):
+            return value * sums
+
+    return Rule
+
+
+def wrapped_with(gain):
+    return functools.wraps(caps_jax.squash)(lambda votes, iters: gain * votes.mean(1))
+
+
+WAYS_TO_HOLD = {
+    "an instance": Scaled,
+    "a method": lambda x: Slotted(x).route,
+    "a partial": lambda x: functools.partial(Scaled(x)),
+    "an object in it": lambda x: Scaled(types.SimpleNamespace(gain=x)),
+    "a class in a function": rule_with,
+    "a decorator": wrapped_with,
+}
+
+
+@pytest.mark.parametrize("make", WAYS_TO_HOLD.values(), ids=WAYS_TO_HOLD)
+def test_objects_that_differ_only_in_their_state_are_other_runs(make):
+    a, b, again = (user_code.source_digest(user_code.register(make(x))) for x in (10.0, 0.0, 10.0))
+    assert a == again != b
+
+
+def test_an_object_whose_state_cannot_be_read_is_refused():
+    with pytest.raises(ValueError, match="could not be told from another"):
+        caps_jax.fit(routing=Scaled(threading.Lock()), **FLAGS)
+
+
+class Learnt(nnx.Module):
+    def __call__(self, votes, iters):
+        return votes.mean(1)
+
+
+class LearntRule(caps_jax.RoutingRule):
+    gain = nnx.Param(1.0)
+
+
+@pytest.mark.parametrize("routing", [Learnt, Learnt(), LearntRule, Scaled(nnx.Param(1.0))])
+def test_a_routing_with_weights_is_refused_and_not_frozen(routing):
+    with pytest.raises(ValueError, match="would not be trained"):
+        caps_jax.fit(routing=routing, **FLAGS)
 
 
 @pytest.mark.parametrize("implementation", ["cpu:streamed", "cpu:projected", "xla:streamed"])

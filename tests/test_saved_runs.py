@@ -250,3 +250,14 @@ def test_a_run_of_the_first_release_is_scored_again_and_trained_further(project)
         caps_jax.evaluate(folder, (saved_data.GREY[:2], ["0", "1"]))
     more = caps_jax.fit(source, continue_from=folder, steps=result["steps"] + 1)
     assert more.result["steps"] == result["steps"] + 1
+
+
+def test_a_run_gets_its_data_though_a_new_run_would_be_refused(project):
+    """Its groups are the same, but a second column now seems to name patients."""
+    then = LATER["format 2"]
+    Path("listed.csv").write_text(Path("listed.csv").read_text().replace("group", "patient"))
+    with pytest.raises(ValueError, match="--group_column=patient"):
+        plan_run(then["flags"])
+    plan = plan_run({"workdir": then["folder"]})
+    assert differences(read_description(Path(then["folder"])), plan.description) == {}
+    assert "A new run would be refused, since images in" in plan.notes[0]

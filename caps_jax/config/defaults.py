@@ -41,7 +41,7 @@ DECIDING = (
 
 
 def choose_model(flags: Settings, inherited: Settings) -> Settings:
-    """Returns the flags over what is inherited from a saved run, with the model and the task.
+    """Merges the flags onto the settings from a saved run, and adds the model and the task.
 
     If the flags ask for another model than the saved run's, nothing is inherited.
     """
@@ -119,7 +119,7 @@ def dataset_name(config: Config) -> str:
 
 
 def _stem_name(stem: str) -> str:
-    """A folder holds a pretrained stem, and gets that prefix."""
+    """Checks --stem, and gives a local folder the prefix of a pretrained stem."""
     if stem not in STEMS and stem and Path(stem).expanduser().is_dir():
         return hub.PREFIX + stem
     if not hub.is_pretrained(stem) and not STEM_NAMES.holds(stem):
@@ -131,7 +131,7 @@ def _stem_name(stem: str) -> str:
 
 
 def _defaults_for_data(given: Config, recipe: Recipe, dataset: Dataset) -> Settings:
-    """In colour photos, a thing may stand anywhere and face either way."""
+    """Returns the defaults for the decoder, the epochs and the augmentation on this data."""
     if dataset_name(given) in recipes.DATASETS:
         return recipes.DATASETS[dataset_name(given)] | recipe.defaults
     photos = is_colourful(dataset.train.images)
@@ -152,7 +152,7 @@ def _defaults_for_data(given: Config, recipe: Recipe, dataset: Dataset) -> Setti
 
 
 def _defaults_for_backbone(finetune: bool, dataset: Dataset) -> Settings:
-    """Without augmentation or a decoder, a frozen stem's features are computed only once."""
+    """Returns a pretrained stem's defaults, under which a frozen one runs only once."""
     defaults = {"decoder": "none", "share_weights": True, "primary_types": 16, "standardize": False}
     if finetune:
         epochs = min(_MOST_FINETUNING_EPOCHS, max(1, _EXAMPLES_IN_A_RUN // dataset.train.size))

@@ -1,9 +1,11 @@
 """Turns settings into the arguments of a network, and builds the network from those."""
 
 import dataclasses
+import inspect
 from collections.abc import Iterable
 from typing import Any
 
+import jax
 from flax import nnx
 
 from caps_jax.config import user_code
@@ -171,8 +173,14 @@ def backbone_of(config: Config) -> dict[str, Any] | None:
 
 
 def find_routing(name: str) -> ResolvedRouting:
+    routing = user_code.find(name) if is_user_code(name) else name
+    if _has_weights(routing):
+        raise RunError(
+            f"--routing={name} is an NNX module or holds an nnx.Param, and a routing's own weights "
+            "would not be trained: put them in a --model of your own, around `route_votes`"
+        )
     try:
-        return resolve_routing(user_code.find(name) if is_user_code(name) else name)
+        return resolve_routing(routing)
     except ValueError as error:
         raise RunError(str(error)) from error
 
@@ -244,6 +252,22 @@ def _to_argument(config: Config, name: str) -> Any:
     if name == "decoder_hidden":
         return tuple(int(width) for width in value.split(","))
     return None if (name, value) == ("decoder", "none") else value
+
+
+def _has_weights(routing: Any, depth: int = 3) -> bool:
+    """Looks for modules and parameters in a routing, its attributes and what it has captured."""
+    kind = routing if isinstance(routing, type) else type(routing)
+    if issubclass(kind, nnx.Module | nnx.Variable):
+        return True
+    if not depth or inspect.ismodule(routing):
+        return False
+    held = [getattr(routing, x, None) for x in ("func", "args", "keywords", "__self__")]
+    held += [dict(vars(x)) for x in (routing, *kind.__mro__) if hasattr(x, "__dict__")]
+    if inspect.isfunction(routing):
+        captured = inspect.getclosurevars(routing)
+        held += [dict(captured.nonlocals), dict(captured.globals)]
+    leaves = jax.tree.leaves(held, lambda x: isinstance(x, nnx.Module | nnx.Variable))
+    return any(_has_weights(x, depth - 1) for x in leaves if not isinstance(x, type))
 
 
 def _constructor(model: str) -> Any:

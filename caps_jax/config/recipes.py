@@ -1,7 +1,7 @@
 """The built-in models, with the settings that each takes and the defaults that suit it.
 
 A default that is not listed here is the one in `settings.py`. A saved run holds all of its
-settings, so any default may change.
+settings, so these defaults may change.
 """
 
 import dataclasses
@@ -139,7 +139,7 @@ MODELS = {
         TransformingAutoencoder,
         settings=("dtype", "precision"),
         options={
-            "transform": Option("shift", "The auto-encoder's kind of move: shift or affine."),
+            "transform": Option("shift", "The auto-encoder's transformation: shift or affine."),
             "num_capsules": Option(None, "The auto-encoder's capsules. By default as published."),
             "recognition_units": Option(
                 None, "The units with which each capsule finds its pose. By default as published."

@@ -53,7 +53,6 @@ class DataSettings(FileSettings, SplitSettings):
         "The labelled images: mnist, tfds:NAME, a folder, a .csv or an .npz.",
         PATH,
         common=True,
-        varies=True,
     )
     image_size: int | None = setting(
         None,
@@ -84,9 +83,10 @@ class ModelSettings:
     )
     model: str = setting(
         "capsnet",
-        "The network to train. By default it is the task's capsule network.",
+        "The network to train. Each task has a capsule network of its own.",
         one_of_or_user_code(*MODELS),
         common=True,
+        varies=True,
     )
     match: str = setting(
         "capsnet",
@@ -118,7 +118,7 @@ class NetworkSettings:
     agreement_scale: float = setting(
         1.0, "A factor on the routing's logits. The paper has 1.", NOT_NEGATIVE
     )
-    learn_agreement_scale: bool = setting(False, "Learns the agreement scale, from that value on.")
+    learn_agreement_scale: bool = setting(False, "Learns the scale, starting at --agreement_scale.")
     stop_gradient: bool = setting(False, "Treats the last couplings as constants in the gradient.")
     routing_bias: bool = setting(False, "Learns a bias for each parent capsule.", varies=True)
     leaky: bool = setting(False, "Lets a capsule route to no parent.")
@@ -135,12 +135,18 @@ class NetworkSettings:
     conv_features: int = setting(
         256, "The number of channels in the stem's output.", POSITIVE, varies=True
     )
-    conv_gain: float = setting(3.0, "A factor on how fast the paper's stem learns.", POSITIVE)
+    conv_gain: float = setting(
+        3.0,
+        "A factor on the output of the paper's stem. Under Adam a larger one learns faster.",
+        POSITIVE,
+    )
     primary_types: int = setting(
         32, "The number of primary capsules at each position.", POSITIVE, varies=True
     )
     primary_dim: int = setting(8, "The size of a primary capsule.", POSITIVE)
-    primary_gain: float = setting(0.1, "A factor on how fast the primary layer learns.", POSITIVE)
+    primary_gain: float = setting(
+        0.1, "A factor on the output of the primary convolution, as --conv_gain is.", POSITIVE
+    )
     hidden_types: int = setting(
         16, "The number of capsules at each position of the matrix model's middle layers.", POSITIVE
     )
@@ -211,7 +217,7 @@ class TrainingSettings:
     average: float = setting(
         0.0,
         "Evaluates and saves a running mean of the weights, over about this fraction of the steps "
-        "so far. 0 turns averaging off.",
+        "so far: 0.1 averages the last tenth. 0 turns averaging off.",
         FRACTION,
     )
     seed: int = setting(
@@ -255,8 +261,8 @@ class LossSettings:
     )
     reconstruction_weight: float = setting(
         0.0005,
-        "The weight of the summed squared pixel error. By default it is 0.392 over the number of "
-        "values in an image, which is the paper's 0.0005 on MNIST.",
+        "The weight of the summed squared pixel error. By default it is 0.392 / (H x W x C), which "
+        "is the paper's 0.0005 on MNIST.",
         NOT_NEGATIVE,
         varies=True,
     )
@@ -268,7 +274,7 @@ class EvaluationSettings:
 
     eval_every: int | None = setting(
         None,
-        "The steps between validations. By default it is the fewest whole epochs with 200 steps.",
+        "The steps between validations. By default 200, rounded up to whole epochs.",
         POSITIVE,
     )
     monitor: str = setting(
@@ -296,7 +302,7 @@ class EvaluationSettings:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LoggingSettings:
-    """A run stores these, but they do not change its result, and may change when it resumes."""
+    """These do not change a result. A run stores its first values; a resume may give others."""
 
     topic = "Logs and checkpoints"
 
@@ -325,13 +331,14 @@ class CommandSettings(Checked):
     workdir: str | None = setting(
         None,
         "The run's folder. By default it is in runs/. If it holds a run, that run's settings "
-        "stand for any that the command leaves out.",
+        "are used for the flags that you omit.",
         PATH_OR_BUCKET,
         common=True,
     )
     implementation: str | None = setting(
         None,
-        "The routing's back end, or BACKEND:FORM. By default it is the fastest that runs here.",
+        "The routing's back end, perhaps with the form in which it holds the votes. By default it "
+        "is the fastest that runs here.",
         one_of(*IMPLEMENTATIONS),
     )
     autotune: bool | None = setting(

@@ -1,7 +1,8 @@
 """Finds a user's own model, stem or routing by its name, MODULE:NAME, and hashes its source.
 
-Code in a file counts with that whole file, and with the user's other files that it imports. Code in
-a notebook or in the running script counts by itself, with what it names there.
+For code in a file, the hash covers that file and the user's files that it imports. For code in a
+notebook or in the running script, it covers the bytecode and the globals that it reads. For an
+object that is passed to `fit`, it also covers the object's state.
 """
 
 import dis
@@ -9,6 +10,7 @@ import functools
 import hashlib
 import importlib
 import inspect
+import pickle
 import re
 import site
 import sys
@@ -86,28 +88,29 @@ def source_digest(name: str) -> str:
     thing = find(name)
     home = sys.modules.get(name.partition(":")[0])
     parts = [_source(home)] if home and _file_of(home) else []
-    parts += _parts([thing, home], set())
+    # An object that a file makes follows from that file. Any other must be told by its state.
+    parts += _hash_inputs([thing, home], {}, with_state=name in _registered or not parts)
     return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]
 
 
-def _parts(thing: Any, seen: set[int]) -> Iterator[bytes]:
+def _hash_inputs(thing: Any, seen: dict[int, Any], with_state: bool) -> Iterator[bytes]:
     if is_plain(thing):
         yield repr(thing).encode()
-    elif isinstance(thing, np.ndarray | np.generic):
-        yield thing.tobytes()
+    elif isinstance(thing, bytes | np.ndarray | np.generic):
+        yield thing if isinstance(thing, bytes) else thing.tobytes()
     elif isinstance(thing, jax.Array):
         yield np.asarray(thing).tobytes() if thing.dtype.name[:3] != "key" else repr(thing).encode()
     elif isinstance(thing, dict | list | tuple):
         for item in [*thing.keys(), *thing.values()] if isinstance(thing, dict) else thing:
-            yield from _parts(item, seen)
+            yield from _hash_inputs(item, seen, with_state)
     elif isinstance(thing, set | frozenset):
         yield repr(sorted(map(repr, thing))).encode()
     elif id(thing) not in seen:
-        seen.add(id(thing))
-        yield from _parts(_within(thing), seen)
+        seen[id(thing)] = thing  # Keeping it alive keeps its id from being used again.
+        yield from _hash_inputs(_dependencies(thing, with_state), seen, with_state)
 
 
-def _within(thing: Any) -> list[Any]:
+def _dependencies(thing: Any, with_state: bool) -> list[Any]:
     """Returns the things that decide how an object behaves."""
     if isinstance(thing, types.ModuleType):
         return _of_module(thing)
@@ -117,19 +120,48 @@ def _within(thing: Any) -> list[Any]:
         return [thing.co_code.hex(), thing.co_names, thing.co_consts]
     if isinstance(thing, property):
         return [thing.fget]
+    if isinstance(thing, types.MethodType) and with_state:
+        return [thing.__func__, thing.__self__]
+    is_closure = isinstance(thing, types.FunctionType) and "<locals>" in thing.__code__.co_qualname
+    held = inspect.getclosurevars(thing).nonlocals if isinstance(thing, types.FunctionType) else {}
     if hasattr(thing, "__wrapped__"):  # under jit or another decorator
-        return [thing.__wrapped__]
+        is_users = is_closure and with_state and not _is_library(thing.__code__.co_filename)
+        return [thing.__wrapped__, *([thing.__code__, held] if is_users else [])]
     home = sys.modules.get(getattr(thing, "__module__", None) or "")
     interactive = not (home and _file_of(home))
     if isinstance(thing, types.FunctionType) and (interactive or _is_users(home)):
-        held = inspect.getclosurevars(thing).nonlocals
         named = {x: thing.__globals__[x] for x in _names(thing.__code__) if x in thing.__globals__}
         own = [thing.__code__, named] if interactive else [home, thing.__code__.co_firstlineno]
         return [*own, thing.__defaults__, thing.__kwdefaults__, held]
-    if isinstance(thing, type) and getattr(home, "__name__", "__main__") == "__main__":
+    if isinstance(thing, type) and _is_made_at_run_time(thing, with_state):
         members = {k: x for k, x in vars(thing).items() if k[0] != "_" or inspect.isfunction(x)}
         return [thing.__bases__, members]
-    return [home, getattr(thing, "__qualname__", type(thing).__name__)]
+    name = [home, getattr(thing, "__qualname__", type(thing).__name__)]
+    if not with_state or isinstance(thing, type) or inspect.isroutine(thing):
+        return [*name, *([held] if is_closure and with_state else [])]
+    return [*name, type(thing), _state(thing)]
+
+
+def _is_made_at_run_time(cls: type, with_state: bool) -> bool:
+    home = sys.modules.get(cls.__module__)
+    is_in_script = getattr(home, "__name__", "__main__") == "__main__"
+    return is_in_script or (with_state and "<locals>" in cls.__qualname__)
+
+
+def _state(instance: Any) -> Any:
+    """Returns what pickle would save of an object."""
+    try:
+        reduced = instance.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+    except TypeError as error:
+        raise RunError(
+            f"your code holds a {type(instance).__name__}, whose state cannot be read, so its run "
+            "could not be told from another: make that inside the call, or put the code in a file"
+        ) from error
+    return (
+        reduced
+        if isinstance(reduced, str)
+        else [list(x) if isinstance(x, Iterator) else x for x in reduced[1:]]
+    )
 
 
 def _of_module(module: types.ModuleType) -> list[Any]:
@@ -161,7 +193,11 @@ def _file_of(module: types.ModuleType) -> Path | None:
 
 def _is_users(module: types.ModuleType | None) -> bool:
     file = module and _file_of(module)
-    return bool(file and not any(map(file.is_relative_to, _LIBRARIES)))
+    return bool(file and not _is_library(file))
+
+
+def _is_library(file: str | Path) -> bool:
+    return any(map(Path(file).is_relative_to, _LIBRARIES))
 
 
 def _source(module: types.ModuleType) -> bytes:

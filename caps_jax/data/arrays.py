@@ -14,9 +14,10 @@ import numpy as np
 
 from caps_jax.data import source
 from caps_jax.data.dataset import Split
+from caps_jax.data.images import NO_VOLUMES, Decoding
 from caps_jax.data.labels import Classes, as_text, to_classes
 from caps_jax.data.mask_values import Mask, Scheme
-from caps_jax.data.pixels import PixelRange, to_uint8
+from caps_jax.data.pixels import to_uint8
 from caps_jax.data.source import Part, Reading, Source
 from caps_jax.support.errors import RunError
 
@@ -108,7 +109,9 @@ def source_of_arrays(
     if reading.masks:
         classes = _as_masks(stored, {x: arrays[x, "images"].shape[:3] for x in splits}, reading)
     else:
-        classes = to_classes({s: (x.name, x.read()) for s, x in stored.items()}, class_names)
+        classes = to_classes(
+            {s: (x.name, x.read()) for s, x in stored.items()}, class_names, reading.multi_label
+        )
     parts = {
         split: Part(
             source.row_names(len(x)),
@@ -119,8 +122,14 @@ def source_of_arrays(
     }
     train = arrays["train", "images"]
     is_raw = train.dtype.kind in "iuf" and train.dtype != np.uint8
-    raw_images = train.chunks if is_raw else lambda: ()
-    return Source(classes.names, parts, image_shape(train), (*notes, *classes.notes), raw_images)
+    return Source(
+        classes.names,
+        parts,
+        image_shape(train),
+        (*notes, *classes.notes),
+        lambda _: train.chunks() if is_raw else (),
+        doubts=classes.doubts,
+    )
 
 
 def _as_masks(
@@ -138,7 +147,7 @@ def _as_masks(
     summaries = {name: x.summary() for each in masks.values() for name, x in each.items()}
     scheme = Scheme.of(summaries, reading)
     labels = {split: np.array([*map(scheme.labels, x.values())]) for split, x in masks.items()}
-    return Classes(scheme.names, labels, scheme.notes)
+    return Classes(scheme.names, labels, scheme.notes, scheme.doubts)
 
 
 def _groups(stored: StoredArray | None, count: int) -> np.ndarray | None:
@@ -158,9 +167,11 @@ def image_shape(images: StoredArray) -> tuple[int, ...]:
     """Returns `[H, W, C]`. Raises RunError unless the array clearly holds images."""
     shape = images.shape[1:] if len(images.shape) == 4 else (*images.shape[1:], 1)
     problem = f"{images.name} must be [N, H, W] or [N, H, W, C], but is {images.shape}"
+    if len(images.shape) > 4:
+        raise RunError(f"{problem}, and {NO_VOLUMES}")
     if len(shape) != 3 or 0 in images.shape:
-        raise RunError(f"{problem}: reshape it")
-    if shape[0] <= 4 < shape[2]:
+        raise RunError(f"{problem}: reshape it. Signals and tables are not taken")
+    if 4 < shape[2] > shape[0] and (shape[0] <= 4 or shape[0] != shape[1]):
         raise RunError(f"{problem}, which looks like [N, C, H, W]: use transpose(0, 2, 3, 1)")
     if shape[2] > _MAX_CHANNELS:
         raise RunError(f"{problem}, and {_MAX_CHANNELS} channels are the limit")
@@ -180,12 +191,12 @@ def image_chunks(images: StoredArray) -> Iterator[np.ndarray]:
 
 
 def _read(
-    images: StoredArray, labels: np.ndarray, pixel_range: PixelRange | None, _: tuple[int, int]
+    images: StoredArray, labels: np.ndarray, decoding: Decoding, _: tuple[int, int]
 ) -> Iterator[Split]:
     start = 0
     for chunk in image_chunks(images):
         try:
-            pixels = to_uint8(chunk, pixel_range)
+            pixels = to_uint8(chunk, decoding.pixel_range)
         except ValueError as error:
             hint = "scale them, or give --pixel_range=LOW:HIGH"
             raise RunError(f"{images.name} cannot be used: {error}: {hint}") from error

@@ -19,22 +19,29 @@ import numpy as np
 
 from caps_jax.data.files import Tree, nfc
 from caps_jax.data.image_files import FileList, source_of
-from caps_jax.data.labels import check_class_count
+from caps_jax.data.labels import NO_REGRESSION, check_class_count, spelling_key
 from caps_jax.data.source import Reading, Source, split_named
 from caps_jax.support.errors import RunError, some_of
 
 Labels = frozenset[str]
 _BOOLEANS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 _MISSING = {"", "nan", "na", "n/a", "#n/a", "null", "?", "-"}
-_ID_WORDS = re.compile("patient|subject|case|specimen|study|lesion|slide|group|tile|animal")
+_ID_WORDS = re.compile(
+    "patient|subject|case|specimen|study|lesion|slide|group|tile|animal|person|participant|donor"
+    "|series|exam|video|(^|_)(u?id|pid|mrn)$"
+)
 _DELIMITERS = ",;\t"
+# Such a mark may join labels if any part is a label by itself, and any other if all parts are.
+_USUAL_SEPARATORS = {*"#;&+"}
+_FRACTION, _MAX_FRACTIONAL_CLASSES = r"[-+]?\d*[.,]\d+([eE][-+]?\d+)?", 20
 _MAX_BYTES, _MAX_HEADER_ROW = 2**30, 50
 
 
 class Sheet:
     """The rows below the header: the first row that has all `needed` headings, in any letter case.
 
-    `hint` ends the error if there is no such row. `lines` holds each row's line number in the file.
+    If there is no such row and `needed` are numbers, the file has no header, and its columns are
+    counted from 1. `hint` ends the error otherwise. `lines` holds each row's line in the file.
     """
 
     def __init__(self, path: Path, needed: Sequence[str], hint: str) -> None:
@@ -46,6 +53,8 @@ class Sheet:
             for line, cells in rows
             if {*map(_heading, needed)} <= {*map(_heading, cells)}
         ]
+        if all(x.isdecimal() for x in needed) and not headers:
+            headers = _numbered_header(text, [*map(int, needed)], path)
         if not headers:
             widest = max((cells for rows in tables for _, cells in rows), key=len, default=[])
             expected, actual = " and ".join(needed), some_of(widest, 10) or "nothing"
@@ -66,18 +75,39 @@ class Sheet:
         indices = [n for n, heading in enumerate(self._headings) if heading == _heading(name)]
         if len(indices) > 1:
             raise RunError(f"{self.path} has {len(indices)} columns named {name}: keep one")
-        if not indices:
-            return None
-        return [x[indices[0]] if indices[0] < len(x) else "" for x in self._rows]
+        return self._cells(indices[0]) if indices else None
 
-    def unused(self, used: Sequence[str]) -> list[str]:
-        return [x for x in self._headings if x and x not in {*map(_heading, used)}]
+    def unused(self, used: Sequence[str]) -> dict[str, list[str]]:
+        """Returns the other columns, by their headings."""
+        others = [
+            (n, x) for n, x in enumerate(self._headings) if x not in map(_heading, [*used, ""])
+        ]
+        return {name: self._cells(n) for n, name in others}
+
+    def _cells(self, index: int) -> list[str]:
+        return [row[index] if index < len(row) else "" for row in self._rows]
 
     def refuse(self, bad: Sequence[object], problem: str, hint: str) -> None:
         """Raises RunError if `bad` is true for any row. A string in `bad` is shown in the error."""
         pairs = ((line, x) for line, x in zip(self.lines, bad, strict=True) if x)
         if lines := [f"{line} ({x})" if isinstance(x, str) else str(line) for line, x in pairs]:
             raise RunError(f"{self.path} has {problem} in line {some_of(lines)}: {hint}")
+
+
+def _numbered_header(text: str, needed: list[int], path: Path) -> list[tuple[int, str, list[str]]]:
+    """Returns the line, the delimiter and the headings for columns that are given by number.
+
+    The delimiter may be spaces here. If the first row names no file, it is a header after all.
+    """
+    if not min(needed):
+        raise RunError(f"the columns of {path} are counted from 1, and there is no column 0")
+    for delimiter in _DELIMITERS + " ":
+        rows = _parse_rows(text, delimiter, path, 2)
+        if rows and len(rows[0][1]) >= max(needed):
+            has_number = [bool(re.search(r"[\d./\\]", x[: needed[0]][-1])) for _, x in rows]
+            line = rows[0][0] if has_number == [False, True] else 0
+            return [(line, delimiter, [str(n + 1) for n in range(len(rows[0][1]))])]
+    return []
 
 
 def _read_text(path: Path) -> str:
@@ -125,7 +155,10 @@ class Rows:
         names = {"group": reading.group_column, "split": reading.split_column}
         paths = reading.path_column or "path"
         self._needed, self._reading = [paths, *targets, *filter(None, names.values())], reading
-        hint = f"name the columns with --path_column, {flag} and the like"
+        hint = (
+            f"name the columns with --path_column, {flag} and the like. Without a header, give "
+            f"their numbers, as in --path_column=1 {flag}=2"
+        )
         self.sheet, self.tree = Sheet(path, self._needed, hint), Tree(path.parent, reading.exclude)
         optional = (default if name is None else name for default, name in names.items())
         self._groups, split_cells = (self.sheet.column(x) if x else None for x in optional)
@@ -150,10 +183,6 @@ class Rows:
     def groups(self) -> list[str]:
         """Returns each row's group, or "" for every row if the file has no groups."""
         if not self._groups:
-            if ids := [x for x in self.sheet.unused(self._needed) if _ID_WORDS.search(x)]:
-                self.notes.append(
-                    f"If images share a {ids[0]}, keep them in one split: --group_column={ids[0]}"
-                )
             return [""] * len(self.splits)
         pairs = zip(self._groups, self.splits, strict=True)
         missing = [
@@ -161,6 +190,27 @@ class Rows:
         ]
         self.sheet.refuse(missing, "no group", "fill it in, or give --nogroups")
         return [*map(_normalized_group, self._groups)]
+
+    def group_doubt(self, labels: Sequence[object] | None = None) -> str | None:
+        """Without groups, finds a column whose values repeat, and which seems to name patients.
+
+        It seems so by its heading, or by having many values that each go with a single label.
+        """
+        if self._groups or self._reading.group_column == "":
+            return None
+        rows = [*{file: n for n, file in enumerate(self.files) if self.splits[n]}.values()]
+        for name, cells in self.sheet.unused([*self._needed, "split"]).items():
+            known = [n for n in rows if cells[n].casefold() not in _MISSING]
+            values, is_named = {cells[n] for n in known}, _ID_WORDS.search(name)
+            is_pure = labels and len({(cells[n], labels[n]) for n in known}) == len(values)
+            tells_labels = is_pure and 2 * len({*(labels or ())}) < len(values) <= len(known) / 2
+            if 1 < len(values) < len(known) and (is_named or tells_labels):
+                return (
+                    f"images in {self.sheet.path} share a {name}, and scores are too high if such "
+                    f"images are both trained and tested on: give --group_column={name}, or "
+                    "--nogroups if they are independent"
+                )
+        return None
 
     def unique(self, rows: list[Any], target: str, hint: str) -> dict[Path, Any]:
         """Maps each file to its entry of `rows`, which starts with its split. Refuses conflicts."""
@@ -228,18 +278,19 @@ def read_listing(path: Path, reading: Reading) -> Source:
         labels = _labels_from_text(sheet, columns[0], reading)
     rows.drop_unused_rows(labels)
     counts = {len(x) for x, split in zip(labels, rows.splits, strict=True) if split}
-    multi_label = max(counts, default=0) > 1 or (len(columns) > 1 and 0 in counts)
-    if multi_label:
+    is_evident = max(counts, default=0) > 1 or (len(columns) > 1 and 0 in counts)
+    multi_label = is_evident or reading.multi_label
+    if is_evident:
         line = next(n for n, x in zip(sheet.lines, labels, strict=True) if len(x) != 1)
         note = f"An image may have any number of classes, since line {line} has not just one"
         rows.notes.append(note)
-    else:
+    elif not multi_label:
         unlabelled = [bool(split) and not x for x, split in zip(labels, rows.splits, strict=True)]
         sheet.refuse(unlabelled, "no label", "fill it in, or remove the row")
     groups, hint = rows.groups(), "keep one row for each image, with | between its labels"
     unique = rows.unique([*zip(rows.splits, labels, groups, strict=True)], "label", hint)
     class_names, splits = _by_split(path, unique, multi_label, any(groups))
-    return source_of(rows.tree, class_names, splits, reading.jpeg_draft, rows.notes)
+    return source_of(rows.tree, class_names, splits, rows.notes, (), rows.group_doubt(labels))
 
 
 def _labels_from_columns(sheet: Sheet, columns: list[str]) -> list[Labels]:
@@ -264,15 +315,21 @@ def _labels_from_text(sheet: Sheet, column: str, reading: Reading) -> list[Label
     counts = collections.Counter(itertools.chain(*labels))
     missing = [next((x for x in row if x.casefold() in _MISSING - {"-"}), "") for row in labels]
     sheet.refuse(missing, "a label that seems to be missing", "fill it in, or rename the class")
-    keys = {x: " ".join(x.casefold().split()) for x in counts}
+    if len(counts) > min(_MAX_FRACTIONAL_CLASSES, len(labels) / 4):
+        fractions = [next((x for x in row if re.fullmatch(_FRACTION, x)), "") for row in labels]
+        sheet.refuse(fractions, "a label that is an amount", NO_REGRESSION)
+    keys = {x: spelling_key(x) for x in counts}
     commonest = {keys[x]: x for x, _ in reversed(counts.most_common())}
     variants = {x: f"{x!r} and {commonest[keys[x]]!r}" for x in counts if commonest[keys[x]] != x}
     misspelt = [next((variants[x] for x in row if x in variants), "") for row in labels]
     sheet.refuse(misspelt, "two spellings of a label", "use one")
     if reading.label_separator is None:
-        for mark in ";, ":
-            parts = {x: {*map(str.strip, x.split(mark))} for x in counts if mark in x}
-            joined = {x for x in parts if parts[x] <= counts.keys()}
+        words = [x for x in counts if not re.fullmatch(_FRACTION, x)]
+        for mark in [*sorted({y for x in words for y in re.findall(r"\W|_", x)}), " and "]:
+            parts = {x: {*map(str.strip, x.split(mark))} for x in words if mark in x}
+            enough = any if mark in _USUAL_SEPARATORS else all
+            known = {x: [y in counts for y in parts[x]] for x in parts if "" not in parts[x]}
+            joined = {x for x in known if enough(known[x])}
             sheet.refuse(
                 [min(row & joined, default="") for row in labels],
                 "what may be several labels",

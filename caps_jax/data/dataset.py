@@ -3,15 +3,20 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from caps_jax.data.pixels import PixelRange
+from caps_jax.data.images import Decoding
 
 UNLABELLED = 255  # The label of a mask's pixels that have no class.
+# The attributes of `Dataset` that have an array for each split, with an entry for each example.
+COLUMNS = ("names", "groups", "origins", "own_masks")
+
+_ROWS_PER_COPY = 1024
 
 
 class Split(NamedTuple):
@@ -37,12 +42,14 @@ class Dataset:
 
     Attributes:
         names: For each split, its examples' file names or rows in the source.
-        held_out: The splits that were held out from the source's training images.
-        notes: What the user should know about the source.
-        pixel_range: The raw values that became black and white, if the source has over 8 bits.
-        jpeg_draft: Whether large JPEGs were decoded at a reduced size.
         groups: For each split, its examples' groups, if it has any.
+        origins: For each split, a hash of each example's file, or of its pixels before resizing.
+        own_masks: For each split, its masks at their own size as `PackedMask`, if any was resized.
+        held_out: The splits that were held out from the source's training images.
+        notes, doubts, group_doubt: As in `Source`.
+        decoding: How the images became pixels of 8 bits.
         root: The folder that `names` are relative to, if they are file names.
+        inherited: The `keys` of all that trained the runs which this data's run starts from.
     """
 
     name: str
@@ -51,16 +58,24 @@ class Dataset:
     validation: Split
     test: Split
     names: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    groups: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    origins: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    own_masks: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     held_out: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
-    pixel_range: PixelRange | None = None
-    jpeg_draft: bool = True
-    groups: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    doubts: tuple[str, ...] = ()
+    group_doubt: str | None = None
+    decoding: Decoding = dataclasses.field(default_factory=Decoding)
     root: Path | None = None
+    inherited: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, "<u8"))
 
     @property
     def splits(self) -> dict[str, Split]:
         return {"train": self.train, "validation": self.validation, "test": self.test}
+
+    @property
+    def all_doubts(self) -> list[str]:
+        return [*self.doubts, *filter(None, [self.group_doubt])]
 
     @property
     def multi_label(self) -> bool:
@@ -98,9 +113,39 @@ class Dataset:
     def fingerprints(self) -> dict[str, np.ndarray]:
         return {name: fingerprints(split.images) for name, split in self.splits.items()}
 
+    @functools.cached_property
+    def mask_digest(self) -> str | None:
+        """A hash of the masks at their own size, where `digest` has only the resized ones."""
+        masks = [x for split in self.splits for x in self.own_masks.get(split, ())]
+        return hashlib.sha256(b"".join(x.digest for x in masks)).hexdigest()[:16] if masks else None
+
+    def keys(self, split: str, with_groups: bool = True) -> np.ndarray:
+        """Returns the hashes `[K, N]` that an example is known by: its pixels, origin and group."""
+        keys = [self.fingerprints[split], self.origins.get(split, self.fingerprints[split])]
+        if with_groups and (groups := self.groups.get(split)) is not None:
+            hashes = hashes_of(x.encode(errors="replace") for x in groups)
+            keys.append(np.where([is_lone(x) for x in groups], keys[0], hashes))
+        return np.array(keys, "<u8")
+
     def copied(self, split: str) -> np.ndarray:
-        """Returns which of a split's images are exact copies of a training image."""
-        return np.isin(self.fingerprints[split], self.fingerprints["train"])
+        """Returns which of a split's images have trained this run, or a run that it starts from."""
+        trained = np.concatenate([self.fingerprints["train"], self.inherited])
+        return np.isin(self.keys(split, with_groups=False), trained).any(0)
+
+    def select(self, picks: dict[str, tuple[str, np.ndarray]], overwrite: bool = False) -> Self:
+        """Replaces each split in `picks` by some ascending rows of a split, with their `COLUMNS`.
+
+        With `overwrite`, the training images of this data set are reused, which saves memory.
+        """
+        changes: dict[str, Any] = {}
+        for split in sorted(picks, key=lambda split: split == "train"):
+            source, rows = self.splits[picks[split][0]], picks[split][1]
+            in_place = overwrite and split == "train"
+            changes[split] = _keep_in_place(source, rows) if in_place else source.take(rows)
+        for name in COLUMNS:
+            column = getattr(self, name)
+            changes[name] = column | {k: column[x][r] for k, (x, r) in picks.items() if x in column}
+        return dataclasses.replace(self, **changes)
 
     @property
     def image_shape(self) -> tuple[int, ...]:
@@ -125,8 +170,40 @@ def classes_of(labels: np.ndarray) -> np.ndarray:
 
 def fingerprints(images: np.ndarray) -> np.ndarray:
     """Returns a 64-bit hash of each image's pixels."""
-    digests = (hashlib.blake2b(image.tobytes(), digest_size=8).digest() for image in images)
+    return hashes_of(image.tobytes() for image in images)
+
+
+def hashes_of(contents: Iterable[bytes]) -> np.ndarray:
+    digests = (hashlib.blake2b(x, digest_size=8).digest() for x in contents)
     return np.frombuffer(b"".join(digests), "<u8")
+
+
+def lone_group(name: str) -> str:
+    """Returns the group of an image that has none, among images that do."""
+    return f"/{name}"
+
+
+def is_lone(group: str) -> bool:
+    return group.startswith("/")
+
+
+def _keep_in_place(split: Split, rows: np.ndarray) -> Split:
+    for start in range(0, len(rows), _ROWS_PER_COPY):
+        moved = rows[start : start + _ROWS_PER_COPY]
+        split.images[start : start + len(moved)] = split.images[moved]
+    return Split(split.images[: len(rows)], split.labels[rows])
+
+
+class PackedMask:
+    """A mask of uint8 class indices, compressed, since it may be far larger than its image."""
+
+    def __init__(self, labels: np.ndarray) -> None:
+        pixels = np.ascontiguousarray(labels)
+        self.shape, self._data = labels.shape, zlib.compress(pixels.data, 1)
+        self.digest = hashlib.sha256(pixels.data).digest()
+
+    def unpack(self) -> np.ndarray:
+        return np.frombuffer(zlib.decompress(self._data), np.uint8).reshape(self.shape)
 
 
 class Batches:

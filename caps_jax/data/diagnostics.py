@@ -1,13 +1,14 @@
-"""Finds likely mistakes in data that can still be trained on, and returns notes for the user."""
+"""Finds likely mistakes in data, and tells whether its images have colour."""
 
 import collections
 import re
 from collections.abc import Callable, Sequence
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from caps_jax.data.dataset import Dataset, Split, classes_of
+from caps_jax.data.dataset import Split, classes_of
+from caps_jax.data.files import is_picture
 from caps_jax.support.errors import some_of
 
 _MASK_WORD = re.compile(
@@ -15,7 +16,6 @@ _MASK_WORD = re.compile(
     re.IGNORECASE,
 )
 _IMAGE_WORD = re.compile(r"[-_. ]?(?<![a-z])(images?|imgs?)(?![a-z])", re.IGNORECASE)
-_DARK_LEVEL = 32
 _MAX_STRAY_FRACTION = 0.05
 _MIN_CHROMA, _MAX_SAMPLED = 2, 2000
 
@@ -25,24 +25,21 @@ def without_role_words(name: str) -> str:
     return _IMAGE_WORD.sub("", _MASK_WORD.sub("", name))
 
 
-def note_possible_masks(names: Sequence[str]) -> list[str]:
-    """Notes files whose paths differ only in their suffix, or in a word such as "mask"."""
+def doubt_about_twins(names: Sequence[str]) -> list[str]:
+    """Finds files whose paths differ only in their suffix, or in a word such as "mask"."""
 
     def key(name: str) -> PurePosixPath:
-        return PurePosixPath(without_role_words(str(PurePosixPath(name).with_suffix(""))))
+        stem = str(PurePosixPath(name).with_suffix("")) if is_picture(Path(name)) else name
+        stem = stem.removesuffix(".dcm")
+        return PurePosixPath(without_role_words(stem) if has_masks else stem)
 
+    has_masks = any(map(_MASK_WORD.search, names))
     if not (pairs := [" and ".join(x[:2]) for x in _collisions(names, key)]):
         return []
     return [
-        f"Both are trained on, though one may be a mask or a copy: {some_of(pairs, 3, '; ')}. "
-        "--exclude=PATTERN leaves files out"
+        f"of {some_of(pairs, 3, '; ')}, one may be a mask or a copy of the other: leave those out "
+        "with --exclude=PATTERN, or give --layout=literal if each is an example"
     ]
-
-
-def note_similar_classes(names: Sequence[str]) -> list[str]:
-    similar = _collisions(names, lambda name: re.sub(r"[\s_]+", " ", name).strip().casefold())
-    listed = some_of([" and ".join(map(repr, x)) for x in similar], 3, "; ")
-    return [f"Separate classes, though only case or spacing differs: {listed}"] if similar else []
 
 
 def note_conflicting_labels(split: Split, copies: np.ndarray, names: np.ndarray) -> list[str]:
@@ -50,27 +47,6 @@ def note_conflicting_labels(split: Split, copies: np.ndarray, names: np.ndarray)
     differs = (split.labels != split.labels[copies]).reshape(split.size, -1).any(1)
     pairs = [f"{names[copies[row]]} and {names[row]}" for row in np.flatnonzero(differs)]
     return [f"The same image has two labels: {some_of(pairs, 3, '; ')}"] if pairs else []
-
-
-def note_training_copies(dataset: Dataset) -> list[str]:
-    notes = []
-    for split in ("validation", "test"):
-        if (copied := dataset.copied(split)).any():
-            names = some_of([*map(str, dataset.names[split][copied])], 3)
-            notes.append(
-                f"{copied.sum():,} of the {len(copied):,} {split} images are copies of training "
-                f"images, which flatters their score: {names}"
-            )
-    return notes
-
-
-def note_dark_images(images: np.ndarray) -> list[str]:
-    if (brightest := images.max()) >= _DARK_LEVEL:
-        return []
-    return [
-        f"The brightest training pixel is {brightest} of 255. Of a colour file with 16 bits only "
-        "the top 8 are read: save it as grey, or with its values spread over the whole range"
-    ]
 
 
 def is_colourful(images: np.ndarray) -> bool:

@@ -7,9 +7,10 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
-from caps_jax.data.images import DICOM_SUFFIXES
+from caps_jax.data.dicom import is_dicom
+from caps_jax.data.images import NO_VOLUMES, VOLUME_SUFFIXES
 from caps_jax.data.source import check_count
-from caps_jax.support.errors import some_of
+from caps_jax.support.errors import RunError, some_of
 
 # Pillow cannot read the last two, but they are photos, so they get an error and are not skipped.
 _SUFFIXES = {
@@ -48,7 +49,12 @@ class Tree:
         return files
 
     def images(self, folder: Path) -> list[Path]:
-        return [path for path in self.files(folder) if is_image(path)]
+        """Returns the images at any depth. A folder that has only volumes is refused."""
+        files = self.files(folder)
+        images = [path for path in files if is_image(path)]
+        if not images and (volumes := [x for x in files if is_volume(x)]):
+            raise RunError(f"{volumes[0]} is a volume, and {NO_VOLUMES}")
+        return images
 
     def notes(self) -> list[str]:
         """Returns a note for each --exclude pattern, on what it has matched so far."""
@@ -77,12 +83,16 @@ def nfc(name: str) -> str:
 
 
 def is_image(path: Path) -> bool:
-    return is_picture(path) or path.suffix.lower() in DICOM_SUFFIXES
+    return is_picture(path) or is_dicom(path)
 
 
 def is_picture(path: Path) -> bool:
     """Returns whether it is an image other than DICOM. Callers prefer these to DICOM originals."""
     return path.suffix.lower() in _SUFFIXES
+
+
+def is_volume(path: Path) -> bool:
+    return path.name.lower().endswith(VOLUME_SUFFIXES)
 
 
 def _visible(folder: Path) -> list[Path]:

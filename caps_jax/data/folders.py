@@ -2,21 +2,23 @@
 
 import collections
 import itertools
-import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from caps_jax.data.dataset import is_lone
+from caps_jax.data.diagnostics import doubt_about_twins
 from caps_jax.data.files import Tree, is_image, is_picture, nfc
-from caps_jax.data.image_files import FileList, source_of
-from caps_jax.data.source import MIN_GROUPS, Reading, Source, split_named, split_within
+from caps_jax.data.image_files import FileList, folder_groups, source_of
+from caps_jax.data.labels import doubt_about_spellings
+from caps_jax.data.source import Reading, Source, split_named, split_within
 from caps_jax.support.errors import RunError, some_of
 
 _ClassFolders = dict[str, Path]  # By the name of the class.
 
-_LITERAL_HINT = "give --layout=literal"
+_LITERAL = "--layout=literal"
 
 
 class _Layout(NamedTuple):
@@ -27,46 +29,66 @@ class _Layout(NamedTuple):
 
 
 def read_folders(tree: Tree, reading: Reading) -> Source:
-    layout = _literal_layout(tree) if reading.layout == "literal" else _inferred_layout(tree)
+    is_literal = reading.layout == "literal"
+    layout = _literal_layout(tree) if is_literal else _inferred_layout(tree)
     names, notes = tuple(sorted(layout.splits["train"])), layout.notes
-    splits, ignored = {}, _files_outside_classes(tree, layout)
-    files = {
-        split: {name: tree.files(folder) for name, folder in folders.items()}
-        for split, folders in layout.splits.items()
-    }
+    files = {x: tree.files(x) for folders in layout.splits.values() for x in folders.values()}
     # If every class has ordinary images, any DICOM files are taken for their originals.
-    has_pictures = all(any(map(is_picture, paths)) for paths in files["train"].values())
+    has_pictures = all(any(map(is_picture, files[x])) for x in layout.splits["train"].values())
     is_read = is_picture if has_pictures else is_image
+    images = {folder: [*filter(is_read, paths)] for folder, paths in files.items()}
+    roots = {path: folder for folder, paths in images.items() for path in paths}
+    unread = [path for paths in files.values() for path in paths if path not in roots]
+    splits, groups = {}, folder_groups(tree, roots)
     for split, folders in layout.splits.items():
-        ignored += [x for paths in files[split].values() for x in paths if not is_read(x)]
-        images = {name: [*filter(is_read, paths)] for name, paths in files[split].items()}
-        _check_classes(split, folders, images, names)
-        by_class = [images.get(name, []) for name in names]
+        _check_classes(tree, split, folders, images, names)
+        by_class = [images[folders[name]] if name in folders else [] for name in names]
         labels = np.repeat(np.arange(len(names), dtype=np.int32), [len(x) for x in by_class])
-        groups = [x for paths in by_class for x in _groups(tree, paths)]
-        splits[split] = FileList([*itertools.chain(*by_class)], labels, np.array(groups, object))
+        paths = [*itertools.chain(*by_class)]
+        in_groups = np.array([groups[x] for x in paths], object) if groups else None
+        splits[split] = FileList(paths, labels, in_groups)
+    if ignored := sorted(map(tree.name, unread + _files_outside_classes(tree, layout))):
+        notes.append(f"Left out, as no image in a class folder: {some_of(ignored)}")
+    if groups and reading.groups:
+        example = max(groups.values(), key=lambda group: not is_lone(group))
+        notes.append(
+            f"Each folder inside a class is a group, such as {example}: --nogroups ignores them"
+        )
+    doubts = _doubt_about_originals(tree, [*roots], unread)
+    if not is_literal:
+        doubts += _doubt_about_classes(names) + doubt_about_twins([*map(tree.name, roots)])
+    return source_of(tree, names, splits, notes, doubts)
+
+
+def _doubt_about_originals(tree: Tree, read: list[Path], unread: list[Path]) -> list[str]:
+    stems = {path.stem for path in read}
+    if scans := [tree.name(x) for x in unread if not {x.stem, x.name} & stems and is_image(x)]:
+        return [
+            f"the classes hold both pictures and DICOM files, such as {scans[0]}, which could be "
+            "their originals or further examples: leave one kind out, as with --exclude='*.dcm'"
+        ]
+    return []
+
+
+def _doubt_about_classes(names: Sequence[str]) -> list[str]:
     if {"images", "masks"} <= {name.casefold() for name in names}:
-        notes.append("images and masks are taken for classes: did you mean --task=segmentation?")
-    if ignored:
-        listed = some_of(sorted(map(tree.name, ignored)))
-        notes.append(f"Left out, as no image in a class folder: {listed}")
-    has_groups, group_notes = _has_usable_groups(splits["train"], names)
-    if not has_groups:
-        splits = {split: x._replace(groups=None) for split, x in splits.items()}
-    if reading.groups:
-        notes += group_notes
-    return source_of(tree, names, splits, reading.jpeg_draft, notes)
+        return [f"images and masks would be classes: give --task=segmentation, or {_LITERAL}"]
+    return doubt_about_spellings(names, f"merge the folders, or give {_LITERAL}")
 
 
 def _check_classes(
-    split: str, folders: _ClassFolders, images: dict[str, list[Path]], names: Sequence[str]
+    tree: Tree,
+    split: str,
+    folders: _ClassFolders,
+    images: dict[Path, list[Path]],
+    names: Sequence[str],
 ) -> None:
     if unknown := sorted(folders.keys() - names):
         raise RunError(
             f"{folders[unknown[0]].parent} has classes that training lacks: {some_of(unknown)}"
         )
-    empty = [str(folders[name]) for name, paths in images.items() if not paths]
-    if empty and (split == "train" or len(empty) == len(images)):
+    empty = [str(x) for x in folders.values() if not images[x] and not tree.images(x)]
+    if empty and (split == "train" or len(empty) == len(folders)):
         raise RunError(
             f"no images in the class folder {some_of(empty)}: fill, remove or --exclude it"
         )
@@ -76,30 +98,6 @@ def _files_outside_classes(tree: Tree, layout: _Layout) -> list[Path]:
     classes = {folder for folders in layout.splits.values() for folder in folders.values()}
     above = {x for folder in classes for x in folder.parents if x.is_relative_to(tree.root)}
     return [path for folder in above for path in tree.entries(folder) if not path.is_dir()]
-
-
-def _groups(tree: Tree, paths: list[Path]) -> list[str]:
-    """Returns each image's group: the first folder in which the paths differ, or else itself."""
-    shared = len(Path(os.path.commonpath({x.parent for x in paths} or ["."])).parts)
-    return [
-        nfc(x.parts[shared]) if len(x.parts) > shared + 1 else f"/{tree.name(x)}" for x in paths
-    ]
-
-
-def _has_usable_groups(train: FileList, names: Sequence[str]) -> tuple[bool, list[str]]:
-    """Returns whether each class has enough groups for all the splits, and any note."""
-    groups = np.asarray(train.groups)
-    if not (folders := sorted({x for x in groups if not x.startswith("/")})):
-        return False, []
-    few = [x for n, x in enumerate(names) if len({*groups[train.labels == n]}) < MIN_GROUPS]
-    if few:
-        return False, [
-            f"The folders inside the classes are not kept apart, as {some_of(few)} has fewer than "
-            f"{MIN_GROUPS}. If they are patients or specimens, the scores will be too high"
-        ]
-    return True, [
-        f"Each folder inside a class is a group, such as {folders[0]}: --nogroups ignores them"
-    ]
 
 
 def _literal_layout(tree: Tree) -> _Layout:
@@ -177,7 +175,7 @@ def _are_splits(tree: Tree, folders: list[Path], train: Path) -> bool:
     if split_named(train.name):
         raise RunError(
             f"{train} could be the training split or a class. If it is the split, leave out "
-            f"{some_of([path.name for path in others])} with --exclude; if not, {_LITERAL_HINT}"
+            f"{some_of([path.name for path in others])} with --exclude; if not, give {_LITERAL}"
         )
     return False
 
@@ -210,7 +208,7 @@ def _check_unambiguous(tree: Tree, classes: Collection[Path]) -> None:
             f"{some_of([*map(tree.name, alike)], 3)} each hold folders named "
             f"{some_of(sorted(shared), 3)}, so either could be the classes. If the inner ones are, "
             "name the outer ones train, val and test, or give one of them as --dataset. If the "
-            f"outer ones are, {_LITERAL_HINT}"
+            f"outer ones are, give {_LITERAL}"
         )
 
 
@@ -222,6 +220,7 @@ def _class_folders(tree: Tree, folder: Path) -> _ClassFolders:
     paths = tree.folders(folder)
     classes = {nfc(path.name): path for path in paths}
     if not classes:
+        tree.images(folder)  # This names volumes as the cause.
         raise RunError(f"{folder} has no class folders: put each class's images in a folder there")
     if duplicates := [path.name for path in paths if path not in classes.values()]:
         raise RunError(f"{folder} has two folders named {some_of(duplicates)}: merge them")

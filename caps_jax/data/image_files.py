@@ -1,24 +1,31 @@
 """Makes a `Source` from lists of labelled image files, which come from folders or a CSV file."""
 
+import collections
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-from PIL import Image
+import scipy.sparse
+from scipy.sparse.csgraph import connected_components
 
-from caps_jax.data import diagnostics, images, source
-from caps_jax.data.dataset import Split
-from caps_jax.data.files import Tree
-from caps_jax.data.pixels import PixelRange
+from caps_jax.data import images, source
+from caps_jax.data.dataset import Split, is_lone, lone_group
+from caps_jax.data.files import Tree, nfc
+from caps_jax.data.images import Decoding, Header
 from caps_jax.data.source import Part, Source
 from caps_jax.support.errors import RunError, some_of
+from caps_jax.support.memory import host_bytes
 
 T = TypeVar("T")
 
 _CHUNK, _MAX_MEASURED = 256, 512
+_MAX_THREADS, _PIXELS_AT_ONCE = 4, 2**26
+_BYTES_PER_PIXEL = 24  # This bounds what decoding an image, or scoring its mask, takes.
+_KEPT_FRACTION = 1 / 8  # of the memory, for images that are decoded to measure their range
 
 
 class FileList(NamedTuple):
@@ -29,90 +36,147 @@ class FileList(NamedTuple):
     groups: np.ndarray | None = None
 
 
-class _Header(NamedTuple):
-    is_over_8_bits: bool
-    has_pages: bool
-
-
 def source_of(
     tree: Tree,
     class_names: Sequence[str],
     splits: dict[str, FileList],
-    jpeg_draft: bool,
-    notes: list[str],
+    notes: Sequence[str],
+    doubts: Sequence[str] = (),
+    group_doubt: str | None = None,
 ) -> Source:
-    parts = {}
-    for split, (files, labels, groups) in splits.items():
-        source.check_count(len(files))
-        read = functools.partial(_read, files, labels, jpeg_draft)
-        parts[split] = Part(np.array([*map(tree.name, files)], object), read, groups)
-    all_files, train = [path for x in splits.values() for path in x.files], splits["train"].files
-    results = {path: try_read(_header, path) for path in all_files}
-    headers = {path: x for path, x in results.items() if isinstance(x, _Header)}
-    raw = [path for path in train if path in headers and headers[path].is_over_8_bits]
-    measured = [raw[n] for n in source.sample(len(raw), _MAX_MEASURED)]
-    notes = [*notes, *diagnostics.note_possible_masks([*map(tree.name, all_files)])]
-    if paged := [tree.name(path) for path, header in headers.items() if header.has_pages]:
-        notes.append(f"Only the first page or frame is read of {some_of(paged)}")
+    """Reads the files' headers. The patients of DICOM files become groups, or join them."""
+    for x in splits.values():
+        source.check_count(len(x.files))
+    files = ImageFiles([path for x in splits.values() for path in x.files])
+    groups, train = _groups(tree, splits, files.headers), splits["train"].files
+    parts = {
+        split: Part(
+            np.array([*map(tree.name, x.files)], object),
+            functools.partial(files.read, x.files, x.labels),
+            groups.get(split),
+        )
+        for split, x in splits.items()
+    }
+    headers = [(path, files.headers[path]) for path in train if path in files.headers]
+    sizes = [headers[n][1].size for n in source.sample(len(headers))] or [(1, 1)]
+    deep = [path for path, header in headers if header.is_over_8_bits]
+    if any(x.patient for x in files.headers.values()):
+        notes = [*notes, "Each DICOM PatientID is a group, unless --nogroups is given"]
+    if lossy := [f"{tree.name(k)} {x.loss}" for k, x in files.headers.items() if x.loss]:
+        others = f". So do {len(lossy) - 1:,} more files" if lossy[1:] else ""
+        doubts = [*doubts, f"{lossy[0]}, or leave it out with --exclude{others}"]
     return Source(
         tuple(class_names),
         parts,
-        _typical_shape(train),
+        (*source.typical_shape(sizes), 3),
         (*notes, *tree.notes()),
-        functools.partial(_raw_images, measured),
+        functools.partial(files.raw, [deep[n] for n in source.sample(len(deep), _MAX_MEASURED)]),
         images.MAX_16_BIT,
         tree.root,
+        tuple(doubts),
+        group_doubt,
+        files.threads * files.largest * _BYTES_PER_PIXEL,
     )
 
 
-def try_read(function: Callable[[Image.Image], T], path: Path) -> T | ValueError:
-    """Returns `function` of an image file, or the error, so that all bad files can be listed."""
+def folder_groups(tree: Tree, roots: dict[Path, Path]) -> dict[Path, str] | None:
+    """Returns each image's group, or None if none of them is in a folder that could be one.
+
+    `roots` has the folder below which each image lies, such as its class's. A group is a folder at
+    the first depth below those at which the images of any root part ways.
+    """
+    below = {path: path.relative_to(root).parts for path, root in roots.items()}
+    for depth in range(max(map(len, below.values()), default=1) - 1):
+        groups = {
+            path: nfc(x[depth]) if len(x) > depth + 1 else lone_group(tree.name(path))
+            for path, x in below.items()
+        }
+        by_root = collections.defaultdict(set)
+        for path, group in groups.items():
+            by_root[roots[path]].add("" if is_lone(group) else group)
+        if any(len(x) > 1 for x in by_root.values()):
+            return groups
+    return None
+
+
+def attempt(function: Callable[[Path], T], path: Path) -> T | ValueError:
+    """Returns `function` of a file, or the error, so that all bad files can be listed."""
     try:
-        with images.opened(path) as image:
-            return function(image)
+        return function(path)
     except RunError:
         raise
     except ValueError as error:
         return error
 
 
-def _header(image: Image.Image) -> _Header:
-    # The second picture in a camera's JPEG, which Pillow calls MPO, is only a preview.
-    has_pages = image.format != "MPO" and getattr(image, "is_animated", False)
-    return _Header(images.is_over_8_bits(image), has_pages)
+class ImageFiles:
+    """Decodes files in threads, and each of them only once if the memory allows.
+
+    Attributes:
+        headers: Those of the files that can be opened.
+        largest, threads: The pixels of the largest image, and how many are decoded at once.
+    """
+
+    def __init__(self, files: Sequence[Path]) -> None:
+        results = {path: attempt(images.read_header, path) for path in files}
+        self.headers = {path: x for path, x in results.items() if isinstance(x, Header)}
+        self.largest = max((math.prod(x.size) for x in self.headers.values()), default=1)
+        self.threads = max(1, min(_MAX_THREADS, _PIXELS_AT_ONCE // self.largest))
+        self._decoded: dict[Path, np.ndarray] = {}
+
+    def raw(self, files: Sequence[Path], decoding: Decoding) -> Iterator[np.ndarray]:
+        """Yields the raw values of the files that have over 8 bits, and keeps them for `read`."""
+        room = _KEPT_FRACTION * host_bytes()
+        for path in files:
+            if isinstance(pixels := attempt(decoding.raw, path), np.ndarray):
+                if (room := room - pixels.nbytes) > 0:
+                    self._decoded[path] = pixels
+                if pixels.dtype != np.uint8:
+                    yield pixels[None]
+
+    def read(
+        self, files: Sequence[Path], labels: np.ndarray, decoding: Decoding, size: tuple[int, int]
+    ) -> Iterator[Split]:
+        """Yields the resized images. It fails only at the end, and names all unreadable files."""
+
+        def resized(path: Path) -> np.ndarray:
+            raw = self._decoded.pop(path, None)
+            raw = decoding.raw(path, max(size)) if raw is None else raw
+            with images.naming_errors(path):
+                return images.conform(decoding.to_8_bits(raw), (*size, 3))
+
+        errors: list[str] = []
+        with ThreadPoolExecutor(self.threads) as pool:
+            for start in range(0, len(files), _CHUNK):
+                chunk = slice(start, start + _CHUNK)
+                results = list(pool.map(functools.partial(attempt, resized), files[chunk]))
+                errors += [str(x) for x in results if isinstance(x, ValueError)]
+                if not errors:
+                    yield Split(np.array(results), labels[chunk])
+        if errors:
+            named = some_of(errors, 20, "; ")
+            raise RunError(f"repair, remove or --exclude {len(errors)} of the files: {named}")
 
 
-def _typical_shape(files: Sequence[Path]) -> tuple[int, ...]:
-    sizes = (try_read(images.upright_size, files[n]) for n in source.sample(len(files)))
-    return source.typical_shape([(*x, 3) for x in sizes if isinstance(x, tuple)] or [(1, 1, 3)])
-
-
-def _raw_images(files: Sequence[Path]) -> Iterator[np.ndarray]:
-    decoded = (try_read(images.decode, path) for path in files)
-    return (pixels[None] for pixels in decoded if isinstance(pixels, np.ndarray))
-
-
-def _read(
-    files: Sequence[Path],
-    labels: np.ndarray,
-    jpeg_draft: bool,
-    pixel_range: PixelRange | None,
-    size: tuple[int, int],
-) -> Iterator[Split]:
-    """Yields the resized images. It fails only at the end, and names all unreadable files."""
-
-    def resized(image: Image.Image) -> np.ndarray:
-        decoded = images.decode(image, max(size) if jpeg_draft else None)
-        return images.conform(images.to_rgb(decoded, pixel_range), (*size, 3))
-
-    errors: list[str] = []
-    with ThreadPoolExecutor(max_workers=4) as pool:
-        for start in range(0, len(files), _CHUNK):
-            chunk = slice(start, start + _CHUNK)
-            results = list(pool.map(functools.partial(try_read, resized), files[chunk]))
-            errors += [str(x) for x in results if isinstance(x, ValueError)]
-            if not errors:
-                yield Split(np.array(results), labels[chunk])
-    if errors:
-        named = some_of(errors, 20, "; ")
-        raise RunError(f"repair, remove or --exclude {len(errors)} of the files: {named}")
+def _groups(
+    tree: Tree, splits: dict[str, FileList], headers: dict[Path, Header]
+) -> dict[str, np.ndarray]:
+    """Returns each split's groups. Images that share a given group or a patient are in one."""
+    files = [path for x in splits.values() for path in x.files]
+    patients = [headers[path].patient.strip() if path in headers else "" for path in files]
+    if not any(patients):
+        return {split: x.groups for split, x in splits.items() if x.groups is not None}
+    lone = [lone_group(tree.name(path)) for path in files]
+    lists = [x.groups for x in splits.values() if x.groups is not None]
+    given = np.concatenate(lists) if lists else lone
+    pairs = [[x or y for x, y in zip(patients, lone, strict=True)], given]
+    (names, ids), (_, other_ids) = (np.unique(x, return_inverse=True) for x in pairs)
+    nodes = len(names) + other_ids.max() + 1
+    links = scipy.sparse.coo_array((np.ones(len(ids)), (ids, len(names) + other_ids)), (nodes,) * 2)
+    components = connected_components(links, directed=False)[1][ids]
+    # A group is named after one of its patients, if it has any.
+    named = sorted(zip(pairs[0], given, components, strict=True), key=lambda x: not is_lone(x[0]))
+    name_of = {n: other if is_lone(patient) else patient for patient, other, n in named}
+    groups = np.array([name_of[n] for n in components], object)
+    ends = np.cumsum([len(x.files) for x in splits.values()])
+    return dict(zip(splits, np.split(groups, ends[:-1]), strict=True))

@@ -1,5 +1,8 @@
-"""Turns the labels of stored arrays into class indices `[N]`, or multi-hot rows `[N, J]`."""
+"""Checks the names of classes, and turns stored labels into indices `[N]` or rows `[N, J]`."""
 
+import re
+import unicodedata
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,27 +10,51 @@ import numpy as np
 from caps_jax.support.errors import RunError, some_of
 
 MAX_CLASSES = 1000
+NO_REGRESSION = "regression is not taken: sort the values into classes"
 
 _QMNIST_COLUMNS = 8
 
 
 def check_class_count(count: int) -> None:
     if not 2 <= count <= MAX_CLASSES:
-        raise RunError(f"there must be 2 to {MAX_CLASSES:,} classes, and there are {count:,}")
+        hint = f". If the labels are amounts, {NO_REGRESSION}" if count > 1 else ""
+        raise RunError(f"there must be 2 to {MAX_CLASSES:,} classes, and there are {count:,}{hint}")
 
 
 class Classes(NamedTuple):
     names: tuple[str, ...]
     labels: dict[str, np.ndarray]  # By split.
     notes: list[str]
+    doubts: tuple[str, ...] = ()
 
 
-def to_classes(stored: dict[str, tuple[str, np.ndarray]], class_names: list[str] | None) -> Classes:
+def spelling_key(name: str) -> str:
+    """Returns what two spellings of a label share. A single letter keeps its case."""
+    text = "".join(
+        x for x in unicodedata.normalize("NFKC", name) if unicodedata.category(x) != "Cf"
+    )
+    text = re.sub(r"(?<=[^\W\d_])[\s_-]+(?=[^\W\d_])|\s+", " ", text)
+    text = text.strip(" '\"\u201c\u201d\u2018\u2019").rstrip(" .,;:!\u3002") or text
+    return text.casefold() if len(text) > 1 else text
+
+
+def doubt_about_spellings(names: Sequence[str], cure: str) -> list[str]:
+    firsts: dict[str, str] = {}
+    pairs = [f"{y!r} and {x!r}" for x in names if (y := firsts.setdefault(spelling_key(x), x)) != x]
+    return (
+        [f"there are two spellings of a class, {some_of(pairs, 3, '; ')}: {cure}"] if pairs else []
+    )
+
+
+def to_classes(
+    stored: dict[str, tuple[str, np.ndarray]], class_names: list[str] | None, multi_label: bool
+) -> Classes:
     """Converts each split's labels. The training split alone decides what the classes are.
 
     Args:
         stored: For each split, the array's name and the array.
         class_names: The names that came with the data, if any.
+        multi_label: Whether the user has said that an image may have any number of classes.
     """
     name, train = stored["train"]
     is_table = train.shape[1:] == (_QMNIST_COLUMNS,) and train.dtype.kind in "iu"
@@ -45,14 +72,17 @@ def to_classes(stored: dict[str, tuple[str, np.ndarray]], class_names: list[str]
                 "text [N], or multi-hot [N, classes], and alike in all splits"
             )
     if train.ndim == 2:
-        return _from_rows({s: (stored[s][0], x) for s, x in arrays.items()}, class_names)
+        return _from_rows(
+            {s: (stored[s][0], x) for s, x in arrays.items()}, class_names, multi_label
+        )
     values = _class_values(name, train, class_names)
     check_class_count(max(2, len(values)))  # One class can be scored, though not trained on.
     if class_names and values not in (class_names, [*range(len(values))]):
         pairs = [f"{value} is {x}" for value, x in zip(values, class_names, strict=True)]
         notes.append(f"The labels do not count from 0, so {some_of(pairs, 3)}")
     indices = {split: _to_indices(stored[split][0], x, values) for split, x in arrays.items()}
-    return Classes(tuple(class_names or map(str, values)), indices, notes)
+    names = tuple(class_names or map(str, values))
+    return Classes(names, indices, notes, (*doubt_about_spellings(names, "use one"),))
 
 
 def without_unused(names: tuple[str, ...], labels: dict[str, np.ndarray]) -> Classes:
@@ -77,18 +107,20 @@ def as_text(array: np.ndarray) -> np.ndarray:
     return np.strings.decode(array, "utf-8", "replace") if array.dtype.kind == "S" else array
 
 
-def _from_rows(stored: dict[str, tuple[str, np.ndarray]], class_names: list[str] | None) -> Classes:
+def _from_rows(
+    stored: dict[str, tuple[str, np.ndarray]], class_names: list[str] | None, multi_label: bool
+) -> Classes:
     """Converts labels with a column for each class: to indices if one-hot, or else multi-hot."""
     names = tuple(class_names or map(str, range(stored["train"][1].shape[1])))
     rows = {split: _multi_hot(name, x, len(names)) for split, (name, x) in stored.items()}
     counts = rows["train"].sum(1)
-    if len(not_one_hot := np.flatnonzero(counts != 1)):
-        note = (
-            f"An image may have any number of classes, since {stored['train'][0]} is not one-hot "
-            f"in row {some_of([*map(str, not_one_hot)])}. If it should be, mend or remove those"
+    if len(odd := np.flatnonzero(counts != 1)) or multi_label:
+        doubt = (
+            f"{stored['train'][0]} is one-hot but for row {some_of([*map(str, odd)])}: mend or "
+            "remove those, or give --multi_label if an image may have any number of classes"
         )
-        suspect = counts.max() == 1 or len(not_one_hot) < len(counts) / 10
-        return Classes(names, rows, [note] if suspect else [])
+        is_suspect = not multi_label and len(odd) < len(counts) / 10
+        return Classes(names, rows, [], (doubt,) if is_suspect else ())
     for split, x in rows.items():
         if (x.sum(1) != 1).any():
             raise RunError(f"{stored[split][0]} is not one-hot, and the training labels are")
@@ -99,6 +131,11 @@ def _class_values(name: str, train: np.ndarray, class_names: list[str] | None) -
     """Returns the label value that stands for each class, in the order of the classes."""
     if train.dtype.kind in "US":
         return class_names or np.unique(as_text(train)).tolist()
+    if len(fractions := train[np.isfinite(train) & (train % 1 != 0)]):
+        raise RunError(
+            f"{name} holds the label {fractions[0]:g}, and {NO_REGRESSION}. If they are classes "
+            "already, save them with astype(str)"
+        )
     present = sorted({int(x) for x in np.unique(train[np.isfinite(train)])})
     if present[:2] == [-1, 0] and present[2:] != [1]:
         raise RunError(
@@ -133,5 +170,8 @@ def _to_indices(name: str, labels: np.ndarray, values: list[Any]) -> np.ndarray:
 
 def _multi_hot(name: str, labels: np.ndarray, classes: int) -> np.ndarray:
     if labels.shape[1] != classes or not np.isin(labels, (0, 1)).all():
-        raise RunError(f"{name} has two axes, so it must hold a 0 or a 1 for each of the classes")
+        raise RunError(
+            f"{name} has two axes, so it must hold a 0 or a 1 for each class. "
+            f"If it has other targets, {NO_REGRESSION}"
+        )
     return labels.astype(np.uint8)

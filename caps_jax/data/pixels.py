@@ -11,11 +11,14 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from caps_jax.support.errors import RunError
+
 PixelRange = tuple[float, float]
 
 _TOLERANCE = 1e-3
 _MIN_LEVELS = 32  # An image that would get fewer grey levels is probably on another scale.
 _OUTLYING_PIXELS, _OUTLYING_IMAGES = 0.001, 0.01  # The fractions that count as outliers.
+_FLATTENED_IMAGES = 0.1
 
 
 def to_uint8(
@@ -63,7 +66,10 @@ def check_unit_range(images: ArrayLike) -> None:
 
 
 def scale_warning(pixels: np.ndarray, pixel_range: PixelRange | None, white: int) -> str | None:
-    """Returns a warning if an image seems to be on another scale than `to_uint8` assumes."""
+    """Returns a warning if an image seems to be on another scale than `to_uint8` assumes.
+
+    It raises ValueError where that is certain.
+    """
     if pixels.dtype.kind not in "iuf" or pixels.dtype == np.uint8:
         return None
     low, high = float(pixels.min()), float(pixels.max())
@@ -74,7 +80,7 @@ def scale_warning(pixels: np.ndarray, pixel_range: PixelRange | None, white: int
     black, top = pixel_range
     span, named = top - black, f"the model's pixel range of {black:g} to {top:g}"
     if pixels.dtype.kind == "f" and 0 <= low < high <= 1 and span > _MIN_LEVELS:
-        return f"an image is in 0..1, far narrower than {named}: give its raw values, or uint8"
+        raise ValueError(f"the image is in 0..1, far narrower than {named}: give its raw values")
     if np.quantile(pixels, 0.99) > top + span:
         return f"an image is far brighter than {named}, and is clipped"
     return None
@@ -104,6 +110,7 @@ class _Extremes(NamedTuple):
     max: float
     low: float
     high: float
+    spans: np.ndarray  # of each image's values
 
 
 def choose_range(
@@ -113,6 +120,8 @@ def choose_range(
     inherited: PixelRange | None,
 ) -> tuple[PixelRange | None, list[str]]:
     """Returns a data set's pixel range, or None if its type implies a good one, and any notes.
+
+    It raises RunError if no one range suits the images.
 
     `raw_images` and `white` are as in `Source`. `requested` is the value of --pixel_range, and
     `inherited` is the range of the --init_from run, which is kept if the data fits it.
@@ -126,12 +135,34 @@ def choose_range(
     chosen = extremes.low, extremes.high
     if inherited and np.allclose(chosen, inherited, rtol=0, atol=np.ptp(inherited) / 4):
         chosen = inherited
-    elif not _needs_range(extremes, white):
+    if chosen is not inherited and not _needs_range(extremes, white):
+        _check_levels(extremes, (0, white) if extremes.is_integer else (0, 1))
         return None, []
+    _check_levels(extremes, chosen)
     return chosen, [
         f"Pixel range: {chosen[0]:g} is black and {chosen[1]:g} is white. The training images span "
         f"{extremes.min:g} to {extremes.max:g}; --pixel_range=LOW:HIGH sets another"
     ]
+
+
+def check_range_fits(
+    raw_images: Iterable[np.ndarray], white: int, known: PixelRange | None
+) -> None:
+    """Raises RunError if other data is on another scale than a run's."""
+    if extremes := _measure(raw_images, white):
+        _check_levels(extremes, known or ((0, white) if extremes.is_integer else (0, 1)))
+
+
+def _check_levels(extremes: _Extremes, pixel_range: PixelRange) -> None:
+    """Refuses a range under which many images lose nearly all of their grey levels."""
+    levels = 255 * extremes.spans / (pixel_range[1] - pixel_range[0])
+    has_levels = extremes.spans > (2 * _MIN_LEVELS if extremes.is_integer else 0)
+    if (fraction := np.mean(has_levels & (levels < _MIN_LEVELS / 2))) > _FLATTENED_IMAGES:
+        raise RunError(
+            f"with {pixel_range[0]:g} as black and {pixel_range[1]:g} as white, {fraction:.0%} of "
+            f"the images keep under {_MIN_LEVELS // 2} grey levels, so they may be on another "
+            "scale than the rest. Save all on one scale, or give --pixel_range=LOW:HIGH if they are"
+        )
 
 
 def _needs_range(extremes: _Extremes, white: int) -> bool:
@@ -164,4 +195,4 @@ def _measure(raw_images: Iterable[np.ndarray], white: int) -> _Extremes | None:
     high = float(np.quantile(rows[:, 2], 1 - _OUTLYING_IMAGES, method="lower"))
     span = high - low if low < high else math.inf
     low, high = max(lowest, low - span), min(highest, high + span)
-    return _Extremes(is_integer, lowest, highest, low, high)
+    return _Extremes(is_integer, lowest, highest, low, high, rows[:, 2] - rows[:, 1])

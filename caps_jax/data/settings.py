@@ -26,41 +26,67 @@ class FileSettings:
     )
     layout: str = setting(
         "auto",
-        "How folders are read. With literal, the top folders are the classes, unless they are all "
-        "named train, val or test.",
+        "How class folders are read. With literal, the top folders are the classes, unless they "
+        "are all named train, val or test, and every image in them is an example.",
         one_of("auto", "literal"),
     )
     label: str | None = setting(None, "The feature of a TFDS data set that holds the class.")
     path_column: str | None = setting(
-        None, "The CSV column with the image's path. By default it is named path."
+        None,
+        "The CSV column with the image's path. By default it is named path. In a file without a "
+        "header, give each column by its number, counted from 1.",
+        numeric=True,
     )
     label_column: str | None = setting(
         None,
         "The CSV column with the label, or several 0/1 columns separated by commas. By default it "
         "is named label.",
+        numeric=True,
     )
     label_separator: str | None = setting(
         None, "The character between several labels in one CSV cell. By default it is |."
     )
+    multi_label: bool = setting(
+        False, "Says that an image in an .npz or a .csv may have any number of classes."
+    )
     mask_column: str | None = setting(
-        None, "The CSV column with the mask's path. By default it is named mask."
+        None, "The CSV column with the mask's path. By default it is named mask.", numeric=True
     )
     group_column: str | None = setting(
-        None, "The CSV column with the patient or specimen. By default it is named group."
+        None,
+        "The CSV column with the patient or specimen. By default it is named group.",
+        numeric=True,
     )
     split_column: str | None = setting(
         None,
         "The CSV column with the split. By default it is named split. An empty value ignores it.",
+        numeric=True,
     )
     pixel_range: str | None = setting(
         None,
         "The values of black and white in images of over 8 bits. By default they are measured.",
         _PIXEL_RANGE,
     )
+    mask_folder: str | None = setting(
+        None,
+        "The name of the folder with the masks, such as 1st_manual or trainannot. By default "
+        "it is masks.",
+    )
+    background: str | None = setting(
+        None,
+        "The masks' value or colour that is not scored, as in 255 or '#ffffff', or none. By "
+        "default it is 0 or black, if that has most of the pixels.",
+        numeric=True,
+    )
     mask_threshold: float | None = setting(
         None, "Reads masks as two classes: values above this one are foreground.", NOT_NEGATIVE
     )
     ignore_value: int | None = setting(None, "The value that marks unlabelled pixels in a mask.")
+    keep_copies: bool = setting(
+        False,
+        "Scores images that have been trained on, here or in an --init_from run. That "
+        "flatters the scores.",
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from caps_jax.data.dataset import Split
-from caps_jax.data.pixels import PixelRange
+from caps_jax.data.images import Decoding
 from caps_jax.data.settings import FileSettings, SplitSettings
 from caps_jax.support.errors import RunError
+from caps_jax.support.memory import host_bytes, in_words
 
 MAX_EXAMPLES = 5_000_000
-MIN_GROUPS = 3  # One for each split.
 
 _SPLIT_WORDS = {
     "train": ("train", "training"),
@@ -24,15 +24,9 @@ _SPLIT_WORDS = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Reading(FileSettings, SplitSettings):
-    """How a source is read.
-
-    Attributes:
-        masks: Whether the labels are masks, with a class for each pixel.
-        jpeg_draft: Whether a large JPEG is decoded at a reduced size, which is faster.
-    """
+    """How a source is read. `masks` says whether the labels have a class for each pixel."""
 
     masks: bool = False
-    jpeg_draft: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,13 +35,13 @@ class Part:
 
     Attributes:
         names: Each example's file name, or its row.
-        read: Given a pixel range and a target height and width, yields the examples in order, in
-            chunks. It may leave the resizing to its caller.
+        read: Given a decoding and a target height and width, yields the examples in order, in
+            chunks. It may leave the resizing of images to its caller, and does so for masks.
         groups: Each example's patient, specimen or the like, as text, if the source has them.
     """
 
     names: np.ndarray
-    read: Callable[[PixelRange | None, tuple[int, int]], Iterable[Split]]
+    read: Callable[[Decoding, tuple[int, int]], Iterable[Split]]
     groups: np.ndarray | None = None
 
 
@@ -58,18 +52,26 @@ class Source:
     Attributes:
         parts: "train", and perhaps "validation" and "test".
         shape: The shape of a typical image.
+        notes: What the user should know. No note changes the meaning of the scores.
         raw_images: Yields chunks of the training images that have over 8 bits, with raw values.
         white: The integer that stands for white in those images, if there is no pixel range.
         root: The folder that the examples' names are relative to, if they are file names.
+        doubts: For each way in which the files could mean something else, a message with the cure.
+            They stop a new run. A saved run still gets its data, which its digest confirms.
+        group_doubt: The same for the groups, which matter only where splits are made or checked.
+        working_bytes: The memory that reading takes, besides that of the resized images.
     """
 
     class_names: tuple[str, ...]
     parts: dict[str, Part]
     shape: tuple[int, ...]
     notes: tuple[str, ...]
-    raw_images: Callable[[], Iterable[np.ndarray]]
+    raw_images: Callable[[Decoding], Iterable[np.ndarray]]
     white: int = 255
     root: Path | None = None
+    doubts: tuple[str, ...] = ()
+    group_doubt: str | None = None
+    working_bytes: int = 0
 
 
 def split_named(word: str) -> str | None:
@@ -93,6 +95,14 @@ def row_names(count: int) -> np.ndarray:
 def check_count(count: int) -> None:
     if count > MAX_EXAMPLES:
         raise RunError(f"a split holds over {MAX_EXAMPLES:,} examples, which is the limit")
+
+
+def check_memory(needed: int, purpose: str, cure: str) -> None:
+    if needed > host_bytes() / 2:
+        raise RunError(
+            f"{purpose} takes {in_words(needed)}, and the limit is half of the "
+            f"{in_words(host_bytes())} that this process may use: {cure}"
+        )
 
 
 def sample(count: int, limit: int = 64) -> list[int]:

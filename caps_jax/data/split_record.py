@@ -14,21 +14,23 @@ from typing import Any, Self
 import numpy as np
 
 from caps_jax.data.dataset import Dataset, fingerprints
-from caps_jax.data.pixels import PixelRange
+from caps_jax.data.images import Decoding
+from caps_jax.data.splits import without_copies
 from caps_jax.support.writing import CSV_ENCODING, escape_cell, replacing, write_csv
 
 _LIST, _FINGERPRINTS = "split.csv", "fingerprints.npz"
 
 
 def write_split_record(dataset: Dataset, run: Path) -> None:
-    """Lists the examples that were held out, and saves a fingerprint of every image."""
+    """Lists the examples that were held out, and saves hashes of all that the run has seen."""
     rows = [("split", "example", "label")]
     for split in dataset.held_out:
         labels = dataset.label_names(dataset.splits[split])
         rows += [(split, *pair) for pair in zip(dataset.names[split], labels, strict=True)]
     write_csv(run / _LIST, rows)
+    trained = np.union1d(dataset.keys("train"), dataset.inherited)
     with replacing(run / _FINGERPRINTS) as file:
-        np.savez(file, allow_pickle=False, **dataset.fingerprints)
+        np.savez(file, allow_pickle=False, trained=trained, **dataset.fingerprints)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,14 +38,14 @@ class SplitRecord:
     """What a saved run knows of its data.
 
     Attributes:
-        image_shape, pixel_range, jpeg_draft, class_names, multi_label, digest: As in its `Dataset`.
+        image_shape, decoding, class_names, multi_label, digest: As in its `Dataset`.
         held_out: The split of each held-out example, by the example's name and label.
-        fingerprints: The images' fingerprints by split. It is empty if the run has no such file.
+        fingerprints: The images' fingerprints by split, and the keys of all that has "trained" it.
+            It is empty if the run has no such file.
     """
 
     image_shape: tuple[int, ...]
-    pixel_range: PixelRange | None
-    jpeg_draft: bool
+    decoding: Decoding
     class_names: tuple[str, ...]
     multi_label: bool
     digest: str
@@ -66,12 +68,25 @@ class SplitRecord:
             fingerprints = dict(arrays)
         return cls(held_out=held_out, fingerprints=fingerprints, **described)
 
-    def splits_of(
+    @property
+    def trained(self) -> np.ndarray:
+        """The `Dataset.keys` of all that trained the run, and the runs that it started from."""
+        return self.fingerprints.get("trained", self.fingerprints.get("train", np.zeros(0, "<u8")))
+
+    def splits_of(self, data: Dataset) -> np.ndarray:
+        """Returns the split that each training image of `data` had in the run, or "" if it is new.
+
+        Whatever has trained the run, or shares a group with that, counts as "train".
+        """
+        names, labels = data.names["train"], data.label_names(data.train)
+        splits = self._by_pixels_or_names(data.fingerprints["train"], names, labels)
+        return np.where(np.isin(data.keys("train"), self.trained).any(0), "train", splits)
+
+    def _by_pixels_or_names(
         self, fingerprints: np.ndarray, names: np.ndarray, labels: Sequence[str]
     ) -> np.ndarray:
-        """Returns each image's split in the saved run, or "" if the image is new.
+        """Matches images by their pixels or, if that finds under half of the listed ones, by name.
 
-        Images are matched by their pixels or, if that finds under half of the listed ones, by name.
         split.csv lists only held-out images, so then any other of a known class counts as "train".
         """
         splits = np.full(len(names), "", object)
@@ -99,39 +114,16 @@ class SplitRecord:
         """Returns whether these are exactly the images of one of the run's splits."""
         return np.array_equal(fingerprints(images), self.fingerprints.get(split, [0]))
 
-    def restore(self, unsplit: Dataset) -> Dataset | None:
+    def restore(self, unsplit: Dataset, keep_copies: bool) -> Dataset | None:
         """Splits a source as the run did. Returns None unless that gives exactly the run's data."""
         lacking = [x for x in ("test", "validation") if not unsplit.splits[x].size]
         rows = {split: x for split in lacking if (x := self.rows(unsplit, split)) is not None}
         taken = np.concatenate([[], *rows.values()])
         rows["train"] = np.setdiff1d(np.arange(unsplit.train.size), taken)
-        parts: dict[str, Any] = {split: unsplit.train.take(x) for split, x in rows.items()}
-        names = unsplit.names | {split: unsplit.names["train"][x] for split, x in rows.items()}
-        if (groups := unsplit.groups.get("train")) is not None:
-            parts["groups"] = unsplit.groups | {split: groups[x] for split, x in rows.items()}
-        result = dataclasses.replace(unsplit, names=names, held_out=tuple(lacking), **parts)
+        result = unsplit.select({split: ("train", x) for split, x in rows.items()})
+        result = result if keep_copies else without_copies(result, overwrite=True)
+        result = dataclasses.replace(result, held_out=tuple(lacking), inherited=self.trained)
         return result if result.digest == self.digest else None
-
-    def notes(self, dataset: Dataset, previous: dict[str, np.ndarray]) -> list[str]:
-        """Returns notes on how many images keep their split, and on scored images that had trained.
-
-        `previous` has `splits_of` for each split that was cut from the source's training images.
-        """
-        notes, known = [], sum(map(np.count_nonzero, previous.values()))
-        if known and dataset.held_out:
-            notes.append(
-                f"{known:,} images are known from the --init_from run, and keep their split"
-            )
-        elif dataset.held_out:
-            notes.append("No image is known from the --init_from run, so the splits are made anew")
-        for split in ("validation", "test"):
-            trained = np.isin(dataset.fingerprints[split], self.fingerprints.get("train", []))
-            if count := (trained | (previous.get(split, "") == "train")).sum():
-                notes.append(
-                    f"{count:,} of the {len(trained):,} {split} images had trained the --init_from "
-                    "run, which flatters their score"
-                )
-        return notes
 
     def _listed_splits(self, names: np.ndarray, labels: Sequence[str]) -> np.ndarray:
         cells = ((escape_cell(x) for x in pair) for pair in zip(names, labels, strict=True))

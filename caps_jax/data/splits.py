@@ -1,4 +1,4 @@
-"""Holds the splits that a source lacks out of its training images.
+"""Holds the splits that a source lacks out of its training images, and checks that none leaks.
 
 The splits depend on the data alone, never on a run's seed. Each has the classes in proportion, and
 a group of images, such as a patient's, stays within one split.
@@ -13,13 +13,11 @@ from typing import Any
 import numpy as np
 
 from caps_jax.data import diagnostics
-from caps_jax.data.dataset import Dataset, Split, classes_of, fingerprints
+from caps_jax.data.dataset import COLUMNS, Dataset, Split, classes_of, is_lone
 from caps_jax.data.source import Reading, Source
-from caps_jax.data.split_record import SplitRecord
 from caps_jax.support.errors import RunError, some_of
 
 _HELD_OUT = {"test": (0.15, 10_000), "validation": (0.1, 5_000)}  # A fraction, and a maximum.
-_ROWS_PER_COPY = 1024
 
 
 def counts_to_hold_out(
@@ -58,62 +56,125 @@ def pooled(dataset: Dataset) -> Dataset:
         others = {split: x for split, x in by_split.items() if split == "test"}
         return others | ({"train": np.concatenate(both)} if len(both) == 2 else {})
 
-    names = joined(dataset.names)
-    if names["train"].dtype != object:  # The names are row numbers, which must stay distinct.
-        names["train"] = np.arange(len(names["train"]))
+    columns: dict[str, Any] = {name: joined(getattr(dataset, name)) for name in COLUMNS}
     train = Split(*map(np.concatenate, zip(dataset.train, dataset.validation, strict=True)))
-    parts: dict[str, Any] = {"train": train, "validation": train.take(slice(0))}
-    return dataclasses.replace(dataset, names=names, groups=joined(dataset.groups), **parts)
+    if columns["names"]["train"].dtype != object:  # These row numbers must stay distinct.
+        columns["names"]["train"] = np.arange(train.size)
+    return dataclasses.replace(dataset, train=train, validation=train.take(slice(0)), **columns)
 
 
 def make_splits(
-    unsplit: Dataset,
+    data: Dataset,
+    num_own: int,
     counts: dict[str, int],
     exact_validation: bool,
-    earlier: SplitRecord | None,
+    previous: np.ndarray,
     reading: Reading,
 ) -> Dataset:
-    """Holds out splits of the sizes in `counts`. It overwrites the training images of `unsplit`."""
-    own = slice(unsplit.train.size)  # The test split never takes pooled validation images.
-    data = pooled(unsplit) if reading.folds else unsplit
-    train, names, groups = data.train, data.names["train"], data.groups.get("train")
-    hashes = fingerprints(train.images)
-    copies, previous = first_copies(hashes), np.full(train.size, "", object)
-    notes = [*data.notes, *diagnostics.note_conflicting_labels(train, copies, names)]
-    if earlier:
-        previous = earlier.splits_of(hashes, names, data.label_names(train))
+    """Holds out splits of the sizes in `counts`, and any fold. It overwrites the training images.
+
+    Args:
+        data: The source's own splits, which are `pooled` under --folds.
+        num_own: How many rows are the source's training images. Only those may become the test.
+        counts, exact_validation, previous: As in `hold_out`.
+        reading: It has the folds.
+    """
+    train, groups, own = data.train, data.groups.get("train"), slice(num_own)
+    copies = first_copies(data.fingerprints["train"])
+    notes = diagnostics.note_conflicting_labels(train, copies, data.names["train"])
     if groups is None:
         order = held_out_order(train.labels[own], copies[own])
         rows = hold_out(order, counts, previous[own], exact_validation)
+        rows = _testing_each_class(rows, _multi_hot(train.labels), previous)
     else:
         rows = hold_out_groups(train.labels[own], groups[own], counts, previous[own])
     if reading.folds:
-        pool = np.concatenate([rows.pop("train"), np.arange(own.stop, train.size)])
-        folds = _folds(train.labels, copies, groups, pool, reading.folds)
+        pool = np.concatenate([rows.pop("train"), np.arange(num_own, train.size)])
+        units = copies if groups is None else groups
+        folds = _folds(train.labels[pool], units[pool], reading.folds, groups is not None)
         rows |= {"validation": pool[folds == reading.fold], "train": pool[folds != reading.fold]}
+    result = data.select({split: ("train", x) for split, x in rows.items()}, overwrite=True)
     held_out = tuple(x for x in rows if x != "train")
-    changes: dict[str, Any] = {x: train.take(rows[x]) for x in held_out}
-    changes["train"] = keep_in_place(train, rows["train"])
-    changes["names"] = data.names | {x: names[rows[x]] for x in rows}
-    changes["groups"] = data.groups | {x: groups[rows[x]] for x in rows if groups is not None}
-    result = dataclasses.replace(data, held_out=held_out, **changes)
-    if earlier:
-        notes += earlier.notes(result, {name: previous[x] for name, x in rows.items()})
-    return dataclasses.replace(result, notes=tuple(notes))
+    return dataclasses.replace(result, held_out=held_out, notes=(*data.notes, *notes))
 
 
-def _folds(
-    labels: np.ndarray, copies: np.ndarray, groups: np.ndarray | None, pool: np.ndarray, count: int
-) -> np.ndarray:
-    """Returns the fold of each row in `pool`."""
-    if groups is not None:
-        folds = apportion(labels[pool], groups[pool], [1 / count] * count)
-        _check_enough(len({*folds}) == count, groups[pool], f"{count} folds")
-        return folds
-    if len(pool) < count:
-        raise RunError(f"{len(pool)} images are too few for {count} folds")
-    order = held_out_order(labels[pool], first_copies(copies[pool]))
-    return order.argsort() * count // len(pool)
+def without_copies(data: Dataset, overwrite: bool = False) -> Dataset:
+    """Keeps an image in only one split: the test split if it is there, and else the validation."""
+    for split, others in {"validation": ["test"], "train": ["validation", "test"]}.items():
+        scored = np.concatenate([data.fingerprints[x] for x in others])
+        if (is_copy := np.isin(data.fingerprints[split], scored)).any():
+            note = (
+                f"Left out of the {split} split, as copies of {' or '.join(others)} images: "
+                f"{some_of([*map(str, data.names[split][is_copy])], 3)}"
+            )
+            data = data.select({split: (split, np.flatnonzero(~is_copy))}, overwrite)
+            data = dataclasses.replace(data, notes=(*data.notes, note))
+    return data
+
+
+def check_splits(data: Dataset, reading: Reading) -> None:
+    """Refuses splits whose scores would mislead, however they were made."""
+    for a, b in itertools.combinations(data.groups, 2):
+        if shared := sorted(x for x in {*data.groups[a]} & {*data.groups[b]} if not is_lone(x)):
+            raise RunError(
+                f"{len(shared):,} groups stand in both the {a} and {b} splits ({some_of(shared)}): "
+                "mend or drop the splits. If these are no patients or the like, give --nogroups"
+            )
+    for split in () if reading.keep_copies else ("test", "validation"):
+        if count := np.isin(data.keys(split), data.inherited).any(0).sum():
+            raise RunError(
+                f"{count:,} of the {data.splits[split].size:,} {split} images, or their groups, "
+                "have trained the --init_from run or one before it. Score on new images, without "
+                "--folds, or with a smaller --validation_size. --keep_copies scores these too"
+            )
+    cures = {
+        "train": "add some that are no copies of scored ones, or give --keep_copies",
+        "validation": f"it has too few for {reading.folds} folds, so give fewer --folds",
+        "test": "it has too few to be both trained and tested, so add more, or --exclude it",
+    }
+    if data.has_masks:
+        cures["train"] = "if resizing has erased it, give a larger --image_size"
+    needed = {
+        "train": True,
+        "validation": reading.folds,
+        "test": "test" in data.held_out and data.train.labels.ndim == 1,
+    }
+    for split in filter(needed.get, cures):
+        if absent := np.array(data.class_names)[data.counts_in(data.splits[split]) == 0].tolist():
+            groups = ". A group stays whole, unless --nogroups is given" if data.groups else ""
+            name = "training" if split == "train" else split
+            raise RunError(
+                f"there is no {name} image of the class {some_of(absent)}: {cures[split]}{groups}"
+            )
+
+
+def _testing_each_class(
+    rows: dict[str, np.ndarray], hot: np.ndarray, previous: np.ndarray
+) -> dict[str, np.ndarray]:
+    """Moves an example to the test split for each class that is too rare to have got one."""
+    for column in hot.T[~hot[rows["test"]].any(0)] if "test" in rows else ():
+        others = np.concatenate([rows[x] for x in ("train", "validation") if x in rows])
+        spare = others[column[others]][1:]
+        if not column[rows["test"]].any():
+            moved = spare[previous[spare] != "train"][:1]
+            rows = {split: np.setdiff1d(x, moved) for split, x in rows.items()}
+            rows["test"] = np.union1d(rows["test"], moved)
+    return rows
+
+
+def _folds(labels: np.ndarray, units: np.ndarray, count: int, are_groups: bool) -> np.ndarray:
+    """Returns each row's fold. `units` holds its group, or else the row of its first copy."""
+    if not are_groups:
+        folds = held_out_order(labels, first_copies(units)).argsort() * count // len(labels)
+        hot = _multi_hot(labels)
+        if all((hot[folds == n].any(0) == hot.any(0)).all() for n in range(count)):
+            return folds
+    return apportion(labels, units, [1 / count] * count)
+
+
+def _multi_hot(labels: np.ndarray) -> np.ndarray:
+    labels = classes_of(labels)
+    return np.eye(labels.max() + 1, dtype=bool)[labels] if labels.ndim == 1 else labels > 0
 
 
 def first_copies(fingerprints: np.ndarray) -> np.ndarray:
@@ -168,14 +229,6 @@ def in_proportion(labels: np.ndarray, limit: int | None) -> np.ndarray | slice:
     return np.sort(held_out_order(labels, np.arange(len(labels)))[:limit])
 
 
-def keep_in_place(split: Split, rows: np.ndarray) -> Split:
-    """Returns `split.take(rows)` for ascending rows. To save memory, it overwrites the images."""
-    for start in range(0, len(rows), _ROWS_PER_COPY):
-        moved = rows[start : start + _ROWS_PER_COPY]
-        split.images[start : start + len(moved)] = split.images[moved]
-    return Split(split.images[: len(rows)], split.labels[rows])
-
-
 def each_class_in_turn(labels: np.ndarray) -> np.ndarray:
     """Returns the rows of each class's first example, then of each one's second, and so on."""
     classes = labels if labels.ndim == 1 else labels.argmax(1)
@@ -203,8 +256,7 @@ def apportion(
     """
     _, firsts, group_ids = np.unique(groups, return_index=True, return_inverse=True)
     group_ids = firsts.argsort().argsort()[group_ids]  # Their names must not matter.
-    labels = classes_of(labels)
-    hot = np.eye(labels.max() + 1, dtype=bool)[labels] if labels.ndim == 1 else labels > 0
+    hot = _multi_hot(labels)
     hot = np.column_stack([hot, ~hot.any(1)])
     counts = np.zeros((len(firsts), hot.shape[1]), np.int64)
     np.add.at(counts, group_ids, hot)
@@ -235,24 +287,12 @@ def hold_out_groups(
         held = np.zeros(len(left), bool)
         if count:
             held = apportion(labels[left], groups[left], [1 - share, share], pinned) == 1
-            _check_enough(held.any() and not held.all(), groups, f"a {split} split")
+        if count and not held.any():  # If earlier runs trained on all, `check_splits` says so.
+            held = apportion(labels[left], groups[left], [1 - share, share]) == 1
+        if count and (held.all() or not held.any()):
+            raise RunError(
+                f"{len({*groups})} groups are too few to make a {split} split with each class in "
+                "training. If they are no patients or the like, give --nogroups"
+            )
         rows[split], left = left[held], left[~held]
     return rows | {"train": left}
-
-
-def shared_groups(source: Source) -> str | None:
-    """Returns a message if two of the source's own splits have groups in common."""
-    known = {k: {*part.groups} for k, part in source.parts.items() if part.groups is not None}
-    for a, b in itertools.combinations(known, 2):
-        if shared := sorted(known[a] & known[b]):
-            listed = some_of(shared)
-            return f"{len(shared):,} groups stand in both the {a} and {b} splits ({listed})"
-    return None
-
-
-def _check_enough(is_enough: bool, groups: np.ndarray, purpose: str) -> None:
-    if not is_enough:
-        raise RunError(
-            f"{len({*groups})} groups are too few to make {purpose} with each class in training. "
-            "With --nogroups they are ignored, and the scores will be too high"
-        )

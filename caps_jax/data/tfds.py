@@ -55,8 +55,8 @@ class _Decoder:
         if not self.encoded:
             return value
         pixels = images.decode(Image.open(io.BytesIO(value), formats=images.FORMATS))
-        is_grey = feature.shape[-1] == 1 and pixels.shape[2] == 3
-        return images.conform(pixels, (*pixels.shape[:2], 1)) if is_grey else pixels
+        is_grey = feature.shape[-1] == 1 or pixels.dtype != np.uint8
+        return images.conform(pixels, (*pixels.shape[:2], 1 if is_grey else 3))
 
 
 def read_tfds(name: str, reading: Reading) -> Source:
@@ -104,7 +104,7 @@ def read_tfds(name: str, reading: Reading) -> Source:
         parts,
         shape,
         tuple(notes),
-        lambda: (decoder.raw(record)[None] for record in (train if is_raw else ())),
+        lambda _: (decoder.raw(record)[None] for record in (train if is_raw else ())),
     )
 
 
@@ -159,11 +159,11 @@ def _read(
     decoder: _Decoder,
     records: Sequence[Any],
     label_key: str,
-    pixel_range: PixelRange | None,
+    decoding: images.Decoding,
     _: tuple[int, int],
 ) -> Iterator[Split]:
     for record in records:
         if record[label_key] < 0:
             raise RunError(f"tfds:{decoder.name} has examples without a label among those with one")
         label = np.array([record[label_key]], np.int32)
-        yield Split(decoder.scaled(record, pixel_range)[None], label)
+        yield Split(decoder.scaled(record, decoding.pixel_range)[None], label)

@@ -1,4 +1,4 @@
-"""Writes a classifier's predictions.csv and report.html, which shows where the model fails."""
+"""Writes a classifier's plots and its report.html, which shows where the model fails."""
 
 import collections
 import contextlib
@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from caps_jax.data import images
 from caps_jax.data.dataset import fingerprints
+from caps_jax.data.images import allowing_large_images
 from caps_jax.models.classifier import RoutingTrace
-from caps_jax.reports.curves import plot_curves
+from caps_jax.reports.curves import plot_curves, plot_thresholds
 from caps_jax.reports.findings import ClassFindings, Findings
 from caps_jax.reports.html import Html, page, picture, table_row, tag
-from caps_jax.reports.pictures import tinted, to_picture
+from caps_jax.reports.pictures import save_figure, tinted, to_picture
 from caps_jax.reports.reconstructions import (
     MAX_DIMS,
     PERTURBATIONS,
@@ -25,7 +25,7 @@ from caps_jax.reports.reconstructions import (
 )
 from caps_jax.reports.score_tables import score_tables
 from caps_jax.support.console import format_shape
-from caps_jax.support.writing import write_csv, write_png, write_text
+from caps_jax.support.writing import write_png, write_text
 
 _MAX_CLASSES = 30  # In the confusion matrix.
 _EXAMPLES_INSPECTED = 5  # By perturbations and routing maps.
@@ -41,27 +41,24 @@ _LENGTHS_CAPTION = (
 
 def write(findings: Findings, folder: Path) -> None:
     findings = ClassFindings(**vars(findings))
-    # The scores keep all their digits, so that the AUROC can be computed from the file.
-    rows = (
-        [name, findings.truth(row), findings.answer(row), *findings.outputs[row]]
-        for row, name in enumerate(findings.names.tolist())
-    )
-    header = ["example", "label", "prediction", *findings.dataset.class_names]
-    write_csv(folder / "predictions.csv", [header, *rows])
-    write_text(folder / "report.html", _page(findings))
+    figures = plot_thresholds(findings.outputs, findings.test.labels, findings.dataset.class_names)
+    figures["curves"] = plot_curves(findings.log, findings.steps_per_epoch)
+    plots = {name: save_figure(figure, folder / name) for name, figure in figures.items()}
+    write_text(folder / "report.html", _page(findings, plots))
     if findings.shown_output.reconstructions is not None:
         write_png(folder / "reconstructions.png", draw_reconstructions(findings))
 
 
-def _page(findings: ClassFindings) -> str:
+def _page(findings: ClassFindings, plots: dict[str, Image.Image]) -> str:
     errors = _worst_errors(findings)
-    curves = plot_curves(findings.log, findings.steps_per_epoch)
+    thresholds = [picture(x, name, width=520) for name, x in plots.items() if name != "curves"]
     summary = tag("ul", *(tag("li", x) for x in findings.summary))
     sections = {
         "Errors": _errors(findings, errors),
         "Confusion matrix": _confusion(findings),
+        "ROC and precision-recall curves": thresholds,
         "The run": [*_warnings(findings, passed=True), summary],
-        "Curves": [picture(curves, "Loss, accuracy and capsule health")],
+        "Curves": [picture(plots["curves"], "Loss, accuracy and capsule health")],
         "Reconstructions": _reconstructions(findings, errors),
         "Perturbations": _perturbations(findings),
         "Routing": _routing(findings),
@@ -135,9 +132,9 @@ def _errors(findings: ClassFindings, errors: np.ndarray) -> list[Html]:
 def _original(findings: ClassFindings, row: int) -> np.ndarray:
     """Returns the pixels of the example's file, if it can be read, or else the network's input."""
     if root := findings.dataset.root:
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(ValueError), allowing_large_images():
             path = root / findings.names[row]
-            return images.read(path, findings.dataset.pixel_range, _LARGE_SIDE)
+            return findings.dataset.decoding.read(path, _LARGE_SIDE)
     return findings.test.images[row]
 
 

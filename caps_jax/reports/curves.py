@@ -1,18 +1,20 @@
-"""Plots a run's log."""
+"""Plots a run's log, and a classifier's ROC and precision-recall curves."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from PIL import Image
 
-from caps_jax.reports.pictures import figure_to_picture
+from caps_jax.reports.pictures import can_draw
+from caps_jax.support.console import printable
+from caps_jax.tasks.class_scores import threshold_curves
 
 _PANELS = {
     "Loss": ("loss", "margin_loss", "spread_loss", "cross_entropy_loss", "validation_loss"),
     "Accuracy": ("accuracy", "validation_accuracy", "validation_balanced_accuracy"),
-    "Dice and IoU": ("validation_dice", "validation_iou"),
+    "Dice and IoU": ("validation_dice", "validation_iou", "validation_miou"),
     "Mean capsule length": ("primary_length", "class_length", "longest_class_length"),
     "Share of dead channels and capsules": ("dead_stem", "dead_primary", "dead_classes"),
     "Coupling entropy (1 is uniform)": ("coupling_entropy",),
@@ -21,9 +23,10 @@ _PANELS = {
 _COLUMNS, _MAX_MARKED_POINTS = 3, 40
 _NOISY_METRICS = {"loss", "margin_loss", "spread_loss", "cross_entropy_loss", "accuracy"}
 _MIN_SMOOTHED_POINTS = 15
+_MAX_CURVES, _MAX_LETTERS = 10, 32
 
 
-def plot_curves(log: list[dict[str, Any]], steps_per_epoch: float) -> Image.Image:
+def plot_curves(log: list[dict[str, Any]], steps_per_epoch: float) -> Figure:
     """Plots the log by epoch. Metrics of single batches are drawn faintly, under a running mean."""
     logged = {name for line in log for name in line}
     panels = {title: names for title, names in _PANELS.items() if logged.intersection(names)}
@@ -48,7 +51,34 @@ def plot_curves(log: list[dict[str, Any]], steps_per_epoch: float) -> Image.Imag
         axes.grid(alpha=0.3)
         if len(axes.lines) > 1:
             axes.legend(fontsize="small")
-    return figure_to_picture(figure)
+    return figure
+
+
+def plot_thresholds(
+    lengths: np.ndarray, labels: np.ndarray, names: Sequence[str]
+) -> dict[str, Figure]:
+    """Plots each class against the rest, for the ten classes that have the lowest AUROC."""
+    if not (curves := threshold_curves(lengths, labels)):
+        return {}
+    shown = sorted(sorted(curves, key=lambda n: curves[n].auroc)[:_MAX_CURVES])
+    figures = {name: Figure(figsize=(5.4, 4.6)) for name in ("roc", "precision_recall")}
+    roc, precision = (x.add_axes((0.12, 0.11, 0.85, 0.81)) for x in figures.values())
+    for n in shown:
+        x, name = curves[n], " ".join(printable(names[n]).split())[:_MAX_LETTERS]
+        name = f" {name}" if can_draw(name) else f"class {n}"  # A leading "_" would hide a label.
+        roc.plot(x.false_alarms, x.recall, label=f"{name} ({x.auroc:.3f})")
+        precision.step(x.recall, x.precision, label=f"{name} ({x.average_precision:.3f})")
+    roc.plot([0, 1], [0, 1], ":", color="0.6")
+    roc.set(xlabel="false positive rate", ylabel="true positive rate", title="ROC")
+    precision.set(xlabel="recall", ylabel="precision", title="Precision and recall")
+    some = f"The {len(shown)} worst classes" if len(shown) < len(curves) else "Class"
+    for axes, area, corner in (roc, "AUROC", "right"), (precision, "average precision", "left"):
+        axes.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
+        axes.grid(alpha=0.3)
+        legend = axes.legend(title=f"{some} ({area})", fontsize="small", loc=f"lower {corner}")
+        for text in legend.get_texts():
+            text.set_parse_math(False)
+    return figures
 
 
 def _smoothed(values: np.ndarray) -> np.ndarray:

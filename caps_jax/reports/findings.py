@@ -20,7 +20,7 @@ class Findings:
         caveats: What a reader of the scores must know.
         result, log: The contents of result.json and of metrics.jsonl.
         steps_per_epoch: The scale of the curves' horizontal axes.
-        dataset: The data that the run was given.
+        task, dataset: What the run has learnt, and from which data.
         test, names, groups: Each scored example as the network saw it, its name, and any group.
         outputs: The task's `eval_outputs` for each scored example.
         shown, shown_output: The rows of the few examples to show, and their whole output.
@@ -34,6 +34,7 @@ class Findings:
     result: dict[str, Any]
     log: list[dict[str, Any]]
     steps_per_epoch: float
+    task: Any
     dataset: Dataset
     test: Split
     names: np.ndarray

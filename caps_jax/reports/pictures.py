@@ -2,12 +2,16 @@
 
 import io
 import math
+from pathlib import Path
 
 import matplotlib
 import numpy as np
 from jax.typing import ArrayLike
+from matplotlib import font_manager
 from matplotlib.figure import Figure
 from PIL import Image
+
+from caps_jax.support.writing import replacing, write_png
 
 
 def to_picture(pixels: ArrayLike, side: int | None = None) -> Image.Image:
@@ -28,6 +32,20 @@ def figure_to_picture(figure: Figure) -> Image.Image:
     file = io.BytesIO()
     figure.savefig(file, dpi=130)
     return Image.open(file)
+
+
+def save_figure(figure: Figure, path: Path) -> Image.Image:
+    """Writes a plot as a PNG, and beside it as a PDF for a paper. Returns the picture."""
+    write_png(path.with_suffix(".png"), image := figure_to_picture(figure))
+    with replacing(path.with_suffix(".pdf")) as file:
+        figure.savefig(file, format="pdf", metadata={"CreationDate": None})
+    return image
+
+
+def can_draw(text: str, font_file: str | None = None) -> bool:
+    """Returns whether a font, by default Matplotlib's own, has all the letters of a text."""
+    font = font_manager.get_font(font_file or font_manager.findfont("DejaVu Sans"))
+    return all(font.get_char_index(ord(letter)) for letter in text)
 
 
 def tinted(image: Image.Image, values: np.ndarray, resampling: Image.Resampling) -> Image.Image:

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from caps_jax.data.dataset import label_name
 from caps_jax.reports.findings import ClassFindings
-from caps_jax.reports.pictures import to_picture
+from caps_jax.reports.pictures import can_draw, to_picture
 from caps_jax.support.console import printable
 
 PERTURBATIONS = np.linspace(-0.25, 0.25, 11, dtype=np.float32)
@@ -85,14 +85,12 @@ def _default_font() -> ImageFont.FreeTypeFont:
 def legible(text: str, fallback: str) -> tuple[str, ImageFont.FreeTypeFont]:
     """Returns the text on one line and an installed font that can draw it, or else `fallback`."""
     line = " ".join(printable(text).split())
-    path = _font_with(frozenset(map(ord, line)))
+    path = _font_with("".join(sorted({*line})))
     return (line, ImageFont.truetype(path, _FONT_SIZE)) if path else (fallback, _default_font())
 
 
 @functools.cache
-def _font_with(letters: frozenset[int]) -> str | None:
+def _font_with(letters: str) -> str | None:
     installed = (x.fname for x in font_manager.fontManager.ttflist if "Last Resort" not in x.name)
-    for path in (str(font_manager.findfont("DejaVu Sans")), *sorted(installed)):
-        if all(map(font_manager.get_font(path).get_char_index, letters)):
-            return path
-    return None
+    paths = str(font_manager.findfont("DejaVu Sans")), *sorted(installed)
+    return next((path for path in paths if can_draw(letters, path)), None)

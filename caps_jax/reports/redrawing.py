@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from caps_jax.reports.findings import Findings
-from caps_jax.reports.pictures import figure_to_picture, to_picture
+from caps_jax.reports.pictures import figure_to_picture, save_figure, to_picture
 from caps_jax.support.writing import write_png
 
 _MAX_POINTS = 2000
@@ -17,7 +17,7 @@ def write(findings: Findings, folder: Path) -> None:
     write_png(folder / "transformed.png", _draw_redrawings(*findings.shown_output[:3]))
     true, predicted = findings.outputs.swapaxes(0, 1)
     explained = findings.result["test_explained_variance"]
-    write_png(folder / "shifts.png", _plot_shifts(true, predicted, explained))
+    save_figure(_plot_shifts(true, predicted, explained), folder / "shifts")
 
 
 def _draw_redrawings(inputs: np.ndarray, targets: np.ndarray, outputs: np.ndarray) -> Image.Image:
@@ -32,7 +32,7 @@ def _draw_redrawings(inputs: np.ndarray, targets: np.ndarray, outputs: np.ndarra
     return figure_to_picture(figure)
 
 
-def _plot_shifts(true: np.ndarray, predicted: np.ndarray, explained: float) -> Image.Image:
+def _plot_shifts(true: np.ndarray, predicted: np.ndarray, explained: float) -> Figure:
     """Plots predicted against true shifts. Both are `[N, 2]`, in rows and columns."""
     figure = Figure(figsize=(7, 4.4), layout="compressed")
     figure.suptitle(f"The poses explain {explained:.1%} of the variance of the true shift")
@@ -41,4 +41,4 @@ def _plot_shifts(true: np.ndarray, predicted: np.ndarray, explained: float) -> I
         axes.scatter(true[:_MAX_POINTS, n], predicted[:_MAX_POINTS, n], s=6, alpha=0.25)
         axes.set(title=("Down", "Right")[n], xlabel="true shift (pixels)", aspect="equal")
         axes.set_ylabel("" if n else "predicted shift (pixels)")
-    return figure_to_picture(figure)
+    return figure

@@ -15,6 +15,9 @@ _TITLES = {
     "f1": "F1",
     "dice": "Dice",
     "iou": "IoU",
+    "pooled_dice": "Pooled Dice",
+    "pooled_iou": "Pooled IoU",
+    "miou": "mIoU",
 }
 _MAX_CLASSES = 30
 
@@ -66,7 +69,9 @@ def _tables(result: dict[str, Any], split: str) -> list[list[list[str]]]:
 def _cell(name: str, value: float | None, bounds: list[float | None] | None = None) -> str:
     if value is None:
         return "-"
-    scale, style, unit = (1, ".3f", "") if name in ("auroc", "dice", "iou") else (100, ".1f", "%")
+    scale, style, unit = (
+        (1, ".3f", "") if name.endswith(("auroc", "dice", "iou")) else (100, ".1f", "%")
+    )
     text = f"{scale * value:{style}}{unit}"
     interval = "-".join(f"{scale * x:{style}}" for x in bounds or () if x is not None)
     return f"{text} ({interval})" if interval else text

@@ -1,4 +1,4 @@
-"""Writes a segmentation run's predictions.csv and report.html, with its worst and best masks."""
+"""Writes a segmentation run's plot and its report.html, with its worst and best masks."""
 
 import math
 from collections.abc import Sequence
@@ -10,14 +10,13 @@ import numpy as np
 from PIL import Image
 
 from caps_jax.data.dataset import UNLABELLED
-from caps_jax.data.mask_values import has_background
-from caps_jax.reports import curves
+from caps_jax.reports.curves import plot_curves
 from caps_jax.reports.findings import Findings
 from caps_jax.reports.html import Html, page, picture, table_row, tag
-from caps_jax.reports.pictures import to_picture
+from caps_jax.reports.pictures import save_figure, to_picture
 from caps_jax.reports.score_tables import score_tables
 from caps_jax.support.console import format_shape
-from caps_jax.support.writing import write_csv, write_text
+from caps_jax.support.writing import write_text
 from caps_jax.tasks import mask_scores
 
 _SIDE, _OPACITY = 250, 0.55
@@ -34,26 +33,27 @@ class _Example(NamedTuple):
 
 
 def write(findings: Findings, folder: Path) -> None:
-    scores = mask_scores.per_image(findings.outputs, findings.dataset.class_names)
-    rows = zip(findings.names.tolist(), *(scores[x] for x in mask_scores.SCORES), strict=True)
-    write_csv(folder / "predictions.csv", [("example", *mask_scores.SCORES), *rows])
+    dice = mask_scores.per_image(findings.outputs, findings.task.has_background)["dice"]
+    masks = findings.shown_output.probabilities.argmax(-1)
     examples = [
-        _Example(str(findings.names[row]), scores["dice"][row], *findings.test.take(row), mask)
-        for row, mask in zip(findings.shown, findings.shown_output.masks, strict=True)
+        _Example(str(findings.names[row]), dice[row], *findings.test.take(row), mask)
+        for row, mask in zip(findings.shown, masks, strict=True)
     ]
-    write_text(folder / "report.html", _page(findings, examples))
+    plot = save_figure(plot_curves(findings.log, findings.steps_per_epoch), folder / "curves")
+    write_text(folder / "report.html", _page(findings, examples, plot))
 
 
-def _page(findings: Findings, examples: list[_Example]) -> str:
+def _page(findings: Findings, examples: list[_Example], plot: Image.Image) -> str:
     class_names, half = findings.dataset.class_names, math.ceil(len(examples) / 2)
+    colours = _colours(len(class_names), findings.task.has_background)
     meaning = (
-        "A score is a mean over the images, of the mean over each one's classes without the "
-        f"background. It is measured at {format_shape(findings.result['test_size'])}, as the "
-        "network sees them. predictions.csv has each image's."
+        "Dice and IoU are means over the images, of the mean over each one's classes without any "
+        "background. Pooled Dice and mIoU count all pixels together, and mIoU includes the "
+        "background. All are measured at each mask's own size. The pictures are at "
+        f"{format_shape(findings.result['test_size'])}, as the network sees them."
     )
     shown = {"The worst": examples[:half], "The best": examples[half:]}
-    plot = curves.plot_curves(findings.log, findings.steps_per_epoch)
-    sections = {title: _table(x, class_names) for title, x in shown.items() if x} | {
+    sections = {title: _table(x, colours) for title, x in shown.items() if x} | {
         "The run": tag("ul", *(tag("li", x) for x in findings.summary)),
         "Curves": picture(plot, "Loss, Dice and IoU"),
     }
@@ -61,32 +61,30 @@ def _page(findings: Findings, examples: list[_Example]) -> str:
         findings.title,
         *score_tables(findings.result, meaning),
         *(tag("p", line, class_="warning") for line in findings.caveats),
-        _legend(class_names),
+        _legend(class_names, colours),
         *(tag("section", tag("h2", title), body) for title, body in sections.items()),
     )
 
 
-def _colours(names: Sequence[str]) -> dict[int, tuple[int, ...]]:
+def _colours(count: int, has_background: bool) -> dict[int, tuple[int, ...]]:
     """Returns a colour for each class but the background."""
-    palette, first = matplotlib.colormaps["tab20"], int(has_background(names))
+    palette, first = matplotlib.colormaps["tab20"], int(has_background)
     order = [*range(4, 20, 2), 0, 2, *range(1, 20, 2)]  # Green is first, and pale colours last.
     return {
         n: tuple(map(int, palette(order[(n - first) % 20], bytes=True)[:3]))
-        for n in range(first, len(names))
+        for n in range(first, count)
     }
 
 
-def _legend(names: Sequence[str]) -> Html:
+def _legend(names: Sequence[str], colours: dict[int, Any]) -> Html:
     keys = (
         tag("span", tag("span", "■ ", style=f"color: rgb{colour}"), names[n], " ")
-        for n, colour in _colours(names).items()
+        for n, colour in colours.items()
     )
     return tag("p", "Classes: ", *keys)
 
 
-def _table(examples: list[_Example], names: Sequence[str]) -> Html:
-    colours = _colours(names)
-
+def _table(examples: list[_Example], colours: dict[int, Any]) -> Html:
     def rows(x: _Example) -> list[Html]:
         is_wrong = (x.truth != x.predicted) & (x.truth != UNLABELLED)
         errors = is_wrong * np.where(np.isin(x.predicted, [*colours]), 2, 1)

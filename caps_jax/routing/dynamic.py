@@ -29,6 +29,8 @@ def procedure_1(
     """Procedure 1 of the paper, with its line numbers. The defaults are the paper's.
 
     It takes the votes û_j|i as `[..., I, J, O]`, and returns the parents v_j as `[..., J, O]`.
+    `b` holds any initial logits, and `scale` multiplies the agreement. `softmax` and `squash` can
+    replace the paper's.
     """
     b = jnp.zeros_like(votes[..., 0]) if b is None else b  # 2: b_ij ← 0
 
@@ -89,7 +91,7 @@ def dynamic_routing(
         b_ij += agreement_scale * votes_ij . v_j
 
     The result equals `route_votes(votes(u, w), ...)`. It is computed in the cheapest form for these
-    sizes: the votes are streamed, stored or never formed. Sums are in at least float32.
+    sizes: the votes are streamed, stored or projected. Sums are in at least float32.
 
     Args:
         u: Children, `[..., I, D]`.
@@ -100,8 +102,9 @@ def dynamic_routing(
         mask: `[..., I]`, False for padding. Padding has no effect, even if it is NaN.
         stop_gradient: Takes the last couplings as constants, as many ports do. By default the
             gradient flows through every iteration, as in the authors' code.
-        agreement_scale: A scalar, which may be traced and has a gradient. The paper has 1, with
-            which a logit is about J |s| |v| / I: with many children the couplings stay uniform.
+        agreement_scale: A scalar, which may be traced and has a gradient. The paper has 1. A
+            vote is then about J / I of its parent's sum, so with many children the logits are
+            small, and the couplings stay nearly uniform.
         logits: Initial logits `[..., I, J]`, in place of b = 0. With them `w` may be
             `[T, 1, D, O]`, one matrix for all parents, as in MIND (Li et al., 2019).
         parent_mask: `[..., J]`. False removes a parent from the softmax, and zeroes its output.

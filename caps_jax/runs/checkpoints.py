@@ -95,7 +95,7 @@ def choose(run: Path, which: int | str | None = None) -> str:
         return names["best" if best else "last"]
     if str(which) not in names:
         cure = ". Only a run with --keep_best has one" if which == "best" else ""
-        raise RunError(f"{run} has no checkpoint {which}, but {some_of([*names], 10)}{cure}")
+        raise RunError(f"{run} has no checkpoint {which}. It has {some_of([*names], 10)}{cure}")
     return names[str(which)]
 
 

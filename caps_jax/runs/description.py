@@ -16,7 +16,7 @@ from caps_jax.config.recipes import MODELS
 from caps_jax.config.settings import DATA, FIELDS, LOGGING, NETWORK, SELECTION, TRAINING, Config
 from caps_jax.config.user_code import is_user_code
 from caps_jax.data.dataset import Dataset
-from caps_jax.data.pixels import PixelRange
+from caps_jax.data.images import Decoding
 from caps_jax.models.backbones.hub import is_pretrained
 from caps_jax.models.classifier import STEMS
 from caps_jax.runs import migration, records
@@ -29,7 +29,6 @@ Condition = Callable[[Settings], object]
 # For each setting that others can leave without effect, the condition under which it has one.
 _USED_IF: dict[str, Condition] = {
     "epochs": lambda x: not x["steps"],
-    "eval_routing_iters": lambda x: "routing_iters" in x,
     **dict.fromkeys(("m_plus", "m_minus", "down_weight"), lambda x: x["loss"] == "margin"),
     **dict.fromkeys(("spread_start", "spread_end"), lambda x: x["loss"] == "spread"),
     "adam_b2": lambda x: x["optimizer"] != "sgd",
@@ -40,6 +39,7 @@ _USED_IF: dict[str, Condition] = {
 }
 # The same for the built-in models alone, since a user's model may do anything with a setting.
 _USED_BY_BUILT_IN_IF: dict[str, Condition] = {
+    "eval_routing_iters": lambda x: "routing_iters" in x,
     "conv_gain": lambda x: x.get("stem") == "paper",
     "conv_features": lambda x: x.get("stem") in (None, *STEMS),
     "decoder_hidden": lambda x: x.get("decoder") == "dense",
@@ -49,6 +49,7 @@ _USED_BY_BUILT_IN_IF: dict[str, Condition] = {
 }
 _DIGESTS_IN_WORDS = {
     "data_digest": "the images, labels or splits differ",
+    "mask_digest": "the masks differ",
     "backbone": "the pretrained stems differ",
     "init_digest": "the weights that it starts from differ",
 }
@@ -56,25 +57,25 @@ _DIGESTS_IN_WORDS = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Description:
-    """The contents of config.json, in which the fields of `network` stand beside the others.
+    """The contents of config.json, with the fields of `network` and `decoding` at the top.
 
     Attributes:
         network: What builds the network.
         input_shape: What images are resized to. The network sees the middle of that.
-        pixel_range: The values of black and white in images of over 8 bits, if they have a range.
-        jpeg_draft: Whether a large JPEG is decoded at a reduced size.
+        decoding: How files become pixels of 8 bits.
         data: The settings of the data. Its "dataset" is the data's name, and not its path.
         data_digest: A hash of the images, the labels and the splits.
+        mask_digest: A hash of the masks at their own size, if the run resizes any.
         init_digest: A hash of what --init_from or --continue_from gave, if either was used.
         training, logging: The settings of those topics.
     """
 
     network: NetworkSpec
     input_shape: tuple[int, ...]
-    pixel_range: PixelRange | None
-    jpeg_draft: bool
+    decoding: Decoding
     data: Settings
     data_digest: str
+    mask_digest: str | None
     init_digest: str | None
     training: Settings
     logging: Settings
@@ -86,10 +87,10 @@ class Description:
         return cls(
             network=network_spec(config, dataset),
             input_shape=dataset.image_shape,
-            pixel_range=dataset.pixel_range,
-            jpeg_draft=dataset.jpeg_draft,
+            decoding=dataset.decoding,
             data=values_of(config, DATA) | resolved,
             data_digest=dataset.digest,
+            mask_digest=dataset.mask_digest,
             init_digest=init_digest,
             training=values_of(config, TRAINING),
             logging=values_of(config, LOGGING),
@@ -97,7 +98,8 @@ class Description:
 
     def to_json(self) -> dict[str, Any]:
         fields = dataclasses.asdict(self)
-        return {"format_version": records.FORMAT_VERSION} | fields.pop("network") | fields
+        top = fields.pop("network") | fields.pop("decoding")._asdict()
+        return {"format_version": records.FORMAT_VERSION} | top | fields
 
     def settings(self) -> Settings:
         """Returns the run's settings, but for where its data is."""
@@ -130,7 +132,7 @@ def read_description(run: Path) -> Description:
 
 
 def check_keys(stored: Settings, allowed: set[str]) -> None:
-    """A stored key may become a setting, so each must be one that its section is meant to hold."""
+    """Refuses a key that its section is not meant to hold, since a key may become a setting."""
     if unknown := stored.keys() - allowed:
         raise ValueError(f"the key {min(unknown)} is out of place")
 
@@ -138,7 +140,8 @@ def check_keys(stored: Settings, allowed: set[str]) -> None:
 def _parse(fields: dict[str, Any]) -> Description:
     fields = _with_tuples(fields)
     network = NetworkSpec(**{name: fields.pop(name) for name in names_of(NetworkSpec)})
-    description = Description(network=network, **fields)
+    decoding = Decoding._make(map(fields.pop, Decoding._fields))
+    description = Description(network=network, decoding=decoding, **fields)
     for section, names in (("data", DATA), ("training", TRAINING), ("logging", LOGGING)):
         check_keys(fields[section], {*names})
         if missing := {*names} - fields[section].keys():
@@ -188,8 +191,10 @@ def identity(description: Description) -> Settings:
         "multi_label": network.multi_label,
         "image_shape": network.image_shape,
         "input_shape": description.input_shape,
-        "pixel_range": description.pixel_range,
+        "pixel_range": description.decoding.pixel_range,
+        "scoring every class": description.data["background"] == "none",
         "data_digest": description.data_digest,
+        "mask_digest": description.mask_digest,
         "init_digest": description.init_digest,
     }
     return json.loads(json.dumps(found))
@@ -208,7 +213,10 @@ def folder_name(description: Description) -> str:
 
 
 def differences(saved: Description, wanted: Description) -> dict[str, str]:
-    """Returns each part of the identity in which two runs differ, with the difference in words."""
+    """Returns each part of the identity in which two runs differ, with the difference in words.
+
+    Another model or routing brings many other defaults, so it is named alone.
+    """
     old, new = identity(saved), identity(wanted)
 
     def in_words(name: str) -> str:
@@ -219,4 +227,6 @@ def differences(saved: Description, wanted: Description) -> dict[str, str]:
         values = ("unset" if x.get(name) is None else x[name] for x in (old, new))
         return "{} is {}, not {}".format(name, *values)
 
-    return {name: in_words(name) for name in new | old if old.get(name) != new.get(name)}
+    names = [name for name in new | old if old.get(name) != new.get(name)]
+    cause = next((name for name in ("model", "routing") if name in names), None)
+    return {name: in_words(name) for name in names if cause in (None, name)}

@@ -20,7 +20,14 @@ from caps_jax.support.settings import PATH_OR_BUCKET, is_address
 
 _OWNER = ".owner"  # This file holds the token of the only process that may push.
 _LARGE_FOLDERS = {records.CHECKPOINTS, records.TENSORBOARD}
-_METADATA_SUFFIXES = (".json", ".jsonl", ".log", "split.csv")
+_METADATA_SUFFIXES = (
+    ".json",
+    ".jsonl",
+    ".log",
+    "split.csv",
+    "fingerprints.npz",
+    records.FOLD_PREDICTIONS,
+)
 _copy_lock = threading.Lock()
 
 
@@ -97,7 +104,7 @@ class RemoteDir(RunDir):
         self._stamps = dict.fromkeys(needed) | self._stamps
 
     def take_over(self) -> None:
-        """The newest process wins, because a preempted machine could never release a lock."""
+        """Writes a new token. The newest process wins, since a preempted one frees no lock."""
         self._token = secrets.token_hex(8).encode()
         self._store.write({_OWNER: self._token})
 

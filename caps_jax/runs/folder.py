@@ -30,11 +30,12 @@ class RunFolder:
     def __init__(self, directory: RunDir, description: Description) -> None:
         self.directory, self.path, self._description = directory, directory.path, description
         self._saved_best_step: int | None = None
+        self._found: list[int] = []  # The steps of the checkpoints that were there on resuming.
 
     def __str__(self) -> str:
         return self.directory.address
 
-    def check_owner(self) -> None:
+    def check_contents(self) -> None:
         """Raises RunError, having changed nothing, if the folder holds anything but this run."""
         cure = "choose another --workdir"
         if not self.path.exists():
@@ -50,7 +51,7 @@ class RunFolder:
         if is_empty:
             return
         if changes := differences(read_description(self.path), self._description):
-            if changes.keys() & {"steps", "epochs"}:
+            if changes.keys() & {"steps", "epochs"} and not self._description.init_digest:
                 cure += f", and to train this run further add --continue_from={self}"
             changed = "; ".join(changes.values())
             raise RunError(f"{self} holds a run with other settings ({changed}): {cure}")
@@ -59,7 +60,7 @@ class RunFolder:
     def claimed(self, data_location: str | None) -> Iterator[None]:
         """Locks the folder and, if it is new, writes origin.json and config.json."""
         with locked(self.path):
-            self.check_owner()
+            self.check_contents()
             self.directory.take_over()
             if not (self.path / records.CONFIG).exists():
                 origin = {"data": {"dataset": data_location}, "versions": current_versions()}
@@ -97,13 +98,14 @@ class RunFolder:
             file.write(json.dumps(record) + "\n")
 
     def replace_log(self, lines: list[dict[str, Any]]) -> None:
-        """Starts a new file, so that no append can reach a hard link to the old one."""
+        """Writes the log as a new file, so that no append can reach a hard link to the old one."""
         if lines or (self.path / records.LOG).exists():
             write_text(self.path / records.LOG, "".join(json.dumps(x) + "\n" for x in lines))
 
     def restore(self, like: dict[str, Any]) -> Checkpoint:
         """Returns the newest checkpoint. `like` has examples of its trees."""
         checkpoint = checkpoints.restore_newest(self.path, like)
+        self._found = records.checkpoint_steps(self.path)
         self._saved_best_step = checkpoint.best.step if checkpoint.best else None
         return checkpoint
 
@@ -127,9 +129,13 @@ class RunFolder:
                 shutil.rmtree(unfinished, ignore_errors=True)
 
     def _outdated(self, keep_newest: int, keep_every: int | None) -> list[str]:
-        """A run can resume from any kept checkpoint, so each keeps the best model of its time."""
+        """Returns the checkpoints to remove. Each that stays keeps the best model of its time.
+
+        Those that an earlier command has kept for good also stay, whatever its flags were.
+        """
         steps = records.checkpoint_steps(self.path)
         old = [x for x in steps[:-keep_newest] if not keep_every or x % keep_every]
+        old = [x for x in old if x not in self._found[:-keep_newest]]
         folders = (self.path / CHECKPOINTS).glob(f"{BEST_PREFIX}*")
         names = (folder.name.removeprefix(BEST_PREFIX) for folder in folders)
         bests = {int(name) for name in names if name.isdecimal()}

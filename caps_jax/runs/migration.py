@@ -1,8 +1,8 @@
-"""Reads the files of format 1, which releases 0.1 and 0.2 wrote, as those of format 2.
+"""Reads the files of earlier runs as today's. Nothing on disk is changed.
 
-No other module knows of format 1, and nothing on disk is changed. That format left out a setting
-while it had its default, so the tables here hold the defaults of release 0.2, and never change.
-A new setting gets a row too, with the value under which the older runs were in effect trained.
+A new setting gets an entry in `_ADDED`, with the value under which earlier runs were in effect
+trained. The other tables never change. They hold the defaults of release 0.2, since format 1, which
+releases 0.1 and 0.2 wrote, left out a setting while it had its default.
 """
 
 import contextlib
@@ -13,11 +13,17 @@ from pathlib import Path
 from typing import Any
 
 from caps_jax.data.dataset import Dataset
+from caps_jax.data.dicom import is_dicom
 from caps_jax.data.idx import TURNED_UPRIGHT
 from caps_jax.runs import records
 
 Record = dict[str, Any]
 
+_ADDED: Record = {
+    "dicom_scaled": False,
+    "mask_digest": None,
+    "data": {"multi_label": False, "mask_folder": None, "background": None, "keep_copies": True},
+}
 _DATA: Record = {
     "exclude": [],
     "layout": "auto",
@@ -78,9 +84,19 @@ _WEIGHT_DECAYS = {"adamw": 1e-4, "lion": 1e-3}
 
 
 def upgrade_config(config: Record, run: Path) -> Record:
-    """Returns the contents of a run's config.json, in format 2."""
-    if config["format_version"] != 1:
+    """Returns the contents of a run's config.json in format 2, with all of today's settings."""
+    if config["format_version"] == 1:
+        config = _from_format_1(config, run)
+    if config["format_version"] != 2:
         return config
+    added = {name: _ADDED.get(name, {}) | config[name] for name in ("data", "training", "logging")}
+    if config["task"] == "segmentation" and "background" not in config["data"]:
+        first = config["class_names"][0]
+        added["data"]["background"] = first if first.split()[0] in ("0", "#000000") else "none"
+    return _ADDED | config | added
+
+
+def _from_format_1(config: Record, run: Path) -> Record:
     model, arguments, training = config["model"], config["arguments"], dict(config["training"])
     task_of_loss = "segmentation" if training["loss"] == "dice" else "classification"
     task = training.pop("task", None) or _TASKS.get(model, task_of_loss)
@@ -120,7 +136,10 @@ def upgrade_origin(origin: Record) -> Record:
 
 
 def upgrade_result(result: Record, run: Path) -> Record:
-    """Adds what release 0.1 left out of result.json. Its validation scores are in the log."""
+    """Adds what release 0.1 left out of result.json, and a warning if its scores mislead."""
+    if "test_dice" in result and "test_miou" not in result:
+        warning = "It was scored on resized masks, and empty ones counted as right"
+        return result | {"warning": f"{warning}: remove its result.json to score it again"}
     if "versions" in result:
         return result
     added: Record = {"versions": {"caps_jax": "0.1"}}
@@ -163,6 +182,9 @@ def upgraded_checkpoint(folder: Path) -> Iterator[Path]:
 
 def misreading(run: Path, dataset: Dataset) -> str | None:
     """Returns how the release that began a run misread data of this kind, if it did."""
+    is_format_1 = records.read_record(run / records.CONFIG, "dicom_scaled") is None
+    if is_format_1 and dataset.root and is_dicom(dataset.root / dataset.names["train"][0]):
+        return "release 0.2 misread DICOM files that have padding, or an enhanced rescale"
     if not _is_of_release_0_1(run):
         return None
     if TURNED_UPRIGHT in dataset.notes:

@@ -82,15 +82,14 @@ class SavedRun:
         return SplitRecord.read(
             self.path,
             image_shape=description.input_shape,
-            pixel_range=description.pixel_range,
-            jpeg_draft=description.jpeg_draft,
+            decoding=description.decoding,
             class_names=network.class_names,
             multi_label=network.multi_label,
             digest=description.data_digest,
         )
 
     def check_not_misread(self, dataset: Dataset) -> None:
-        """Given data that does not reproduce the run's, raises RunError if its reader is why."""
+        """Raises RunError if data differs from the run's because the run's release misread it."""
         is_its_own = dataset.name == self.description.data["dataset"]
         if is_its_own and (cause := migration.misreading(self.path, dataset)):
             raise RunError(
@@ -136,7 +135,7 @@ def saved_runs(folder: Path) -> list[SavedRun]:
     """Returns the readable runs in a folder that have a name like NAME-HASH."""
     runs = []
     for path in sorted(x for x in folder.glob("*") if re.search("-[0-9a-f]{12}$", x.name)):
-        with contextlib.suppress(OSError, ValueError):  # A run that is to go there names the fault.
+        with contextlib.suppress(OSError, ValueError):  # Training into a damaged run reports it.
             runs.append(SavedRun.read(path))
     return runs
 

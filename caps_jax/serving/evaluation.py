@@ -9,8 +9,8 @@ import numpy as np
 
 from caps_jax.config import defaults
 from caps_jax.config.settings import DATA, FIELDS, Config
-from caps_jax.data.dataset import Dataset, Split, fingerprints
-from caps_jax.data.load import load_like, name_of_source
+from caps_jax.data.dataset import Dataset, PackedMask, Split
+from caps_jax.data.load import load_whole, name_of_source
 from caps_jax.data.settings import FileSettings
 from caps_jax.data.split_record import SplitRecord
 from caps_jax.data.splits import in_proportion, pooled
@@ -23,7 +23,7 @@ from caps_jax.support.console import say
 from caps_jax.support.errors import RunError
 from caps_jax.support.settings import PATH, POSITIVE, Settings, ending_in, names_of, one_of, setting
 from caps_jax.support.writing import writable, write_json
-from caps_jax.tasks.task import Hyperparameters, Result
+from caps_jax.tasks.task import Hyperparameters, Result, Scores
 from caps_jax.training.parallel import Steps
 from caps_jax.training.planning import reading_of
 from caps_jax.training.results import score_split
@@ -33,10 +33,8 @@ _NO_FINGERPRINTS = (
     "The run keeps no record of its training images, so any among these are not counted, and "
     "would flatter the scores"
 )
-_NOT_IGNORED = (
-    "The run left out the value {0} in its masks, and in these it counts as a class: if it marks "
-    "pixels without a label here too, give --ignore_value={0}"
-)
+# These say what the labels mean, so other data takes them from the run unless flags give them.
+_MEANING = ("ignore_value", "mask_threshold", "label_separator")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -89,38 +87,57 @@ def evaluate_run(flags: Settings) -> Result:
     run = SavedRun.open(str(asked.workdir))
     model = asked.load(run, implementation=asked.implementation)
     config, record = _config(run, flags), run.split_record()
-    whole = load_like(config.dataset, record, reading_of(config))
-    examples, groups = _examples(whole, record, asked.split)
-
-    trained_on = record.fingerprints.get("train")
-    if trained_on is not None:
-        is_own_data = record.is_split(examples.images, asked.split)
-    elif restored := record.restore(whole):
-        is_own_data, trained_on = True, restored.fingerprints["train"]
-    else:
-        is_own_data = False
-    if not is_own_data:
+    reading = reading_of(config)
+    if "dataset" in flags:  # Its classes are matched by name, and the run's background holds.
+        reading = dataclasses.replace(reading, background="none")
+    whole = load_whole(config.dataset, record.image_shape, reading, record.decoding)
+    restored = record.restore(whole, run.description.data["keep_copies"])
+    data = restored or _with_split(whole, record, asked.split)
+    if not data.splits[asked.split].size:
+        raise RunError(
+            f"neither {whole.name} nor the run has a {asked.split} split of these images"
+        )
+    if not restored and not record.is_split(data.splits[asked.split].images, asked.split):
         run.check_not_misread(whole)
-    if not is_own_data and not asked.dataset:
-        raise RunError(f"{config.dataset} has changed since {run} was trained: give it as dataset")
-    if trained_on is None:
-        warnings.warn(_NO_FINGERPRINTS, stacklevel=3)
+        if not asked.dataset:
+            raise RunError(
+                f"{config.dataset} has changed since {run} was trained: give it as dataset"
+            )
+        if whole.doubts:
+            raise RunError(whole.doubts[0])
+        if not record.fingerprints:
+            warnings.warn(_NO_FINGERPRINTS, stacklevel=3)
 
     task = make_task(config, model.class_names)
-    labels = task.relabel(examples.labels, whole.class_names, model.multi_label)
-    rows = in_proportion(labels, config.eval_limit)
-    examples = Split(examples.images, labels).take(rows)
-    groups = None if groups is None else groups[rows]
-    is_copy = np.isin(fingerprints(examples.images), [] if trained_on is None else trained_on)
+    relabel = functools.partial(task.relabel, names=data.class_names, multi_label=model.multi_label)
+    trained = np.concatenate([record.trained, *([data.fingerprints["train"]] if restored else [])])
+    is_copy = np.isin(data.keys(asked.split, with_groups=False), trained).any(0)
+    images, labels = data.splits[asked.split].images, relabel(data.splits[asked.split].labels)
+    (rows,) = np.nonzero(~is_copy | asked.keep_copies)
+    if not len(rows):
+        raise RunError(f"all these images have trained {run}: to score them, give --keep_copies")
+    rows = rows[in_proportion(labels[rows], config.eval_limit)]
+    groups, masks = (x.get(asked.split) for x in (data.groups, data.own_masks))
+    if masks is not None:
+        masks = np.array([PackedMask(relabel(x.unpack())) for x in masks], object)
 
     learner = Learner.of(model.network, config, 1, task)
-    state, hyper = learner.weights_of(model.network), Hyperparameters.of(config)
-    evaluate = functools.partial(Steps(learner, jax.local_devices()).evaluate, state, hyper)
-    return score_split(asked.split, evaluate, task, examples, is_copy, groups)[0]
+    steps, state = Steps(learner, jax.local_devices()), learner.weights_of(model.network)
+
+    def evaluate(subset: np.ndarray | slice) -> tuple[Scores, np.ndarray]:
+        examples = Split(images, labels).take(chosen := rows[subset])
+        own = None if masks is None else masks[chosen]
+        return steps.evaluate(state, Hyperparameters.of(config), examples, own)
+
+    groups = None if groups is None else groups[rows]
+    result, _ = score_split(asked.split, evaluate, task, labels[rows], is_copy[rows], groups)
+    if is_copy.any() and not asked.keep_copies:
+        result[f"{asked.split}_copies"] = int(is_copy.sum())
+    return result
 
 
 def _config(run: SavedRun, flags: Settings) -> Config:
-    """Returns the run's settings under the flags. Other data is read as the flags alone say."""
+    """Returns the run's settings under the flags. For other data, only `_MEANING` is kept."""
     settings = run.settings(flags) | {"eval_limit": None}
     if "routing_iters" in flags:
         settings["eval_routing_iters"] = None
@@ -129,26 +146,25 @@ def _config(run: SavedRun, flags: Settings) -> Config:
     # If the run does not know where its data is, data of the same name is taken for its own.
     own_name = None if run.dataset else run.description.data["dataset"]
     if "dataset" in flags and name_of_source(flags["dataset"]) != own_name:
-        if "ignore_value" not in flags and settings["ignore_value"] is not None:
-            warnings.warn(_NOT_IGNORED.format(settings["ignore_value"]), stacklevel=4)
-        settings = {name: x for name, x in settings.items() if name not in DATA}
+        kept = {*_MEANING, "background"}
+        settings = {name: x for name, x in settings.items() if name not in DATA or name in kept}
+    if "background" in flags:
+        raise RunError("--background is the run's own, and cannot be changed")
     changed = {k: x for k, x in flags.items() if k in FIELDS and k not in names_of(RunSettings)}
     return Config.of(defaults.choose_model(changed, settings))
 
 
-def _examples(whole: Dataset, record: SplitRecord, split: str) -> tuple[Split, np.ndarray | None]:
-    """Returns the examples to score, and any groups that they have.
+def _with_split(whole: Dataset, record: SplitRecord, split: str) -> Dataset:
+    """Returns the data with the split to score.
 
-    They are the source's own split, or else the one that the run held out of it. Failing both, the
+    That is the source's own split, or else the one that the run held out of it. Failing both, the
     test split is all of the source.
     """
-    part, rows = split, np.arange(whole.splits[split].size)
-    if not len(rows) and (held_out := record.rows(whole, split)) is not None:
-        part, rows = "train", held_out
-    if not len(rows) and split == "test":
+    if whole.splits[split].size:
+        return whole
+    if (rows := record.rows(whole, split)) is not None and len(rows):
+        return whole.select({split: ("train", rows)})
+    if split == "test":
         whole = pooled(whole)
-        part, rows = "train", np.arange(whole.train.size)
-    if not len(rows):
-        raise RunError(f"neither {whole.name} nor the run has a {split} split of these images")
-    groups = whole.groups.get(part)
-    return whole.splits[part].take(rows), None if groups is None else groups[rows]
+        return whole.select({split: ("train", np.arange(whole.train.size))})
+    return whole

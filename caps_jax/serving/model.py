@@ -41,6 +41,7 @@ class TrainedModel(nnx.Module):
         image_shape: Height, width and channels of the images that it takes.
         pixel_range: The values of black and white in images of over 8 bits, if the run has them.
         draft: Whether a large JPEG is decoded at a reduced size, as it was in training.
+        dicom_scaled: Whether a DICOM file is read on the scale that it declares, as in training.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class TrainedModel(nnx.Module):
         image_shape: Sequence[int] | None = None,
         pixel_range: Sequence[float] | None = None,
         draft: bool = False,
+        dicom_scaled: bool = False,
     ) -> None:
         self.network = network
         self.class_names = tuple(class_names)
@@ -59,6 +61,7 @@ class TrainedModel(nnx.Module):
         self.image_shape = tuple(image_shape or network.image_shape)
         self.pixel_range = (pixel_range[0], pixel_range[1]) if pixel_range else None
         self.draft = draft
+        self.dicom_scaled = dicom_scaled
 
     @classmethod
     def of(cls, run: SavedRun, trust_code: bool, **options: Any) -> Self:
@@ -69,9 +72,14 @@ class TrainedModel(nnx.Module):
             description.network.class_names,
             multi_label=description.network.multi_label,
             image_shape=description.input_shape,
-            pixel_range=description.pixel_range,
-            draft=description.jpeg_draft,
+            pixel_range=description.decoding.pixel_range,
+            draft=description.decoding.jpeg_draft,
+            dicom_scaled=description.decoding.dicom_scaled,
         )
+
+    @property
+    def decoding(self) -> image_files.Decoding:
+        return image_files.Decoding(self.pixel_range, self.draft, self.dicom_scaled)
 
     @property
     def predictor(self) -> ClassPredictor:
@@ -82,8 +90,8 @@ class TrainedModel(nnx.Module):
 
         Args:
             image: A file, or an array `[H, W]` or `[H, W, C]` of uint8 or of floats in 0..1.
-                With a `pixel_range`, all values but uint8 are raw ones. It warns if they seem to
-                be on another scale.
+                If the model has a `pixel_range`, that scales any array but one of uint8. It warns
+                if the values seem to be on another scale.
 
         Raises:
             ValueError: It cannot be read, or its pixels or channels do not fit.
@@ -93,10 +101,14 @@ class TrainedModel(nnx.Module):
     def prepare_named(self, name: str, image: str | os.PathLike[str] | ArrayLike) -> Prepared:
         """As `prepare`, and also keeps the image's name and its own size."""
         if isinstance(image, str | os.PathLike):
-            with image_files.opened(image) as file:
-                size: tuple[int, ...] = image_files.upright_size(file)
-                raw = image_files.decode(file, max(self.image_shape[:2]) if self.draft else None)
-                scaled, white = image_files.to_rgb(raw, self.pixel_range), image_files.MAX_16_BIT
+            with image_files.allowing_large_images():
+                header = image_files.read_header(Path(image))
+                if header.loss:
+                    raise ValueError(f"{image} {header.loss}")
+                raw = self.decoding.raw(Path(image), max(self.image_shape[:2]))
+            size: tuple[int, ...] = header.size
+            with image_files.naming_errors(image):
+                scaled, white = self.decoding.to_8_bits(raw), image_files.MAX_16_BIT
         elif (raw := np.asarray(image)).ndim in (2, 3):
             size = raw.shape[:2]
             scaled, white = pixels.to_uint8(np.atleast_3d(raw), self.pixel_range), 255

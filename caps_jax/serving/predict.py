@@ -17,7 +17,6 @@ import numpy as np
 from PIL import PngImagePlugin
 
 from caps_jax.data import images
-from caps_jax.data.image_files import try_read
 from caps_jax.data.mask_values import as_picture
 from caps_jax.serving import regions
 from caps_jax.serving.model import Prepared, TrainedModel, files_at, images_in
@@ -135,7 +134,7 @@ def _draw_regions(model: TrainedModel, files: list[Path], settings: Settings) ->
         stem = re.sub(r"[^\w.-]+", "_", Path(name).name)[:100]
         taken[stem] += 1
         number = f"-{taken[stem]}" if taken[stem] > 1 else ""
-        image = images.read(name, model.pixel_range) if Path(name).is_file() else pixels
+        image = model.decoding.read(name) if Path(name).is_file() else pixels
         picture = regions.draw(image, regions.evidence(model, pixels, settings.batch_size))
         write_png(writable(f"{settings.regions}/{stem}{number}.regions.png"), picture)
     complain(f"Drew the regions of {taken.total():,} images in {settings.regions}")
@@ -177,7 +176,9 @@ def _mask_paths(files: list[Path], settings: Settings) -> dict[str, Path]:
 
 
 def _is_our_mask(path: Path) -> bool:
-    return try_read(lambda image: image.info.get(_PNG_KEY), path) == _PNG_MAKER
+    with contextlib.suppress(ValueError), images.opened(path) as image:
+        return image.info.get(_PNG_KEY) == _PNG_MAKER
+    return False
 
 
 _WRITERS = {"classification": _write_table, "segmentation": _write_masks, "redrawing": _write_table}

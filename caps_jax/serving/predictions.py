@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-from PIL import Image
 
 from caps_jax.data.dataset import label_name
 from caps_jax.tasks.class_scores import predicted_labels
+from caps_jax.tasks.mask_scores import likeliest
 
 _MOST_PIXELS_AT_ONCE = 2**19
 
@@ -112,10 +112,4 @@ PREDICTORS: dict[str, type[ClassPredictor]] = {
 
 
 def mask_of(image: Scored) -> np.ndarray:
-    """Returns the likeliest class of each pixel. One class at a time is resized, to save memory."""
-    size, (probabilities,) = (image.size[1], image.size[0]), image.outputs
-    mask, best = np.zeros(image.size, np.uint8), np.zeros(image.size, np.float32)
-    for n, plane in enumerate(np.moveaxis(probabilities, -1, 0)):
-        resized = np.asarray(Image.fromarray(plane).resize(size, Image.Resampling.BILINEAR))
-        mask[resized > best], best = n, np.maximum(best, resized)
-    return mask
+    return likeliest(image.outputs[0], image.size)

@@ -17,7 +17,7 @@ class RunSettings(Checked):
         None, "The folder of a training run.", PATH_OR_BUCKET, required=True
     )
     routing_iters: int | None = setting(
-        None, "The number of routing iterations. By default as in training.", ITERATIONS
+        None, "The number of routing iterations. By default the run's own.", ITERATIONS
     )
     checkpoint: str | None = setting(
         None, "The checkpoint: last, best or a step. By default the one that the run was tested on."

@@ -6,6 +6,7 @@ A process that exceeds the host's memory is killed without a message, so sizes a
 import contextlib
 import ctypes
 import importlib.util
+import math
 import os
 import platform
 from pathlib import Path
@@ -78,7 +79,7 @@ def room_for_step(data_bytes: int) -> int:
 
 
 def in_words(size: float) -> str:
-    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.0f} MiB"
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{math.ceil(size / 2**20):,} MiB"
 
 
 def _tune_malloc(options: dict[int, int]) -> None:

@@ -23,6 +23,10 @@ Options = dict[str, Any]  # The keyword arguments of a model, a stem or a routin
 
 T = TypeVar("T")
 
+_WHERE_SETTINGS_ARE = (
+    "--help lists the settings. For an option of your own code, name that code too"
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class Constraint:
@@ -71,7 +75,8 @@ def setting(default: Any, doc: str, rule: Constraint | None = None, **traits: bo
         rule: What any value other than None must satisfy.
         **traits: A `required` setting must be given. A `repeated` one may be given several times.
             A `positional` one takes the arguments that are not flags. --help lists a `common` one
-            first, and does not show the default of one that `varies` with the data or the model.
+            first, and says that the default of one that `varies` follows the data or the model.
+            A `numeric` one is text for which `fit` also takes a whole number.
     """
     return dataclasses.field(default=default, metadata={"doc": doc, "rule": rule, **traits})
 
@@ -125,7 +130,7 @@ def as_arguments(flags: Settings) -> list[str]:
 def unknown_setting(name: str, known: Iterable[str], what: str = "setting") -> RunError:
     """Returns the error for a misspelt name."""
     matches = difflib.get_close_matches(name, list(known), 1)
-    hint = f"did you mean {matches[0]}?" if matches else "--help lists the settings"
+    hint = f"did you mean {matches[0]}?" if matches else _WHERE_SETTINGS_ARE
     return RunError(f"{name!r} is no {what}: {hint}")
 
 

@@ -13,7 +13,7 @@ from caps_jax.support.settings import Settings
 from caps_jax.support.writing import write_json
 
 
-def check_owner(directory: RunDir) -> bool:
+def check_contents(directory: RunDir) -> bool:
     """Refuses a folder that is neither empty nor a sweep's. Returns whether it is read-only."""
     directory.fetch_metadata()
     path = directory.path

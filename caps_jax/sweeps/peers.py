@@ -1,4 +1,4 @@
-"""Lets the other hosts call the primary process's queue and use its disk, each at its own pace.
+"""Lets the other hosts call the primary process's queue and use its disk, asynchronously.
 
 Calls go through the key-value store of JAX's coordination service, to which all are connected.
 """

@@ -1,5 +1,6 @@
-"""Writes a sweep's results.csv and report.html."""
+"""Writes a sweep's tables and its report."""
 
+import csv
 import math
 import urllib.parse
 from numbers import Real
@@ -10,11 +11,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from caps_jax.reports.html import Html, page, picture, table_row, tag
-from caps_jax.reports.pictures import figure_to_picture
+from caps_jax.reports.pictures import save_figure
+from caps_jax.runs import records
 from caps_jax.runs.saved import saved_runs
 from caps_jax.support.console import printable
 from caps_jax.support.settings import frozen
-from caps_jax.support.writing import write_csv
+from caps_jax.support.writing import CSV_ENCODING, escape_cell, replacing, write_csv, write_text
 from caps_jax.sweeps import folder
 from caps_jax.sweeps.results import Outcome, Rank, table
 from caps_jax.sweeps.space import REPEATS, sweepable
@@ -51,8 +53,25 @@ def write_spreadsheet(path: Path, trials: list[Trial]) -> None:
     write_csv(path / "results.csv", rows)
 
 
-def render(ranks: list[Rank]) -> str:
-    """Returns report.html. It shows only validation scores, so that no choice uses the test."""
+def write_out_of_fold(path: Path, ranks: list[Rank]) -> None:
+    """Joins each fold's predictions for its own validation images, if the trials have folds."""
+    rows: list[list[Any]] = []
+    for outcome in (x for rank in ranks for x in rank.outcomes if x.status == FINISHED):
+        if (file := path / outcome.name / records.FOLD_PREDICTIONS).exists():
+            with file.open(encoding=CSV_ENCODING, newline="") as lines:
+                header, *own = csv.reader(lines)
+            names, values = (
+                [*map(escape_cell, x)] for x in zip(*outcome.varied.items(), strict=True)
+            )
+            rows = rows or [[*names, *header]]
+            rows += [[*values, *row] for row in own]
+    if rows:  # The cells have been escaped once already.
+        with replacing(path / records.FOLD_PREDICTIONS, CSV_ENCODING) as table:
+            csv.writer(table, lineterminator="\n").writerows(rows)
+
+
+def write_report(path: Path, ranks: list[Rank]) -> None:
+    """Writes report.html. It shows only validation scores, so that no choice uses the test."""
     outcomes = [outcome for rank in ranks for outcome in rank.outcomes]
     heading, *rows = table(ranks)
     body = (
@@ -65,13 +84,15 @@ def render(ranks: list[Rank]) -> str:
     if PRUNED in heading:
         notes.append(tag("p", "A cross is a trial that was pruned, at its last score."))
     caption = f"Ranked by mean {_score_name(ranks)}. The spread is the deviation over its runs."
-    return page(
+    plot = save_figure(_plots(ranks), path / "scores")
+    html = page(
         f"Sweep of {len(outcomes)} trials",
         tag("p", caption),
         tag("div", tag("table", head, *body, class_="counts"), class_="wide"),
         *notes,
-        picture(figure_to_picture(_plots(ranks)), "The score by step and by setting"),
+        picture(plot, "The score by step and by setting"),
     )
+    write_text(path / "report.html", html)
 
 
 def _score_name(ranks: list[Rank]) -> str:

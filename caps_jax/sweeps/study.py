@@ -25,7 +25,7 @@ from caps_jax.support.writing import write_together
 from caps_jax.sweeps.queue import Search
 from caps_jax.sweeps.results import Outcome
 from caps_jax.sweeps.space import Axes, Space, sweepable, without_repeats
-from caps_jax.sweeps.trials import FAILED, PRUNED, Planner, Trial
+from caps_jax.sweeps.trials import FAILED, PRUNED, Trial, TrialPlanner
 
 _JOURNAL = "optuna.log"
 
@@ -37,7 +37,7 @@ _SECONDS_BETWEEN_PUSHES = 5
 class Study(Search):
     """A search that Optuna guides. Its journal is in the sweep's folder, which must be claimed."""
 
-    def __init__(self, space: Space, planner: Planner, planned: list[Trial]) -> None:
+    def __init__(self, space: Space, planner: TrialPlanner, planned: list[Trial]) -> None:
         super().__init__(space.prune)
         self._space, self._planner = space, planner
         self._axes, self._is_tpe = space.axes(planner.fixed), space.search == "tpe"

@@ -8,12 +8,11 @@ from caps_jax.runs import directories
 from caps_jax.support.console import say
 from caps_jax.support.errors import RunError
 from caps_jax.support.settings import Settings, as_arguments, take
-from caps_jax.support.writing import write_text
 from caps_jax.sweeps import folder, report, results, workers
 from caps_jax.sweeps.queue import Queue, Search
 from caps_jax.sweeps.space import Space
 from caps_jax.sweeps.study import Study
-from caps_jax.sweeps.trials import Planner, Trial, on_recalled
+from caps_jax.sweeps.trials import Trial, TrialPlanner, notes_on_finished
 from caps_jax.training import hosts
 
 
@@ -22,10 +21,10 @@ def sweep(given: Settings) -> None:
     workdir = Config(workdir=given.pop("workdir", None)).workdir or "runs/sweep"
     with hosts.connected(given) as fixed, contextlib.ExitStack() as claims:
         directory = directories.at(workdir)
-        planner = Planner(fixed, directory)
+        planner = TrialPlanner(fixed, directory)
         points = space.trials(fixed)
         hosts.check_same((points, space), "their trials")
-        read_only = hosts.run_on_primary_and_broadcast(lambda: folder.check_owner(directory))
+        read_only = hosts.run_on_primary_and_broadcast(lambda: folder.check_contents(directory))
         trials, search = planner.plan(points), Search(space.prune)
         notes = dict.fromkeys(note for trial in trials for note in trial.notes)
         hardware = trials[0].run.program.hardware
@@ -48,10 +47,10 @@ def sweep(given: Settings) -> None:
 def _summary(trials: list[Trial], search: Search) -> list[str]:
     to_come, left = search.trials_to_come, sum(not x.is_done(search.is_pruning) for x in trials)
     line = f"Trials: {len(trials) + to_come:,}, of which {left + to_come:,} are left to run"
-    return [line, *on_recalled(trials)]
+    return [line, *notes_on_finished(trials)]
 
 
-def _write_results(planner: Planner, queue: Queue | None, read_only: bool) -> None:
+def _write_results(planner: TrialPlanner, queue: Queue | None, read_only: bool) -> None:
     directory, trials = planner.directory, [*queue.trials.values()] if queue else []
     if not trials:
         raise RunError("none of the proposed settings can run: narrow the ranges")
@@ -59,7 +58,8 @@ def _write_results(planner: Planner, queue: Queue | None, read_only: bool) -> No
     say("", results.as_text(ranks))
     if not read_only:
         report.write_spreadsheet(directory.path, trials)
-        write_text(directory.path / "report.html", report.render(ranks))
+        report.write_out_of_fold(directory.path, ranks)
+        report.write_report(directory.path, ranks)
         directory.push(recursive=False)
     unchanged = ", which is read-only and was not changed" if read_only else ""
     say(f"Files are in {directory.address}{unchanged}")
@@ -69,7 +69,7 @@ def _write_results(planner: Planner, queue: Queue | None, read_only: bool) -> No
 
 
 def _train_command(settings: Settings) -> str:
-    """Returns the command that trains one run with these settings, on all of the training data."""
+    """Returns the command that trains one run with these flags, without any folds."""
     dataset = {} if "continue_from" in settings else {"dataset": Config.dataset}
     flags = {name: x for name, x in (dataset | settings).items() if name not in ("folds", "fold")}
     return shlex.join(["python", "-m", "experiments.train", *as_arguments(flags)])

@@ -52,12 +52,12 @@ class Trial:
         return self.run.folder.path.name
 
     def is_done(self, is_pruning: bool = False) -> bool:
-        """A pruned trial is done only in a sweep that prunes. Any other sweep finishes it."""
+        """Returns whether it need not run. A sweep that does not prune finishes pruned trials."""
         status, _ = status_of(self.run.folder.path)
         return status in (FINISHED, FAILED) or (status == PRUNED and is_pruning)
 
 
-class Planner:
+class TrialPlanner:
     """Makes a sweep's trials, and keeps the data and the programs that they share.
 
     Args:
@@ -92,10 +92,16 @@ class Planner:
         trials: dict[str, Trial] = {}
         for point in points:
             with self._lock:
-                plan = self._runs.plan(self.fixed | point)
-                is_new = identity_key(plan.description) not in by_identity
-                if is_new and (sibling := _sibling(self.fixed, point, siblings, recorded)):
-                    plan = self._with_defaults_of(sibling, plan, point)
+                sibling = _sibling(self.fixed, point, siblings, recorded)
+                try:
+                    plan = self._runs.plan(self.fixed | point)
+                except RunError:  # A sweep that has begun goes on, though a new one is refused.
+                    if not (inherited := self._with_defaults_of(sibling, point, {})):
+                        raise
+                    plan = inherited
+                if identity_key(plan.description) not in by_identity:
+                    not_recorded = values_of(plan.config, ("exclude", *SELECTION, *LOGGING))
+                    plan = self._with_defaults_of(sibling, point, not_recorded) or plan
             key = identity_key(plan.description)
             if key in trials:
                 trials[key].notes.extend(plan.notes)
@@ -137,23 +143,28 @@ class Planner:
     def _saved_trials(self) -> tuple[list[SavedRun], dict[str, Settings]]:
         return saved_runs(self.directory.path), folder.recorded_flags(self.directory.path)
 
-    def _with_defaults_of(self, sibling: SavedRun, plan: Plan, point: Settings) -> Plan:
+    def _with_defaults_of(
+        self, sibling: SavedRun | None, point: Settings, further: Settings
+    ) -> Plan | None:
         """Plans a trial with the defaults that its sweep began with, in case one has changed.
 
-        If the data or the user's code has changed too, the trial is new, and `plan` stands.
+        It returns None if the data or the user's code has changed too, since the trial is then new.
         """
-        not_recorded = values_of(plan.config, ("exclude", *SELECTION, *LOGGING))
+        if not sibling:
+            return None
         with contextlib.suppress(RunError):
-            inherited = self._runs.plan(not_recorded | self.fixed | point, sibling)
-            if inherited.description.network.sources == sibling.description.network.sources:
-                return inherited
-        return plan
+            plan = self._runs.plan(further | self.fixed | point, sibling)
+            if plan.description.network.sources == sibling.description.network.sources:
+                return plan
+        return None
 
 
-def on_recalled(trials: list[Trial]) -> list[str]:
+def notes_on_finished(trials: list[Trial]) -> list[str]:
     """Returns the notes on trials that had finished before this command, each note once."""
     finished = filter(None, (read_result(trial.run.folder.path) for trial in trials))
-    return list(dict.fromkeys(line for result in finished for line in results.on_recalled(result)))
+    return list(
+        dict.fromkeys(line for result in finished for line in results.notes_on_finished(result))
+    )
 
 
 def _sibling(

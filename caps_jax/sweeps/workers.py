@@ -15,7 +15,7 @@ from caps_jax.support.errors import RunError, explained, one_line
 from caps_jax.support.signals import deferred_stops
 from caps_jax.sweeps import peers
 from caps_jax.sweeps.queue import Job, Queue, Search
-from caps_jax.sweeps.trials import FAILED, PRUNED, REASON_FILES, Planner, Trial
+from caps_jax.sweeps.trials import FAILED, PRUNED, REASON_FILES, Trial, TrialPlanner
 from caps_jax.tasks.task import Scores
 from caps_jax.training import hosts
 from caps_jax.training.loop import take_steps
@@ -29,7 +29,7 @@ _THREADS_PER_DEVICE = 2  # One starts the next trial, while the other writes the
 
 
 def run_all(
-    planner: Planner, trials: list[Trial], search: Search | None = None, pictures: bool = True
+    planner: TrialPlanner, trials: list[Trial], search: Search | None = None, pictures: bool = True
 ) -> Queue | None:
     """Runs the trials that are not done, and any that the search adds, on all hosts' devices.
 
@@ -75,7 +75,7 @@ class _Host:
     def __init__(
         self,
         queue: Queue,
-        planner: Planner,
+        planner: TrialPlanner,
         directory: RunDir,
         pictures: bool,
         stops: list[int],

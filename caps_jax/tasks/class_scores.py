@@ -5,7 +5,7 @@ Each score is computed for many weightings of the examples at once, which makes 
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -69,6 +69,36 @@ def details(
         low, high = _wilson_interval(scores[name], count)
         bounds[name] = np.fmin(bounds[name][0], low), np.fmax(bounds[name][1], high)
     return as_result(scores, bounds, truth, groups, names, _baseline(labels, names))
+
+
+class Curve(NamedTuple):
+    """One class against the rest, with a point for each threshold from the highest down."""
+
+    false_alarms: np.ndarray
+    recall: np.ndarray
+    precision: np.ndarray
+
+    @property
+    def auroc(self) -> float:
+        return float(np.diff(self.false_alarms) @ (self.recall[1:] + self.recall[:-1]) / 2)
+
+    @property
+    def average_precision(self) -> float:
+        return float(np.diff(self.recall) @ self.precision[1:])
+
+
+def threshold_curves(lengths: np.ndarray, labels: np.ndarray) -> dict[int, Curve]:
+    """Returns the curve of each class that some examples have, and others do not."""
+    truth, _ = _multi_hot_pair(lengths, labels)
+    ranked, curves = lengths if labels.ndim == 2 else _normalized(lengths), {}
+    for n in np.flatnonzero(truth.any(0) & ~truth.all(0)):
+        order = np.argsort(-ranked[:, n], kind="stable")
+        (ends,) = np.nonzero(np.diff(ranked[order, n], append=-np.inf))  # The last of each tie.
+        hits = np.concatenate([[0], truth[order, n].cumsum()[ends]])
+        alarms = np.concatenate([[0], ends + 1]) - hits
+        precision = np.concatenate([[1], hits[1:] / (ends + 1)])
+        curves[int(n)] = Curve(alarms / alarms[-1], hits / hits[-1], precision)
+    return curves
 
 
 def _normalized(lengths: np.ndarray) -> np.ndarray:

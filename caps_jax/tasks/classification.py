@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from caps_jax.capsules import upcast
-from caps_jax.data.dataset import Dataset, Split
+from caps_jax.data.dataset import Dataset, Split, label_name
 from caps_jax.data.images import centre_crop
 from caps_jax.data.pixels import to_unit_range
 from caps_jax.losses import margin_loss, reconstruction_loss, spread_loss
@@ -66,8 +66,26 @@ class Classification(Task):
         output = model(images)
         return score(output, images, batch.labels, hyper, self.loss), output
 
-    def eval_outputs(self, output: CapsNetOutput) -> np.ndarray:
+    def eval_outputs(self, output: CapsNetOutput, own_masks: np.ndarray | None) -> np.ndarray:
         return np.asarray(output.lengths)
+
+    def predictions(self, outputs: np.ndarray, labels: np.ndarray) -> list[list[Any]]:
+        """The scores keep all their digits, so that the AUROC can be computed from the file."""
+        answers, names = class_scores.predicted_labels(outputs, labels.ndim == 2), self.class_names
+        examples = zip(labels, answers, outputs, strict=True)
+        rows = ([label_name(y, names), label_name(x, names), *scores] for y, x, scores in examples)
+        return [["label", "prediction", *names], *rows]
+
+    def check_data(self, dataset: Dataset) -> None:
+        labels = dataset.validation.labels
+        if len(labels) and self.monitor in self.scores[2:]:
+            lengths = np.ones((len(labels), len(self.class_names)), np.float32)
+            if self.monitor not in self.overall(lengths, labels):
+                absent = np.array(self.class_names)[dataset.counts_in(dataset.validation) == 0]
+                raise RunError(
+                    f"--monitor: the validation images give no {self.monitor}, as they lack "
+                    f"{some_of(absent.tolist()) or 'a class'}: give a larger --validation_size"
+                )
 
     def overall(self, outputs: np.ndarray, labels: np.ndarray) -> Scores:
         """A class that is never answered has a precision of 0, as in scikit-learn."""

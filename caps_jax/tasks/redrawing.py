@@ -5,7 +5,6 @@ Each image is placed twice at random, once as the input and once as the target. 
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -75,14 +74,11 @@ class Redrawing(Task):
         output = Redrawn(inputs, targets, before.images, jnp.stack([shifts, found], 1))
         return {"loss": reconstruction_loss(before.images, targets)}, output
 
-    def eval_outputs(self, output: Redrawn) -> np.ndarray:
+    def eval_outputs(self, output: Redrawn, own_masks: np.ndarray | None) -> np.ndarray:
         return np.asarray(output.shifts)
 
-    def calibrate(
-        self, outputs: np.ndarray, validation_outputs: Callable[[], np.ndarray]
-    ) -> tuple[np.ndarray, Result]:
+    def calibrate(self, outputs: np.ndarray, validation: np.ndarray) -> tuple[np.ndarray, Result]:
         """Converts the poses' shifts to pixels, by a 2x2 map that is fitted on validation data."""
-        validation = validation_outputs()
         to_pixels = np.linalg.lstsq(validation[:, 1], validation[:, 0], rcond=None)[0]
         scores = {
             f"{split}_explained_variance": explained_variance(x[:, 0], x[:, 1] @ to_pixels)

@@ -9,13 +9,13 @@ import numpy as np
 from jax import Array
 
 from caps_jax.data.dataset import Dataset, Split
-from caps_jax.data.mask_values import has_background, renumbered
+from caps_jax.data.mask_values import renumbered
 from caps_jax.data.pixels import to_unit_range
 from caps_jax.models.segmenter import SegmentationOutput
-from caps_jax.support.console import format_shape
 from caps_jax.support.errors import some_of
 from caps_jax.support.settings import Settings
 from caps_jax.tasks import mask_scores
+from caps_jax.tasks.bootstrap import float_or_none
 from caps_jax.tasks.task import Hyperparameters, Metrics, Result, Scores, Task
 
 _EXAMPLES_IN_A_RUN, _SMALLEST_CROP = 32_000, 48
@@ -23,10 +23,10 @@ _EXAMPLES_SHOWN, _CLASSES_LISTED = 6, 20
 
 
 class Segmented(NamedTuple):
-    """The predicted class of each pixel, and the pixel counts of `mask_scores.count`."""
+    """Each pixel's `probabilities [B, H, W, J]`, and its true class `[B, H, W]`."""
 
-    masks: Array
-    counts: Array
+    probabilities: Any
+    labels: Any
 
 
 class Segmentation(Task):
@@ -38,6 +38,11 @@ class Segmentation(Task):
     reads_masks = True
     scores = (*mask_scores.SCORES, "loss")
 
+    @property
+    def has_background(self) -> bool:
+        """Whether the first class is a background, which is not scored."""
+        return self.background != "none"
+
     @staticmethod
     def defaults(general: Settings, flags: Settings, dataset: Dataset) -> Settings:
         defaults = general | {
@@ -45,6 +50,7 @@ class Segmentation(Task):
             "batch_size": 8,
             "loss": "dice",
             "monitor": "dice",
+            "background": dataset.class_names[0],
             # With more than two classes, one may be the mirror image of another.
             "flip": len(dataset.class_names) == 2,
             "brightness": 0.0,
@@ -72,8 +78,7 @@ class Segmentation(Task):
     def evaluate(self, model: Any, hyper: Hyperparameters, batch: Split) -> tuple[Metrics, Any]:
         images = to_unit_range(batch.images)
         output, targets = model(images), jax.nn.one_hot(batch.labels, model.num_classes)
-        masks = output.logits.argmax(-1)
-        found = Segmented(masks.astype(jnp.uint8), mask_scores.count(masks, targets))
+        found = Segmented(output.probabilities, batch.labels)
         return {"loss": self._loss(model, output, images, targets, hyper)}, found
 
     def _loss(
@@ -93,7 +98,7 @@ class Segmentation(Task):
         if self.loss == "dice":
             both, found = ((output.probabilities * x).sum((1, 2)) for x in (targets, labelled))
             dice = (2 * both + 1) / (true + found + 1)
-            loss += 1 - dice[:, int(has_background(self.class_names)) :].mean(-1)
+            loss += 1 - dice[:, int(self.has_background) :].mean(-1)
         if output.reconstructions is None:
             return loss
         foreground = targets[..., 1:].sum(-1, keepdims=True)
@@ -101,45 +106,48 @@ class Segmentation(Task):
         # A crop's errors count as a whole image's would.
         return loss + hyper.reconstruction_weight * math.prod(model.image_shape) * error
 
-    def eval_outputs(self, output: Segmented) -> np.ndarray:
-        return np.asarray(output.counts)
+    def eval_outputs(self, output: Segmented, own_masks: np.ndarray | None) -> np.ndarray:
+        """Counts pixels at each mask's own size, for the very mask that `predict` would write."""
+        masks = output.labels if own_masks is None else (x.unpack() for x in own_masks)
+        counts = [
+            mask_scores.count(mask_scores.likeliest(x, true.shape), true, len(self.class_names))
+            for x, true in zip(output.probabilities, masks, strict=True)
+        ]
+        return np.array(counts)
+
+    def predictions(self, outputs: np.ndarray, labels: np.ndarray) -> list[list[Any]]:
+        scores = mask_scores.per_image(outputs, self.has_background)
+        rows = zip(*(scores[x] for x in mask_scores.PER_IMAGE), strict=True)
+        return [[*mask_scores.PER_IMAGE], *([*map(float_or_none, row)] for row in rows)]
 
     def overall(self, outputs: np.ndarray, labels: np.ndarray) -> Scores:
-        each = mask_scores.per_image(outputs, self.class_names)
-        return {name: float(each[name].mean()) for name in mask_scores.SCORES}
+        """If the masks have no object, and none is predicted, nothing has been found."""
+        scores = mask_scores.point_estimates(outputs, self.has_background)
+        return {name: float(np.nan_to_num(scores[name])) for name in mask_scores.SCORES}
 
     def details(self, outputs: np.ndarray, labels: np.ndarray, groups: np.ndarray | None) -> Result:
-        about = mask_scores.details(outputs, groups, self.class_names)
+        about = mask_scores.details(outputs, groups, self.class_names, self.has_background)
         return about | {"size": list(labels.shape[1:])}
 
     def relabel(self, labels: np.ndarray, names: tuple[str, ...], multi_label: bool) -> np.ndarray:
-        return renumbered(labels, names, self.class_names)
+        return renumbered(names, self.class_names)[labels]
 
     def describe_data(self, dataset: Dataset) -> list[str]:
         names, shares = dataset.class_names, dataset.class_counts / dataset.class_counts.sum()
         each = [f"{name} {share:.1%}" for name, share in zip(names, shares, strict=True)]
-        lines = [f"Values of the masks: {some_of(each, _CLASSES_LISTED)}"]
-        if not has_background(names):
-            lines.append("No class is 0 or black, so none is taken for background: all are scored")
-        elif shares.argmax():
-            lines.append(
-                f"{names[0]} is taken for the background and is not scored, though "
-                f"{names[shares.argmax()]} is commoner. If it marks the objects, invert the masks"
-            )
-        return lines
+        unscored = f"{names[0]} is the background" if self.has_background else "All are scored"
+        return [f"Values of the masks: {some_of(each, _CLASSES_LISTED)}. {unscored}"]
 
     def rows_to_show(self, outputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """The first half of the rows are the worst by Dice, and the rest are the best."""
-        order = np.argsort(mask_scores.per_image(outputs, self.class_names)["dice"], kind="stable")
-        # An empty mask that is predicted as empty is right, but shows nothing.
-        has_objects = outputs[order, int(has_background(self.class_names)) :].any((1, 2))
-        order = order[has_objects] if has_objects.any() else order
+        dice = mask_scores.per_image(outputs, self.has_background)["dice"]
+        order = np.argsort(dice, kind="stable")[: max(1, np.isfinite(dice).sum())]
         worst, others = np.split(order, [min(_EXAMPLES_SHOWN, (len(order) + 1) // 2)])
         return np.concatenate([worst, others[::-1][:_EXAMPLES_SHOWN]])
 
     def summary(self, result: Result) -> str:
         return (
             f"Test Dice {result['test_dice']:.3f} and IoU {result['test_iou']:.3f} on "
-            f"{result['test_examples']:,} images at {format_shape(result['test_size'])}, after "
+            f"{result['test_examples']:,} images, after "
             f"{result['steps']:,} steps at {result['images_per_second']:,.0f} images/s"
         )

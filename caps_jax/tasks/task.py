@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -69,7 +68,7 @@ class Task(abc.ABC):
 
     Attributes:
         class_names, class_counts: The classes, and their examples or pixels in the training split.
-        loss, class_weights, monitor, augmentation: The run's settings of these names.
+        loss, class_weights, monitor, background, augmentation: The run's settings of these names.
     """
 
     name: ClassVar[str]
@@ -84,6 +83,7 @@ class Task(abc.ABC):
     loss: str
     class_weights: str
     monitor: str
+    background: str | None
     augmentation: Augmentation
 
     def __post_init__(self) -> None:
@@ -124,8 +124,15 @@ class Task(abc.ABC):
         """Returns each example's metrics and output. The model never sees the labels."""
 
     @abc.abstractmethod
-    def eval_outputs(self, output: Any) -> np.ndarray:
-        """Returns the part of `evaluate`'s output that is small enough to keep for a split."""
+    def eval_outputs(self, output: Any, own_masks: np.ndarray | None) -> np.ndarray:
+        """Returns the part of `evaluate`'s output that is small enough to keep for a split.
+
+        `own_masks` are the examples' masks at their own size, if `evaluate` had resized ones.
+        """
+
+    def predictions(self, outputs: np.ndarray, labels: np.ndarray) -> list[list[Any]]:
+        """Returns a header and each example's row of predictions.csv, if the task has that."""
+        return []
 
     def overall(self, outputs: np.ndarray, labels: np.ndarray) -> Scores:
         """Returns the scores that are not means of `evaluate`'s metrics, from `eval_outputs`."""
@@ -135,9 +142,7 @@ class Task(abc.ABC):
         """Returns what else result.json holds on a split, such as intervals."""
         return {}
 
-    def calibrate(
-        self, outputs: np.ndarray, validation_outputs: Callable[[], np.ndarray]
-    ) -> tuple[np.ndarray, Result]:
+    def calibrate(self, outputs: np.ndarray, validation: np.ndarray) -> tuple[np.ndarray, Result]:
         """Returns the test outputs after any fit on validation data, and the scores of the fit."""
         return outputs, {}
 
@@ -147,6 +152,10 @@ class Task(abc.ABC):
         `multi_label` says whether the run was trained on several classes for each image.
         """
         return labels
+
+    def check_data(self, dataset: Dataset) -> None:
+        """Raises RunError if the monitored score cannot be had from the validation split."""
+        return
 
     def describe_data(self, dataset: Dataset) -> list[str]:
         """Returns what the user should know of the labels before training."""

@@ -65,8 +65,11 @@ class Plateaus:
         self._warmup_steps, self._uncounted = warmup_steps, 0.0
         down = config.down_weight
         present, absent = p.sum(), down * (1 - p).sum()
-        # Each class's best constant length costs this, times the squared gap between the margins.
-        constant = (down * p * (1 - p) / (p + down * (1 - p))).sum()
+        # A class's best constant length lies this far from m_minus to m_plus. It follows the
+        # weighted frequencies q, while the logged loss is unweighted.
+        q = p if config.class_weights == "none" else np.full(len(p), p.mean())
+        best = q / (q + down * (1 - q))
+        constant = (p * (1 - best) ** 2 + down * (1 - p) * best**2).sum()
         self._unseen = [
             Plateau(
                 present * config.m_plus**2,

@@ -51,11 +51,12 @@ def _complete(run: Run) -> Result:
         program.compile(run.devices)
     with run.opened():
         if result := hosts.run_on_primary_and_broadcast(lambda: read_result(run.folder.path)):
-            say(*run.dataset.notes, *results.on_recalled(result))
+            say(*run.dataset.notes, *results.notes_on_finished(result))
             return result
         run.warm_up()
         verb = "Resuming" if run.step else "Starting"
-        say(f"{verb} {run.folder} at step {run.step:,} of {total:,}")
+        source = f", from {run.config.continue_from}" if run.config.continue_from else ""
+        say(f"{verb} {run.folder} at step {run.step:,} of {total:,}{source}")
         with contextlib.closing(Progress(run.step, total)) as bar, deferred_stops() as signals:
             take_steps(run, bar, signals)
             run.wait()

@@ -1,8 +1,10 @@
 """Spreads a run's steps over the devices of all hosts. This is the one place that calls pmap."""
 
+import contextlib
 import functools
 import math
 import operator
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -118,11 +120,19 @@ class Steps:
         return _concatenate([output for _, output in self._in_batches(state, hyper, split)])
 
     def evaluate(
-        self, state: State, hyper: Hyperparameters, split: Split
+        self,
+        state: State,
+        hyper: Hyperparameters,
+        split: Split,
+        own_masks: np.ndarray | None = None,
     ) -> tuple[dict[str, float], np.ndarray]:
         """Returns a split's scores with its count of "examples", and the task's `eval_outputs`."""
-        task, batches = self.learner.task, self._in_batches(state, hyper, split)
-        metrics, outputs = _concatenate([(m, task.eval_outputs(output)) for m, output in batches])
+        task, kept, done = self.learner.task, [], 0
+        for metrics, output in self._in_batches(state, hyper, split):
+            rows = slice(done, done := done + len(metrics["loss"]))
+            masks = None if own_masks is None else own_masks[rows]
+            kept.append((metrics, task.eval_outputs(output, masks)))
+        metrics, outputs = _concatenate(kept)
         means = {name: float(values.mean(dtype=np.float64)) for name, values in metrics.items()}
         outputs = outputs.astype(np.float32)
         overall = task.overall(outputs, split.labels) if np.isfinite(outputs).all() else {}
@@ -173,7 +183,12 @@ class Steps:
         ]
         options |= {"in_axes": in_axes, "out_axes": None, "devices": self.devices}
         with _tracing:
-            return jax.pmap(step, _AXIS, **options).lower(*shares)
+            lowered = jax.pmap(step, _AXIS, **options).lower(*shares)
+        # pmap's cache would keep the step and its compiled program for ever, and JAX has no public
+        # way to drop one entry.
+        with contextlib.suppress(KeyError, AttributeError):
+            sys.modules["jax._src.pmap"]._cached_shard_map.evict_function(step)
+        return lowered
 
 
 def each_step(rows: MetricRows, count: int) -> list[dict[str, float]]:

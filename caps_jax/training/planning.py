@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from caps_jax.config import defaults, networks, recipes
 from caps_jax.config.settings import DATA, NETWORK, TRAINING, Config
 from caps_jax.data.dataset import Dataset
-from caps_jax.data.load import load, load_like
+from caps_jax.data.images import Decoding
+from caps_jax.data.load import is_at_hand, load, load_whole
 from caps_jax.data.source import Reading
 from caps_jax.data.split_record import SplitRecord
 from caps_jax.runs import directories, records
@@ -40,10 +41,13 @@ def plan_run(flags: Settings, dataset: Dataset | None = None) -> Plan:
 
     A `dataset` is used in place of the one that the flags name.
     """
-    workdir = Config.of(flags).workdir
+    workdir = Config(workdir=flags.get("workdir")).workdir
     saved = hosts.run_on_primary_and_broadcast(lambda: _run_in(workdir)) if workdir else None
+    if not saved:
+        Config.of(flags)  # This checks the flags before any data is read.
     if not (dataset or saved or flags.keys() & {"dataset", "continue_from"}):
-        raise RunError("give --dataset: mnist, tfds:NAME, a folder, a .csv or an .npz")
+        start = f"{workdir} holds no run, so give" if workdir else "give"
+        raise RunError(f"{start} --dataset: mnist, tfds:NAME, a folder, a .csv or an .npz")
     plan = RunPlanner(dataset).plan(flags, saved)
     if not workdir:
         known = hosts.run_on_primary_and_broadcast(lambda: folders_by_identity(saved_runs(RUNS)))
@@ -86,16 +90,24 @@ class RunPlanner:
         settings |= defaults.choose_model(flags, inherited)
         dataset = self._fixed_dataset or self._dataset(flags, settings, saved, earlier)
         config = defaults.resolve(settings, dataset)
+        if config.folds and config.keeps_best and not saved:
+            raise RunError(
+                "with --keep_best or --patience, a fold would choose the checkpoint that it then "
+                "scores: drop them under --folds, and sweep --steps or --epochs"
+            )
 
         init_digest = earlier.digest if earlier else None
         if saved and not (earlier and saved.description.init_digest):
             init_digest = saved.description.init_digest
         description = Description.of(config, dataset, init_digest)
+        if saved and not saved.description.mask_digest:
+            description = dataclasses.replace(description, mask_digest=None)
         if earlier and config.continue_from:
             check_continuation(earlier, description, config.total_steps(dataset.train.size))
-        notes = _on_unused_flags(flags, config, description, dataset)
+        notes = _note_unused_flags(flags, config, description, dataset)
+        notes += [f"A new run would be refused, since {x}" for x in dataset.all_doubts]
         if saved:
-            notes += _on_inherited_settings(flags, config, dataset, saved)
+            notes += _note_inherited_settings(flags, config, dataset, saved)
         return Plan(config, dataset, description, notes)
 
     def _predecessor(self, flags: Settings) -> Predecessor | None:
@@ -116,6 +128,8 @@ class RunPlanner:
         continued = earlier if config.continue_from else None
         if (owner := continued.run if continued else saved) and "dataset" not in settings:
             raise RunError(f"{owner} does not know where its data is: give --dataset")
+        if owner and "dataset" not in flags and not is_at_hand(config.dataset):
+            raise RunError(f"the data of {owner} is no longer at {config.dataset}: give --dataset")
         if continued:
             return self._restore(
                 config,
@@ -124,18 +138,18 @@ class RunPlanner:
                 f"{config.dataset} is not the data that {continued.run} was trained on: to take "
                 "only its weights, use --init_from",
             )
-        start = earlier.splits if earlier else None
-        shape = start.image_shape if start and "image_size" not in flags else None
+        record = earlier.splits if earlier else None
+        shape = record.image_shape if record and "image_size" not in flags else None
         if not saved:
-            return self._load(config, start, shape)
+            return self._load(config, record, shape, Decoding())
 
         stored = saved.description
         if any(getattr(config, name) != stored.data[name] for name in DATA if name != "dataset"):
-            return self._load(config, start, shape, stored.jpeg_draft)
-        # Reading the data as for a new run also gives the notes on it. That no longer reproduces
-        # the run's data if a default has changed, and then the run's own record must.
+            return self._load(config, record, shape, stored.decoding)
+        # A normal load comes first, for its notes. If it is refused or gives other data, as after a
+        # change of a default, the splits are rebuilt from the run's own record.
         with contextlib.suppress(RunError):
-            dataset = self._load(config, start, shape, stored.jpeg_draft)
+            dataset = self._load(config, record, shape, stored.decoding)
             if dataset.digest == stored.data_digest:
                 return dataset
         return self._restore(
@@ -149,11 +163,11 @@ class RunPlanner:
     def _load(
         self,
         config: Config,
-        earlier: SplitRecord | None,
+        record: SplitRecord | None,
         image_shape: tuple[int, ...] | None,
-        jpeg_draft: bool = True,
+        decoding: Decoding,
     ) -> Dataset:
-        """Reads and splits the data. Images that `earlier` knows keep their split."""
+        """Reads and splits the data. Images in an earlier run's `record` keep their split."""
         backbone = networks.backbone_of(config) or {}
         published = recipes.DATASETS.get(defaults.dataset_name(config), {})
         options: dict[str, Any] = {
@@ -161,19 +175,20 @@ class RunPlanner:
             "multiple": backbone.get("multiple", 1),
             "validation_size": config.validation_size,
             "image_shape": image_shape,
-            "reading": dataclasses.replace(reading_of(config), jpeg_draft=jpeg_draft),
+            "reading": reading_of(config),
+            "decoding": decoding,
         }
         key = config.dataset, config.init_from, *options.values()
         if key not in self._datasets:
-            self._datasets[key] = load(config.dataset, earlier=earlier, **options)
+            self._datasets[key] = load(config.dataset, earlier=record, **options)
         return self._datasets[key]
 
     def _restore(self, config: Config, run: SavedRun, splits: SplitRecord, refusal: str) -> Dataset:
         """Returns the very data that a saved run had, at its size and with its splits."""
         key = config.dataset, reading_of(config), splits.digest
         if key not in self._restored:
-            whole = load_like(config.dataset, splits, reading_of(config))
-            self._restored[key] = splits.restore(whole)
+            whole = load_whole(config.dataset, splits.image_shape, key[1], splits.decoding)
+            self._restored[key] = splits.restore(whole, config.keep_copies)
             if not self._restored[key]:
                 run.check_not_misread(whole)
         if not (dataset := self._restored[key]):
@@ -190,7 +205,7 @@ def _run_in(workdir: str) -> SavedRun | None:
     return SavedRun.read(directory.path, directory.address)
 
 
-def _on_unused_flags(
+def _note_unused_flags(
     flags: Settings, config: Config, description: Description, dataset: Dataset
 ) -> list[str]:
     """Returns a line on the flags that this run has no use for. A sweep over models has some."""
@@ -209,7 +224,7 @@ def _on_unused_flags(
     return [f"Without effect under {parts}, with these settings: {', '.join(names)}"]
 
 
-def _on_inherited_settings(
+def _note_inherited_settings(
     flags: Settings, config: Config, dataset: Dataset, saved: SavedRun
 ) -> list[str]:
     """Returns a line on the saved settings that the same flags would not give a new run."""
@@ -219,6 +234,10 @@ def _on_inherited_settings(
     skipped = {*flags, *unused_settings(saved.description), "image_size"}
     names = [x for x in (*DATA, *NETWORK, *TRAINING) if x in stored and x not in skipped]
     taken = {x: stored[x] for x in names if stored[x] != getattr(new, x)}
+    options = {k: x for k, x in config.options if k not in flags and x is not None}
+    parts = networks.parts_of(config).items()
+    usual = {k: x for part in parts for k, x in networks.option_defaults(*part).items()}
+    taken |= {name: x for name, x in options.items() if x != usual.get(name)}
     if config.model != TASKS[str(config.task)].default_model and "model" not in flags:
         taken = {"model": config.model} | taken
     return [f"Settings taken from {saved}: {' '.join(as_arguments(taken))}"] if taken else []

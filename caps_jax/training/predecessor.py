@@ -20,9 +20,12 @@ from caps_jax.runs.description import Description, differences
 from caps_jax.runs.saved import SavedRun
 from caps_jax.support.console import say
 from caps_jax.support.errors import RunError, opening, some_of
-from caps_jax.support.settings import Settings
+from caps_jax.support.settings import Settings, values_of
 from caps_jax.training.program import Program
 from caps_jax.training.step import State, to_trees
+
+# The settings that change only how long a run is, or where it starts.
+_LENGTH = ("steps", "epochs", "patience", "keep_best", "init_from", "continue_from")
 
 
 class Predecessor(NamedTuple):
@@ -44,13 +47,14 @@ class Predecessor(NamedTuple):
 def open_predecessor(flags: Settings) -> Predecessor:
     """Opens the earlier run that the flags name."""
     if address := flags.get("continue_from"):
-        if fixed := flags.keys() & {"image_size", "validation_size"}:
-            raise RunError(
-                f"--continue_from keeps that run's images and splits: drop --{min(fixed)}"
-            )
         with opening("continue_from"):
             run = SavedRun.open(address)
             settings, digest = run.settings(flags), checkpoints.digest(run.path)
+        fixed = flags.keys() & {"image_size", "validation_size", "folds", "fold", "keep_copies"}
+        if changed := sorted(name for name in fixed if flags[name] != settings[name]):
+            raise RunError(
+                f"--continue_from keeps that run's images and splits: drop --{changed[0]}"
+            )
         step = records.checkpoint_steps(run.path)[-1]
         return Predecessor(run, run.split_record(), settings | {"init_from": None}, digest, step)
     with opening("init_from"):
@@ -65,7 +69,8 @@ def check_continuation(earlier: Predecessor, description: Description, total_ste
     """Refuses a run that is no longer than its --continue_from run, or cannot use its state."""
     saved = earlier.run.description
     old, new = saved.training, description.training
-    saved = dataclasses.replace(saved, training=new, init_digest=description.init_digest)
+    digests = values_of(description, ["init_digest", "mask_digest"])
+    saved = dataclasses.replace(saved, training=new, **digests)
     changes = [*differences(saved, description).values()]
     if old["optimizer"] != new["optimizer"]:
         changes.append("--optimizer differs")
@@ -89,10 +94,15 @@ def first_checkpoint(config: Config, program: Program) -> Checkpoint:
     """Returns the checkpoint that a new run starts from."""
     if config.continue_from:
         with opening("continue_from"):
-            path = SavedRun.open(config.continue_from).path
-        checkpoint = checkpoints.restore_newest(path, to_trees(program.shapes))
+            run = SavedRun.open(config.continue_from)
+        checkpoint = checkpoints.restore_newest(run.path, to_trees(program.shapes))
         best = checkpoint.best if config.keeps_best else None
-        return checkpoint._replace(best=dataclasses.replace(best, misses=0) if best else None)
+        changed = {k for k, x in run.description.training.items() if x != getattr(config, k)}
+        if best and changed - {*_LENGTH}:  # Other settings have not yet had their chance.
+            best = dataclasses.replace(best, misses=0)
+        if best and config.patience and best.misses >= config.patience:
+            say(f"{run} has run out of patience, so no step is taken: give a larger --patience")
+        return checkpoint._replace(best=best)
     state = program.initial_state(config.seed)
     if config.init_from:
         state = _with_earlier_weights(state, config, program.dataset.class_names)

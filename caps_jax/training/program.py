@@ -41,8 +41,8 @@ class Program:
         task_cls: A class to use in place of the one that --task names.
 
     Attributes:
-        learner: Takes what the steps are fed, which is a frozen stem's features if `on_features`.
-        image_learner: Takes images in any case.
+        learner: The steps that train. If `on_features`, their input is a frozen stem's features.
+        image_learner: The same steps, always with images as their input.
         shapes: The shapes and types of the training state.
     """
 
@@ -61,6 +61,7 @@ class Program:
         self.implementation, self.hardware = choose_back_end(config.implementation, config.dtype)
         self.total_steps = config.total_steps(dataset.train.size)
         self.task = make_task(config, dataset.class_names, dataset.class_counts, task_cls)
+        self.task.check_data(dataset)
         self.monitor = Monitor(config.monitor)
         self._spec = network_spec(config, dataset)
         with as_run_error():
@@ -71,7 +72,7 @@ class Program:
             self._lines_on_stem = [line]
         self._make_learners()
         self.features: object = None  # This keeps them in memory for a sweep's next trial.
-        self.races: list[str] = []
+        self.autotune_lines: list[str] = []
         self.shapes: State = jax.eval_shape(self.learner.initial_state, self._model)
         self.parameters = sum(x.size for x in jax.tree.leaves(self.shapes.params))
         self.probe_size = health.probe_size(self._model, config)
@@ -146,8 +147,8 @@ class Program:
         if choices := autotune.tune(self._model, self.config, rows, self.total_steps):
             self._make_learners()
             self.implementation = str(backends.parse_implementation(choices[-1].implementation)[0])
-            self.races = [choice.outcome for choice in choices]
-            say(*self.races)
+            self.autotune_lines = [choice.outcome for choice in choices]
+            say(*self.autotune_lines)
 
     def _build(self, seed: Array) -> Any:
         rngs = nnx.Rngs(jax.random.key(seed))

@@ -17,6 +17,7 @@ from caps_jax.runs.folder import current_versions
 from caps_jax.support.console import complain
 from caps_jax.support.errors import one_line
 from caps_jax.support.signals import deferred_stops
+from caps_jax.support.writing import write_csv
 from caps_jax.tasks.task import Monitor, Result, Scores, Task
 from caps_jax.training import hosts
 from caps_jax.training.run import Run
@@ -26,25 +27,26 @@ _drawing = threading.Lock()  # Matplotlib is not thread-safe.
 
 def score_split(
     name: str,
-    evaluate: Callable[[Split], tuple[Scores, np.ndarray]],
+    evaluate: Callable[[np.ndarray | slice], tuple[Scores, np.ndarray]],
     task: Task,
-    examples: Split,
+    labels: np.ndarray,
     is_copy: np.ndarray,
     groups: np.ndarray | None,
 ) -> tuple[Result, np.ndarray]:
     """Returns a split's scores under their names in result.json, and its `eval_outputs`.
 
-    `is_copy` marks the copies of training images. If there are any, it also scores without them.
+    `evaluate` scores some of the rows. `is_copy` marks the images that have been trained on, which
+    only --keep_copies leaves in. If there are any, it also scores without them.
     """
-    scores, outputs = evaluate(examples)
+    scores, outputs = evaluate(slice(None))
     result: Result = {f"{name}_{x}": scores.get(x) for x in (*task.scores, "examples")}
     if is_copy.any():
         result[f"{name}_copies"] = int(is_copy.sum())
     if is_copy.any() and not is_copy.all():
-        others, _ = evaluate(examples.take(~is_copy))
+        others, _ = evaluate(~is_copy)
         result |= {f"{name}_{x}_without_copies": others.get(x) for x in task.scores}
     if np.isfinite(outputs).all():
-        details = task.details(outputs, examples.labels, groups)
+        details = task.details(outputs, labels, groups)
         result |= {f"{name}_{key}": x for key, x in details.items()}
     return result, outputs
 
@@ -55,16 +57,20 @@ def score(run: Run) -> tuple[Result, Callable[[], None]]:
     All processes must call this, since it uses all of the run's devices.
     """
     program, task, best, state = run.program, run.program.task, run.last.best, run.tested_state
-    evaluate = functools.partial(run.steps.evaluate, state, run.hyper)
+    evaluate = functools.partial(run.evaluate, state, "test")
     test, is_copy = run.scored("test"), run.dataset.copied("test")[run.scored_rows("test")]
-    result, outputs = score_split("test", evaluate, task, test, is_copy, _test_groups(run))
+    result, outputs = score_split("test", evaluate, task, test.labels, is_copy, _test_groups(run))
     run.check_finite(result["test_loss"], "the test loss", run.step)
+    tables = {records.PREDICTIONS: ("test", outputs)}
     if run.dataset.validation.size:
-        known = best.scores if best else run.last_validation
-        validation = known or evaluate(run.scored("validation"))[0]
-        result |= {f"validation_{x}": validation.get(x) for x in task.scores}
-    outputs, calibration = task.calibrate(outputs, lambda: evaluate(run.scored("validation"))[1])
-    result |= calibration | {
+        known = None if best else run.last_validation
+        scores, validation_outputs = known or run.evaluate(state, "validation")
+        result |= {f"validation_{x}": scores.get(x) for x in task.scores}
+        outputs, calibration = task.calibrate(outputs, validation_outputs)
+        result |= calibration
+        if run.config.folds:
+            tables[records.FOLD_PREDICTIONS] = "validation", validation_outputs
+    result |= {
         "steps": run.step,
         **({"best_step": best.step} if best else {}),
         "parameters": program.parameters,
@@ -77,6 +83,10 @@ def score(run: Run) -> tuple[Result, Callable[[], None]]:
     shown_output = run.steps.predict(state, run.hyper, test.take(shown))
 
     def write_report() -> None:
+        for name, (split, split_outputs) in tables.items():
+            if table := task.predictions(split_outputs, run.scored(split).labels):
+                rows = zip(["example", *_names(run, split).tolist()], table, strict=True)
+                write_csv(run.folder.path / name, ([example, *row] for example, row in rows))
         REPORTS[task.name](_findings(run, result, outputs, shown, shown_output), run.folder.path)
 
     return result, write_report
@@ -110,7 +120,7 @@ def summary(run: Run, result: Result) -> list[str]:
     return [*_caveats(result), *score_lines(result, "test"), last]
 
 
-def on_recalled(result: Result) -> list[str]:
+def notes_on_finished(result: Result) -> list[str]:
     """Returns what the user should know of a result that was computed earlier."""
     versions = ", ".join(f"{name} {version}" for name, version in result["versions"].items())
     if result["versions"] != current_versions():
@@ -137,6 +147,11 @@ def _caveats(result: Result) -> list[str]:
     return lines
 
 
+def _names(run: Run, split: str) -> np.ndarray:
+    names = run.dataset.names.get(split, np.arange(run.dataset.splits[split].size))
+    return names[run.scored_rows(split)]
+
+
 def _test_groups(run: Run) -> np.ndarray | None:
     groups = run.dataset.groups.get("test")
     return None if groups is None else groups[run.scored_rows("test")]
@@ -152,14 +167,15 @@ def _findings(
         trace = run.steps.trace(state, run.hyper, run.scored("test").images[np.resize(shown, size)])
     return Findings(
         title=f"{network.title} on {dataset.name}",
-        summary=[program.hardware, *program.summary(), *program.races, *dataset.notes],
+        summary=[program.hardware, *program.summary(), *program.autotune_lines, *dataset.notes],
         caveats=_caveats(result),
         result=result,
         log=records.read_log(run.folder.path),
         steps_per_epoch=dataset.train.size / run.config.batch_size,
+        task=program.task,
         dataset=dataset,
         test=Split(centre_crop(test.images, run.description.network.image_shape), test.labels),
-        names=dataset.names.get("test", np.arange(dataset.test.size))[rows],
+        names=_names(run, "test"),
         groups=_test_groups(run),
         outputs=outputs,
         shown=shown,

@@ -41,7 +41,7 @@ class Run:
 
     Attributes:
         last: Its last checkpoint, on the host, once it is open.
-        last_validation: The scores of the last validation in this process.
+        last_validation: What `evaluate` gave at the last validation in this process.
     """
 
     last: Checkpoint
@@ -59,14 +59,14 @@ class Run:
         self.folder = RunFolder(directory, description)
         self.devices = list(devices) or program.devices
         self.hyper = Hyperparameters.of(config)
-        self.last_validation: Scores | None = None
+        self.last_validation: tuple[Scores, np.ndarray] | None = None
         self._saving: Future[None] | None = None
 
     def check(self) -> None:
         """Refuses a folder that holds anything else, and hosts that would take different steps."""
         steps = identity_key(self.description), values_of(self.config, _TIMING)
         hosts.check_same(steps, "their settings or data")
-        hosts.run_on_primary_and_broadcast(self.folder.check_owner)
+        hosts.run_on_primary_and_broadcast(self.folder.check_contents)
 
     @property
     def steps(self) -> Steps:
@@ -144,7 +144,7 @@ class Run:
         hosts.run_on_primary_and_broadcast(self.writer.wait)
 
     def give_up(self, file_name: str, reason: str) -> None:
-        """Records why a sweep takes the run no further. It must have been pulled, and be closed."""
+        """Records why a sweep takes the run no further. Call it outside `opened`, after a pull."""
         with self.folder.writing(), self.folder.claimed(address(self.config.dataset)):
             self.folder.write_record(file_name, {"reason": reason})
             self.folder.directory.push()
@@ -155,6 +155,14 @@ class Run:
     def scored(self, split: str) -> Split:
         """Returns the validation or test `inputs`, within --eval_limit."""
         return self.inputs[split].take(self.scored_rows(split))
+
+    def evaluate(
+        self, state: State, split: str, subset: np.ndarray | slice = slice(None)
+    ) -> tuple[Scores, np.ndarray]:
+        """Returns the scores and the task's `eval_outputs` for a `subset` of the scored rows."""
+        masks = self.dataset.own_masks.get(split)
+        masks = None if masks is None else masks[self.scored_rows(split)][subset]
+        return self.steps.evaluate(state, self.hyper, self.scored(split).take(subset), masks)
 
     def check_finite(self, value: float, what: str, step: int) -> None:
         if not math.isfinite(value):

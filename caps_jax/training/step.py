@@ -90,6 +90,7 @@ def make_task(
         loss=config.loss,
         class_weights=config.class_weights,
         monitor=config.monitor,
+        background=config.background,
         augmentation=Augmentation(**values_of(config, names_of(Augmentation))),
     )
 
@@ -104,7 +105,7 @@ def without_traced_settings(config: Config) -> Config:
 
 
 def _traces_agreement_scale(config: Config) -> bool:
-    """A user's code may do anything with the scale, so it is always given a plain number."""
+    """Returns whether the scale is traced. A user's code is always given a plain number."""
     if any(map(is_user_code, networks.parts_of(config).values())):
         return False
     taken = {*networks.settings_taken(config.model)} - networks.ignored_by_routing(config)
@@ -167,7 +168,7 @@ class Learner:
         progress = state.step / max(1, self.total_steps - 1)
 
         def mean_loss(params: nnx.State) -> tuple[Array, tuple[nnx.State, Metrics]]:
-            model_key = jax.random.fold_in(keys[0], 5)
+            model_key = jax.random.fold_in(keys[0], 5)  # Augmentation and dropout take 1 to 4.
             model = self._merged(state._replace(params=params), hyper, model_key)
             model.train()
             # Statistics of the whole batch make the result independent of the devices.

@@ -57,6 +57,9 @@ class Tracker:
         self.run, self.callback = run, callback
         self.total_steps, self.is_pruned = run.program.total_steps, False
         self.seconds, self._best = run.last.seconds, run.last.best
+        if self._best:  # Its saved scores may be from other settings, as after --continue_from.
+            scores, _ = run.evaluate(run.tested_state, "validation")
+            self._best = dataclasses.replace(self._best, scores=scores)
         config, train = run.config, run.dataset.train
         self._first_step, self._earlier_seconds = run.step, self.seconds
         self._probe_every = config.probe_every or max(50, self.total_steps // 100)
@@ -116,7 +119,7 @@ class Tracker:
             self._saved_at = time.monotonic()
 
     def _next_validation(self, step: int) -> int:
-        """The interval is counted in examples, since an epoch need not be a whole step count."""
+        """Returns the next step to validate at. It counts examples, as epochs end within steps."""
         size, batch_size = self.run.dataset.train.size, self.run.config.batch_size
         epochs = math.ceil(_STEPS_BETWEEN_VALIDATIONS * batch_size / size)
         examples = (self.run.config.eval_every or 0) * batch_size or epochs * size
@@ -125,8 +128,7 @@ class Tracker:
 
     def _validate(self, step: int, state: State) -> Scores:
         run = self.run
-        scores, _ = run.steps.evaluate(state, run.hyper, run.scored("validation"))
-        run.last_validation = scores
+        scores, _ = run.last_validation = run.evaluate(state, "validation")
         run.check_finite(scores["loss"], "the validation loss", step)
         self._log(step, {f"validation_{name}": value for name, value in scores.items()})
         if (monitor := run.program.monitor).name not in scores:

@@ -119,7 +119,7 @@ class Study:
 def open_study(name: str, settings: Settings) -> Iterator[Study]:
     """Locks the study's folder, yields the study, and then writes its results."""
     study = Study(name, settings)
-    folder.check_owner(directory := RunDir(study.path))
+    folder.check_contents(directory := RunDir(study.path))
     with hosts.connected({}), folder.claimed(directory):
         yield study
         study.write()

@@ -31,9 +31,9 @@ def tune_rate(
     The first seed's validation score decides. A rate at which any seed diverges is passed over.
     """
     points = [{"learning_rate": rate, "seed": seed} for rate in rates for seed in range(seeds)]
-    planner = trials.Planner(settings, RunDir(folder), dataset, task)
+    planner = trials.TrialPlanner(settings, RunDir(folder), dataset, task)
     planned = planner.plan(points)
-    say(*trials.on_recalled(planned))
+    say(*trials.notes_on_finished(planned))
     by_rate = [planned[start : start + seeds] for start in range(0, len(planned), seeds)]
     ranking = _search_rates(planner, [first for first, *_ in by_rate])
     tried = [rates[index] for index in sorted(ranking)]
@@ -76,7 +76,7 @@ def with_checkpoints(settings: dict[str, Any], count: int = 20) -> dict[str, Any
     return settings | {"keep_every": every, "keep_checkpoints": 1}
 
 
-def _search_rates(planner: trials.Planner, by_rate: list[trials.Trial]) -> list[int]:
+def _search_rates(planner: trials.TrialPlanner, by_rate: list[trials.Trial]) -> list[int]:
     """Runs trials from the middle outwards, until the best has no neighbour left to try.
 
     Returns the indices of the trials that ran, the best first.
@@ -91,7 +91,7 @@ def _search_rates(planner: trials.Planner, by_rate: list[trials.Trial]) -> list[
             return ranking
 
 
-def _run_unfinished(planner: trials.Planner, group: list[trials.Trial]) -> None:
+def _run_unfinished(planner: trials.TrialPlanner, group: list[trials.Trial]) -> None:
     if unfinished := [trial for trial in group if not trial.is_done()]:
         workers.run_all(planner, unfinished, pictures=False)
 

@@ -94,11 +94,14 @@ def test_a_run_on_changed_data_is_refused(run, photos, tmp_path):
 def test_the_report_is_whole_and_names_stay_text(run):
     page = (run / "report.html").read_text("utf-8")
     assert re.findall("<h2>(.*?)</h2>", page) == [
-        *("Errors", "Confusion matrix", "The run", "Curves"),
+        *("Errors", "Confusion matrix", "ROC and precision-recall curves", "The run", "Curves"),
         *("Reconstructions", "Perturbations", "Routing"),
     ]
     assert all(f"<th>{html.escape(name)}</th>" in page for name in NAMES)
     assert "<img src=x" not in page
+    for name in ("roc", "precision_recall", "curves"):
+        assert (run / f"{name}.pdf").read_bytes().startswith(b"%PDF")
+        assert Image.open(run / f"{name}.png").width > 600
     assert set(re.findall(r'(?:src|href)="(.{5})', page)) == {"data:"}
     assert re.findall(r'<td style="[^"]*">(\d*)</td>', page) == ["3", "", "", ""] * 2 + ["3"]
 

@@ -10,8 +10,10 @@ import pytest
 from flax import nnx
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
+from sklearn import metrics
 
 import caps_jax
+from caps_jax.data.dataset import fingerprints
 from caps_jax.layers import shared_conv_caps
 from caps_jax.support.errors import RunError
 from caps_jax.training.planning import plan_run
@@ -59,7 +61,7 @@ def test_it_learns_and_reports(learnt):
 def test_other_data_is_scored_by_the_values_in_its_masks(learnt):
     swapped = np.uint8([0, 200, 100])[MASKS]
     scores = [
-        caps_jax.evaluate(learnt.path, (IMAGES, x), trust_code=True, ignore_value=255)
+        caps_jax.evaluate(learnt.path, (IMAGES, x), trust_code=True, keep_copies=True)
         for x in (VALUES[MASKS], swapped)
     ]
     assert [(x["test_dice"], x["test_examples"]) for x in scores] == [(1, 40), (0, 40)]
@@ -68,12 +70,47 @@ def test_other_data_is_scored_by_the_values_in_its_masks(learnt):
     )
 
 
-def test_a_value_that_the_run_left_out_is_not_scored_in_silence(learnt):
+def test_other_data_is_read_as_the_runs_was_and_without_what_trained_it(learnt):
     void = np.where(MASKS == 2, 255, VALUES[MASKS]).astype(np.uint8)
-    with pytest.warns(UserWarning, match="give --ignore_value=255"):
-        caps_jax.evaluate(learnt.path, (IMAGES, VALUES[MASKS]), trust_code=True)
-    scores = caps_jax.evaluate(learnt.path, (IMAGES, void), trust_code=True, ignore_value=255)
-    assert scores["test_dice"] == 1
+    scores = caps_jax.evaluate(learnt.path, (IMAGES, void), trust_code=True)
+    assert [scores[f"test_{x}"] for x in ("dice", "examples", "copies")] == [1, 10, 30]
+    trained = np.isin(fingerprints(IMAGES), np.load(learnt.path / "fingerprints.npz")["train"])
+    with pytest.raises(RunError, match=r"all these images have trained .* --keep_copies"):
+        caps_jax.evaluate(learnt.path, (IMAGES[trained], void[trained]), trust_code=True)
+
+
+def test_scores_are_taken_at_each_masks_own_size(tmp_path):
+    """The network sees an eighth of each side, where most of these specks are gone."""
+    images, masks = IMAGES.repeat(8, 1).repeat(8, 2), np.zeros((40, 96, 128), np.uint8)
+    for n, mask in enumerate(masks):
+        mask[n : n + 2, n : n + 2] = 255
+    flags = {"model": Pixelwise, "task": "segmentation", "image_size": 16, "steps": 30}
+    flags |= {"loss": "cross_entropy", "learning_rate": 0.5, "workdir": tmp_path / "run"}
+    run = caps_jax.fit((images, masks), **flags)
+    assert not np.any(run.model.predict(images).masks)
+    assert [run.result[x] for x in ("test_dice", "validation_dice", "test_pooled_dice")] == [0] * 3
+    assert run.result["test_classes"]["255"]["examples"] == run.result["test_examples"] == 6
+    masks[0, 0, 0] = 0  # The network cannot see this change, but the scores could.
+    with pytest.raises(RunError, match="the masks differ"):
+        caps_jax.fit((images, masks), **flags)
+
+
+@pytest.mark.parametrize("background", [255, "none"])
+def test_the_background_is_kept_with_the_run(background, tmp_path):
+    """The objects are black, and the masks are twice as large as the network's images."""
+    images, masks = (x.repeat(2, 1).repeat(2, 2) for x in shapes.blobs(40))
+    flags = {"model": Pixelwise, "task": "segmentation", "image_size": 16, "steps": 60}
+    flags |= {"learning_rate": 0.5, "workdir": tmp_path, "background": background}
+    run = caps_jax.fit((images, 255 - 255 * masks), **flags)
+    assert run.model.class_names == (("0", "255") if background == "none" else ("255", "0"))
+    assert run.result["test_baseline"]["dice"] == pytest.approx(
+        11 / 23 if background == "none" else 2 / 13
+    )
+    images, masks = (x.repeat(2, 1).repeat(2, 2) for x in shapes.blobs(10, seed=1))
+    scores = caps_jax.evaluate(run.path, (images, 255 - 255 * masks), trust_code=True)
+    written = np.array(run.model.class_names, int)[np.array(run.model.predict(images).masks)]
+    expected = metrics.jaccard_score(masks.ravel(), written.ravel() == 0, average="macro")
+    assert 0.9 < scores["test_miou"] == pytest.approx(expected)
 
 
 def test_each_mask_has_its_images_name_and_size(learnt, tmp_path):
@@ -115,7 +152,7 @@ def test_the_task_and_the_model_imply_each_other(data):
     with pytest.raises(RunError, match="mnist has no masks"):
         plan_run({"dataset": "mnist", "model": "unet"})
     for more in (flags | {"model": "unet", "loss": "margin"}, {"dataset": "mnist", "loss": "dice"}):
-        with pytest.raises(RunError, match=r"--loss must be one of dice, cross_entropy"):
+        with pytest.raises(RunError, match=r"--loss must be one of .*cross_entropy"):
             train.main(more)
 
 

@@ -93,6 +93,13 @@ def test_folds_are_ranked_as_one_setting_and_weights_balance_the_answers(listing
     header, *rows = rows_of(tmp_path / "results.csv")
     losses = [float(row[header.index("validation_loss")]) for row in rows]
     assert lines[-4].split()[:3] == [f"{np.mean(losses):.4f}", f"{np.std(losses, ddof=1):.4f}", "2"]
+    names, *joined = rows_of(tmp_path / "fold_predictions.csv")
+    assert names == ["fold", "example", "label", "prediction", "'=rare", "usual"]
+    tested = [x[0] for x in rows_of(tmp_path / rows[0][0] / "predictions.csv")[1:]]
+    assert sorted([*tested, *(x[1] for x in joined)]) == sorted(f"{n}.png" for n in range(160))
+    for row in rows:
+        is_right = [x[2] == x[3] for x in joined if x[0] == row[header.index("fold")]]
+        assert np.mean(is_right) == pytest.approx(float(row[header.index("validation_accuracy")]))
     again = caps_jax.evaluate(tmp_path / rows[0][0], split="validation")
     assert again["validation_loss"] == pytest.approx(losses[0], rel=1e-5)
     # With nothing to see, even classes give equal lengths. Unweighted, they are 0.42 and 0.79.

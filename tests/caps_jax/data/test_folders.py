@@ -6,7 +6,6 @@ import pytest
 from numpy.testing import assert_array_equal
 from PIL import Image
 
-from caps_jax.data import load as loading
 from caps_jax.data import source
 from caps_jax.data.load import load
 from caps_jax.support.errors import RunError
@@ -79,7 +78,7 @@ def test_the_shape_follows_the_data(tmp_path):
     assert load(str(tmp_path)).image_shape == (32, 64, 1)
     for n in range(50):
         Image.fromarray(IMAGES[2]).save(tmp_path / f"green/z{n}.png")
-    data = load(str(tmp_path), image_size=10)
+    data = load(str(tmp_path), image_size=10, reading=source.Reading(keep_copies=True))
     assert data.image_shape == (5, 10, 3)
     corners = np.concatenate([split.images[:, 0, 0] for split in data.splits.values()])
     assert sorted(a for a, b, c in corners if a == b == c) == sorted([*range(0, 240, 20)] * 50)
@@ -103,7 +102,7 @@ def test_faults_are_named(root):
 
 def test_limits_come_before_reading(root, monkeypatch):
     (root / "green/broken.png").write_bytes(b"")
-    monkeypatch.setattr(loading, "host_bytes", lambda: 37 * 12 * 16 * 3 * 2 - 1)
+    monkeypatch.setattr(source, "host_bytes", lambda: 37 * 12 * 16 * 3 * 2 - 1)
     with pytest.raises(RunError, match="lower --image_size"):
         load(str(root))
     monkeypatch.setattr(source, "MAX_EXAMPLES", 20)

@@ -62,18 +62,15 @@ def test_groups_from_an_array(tmp_path):
         load(InMemory.of(IMAGES, LABELS, GROUPS[1:]))
 
 
-@pytest.mark.parametrize(
-    ("folders", "note"), [(GROUPS, "is a group, such as p0"), (GROUPS % 6, "not kept apart")]
-)
-def test_groups_from_the_folders_inside_a_class(folders, note, tmp_path):
+def test_groups_from_the_folders_inside_a_class(tmp_path):
     for n, image in enumerate(IMAGES):
-        path = tmp_path / str(LABELS[n]) / f"images/p{folders[n]}/day{n % 2}/{n}.png"
+        path = tmp_path / str(LABELS[n]) / f"images/p{GROUPS[n]}/day{n % 2}/{n}.png"
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(path)
     data = load(str(tmp_path), reading=Reading(layout="literal"))
-    assert note in data.notes[0]
+    assert "is a group, such as p0" in data.notes[0]
     known = [{name.split("/")[2] for name in names} for names in data.names.values()]
-    assert (sum(map(len, known)) == len({*folders})) == (folders is GROUPS)
+    assert sum(map(len, known)) == len({*GROUPS})
 
 
 @pytest.mark.parametrize("groups", [[], [GROUPS]], ids=["images", "groups"])

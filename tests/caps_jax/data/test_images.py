@@ -34,7 +34,7 @@ GREY = RGB[..., :1].repeat(3, 2)
 )
 def test_every_way_of_saving_gives_the_same_pixels(name, image, expected, tmp_path):
     image.save(tmp_path / name, lossless=True)
-    assert_array_equal(images.read(tmp_path / name), expected, strict=True)
+    assert_array_equal(images.Decoding().read(tmp_path / name), expected, strict=True)
 
 
 @pytest.mark.parametrize("mode", ["RGB", "CMYK"])
@@ -45,7 +45,7 @@ def test_a_photo_is_turned_upright(mode, orientation, turns, tmp_path):
     exif[ExifTags.Base.Orientation] = orientation
     stored = Image.fromarray(np.rot90(upright, turns)).convert(mode)
     stored.save(tmp_path / "a.JPG", quality=98, subsampling=0, exif=exif)
-    assert_allclose(np.int32(images.read(tmp_path / "a.JPG")), upright, atol=4)
+    assert_allclose(np.int32(images.Decoding().read(tmp_path / "a.JPG")), upright, atol=4)
 
 
 def test_unreadable_files_are_named(tmp_path, monkeypatch):
@@ -57,7 +57,7 @@ def test_unreadable_files_are_named(tmp_path, monkeypatch):
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
     for name in ("cut.png", "text.jpg", "floats.tif", "huge.png", "absent.png"):
         with pytest.raises(ValueError, match=name):
-            images.read(tmp_path / name)
+            images.Decoding().read(tmp_path / name)
 
 
 @given(arrays(np.uint8, array_shapes()), st.sampled_from(["f2", "f4", "f8", "i8", ">u2"]))
@@ -91,14 +91,15 @@ def test_a_tiff_is_turned_upright(mode, compression, orientation, turns, tmp_pat
     stored = Image.fromarray(grey * np.uint16(257) if mode == "I;16" else grey).convert(mode)
     tags = {ExifTags.Base.Orientation: orientation}
     stored.save(tmp_path / "a.tif", tiffinfo=tags, compression=compression)
-    assert_array_equal(images.read(tmp_path / "a.tif"), GREY)
+    assert_array_equal(images.Decoding().read(tmp_path / "a.tif"), GREY)
+    assert images.read_header(tmp_path / "a.tif").size == GREY.shape[:2]
 
 
 def test_a_tag_of_the_wrong_type_does_not_matter(tmp_path):
     turned, resolution = struct.pack("<HHII", 274, 3, 1, 6), struct.pack("<HHI4s", 282, 2, 3, b"72")
     exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + turned + resolution + bytes(4)
     Image.fromarray(RGB).save(tmp_path / "a.jpg", exif=exif)
-    assert images.read(tmp_path / "a.jpg").shape == (9, 6, 3)
+    assert images.Decoding().read(tmp_path / "a.jpg").shape == (9, 6, 3)
 
 
 def model(**options):
@@ -117,10 +118,14 @@ def test_a_trained_model_refuses_floats_outside_0_to_1(scaled):
     [
         (None, np.uint16(GREY[..., 0]) * 16, "nearly black"),
         ((0, 4095), np.uint16(GREY[..., 0]) * 257, "far brighter"),
-        ((0, 4095), np.float32(GREY[..., 0] / 255), "far narrower"),
     ],
 )
 def test_an_image_on_another_scale_warns(pixel_range, stored, message, tmp_path):
     Image.fromarray(stored).save(tmp_path / "a.tif")
     with pytest.warns(UserWarning, match=message):
         model(pixel_range=pixel_range).prepare(tmp_path / "a.tif")
+
+
+def test_an_image_in_0_to_1_is_refused_by_a_model_of_raw_values():
+    with pytest.raises(ValueError, match="far narrower"):
+        model(pixel_range=(0, 4095)).prepare(GREY / 255)

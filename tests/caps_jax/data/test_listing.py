@@ -1,12 +1,8 @@
-"""--dataset=FILE.csv, as spreadsheets save it, and DICOM files."""
+"""--dataset=FILE.csv, as spreadsheets save it."""
 
-import numpy as np
-import pydicom
 import pytest
-from numpy.testing import assert_array_equal
 from PIL import Image
 
-from caps_jax.data import images
 from caps_jax.data.load import load, load_whole
 from caps_jax.data.source import Reading
 from caps_jax.support.errors import RunError
@@ -121,45 +117,41 @@ def test_several_labels(text, flags, folder):
 
 
 def test_given_splits_are_kept_and_an_unlabelled_test_is_left_out(folder):
-    text = "path,label,split,Patient ID\n000,1.0,Train\n001,2,train\n003,1,VAL\n004,,test"
+    text = "path,label,split\n000,1.0,Train\n001,2,train\n003,1,VAL\n004,,test"
     data = read(folder, text, whole)
     assert (data.class_names, [x.size for x in data.splits.values()]) == (("1", "2"), [2, 1, 0])
     assert "the 1 test rows" in data.notes[0]
-    assert data.notes[1].endswith("--group_column=patient_id")
 
 
-def write_dicom(path, pixels, kind="MONOCHROME2", bits=12, **more):
-    header = pydicom.Dataset()
-    header.set_pixel_data(pixels, kind, bits)
-    header.SOPClassUID = pydicom.uid.SecondaryCaptureImageStorage
-    header.update(more)
-    path.parent.mkdir(exist_ok=True)
-    header.save_as(path, enforce_file_format=True)
-    return path
+@pytest.mark.parametrize("spelling", ["green.", "ｇｒｅｅｎ", "green\u200b", "'green'", "Green"])  # noqa: RUF001
+def test_another_spelling_is_no_new_class(spelling, folder):
+    with pytest.raises(RunError, match="two spellings of a label in line 4"):
+        read(folder, CLEAN.replace(",green,p0", f",{spelling},p0"))
 
 
 @pytest.mark.parametrize(
-    ("stored", "header"),
-    [
-        (np.uint16([[0, 500, 1000]]), {}),
-        (4095 - np.uint16([[0, 500, 1000]]), {"kind": "MONOCHROME1"}),
-        (np.int16([[-24, 226, 476]]), {"RescaleSlope": 2, "RescaleIntercept": 48}),
-        (np.uint16([[[0, 500, 1000]], [[9, 9, 9]]]), {}),
-    ],
+    "cell", [*(f"café{x}green" for x in ("#", "+", "/", " & ", " and ")), "café#x"]
 )
-def test_dicom_values_are_in_the_files_units_and_more_is_whiter(stored, header, tmp_path):
-    path = write_dicom(tmp_path / "scan.DCM", stored, **header)
-    assert images.read(path, (0, 1000))[0, :, 0].tolist() == [0, 128, 255]
+def test_joined_labels_are_no_new_class(cell, folder):
+    text = CLEAN.replace(",café,p0", f",{cell},p0")
+    with pytest.raises(RunError, match="may be several labels in line 3") as refusal:
+        read(folder, text)
+    separator = str(refusal.value).split("--label_separator='")[1].split("'")[0]
+    assert read(folder, text, whole, label_separator=separator).multi_label
 
 
-def test_folders_of_dicom_files(tmp_path):
-    for n, (image, label) in enumerate(zip(IMAGES, LABELS, strict=True)):
-        write_dicom(tmp_path / NAMES[label] / f"{n:03}.dcm", image, "RGB", 8)
-    assert_array_equal(
-        load_whole(str(tmp_path), 16).train.images, IMAGES[LABELS.argsort(stable=True)]
-    )
-    (tmp_path / "green/cut.dcm").write_bytes(b"no scan")
-    with pytest.raises(RunError, match=r"cut\.dcm cannot be read"):
-        load(str(tmp_path))
-    shapes.write_folders(tmp_path, IMAGES[:9], LABELS[:9])
-    assert load_whole(str(tmp_path), 16).train.size == 9
+@pytest.mark.parametrize("delimiter", [",", "\t", "   "])
+@pytest.mark.parametrize("header", ["", "file,kind,who\n"])
+def test_columns_by_number(delimiter, header, folder):
+    rows = (f"{n:03}.png,{y / 3},p{n // 3}\n" for n, y in enumerate(LABELS))
+    text = (header + "".join(rows)).replace(",", delimiter)
+    with pytest.raises(RunError, match="--path_column=1 --label_column=2"):
+        read(folder, text)
+    data = read(folder, text, path_column="1", label_column="2", group_column="3")
+    assert data.digest == read(folder, CLEAN).digest
+
+
+def test_amounts_are_no_classes(folder):
+    text = "path,label\n" + "".join(f"{n:03}.png,{n / 7:.2f}\n" for n in range(36))
+    with pytest.raises(RunError, match="regression is not taken"):
+        read(folder, text)

@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import ExifTags, Image, JpegImagePlugin, TiffImagePlugin
 
+from caps_jax.data.images import Decoding
 from caps_jax.data.load import load
 from caps_jax.data.source import Reading
 from caps_jax.training.planning import plan_run
@@ -42,14 +43,14 @@ def clean(tmp_path_factory):
 def test_deep_files_are_as_good_as_8_bits(images, suffix, pixel_range, clean, tmp_path):
     data = load(write(tmp_path, images, suffix))
     shapes.assert_same_data(data, clean)
-    assert data.pixel_range == pixel_range
+    assert data.decoding.pixel_range == pixel_range
 
 
 def test_a_signed_16_bit_tiff(clean, tmp_path):
     signed = (np.int16(GREY) * 8 - 1024).view(np.uint16)
     data = load(write(tmp_path, signed, ".tif", tiffinfo={TiffImagePlugin.SAMPLEFORMAT: 2}))
     shapes.assert_same_data(data, clean)
-    assert data.pixel_range == (-1024, 1016)
+    assert data.decoding.pixel_range == (-1024, 1016)
 
 
 def test_deep_arrays_and_the_flag(tmp_path):
@@ -68,14 +69,14 @@ def test_deep_arrays_and_the_flag(tmp_path):
 def test_outliers_cost_one_bit_at_most(where, tmp_path):
     images = np.uint16(GREY) * 16
     images[where] = 65535
-    low, high = load(write(tmp_path, images)).pixel_range
+    low, high = load(write(tmp_path, images)).decoding.pixel_range
     assert (low, 4080 <= high <= 8160) == (0, True)
 
 
 def test_the_test_images_have_no_say_in_the_range(tmp_path):
     write(tmp_path / "train", np.uint16(GREY) * 16)
     write(tmp_path / "test", np.uint16(GREY[:6]) * 200)
-    assert load(str(tmp_path)).pixel_range == (0, 4080)
+    assert load(str(tmp_path)).decoding.pixel_range == (0, 4080)
 
 
 def test_one_coloured_pixel_leaves_the_data_grey(tmp_path):
@@ -105,7 +106,7 @@ def test_a_large_jpeg_is_decoded_at_a_reduced_size(tmp_path, monkeypatch):
     turned = Image.Exif()
     turned[ExifTags.Base.Orientation] = 6
     root = write(tmp_path, [ramps + n for n in range(6)], ".jpg", exif=turned)
-    whole, sizes = load(root, image_size=32, reading=Reading(jpeg_draft=False)), set()
+    whole, sizes = load(root, image_size=32, decoding=Decoding(jpeg_draft=False)), set()
     decode = JpegImagePlugin.JpegImageFile.load
     monkeypatch.setattr(
         JpegImagePlugin.JpegImageFile, "load", lambda x: sizes.add(x.size) or decode(x)

@@ -7,7 +7,7 @@ import pytest
 from caps_jax.config.recipes import MODELS
 from caps_jax.runs.directories import RunDir
 from caps_jax.runs.saved import saved_runs
-from caps_jax.sweeps.trials import Planner
+from caps_jax.sweeps.trials import TrialPlanner
 from experiments import sweep
 from tests import tiny
 
@@ -28,7 +28,7 @@ def change_the_default_rate(monkeypatch):
 
 
 def planned(folder, fixed, *points):
-    return [trial.run.config for trial in Planner(fixed, RunDir(folder)).plan([*points])]
+    return [trial.run.config for trial in TrialPlanner(fixed, RunDir(folder)).plan([*points])]
 
 
 def test_a_widened_sweep_gives_its_new_trials_the_old_default(tmp_path, monkeypatch, capsys):

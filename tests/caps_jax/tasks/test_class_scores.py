@@ -115,3 +115,17 @@ def test_a_perfect_accuracy_on_few_images_is_still_in_doubt():
         "classes"
     ]
     assert grouped["a"]["intervals"]["f1"] == [None, None] != grouped["b"]["intervals"]["f1"]
+
+
+@given(st.integers(0, 1000), st.booleans())
+def test_the_curves_are_scikit_learns(seed, multi_label):
+    rng = np.random.default_rng(seed)
+    lengths, truth = rng.integers(1, 5, (20, 3)) / 4, np.eye(3, dtype=int)[np.arange(20) % 3]
+    ranked = lengths if multi_label else lengths / lengths.sum(1, keepdims=True)
+    curves = class_scores.threshold_curves(lengths, truth if multi_label else truth.argmax(1))
+    assert [*curves] == [0, 1, 2]
+    for curve, y, x in zip(curves.values(), truth.T, ranked.T, strict=True):
+        false_alarms, recall, _ = metrics.roc_curve(y, x, drop_intermediate=False)
+        np.testing.assert_allclose(curve[:2], [false_alarms, recall])
+        assert curve.auroc == pytest.approx(metrics.roc_auc_score(y, x))
+        assert curve.average_precision == pytest.approx(metrics.average_precision_score(y, x))

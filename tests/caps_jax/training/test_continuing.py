@@ -1,13 +1,16 @@
 """--continue_from, and experiments.evaluate."""
 
+import gc
 import json
 
+import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 import caps_jax
 from caps_jax.support.errors import RunError
 from caps_jax.training import planning
+from caps_jax.training.step import Learner
 from experiments import evaluate
 from tests import shapes, tiny
 
@@ -44,6 +47,7 @@ def test_a_changed_length_is_refused_with_the_cure(copy):
         ({"steps": 9, "optimizer": "sgd"}, "--optimizer differs"),
         ({"steps": 9, "average": 0.1}, "only one of them has --average"),
         ({"steps": 9, "validation_size": 9}, "drop --validation_size"),
+        ({"steps": 9, "folds": 2, "fold": 1}, "drop --fold"),
         ({"continue_from": "absent"}, "--continue_from: absent is not a run"),
     ],
 )
@@ -68,3 +72,47 @@ def test_a_run_is_scored_again_in_full(copy, tmp_path, capsys):
     with pytest.raises(RunError, match="one of a run's own files"):
         evaluate.main(flags | {"json": str(copy / "result.json")})
     assert tiny.contents(copy) == before
+
+
+NOISE = np.random.default_rng(0).integers(256, size=(60, 8, 8), dtype=np.uint8), np.arange(60) % 2
+ON_NOISE = {"model": "linear", "conv_features": 4, "batch_size": 8, "monitor": "loss"}
+ON_NOISE |= {"schedule": "constant", "warmup": 0, "eval_every": 2, "learning_rate": 0.05}
+
+
+def test_the_best_so_far_is_scored_again_under_new_settings(tmp_path):
+    """With wider margins every loss is higher, and so none would beat the old one."""
+    flags = ON_NOISE | {"loss": "margin", "keep_best": True, "learning_rate": 1e-3}
+    first = caps_jax.fit(NOISE, steps=2, m_plus=0.6, m_minus=0.4, workdir=tmp_path / "a", **flags)
+    wider = {"m_plus": 1.0, "m_minus": 0.0, "steps": 20, "workdir": tmp_path / "b"}
+    more = caps_jax.fit(NOISE, continue_from=first.path, **wider)
+    assert more.result["validation_loss"] > 2 * first.result["validation_loss"]
+    again = caps_jax.evaluate(more.path, NOISE, split="validation")
+    assert more.result["validation_loss"] == pytest.approx(again["validation_loss"], rel=1e-5)
+
+
+@pytest.mark.slow
+def test_patience_goes_on_where_it_was(tmp_path):
+    flags = ON_NOISE | {"patience": 4}
+    long = caps_jax.fit(NOISE, steps=400, workdir=tmp_path / "long", **flags)
+    end = long.result["steps"]
+    assert end < 400
+    for steps in (end - 2, end):
+        short = caps_jax.fit(NOISE, steps=steps, workdir=tmp_path / str(steps), **flags)
+        more = caps_jax.fit(NOISE, continue_from=short.path, steps=400, workdir=f"{short.path}+")
+        assert [more.result[x] for x in ("steps", "best_step")] == [end, long.result["best_step"]]
+
+
+def test_a_monitor_that_validation_cannot_give_is_refused_before_training(tmp_path):
+    with pytest.raises(RunError, match="give no auroc, as they lack 1"):
+        caps_jax.fit(NOISE, **ON_NOISE | {"monitor": "auroc"}, validation_size=1, workdir=tmp_path)
+    assert not tiny.contents(tmp_path)
+
+
+def test_a_run_leaves_no_compiled_step_behind(tmp_path):
+    def live():
+        gc.collect()
+        return sum(isinstance(x, Learner) for x in gc.get_objects())
+
+    before = live()
+    caps_jax.fit(NOISE, steps=2, workdir=tmp_path, **ON_NOISE)
+    assert live() <= before

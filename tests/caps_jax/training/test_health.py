@@ -11,13 +11,13 @@ from caps_jax.training.step import make_task
 from tests import tiny
 
 
-def warnings(labels, lengths, steps=150, warmup=0):
+def warnings(labels, lengths, steps=150, warmup=0, **settings):
     """What a run says whose output is `lengths`, whatever the image."""
     classes = len(lengths)
     split = Split(np.zeros((len(labels), 1, 1, 1)), np.array(labels))
     data = Dataset("x", ("",) * classes, split, split, split)
     plateaus = health.Plateaus(
-        Config(),
+        Config(**settings),
         make_task(Config(task="classification"), data.class_names).class_frequencies(data),
         warmup,
     )
@@ -43,6 +43,12 @@ def test_each_plateau_is_named_once(labels, lengths, expected):
     (warning,) = warnings(labels, lengths)
     assert expected in warning
     assert "--" in warning
+
+
+def test_balanced_weights_move_the_plateau():
+    labels, balanced = [0, 0, 0, 1], {"class_weights": "balanced"}
+    assert warnings(labels, [0.7857, 0.42], **balanced) == []
+    assert "0.2133: the output ignores" in warnings(labels, [0.6333] * 2, **balanced)[0]
 
 
 def test_a_loss_that_is_elsewhere_or_passes_through_is_no_plateau():

@@ -4,15 +4,19 @@ import json
 import shutil
 
 import pytest
+from flax import nnx
 from numpy.testing import assert_array_equal
 
+from caps_jax.config import user_code
 from caps_jax.config.recipes import MODELS
 from caps_jax.config.settings import DATA, FIELDS, LOGGING, TRAINING
 from caps_jax.runs import records
+from caps_jax.runs.directories import RunDir
+from caps_jax.runs.folder import RunFolder
 from caps_jax.support.errors import RunError
 from caps_jax.training.planning import plan_run
 from experiments import train
-from tests import tiny
+from tests import shapes, tiny
 
 
 def test_config_json_holds_every_setting_and_every_argument(finished):
@@ -70,3 +74,26 @@ def test_a_resumed_run_keeps_the_checkpoints_that_it_was_told_to_keep(tmp_path):
         shutil.rmtree(tmp_path / "checkpoints" / step)
     train.main({"workdir": str(tmp_path)})
     assert records.checkpoint_steps(tmp_path) == [0, 2, 4, 6]
+
+
+def test_a_flag_that_agrees_with_a_saved_run_is_taken_and_moved_data_is_named(tmp_path):
+    photos = shapes.write_folders(tmp_path / "photos", *shapes.coloured())
+    flags = {"dataset": str(photos), "folds": 3, "fold": 1, "routing": "max_min"}
+    plan = plan_run(flags | {"least_coupling": 0.1, "workdir": str(tmp_path / "run")})
+    with RunFolder(RunDir(tmp_path / "run"), plan.description).claimed(str(photos)):
+        resumed = plan_run({"workdir": str(tmp_path / "run"), "fold": 1})
+    assert resumed.description == plan.description
+    assert "--least_coupling=0.1" in resumed.notes[-1]
+    photos.rename(tmp_path / "moved")
+    with pytest.raises(RunError, match=r"is no longer at .*photos: give --dataset"):
+        plan_run({"workdir": str(tmp_path / "run")})
+
+
+def own_model(image_shape, num_classes, *, rngs):
+    return nnx.Sequential(lambda x: x.mean((1, 2)), nnx.Linear(1, num_classes, rngs=rngs))
+
+
+def test_the_iterations_of_evaluation_count_for_any_model_of_ones_own():
+    flags = {"model": user_code.register(own_model)}
+    a, b = (tiny.plan(**flags | x).config.workdir for x in ({}, {"eval_routing_iters": 1}))
+    assert a != b

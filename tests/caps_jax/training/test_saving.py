@@ -104,3 +104,12 @@ def test_a_checkpoint_is_chosen_by_its_step(finished):
 def test_keeping_the_best_needs_validation_images(tmp_path):
     with pytest.raises(RunError, match="--validation_size is 0"):
         caps_jax.fit("mnist", keep_best=True, validation_size=0, workdir=tmp_path)
+
+
+def test_resuming_removes_no_checkpoint_that_was_kept_for_good(halfway):
+    """The flag that kept them is given only on a first resume, and so is not stored."""
+    tiny.train(halfway, keep_every=1)
+    (halfway / "result.json").unlink()
+    shutil.rmtree(halfway / "checkpoints/6")
+    caps_jax.fit(workdir=halfway)
+    assert {0, 3, 5, 6} <= {int(x.name) for x in (halfway / "checkpoints").iterdir()}

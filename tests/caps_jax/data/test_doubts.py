@@ -1,0 +1,165 @@
+"""Data that could mean two things stops a new run, with a cure that then works."""
+
+import struct
+import zlib
+
+import numpy as np
+import pytest
+import tifffile
+from PIL import Image
+
+from caps_jax import TrainedModel
+from caps_jax.data.arrays import InMemory
+from caps_jax.data.load import load
+from caps_jax.data.source import Reading
+from caps_jax.support.errors import RunError
+from tests import shapes
+
+IMAGES, LABELS = shapes.coloured()
+BANDS = np.random.default_rng(0).integers(1, 255, (12, 16, 6), np.uint8)
+LITERAL = Reading(layout="literal")
+
+
+@pytest.fixture
+def root(tmp_path):
+    return shapes.write_folders(tmp_path, IMAGES, LABELS)
+
+
+@pytest.mark.parametrize(
+    ("mask", "pattern"),
+    [("002.jpg", "*.jpg"), ("002_mask.png", "*_mask.png"), ("masks/002.png", "masks")],
+)
+def test_a_mask_beside_its_image(mask, pattern, root):
+    clean = load(str(root))
+    assert clean.notes == ()
+    (root / "green" / mask).parent.mkdir(exist_ok=True)
+    Image.new("RGB", (16, 12), "white").save(root / "green" / mask)
+    with pytest.raises(RunError, match=f"green/{mask}.*--exclude.*--layout=literal"):
+        load(str(root))
+    assert sum(x.size for x in load(str(root), reading=LITERAL).splits.values()) == 37
+    without = load(str(root), reading=Reading(exclude=(pattern, "*.gif")))
+    shapes.assert_same_data(without, clean)
+    assert without.notes[-1] == "Without effect, as nothing matches it: --exclude=*.gif"
+
+
+@pytest.mark.parametrize("names", [("Cat", "cat", "dog"), ("big cat", "big_cat", "dog")])
+def test_two_spellings_of_a_class(names, tmp_path):
+    source = str(shapes.write_folders(tmp_path, IMAGES, LABELS, names))
+    for each in source, InMemory.of(IMAGES, np.array(names)[LABELS]):
+        with pytest.raises(RunError, match=f"two spellings of a class, '{names[0]}' and"):
+            load(each)
+    assert load(source, reading=LITERAL).class_names == names
+
+
+@pytest.mark.parametrize("names", [("A", "a", "b"), ("A", "A+", "A-"), ("-1", "1", "1.5")])
+def test_names_that_are_alike_but_distinct(names):
+    assert load(InMemory.of(IMAGES, np.array(names)[LABELS])).class_names == names
+
+
+def test_a_row_without_a_class_among_one_hot_rows(tmp_path):
+    one_hot, path = np.eye(3)[LABELS], str(tmp_path / "a.npz")
+    one_hot[7] = 0
+    np.savez(path, x=IMAGES, y=one_hot, x_holdout=IMAGES)
+    with pytest.raises(RunError, match=r"one-hot but for row 7: .*--multi_label"):
+        load(path)
+    data = load(path, reading=Reading(multi_label=True))
+    assert data.multi_label and "class_names: x_holdout" in data.notes[0]
+
+
+def write_deep_png(path, pixels):
+    def chunk(kind, data):
+        return (
+            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+        )
+
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in pixels)
+    header = struct.pack(">IIBBBBB", *pixels.shape[1::-1], 16, 2, 0, 0, 0)
+    parts = chunk(b"IHDR", header), chunk(b"IDAT", zlib.compress(rows)), chunk(b"IEND", b"")
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(parts))
+
+
+def tiff(pixels, photometric="rgb", **options):
+    return lambda path: tifffile.imwrite(path, pixels, photometric=photometric, **options)
+
+
+@pytest.mark.parametrize(
+    ("write", "cause"),
+    [
+        (tiff(BANDS[..., :4]), "has 4 bands"),
+        (tiff(BANDS[..., :4], extrasamples=[0]), "has 4 bands"),
+        (tiff(BANDS[..., :2], "minisblack", planarconfig="contig"), "has 2 bands"),
+        (tiff(BANDS, "minisblack", planarconfig="contig"), "has 6 bands"),
+        (tiff(BANDS, "minisblack", planarconfig="contig", bigtiff=True), "has 6 bands"),
+        (tiff(BANDS.transpose(2, 0, 1), "minisblack", planarconfig="separate"), "has 6 bands"),
+        (tiff(np.float32(BANDS[..., :3])), "has 3 bands"),
+        (tiff(np.uint16(BANDS[..., :3]) * 8), "3 bands that fill only a part of their 16 bits"),
+        (lambda x: write_deep_png(x, np.uint16(BANDS[..., :3]) * 8), "3 bands that fill only"),
+        (tiff(BANDS.transpose(2, 0, 1), "minisblack"), "has 6 pages, and volumes are not taken"),
+    ],
+)
+def test_no_band_no_depth_and_no_page_is_dropped(write, cause, root):
+    write(root / "green/odd.tif")
+    with pytest.raises(RunError, match=f"odd.tif .*{cause}"):
+        load(str(root))
+    with pytest.raises(ValueError, match=cause):
+        TrainedModel(None, "ab", image_shape=(12, 16, 3)).prepare(root / "green/odd.tif")
+
+
+def test_plain_pictures_in_such_files_are_read(root):
+    clean = load(str(root))
+    paths = sorted(root.glob("green/*"))[:3]
+    first, second, third = (np.asarray(Image.open(x)) for x in paths)
+    tiff(np.uint16(first) * 257)(paths[0])
+    tiff(np.dstack([second, np.full((12, 16), 255, "u1")]))(paths[1])
+    preview = Image.fromarray(third[::2, ::2])
+    Image.fromarray(third).save(paths[2], "TIFF", append_images=[preview])
+    shapes.assert_same_data(load(str(root)), clean)
+
+
+@pytest.mark.parametrize(
+    ("shape", "cause"),
+    [
+        ((1, 1460), "1x1460 are not plainly pictures"),
+        ((6, 100), "6x100 are not plainly pictures"),
+        ((32, 500), "32x500 are not plainly pictures"),
+        ((8, 12, 12), r"looks like \[N, C, H, W\]"),
+        ((6, 32, 32), r"looks like \[N, C, H, W\]"),
+        ((4, 8, 8, 1), "volumes are not taken"),
+    ],
+)
+def test_arrays_that_are_no_pictures_are_not_resized(shape, cause):
+    source = InMemory.of(np.random.default_rng(0).random((36, *shape)), LABELS)
+    with pytest.raises(RunError, match=cause):
+        load(source)
+    if shape == (6, 100):
+        assert load(source, image_size=100).image_shape == (6, 100, 1)
+
+
+def test_resizing_is_said():
+    data = load(InMemory.of(*shapes.coloured(36, (64, 128))))
+    assert data.notes == ("The images are resized from 64x128 to 32x64",)
+
+
+def test_amounts_and_volumes_are_refused_by_name(tmp_path):
+    with pytest.raises(RunError, match="regression is not taken"):
+        load(InMemory.of(IMAGES, np.linspace(0, 1, 36)))
+    for name in ("a/1.nii.gz", "b/2.nii", "images/1.nii", "masks/1.nii"):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_bytes(bytes(400))
+    (tmp_path / "a.csv").write_text("path,label\n" + "a/1.nii.gz,a\nb/2.nii,b\nmasks/1.nii,b")
+    for source, masks in (
+        (".", False),
+        (".", True),
+        ("a", False),
+        ("b/2.nii", False),
+        ("a.csv", False),
+    ):
+        with pytest.raises(RunError, match="is a volume, and volumes are not taken"):
+            load(str(tmp_path / source), reading=Reading(masks=masks), validation_size=0)
+
+
+def test_pictures_of_12_and_of_16_bits_together_are_refused(tmp_path):
+    grey = np.random.default_rng(0).integers(256, size=(36, 12, 16), dtype=np.uint16)
+    deep = grey * np.where(np.arange(36) < 12, 16, 257).astype(np.uint16)[:, None, None]
+    with pytest.raises(RunError, match="33% of the images keep under 16 grey levels"):
+        load(str(shapes.write_folders(tmp_path, deep, LABELS)))

@@ -246,8 +246,10 @@ def test_a_run_of_the_first_release_is_scored_again_and_trained_further(project)
     folder, source = then["folder"], then["flags"]["dataset"]
     result = caps_jax.fit(source, workdir=folder).result
     assert caps_jax.evaluate(folder, source)["test_loss"] == pytest.approx(result["test_loss"])
-    with pytest.warns(UserWarning, match="keeps no record of its training images"):
-        caps_jax.evaluate(folder, (saved_data.GREY[:2], ["0", "1"]))
+    other = saved_data.GREY[:2], ["0", "1"]
+    with pytest.raises(ValueError, match=r"keeps no record of its training images.*--keep_copies"):
+        caps_jax.evaluate(folder, other)
+    assert caps_jax.evaluate(folder, other, keep_copies=True)["test_examples"] == 2
     more = caps_jax.fit(source, continue_from=folder, steps=result["steps"] + 1)
     assert more.result["steps"] == result["steps"] + 1
 

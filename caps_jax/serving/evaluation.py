@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 
 import jax
 import numpy as np
@@ -29,10 +28,6 @@ from caps_jax.training.planning import reading_of
 from caps_jax.training.results import score_split
 from caps_jax.training.step import Learner, make_task
 
-_NO_FINGERPRINTS = (
-    "The run keeps no record of its training images, so any among these are not counted, and "
-    "would flatter the scores"
-)
 # These say what the labels mean, so other data takes them from the run unless flags give them.
 _MEANING = ("ignore_value", "mask_threshold", "label_separator")
 
@@ -105,8 +100,11 @@ def evaluate_run(flags: Settings) -> Result:
             )
         if whole.doubts:
             raise RunError(whole.doubts[0])
-        if not record.fingerprints:
-            warnings.warn(_NO_FINGERPRINTS, stacklevel=3)
+        if not record.fingerprints and not asked.keep_copies:
+            raise RunError(
+                f"{run} keeps no record of its training images, and any among these would flatter "
+                "the scores: to score them all the same, give --keep_copies"
+            )
 
     task = make_task(config, model.class_names)
     relabel = functools.partial(task.relabel, names=data.class_names, multi_label=model.multi_label)

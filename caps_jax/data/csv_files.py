@@ -17,6 +17,8 @@ from typing import Any
 
 import numpy as np
 
+from caps_jax.data import groups
+from caps_jax.data.dataset import normalized_group
 from caps_jax.data.files import Tree, nfc
 from caps_jax.data.image_files import FileList, source_of
 from caps_jax.data.labels import NO_REGRESSION, check_class_count, spelling_key
@@ -26,10 +28,6 @@ from caps_jax.support.errors import RunError, some_of
 Labels = frozenset[str]
 _BOOLEANS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 _MISSING = {"", "nan", "na", "n/a", "#n/a", "null", "?", "-"}
-_ID_WORDS = re.compile(
-    "patient|subject|case|specimen|study|lesion|slide|group|tile|animal|person|participant|donor"
-    "|series|exam|video|(^|_)(u?id|pid|mrn)$"
-)
 _DELIMITERS = ",;\t"
 # Such a mark may join labels if any part is a label by itself, and any other if all parts are.
 _USUAL_SEPARATORS = {*"#;&+"}
@@ -181,36 +179,63 @@ class Rows:
         self.splits = ["" if self.tree.is_excluded(x) else split for x, split in pairs]
 
     def groups(self) -> list[str]:
-        """Returns each row's group, or "" for every row if the file has no groups."""
+        """Returns each row's group, from its column or else its path, or "" if there are none."""
         if not self._groups:
-            return [""] * len(self.splits)
+            files = [file for file, split in zip(self.files, self.splits, strict=True) if split]
+            named = groups.named_groups(self.tree, [*{*files}]) if self._reading.groups else None
+            self.notes += groups.note_on(named and dict(sorted(named.items())))
+            return [(named or {}).get(file, "") for file in self.files]
         pairs = zip(self._groups, self.splits, strict=True)
         missing = [
             bool(split) and self._reading.groups and x.casefold() in _MISSING for x, split in pairs
         ]
         self.sheet.refuse(missing, "no group", "fill it in, or give --nogroups")
-        return [*map(_normalized_group, self._groups)]
+        return [normalized_group(_without_decimals(x)) for x in self._groups]
+
+    def doubts(self) -> list[str]:
+        """Finds a column of splits that has another heading than split."""
+        if self._reading.split_column is not None or self.sheet.column("split"):
+            return []
+        columns = {k: {*map(split_named, x)} for k, x in self.sheet.unused(self._needed).items()}
+        return [
+            f"the column {name} of {self.sheet.path} names splits: give --split_column={name}, or "
+            "--split_column= to make new ones"
+            for name, splits in columns.items()
+            if None not in splits and splits > {"train"}
+        ]
 
     def group_doubt(self, labels: Sequence[object] | None = None) -> str | None:
-        """Without groups, finds a column whose values repeat, and which seems to name patients.
+        """Finds unused columns that seem to name patients, and whose values span several groups.
 
-        It seems so by its heading, or by having many values that each go with a single label.
+        One seems so by its heading, or by having many values that each go with a single label.
         """
-        if self._groups or self._reading.group_column == "":
+        if self._reading.group_column is not None:
             return None
         rows = [*{file: n for n, file in enumerate(self.files) if self.splits[n]}.values()]
-        for name, cells in self.sheet.unused([*self._needed, "split"]).items():
+        found, num_labels = {}, len({*(labels or ())})
+        for name, cells in self.sheet.unused([*self._needed, "split", "group"]).items():
             known = [n for n in rows if cells[n].casefold() not in _MISSING]
-            values, is_named = {cells[n] for n in known}, _ID_WORDS.search(name)
-            is_pure = labels and len({(cells[n], labels[n]) for n in known}) == len(values)
-            tells_labels = is_pure and 2 * len({*(labels or ())}) < len(values) <= len(known) / 2
-            if 1 < len(values) < len(known) and (is_named or tells_labels):
-                return (
-                    f"images in {self.sheet.path} share a {name}, and scores are too high if such "
-                    f"images are both trained and tested on: give --group_column={name}, or "
-                    "--nogroups if they are independent"
-                )
-        return None
+            count = len({cells[n] for n in known})
+            spans = count < len({(cells[n], self._groups[n] if self._groups else n) for n in known})
+            is_pure = labels and len({(cells[n], labels[n]) for n in known}) == count
+            is_part = groups.names_a_group(name) and not (is_pure and count <= num_labels)
+            tells_labels = is_pure and 2 * num_labels < count <= len(known) / 2
+            is_being = groups.names_a_being(name)
+            if (
+                count > 1
+                and spans
+                and (is_being or ((is_part or tells_labels) and not self._groups))
+            ):
+                found[name] = not is_being, count
+        if not found:
+            return None
+        widest, *others = sorted(found, key=found.__getitem__)
+        otherwise = "--group_column=group" if self._groups else "--nogroups"
+        return (
+            f"images in {self.sheet.path} share their {' and '.join([widest, *others])}, and "
+            "scores are too high if such images are both trained and tested on: give "
+            f"--group_column={widest}, or {otherwise} if they are independent"
+        )
 
     def unique(self, rows: list[Any], target: str, hint: str) -> dict[Path, Any]:
         """Maps each file to its entry of `rows`, which starts with its split. Refuses conflicts."""
@@ -262,11 +287,6 @@ def _without_decimals(cell: str) -> str:
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", cell)
 
 
-def _normalized_group(cell: str) -> str:
-    """Ignores case, spaces and leading zeros. Merging two groups by mistake leaks nothing."""
-    return re.sub(r"^0+(?=\d)", "", "".join(_without_decimals(cell).casefold().split()))
-
-
 def read_listing(path: Path, reading: Reading) -> Source:
     """Reads a CSV file of labelled images. The order of its rows does not matter."""
     columns = (reading.label_column or "label").split(",")
@@ -277,20 +297,25 @@ def read_listing(path: Path, reading: Reading) -> Source:
     else:
         labels = _labels_from_text(sheet, columns[0], reading)
     rows.drop_unused_rows(labels)
-    counts = {len(x) for x, split in zip(labels, rows.splits, strict=True) if split}
-    is_evident = max(counts, default=0) > 1 or (len(columns) > 1 and 0 in counts)
-    multi_label = is_evident or reading.multi_label
-    if is_evident:
-        line = next(n for n, x in zip(sheet.lines, labels, strict=True) if len(x) != 1)
-        note = f"An image may have any number of classes, since line {line} has not just one"
-        rows.notes.append(note)
+    counts = [(n, len(x)) for n, x, y in zip(sheet.lines, labels, rows.splits, strict=True) if y]
+    several, none = [n for n, x in counts if x > 1], [n for n, x in counts if not x]
+    evidence, doubts = several or (none if len(columns) > 1 else []), rows.doubts()
+    multi_label = bool(evidence) or reading.multi_label
+    is_rare = len(several) < len(none) / 2 and len(evidence) < len(counts) / 10
+    if evidence and is_rare and not reading.multi_label:
+        doubts.append(
+            f"{path} has no label in line {some_of([*map(str, none)])}: mend or remove those, or "
+            "give --multi_label if an image may have any number of classes"
+        )
+    if evidence:
+        rows.notes.append(f"An image may have any number of classes, as line {evidence[0]} shows")
     elif not multi_label:
         unlabelled = [bool(split) and not x for x, split in zip(labels, rows.splits, strict=True)]
         sheet.refuse(unlabelled, "no label", "fill it in, or remove the row")
-    groups, hint = rows.groups(), "keep one row for each image, with | between its labels"
-    unique = rows.unique([*zip(rows.splits, labels, groups, strict=True)], "label", hint)
-    class_names, splits = _by_split(path, unique, multi_label, any(groups))
-    return source_of(rows.tree, class_names, splits, rows.notes, (), rows.group_doubt(labels))
+    in_groups, hint = rows.groups(), "keep one row for each image, with | between its labels"
+    unique = rows.unique([*zip(rows.splits, labels, in_groups, strict=True)], "label", hint)
+    class_names, splits = _by_split(path, unique, multi_label, any(in_groups))
+    return source_of(rows.tree, class_names, splits, rows.notes, doubts, rows.group_doubt(labels))
 
 
 def _labels_from_columns(sheet: Sheet, columns: list[str]) -> list[Labels]:
@@ -325,11 +350,19 @@ def _labels_from_text(sheet: Sheet, column: str, reading: Reading) -> list[Label
     sheet.refuse(misspelt, "two spellings of a label", "use one")
     if reading.label_separator is None:
         words = [x for x in counts if not re.fullmatch(_FRACTION, x)]
+        lists = [
+            min((x for x in row if re.fullmatch(r"\[.*,.*]", x)), default="") for row in labels
+        ]
+        hint = "write them with | between, or give --label_separator='|' if it is one class"
+        sheet.refuse(lists, "a list of labels", hint)
         for mark in [*sorted({y for x in words for y in re.findall(r"\W|_", x)}), " and "]:
             parts = {x: {*map(str.strip, x.split(mark))} for x in words if mark in x}
             enough = any if mark in _USUAL_SEPARATORS else all
             known = {x: [y in counts for y in parts[x]] for x in parts if "" not in parts[x]}
-            joined = {x for x in known if enough(known[x])}
+            # Tags are few, and are joined in many ways and numbers.
+            num_parts = {len(x) for x in parts.values()}
+            are_tags = len(num_parts) > 1 and len(set().union(*parts.values())) < len(parts) / 2
+            joined = {x for x in known if are_tags or enough(known[x])}
             sheet.refuse(
                 [min(row & joined, default="") for row in labels],
                 "what may be several labels",

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import re
 import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -123,7 +124,7 @@ class Dataset:
         """Returns the hashes `[K, N]` that an example is known by: its pixels, origin and group."""
         keys = [self.fingerprints[split], self.origins.get(split, self.fingerprints[split])]
         if with_groups and (groups := self.groups.get(split)) is not None:
-            hashes = hashes_of(x.encode(errors="replace") for x in groups)
+            hashes = hashes_of(normalized_group(x).encode(errors="replace") for x in groups)
             keys.append(np.where([is_lone(x) for x in groups], keys[0], hashes))
         return np.array(keys, "<u8")
 
@@ -176,6 +177,11 @@ def fingerprints(images: np.ndarray) -> np.ndarray:
 def hashes_of(contents: Iterable[bytes]) -> np.ndarray:
     digests = (hashlib.blake2b(x, digest_size=8).digest() for x in contents)
     return np.frombuffer(b"".join(digests), "<u8")
+
+
+def normalized_group(name: str) -> str:
+    """Ignores case, spaces and leading zeros. Merging two groups by mistake leaks nothing."""
+    return re.sub(r"(?<![\d.])0+(?=\d)", "", "".join(name.casefold().split()))
 
 
 def lone_group(name: str) -> str:

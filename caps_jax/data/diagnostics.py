@@ -12,7 +12,8 @@ from caps_jax.data.files import is_picture
 from caps_jax.support.errors import some_of
 
 _MASK_WORD = re.compile(
-    r"[-_. ]?(?<![a-z])(masks?|seg|segmentations?|gt|ground.?truths?|labels?|anno\w*)(?![a-z])",
+    r"[-_. ]?(?<![a-z])(masks?|seg|segmentations?|gt|ground.?truths?|labels?|anno\w*|superpixels)"
+    r"(?![a-z])",
     re.IGNORECASE,
 )
 _IMAGE_WORD = re.compile(r"[-_. ]?(?<![a-z])(images?|imgs?)(?![a-z])", re.IGNORECASE)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from caps_jax.data.dataset import is_lone
 from caps_jax.data.diagnostics import doubt_about_twins
 from caps_jax.data.files import Tree, is_image, is_picture, nfc
-from caps_jax.data.image_files import FileList, folder_groups, source_of
+from caps_jax.data.groups import folder_groups, note_on
+from caps_jax.data.image_files import FileList, source_of
 from caps_jax.data.labels import doubt_about_spellings
 from caps_jax.data.source import Reading, Source, split_named, split_within
 from caps_jax.support.errors import RunError, some_of
@@ -49,11 +49,7 @@ def read_folders(tree: Tree, reading: Reading) -> Source:
         splits[split] = FileList(paths, labels, in_groups)
     if ignored := sorted(map(tree.name, unread + _files_outside_classes(tree, layout))):
         notes.append(f"Left out, as no image in a class folder: {some_of(ignored)}")
-    if groups and reading.groups:
-        example = max(groups.values(), key=lambda group: not is_lone(group))
-        notes.append(
-            f"Each folder inside a class is a group, such as {example}: --nogroups ignores them"
-        )
+    notes += note_on(groups) if reading.groups else []
     doubts = _doubt_about_originals(tree, [*roots], unread)
     if not is_literal:
         doubts += _doubt_about_classes(names) + doubt_about_twins([*map(tree.name, roots)])

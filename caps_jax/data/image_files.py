@@ -1,6 +1,5 @@
 """Makes a `Source` from lists of labelled image files, which come from folders or a CSV file."""
 
-import collections
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -9,12 +8,11 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-import scipy.sparse
-from scipy.sparse.csgraph import connected_components
 
 from caps_jax.data import images, source
-from caps_jax.data.dataset import Split, is_lone, lone_group
-from caps_jax.data.files import Tree, nfc
+from caps_jax.data.dataset import Split, lone_group
+from caps_jax.data.files import Tree
+from caps_jax.data.groups import joined
 from caps_jax.data.images import Decoding, Header
 from caps_jax.data.source import Part, Source
 from caps_jax.support.errors import RunError, some_of
@@ -23,6 +21,7 @@ from caps_jax.support.memory import host_bytes
 T = TypeVar("T")
 
 _CHUNK, _MAX_MEASURED = 256, 512
+_DIM_FRACTION = 0.1
 _MAX_THREADS, _PIXELS_AT_ONCE = 4, 2**26
 _BYTES_PER_PIXEL = 24  # This bounds what decoding an image, or scoring its mask, takes.
 _KEPT_FRACTION = 1 / 8  # of the memory, for images that are decoded to measure their range
@@ -60,11 +59,8 @@ def source_of(
     headers = [(path, files.headers[path]) for path in train if path in files.headers]
     sizes = [headers[n][1].size for n in source.sample(len(headers))] or [(1, 1)]
     deep = [path for path, header in headers if header.is_over_8_bits]
-    if any(x.patient for x in files.headers.values()):
-        notes = [*notes, "Each DICOM PatientID is a group, unless --nogroups is given"]
-    if lossy := [f"{tree.name(k)} {x.loss}" for k, x in files.headers.items() if x.loss]:
-        others = f". So do {len(lossy) - 1:,} more files" if lossy[1:] else ""
-        doubts = [*doubts, f"{lossy[0]}, or leave it out with --exclude{others}"]
+    if any(any(x.ids) for x in files.headers.values()):
+        notes = [*notes, "DICOM files of one patient stay in one split, unless --nogroups is given"]
     return Source(
         tuple(class_names),
         parts,
@@ -73,30 +69,10 @@ def source_of(
         functools.partial(files.raw, [deep[n] for n in source.sample(len(deep), _MAX_MEASURED)]),
         images.MAX_16_BIT,
         tree.root,
-        tuple(doubts),
+        (*doubts, *_doubt_about_loss(tree, files.headers)),
         group_doubt,
         files.threads * files.largest * _BYTES_PER_PIXEL,
     )
-
-
-def folder_groups(tree: Tree, roots: dict[Path, Path]) -> dict[Path, str] | None:
-    """Returns each image's group, or None if none of them is in a folder that could be one.
-
-    `roots` has the folder below which each image lies, such as its class's. A group is a folder at
-    the first depth below those at which the images of any root part ways.
-    """
-    below = {path: path.relative_to(root).parts for path, root in roots.items()}
-    for depth in range(max(map(len, below.values()), default=1) - 1):
-        groups = {
-            path: nfc(x[depth]) if len(x) > depth + 1 else lone_group(tree.name(path))
-            for path, x in below.items()
-        }
-        by_root = collections.defaultdict(set)
-        for path, group in groups.items():
-            by_root[roots[path]].add("" if is_lone(group) else group)
-        if any(len(x) > 1 for x in by_root.values()):
-            return groups
-    return None
 
 
 def attempt(function: Callable[[Path], T], path: Path) -> T | ValueError:
@@ -161,22 +137,30 @@ class ImageFiles:
 def _groups(
     tree: Tree, splits: dict[str, FileList], headers: dict[Path, Header]
 ) -> dict[str, np.ndarray]:
-    """Returns each split's groups. Images that share a given group or a patient are in one."""
+    """Returns each split's groups: the given ones, joined by DICOM's patients or else its studies.
+
+    A tag that is the same in all files has been anonymised. It counts only if nothing else does.
+    """
+    given = {split: x.groups for split, x in splits.items() if x.groups is not None}
     files = [path for x in splits.values() for path in x.files]
-    patients = [headers[path].patient.strip() if path in headers else "" for path in files]
-    if not any(patients):
-        return {split: x.groups for split, x in splits.items() if x.groups is not None}
+    patients, studies = zip(
+        *(headers[x].ids if x in headers else ("", "") for x in files), strict=True
+    )
+    tags = next((x for x in (patients, studies) if len({*x}) > 1), () if given else patients)
+    if not any(tags):
+        return given
     lone = [lone_group(tree.name(path)) for path in files]
-    lists = [x.groups for x in splits.values() if x.groups is not None]
-    given = np.concatenate(lists) if lists else lone
-    pairs = [[x or y for x, y in zip(patients, lone, strict=True)], given]
-    (names, ids), (_, other_ids) = (np.unique(x, return_inverse=True) for x in pairs)
-    nodes = len(names) + other_ids.max() + 1
-    links = scipy.sparse.coo_array((np.ones(len(ids)), (ids, len(names) + other_ids)), (nodes,) * 2)
-    components = connected_components(links, directed=False)[1][ids]
-    # A group is named after one of its patients, if it has any.
-    named = sorted(zip(pairs[0], given, components, strict=True), key=lambda x: not is_lone(x[0]))
-    name_of = {n: other if is_lone(patient) else patient for patient, other, n in named}
-    groups = np.array([name_of[n] for n in components], object)
+    tagged = [x or y for x, y in zip(tags, lone, strict=True)]
+    merged = joined(tagged, [*np.concatenate([*given.values()])] if given else lone)
     ends = np.cumsum([len(x.files) for x in splits.values()])
-    return dict(zip(splits, np.split(groups, ends[:-1]), strict=True))
+    return dict(zip(splits, np.split(merged, ends[:-1]), strict=True))
+
+
+def _doubt_about_loss(tree: Tree, headers: dict[Path, Header]) -> list[str]:
+    """Finds files that are more than pictures. A few dark photos among many are no such thing."""
+    losses = {path: x.loss for path, x in headers.items() if x.loss}
+    if sum(x == images.DIM for x in losses.values()) < _DIM_FRACTION * len(headers):
+        losses = {path: x for path, x in losses.items() if x != images.DIM}
+    others = f". So do {len(losses) - 1:,} more files" if len(losses) > 1 else ""
+    first = [*losses.items()][:1]
+    return [f"{tree.name(k)} {x}, or leave it out with --exclude{others}" for k, x in first]

@@ -20,6 +20,10 @@ Pixels = TypeVar("Pixels", np.ndarray, Array)
 FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM", "AVIF")
 VOLUME_SUFFIXES = (".nii", ".nii.gz", ".nrrd", ".mha", ".mhd", ".mgz")
 NO_VOLUMES = "volumes are not taken: save the slices as images, with the patient as their group"
+DIM = (
+    "has bands that fill only a part of their 16 bits, of which the top 8 would be read: spread "
+    "the values over the whole range, or give the images as an .npz"
+)
 MAX_16_BIT = 2**16 - 1
 
 _MIN_TOP_BYTE = 64  # Below this, a colour file with 16 bits holds 14 or fewer.
@@ -74,13 +78,13 @@ class Header(NamedTuple):
     Attributes:
         size: The height and width of the upright image.
         loss: What decoding would drop, if the file is more than a plain picture.
-        patient: The PatientID of a DICOM file, if it has one.
+        ids: The PatientID and the StudyInstanceUID of a DICOM file, where it has them.
     """
 
     size: tuple[int, int]
     is_over_8_bits: bool
     loss: str | None
-    patient: str = ""
+    ids: tuple[str, ...] = ("", "")
 
 
 def read_header(path: Path) -> Header:
@@ -88,9 +92,10 @@ def read_header(path: Path) -> Header:
     if dicom.is_dicom(path):
         with naming_errors(path):
             tags = dicom.read_tags(path)
-            frames, patient = int(tags.get("NumberOfFrames") or 1), tags.get("PatientID") or ""
+            frames = int(tags.get("NumberOfFrames") or 1)
+            ids = tuple(str(tags.get(x) or "").strip() for x in ("PatientID", "StudyInstanceUID"))
             loss = f"has {frames} frames, and {NO_VOLUMES}" if frames > 1 else None
-            return Header((tags.Rows, tags.Columns), tags.SamplesPerPixel == 1, loss, str(patient))
+            return Header((tags.Rows, tags.Columns), tags.SamplesPerPixel == 1, loss, ids)
     with opened(path) as image:
         return Header(_upright_size(image), is_over_8_bits(image), _loss(image))
 
@@ -175,12 +180,8 @@ def _loss(image: Image.Image) -> str | None:
             return _too_many(bands)
         if pages := _further_slices(image):
             return f"has {1 + pages} pages, and {NO_VOLUMES}"
-    if is_deep and bands > 1 and np.asarray(image.convert("RGB")).max() < _MIN_TOP_BYTE:
-        return (
-            f"has {bands} bands that fill only a part of their 16 bits, of which the top 8 would "
-            "be read: spread the values over the whole range, or give the images as an .npz"
-        )
-    return None
+    is_dim = is_deep and bands > 1 and np.quantile(decode(image), 0.99) < _MIN_TOP_BYTE
+    return DIM if is_dim else None
 
 
 def _has_band_as_alpha(image: Image.Image) -> bool:
@@ -212,7 +213,9 @@ def _why_unidentified(path: Path) -> str:
         tags = TiffImagePlugin.ImageFileDirectory_v2(start if start[2] == 43 else start[:8])
         file.seek(tags.next)
         tags.load(file)
-        if (bands := tags[TiffImagePlugin.SAMPLESPERPIXEL]) > 1:
+        if (bands := tags[TiffImagePlugin.SAMPLESPERPIXEL]) == 3:
+            return "has colour of a type that is not read, such as floats: save it with 8 bits"
+        if bands > 1:
             return _too_many(bands)
     return f"is not an image in {', '.join(FORMATS)}"
 

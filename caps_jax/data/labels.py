@@ -35,6 +35,7 @@ def spelling_key(name: str) -> str:
     )
     text = re.sub(r"(?<=[^\W\d_])[\s_-]+(?=[^\W\d_])|\s+", " ", text)
     text = text.strip(" '\"\u201c\u201d\u2018\u2019").rstrip(" .,;:!\u3002") or text
+    text = re.sub(r"^0+(?=\d+$)", "", text)
     return text.casefold() if len(text) > 1 else text
 
 
@@ -82,7 +83,12 @@ def to_classes(
         notes.append(f"The labels do not count from 0, so {some_of(pairs, 3)}")
     indices = {split: _to_indices(stored[split][0], x, values) for split, x in arrays.items()}
     names = tuple(class_names or map(str, values))
-    return Classes(names, indices, notes, (*doubt_about_spellings(names, "use one"),))
+    doubts = doubt_about_spellings(names, "use one")
+    if "nan" in values or "" in values:
+        doubts.append(
+            f"{name} has labels that seem to be missing, as 'nan' or '': remove those rows"
+        )
+    return Classes(names, indices, notes, tuple(doubts))
 
 
 def without_unused(names: tuple[str, ...], labels: dict[str, np.ndarray]) -> Classes:

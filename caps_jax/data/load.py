@@ -207,7 +207,13 @@ def _split(
         notes = (*data.notes, note) if counts else data.notes
         data = dataclasses.replace(data, inherited=inherited, notes=notes)
     data = splits.make_splits(data, num_own, counts, exact_validation, previous, reading)
+    validated = data.validation.size and "validation" not in data.held_out
     data = data if reading.keep_copies else splits.without_copies(data, overwrite=True)
+    if validated and not data.validation.size:
+        raise RunError(
+            "all validation images are copies of test images: remove or --exclude that split, and "
+            "a new one is made. --keep_copies keeps them"
+        )
     splits.check_splits(data, reading)
     return data
 

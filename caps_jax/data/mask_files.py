@@ -13,9 +13,10 @@ import numpy as np
 
 from caps_jax.data import diagnostics, images
 from caps_jax.data.csv_files import Rows
-from caps_jax.data.dataset import Split, is_lone
+from caps_jax.data.dataset import Split
 from caps_jax.data.files import Tree, is_image, nfc
-from caps_jax.data.image_files import FileList, attempt, folder_groups, source_of
+from caps_jax.data.groups import folder_groups, note_on
+from caps_jax.data.image_files import FileList, attempt, source_of
 from caps_jax.data.mask_values import Mask, Scheme, Summary
 from caps_jax.data.source import Part, Reading, Source, check_memory, split_named, split_within
 from caps_jax.support.errors import RunError, some_of
@@ -44,7 +45,7 @@ def read_mask_folders(tree: Tree, reading: Reading) -> Source:
             notes.append(f"Left out, as they have no masks: the {len(files):,} test images")
         elif masks is None:
             raise RunError(
-                doubts[-1] if doubts else f"{pictures} has no folder of masks to go with it"
+                doubts[-1] if doubts else f"{pictures} has no masks/: give --mask_folder"
             )
         else:
             masks_of[split] = _paired(tree, pictures, masks)
@@ -53,11 +54,7 @@ def read_mask_folders(tree: Tree, reading: Reading) -> Source:
             if names := [*map(tree.name, unpaired)]:
                 notes.append(f"Left out, as no image has its name: {some_of(names)}")
     groups = folder_groups(tree, {x: folders[k][0] for k, pairs in masks_of.items() for x in pairs})
-    if groups and reading.groups:
-        example = max(groups.values(), key=lambda group: not is_lone(group))
-        notes.append(
-            f"Each folder of images is a group, such as {example}: --nogroups ignores them"
-        )
+    notes += note_on(groups) if reading.groups else []
     splits = {
         split: [_Pair(x, mask, (groups or {}).get(x)) for x, mask in pairs.items()]
         for split, pairs in masks_of.items()
@@ -76,7 +73,7 @@ def read_mask_listing(path: Path, reading: Reading) -> Source:
         splits[split].append(_Pair(image, mask, group or None))
     if "train" not in splits:
         raise RunError(f"{path} has no row whose split is train")
-    return _source(rows.tree, splits, reading, rows.notes, (), rows.group_doubt())
+    return _source(rows.tree, splits, reading, rows.notes, rows.doubts(), rows.group_doubt())
 
 
 def _folders(tree: Tree, mask_folder: str | None) -> dict[str, tuple[Path, Path | None]]:
@@ -110,14 +107,17 @@ def _folders(tree: Tree, mask_folder: str | None) -> dict[str, tuple[Path, Path 
     if "train" not in splits:
         raise RunError(
             f"{tree.root} must hold images/ and masks/, or train/ with those in it, and has "
-            f"{some_of([x.name for x in tree.entries(tree.root)]) or 'nothing'}"
+            f"{some_of([x.name for x in tree.entries(tree.root)]) or 'nothing'}. For any other "
+            "layout, give a .csv with the columns path and mask"
         )
     if unclear := [str(x) for split, x, _ in parts if split is None or splits.count(split) > 1]:
         raise RunError(
             f"{some_of(unclear)} is not plainly one of the splits: rename or --exclude it"
         )
     if mask_folder and not parts[splits.index("train")][2]:
-        raise RunError(f"--mask_folder: the training images have no {mask_folder}/ beside them")
+        raise RunError(
+            f"--mask_folder: the training images have no {Path(mask_folder).name}/ beside them"
+        )
     return {split: (x, y) for split, x, y in parts if split and x}
 
 
@@ -126,7 +126,7 @@ def _plain(name: str) -> str:
 
 
 def _doubt_about_folder(tree: Tree, pictures: Path, masks: Path | None) -> str | None:
-    """Finds other folders than `masks` that have a file for most of the images."""
+    """Finds other folders than `masks` that have a file for most images, or several for each."""
     inner = masks and pictures.parent != masks.parent and pictures.name  # as in images/train/
     level = pictures.parents[bool(inner)]
     beside = [x for x in tree.folders(level) if not split_named(x.name)]
@@ -134,7 +134,8 @@ def _doubt_about_folder(tree: Tree, pictures: Path, masks: Path | None) -> str |
     fitting = []
     for folder in (x for x in candidates if x not in (pictures, masks)):
         matches = _matches(tree, pictures, folder)
-        if 2 * sum(map(bool, matches.values())) >= len(matches):
+        each, rest = divmod(len(tree.images(folder)), len(matches))
+        if 2 * sum(map(bool, matches.values())) >= len(matches) or (each and not rest):
             fitting.append(folder.relative_to(level).parts[0])
     if not fitting:
         return None
@@ -268,7 +269,7 @@ def _inspected(tree: Tree, pair: _Pair) -> Summary | str:
     if header.size != image.size:
         image_size, mask_size = ("{1}x{0}".format(*x.size) for x in (image, header))
         return f"{tree.name(pair.mask)} is {mask_size}, and its image is {image_size}"
-    if header.loss:
+    if header.loss not in (None, images.DIM):
         return f"{tree.name(pair.mask)} {header.loss}"
     mask = attempt(Mask.read, pair.mask)
     return str(mask) if isinstance(mask, ValueError) else mask.summary()

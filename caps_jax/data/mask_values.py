@@ -6,6 +6,7 @@ an entry of a palette. So the names are enough to write a mask like those that w
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -27,8 +28,8 @@ _SOFT_FRACTION = 0.9  # A value is a soft edge if this much of it lies between t
 _BLACK = {"0", "#000000"}
 _NAMED_COLOURS = {"black": "#000000", "white": "#ffffff"}
 _THRESHOLD_HINT = (
-    "Save masks as PNG, with one value for each class. If they have soft edges, give "
-    "--mask_threshold=127, and if they number the objects, --mask_threshold=0"
+    "A mask needs one value for each class. For soft edges, give half of the highest value, as in "
+    "--mask_threshold=127, and for numbered objects, --mask_threshold=0"
 )
 
 
@@ -139,9 +140,9 @@ class Scheme:
                 "Some masks mark the foreground with 1 and some with 255: they are one class"
             )
             named[1] = named[_WHITE]
-        elif threshold is None:
+        elif threshold is None and reading.layout != "literal":
             doubts += _doubts(sets, pixels, between, reading.ignore_value)
-        elif len(values) < 2:
+        elif threshold is not None and len(values) < 2:
             doubts.append(f"--mask_threshold={threshold:g} leaves all the masks with one value")
         shares = collections.Counter[str]()
         for value, name in named.items():
@@ -200,6 +201,8 @@ def _as_values(image: Image.Image) -> np.ndarray:
     if image.mode in ("1", "L") and not image.has_transparency_data:
         return np.asarray(image.convert("L"))
     red, green, blue, alpha = np.moveaxis(np.asarray(image.convert("RGBA")), -1, 0)
+    if np.ptp(alpha) and not np.ptp([red, green, blue]):  # The mask is drawn in the alpha alone.
+        return alpha
     colours = _COLOUR + (red.astype(np.int32) << 16) + (green.astype(np.uint16) << 8) + blue
     return np.where((red == green) & (green == blue), red, colours) * (alpha > 0)
 
@@ -268,12 +271,18 @@ def _doubts(
 ) -> list[str]:
     """Finds values that seem to be no classes: soft edges, objects' numbers, or no label."""
     values, doubts = sorted(pixels), []
+    hint = f"{_THRESHOLD_HINT}. If each value is a class, give --layout=literal"
     is_thin = [between[x] > _SOFT_FRACTION * pixels[x] for x in values]
     if any(is_thin) and values[-1 - (values[-1] == _WHITE and values[-2] < _FEW)] >= _FEW:
-        doubts.append(f"the masks seem to have soft edges. {_THRESHOLD_HINT}")
-    are_counted = all(x == {*range(len(x))} for x in by_mask)
-    if are_counted and len(values) > 6 and len({*map(len, by_mask)}) > 3:
-        doubts.append(f"each mask counts up from 0, as if to number objects. {_THRESHOLD_HINT}")
+        doubts.append(f"the masks seem to have soft edges. {hint}")
+    are_counted = sum(x == {*range(len(x))} for x in by_mask) > 0.9 * len(by_mask)
+    if are_counted and len(values) > 5 and len({*map(len, by_mask)}) > 3:
+        doubts.append(f"each mask counts up from 0, as if to number objects. {hint}")
+    # Files from two tools may mark one class with two values, which then never meet in a mask.
+    for a, b in itertools.combinations(values[1:], 2):
+        are_two_ways = a < _FEW <= b != _WHITE or (a >= _FEW and b in (a + 1, _MAX_VALUE))
+        if are_two_ways and not any({a, b} <= x for x in by_mask):
+            doubts.append(f"some masks have {a} and others {b}, perhaps for one class. {hint}")
     if ignored is None and len(values) > 2 and values[-1] == _WHITE and values[-2] < _MAX_DISTINCT:
         doubts.append(
             "the masks have class numbers and 255, which often marks pixels without a label: give "

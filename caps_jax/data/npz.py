@@ -1,15 +1,18 @@
 """Reads an .npz of images and labels, under any of the usual key names."""
 
 import contextlib
+import dataclasses
 import functools
 import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
+import numpy as np
 from numpy.lib import format as npy
 
 from caps_jax.data.arrays import StoredArray, reading_errors, source_of_arrays
+from caps_jax.data.groups import names_a_group
 from caps_jax.data.labels import as_text
 from caps_jax.data.source import Reading, Source, split_named
 from caps_jax.support.errors import RunError, some_of
@@ -31,7 +34,15 @@ def read_npz(path: Path, reading: Reading) -> Source:
     used = {x.name for x in arrays.values()} | {f"{path}[class_names]"}
     unused = [key for key in _keys(path) if f"{path}[{key}]" not in used]
     note = f"Left out, as no key for images, labels, groups or class_names: {some_of(unused, 8)}"
-    return source_of_arrays(str(path), arrays, [note] if unused else [], reading, class_names)
+    source = source_of_arrays(str(path), arrays, [note] if unused else [], reading, class_names)
+    has_groups = source.parts["train"].groups is not None
+    if not has_groups and (key := next((x for x in unused if _holds_groups(path, x)), None)):
+        doubt = (
+            f"images in {path} share their {key}, and scores are too high if such images are both "
+            "trained and tested on: name that array groups, or give --nogroups"
+        )
+        return dataclasses.replace(source, group_doubt=doubt)
+    return source
 
 
 def find_arrays(path: Path, extra_roles: Sequence[str] = ()) -> dict[tuple[str, str], StoredArray]:
@@ -54,6 +65,16 @@ def find_arrays(path: Path, extra_roles: Sequence[str] = ()) -> dict[tuple[str, 
             "or x_train, y_train, x_test and y_test"
         )
     return arrays
+
+
+def _holds_groups(path: Path, key: str) -> bool:
+    """Returns whether an array has a name such as patient_id, and values that repeat."""
+    if not names_a_group("_".join(x for x in key.lower().split("_") if not split_named(x))):
+        return False
+    with contextlib.suppress(RunError):  # Pickled objects cannot be read, and may repeat.
+        values = _read_header(path, key).read()
+        return 1 < len(np.unique(values, axis=0)) < len(values)
+    return True
 
 
 def _keys(path: Path) -> list[str]:

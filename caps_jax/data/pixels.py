@@ -161,7 +161,7 @@ def _check_levels(extremes: _Extremes, pixel_range: PixelRange) -> None:
         raise RunError(
             f"with {pixel_range[0]:g} as black and {pixel_range[1]:g} as white, {fraction:.0%} of "
             f"the images keep under {_MIN_LEVELS // 2} grey levels, so they may be on another "
-            "scale than the rest. Save all on one scale, or give --pixel_range=LOW:HIGH if they are"
+            "scale than the rest. Save all on one scale, or confirm it with --pixel_range=LOW:HIGH"
         )
 
 

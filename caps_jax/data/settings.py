@@ -27,7 +27,8 @@ class FileSettings:
     layout: str = setting(
         "auto",
         "How class folders are read. With literal, the top folders are the classes, unless they "
-        "are all named train, val or test, and every image in them is an example.",
+        "are all named train, val or test, and every image in them is an example. In masks, "
+        "every value is then a class.",
         one_of("auto", "literal"),
     )
     label: str | None = setting(None, "The feature of a TFDS data set that holds the class.")

@@ -118,7 +118,7 @@ def check_splits(data: Dataset, reading: Reading) -> None:
         if shared := sorted(x for x in {*data.groups[a]} & {*data.groups[b]} if not is_lone(x)):
             raise RunError(
                 f"{len(shared):,} groups stand in both the {a} and {b} splits ({some_of(shared)}): "
-                "mend or drop the splits. If these are no patients or the like, give --nogroups"
+                "mend or drop the splits. If the groups do not matter, give --nogroups"
             )
     for split in () if reading.keep_copies else ("test", "validation"):
         if count := np.isin(data.keys(split), data.inherited).any(0).sum():
@@ -134,10 +134,11 @@ def check_splits(data: Dataset, reading: Reading) -> None:
     }
     if data.has_masks:
         cures["train"] = "if resizing has erased it, give a larger --image_size"
+    is_test_blank = data.has_masks and np.count_nonzero(data.counts_in(data.test)) < 2
     needed = {
         "train": True,
         "validation": reading.folds,
-        "test": "test" in data.held_out and data.train.labels.ndim == 1,
+        "test": "test" in data.held_out and (data.train.labels.ndim == 1 or is_test_blank),
     }
     for split in filter(needed.get, cures):
         if absent := np.array(data.class_names)[data.counts_in(data.splits[split]) == 0].tolist():
@@ -291,8 +292,8 @@ def hold_out_groups(
             held = apportion(labels[left], groups[left], [1 - share, share]) == 1
         if count and (held.all() or not held.any()):
             raise RunError(
-                f"{len({*groups})} groups are too few to make a {split} split with each class in "
-                "training. If they are no patients or the like, give --nogroups"
+                f"there are too few groups ({some_of(sorted({*groups}))}) to make a {split} split "
+                "with each class in training. If the groups do not matter, give --nogroups"
             )
         rows[split], left = left[held], left[~held]
     return rows | {"train": left}

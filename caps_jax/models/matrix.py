@@ -34,6 +34,7 @@ class MatrixCapsNet(Classifier):
     The options and the other arguments are as in `CapsNet`.
 
     Example:
+        >>> import jax.numpy as jnp
         >>> model = MatrixCapsNet((28, 28, 1), 10, rngs=nnx.Rngs(0))
         >>> nnx.eval_shape(lambda model: model(jnp.ones((2, 28, 28, 1))), model).capsules.shape
         (2, 10, 16)

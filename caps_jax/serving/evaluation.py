@@ -109,11 +109,14 @@ def evaluate_run(flags: Settings) -> Result:
     task = make_task(config, model.class_names)
     relabel = functools.partial(task.relabel, names=data.class_names, multi_label=model.multi_label)
     trained = np.concatenate([record.trained, *([data.fingerprints["train"]] if restored else [])])
-    is_copy = np.isin(data.keys(asked.split, with_groups=False), trained).any(0)
+    is_copy = np.isin(data.keys(asked.split), trained).any(0)
     images, labels = data.splits[asked.split].images, relabel(data.splits[asked.split].labels)
     (rows,) = np.nonzero(~is_copy | asked.keep_copies)
     if not len(rows):
-        raise RunError(f"all these images have trained {run}: to score them, give --keep_copies")
+        raise RunError(
+            f"all these images, or their groups, have trained {run}: to score them, give "
+            "--keep_copies"
+        )
     rows = rows[in_proportion(labels[rows], config.eval_limit)]
     groups, masks = (x.get(asked.split) for x in (data.groups, data.own_masks))
     if masks is not None:

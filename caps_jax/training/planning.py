@@ -229,8 +229,11 @@ def _note_inherited_settings(
 ) -> list[str]:
     """Returns a line on the saved settings that the same flags would not give a new run."""
     stored = saved.description.settings()
-    settings = defaults.choose_model(flags | values_of(config, ("dataset", "model", "task")), {})
-    new = defaults.resolve(settings, dataset)
+    chosen = values_of(config, ("dataset", "model", "task"))
+    try:
+        new = defaults.resolve(defaults.choose_model(flags | chosen, {}), dataset)
+    except RunError:  # A flag may need a saved setting, as --fold needs --folds.
+        new = defaults.resolve(defaults.choose_model(chosen, {}), dataset)
     skipped = {*flags, *unused_settings(saved.description), "image_size"}
     names = [x for x in (*DATA, *NETWORK, *TRAINING) if x in stored and x not in skipped]
     taken = {x: stored[x] for x in names if stored[x] != getattr(new, x)}

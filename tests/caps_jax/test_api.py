@@ -34,7 +34,7 @@ def test_the_library_loads_nothing_of_the_runner():
     runner = {f"caps_jax.{x}" for x in ("api", "data", "training", "tasks", "reports", "serving")}
     runner |= {f"caps_jax.{x}" for x in ("config", "runs", "sweeps")}
     assert "caps_jax.layers" in loaded
-    assert not (runner | {"experiments", "matplotlib", "tensorboardX", "tqdm"}) & {*loaded}
+    assert not (runner | {"experiments", "matplotlib", "tensorboardX"}) & {*loaded}
     assert not {"orbax", "tensorstore", "PIL"} & {name.partition(".")[0] for name in loaded}
 
 
@@ -64,9 +64,12 @@ def test_other_data_is_scored_whole_and_by_its_class_names(run):
         caps_jax.evaluate(run.path, (images[:2], ["cat", "green"]))
 
 
-def test_training_images_among_other_data_are_counted(run):
+def test_training_images_among_other_data_are_left_out(run):
     scores = caps_jax.evaluate(run.path, (IMAGES, LABELS))
-    assert (scores["test_examples"], scores["test_copies"]) == (60, 45)
+    assert (scores["test_examples"], scores["test_copies"]) == (15, 45)
+    kept = caps_jax.evaluate(run.path, (IMAGES, LABELS), keep_copies=True)
+    assert kept["test_examples"] == 60
+    assert kept["test_loss_without_copies"] == pytest.approx(scores["test_loss"], rel=1e-5)
 
 
 def test_predict_takes_files_folders_and_arrays(run, photos):

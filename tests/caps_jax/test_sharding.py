@@ -161,7 +161,6 @@ def check_module(kind, module, inputs):
 @both_kinds
 @pytest.mark.parametrize("name", MODULES)
 @pytest.mark.slow
-@pytest.mark.usefixtures("three_cells")
 def test_layers_and_models(kind, name):
     make, shape = MODULES[name]
     module = nnx.jit(lambda: make(rngs=nnx.Rngs(0)))()

@@ -248,7 +248,7 @@ def test_the_children_stay_bounded_and_too_large_a_step_is_refused(tmp_path, mon
     plan = plan_run(flags | {"image_size": 400})
     network = program.Program(plan.config, plan.dataset).summary()[-2]
     assert "300x400x3 -> downsampling stem -> 5x7x16 primary capsules" in network
-    monkeypatch.setattr(program, "room_for_step", lambda _: 2**30)
+    monkeypatch.setattr(program, "room_for_step", lambda _: 2**28)
     with pytest.raises(RunError, match="a step needs at least"):
         train.main(flags | {"image_size": 400, "stem": "paper"})
     assert not (tmp_path / "run").exists()

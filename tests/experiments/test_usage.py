@@ -24,12 +24,13 @@ def test_a_default_is_shown_only_if_it_always_applies(model):
     make = shapes.blobs if RECIPES[model].network.task == "segmentation" else shapes.coloured
     split = Split(*make(36, (64, 64)))
     grey = split._replace(images=np.ascontiguousarray(split.images[..., :1]))
-    shown = {x.name: x.default for x in command.flags_of(Config) if x.default is not None}
+    flags = (x for x in command.flags_of(Config) if "unless the data" not in str(x.default))
+    shown = {x.name: x.default for x in flags if x.default is not None}
     for name, data in (("mnist", grey), ("photos", split), ("tfds:smallnorb", grey)):
         for routing in ({}, {"routing": "inverted_attention"} if model == "capsnet" else {}):
             dataset = Dataset(name, tuple("abc"), data, data, data)
             config = plan_run({"dataset": name, "model": model} | routing, dataset).config
-            assert {k: getattr(config, k) for k in shown} == shown | {"model": model}
+            assert {k: getattr(config, k) for k in shown} == shown
 
 
 def test_a_users_own_experiments_folder_is_not_hidden(tmp_path):

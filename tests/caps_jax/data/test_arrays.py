@@ -99,7 +99,7 @@ def spoilt(array, value):
         ({"labels": spoilt(Y, 0.5)}, "the label 0.5"),
         ({"labels": spoilt(Y, np.nan)}, "the label nan"),
         ({"labels": Y + 1, "class_names": list("abcd")}, "could count from 0 or from 1"),
-        ({"class_names": list("abcd"), "x_test": X, "y_test": Y + 1}, "no training image of"),
+        ({"class_names": list("abcd"), "x_test": X + 1, "y_test": Y + 1}, "no training image of"),
         ({"labels": 0 * Y}, "2 to 1,000 classes"),
         ({"labels": Y[1:]}, r"is \(35,\)"),
         ({"labels": np.full((36, 3), 0.3)}, "a 0 or a 1"),

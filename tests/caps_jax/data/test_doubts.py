@@ -1,5 +1,6 @@
 """Data that could mean two things stops a new run, with a cure that then works."""
 
+import itertools
 import struct
 import zlib
 
@@ -91,14 +92,21 @@ def tiff(pixels, photometric="rgb", **options):
         (tiff(BANDS, "minisblack", planarconfig="contig"), "has 6 bands"),
         (tiff(BANDS, "minisblack", planarconfig="contig", bigtiff=True), "has 6 bands"),
         (tiff(BANDS.transpose(2, 0, 1), "minisblack", planarconfig="separate"), "has 6 bands"),
-        (tiff(np.float32(BANDS[..., :3])), "has 3 bands"),
-        (tiff(np.uint16(BANDS[..., :3]) * 8), "3 bands that fill only a part of their 16 bits"),
-        (lambda x: write_deep_png(x, np.uint16(BANDS[..., :3]) * 8), "3 bands that fill only"),
+        (tiff(np.float32(BANDS[..., :3])), "has colour of a type that is not read"),
+        (tiff(np.uint16(BANDS[..., :3]) * 8), "bands that fill only a part of their 16 bits"),
+        (lambda x: write_deep_png(x, np.uint16(BANDS[..., :3]) * 8), "bands that fill only"),
         (tiff(BANDS.transpose(2, 0, 1), "minisblack"), "has 6 pages, and volumes are not taken"),
     ],
 )
 def test_no_band_no_depth_and_no_page_is_dropped(write, cause, root):
-    write(root / "green/odd.tif")
+    for name in (
+        "odd",
+        "odd1",
+        "odd2",
+        "odd3",
+        "odd4",
+    ):  # One dim file alone could be a dark photo.
+        write(root / f"green/{name}.tif")
     with pytest.raises(RunError, match=f"odd.tif .*{cause}"):
         load(str(root))
     with pytest.raises(ValueError, match=cause):
@@ -163,3 +171,59 @@ def test_pictures_of_12_and_of_16_bits_together_are_refused(tmp_path):
     deep = grey * np.where(np.arange(36) < 12, 16, 257).astype(np.uint16)[:, None, None]
     with pytest.raises(RunError, match="33% of the images keep under 16 grey levels"):
         load(str(shapes.write_folders(tmp_path, deep, LABELS)))
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        (["1", "01", "2"], "two spellings"),
+        (["['a']", "['b']", "\"['a', 'b']\""], "a list of labels"),
+        (["a", "b", ""] * 11 + ["a", "b", "a|b"], r"no label in line .*--multi_label"),
+        (
+            [" ".join(x) for n in (2, 3) for x in itertools.combinations("abcde", n)],
+            "several labels",
+        ),
+    ],
+)
+def test_labels_in_a_listing_that_may_mean_something_else(labels, message, root):
+    files = sorted(path.relative_to(root) for path in root.rglob("*.png"))
+    rows = (f"{path},{label}" for path, label in zip(files, itertools.cycle(labels)))
+    (root / "a.csv").write_text("\n".join(["path,label", *rows]))
+    with pytest.raises(RunError, match=message):
+        load(str(root / "a.csv"))
+
+
+def test_a_missing_label_that_has_become_text():
+    with pytest.raises(RunError, match="labels that seem to be missing"):
+        load(InMemory.of(IMAGES, np.array(["a", "b", np.nan], object)[LABELS]))
+
+
+@pytest.mark.parametrize("values", [(254, 255), (255, 65535), (1, 127)])
+def test_two_values_that_never_meet_in_a_mask(values):
+    images, masks = shapes.blobs()
+    source = InMemory.of(images, np.int32(masks) * np.resize(values, len(masks))[:, None, None])
+    with pytest.raises(RunError, match=r"perhaps for one class.*--mask_threshold=0.*=literal"):
+        load(source, reading=Reading(masks=True))
+    assert len(load(source, reading=Reading(masks=True, mask_threshold=0)).class_names) == 2
+    assert len(load(source, reading=Reading(masks=True, layout="literal")).class_names) == 3
+
+
+def test_a_mask_in_the_alpha_alone(tmp_path):
+    images, masks = shapes.blobs()
+
+    def in_alpha(mask):
+        return Image.fromarray(np.dstack([0 * mask, 255 * mask]))
+
+    shapes.write_pairs(tmp_path, images, masks, in_alpha)
+    data = load(str(tmp_path), reading=Reading(masks=True))
+    assert sum(x.labels.sum() for x in data.splits.values()) == masks.sum()
+
+
+def test_a_folder_with_several_masks_for_each_image_may_be_the_masks(tmp_path):
+    images, masks = shapes.blobs()
+    shapes.write_pairs(tmp_path, images, masks)
+    (tmp_path / "manual").mkdir()
+    for (n, mask), who in itertools.product(enumerate(masks), ("1stHO", "2ndHO")):
+        Image.fromarray(mask).save(tmp_path / f"manual/{n:03}_{who}.png")
+    with pytest.raises(RunError, match="could be in manual or masks"):
+        load(str(tmp_path), reading=Reading(masks=True))

@@ -56,7 +56,7 @@ def test_groups_from_an_array(tmp_path):
     assert load(str(path), reading=ungrouped).digest == load(InMemory.of(IMAGES, LABELS)).digest
     np.savez(path, x=IMAGES, y=LABELS, groups=[1, 2])
     assert not load(str(path), reading=ungrouped).groups
-    with pytest.raises(RunError, match="3 groups are too few"):
+    with pytest.raises(RunError, match="too few groups \\(0, 1, 2\\)"):
         load(InMemory.of(IMAGES, LABELS, LABELS))
     with pytest.raises(RunError, match="a group for each of 120 images"):
         load(InMemory.of(IMAGES, LABELS, GROUPS[1:]))
@@ -68,7 +68,7 @@ def test_groups_from_the_folders_inside_a_class(tmp_path):
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(path)
     data = load(str(tmp_path), reading=Reading(layout="literal"))
-    assert "is a group, such as p0" in data.notes[0]
+    assert "groups, such as p0" in data.notes[0]
     known = [{name.split("/")[2] for name in names} for names in data.names.values()]
     assert sum(map(len, known)) == len({*GROUPS})
 

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+import caps_jax
 from caps_jax.data.arrays import InMemory
 from caps_jax.data.load import load, load_whole
 from caps_jax.data.source import Reading
@@ -218,3 +219,81 @@ def test_a_fold_does_not_choose_the_checkpoint_that_it_scores():
     source = InMemory.of(noise(range(60)), np.arange(60) % 2)
     with pytest.raises(RunError, match="a fold would choose the checkpoint"):
         plan_run({"dataset": source, "folds": 2, "fold": 0, "patience": 2})
+
+
+def listing(folder, name_of, **columns):
+    """A CSV of 20 patients with three images each. A column is a function of the row's number."""
+    rows = [["path", "label", *columns]]
+    for n, image in enumerate(noise(range(60))):
+        write(folder / name_of(n), image)
+        rows.append([name_of(n), n // 3 % 2, *(x(n) for x in columns.values())])
+    (folder / "a.csv").write_text("\n".join(",".join(map(str, row)) for row in rows))
+    return str(folder / "a.csv")
+
+
+@pytest.mark.parametrize(
+    "path", ["{c}/Patient{p}_{k}.png", "{c}/{c}{k}x/pat{p:02}/a.png", "{c}/sub-{p}/{k}.png"]
+)
+def test_a_patient_that_the_paths_name_stays_in_one_split(path, tmp_path):
+    patients = {path.format(c=n // 3 % 2, p=n // 3, k=n % 3): n // 3 for n in range(60)}
+    csv = listing(tmp_path, [*patients].__getitem__)
+    for data in load(csv), load(str(tmp_path), reading=Reading(layout="literal")):
+        found = [{patients[name] for name in names} for names in data.names.values()]
+        assert sum(map(len, found)) == 20
+
+
+def test_the_widest_of_several_columns_is_the_one_to_group_by(tmp_path):
+    columns = {"study_id": lambda n: n // 2, "age_group": lambda n: n % 2, "PtID": lambda n: n // 3}
+    with pytest.raises(RunError, match=r"share their ptid and study_id, .*--group_column=ptid"):
+        load(listing(tmp_path, "{}.png".format, **columns))
+
+
+def test_groups_that_part_a_patient_need_a_flag(tmp_path):
+    csv = listing(tmp_path, "{}.png".format, group=lambda n: n % 7, patient=lambda n: n // 3)
+    with pytest.raises(RunError, match="--group_column=patient, or --group_column=group"):
+        load(csv)
+    assert len({*load(csv, reading=Reading(group_column="patient")).groups["test"]}) < 5
+
+
+def test_a_column_of_splits_under_another_heading_needs_a_flag(tmp_path):
+    csv = listing(tmp_path, "{}.png".format, subset=lambda n: "test" if n < 24 else "train")
+    with pytest.raises(RunError, match="--split_column=subset"):
+        load(csv)
+    assert load(csv, reading=Reading(split_column="subset")).test.size == 24
+    assert load(csv, reading=Reading(split_column="")).test.size == 9
+
+
+def test_an_array_that_seems_to_name_patients_needs_a_flag(tmp_path):
+    path, rows = str(tmp_path / "a.npz"), np.arange(60)
+    np.savez(path, x=noise(rows), y=rows % 2, patient_id=rows // 3, id=rows)
+    with pytest.raises(RunError, match=r"share their patient_id, .*--nogroups"):
+        load(path)
+    assert not load(path, reading=Reading(groups=False)).groups
+
+
+def test_a_validation_split_that_copies_the_test_split_is_refused(tmp_path):
+    path, x, y = str(tmp_path / "a.npz"), noise(range(60)), np.arange(60) % 2
+    np.savez(path, x=x[9:], y=y[9:], x_val=x[:9], y_val=y[:9], x_test=x[:9], y_test=y[:9])
+    with pytest.raises(RunError, match="all validation images are copies of test images"):
+        load(path)
+
+
+def test_anonymised_files_are_grouped_by_their_study(tmp_path):
+    for n, image in enumerate(noise(range(60))):
+        (folder := tmp_path / str(n // 3 % 2)).mkdir(exist_ok=True)
+        tags = {"PatientID": "Anonymous", "StudyInstanceUID": f"1.2.{n // 3}"}
+        shapes.write_dicom(folder / f"{n}.dcm", np.uint16(image.reshape(8, 8)), **tags)
+    found = [
+        {int(Path(x).stem) // 3 for x in names} for names in load(str(tmp_path)).names.values()
+    ]
+    assert sum(map(len, found)) == 20
+
+
+@pytest.mark.slow
+def test_new_images_of_a_trained_patient_are_not_scored_again(tmp_path):
+    rows, tiny = np.arange(60), {"model": "linear", "conv_features": 4, "steps": 1}
+    data = noise(rows), rows // 3 % 2, [f"P{n // 3:02}" for n in rows]
+    run = caps_jax.fit(data, workdir=tmp_path / "run", validation_size=0, **tiny)
+    later = noise(rows + 60), data[1], [f"p{n // 3}" for n in rows]
+    scores = caps_jax.evaluate(run.path, later)
+    assert scores["test_examples"] == run.result["test_examples"] == 60 - scores["test_copies"]

@@ -151,7 +151,7 @@ def test_a_mask_is_stretched_with_its_image(tmp_path):
         (lambda x: Image.fromarray(255 * MASKS[3]).save(x, "JPEG"), "--mask_threshold=127"),
         (lambda x: Image.fromarray(COLOURS[MASKS[3]]).save(x), "and masks/003.png has colours"),
         (lambda x: Image.fromarray(np.int32(MASKS[3]) - 1).save(x, "TIFF"), "--ignore_value=-1"),
-        (lambda x: shutil.rmtree(x.parent), "images has no folder of masks"),
+        (lambda x: shutil.rmtree(x.parent), "images has no masks/"),
         (
             lambda x: [Image.new("L", (16, 12)).save(y) for y in x.parent.iterdir()],
             "only the value 0",

@@ -37,8 +37,7 @@ def test_perturbations_do_not_grow_with_the_capsule_or_the_image():
     assert (drawn.shape, drawn.dtype) == ((32, 11, 48, 24, 3), np.uint8)
 
 
-def test_curves_are_smoothed_and_by_epoch(monkeypatch):
-    monkeypatch.setattr(curves, "figure_to_picture", lambda figure: figure)
+def test_curves_are_smoothed_and_by_epoch():
     log = [{"step": 10 * n, "loss": n % 2, "learning_rate": n % 2} for n in range(1, 201)]
     losses, rates = curves.plot_curves(log, 100).axes
     assert (losses.get_xlabel(), losses.lines[0].get_xdata()[-1]) == ("epoch", 20)

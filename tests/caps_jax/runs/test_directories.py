@@ -15,7 +15,7 @@ from numpy.testing import assert_array_equal
 
 import caps_jax
 from caps_jax.runs import directories, stores
-from caps_jax.runs.stores import Disk, Store, in_stages
+from caps_jax.runs.stores import Disk, in_stages
 from caps_jax.support.errors import RunError
 from caps_jax.support.writing import writable
 from caps_jax.training.tracker import Tracker
@@ -25,7 +25,7 @@ from tests import tiny
 CHECKPOINT = ("about/metadata", "model/a", "optimizer/b")
 
 
-class Objects(Store):
+class Objects:
     """A bucket whose writer is killed after so many changes."""
 
     def __init__(self, files, changes=10**9):

@@ -103,7 +103,7 @@ def test_patience_goes_on_where_it_was(tmp_path):
 
 
 def test_a_monitor_that_validation_cannot_give_is_refused_before_training(tmp_path):
-    with pytest.raises(RunError, match="give no auroc, as they lack 1"):
+    with pytest.raises(RunError, match="give no auroc, as they lack 0"):
         caps_jax.fit(NOISE, **ON_NOISE | {"monitor": "auroc"}, validation_size=1, workdir=tmp_path)
     assert not tiny.contents(tmp_path)
 

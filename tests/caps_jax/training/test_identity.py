@@ -91,12 +91,14 @@ def test_images_keep_their_split_under_init_from(known_by, run):
     assert 2 <= sum(name.startswith("new class") for name in after.names["test"]) <= 4
 
 
-def test_test_images_that_had_trained_are_counted(run, tmp_path):
+def test_test_images_that_had_trained_are_refused(run, tmp_path):
     data = plan_run({"dataset": "."}).dataset
     arrays = {"x_train": IMAGES + 1, "y_train": LABELS, "x_test": data.train.images[:9]}
     np.savez(tmp_path / "a.npz", y_test=data.train.labels[:9], **arrays)
-    notes = plan_run({"dataset": str(tmp_path / "a.npz"), "init_from": str(run)}).dataset.notes
-    assert "9 of the 9 test images had trained the --init_from run" in notes[-1]
+    flags = {"dataset": str(tmp_path / "a.npz"), "init_from": str(run)}
+    assert plan_run(flags | {"keep_copies": True}).dataset.copied("test").all()
+    with pytest.raises(RunError, match="9 of the 9 test images, or their groups, have trained"):
+        plan_run(flags)
 
 
 @pytest.mark.parametrize(

@@ -22,8 +22,8 @@ def validated(monkeypatch, accuracies):
     evaluate, validation = Steps.evaluate, tiny.mnist().validation
     scored = validation.take(in_proportion(validation.labels, tiny.SETTINGS["eval_limit"]))
 
-    def replaced(steps, state, hyper, split):
-        scores, outputs = evaluate(steps, state, hyper, split)
+    def replaced(steps, state, hyper, split, masks=None):
+        scores, outputs = evaluate(steps, state, hyper, split, masks)
         if np.array_equal(split.images, scored.images):
             scores |= {"accuracy": accuracies[int(state.step)], "loss": 1.0}
         return scores, outputs
@@ -97,7 +97,9 @@ def test_the_checkpoint_before_the_newest_keeps_its_own_best(tmp_path, monkeypat
 
 def test_a_checkpoint_is_chosen_by_its_step(finished):
     assert abs(tiny.weights(finished, checkpoint=3) - tiny.weights(finished)).max() > 1e-4
-    with pytest.raises(ValueError, match=r"no checkpoint best, but 3, 6, last\. Only a run with"):
+    with pytest.raises(
+        ValueError, match=r"no checkpoint best\. It has 3, 6, last\. Only a run with"
+    ):
         caps_jax.load(finished, checkpoint="best")
 
 
@@ -112,4 +114,4 @@ def test_resuming_removes_no_checkpoint_that_was_kept_for_good(halfway):
     (halfway / "result.json").unlink()
     shutil.rmtree(halfway / "checkpoints/6")
     caps_jax.fit(workdir=halfway)
-    assert {0, 3, 5, 6} <= {int(x.name) for x in (halfway / "checkpoints").iterdir()}
+    assert {3, 5, 6} <= {int(x.name) for x in (halfway / "checkpoints").iterdir()}

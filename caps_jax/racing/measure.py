@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import scipy.special
 
 from caps_jax.support.errors import one_line
 
@@ -24,6 +25,7 @@ _FLOAT32, _TF32, _BFLOAT16 = 1e-4, 2e-3, 1.5e-2
 
 _SAMPLE_SECONDS = 0.1  # Shorter calls are timed in runs of about this length.
 _DROP_OUT_RATIO = 4
+_NOISY_SPAN = 1.25  # A 95% interval is noisy if its ends differ by more than this factor.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,6 +97,10 @@ class Result:
     max_ms: float | None = None
     examples_per_second: float | None = None
     share_of_limit: float | None = None
+    samples_ms: list[float] | None = None
+    ratio: float | None = None
+    ratio_interval: tuple[float, float] | None = None
+    noisy: bool | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,23 +111,41 @@ class Timings:
     host_ms: float | None = None
 
 
-def race(case: Case, setup: Setup, rounds: int) -> Timings:
-    """Checks and times a case's implementations, and returns their results in order."""
-    built = [_build_and_check(name, build, case) for name, build in case.builds.items()]
-    passed = [(result, contender) for result, contender in built if contender]
-    flops, matmuls = _matmuls(setup) if passed and case.least_flops else (0, [])
-    samples = time_in_turns([*matmuls, *(contender for _, contender in passed)], rounds)
+def race(cases: Sequence[Case], setup: Setup, rounds: int) -> Timings:
+    """Checks the implementations of some cases, times them in turns, and returns their results."""
+    built = [(x, *_build_and_check(*item, x)) for x in cases for item in x.builds.items()]
+    passed = [(case, result, contender) for case, result, contender in built if contender]
+    flops, matmuls = _matmuls(setup) if passed and cases[0].least_flops else (0, [])
+    samples = time_in_turns([*matmuls, *(contender for *_, contender in passed)], rounds)
     rate = max((flops / statistics.median(s) for s in samples[: len(matmuls)]), default=None)
-    for (result, _), seconds in zip(passed, samples[len(matmuls) :], strict=True):
+    for (case, result, _), seconds in zip(passed, samples[len(matmuls) :], strict=True):
         median = statistics.median(seconds)
-        result.median_ms = 1e3 * median
+        result.samples_ms, result.median_ms = [1e3 * x for x in seconds], 1e3 * median
         result.min_ms, result.max_ms = 1e3 * min(seconds), 1e3 * max(seconds)
         result.examples_per_second = case.batch_size / median
         if case.least_flops and rate:
             result.share_of_limit = case.least_flops / rate / median
-    host_ms = 1e3 * statistics.median(*time_in_turns([case.host], rounds)) if case.host else None
-    results = [result for result, _ in built]
-    return Timings(case.mode, rate / 1e9 if rate else None, results, host_ms)
+        result.ratio, result.ratio_interval = paired_ratio(seconds, samples[len(matmuls)])
+        spans = result.ratio_interval, paired_ratio(seconds, [1.0])[1]
+        result.noisy = any(x is None or x[1] > _NOISY_SPAN * x[0] for x in spans)
+    host = cases[0].host
+    host_ms = 1e3 * statistics.median(*time_in_turns([host], rounds)) if host else None
+    results = [result for _, result, _ in built]
+    return Timings(cases[0].mode, rate / 1e9 if rate else None, results, host_ms)
+
+
+def paired_ratio(
+    times: Sequence[float], others: Sequence[float]
+) -> tuple[float, tuple[float, float] | None]:
+    """Returns the geometric mean of each round's ratio, and its 95% interval by Student's t.
+
+    Either side may have a single time, which then stands for every round.
+    """
+    logs = np.log(times) - np.log(others)
+    if len(times) < 2:
+        return math.exp(logs.mean()), None
+    margin = scipy.special.stdtrit(len(logs) - 1, 0.975) * logs.std(ddof=1) / len(logs) ** 0.5
+    return math.exp(logs.mean()), (math.exp(logs.mean() - margin), math.exp(logs.mean() + margin))
 
 
 def time_in_turns(contenders: list[Contender], rounds: int) -> list[list[float]]:
@@ -141,8 +165,10 @@ def time_in_turns(contenders: list[Contender], rounds: int) -> list[list[float]]
             if contender.may_drop_out and trial > limit:
                 seconds[:] = [trial]
                 continue
-            if count > 1:
-                _seconds_per_call(contender, 1)  # Warms the caches after the previous contender.
+            if (
+                count > 1
+            ):  # This warms the caches, and outlasts the last contender's spinning threads.
+                _seconds_per_call(contender, math.ceil(count / 3))
             seconds.append(_seconds_per_call(contender, count))
     return samples
 

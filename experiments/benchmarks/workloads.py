@@ -9,7 +9,7 @@ import numpy as np
 
 from caps_jax.racing.layer import Layer
 from caps_jax.support.errors import RunError
-from caps_jax.support.settings import Constraint
+from caps_jax.support.settings import ITERATIONS, Constraint
 
 _RANDOM_LAYERS = 30
 # A random layer that exceeds either limit is drawn again, so that the baselines take seconds.
@@ -93,6 +93,12 @@ NAMES = Constraint(
 _LAYER = re.compile(r"([1-9]\d*)x([1-9]\d*):([1-9]\d*)x([1-9]\d*)", re.IGNORECASE)
 LAYER = Constraint("IxD:JxO, as in 128x768:8x32", lambda x: bool(_LAYER.fullmatch(x)))
 
+_SCAN = re.compile(r"(batch_size|routing_iters|children|parents)=[1-9]\d*(,[1-9]\d*)+")
+SCAN = Constraint(
+    "batch_size, routing_iters, children or parents with two or more values, as in batch_size=1,16",
+    lambda x: bool(_SCAN.fullmatch(x.replace(" ", ""))),
+)
+
 
 def select(names: str) -> dict[str, Workload]:
     """Returns the workloads that a flag names. The flag must satisfy `NAMES`."""
@@ -106,3 +112,24 @@ def parse_layer(text: str, types: int | None) -> Layer:
     if children % (types := types or children):
         raise RunError(f"--types must divide the {children:,} children, got {types:,}")
     return Layer(children=children, types=types, in_dim=in_dim, parents=parents, out_dim=out_dim)
+
+
+def parse_scan(text: str) -> tuple[str, list[int]]:
+    """Returns the name and the rising values of a flag that satisfies `SCAN`."""
+    name, _, values = text.replace(" ", "").partition("=")
+    return name, sorted({*map(int, values.split(","))})
+
+
+def with_size(workload: Workload, name: str, value: int) -> Workload:
+    """Changes one size. If each child has its own matrices, that stays so."""
+    changes: dict[str, Any] = {name: value}
+    if not hasattr(workload, name):
+        raise RunError(f"--scan={name} is for layers, and not for whole networks")
+    if name == "routing_iters" and not ITERATIONS.holds(value):
+        raise RunError(f"--scan: routing_iters must be {ITERATIONS.wording}, got {value:,}")
+    if name == "children" and isinstance(workload, Layer):
+        if workload.types == workload.children:
+            changes["types"] = value
+        elif value % workload.types:
+            raise RunError(f"--scan: the {workload.types:,} types must divide {value:,} children")
+    return dataclasses.replace(workload, **changes)

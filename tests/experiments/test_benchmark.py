@@ -1,6 +1,7 @@
 """That the benchmark compares like with like. How fast anything is, no test says."""
 
 import dataclasses
+import itertools
 import json
 import os
 from types import SimpleNamespace
@@ -8,14 +9,16 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 import pytest
+import scipy.stats
 from PIL import Image
 
+from caps_jax.kernels.backends import implementations_of
 from caps_jax.layers import dense
 from caps_jax.racing import layer, measure
 from caps_jax.runs.folder import RunFolder
 from caps_jax.support.errors import RunError
 from experiments import accelerator, benchmark
-from experiments.benchmarks import network, sweep, workloads
+from experiments.benchmarks import network, report, sweep, workloads
 from experiments.benchmarks.textbook import TEXTBOOK_ROUTINGS, textbook_routing
 from tests import reference
 
@@ -40,9 +43,7 @@ def test_a_layers_report(tmp_path, capsys):
     assert [race["mode"] for race in races] == ["forward", "with gradients"]
     for race, products in zip(races, (1, 3), strict=True):
         names = [result["name"] for result in race["results"]]
-        forms = [
-            f"{x}:{form}" for x in ("cpu", "xla") for form in ("streamed", "stored", "projected")
-        ]
+        forms = [*implementations_of("cpu"), *implementations_of("xla")]
         assert names == [*map(measure.label, ["cpu", "xla", *forms]), "Textbook JAX"]
         for result in race["results"]:
             seconds = result["median_ms"] / 1e3
@@ -65,10 +66,10 @@ def test_a_layer_of_ones_own(routing, tmp_path):
     flags = {"layer": "12x7:3x5", "types": 2, "batch_size": 3, "routing": routing, "rounds": 1}
     path = tmp_path / "own.json"
     benchmark.main(benchmark.Settings(**flags, forms=False, forward=False, json=str(path)))
-    report = json.loads(path.read_text())
-    ((name, found),) = report["workloads"].items()
+    written = json.loads(path.read_text())
+    ((name, found),) = written["workloads"].items()
     sizes = [found[x] for x in ("children", "in_dim", "parents", "out_dim", "types", "routing")]
-    assert (name, sizes, report["devices_timed"]) == ("layer", [12, 7, 3, 5, 2, routing], 1)
+    assert (name, sizes, written["devices_timed"]) == ("layer", [12, 7, 3, 5, 2, routing], 1)
     assert [x["error"] < 1e-5 for x in found["races"][0]["results"]] == [True] * 3
 
 
@@ -80,12 +81,60 @@ def test_a_layer_of_ones_own(routing, tmp_path):
         ({"layer": "10x8:2x2", "types": 3}, "must divide the 10 children"),
         ({"layer": "99999999x9999:999x99"}, "needs about"),
         ({"types": 3}, "give --layer too"),
+        ({"routing": "dynamic,,uniform"}, "several between commas"),
+        ({"scan": "batch_size=8"}, "two or more values"),
+        ({"scan": "types=1,2"}, "children or parents"),
+        ({"scan": "parents=2,3", "workload": "step"}, "is for layers"),
+        ({"scan": "parents=2,3", "workload": "paper,odd"}, "takes one workload"),
+        ({"scan": "children=32,40", "workload": "shared"}, "32 types must divide 40"),
+        ({"scan": "batch_size=1,2", "batch_size": 4}, "give only one"),
         ({"model": "deep", "workload": "paper"}, "are for networks"),
     ],
 )
 def test_bad_flags(flags, message, tmp_path):
     with pytest.raises(RunError, match=message):
         benchmark.main(benchmark.Settings(**flags, json=str(tmp_path / "x.json")))
+
+
+@pytest.mark.slow
+def test_routings_side_by_side_over_a_scan(tmp_path):
+    flags = {"layer": "6x4:3x5", "routing": "dynamic,max_min", "scan": "children=8,4", "rounds": 2}
+    settings = benchmark.Settings(**flags, batch_size=3, forward=False, json=f"{tmp_path}/a.json")
+    benchmark.main(settings, {"least_coupling": 0.2})
+    written = json.loads((tmp_path / "a.json").read_text())
+    assert [(x["children"], x["types"]) for x in written["workloads"].values()] == [(4, 4), (8, 8)]
+    assert written["usable_cores"] == len(os.sched_getaffinity(0))
+    assert written["processor"] in written["device"] and "jaxlib" in written["versions"]
+    for found in written["workloads"].values():
+        assert found["beside"][0]["options"] == {"least_coupling": 0.2}
+        first, *_, last = found["races"][0]["results"]
+        assert [first["name"], last["name"]] == [
+            'dynamic, caps_jax "cpu"',
+            'max_min, caps_jax "plain"',
+        ]
+        ratios = np.divide(last["samples_ms"], first["samples_ms"])
+        assert last["ratio"] == pytest.approx(np.sqrt(ratios.prod()))
+    Image.open(tmp_path / "a.png").verify()
+
+
+def test_a_ratios_interval_is_students_for_paired_rounds():
+    times, others = [2.0, 4.4, 9.0, 1.9], [1.0, 2.0, 4.0, 1.0]
+    test = scipy.stats.ttest_rel(np.log(times), np.log(others))
+    assert measure.paired_ratio(times, others)[1] == pytest.approx(
+        np.exp(test.confidence_interval())
+    )
+    assert measure.paired_ratio([3.0], others)[1] is None
+
+
+def test_only_an_unsteady_time_is_called_noisy(calls):
+    seconds = {"steady": itertools.cycle([1.0, 1.01]), "unsteady": itertools.cycle([1.0, 2.0])}
+    builds = {
+        name: lambda x=x: (measure.Contender(lambda: calls.append(next(x))), [1.0])
+        for name, x in seconds.items()
+    }
+    case = measure.Case("forward", 1, [np.ones(1)], builds, 1e-4)
+    lines = report.table(measure.race([case], measure.Setup((), None), 6)).splitlines()
+    assert ["noisy" in line for line in lines] == [False, False, True, True]
 
 
 @pytest.mark.parametrize("workload", ["step", "efficient_step", "photo_step"])
@@ -203,7 +252,7 @@ def test_an_accelerators_tolerance(platform, children, change, passes, monkeypat
     )
     setup, sizes = measure.Setup(("cpu",), None), workloads.Layer(4, children=children, types=32)
     (case,) = layer.cases(sizes, setup, baselines=False, forward=False)
-    race = benchmark.measure.race(dataclasses.replace(case, least_flops=None), setup, 1)
+    race = benchmark.measure.race([dataclasses.replace(case, least_flops=None)], setup, 1)
     assert (race.results[0].failure is None) == passes
     assert passes or "differs from float64" in race.results[0].failure
 

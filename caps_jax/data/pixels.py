@@ -15,7 +15,7 @@ from caps_jax.support.errors import RunError
 
 PixelRange = tuple[float, float]
 
-_TOLERANCE = 1e-3
+_ROUNDING, _PERTURBATION = 1e-3, 0.5  # How far pixels may lie outside their range.
 _MIN_LEVELS = 32  # An image that would get fewer grey levels is probably on another scale.
 _OUTLYING_PIXELS, _OUTLYING_IMAGES = 0.001, 0.01  # The fractions that count as outliers.
 _FLATTENED_IMAGES = 0.1
@@ -56,13 +56,16 @@ def to_unit_range(images: ArrayLike) -> Array:
 
 
 def check_unit_range(images: ArrayLike) -> None:
-    """Raises ValueError for floats outside 0..1, unless they are traced and so unknown."""
+    """Raises ValueError for floats far outside 0..1, unless they are traced and so unknown.
+
+    An adversarial or noisy image may leave the range by a little.
+    """
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(images)):
         return
     x = images if isinstance(images, Array) else np.asarray(images)
     if x.size and jnp.issubdtype(x.dtype, jnp.floating):
         with jax.ensure_compile_time_eval():
-            _check_range(x, 1, "uint8 or floats in 0..1")
+            _check_range(x, 1, "uint8 or floats in 0..1", _PERTURBATION)
 
 
 def scale_warning(pixels: np.ndarray, pixel_range: PixelRange | None, white: int) -> str | None:
@@ -86,9 +89,11 @@ def scale_warning(pixels: np.ndarray, pixel_range: PixelRange | None, white: int
     return None
 
 
-def _check_range(pixels: np.ndarray | Array, white: int, expected: str) -> None:
+def _check_range(
+    pixels: np.ndarray | Array, white: int, expected: str, margin: float = _ROUNDING
+) -> None:
     low, high = float(pixels.min()), float(pixels.max())
-    if not -_TOLERANCE < low <= high < white + _TOLERANCE:
+    if not -margin < low <= high < white + margin:
         actual = "NaN" if np.isnan(low) else f"values from {low:g} to {high:g}"
         raise ValueError(f"pixels must be {expected}, got {pixels.dtype} with {actual}")
 

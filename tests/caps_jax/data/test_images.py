@@ -106,6 +106,11 @@ def model(**options):
     return TrainedModel(lambda x, _: x, "ab", image_shape=RGB.shape, **options)
 
 
+def test_a_trained_model_takes_an_image_that_leaves_0_to_1_by_a_little():
+    adversarial = np.float32(RGB > 127) * 1.6 - 0.3
+    assert np.array_equal(model()(adversarial), adversarial)
+
+
 @pytest.mark.parametrize("scaled", [np.float32(RGB), RGB / 128 - 1, RGB * np.nan])
 def test_a_trained_model_refuses_floats_outside_0_to_1(scaled):
     for x in (scaled, jnp.asarray(scaled)):

@@ -1,21 +1,18 @@
-"""JAX helpers that are not specific to capsules: sharding, derivatives and safe maxima."""
+"""JAX helpers that are not specific to capsules: sharding and safe maxima."""
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
 Axes = Any  # As `in_axes` of `jax.vmap`: a prefix of a pytree, with an int or None for each leaf.
-StatefulFn = Callable[[Any, Array], tuple[Array, Any]]  # (state, x) -> (y, new state)
 
 
 def on_local_batch(
@@ -52,7 +49,7 @@ def call_sharded(
 
     The call is not differentiable, so use it inside the rules of a `custom_vjp`.
     """
-    args, mesh = mark_kernel_operands(args), jax.sharding.get_abstract_mesh()
+    mesh = jax.sharding.get_abstract_mesh()
     on_platform = jax.default_backend() == {"cuda": "gpu"}.get(platform, platform)
     if not on_platform or jax.device_count() == 1 or (mesh.axis_names and not mesh.auto_axes):
         return function(*args)
@@ -120,62 +117,6 @@ def vary_like(x: Array, *others: Array) -> Array:
 
 def _varying_axes(x: Array) -> frozenset[str]:
     return jax.typeof(x).manual_axis_type.varying
-
-
-def rematerialize(function: StatefulFn) -> StatefulFn:
-    """Wraps `function(state, x)` so that its gradient saves only the arguments.
-
-    The backward pass runs the function again, as with `jax.checkpoint`. There is no forward mode.
-    """
-
-    def backward(residuals: tuple[Any, Array], cotangents: tuple[Array, Any]) -> Any:
-        state, x = residuals
-        # XLA does not simplify a product with 0, so it cannot merge this call with the forward one.
-        delayed_x = x + (0 * cotangents[0]).sum().astype(x.dtype)
-        return jax.vjp(function, state, delayed_x)[1](cotangents)
-
-    wrapped = jax.custom_vjp(function)
-    wrapped.defvjp(lambda *arguments: (function(*arguments), arguments), backward)
-    return wrapped
-
-
-def _raise_unsupported(*_: Any) -> NoReturn:
-    raise TypeError(
-        "caps_jax's kernels give only first-order reverse-mode gradients: for jvp, jacfwd, hessian "
-        'or a gradient of a gradient, pass implementation="xla"'
-    )
-
-
-def _identity_primitive(name: str, jvp: Callable[..., Any]) -> Primitive:
-    primitive = Primitive(f"caps_jax_{name}")
-    primitive.def_abstract_eval(lambda x: x)
-    primitive.def_impl(lambda x: x)
-    mlir.register_lowering(primitive, lambda _, x: [x])
-    batching.defvectorized(primitive)
-    ad.defjvp(primitive, jvp)
-    return primitive
-
-
-# This primitive can be transposed but not evaluated, so reverse mode works and forward mode raises.
-_tangent_p = Primitive("caps_jax_tangent")
-_tangent_p.def_abstract_eval(lambda x: x)
-_tangent_p.def_impl(_raise_unsupported)
-mlir.register_lowering(_tangent_p, _raise_unsupported)
-batching.primitive_batchers[_tangent_p] = _raise_unsupported
-ad.deflinear2(_tangent_p, lambda cotangent, _: [cotangent])
-
-_input_p = _identity_primitive("input", lambda tangent, _: _tangent_p.bind(tangent))
-_operand_p = _identity_primitive("operand", _raise_unsupported)
-
-
-def mark_custom_vjp_inputs(tree: Any) -> Any:
-    """Marks the arguments of a `custom_vjp`, so that forward mode raises a helpful error."""
-    return jax.tree.map(_input_p.bind, tree)
-
-
-def mark_kernel_operands(tree: Any) -> Any:
-    """Marks a kernel's operands, so that differentiating the kernel raises a helpful error."""
-    return jax.tree.map(_operand_p.bind, tree)
 
 
 def safe_max(x: Array, axis: int) -> Array:

@@ -3,6 +3,7 @@
 Nothing is jitted, so each array is an allocation of its own, with guarded ends.
 """
 
+import dataclasses
 import sys
 
 import jax
@@ -18,18 +19,22 @@ from tests.ways import LAYOUTS
 def routing(rng):
     limits = [rng.choice([6, 40]), rng.choice([1, 5, 40]), rng.choice([2, 40]), 12, 36, 20]
     rows, positions, types, parents, in_dim, out_dim = (int(rng.integers(n)) + 1 for n in limits)
+    rows = rng.choice([rows, rows, 32])
     u = jnp.asarray(rng.standard_normal((rows, positions * types, in_dim), np.float32))
     w = jnp.asarray(0.1 * rng.standard_normal((types, parents, in_dim, out_dim), np.float32))
     guide, ds = jnp.asarray(0.3 * rng.standard_normal((2, rows, parents, out_dim), np.float32))
     name = rng.choice([name for name in LAYOUTS if name != "few rows" or positions == 1])
     passes = LAYOUTS[name](u, w, bool(rng.integers(2)))
+    if hasattr(passes, "logits") and rng.integers(2):
+        passes = dataclasses.replace(passes, logits=u[..., :1].repeat(parents, -1))
     uniform, first = passes.first_pass()
     sums, forward = passes.route_pass(first, guide)
     dguide, backward = passes.guide_grad(first, forward, guide, ds)
-    later = [Iteration(guide, ds, forward, backward)] * int(rng.integers(3))
+    later = [Iteration(guide, ds, forward, backward)] * int(rng.integers(1, 3))
     fixed = passes.input_grads_at_fixed_couplings(first, forward, guide, ds)
     squashed, pull_back = jax.vjp(cpu.squash, sums)
-    return uniform, dguide, squashed, *pull_back(ds), *passes.input_grads(first, ds, later), *fixed
+    gradients = passes.input_grads(first, ds, later)
+    return jax.tree.leaves((uniform, dguide, squashed, pull_back(ds), gradients, fixed))
 
 
 def direct_convolution(rng):
@@ -86,7 +91,8 @@ def main():
 def overrun():
     """The result is one value too short for each row."""
     u, w, probes = jnp.ones((20, 3, 2)), jnp.ones((3, 4, 2, 8)), jnp.ones((0, 20, 4, 8))
-    jax.block_until_ready(native.call("caps_route_sums", [(1, 20, 31)], u, w, probes, leaky=False))
+    shapes, options = [(1, 20, 31), (0,)], {"leaky": False, "backward": False}
+    jax.block_until_ready(native.call("caps_route_sums", shapes, u, w, probes, **options))
 
 
 if __name__ == "__main__":

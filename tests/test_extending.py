@@ -301,3 +301,17 @@ def test_code_that_needs_the_batch_size_is_told_the_cure():
     train.main(FLAGS | PARTS["model"] | {"workdir": "run"})
     with pytest.raises(ValueError, match=r"write x.shape\[0\] for len"):
         export.main(export.Settings(workdir="run", output="model", trust_code=True))
+
+
+@pytest.mark.slow
+def test_a_model_that_sows_trains(tmp_path):
+    class Sowing(nnx.Module):
+        def __init__(self, image_shape, num_classes, *, rngs):
+            self.linear = nnx.Linear(image_shape[2], num_classes, rngs=rngs)
+
+        def __call__(self, images):
+            self.sow(nnx.Intermediate, "colours", colours := images.mean((1, 2)))
+            return self.linear(colours)
+
+    flags = {"steps": 40, "learning_rate": 0.5, "batch_size": 8, "workdir": tmp_path / "run"}
+    assert caps_jax.fit(shapes.coloured(), model=Sowing, **flags).result["test_accuracy"] == 1

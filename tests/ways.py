@@ -11,6 +11,7 @@ WAYS = [*WITHOUT_KERNEL, *(way for name in KERNELS for way in implementations_of
 # What the C++ has behind its forms. Each takes u, w and leaky.
 LAYOUTS = {
     "streamed": functools.partial(lanes.fold_batch, lanes.Streamed),
+    "cached": lanes.Cached,
     "narrow": functools.partial(lanes.fold_batch, lanes.Projected),
     "wide": attention.Projected,
     "stored": attention.Stored,

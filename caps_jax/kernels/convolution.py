@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from caps_jax.capsules import Precision, widen
+from caps_jax.derivatives import with_every_derivative
 from caps_jax.jax_utils import on_local_batch, vary_like
 from caps_jax.kernels import backends, direct, toom_cook
 
@@ -100,7 +101,12 @@ def _cpu_algorithm(
         return _im2col if large or math.prod(w_shape[:3]) <= _MAX_THIN_PATCH else None
     dense = stride == 1 and side > 1 and side * min(w_shape[2:]) >= _MIN_TOOM_COOK_ROW
     use_toom_cook = (large or dense) and not exact and toom_cook.supports(w_shape, stride)
-    return toom_cook.convolve if use_toom_cook else direct.convolve
+    return _toom_cook if use_toom_cook else direct.convolve
+
+
+def _toom_cook(x: Array, w: Array, stride: int) -> Array:
+    fast, plain = (functools.partial(f, stride=stride) for f in (toom_cook.convolve, _im2col))
+    return with_every_derivative(fast, plain)(x, w)
 
 
 def _is_highest(precision: Precision) -> bool:

@@ -1,9 +1,10 @@
-"""The three forms of a routing pass (one sweep over the children), and the choice among them.
+"""The forms of a routing pass (one sweep over the children), and the choice among them.
 
 With votes V_ij = u_i W_tj, guides g_j (see routing/dynamic.py), and P = I / T positions whose
 children share a matrix:
 
     streamed    recomputes each vote in each pass, and stores none
+    cached      is streamed, but saves the couplings for the gradient. Only "cpu" has it.
     stored      computes the votes once, and stores them
     projected   has no votes: V_ij . g_j = u_i . (W_tj g_j), and s_j = sum_t (sum_p c_ij u_i) W_tj
 """
@@ -18,6 +19,9 @@ FORMS = ("streamed", "stored", "projected")
 LANES = 16  # The floats in the widest SIMD vector that the C++ kernels use.
 
 _CPU_MEMORY_LIMIT, _SMALL_ACCELERATOR_BYTES = 2**31, 12 * 2**30
+_SPEED_RATIO = 0.36  # from the CPU that the stored and projected costs were fitted on, to the other
+_REUSED_BYTES = 30 * 2**20  # By default glibc maps any larger block anew for each call.
+_MAX_CACHED_BYTES = 2**29  # The cached form gains too little to be worth more.
 _MAX_UNROLLED_PASSES = 32  # Forms that save residuals unroll their loop, which compiles slowly.
 # The costs of a multiplication and of a kernel launch, in units of moving one value in memory.
 _CPU_COSTS, _ACCELERATOR_COSTS = (1 / 32, 0), (1 / 128, 2e6)
@@ -69,6 +73,8 @@ def footprint(back_end: str, form: str, sizes: Sizes, passes: int) -> int:
     if form == "streamed" or (back_end == "cpu" and form == "projected" and is_narrow(sizes)):
         return 0
     couplings, later = sizes.votes // sizes.out_dim, passes - 1
+    if form == "cached":
+        return 4 * 2 * later * couplings
     if form == "stored":
         return 4 * (3 * sizes.votes + 3 * later * couplings)
     queries = sizes.rows * sizes.types * sizes.parents * sizes.in_dim
@@ -101,24 +107,40 @@ def _xla_costs(sizes: Sizes, passes: int, platform: str) -> dict[str, float]:
     stored = (4 + 6 * later) * sizes.votes + 3 * (children + weights + product * b * p * weights)
     projected = 3 * children + 3 * (1 + 2 * later) * weights * (1 + product * b)
     per_pass = 8 * children + (12 + 6 * product * d) * couplings + 13 * b * t * j * d + 10 * launch
+    # On a CPU the stored form is at least a match for textbook JAX. The projected one is so only if
+    # its queries and its gradients of the children are few beside the votes.
+    if platform == "cpu" and later * (2 * children + 8 * b * t * j * d) > 2 * sizes.votes:
+        return {"stored": stored}
     return {"stored": stored, "projected": projected + later * per_pass}
 
 
 def _kernel_costs(sizes: Sizes, passes: int) -> dict[str, float]:
-    """Estimates each C++ form's time in picoseconds, fitted to 90 layers on two Skylake cores."""
+    """Estimates each C++ form's time in picoseconds. BUILD_NOTES.md says how that was fitted."""
     (b, p, t, j, d, o), later, sweeps = sizes, passes - 1, 2 * passes + 1
-    folds = num_folds(sizes)
-    weights, children = t * j * d * o, round_up(b * folds) * -(-p // folds) * t
-    streamed = sweeps * (children * d * (42 * j * o + 95) + 250 * weights)
-    streamed += later * children * j * (160 * o + 5500)
+    folds, weights = num_folds(sizes), t * j * d * o
+    folded, children = round_up(b * folds) * -(-p // folds) * t, round_up(b) * p * t
+    streamed = sweeps * (folded * d * (12.3 * j * o + 232) + 176 * weights)
+    streamed += later * folded * j * 104 * o
+    cached = sweeps * (children * d * (12.4 * j * o + 111) + 171 * weights)
+    cached += later * children * j * (16.5 * o + 618)
     stored = b * p * t * (d * (53 * j * o + 1500) + 680 * sweeps * j * round_up(o)) + 1800 * weights
     stored += 3700 * later * b * round_up(p * t) * j
     projected = _projected_lanes_cost if is_narrow(sizes) else _projected_attention_cost
-    return {
-        "streamed": streamed,
+    sums = later * b * j * o  # These values go from one pass to the next.
+    others = {
         "stored": stored * (0.6 if has_few_rows(sizes) else 1),
         "projected": projected(sizes, passes),
     }
+    costs = {
+        "streamed": streamed + 16_600 * sums + 13e6 * passes,
+        "cached": cached + 12_700 * sums + 21e6 * passes,
+        **{form: _SPEED_RATIO * x + 7_800 * sums + 13e6 * passes for form, x in others.items()},
+    }
+    held = footprint("cpu", "cached", sizes, passes)
+    costs["cached"] += 110 * held if held > _REUSED_BYTES else 0
+    if not 0 < held <= _MAX_CACHED_BYTES:
+        del costs["cached"]
+    return costs
 
 
 def _projected_lanes_cost(sizes: Sizes, passes: int) -> float:

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from caps_jax.capsules import Precision
-from caps_jax.jax_utils import call_sharded, mark_custom_vjp_inputs, vary_like
+from caps_jax.derivatives import Function, with_every_derivative
+from caps_jax.jax_utils import call_sharded, vary_like
 from caps_jax.kernels import native
 
 
@@ -53,23 +54,28 @@ class CpuGaussians:
         self.votes = votes
 
     def fit(self, weights: Array) -> tuple[Array, Array]:
-        """Takes the moments around a first estimate of the mean, which avoids cancellation."""
-        votes, weights = _vjp_inputs(self.votes, weights)
-        origin = vary_like(jnp.zeros((weights.shape[1], 16, weights.shape[2]), "float32"), weights)
-        centre, _ = _run_moments(*lax.stop_gradient((votes, weights)), origin)
-        first, second = _moments(votes, weights, centre)
-        total = weights.sum(0)[:, None]
-        mean = first + total * centre
-        shift = mean - centre
-        return mean, second + shift * (shift * total - 2 * first)
+        return self._call(_fit, StoredGaussians.fit, weights)
 
     def distances(self, centre: Array, scales: Array) -> Array:
-        return _distances(*_vjp_inputs(self.votes, centre, scales))
+        return self._call(_distances, StoredGaussians.distances, centre, scales)
+
+    def _call(self, fast: Function, method: Function, *arrays: Array) -> Any:
+        def plain(votes: Votes, *arrays: Array) -> Any:
+            return method(StoredGaussians(votes, "highest"), *arrays)
+
+        args = jax.tree.map(lambda x: vary_like(x, *self.votes, *arrays), (self.votes, *arrays))
+        return with_every_derivative(fast, plain)(*args)
 
 
-def _vjp_inputs(*trees: Votes | Array) -> tuple:
-    leaves = jax.tree.leaves(trees)
-    return mark_custom_vjp_inputs(jax.tree.map(lambda x: vary_like(x, *leaves), trees))
+def _fit(votes: Votes, weights: Array) -> tuple[Array, Array]:
+    """Takes the moments around a first estimate of the mean, which avoids cancellation."""
+    origin = vary_like(jnp.zeros((weights.shape[1], 16, weights.shape[2]), "float32"), weights)
+    centre, _ = _run_moments(*lax.stop_gradient((votes, weights)), origin)
+    first, second = _moments(votes, weights, centre)
+    total = weights.sum(0)[:, None]
+    mean = first + total * centre
+    shift = mean - centre
+    return mean, second + shift * (shift * total - 2 * first)
 
 
 @jax.custom_vjp

@@ -3,9 +3,11 @@
 With votes V_ij = u_i W_ij, a guide g (see routing/dynamic.py) and the gradient ds of an iteration's
 sums, the passes compute:
 
-    c_i   = softmax_j(V_ij . g_j)              s_j   = sum_i c_ij V_ij
+    c_i   = softmax_j(V_ij . g_j + b_ij)       s_j   = sum_i c_ij V_ij
     a_ij  = V_ij . ds_j                        dg_j  = sum_i db_ij V_ij
     db_ij = c_ij (a_ij - sum_k c_ik a_ik)      dV_ij = c_ij ds_j + db_ij g_j
+
+The initial logits b are optional. Their gradient is the sum of db over the iterations.
 """
 
 import abc
@@ -15,6 +17,14 @@ import jax.numpy as jnp
 from jax import Array
 
 Residuals = tuple[Array, ...]  # Arrays that a pass saves for later passes, batch axis first.
+
+
+class Gradients(NamedTuple):
+    """`logits` is None if there are none, or if the couplings are constants."""
+
+    u: Array
+    w: Array
+    logits: Array | None = None
 
 
 class Iteration(NamedTuple):
@@ -48,16 +58,18 @@ class Passes(abc.ABC):
         """Returns the guide's gradient dg, and residuals."""
 
     @abc.abstractmethod
-    def input_grads(
-        self, first: Residuals, ds: Array, later: list[Iteration]
-    ) -> tuple[Array, Array]:
-        """Returns du and dw through all iterations. `ds` belongs to the first iteration."""
+    def input_grads(self, first: Residuals, ds: Array, later: list[Iteration]) -> Gradients:
+        """Returns the gradients through all iterations. `ds` belongs to the first iteration."""
 
     @abc.abstractmethod
     def input_grads_at_fixed_couplings(
         self, first: Residuals, forward: Residuals, guide: Array, ds: Array
-    ) -> tuple[Array, Array]:
+    ) -> Gradients:
         """Returns du and dw through one later iteration whose couplings are constants (db = 0)."""
+
+    def without_gradients(self) -> "Passes":
+        """Returns passes with the same sums, which need not save what only a gradient reads."""
+        return self
 
 
 class RecomputingPasses(Passes):
@@ -71,8 +83,8 @@ class RecomputingPasses(Passes):
         """Returns s under uniform couplings for no probes, s for [g], and dg for [g, ds]."""
 
     @abc.abstractmethod
-    def gradients(self, probes: Array, fixed_couplings: bool = False) -> tuple[Array, Array]:
-        """Returns du and dw. The probes are each later iteration's g and ds, then the first ds."""
+    def gradients(self, probes: Array, fixed_couplings: bool = False) -> Gradients:
+        """The probes are each later iteration's g and ds, and then the first ds."""
 
     def with_residuals(self, first: Residuals) -> "RecomputingPasses":
         """Returns these passes with the first pass's residuals attached, if the form has any."""
@@ -89,14 +101,12 @@ class RecomputingPasses(Passes):
     ) -> tuple[Array, Residuals]:
         return self.with_residuals(first).sums([guide, ds]), ()
 
-    def input_grads(
-        self, first: Residuals, ds: Array, later: list[Iteration]
-    ) -> tuple[Array, Array]:
+    def input_grads(self, first: Residuals, ds: Array, later: list[Iteration]) -> Gradients:
         probes = [x for iteration in later for x in (iteration.guide, iteration.ds)]
         return self.with_residuals(first).gradients(jnp.stack([*probes, ds]))
 
     def input_grads_at_fixed_couplings(
         self, first: Residuals, forward: Residuals, guide: Array, ds: Array
-    ) -> tuple[Array, Array]:
+    ) -> Gradients:
         probes = jnp.stack([guide, ds, jnp.zeros_like(ds)])
         return self.with_residuals(first).gradients(probes, fixed_couplings=True)

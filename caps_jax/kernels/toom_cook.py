@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from caps_jax.jax_utils import call_sharded, mark_custom_vjp_inputs, vary_like
+from caps_jax.jax_utils import call_sharded, vary_like
 from caps_jax.kernels import native
 
 # These points and infinity give 6 outputs of 5 taps. Rounding error grows fast with more points.
@@ -64,12 +64,11 @@ def supports(w_shape: tuple[int, ...], stride: int) -> bool:
 
 
 def convolve(x: Array, w: Array, stride: int) -> Array:
-    """Convolves float32 `x [B, H, W, C]` with `w [KH, KW, C, F]`, without padding."""
+    """Convolves float32 `x [B, H, W, C]` with `w [KH, KW, C, F]`. It has only a first gradient."""
     rows, columns = (Axis(x.shape[1 + i], w.shape[i], stride) for i in range(2))
     tiles = _tile(_tile(_pad_channels(x, 1), 2, columns), 1, rows)  # [B, tile, h, tile, w, C]
     tiles = tiles.swapaxes(2, 3).reshape(-1, rows.tile_inputs, columns.tile_inputs, tiles.shape[-1])
-    operands = vary_like(tiles, w), vary_like(_pad_channels(w, 2), x)
-    y = _convolve(rows, columns, *mark_custom_vjp_inputs(operands))
+    y = _convolve(rows, columns, vary_like(tiles, w), vary_like(_pad_channels(w, 2), x))
     y = y.reshape(len(x), rows.tiles, columns.tiles, *y.shape[1:]).swapaxes(2, 3)
     y = y.reshape(len(x), rows.tiles * rows.tile_outputs, -1, y.shape[-1])
     return y[:, : rows.outputs, : columns.outputs, : w.shape[-1]]

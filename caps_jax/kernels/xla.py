@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,24 +29,42 @@ def parent_softmax(logits: Array, leaky: bool, axis: int = -1) -> Array:
 
 
 class _Unblocked:
-    """The base of the forms that process all of `u [B, I, D]` and `w [T, J, D, O]` at once."""
+    """The base of the forms that process all of `u [B, I, D]` and `w [T, J, D, O]` at once.
+
+    `first_pass` has uniform couplings, and `route_pass` adds any initial `logits [B, I, J]`.
+    """
 
     def __init__(
-        self, u: Array, w: Array, leaky: bool, precision: Precision, fixed_couplings: bool
+        self,
+        u: Array,
+        w: Array,
+        logits: Array | None,
+        leaky: bool,
+        precision: Precision,
+        fixed_couplings: bool,
     ) -> None:
         self.u = u.reshape(len(u), u.shape[1] // len(w), len(w), u.shape[2])
         self.w = w
+        self.logits = logits
         self.leaky = leaky
         self.einsum = functools.partial(jnp.einsum, precision=precision)
         self.fixed_couplings = fixed_couplings
 
-    def _couplings(self, logits: Array, axis: int) -> Array:
-        couplings = parent_softmax(logits, self.leaky, axis)
+    def _uniform_sums(self) -> Array:
+        return self.einsum("btd,tjdo->bjo", self.u.sum(1), self.w) / (self.w.shape[1] + self.leaky)
+
+    def _couplings(self, agreement: Array, axes: str) -> Array:
+        """`axes` names those of the agreement, with p and t for the children, or i for both."""
+        if self.logits is not None:
+            by_type = self.logits.reshape(*self.u.shape[:3], self.w.shape[1])
+            own_axes, logits = ("bij", self.logits) if "i" in axes else ("bptj", by_type)
+            agreement += jnp.einsum(f"{own_axes}->{axes}", logits)
+        couplings = parent_softmax(agreement, self.leaky, axes.index("j"))
         return lax.stop_gradient(couplings) if self.fixed_couplings else couplings
 
 
 class Stored(_Unblocked):
-    """The stored form. `first_pass` computes the votes, so it must be called before the loop."""
+    """The stored form for an accelerator. `first_pass` computes the votes, and must come first."""
 
     def first_pass(self) -> Array:
         votes = self.einsum("bptd,tjdo->bptjo", self.u, self.w)
@@ -55,19 +74,33 @@ class Stored(_Unblocked):
 
     def route_pass(self, guide: Array) -> Array:
         einsum = functools.partial(jnp.einsum, precision="highest")
-        couplings = self._couplings(einsum("bijo,bjo->bij", self.votes, guide), 2)
+        couplings = self._couplings(einsum("bijo,bjo->bij", self.votes, guide), "bij")
         return einsum("bij,bijo->bjo", couplings, self.votes)
+
+
+class StoredByParent(_Unblocked):
+    """The stored form for a CPU, where a product with the other layout would copy the votes."""
+
+    def first_pass(self) -> Array:
+        votes = self.einsum("bptd,tjdo->bjpto", self.u, self.w)
+        rows, parents, positions, types, out_dim = votes.shape
+        self.votes = votes.reshape(rows, parents, positions * types, out_dim)
+        return self._uniform_sums()
+
+    def route_pass(self, guide: Array) -> Array:
+        couplings = self._couplings(jnp.einsum("bjio,bjo->bji", self.votes, guide), "bji")
+        return jnp.einsum("bji,bjio->bjo", couplings, self.votes)
 
 
 class Projected(_Unblocked):
     """The projected form: attention, with a query for each type and parent."""
 
     def first_pass(self) -> Array:
-        return self.einsum("btd,tjdo->bjo", self.u.sum(1), self.w) / (self.w.shape[1] + self.leaky)
+        return self._uniform_sums()
 
     def route_pass(self, guide: Array) -> Array:
         queries = self.einsum("bjo,tjdo->btjd", guide, self.w)
-        couplings = self._couplings(self.einsum("btjd,bptd->btjp", queries, self.u), 2)
+        couplings = self._couplings(self.einsum("btjd,bptd->btjp", queries, self.u), "btjp")
         sums = self.einsum("btjp,bptd->btjd", couplings, self.u)
         return self.einsum("btjd,tjdo->bjo", sums, self.w)
 
@@ -83,6 +116,7 @@ class Blocks:
 
     u: Array  # [type block, position block, B, p, t, D]
     w: Array  # [type block, t, J, D, O]
+    logits: Array | None  # [type block, position block, B, p, t, J]
     leaky: bool = dataclasses.field(metadata={"static": True})
     precision: Precision = dataclasses.field(metadata={"static": True})
     fixed_couplings: bool = dataclasses.field(default=False, metadata={"static": True})
@@ -92,48 +126,61 @@ class Blocks:
         return self.route_passes([guide])[0]
 
     def route_passes(self, guides: Sequence[Array | None]) -> Array:
-        """Returns the stacked sums for several guides. A guide of None gives uniform couplings."""
+        """Returns the stacked sums for several guides. A guide of None stands for zeros."""
 
-        def add_types(sums: Array, blocks: tuple[Array, Array]) -> tuple[Array, None]:
-            us, w = blocks
+        def add_types(sums: Array, blocks: tuple[Any, Array]) -> tuple[Array, None]:
+            children, w = blocks
 
             @functools.partial(jax.checkpoint, prevent_cse=False)
-            def add_block(sums: Array, u: Array) -> tuple[Array, None]:
+            def add_block(sums: Array, block: Any) -> tuple[Array, None]:
                 # Votes are the same in every iteration, so differentiation would lift them out of
                 # the routing loop and store them all. Tying them to the guides prevents that.
-                u, tied = lax.optimization_barrier((u, guides))
-                return sums + self._block_sums(u, w, tied), None
+                (u, logits), tied = lax.optimization_barrier((block, guides))
+                return sums + self._block_sums(u, w, logits, tied), None
 
-            return lax.scan(add_block, sums, us)
+            return lax.scan(add_block, sums, children)
 
         shape = (len(guides), self.u.shape[2], self.w.shape[2], self.w.shape[4])
         zeros = vary_like(jnp.zeros(shape, self.u.dtype), *jax.tree.leaves((self, guides)))
-        return lax.scan(add_types, zeros, (self.u, self.w))[0]
+        return lax.scan(add_types, zeros, ((self.u, self.logits), self.w))[0]
 
-    def _block_sums(self, u: Array, w: Array, guides: Sequence[Array | None]) -> Array:
+    def _block_sums(
+        self, u: Array, w: Array, logits: Array | None, guides: Sequence[Array | None]
+    ) -> Array:
         einsum = functools.partial(jnp.einsum, precision=self.precision)
         votes = einsum("bptd,tjdo->bjpto", u, w)
 
         def sums(guide: Array | None) -> Array:
-            if guide is None:
+            terms = [] if logits is None else [logits.transpose(0, 3, 1, 2)]
+            terms += [] if guide is None else [einsum("bjpto,bjo->bjpt", votes, guide)]
+            if not terms:
                 return einsum("btd,tjdo->bjo", u.sum(1), w) / (w.shape[1] + self.leaky)
-            couplings = parent_softmax(einsum("bjpto,bjo->bjpt", votes, guide), self.leaky, axis=1)
+            couplings = parent_softmax(functools.reduce(jnp.add, terms), self.leaky, axis=1)
             couplings = lax.stop_gradient(couplings) if self.fixed_couplings else couplings
             return einsum("bjpt,bjpto->bjo", couplings, votes)
 
         return jnp.stack([sums(guide) for guide in guides])
 
 
-def to_blocks(u: Array, w: Array, leaky: bool, precision: Precision, on_cpu: bool) -> Blocks:
-    """Splits `u [B, I, D]` and `w [T, J, D, O]` into blocks."""
-    types, parents, in_dim, out_dim = w.shape
+def to_blocks(
+    u: Array, w: Array, logits: Array | None, leaky: bool, precision: Precision, on_cpu: bool
+) -> Blocks:
+    """Splits `u [B, I, D]`, `w [T, J, D, O]` and any `logits [B, I, J]` into blocks."""
+    types, parents, _, out_dim = w.shape
     rows, positions = len(u), u.shape[1] // types
     votes_in_block = _VOTES_IN_BLOCK["cpu" if on_cpu else "default"]
     children_in_block = max(1, votes_in_block // max(1, rows * parents * out_dim))
-    u = _split(u.reshape(rows, positions, types, in_dim), 1, children_in_block)
+
+    def by_position(x: Array) -> Array:
+        return _split(x.reshape(rows, positions, types, x.shape[2]), 1, children_in_block)
+
+    def by_type(x: Array) -> Array:
+        return _split(x, 3, types_in_block).transpose(3, 1, 0, 2, 4, 5)
+
+    u, logits = jax.tree.map(by_position, (u, logits))
     types_in_block = max(1, children_in_block // u.shape[2])
-    u, w = _split(u, 3, types_in_block), _split(w, 0, types_in_block)
-    return Blocks(u.transpose(3, 1, 0, 2, 4, 5), w, leaky, precision)
+    u, logits = jax.tree.map(by_type, (u, logits))
+    return Blocks(u, _split(w, 0, types_in_block), logits, leaky, precision)
 
 
 def _split(x: Array, axis: int, max_size: int) -> Array:

@@ -10,7 +10,8 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
-from caps_jax.jax_utils import on_local_batch, rematerialize
+from caps_jax.derivatives import rematerialize
+from caps_jax.jax_utils import on_local_batch
 from caps_jax.kernels.backends import PLAIN
 from caps_jax.layers.conv import Conv, Upsampling
 from caps_jax.layers.norms import BatchNorm
@@ -29,7 +30,7 @@ class SharedConvCaps(RoutedLayer):
     parent has T children, whereas in `ConvCaps` it has T for each position in the patch.
 
     If one example's votes have 2^22 values or more, the backward pass recomputes them to save
-    memory. Forward mode then needs `implementation="plain"`.
+    memory.
 
     Args:
         in_types, in_dim, out_types, out_dim: T, D, J and O.

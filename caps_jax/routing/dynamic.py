@@ -109,11 +109,11 @@ def dynamic_routing(
             `[T, 1, D, O]`, one matrix for all parents, as in MIND (Li et al., 2019).
         parent_mask: `[..., J]`. False removes a parent from the softmax, and zeroes its output.
         precision: As in `jax.numpy.einsum`, for the votes' products. "cpu" always uses float32.
-        implementation: "cpu", "gpu" and "tpu" are kernels, with first-order reverse-mode
-            gradients. "xla" runs anywhere, and also in forward mode, to any order and in float64.
-            "plain" uses only standard operations, for export. "cpu" and "xla" choose their form
-            from the sizes, unless ":streamed", ":stored" or ":projected" follows the name. A named
-            implementation never falls back. None means "cpu" where it can run, otherwise "xla".
+        implementation: "cpu", "gpu" and "tpu" are kernels for values and gradients, whose other
+            derivatives come from "xla". That runs anywhere, and also in float64. "plain" uses only
+            standard operations, for export. "cpu" and "xla" choose their form from the sizes,
+            unless one follows the name, as in "cpu:streamed". A named implementation never falls
+            back. None means "cpu" where it can run, otherwise "xla".
 
     Returns:
         The parents, `[..., J, O]`.
@@ -219,7 +219,7 @@ def route_votes(
         raise ValueError(f"votes must be [..., I, J, O], got {votes.shape}")
     shape = *votes.shape[:-2], num_parents(votes.shape[-2], logits), votes.shape[-1]
     votes = jnp.broadcast_to(apply_mask(votes, mask, 2), shape)
-    b = initial_logits(jnp.zeros_like(votes[..., 0]), logits, mask, parent_mask)
+    b = initial_logits(jnp.zeros_like(votes[..., 0]), logits, mask, parent_mask, leaky)
     bias = array_or_default("bias", bias, jnp.zeros(shape[-2:], votes.dtype))
     route = functools.partial(_route_votes, iters=iters, leaky=leaky, stop_gradient=stop_gradient)
     inputs, scale = jnp.concatenate([votes, b[..., None]], -1), as_scale(agreement_scale, b.dtype)

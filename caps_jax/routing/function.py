@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from caps_jax import capsules
 from caps_jax.capsules import Precision
-from caps_jax.routing.inputs import apply_mask, check_iters, on_flat_batch
+from caps_jax.routing.inputs import Children, apply_mask, check_iters, on_flat_batch
 from caps_jax.routing.rule import RoutingRule
 from caps_jax.support.errors import RunError
 from caps_jax.support.settings import Options, options_of
@@ -75,13 +75,13 @@ class RoutingFunction:
         check_iters(iters)
         self.check_unused(**rule_arguments)
 
-        def route_batch(u: Array, w: Array, _: None) -> Array:
-            votes = capsules.votes(u, w, precision=precision)
+        def route_batch(children: Children, w: Array, _: None) -> Array:
+            votes = capsules.votes(children.u, w, precision=precision)
             parents = self.routing_fn(votes, iters, **dict(self.bound_options))
-            expected = u.shape[0], w.shape[1], w.shape[3]
+            expected = votes.shape[0], w.shape[1], w.shape[3]
             found = getattr(parents, "shape", type(parents).__name__)
             if found != expected:
                 raise RunError(f"{self.name} must return [B, J, O] = {expected}, got {found}")
             return parents
 
-        return on_flat_batch(route_batch, apply_mask(u, mask, 1), w, None).astype(dtype)
+        return on_flat_batch(route_batch, Children(apply_mask(u, mask, 1)), w, None).astype(dtype)

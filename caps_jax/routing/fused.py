@@ -1,6 +1,7 @@
 """Runs a routing rule (rule.py), choosing the back end and the form (kernels/forms.py)."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,11 +10,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from caps_jax.capsules import Precision, check_children_fit_weights, squash, widen
-from caps_jax.jax_utils import mark_custom_vjp_inputs, vary_like
+from caps_jax.derivatives import with_every_derivative
+from caps_jax.jax_utils import vary_like
 from caps_jax.kernels import backends, forms
 from caps_jax.routing import on_kernel, on_xla
 from caps_jax.routing.function import RoutingFunction
 from caps_jax.routing.inputs import (
+    Children,
     apply_mask,
     array_or_default,
     as_scale,
@@ -21,7 +24,6 @@ from caps_jax.routing.inputs import (
     on_flat_batch,
 )
 from caps_jax.routing.logits import (
-    append_logits,
     broadcast_over_parents,
     initial_logits,
     mask_parents,
@@ -42,17 +44,19 @@ def route(
     """Returns the parents. Takes the arguments of `dynamic_routing` and the rule's parameters."""
     if isinstance(routing, RoutingFunction):
         return routing.route(u, w, iters, precision=precision, **options)
-    u, w, rule, dtype = _prepare(routing, u, w, iters, **options)
+    children, w, rule, dtype = _prepare(routing, u, w, iters, **options)
 
-    def route_batch(u: Array, w: Array, rule: RoutingRule) -> Array:
+    def route_batch(children: Children, w: Array, rule: RoutingRule) -> Array:
         if implementation == backends.PLAIN:
-            return rule.finish(on_xla.plain_loop(rule, u, w, precision)[0], u, w, precision)
-        sizes = forms.Sizes.from_shapes(u.shape, w.shape)
-        choices = _choose(implementation, sizes, rule.iters, u.dtype)
+            sums, _ = on_xla.plain_loop(rule, children, w, precision)
+            return rule.finish(sums, children.u, w, precision)
+        sizes = forms.Sizes.from_shapes(children.u.shape, w.shape)
+        choices = _choose(implementation, sizes, rule.iters, w.dtype)
         required = None if "default" in choices else implementation
-        return _dispatch(u, w, rule, _Options(precision, dtype, tuple(choices.items()), required))
+        static = _Options(precision, dtype, tuple(choices.items()), required)
+        return _dispatch(children, w, rule, static)
 
-    parents = on_flat_batch(route_batch, u, w, rule)
+    parents = on_flat_batch(route_batch, children, w, rule)
     return mask_parents(parents, options.get("parent_mask")).astype(dtype)
 
 
@@ -69,13 +73,13 @@ def couplings(
     """Like `routing_couplings`, for any routing rule."""
     if isinstance(routing, RoutingFunction):
         raise ValueError(f"{routing.name} is a function of the votes, whose couplings are unknown")
-    u, w, rule, dtype = _prepare(routing, u, w, iters, mask=mask, **options)
+    children, w, rule, dtype = _prepare(routing, u, w, iters, mask=mask, **options)
 
-    def stacked_couplings(u: Array, w: Array, rule: RoutingRule) -> Array:
-        return jnp.stack(on_xla.plain_loop(rule, u, w, precision)[1])
+    def stacked_couplings(children: Children, w: Array, rule: RoutingRule) -> Array:
+        return jnp.stack(on_xla.plain_loop(rule, children, w, precision)[1])
 
-    c = on_flat_batch(stacked_couplings, u, w, rule, axis=1)
-    by_parent = apply_mask(c[-(routing.passes or iters) :], mask, 1).swapaxes(-1, -2)
+    c = on_flat_batch(stacked_couplings, children, w, rule, axis=1)
+    by_parent = apply_mask(c, mask, 1).swapaxes(-1, -2)
     return mask_parents(by_parent, options.get("parent_mask")).swapaxes(-1, -2).astype(dtype)
 
 
@@ -92,8 +96,8 @@ def _prepare(
     logits: ArrayLike | None = None,
     parent_mask: ArrayLike | None = None,
     **params: ArrayLike | None,
-) -> tuple[Array, Array, RoutingRule, jnp.dtype]:
-    """Validates the arguments, and returns `u`, `w`, a rule instance and the result's dtype.
+) -> tuple[Children, Array, RoutingRule, jnp.dtype]:
+    """Validates the arguments, and returns the children, `w`, a rule and the result's dtype.
 
     The arrays are cast to at least float32, and the masked children of `u` are zeroed.
     """
@@ -113,10 +117,9 @@ def _prepare(
     )
     u = apply_mask(u, mask, 1)
     if logits is None and parent_mask is None:
-        return u, w, rule, dtype
+        return Children(u), w, rule, dtype
     zeros = jnp.zeros_like(u[..., :1]).repeat(parents, -1)
-    b = initial_logits(zeros, logits, mask, parent_mask)
-    return *append_logits(u, w, rule, b), dtype
+    return Children(u, initial_logits(zeros, logits, mask, parent_mask, leaky)), w, rule, dtype
 
 
 class _Choice(NamedTuple):
@@ -145,29 +148,38 @@ def _choose(
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def _dispatch(u: Array, w: Array, rule: RoutingRule, options: _Options) -> Array:
-    arrays = jax.tree.leaves((u, w, rule))
-    u, w, rule = jax.tree.map(lambda x: vary_like(x, *arrays), (u, w, rule))
-    routes = {p: functools.partial(_route_on, p, choice, options) for p, choice in options.choices}
+def _dispatch(children: Children, w: Array, rule: RoutingRule, options: _Options) -> Array:
+    arrays = jax.tree.leaves((children, w, rule))
+    children, w, rule = jax.tree.map(lambda x: vary_like(x, *arrays), (children, w, rule))
+    routes = {platform: _routing_on(platform, x, options) for platform, x in options.choices}
     if options.required is None:
-        return backends.dispatch(dict(routes), u, w, rule)
+        return backends.dispatch(routes, children, w, rule)
     ((platform, route_on),) = routes.items()
     # Adding the check to the bias keeps it in a program that computes only gradients.
     zero = backends.zero_or_raise(platform, options.required)
-    return route_on(u, w, rule.replace(bias=rule.bias + zero))
+    return route_on(children, w, rule.replace(bias=rule.bias + zero))
 
 
-def _route_on(
-    platform: str, choice: _Choice, options: _Options, u: Array, w: Array, rule: RoutingRule
-) -> Array:
+def _routing_on(platform: str, choice: _Choice, options: _Options) -> Callable[..., Array]:
+    """Returns the function from the children, `w` and the rule to the parents, on one platform."""
     (precision, input_dtype, *_), (kernel, form) = options, choice
+
+    def plain(children: Children, w: Array, rule: RoutingRule) -> Array:
+        sizes = forms.Sizes.from_shapes(children.u.shape, w.shape)
+        own_form = forms.choose("xla", platform, sizes, rule.iters) if kernel else form
+        sums = on_xla.last_sums(own_form, children, w, rule, precision, platform == "cpu")
+        return rule.finish(sums, children.u, w, precision)
+
     if kernel is None:
-        sums = on_xla.last_sums(form, u, w, rule, precision, platform == "cpu")
-    else:
-        use_bfloat16 = kernel.takes_bfloat16 and input_dtype == jnp.bfloat16
-        inputs = [x.astype(input_dtype) if use_bfloat16 else x for x in (u, w)]
+        return plain
+    make_form, squash = kernel.forms[form], kernel.squash
+    dtype = input_dtype if kernel.takes_bfloat16 and input_dtype == jnp.bfloat16 else jnp.float32
+
+    def fast(children: Children, w: Array, rule: RoutingRule) -> Array:
+        u, rule = children.u, rule.replace(squash=squash)
         static = {"sizes": forms.Sizes.from_shapes(u.shape, w.shape), "leaky": rule.leaky}
-        make_passes = functools.partial(kernel.forms[form], precision=precision, **static)
-        rule = rule.replace(squash=kernel.squash)
-        sums = on_kernel.last_sums(platform, make_passes, *mark_custom_vjp_inputs((*inputs, rule)))
-    return rule.finish(sums, u, w, precision)
+        make_passes = functools.partial(make_form, precision=precision, **static)
+        inputs = children._replace(u=u.astype(dtype)), w.astype(dtype), rule
+        return rule.finish(on_kernel.last_sums(platform, make_passes, *inputs), u, w, precision)
+
+    return with_every_derivative(fast, plain)

@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,24 +16,32 @@ from caps_jax.routing.rule import RoutingRule
 MAX_ITERS = 10_000
 
 
+class Children(NamedTuple):
+    """The children `u [..., I, D]`, and any initial logits `[..., I, J]`."""
+
+    u: Array
+    logits: Array | None = None
+
+
 def on_flat_batch(
-    function: Callable[[Array, Array, Any], Array],
-    u: Array,
+    function: Callable[[Children, Array, Any], Array],
+    children: Children,
     w: Array,
     rule: RoutingRule | None,
     axis: int = 0,
 ) -> Array:
-    """Calls `function(u, w, rule)` with the batch axes of `u [..., I, D]` flattened into one.
+    """Calls `function(children, w, rule)` with the children's batch axes flattened into one.
 
     The function's result has its batch at `axis`, where the original batch axes are restored.
     """
 
-    def local(u: Array, shared: tuple[Array, Any]) -> Array:
-        batch = u.shape[:-2]
-        x = function(u.reshape(math.prod(batch), *u.shape[-2:]), *shared)
+    def local(children: Children, shared: tuple[Array, Any]) -> Array:
+        batch = children.u.shape[:-2]
+        flat = jax.tree.map(lambda x: x.reshape(math.prod(batch), *x.shape[-2:]), children)
+        x = function(flat, *shared)
         return x.reshape(*x.shape[:axis], *batch, *x.shape[axis + 1 :])
 
-    return on_local_batch(local, u.ndim - 2, u, (w, rule), axis)
+    return on_local_batch(local, children.u.ndim - 2, children, (w, rule), axis)
 
 
 def check_iters(iters: int) -> None:

@@ -12,10 +12,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from caps_jax.jax_utils import call_sharded, vary_like
-from caps_jax.kernels.passes import Iteration, Passes, Residuals
+from caps_jax.kernels.passes import Gradients, Iteration, Passes, Residuals
+from caps_jax.routing.inputs import Children
 from caps_jax.routing.rule import RoutingRule
 
-MakePasses = Callable[[Array, Array], Passes]
+MakePasses = Callable[..., Passes]  # (u, w, *, logits)
 
 
 class _History(NamedTuple):
@@ -32,28 +33,38 @@ _BATCH_AXES = _History(guides=1, sums=1, first=0, later=0)
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def last_sums(
-    platform: str, make_passes: MakePasses, u: Array, w: Array, rule: RoutingRule
+    platform: str, make_passes: MakePasses, children: Children, w: Array, rule: RoutingRule
 ) -> Array:
-    """Returns the last iteration's sums `[B, J, O]`, with first-order reverse-mode gradients."""
+    """Returns the last iteration's sums `[B, J, O]`. It has only a first gradient."""
 
-    def local(u: Array, w: Array, rule: RoutingRule) -> Array:
-        return _iterate(make_passes, u, w, rule).sums[-1]
+    def local(children: Children, w: Array, rule: RoutingRule) -> Array:
+        passes = make_passes(children.u, w, logits=children.logits).without_gradients()
+        return _iterate(passes, children, rule).sums[-1]
 
-    return call_sharded(local, (0, None, None), 0, u, w, rule, platform=platform)
+    return call_sharded(local, (0, None, None), 0, children, w, rule, platform=platform)
 
 
 def _forward(
-    platform: str, make_passes: MakePasses, u: Array, w: Array, rule: RoutingRule
+    platform: str, make_passes: MakePasses, children: Children, w: Array, rule: RoutingRule
 ) -> tuple[Array, tuple[Any, ...]]:
-    local = functools.partial(_iterate, make_passes)
-    history = call_sharded(local, (0, None, None), _BATCH_AXES, u, w, rule, platform=platform)
-    return history.sums[-1], (u, w, rule, history)
+    def local(children: Children, w: Array, rule: RoutingRule) -> _History:
+        return _iterate(make_passes(children.u, w, logits=children.logits), children, rule)
+
+    inputs = children, w, rule
+    history = call_sharded(local, (0, None, None), _BATCH_AXES, *inputs, platform=platform)
+    return history.sums[-1], (*inputs, history)
 
 
 def _backward(
     platform: str, make_passes: MakePasses, residuals: tuple[Any, ...], ds: Array
-) -> tuple[Array, Array, RoutingRule]:
-    local = functools.partial(_iterate_backward, make_passes)
+) -> tuple[Children, Array, RoutingRule]:
+    def local(children: Children, w: Array, *others: Any) -> tuple[Children, Array, RoutingRule]:
+        passes = make_passes(children.u, w, logits=children.logits)
+        (du, dw, dlogits), drule = _iterate_backward(passes, children, *others)
+        if dlogits is None and children.logits is not None:
+            dlogits = jnp.zeros_like(children.logits)
+        return Children(du, dlogits), dw, drule
+
     in_axes = 0, None, None, _BATCH_AXES, 0
     return call_sharded(local, in_axes, (0, None, None), *residuals, ds, platform=platform)
 
@@ -61,42 +72,53 @@ def _backward(
 last_sums.defvjp(_forward, _backward)
 
 
-def _iterate(make_passes: MakePasses, u: Array, w: Array, rule: RoutingRule) -> _History:
-    passes = make_passes(u, w)
+def _advance(children: Children, r: Array, rule: RoutingRule, guide: Array, sums: Array) -> Array:
+    """Returns the guide of pass r.
+
+    A kernel's pass 0 has uniform couplings. With initial logits its sums are dropped, and pass 1 is
+    the first iteration, whose guide is zero.
+    """
+    guide = rule.advance(guide, sums)
+    return guide if children.logits is None else jnp.where(r == 1, 0, guide)
+
+
+def _iterate(passes: Passes, children: Children, rule: RoutingRule) -> _History:
+    count = rule.iters + (children.logits is not None)
     sums, first = passes.first_pass()
 
     def iterate(r: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
         guides, sums, later = carry
-        guide = rule.advance(guides[r - 1], sums[r - 1])
+        guide = _advance(children, r, rule, guides[r - 1], sums[r - 1])
         s, residuals = passes.route_pass(first, rule.scale_guide(guide))
         return guides.at[r].set(guide), sums.at[r].set(s), [*later[1:], residuals]
 
-    zeros = vary_like(jnp.zeros((rule.iters, *sums.shape), sums.dtype), sums)
+    zeros = vary_like(jnp.zeros((count, *sums.shape), sums.dtype), sums)
     placeholder = _zero_residuals(jax.eval_shape(passes.route_pass, first, sums)[1], sums)
-    init = zeros, zeros.at[0].set(sums), [placeholder] * (rule.iters - 1)
-    guides, sums, later = _loop(iterate, init, rule.iters, placeholder)
+    init = zeros, zeros.at[0].set(sums), [placeholder] * (count - 1)
+    guides, sums, later = _loop(iterate, init, count, placeholder)
     return _History(guides, sums, first, later)
 
 
 def _iterate_backward(
-    make_passes: MakePasses, u: Array, w: Array, rule: RoutingRule, history: _History, ds: Array
-) -> tuple[Array, Array, RoutingRule]:
-    """Returns the gradients of `u`, `w` and the rule, given the gradient `ds` of the last sums."""
-    passes, (guides, sums, first, forward) = make_passes(u, w), history
-    drule = jax.tree.map(jnp.zeros_like, rule)
-    if rule.iters == 1:
-        return *passes.input_grads(first, ds, []), drule
+    passes: Passes, children: Children, rule: RoutingRule, history: _History, ds: Array
+) -> tuple[Gradients, RoutingRule]:
+    """Returns the gradients of the inputs and the rule, given the gradient of the last sums."""
+    guides, sums, first, forward = history
+    count, drule = len(guides), jax.tree.map(jnp.zeros_like, rule)
+    if count == 1:
+        return passes.input_grads(first, ds, []), drule
     if rule.stop_gradient:
         last_guide = rule.scale_guide(guides[-1])
-        return *passes.input_grads_at_fixed_couplings(first, forward[-1], last_guide, ds), drule
-
-    def advance(rule: RoutingRule, guide: Array, sums: Array) -> tuple[Array, Array]:
-        guide = rule.advance(guide, sums)
-        return guide, rule.scale_guide(guide)
+        return passes.input_grads_at_fixed_couplings(first, forward[-1], last_guide, ds), drule
 
     def step_back(n: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
         dsums, dguide, drule, forward, backward = carry
-        r = rule.iters - n
+        r = count - n
+
+        def advance(rule: RoutingRule, guide: Array, sums: Array) -> tuple[Array, Array]:
+            guide = _advance(children, r, rule, guide, sums)
+            return guide, rule.scale_guide(guide)
+
         scaled = rule.scale_guide(guides[r])
         dscaled, residuals = passes.guide_grad(first, forward[-1], scaled, dsums[r])
         pull_back = jax.vjp(advance, rule, guides[r - 1], sums[r - 1])[1]
@@ -109,9 +131,9 @@ def _iterate_backward(
     placeholder = _zero_residuals(shapes, ds)
     last = jnp.zeros_like(sums).at[-1].set(ds), jnp.zeros_like(ds), drule
     init = *last, forward, [placeholder] * len(forward)
-    dsums, _, drule, _, backward = _loop(step_back, init, rule.iters, placeholder)
+    dsums, _, drule, _, backward = _loop(step_back, init, count, placeholder)
     later = list(map(Iteration, rule.scale_guide(guides[1:]), dsums[1:], forward, backward))
-    return *passes.input_grads(first, dsums[0], later), drule
+    return passes.input_grads(first, dsums[0], later), drule
 
 
 def _loop(body: Callable[..., Any], init: Any, iters: int, residuals: Residuals) -> Any:

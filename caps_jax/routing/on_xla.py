@@ -15,6 +15,7 @@ from caps_jax.capsules import Precision
 from caps_jax.jax_utils import vary_like
 from caps_jax.kernels import xla
 from caps_jax.kernels.xla import Blocks
+from caps_jax.routing.inputs import Children
 from caps_jax.routing.rule import RoutingRule
 
 History = tuple[Array, Array]  # Each iteration's guide and sums, both [iters, B, J, O].
@@ -23,45 +24,55 @@ _MAX_UNROLL = 8
 
 
 def last_sums(
-    form: str, u: Array, w: Array, rule: RoutingRule, precision: Precision, on_cpu: bool
+    form: str, children: Children, w: Array, rule: RoutingRule, precision: Precision, on_cpu: bool
 ) -> Array:
     """Returns the last iteration's sums, `[B, J, O]`."""
+    u, logits = children
     if form == "streamed":
-        return _streamed(xla.to_blocks(u, w, rule.leaky, precision, on_cpu), rule)
-    form_cls = xla.Stored if form == "stored" else xla.Projected
-    passes = form_cls(u, w, rule.leaky, precision, rule.stop_gradient)
+        return _streamed(xla.to_blocks(u, w, logits, rule.leaky, precision, on_cpu), rule)
+    stored = xla.StoredByParent if on_cpu else xla.Stored
+    form_cls = stored if form == "stored" else xla.Projected
+    passes = form_cls(u, w, logits, rule.leaky, precision, rule.stop_gradient)
 
     def iterate(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         guide = rule.advance(*carry)
         return guide, passes.route_pass(rule.scale_guide(guide))
 
-    # Unrolling lets the compiler add up the iterations' gradients in one sweep over the votes.
-    sums, unroll = passes.first_pass(), min(rule.iters, _MAX_UNROLL)
+    # Unrolling lets the compiler add up the iterations' gradients in one sweep over the votes. On a
+    # CPU that takes more time and memory.
+    unroll = 1 if form_cls is xla.StoredByParent else min(rule.iters, _MAX_UNROLL)
+    sums = passes.first_pass()
+    sums = sums if logits is None else passes.route_pass(jnp.zeros_like(sums))
     return lax.fori_loop(1, rule.iters, iterate, (jnp.zeros_like(sums), sums), unroll=unroll)[1]
 
 
 @functools.partial(jax.jit, static_argnums=3)
 def plain_loop(
-    rule: RoutingRule, u: Array, w: Array, precision: Precision
+    rule: RoutingRule, children: Children, w: Array, precision: Precision
 ) -> tuple[Array, list[Array]]:
     """Returns the last sums and each iteration's couplings, using only standard operations."""
-    votes = capsules.votes(u, w, precision=precision)
+    votes, initial = capsules.votes(children.u, w, precision=precision), children.logits
     einsum = functools.partial(jnp.einsum, precision="highest")
+
+    def couplings(logits: Array) -> Array:
+        c = xla.parent_softmax(logits, rule.leaky)
+        return lax.stop_gradient(c) if rule.stop_gradient else c
+
     # XLA would take seconds to constant-fold a softmax of zeros.
-    history = [jnp.full(votes.shape[:-1], 1 / (w.shape[1] + rule.leaky), votes.dtype)]
+    uniform = jnp.full(votes.shape[:-1], 1 / (w.shape[1] + rule.leaky), votes.dtype)
+    history = [uniform if initial is None else couplings(initial)]
     sums = einsum("bij,bijo->bjo", history[0], votes)
     guide = jnp.zeros_like(sums)
     for _ in range(1, rule.iters):
         guide = rule.advance(guide, sums)
-        logits = einsum("bijo,bjo->bij", votes, rule.scale_guide(guide))
-        c = xla.parent_softmax(logits, rule.leaky)
-        history.append(lax.stop_gradient(c) if rule.stop_gradient else c)
+        agreement = einsum("bijo,bjo->bij", votes, rule.scale_guide(guide))
+        history.append(couplings(agreement if initial is None else initial + agreement))
         sums = einsum("bij,bijo->bjo", history[-1], votes)
     return sums, history
 
 
 def _streamed(blocks: Blocks, rule: RoutingRule) -> Array:
-    if rule.stop_gradient and rule.iters > 1:
+    if rule.stop_gradient:
         guides, _ = _history(*lax.stop_gradient((blocks, rule)))
         last_guide = lax.stop_gradient(rule.scale_guide(guides[-1]))
         return dataclasses.replace(blocks, fixed_couplings=True).route_pass(last_guide)

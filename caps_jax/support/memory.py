@@ -17,7 +17,7 @@ import jax
 # can hold a large block, and a threshold of -1 is never reached.
 _KEEP_FREED = {-8: 1, -4: 0, -1: -1}
 _RETURN_FREED = {-4: 65_536, -1: 2**17}  # glibc's defaults
-_HEADROOM = 8  # times a step's memory. Kept blocks fragment, and can take four times as much.
+_HEADROOM = 8  # times a step's memory. Kept blocks fragment, and can take six times as much.
 _GPU_FRACTION_VARS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 _OVERHEAD_BYTES = 2**30  # roughly what Python, JAX and the compiler take
 _PROCESS, _CGROUPS = Path("/proc/self"), Path("/sys/fs/cgroup")

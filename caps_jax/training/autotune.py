@@ -155,7 +155,7 @@ def _race(sizes: Layer, config: Config, candidates: list[str]) -> Choice:
     setup = measure.Setup(tuple(candidates), None, config.dtype, config.precision)
     with jax.default_matmul_precision(setup.precision):
         (case,) = layer.cases(sizes, setup, baselines=False, forward=False)
-        race = measure.race(dataclasses.replace(case, least_flops=None), setup, _ROUNDS)
+        race = measure.race([dataclasses.replace(case, least_flops=None)], setup, _ROUNDS)
     results = dict(zip(candidates, race.results, strict=True))
     times = sorted((x.median_ms, name) for name, x in results.items() if x.median_ms)
     dropped = [f'"{name}" was dropped: {x.failure}' for name, x in results.items() if x.failure]

@@ -175,7 +175,9 @@ class Learner:
             model.set_attributes(nnx.BatchNorm, axis_name=axis_name, raise_if_not_found=False)
             each = self.task.train_loss(model, hyper, batch, keys, progress)
             metrics = jax.tree.map(jnp.mean, each)
-            return metrics["loss"], (nnx.state(model, _VARIABLES), metrics)
+            # What a module sows during the call is no part of the state.
+            known = {path for path, _ in nnx.to_flat_state(state.variables)}
+            return metrics["loss"], (nnx.state(model, lambda path, _: path in known), metrics)
 
         weights = trained_weights(state.params, state.optimizer)
         grads, (variables, metrics) = jax.grad(mean_loss, has_aux=True)(weights)

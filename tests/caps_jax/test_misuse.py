@@ -67,30 +67,3 @@ def test_the_options_of_conv_caps_can_be_set_later():
 @pytest.mark.slow
 def test_tabulate(make, shape):
     assert "DenseCaps" in nnx.tabulate(make(nnx.Rngs(0)), jnp.ones(shape))
-
-
-def routed(u, **options):
-    return caps_jax.dynamic_routing(u, W, **options).sum()
-
-
-@pytest.mark.parametrize(
-    "derivative",
-    [
-        lambda f: lambda u: jax.jvp(f, (u,), (u,))[1],
-        jax.jacfwd,
-        jax.hessian,
-        lambda f: jax.grad(lambda u: jax.grad(f)(u).sum()),
-    ],
-    ids=["jvp", "jacfwd", "hessian", "grad of grad"],
-)
-@pytest.mark.parametrize("platform", ["cpu", "cuda"])
-def test_other_derivatives_work_or_name_the_cure(derivative, platform):
-    def lower(f):
-        return jax.jit(derivative(f)).trace(U).lower(lowering_platforms=(platform,)).as_text()
-
-    for f in (routed, lambda u: caps_jax.em_routing(*em_inputs(u))[1].sum()):
-        try:
-            assert (platform, "@caps_" in lower(f)) == ("cuda", False)
-        except TypeError as error:
-            assert 'pass implementation="xla"' in str(error)
-    assert lower(lambda u: routed(u, implementation="xla"))

@@ -60,8 +60,8 @@ inline void AddKeys(const Attention& a, const float* keys, Index count, const fl
 }
 
 // For a range of (row, type) pairs and one part of the positions, computes the factors [rows, T, J,
-// P] and the keys' weighted sums [parts, rows, T, J, size]. The factors are the couplings c or, if
-// the couplings are given, the logits' gradient db.
+// P] and the keys' weighted sums [parts, rows, T, J, size]. The factors are the couplings c or, in a
+// backward pass, the logits' gradient db.
 void Attend(const Attention& a, Range pairs, Index part, Index parts, float* factors, float* out) {
   const Index J = a.parents, P = a.positions, E = a.size, vectors = CeilDiv(E, kLanes);
   const Index blocks = CeilDiv(P, kLanes), stride = a.KeyStride();
@@ -78,11 +78,12 @@ void Attend(const Attention& a, Range pairs, Index part, Index parts, float* fac
       Stream ahead{keys, count * stride, (count + following) * stride,
                    a.shared_keys ? 16 : kLanes / 2};
       DotKeys(a, keys, count, a.queries + pair * J * E, dots.at(0), ahead);
-      SumLanes(dots.at(0), J * kLanes, (a.couplings ? agreement : block).floats());
-      if (a.couplings) {
-        for (Index j = 0; j < J; ++j) block[j] = LoadSome(a.couplings + at + j * P, count);
+      SumLanes(dots.at(0), J * kLanes, (a.backward ? agreement : block).floats());
+      if (a.backward) {
+        for (Index j = 0; j < J; ++j) block[j] = LoadSome(a.given + at + j * P, count);
         SoftmaxGrad(block.at(0), agreement.at(0), J, false);
       } else {
+        for (Index j = 0; a.given && j < J; ++j) block[j] += LoadSome(a.given + at + j * P, count);
         Softmax(block.at(0), J, a.leaky);
       }
       for (Index j = 0; j < J; ++j) StoreSome(factors + at + j * P, count, block[j]);

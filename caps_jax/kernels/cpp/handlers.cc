@@ -9,6 +9,8 @@
 #include <mutex>
 #include <thread>
 
+#include <sys/mman.h>
+
 #include "kernels.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -45,21 +47,51 @@ Index Multiplications(const Routing& r) {
   return CeilDiv(r.rows, 16) * 16 * r.children * r.parents * r.in_dim * r.out_dim;
 }
 
-ffi::Error RouteSums(ffi::ThreadPool pool, In u, In w, In probes, bool leaky, Out sums) {
-  const Routing r = AsRouting(u, w, probes, leaky);
+// XLA allocates a large result anew for each call, and faulting its small pages in can take longer
+// than computing it. So this asks for huge pages, as NumPy does, and returns the result's data.
+float* WithHugePages(Out& result) {
+  float* data = result->typed_data();
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kPage = 2 << 20;
+  const uintptr_t start = reinterpret_cast<uintptr_t>(data), end = start + result->size_bytes();
+  const uintptr_t first = start / kPage * kPage, last = (end + kPage - 1) / kPage * kPage;
+  if (end - start >= kPage / 2) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
+  return data;
+}
+
+std::vector<const float*> DataOf(ffi::RemainingArgs arrays) {
+  std::vector<const float*> data;
+  for (size_t n = 0; n < arrays.size(); ++n) data.push_back(arrays.get<In>(n)->typed_data());
+  return data;
+}
+
+// `saved` is empty unless the factors are wanted.
+ffi::Error RouteSums(ffi::ThreadPool pool, In u, In w, In probes, ffi::RemainingArgs factors,
+                     bool leaky, bool backward, Out sums, Out saved) {
+  Routing r = AsRouting(u, w, probes, leaky);
+  const auto given = DataOf(factors);
+  r.factors = given.empty() ? nullptr : given.data();
   const Index parts = sums->dimensions()[0];
-  // Neighbouring tasks use the same weights, which then stay in cache.
-  return RunTasks(pool, parts, CeilDiv(r.rows, kernels->lanes), [&](Index part, Index row_block) {
-    kernels->route_sums(r, row_block, part, parts, sums->typed_data());
+  float* wanted = saved->element_count() ? WithHugePages(saved) : nullptr;
+  // Neighbouring tasks use the same weights, which then stay in cache. A task has 16 rows, so that
+  // no two write to one cache line of the factors.
+  return RunTasks(pool, parts, CeilDiv(r.rows, 16), [&](Index part, Index n) {
+    for (Index row = 16 * n; row < std::min(r.rows, 16 * n + 16); row += kernels->lanes) {
+      kernels->route_sums(r, backward, row / kernels->lanes, part, parts, sums->typed_data(), wanted);
+    }
   }, Multiplications(r));
 }
 
-ffi::Error RouteInputGrads(ffi::ThreadPool pool, In u, In w, In probes, bool leaky,
-                           bool fixed_couplings, Out du, Out dw) {
-  const Routing r = AsRouting(u, w, probes, leaky, fixed_couplings);
+ffi::Error RouteInputGrads(ffi::ThreadPool pool, In u, In w, In probes, ffi::RemainingArgs factors,
+                           bool leaky, bool fixed_couplings, Out du, Out dw) {
+  Routing r = AsRouting(u, w, probes, leaky, fixed_couplings);
+  const auto given = DataOf(factors);
+  r.factors = given.empty() ? nullptr : given.data();
   const Index parts = dw->dimensions()[0];
-  return RunTasks(pool, parts, CeilDiv(r.types, kChildTile), [&](Index part, Index type_tile) {
-    kernels->route_input_grads(r, type_tile, part, parts, du->typed_data(), dw->typed_data());
+  float *du_data = WithHugePages(du), *dw_data = WithHugePages(dw);
+  return RunTasks(pool, parts, CeilDiv(r.types, kTypeTile), [&](Index part, Index type_tile) {
+    kernels->route_input_grads(r, type_tile, part, parts, du_data, dw_data);
   }, 3 * Multiplications(r));
 }
 
@@ -81,13 +113,13 @@ ffi::Error ProjectedInputGrads(ffi::ThreadPool pool, In u, In w, In probes, bool
   }, 3 * Multiplications(r));
 }
 
-// `couplings` is empty in a forward pass.
-ffi::Error Attend(ffi::ThreadPool pool, In keys, In queries, In couplings, bool leaky,
+// `given` is empty in a forward pass without initial logits.
+ffi::Error Attend(ffi::ThreadPool pool, In keys, In queries, In given, bool leaky, bool backward,
                   bool shared_keys, Out factors, Out sums) {
   const auto qs = queries.dimensions();
-  const Attention a{qs[0], keys.dimensions()[1], qs[1], qs[2], qs[3], leaky, shared_keys,
-                    keys.typed_data(), queries.typed_data(),
-                    couplings.element_count() ? couplings.typed_data() : nullptr};
+  const Attention a{qs[0], keys.dimensions()[1], qs[1], qs[2], qs[3], leaky, backward,
+                    shared_keys, keys.typed_data(), queries.typed_data(),
+                    given.element_count() ? given.typed_data() : nullptr};
   const Index parts = sums->dimensions()[0], pairs = a.rows * a.types;
   const Index work = 2 * a.positions * a.parents * (a.size + 64);  // for each pair
   const Index tasks = std::min(pairs, TasksFor(pairs * work));
@@ -213,7 +245,8 @@ ffi::Error ConvTransform(ffi::ThreadPool pool, In in, In rows, In columns, Out o
 ffi::Error ConvMultiply(ffi::ThreadPool pool, In x, In w, In rows, In columns, Out y) {
   const Product s{AsMatrix(rows), AsMatrix(columns), x.dimensions()[3], x.dimensions()[0],
                   y->dimensions()[0]};
-  return RunTasks(pool, s.out_blocks, s.rows.rows, [&](Index out_block, Index point) {
+  // Neighbouring tasks read the same part of x, which then stays in cache.
+  return RunTasks(pool, s.rows.rows, s.out_blocks, [&](Index point, Index out_block) {
     kernels->multiply(s, point, out_block, x.typed_data(), w.typed_data(), y->typed_data());
   });
 }
@@ -267,18 +300,19 @@ auto FiveInputs() { return ThreeInputs().Arg<In>().Arg<In>(); }
 #pragma GCC visibility push(default)
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_route_sums, RouteSums,
-                              ThreeInputs().Attr<bool>("leaky").Ret<In>());
+                              ThreeInputs().RemainingArgs().Attr<bool>("leaky")
+                                  .Attr<bool>("backward").Ret<In>().Ret<In>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_route_input_grads, RouteInputGrads,
-                              ThreeInputs().Attr<bool>("leaky").Attr<bool>("fixed_couplings")
-                                  .Ret<In>().Ret<In>());
+                              ThreeInputs().RemainingArgs().Attr<bool>("leaky")
+                                  .Attr<bool>("fixed_couplings").Ret<In>().Ret<In>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_projected_sums, ProjectedSums,
                               ThreeInputs().Attr<bool>("leaky").Attr<Index>("spans").Ret<In>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_projected_input_grads, ProjectedInputGrads,
                               ThreeInputs().Attr<bool>("leaky").Attr<bool>("fixed_couplings")
                                   .Attr<Index>("spans").Ret<In>().Ret<In>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_attend, Attend,
-                              ThreeInputs().Attr<bool>("leaky").Attr<bool>("shared_keys")
-                                  .Ret<In>().Ret<In>());
+                              ThreeInputs().Attr<bool>("leaky").Attr<bool>("backward")
+                                  .Attr<bool>("shared_keys").Ret<In>().Ret<In>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_sum_positions, SumPositions,
                               Pool().Arg<In>().Attr<float>("factor").Ret<In>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_contract, Contract,

@@ -11,6 +11,7 @@
 #include <cstring>
 #include <limits>
 #include <new>
+#include <numeric>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -24,7 +25,7 @@ using Index = int64_t;
 constexpr Index CeilDiv(Index a, Index b) { return (a + b - 1) / b; }
 
 // The children that are transposed into SIMD lanes at once, and the types in a gradient task.
-constexpr Index kChildTile = 16;
+constexpr Index kChildTile = 16, kTypeTile = 32;
 
 // A row is an example. Probes are the arrays whose dot products with the votes are needed: the
 // guides g (see routing/dynamic.py), and the gradients ds of the sums.
@@ -35,6 +36,10 @@ struct Routing {
   const float* u;       // [rows, children, in_dim]
   const float* w;       // [types, parents, in_dim, out_dim]
   const float* probes;  // [num_probes, rows, parents, out_dim]
+  const float* const* factors = nullptr;  // Arrays of couplings or the like: see routing.h.
+
+  // The number of rows whose factors lie side by side. `_band` in cpu/lanes.py must match it.
+  Index RowsInBand() const { return rows % 16 ? rows : 16; }
 
   // The number of child types that fill a cache line, or all types if there are fewer.
   Index TypesInLine() const { return std::min(types, CeilDiv(16, in_dim)); }
@@ -51,11 +56,11 @@ constexpr Range Share(Index count, Index n, Index parts) {
 
 struct Attention {
   Index rows, positions, types, parents, size;
-  bool leaky;
-  bool shared_keys;        // All parents see the same key. If not, there is one type.
-  const float* keys;       // [rows, positions, types or parents, size]
-  const float* queries;    // [rows, types, parents, size]
-  const float* couplings;  // [rows, types, parents, positions], or null
+  bool leaky, backward;
+  bool shared_keys;      // All parents see the same key. If not, there is one type.
+  const float* keys;     // [rows, positions, types or parents, size]
+  const float* queries;  // [rows, types, parents, size]
+  const float* given;    // [rows, types, parents, positions]: c if `backward`, or else any logits
 
   Index KeyStride() const { return (shared_keys ? types : parents) * size; }
 };
@@ -112,7 +117,8 @@ struct Product {
 
 struct Kernels {
   int lanes;
-  void (*route_sums)(const Routing&, Index row_block, Index part, Index parts, float* sums);
+  void (*route_sums)(const Routing&, bool backward, Index row_block, Index part, Index parts,
+                     float* sums, float* factors);
   void (*route_input_grads)(const Routing&, Index type_tile, Index part, Index parts, float* du,
                             float* dw);
   void (*projected_sums)(const Routing&, Index row_block, Index part, Index parts, Index spans,

@@ -1,13 +1,15 @@
-// The streamed form, which recomputes the votes, with one example in each SIMD lane. Weights are
-// broadcast, so only the weights' gradient ever sums across lanes.
+// The streamed and cached forms, which recompute the votes, with one example in each SIMD lane.
+// Weights are broadcast, so only the weights' gradient ever sums across lanes.
 //
 // With votes V_ij = u_i W_ij, a guide g (routing/dynamic.py) and the gradient ds of the sums s:
 //   c_i  = softmax_j(V_ij . g_j)                     s_j  = sum_i c_ij V_ij
 //   a_ij = V_ij . ds_j                               dg_j = sum_i db_ij V_ij
 //   db_ij = c_ij (a_ij - sum_k c_ik a_ik)            dV_ij = c_ij ds_j + db_ij g_j
+// Both c and db are called factors. The cached form saves them, and the streamed form does not.
 
-// The number of children that are processed together, so that they share each load of a probe.
+// The most children that are processed together, so that they share each load of a probe.
 constexpr int kGroup = 4;
+constexpr Index kFirstCacheBytes = 32 << 10;
 
 inline float UniformCoupling(const Routing& r) { return 1.0f / (r.parents + r.leaky); }
 
@@ -20,9 +22,9 @@ inline Index RowsInBlock(const Routing& r, Index row_block) {
 }
 
 // The rows of u are too far apart for the hardware prefetcher.
-inline void PrefetchTile(const Routing& r, Index row, Index child) {
-  for (Index n = row; n < std::min(r.rows, row + kLanes); ++n) {
-    Prefetch(r.u, (n * r.children + child) * r.in_dim, kChildTile * r.in_dim);
+inline void PrefetchChildren(const Routing& r, Range rows, Index child, Index count) {
+  for (Index row = rows.begin; row < std::min(r.rows, rows.end); ++row) {
+    Prefetch(r.u, (row * r.children + child) * r.in_dim, count * r.in_dim);
   }
 }
 
@@ -85,42 +87,42 @@ inline void SoftmaxGrad(Vec* c, Vec* a, Index parents, bool fixed_couplings) {
   }
 }
 
-// Fills factors [probe, kGroup, J] for `count` children: c for a lone g, and (db, c) for each
-// pair (g, ds). Unless it is null, votes [J, kGroup, O] is filled too.
-inline void Weigh(const Routing& r, Index child, Index count, const Vec* u, const Vec* probes,
-                  Index num_probes, Vec* votes, Vec* factors) {
+// The place of one row block's saved factors, within an array [rows / band, children, J, band].
+struct FactorLanes {
+  Index row, rows, stride, parents, start;
+
+  FactorLanes(const Routing& r, Index row_block)
+      : row(row_block * kLanes), rows(RowsInBlock(r, row_block)), stride(r.RowsInBand()),
+        parents(r.parents), start(row / stride * stride * r.children * parents + row % stride) {}
+
+  Index At(Index child, Index j) const { return start + (child * parents + j) * stride; }
+};
+
+// Computes the votes of `count` children, and their dot products with the probes as dots [probe,
+// kGroup, J]. It calls use(child, j, o, vote) for each block of a vote's components from o on.
+template <class Use>
+CAPS_INLINE inline void DotVotes(const Routing& r, Index child, Index count, const Vec* u,
+                                 const Vec* probes, Index num_probes, Vec* dots, Use use) {
   const Index J = r.parents, D = r.in_dim, O = r.out_dim;
   const float* w[kGroup];
   for (Index i = 0; i < count; ++i) w[i] = Weights(r, child + i);
   InBlocks<kRegisters / 2>(0, O, [&](Index o0, auto width) CAPS_INLINE {
     for (Index j = 0; j < J; ++j) {
       for (Index i = 0; i < count; ++i) {
-        if (o0 == 0) Prefetch(w[i], (kGroup * J + j) * D * O, D * O);
-        constexpr int kWidth = decltype(width)::value;
-        Vec vote[kWidth] = {};
+        Vec vote[decltype(width)::value] = {};
         AddVote(u + i * D, w[i] + j * D * O + o0, D, O, vote);
-        if (votes) {
-          Vec* to = votes + (j * kGroup + i) * O + o0;
-          CAPS_UNROLL for (int o = 0; o < kWidth; ++o) to[o] = vote[o];
-        }
         for (Index k = 0; k < num_probes; ++k) {
-          Vec& logit = factors[(k * kGroup + i) * J + j];
-          logit = Dot(vote, probes + (k * J + j) * O + o0, o0 ? logit : Vec{});
+          Vec& dot = dots[(k * kGroup + i) * J + j];
+          dot = Dot(vote, probes + (k * J + j) * O + o0, o0 ? dot : Vec{});
         }
+        use(i, j, o0, vote);
       }
     }
   });
-  for (Index k = 0; k < num_probes; k += 2) {
-    for (Index i = 0; i < count; ++i) {
-      Vec* logits = factors + (k * kGroup + i) * J;
-      Softmax(logits, J, r.leaky);
-      if (k + 1 < num_probes) SoftmaxGrad(logits, logits + kGroup * J, J, r.fixed_couplings);
-    }
-  }
 }
 
-// sums [J, O] = the votes of `count` children, unweighted.
-inline void SumVotes(const Routing& r, Index child, Index count, const Vec* u, Vec* sums) {
+// sums [J, O] += the votes of `count` children, unweighted.
+inline void AddVotes(const Routing& r, Index child, Index count, const Vec* u, Vec* sums) {
   const Index J = r.parents, D = r.in_dim, O = r.out_dim;
   const float* w[kChildTile];
   for (Index i = 0; i < count; ++i) w[i] = Weights(r, child + i);
@@ -132,135 +134,292 @@ inline void SumVotes(const Routing& r, Index child, Index count, const Vec* u, V
         if (o0 == 0) Prefetch(w[i], (j + 1) * D * O, D * O);
         AddVote(u + i * D, w[i] + j * D * O + o0, D, O, sum);
       }
-      CAPS_UNROLL for (int o = 0; o < kWidth; ++o) sums[j * O + o0 + o] = sum[o];
+      CAPS_UNROLL for (int o = 0; o < kWidth; ++o) sums[j * O + o0 + o] += sum[o];
     });
   }
 }
 
-// sums [J, O] += votes [J, kGroup, O], weighted by factors [kGroup, J].
-inline void AddWeighted(Index count, Index J, Index O, const Vec* votes, const Vec* factors,
-                        Vec* sums) {
-  for (Index j = 0; j < J; ++j) {
-    Contract<1, 8>(
-        1, O, count, [=](Index, Index i) { return factors[i * J + j]; },
-        [=](Index i, Index o) { return votes[(j * kGroup + i) * O + o]; },
-        [=](Index, Index o, Vec sum) { sums[j * O + o] += sum; });
+// Adds up weighted votes. A child's factors are known only after all of its votes, so the votes
+// wait in a slot, and are added when the next child's replace them. That takes one sweep over them.
+class WeightedSums {
+ public:
+  WeightedSums(const Routing& r, const Vec* probes, Vec* sums)
+      : r_(r), probes_(probes), sums_(sums) {
+    votes_.Zero();
+    factors_.Zero();
   }
-}
 
-// Writes the sums over one part of the children to out [parts, rows, J, O]. Without probes they are
-// s under uniform couplings; with (g) they are s; with (g, ds) they are dg.
-void RouteSums(const Routing& r, Index row_block, Index part, Index parts, float* out) {
-  const Index J = r.parents, D = r.in_dim, O = r.out_dim, size = J * O;
-  const Index rows = RowsInBlock(r, row_block), row = row_block * kLanes;
-  const Scratch u(kChildTile * D), probes(r.num_probes * size), votes(kGroup * size);
-  const Scratch factors(r.num_probes * kGroup * J), tile_sums(size), sums(size);
-  const float scale = r.num_probes ? 1.0f : UniformCoupling(r);
-  LoadProbes(r, row_block, probes.at(0));
-  sums.Zero();
-  const Index end = r.children * (part + 1) / parts;
-  for (Index child = r.children * part / parts; child < end; child += kChildTile) {
-    const Index tile = std::min(kChildTile, end - child);
-    ToLanes(r.u + (row * r.children + child) * D, r.children * D, rows, tile * D, u.at(0));
-    PrefetchTile(r, row, child + tile);
-    // Summing in two levels keeps rounding small over many children.
-    if (r.num_probes == 0) {
-      SumVotes(r, child, tile, u.at(0), tile_sums.at(0));
+  // The children that are processed together: one, if its votes, probe and sums then stay in cache.
+  Index slots() const { return slots_; }
+
+  // Takes `count` children. weigh(child, dots, factors) must fill each one's factors [J].
+  template <class Weigh>
+  CAPS_INLINE void Add(Index child, Index count, const Vec* u, Weigh weigh) {
+    const Index J = r_.parents, O = r_.out_dim, slots = slots_;
+    Vec *votes = votes_.at(0), *factors = factors_.at(0), *all_sums = sums_;
+    const auto replace = [=](Index i, Index j, Index o0, const auto& vote) CAPS_INLINE {
+      constexpr int kWidth = sizeof vote / sizeof(Vec);
+      const Vec factor = factors[i * J + j];
+      Vec *waiting = votes + (j * slots + i) * O + o0, *sums = all_sums + j * O + o0;
+      CAPS_UNROLL for (int o = 0; o < kWidth; ++o) {
+        sums[o] += factor * waiting[o];
+        waiting[o] = vote[o];
+      }
+    };
+    if (slots == 1 && r_.num_probes == 1) {  // Constants let the compiler drop two short loops.
+      DotVotes(r_, child, 1, u, probes_, 1, dots_.at(0), replace);
     } else {
-      tile_sums.Zero();
-      for (Index i = 0; i < tile; i += kGroup) {
-        const Index count = std::min<Index>(kGroup, tile - i);
-        Weigh(r, child + i, count, u.at(i * D), probes.at(0), r.num_probes, votes.at(0),
-              factors.at(0));
-        AddWeighted(count, J, O, votes.at(0), factors.at(0), tile_sums.at(0));
+      DotVotes(r_, child, count, u, probes_, r_.num_probes, dots_.at(0), replace);
+    }
+    for (Index i = 0; i < count; ++i) weigh(child + i, dots_.at(i * J), factors + i * J);
+  }
+
+  void Finish() {
+    const Index J = r_.parents, O = r_.out_dim;
+    for (Index j = 0; j < J; ++j) {
+      for (Index i = 0; i < slots_; ++i) {
+        const Vec factor = factors_[i * J + j], *waiting = votes_.at((j * slots_ + i) * O);
+        for (Index o = 0; o < O; ++o) sums_[j * O + o] += factor * waiting[o];
       }
     }
-    for (Index n = 0; n < size; ++n) sums[n] += scale * tile_sums[n];
   }
+
+ private:
+  const Routing& r_;
+  const Vec* probes_;
+  Vec* sums_;
+  const Index size_ = r_.parents * r_.out_dim;
+  const Index slots_ = (2 + r_.num_probes) * size_ * sizeof(Vec) <= kFirstCacheBytes ? 1 : kGroup;
+  const Scratch votes_{slots_ * size_}, factors_{slots_ * r_.parents};
+  const Scratch dots_{r_.num_probes * kGroup * r_.parents};
+};
+
+// Writes the sums over one part of the children to out [parts, rows, J, O]:
+//   probes    r.factors          the sums                     `saved`, unless it is null
+//   none                         s under uniform couplings
+//   (g)       any initial logits s                            c
+//   (ds)      c, if `backward`   dg                           db
+//   (g, ds)                      dg
+void RouteSums(const Routing& r, bool backward, Index row_block, Index part, Index parts, float* out,
+               float* saved) {
+  constexpr Index kTilesInSubtotal = 8;  // Summing in two levels keeps rounding small.
+  const Index J = r.parents, D = r.in_dim, O = r.out_dim, size = J * O;
+  const FactorLanes lanes(r, row_block);
+  const Index rows = lanes.rows, row = lanes.row;
+  const float* given = r.factors ? r.factors[0] : nullptr;
+  const Scratch u(kChildTile * D), probes(r.num_probes * size), subtotal(size), sums(size);
+  LoadProbes(r, row_block, probes.at(0));
+  subtotal.Zero();
+  sums.Zero();
+
+  const auto weigh = [&](Index child, Vec* dots, Vec* factors) CAPS_INLINE {
+    for (Index j = 0; j < J; ++j) {
+      const Index at = lanes.At(child, j), ahead = lanes.At(child + 2, j);
+      if (saved) PrefetchNear(saved, ahead);
+      if (given) PrefetchNear(given, ahead);
+      const Vec x = given ? LoadSome(given + at, rows) : Vec{};
+      factors[j] = given && backward ? x : x + dots[j];
+    }
+    if (!given || !backward) Softmax(factors, J, r.leaky);
+    if (backward) SoftmaxGrad(factors, dots + (r.num_probes - 1) * kGroup * J, J, false);
+    for (Index j = 0; saved && j < J; ++j) StoreSome(saved + lanes.At(child, j), rows, factors[j]);
+  };
+
+  WeightedSums weighted(r, probes.at(0), subtotal.at(0));
+  const auto [begin, end] = Share(r.children, part, parts);
+  for (Index child = begin, tiles = 1; child < end; child += kChildTile, ++tiles) {
+    const Index tile = std::min(kChildTile, end - child);
+    ToLanes(r.u + (row * r.children + child) * D, r.children * D, rows, tile * D, u.at(0));
+    if (r.num_probes == 0) {
+      PrefetchChildren(r, {row, row + kLanes}, child + tile, kChildTile);
+      AddVotes(r, child, tile, u.at(0), subtotal.at(0));
+    }
+    for (Index i = 0; r.num_probes && i < tile; i += weighted.slots()) {
+      const Index count = std::min(weighted.slots(), tile - i);
+      const Range some = {row + std::min<Index>(i, kLanes), row + std::min<Index>(i + count, kLanes)};
+      PrefetchChildren(r, some, child + tile, kChildTile);
+      weighted.Add(child + i, count, u.at(i * D), weigh);
+    }
+    if (tiles % kTilesInSubtotal == 0) {
+      for (Index n = 0; n < size; ++n) sums[n] += std::exchange(subtotal[n], Vec{});
+    }
+  }
+  if (r.num_probes) weighted.Finish();
+  const float scale = r.num_probes ? 1.0f : UniformCoupling(r);
+  for (Index n = 0; n < size; ++n) sums[n] = scale * (sums[n] + subtotal[n]);
   FromLanes(sums.at(0), size, rows, size, out + (part * r.rows + row) * size);
 }
 
-// Writes the gradient of `count` children's votes to dvotes [kGroup, stride], and adds the
-// children's own gradient to du [kGroup, D].
-inline void VoteGrads(const Routing& r, Index child, Index count, const Vec* probes,
-                      const Vec* factors, Vec* dvotes, Index stride, Vec* du) {
-  const Index J = r.parents, D = r.in_dim, O = r.out_dim;
-  const float* weights[kGroup];
-  for (Index i = 0; i < count; ++i) weights[i] = Weights(r, child + i);
-  for (Index j = 0; j < J; ++j) {
-    Contract<kGroup, kRegisters / 8>(
-        count, O, r.num_probes, [=](Index i, Index k) { return factors[(k * kGroup + i) * J + j]; },
-        [=](Index k, Index o) { return probes[(k * J + j) * O + o]; },
-        [=](Index i, Index o, Vec sum) { dvotes[i * stride + j * O + o] = sum; });
+// Recomputes factors [probe, kGroup, J] for `count` children: (db, c) for each pair (g, ds).
+inline void RecomputeFactors(const Routing& r, Index child, Index count, const Vec* u,
+                             const Vec* probes, Vec* factors) {
+  const Index J = r.parents, paired = r.num_probes - 1;
+  DotVotes(r, child, count, u, probes, paired, factors, [](auto&&...) {});
+  for (Index k = 0; k < paired; k += 2) {
     for (Index i = 0; i < count; ++i) {
-      const float* w = weights[i] + j * D * O;
-      Contract<1, 8>(
-          1, D, O, [=](Index, Index o) { return dvotes[i * stride + j * O + o]; },
-          [=](Index o, Index d) { return w[d * O + o]; },
-          [=](Index, Index d, Vec sum) { du[i * D + d] += sum; });
+      Vec* logits = factors + (k * kGroup + i) * J;
+      Softmax(logits, J, r.leaky);
+      SoftmaxGrad(logits, logits + kGroup * J, J, r.fixed_couplings);
     }
   }
 }
 
-// dw [D, squares] += u [D] times dvotes [squares * kLanes], summed over the examples. Each square
-// of dvotes is transposed first, so in dw the lanes run along the flattened [J, O].
-inline void AddWeightGrad(const Vec* u, const Vec* dvotes, Index D, Index squares, Vec* dw) {
+// dw [D] += u [D] times kLanes components of the votes' gradient, summed over the examples. The
+// components are transposed first, so in dw the lanes run along them.
+CAPS_INLINE inline void AddWeightGrad(const Vec* u, const Vec* dvotes, Index D, Vec* dw) {
   const float* scalars = reinterpret_cast<const float*>(u);
-  for (Index n = 0; n < squares; ++n) {
-    Vec square[kLanes];
-    CAPS_UNROLL for (int k = 0; k < kLanes; ++k) square[k] = dvotes[n * kLanes + k];
-    Transpose(square);
-    for (Index d = 0; d < D; ++d) {
-      Vec sums[2] = {};
-      CAPS_UNROLL for (int row = 0; row < kLanes; ++row) {
-        sums[row % 2] += scalars[d * kLanes + row] * square[row];
+  Vec square[kLanes];
+  CAPS_UNROLL for (int k = 0; k < kLanes; ++k) square[k] = dvotes[k];
+  Transpose(square);
+  InBlocks<4>(0, D, [&](Index d0, auto height) CAPS_INLINE {
+    constexpr int kHeight = decltype(height)::value;
+    Vec sums[kHeight];
+    CAPS_UNROLL for (int d = 0; d < kHeight; ++d) sums[d] = dw[d0 + d];
+    CAPS_UNROLL for (int row = 0; row < kLanes; ++row) {
+      CAPS_UNROLL for (int d = 0; d < kHeight; ++d) {
+        sums[d] += scalars[(d0 + d) * kLanes + row] * square[row];
       }
-      dw[d * squares + n] += sums[0] + sums[1];
     }
-  }
+    CAPS_UNROLL for (int d = 0; d < kHeight; ++d) dw[d0 + d] = sums[d];
+  });
 }
 
-// Computes du, and one part of dw [parts, T, J, D, O], for a tile of child types. The probes are
-// (g, ds) for each iteration after the first, and last the first iteration's ds. A part is a range
+// du [D] += a matrix [D, O] times the gradient of its vote [O].
+CAPS_INLINE inline void AddChildGrad(const float* w, const Vec* dvote, Index D, Index O, Vec* du) {
+  InBlocks<kRegisters / 2>(0, O, [&](Index o0, auto width) CAPS_INLINE {
+    constexpr int kWidth = decltype(width)::value;
+    Vec block[kWidth];
+    CAPS_UNROLL for (int o = 0; o < kWidth; ++o) block[o] = dvote[o0 + o];
+    InBlocks<kRegisters / 8>(0, D, [&](Index d0, auto height) CAPS_INLINE {
+      constexpr int kHeight = decltype(height)::value;
+      Vec sums[kHeight][2];
+      CAPS_UNROLL for (int d = 0; d < kHeight; ++d) sums[d][0] = du[d0 + d], sums[d][1] = Vec{};
+      CAPS_UNROLL for (int o = 0; o < kWidth; ++o) {
+        CAPS_UNROLL for (int d = 0; d < kHeight; ++d) {
+          sums[d][o % 2] += block[o] * w[(d0 + d) * O + o0 + o];
+        }
+      }
+      CAPS_UNROLL for (int d = 0; d < kHeight; ++d) du[d0 + d] = sums[d][0] + sums[d][1];
+    });
+  });
+}
+
+// The gradients of u and w for a tile of child types. The probes are (g, ds) for each iteration
+// after the first, and last the first iteration's ds. All but the last have their factors in
+// r.factors, or else those are recomputed.
+class TileGradients {
+ public:
+  TileGradients(const Routing& r, Index type_tile) : r_(r), type_(type_tile * kTypeTile) {
+    dw_.Zero();
+    dvotes_.Zero();
+  }
+
+  // Writes du for the children of one row block at one position, and adds their part of dw. `next`
+  // is the row block and the position that come next.
+  void Add(Index row_block, Index position, std::pair<Index, Index> next, float* du) {
+    const FactorLanes lanes(r_, row_block), next_lanes(r_, next.first);
+    const Index child = position * r_.types + type_, next_child = next.second * r_.types + type_;
+    const Index offset = (lanes.row * r_.children + child) * D, stride = r_.children * D;
+    if (std::exchange(row_block_, row_block) != row_block) LoadProbes(r_, row_block, probes_.at(0));
+    ToLanes(r_.u + offset, stride, lanes.rows, tile_ * D, u_.at(0));
+    du_.Zero();
+    for (Index i = 0; !r_.factors && paired_ && i < tile_; i += kGroup) {
+      RecomputeFactors(r_, type_ + i, Count(i), u_.at(i * D), probes_.at(0), Recomputed(i));
+    }
+    for (Index j0 = 0; j0 < J; j0 += band_) {
+      const Index parents = std::min(band_, J - j0);
+      for (Index i = 0; i < tile_; i += kGroup) {
+        const Range next_rows = {next_lanes.row, next_lanes.row + kLanes};
+        if (j0 == 0) PrefetchChildren(r_, next_rows, next_child + i, kGroup);
+        for (Index j = j0; j < j0 + parents; ++j) {
+          const Index ahead = next_lanes.At(next_child, j * tile_ + i);
+          if (r_.factors) LoadFactors(lanes, child + i, j, Count(i), ahead);
+          AddParent(i, j, dvotes_.at((j - j0) * O));
+        }
+        AddBand(i, j0 * O, parents * O);
+      }
+    }
+    FromLanes(du_.at(0), stride, lanes.rows, tile_ * D, du + offset);
+  }
+
+  // Writes the tile's part of dw [T, J, D, O].
+  void Write(float* dw) const {
+    for (Index i = 0; i < tile_; ++i) {
+      for (Index n = 0, count; n < J * O; n += count) {
+        const Index j = n / O, o = n % O, lane = n % kLanes;
+        const float* from = dw_.floats() + (n / kLanes * tile_ + i) * D * kLanes + lane;
+        float* to = dw + ((type_ + i) * J + j) * D * O + o;
+        count = std::min(O - o, kLanes - lane);
+        for (Index d = 0; d < D; ++d) StoreSome(to + d * O, count, LoadSome(from + d * kLanes, count));
+      }
+    }
+  }
+
+ private:
+  Index Count(Index i) const { return std::min<Index>(kGroup, tile_ - i); }
+
+  Vec* Recomputed(Index i) const { return factors_.at(i * paired_ * J); }
+
+  // Loads factors [probe, kGroup] for one parent, and prefetches as many from `ahead` on.
+  CAPS_INLINE void LoadFactors(const FactorLanes& lanes, Index child, Index j, Index count,
+                               Index ahead) const {
+    Vec* factors = factors_.at(0);
+    for (Index k = 0; k < paired_; ++k) {
+      const float* saved = r_.factors[k];
+      for (Index i = 0; i < count; ++i) {
+        factors[k * kGroup + i] = LoadSome(saved + lanes.At(child + i, j), lanes.rows);
+        Prefetch(saved, ahead + i * lanes.stride, 1);
+      }
+    }
+  }
+
+  // Writes the gradient of a group's votes for one parent to `dvotes`, and adds their part of du.
+  CAPS_INLINE void AddParent(Index first, Index j, Vec* dvotes) const {
+    const Index count = Count(first), step = r_.factors ? 1 : J, size = J * O, padded = padded_;
+    const Vec* factors = r_.factors ? factors_.at(0) : Recomputed(first) + j;
+    const Vec *probes = probes_.at(j * O), *last = probes + paired_ * size;
+    const float uniform = UniformCoupling(r_);
+    Contract<kGroup, kRegisters / 8>(
+        count, O, paired_, [=](Index i, Index k) { return factors[(k * kGroup + i) * step]; },
+        [=](Index k, Index o) { return probes[k * size + o]; },
+        [=](Index i, Index o, Vec sum) { dvotes[i * padded + o] = sum + uniform * last[o]; });
+    for (Index i = 0; i < count; ++i) {
+      const float* w = r_.w + ((type_ + first + i) * J + j) * D * O;
+      AddChildGrad(w, dvotes + i * padded, D, O, du_.at((first + i) * D));
+    }
+  }
+
+  // Adds a group's part of dw, for `count` of the J O components from `start` on.
+  CAPS_INLINE void AddBand(Index first, Index start, Index count) const {
+    for (Index n = 0; n < count; n += kLanes) {
+      for (Index i = first; i < first + Count(first); ++i) {
+        Vec* dw = dw_.at(((start + n) / kLanes * tile_ + i) * D);
+        AddWeightGrad(u_.at(i * D), dvotes_.at((i - first) * padded_ + n), D, dw);
+      }
+    }
+  }
+
+  const Routing& r_;
+  const Index type_, tile_ = std::min(kTypeTile, r_.types - type_);
+  const Index J = r_.parents, D = r_.in_dim, O = r_.out_dim, paired_ = r_.num_probes - 1;
+  // A band of parents has whole vectors of components. Its probes stay in cache for all the tile.
+  const Index band_ = std::min(J, kLanes / std::gcd<Index>(O, kLanes));
+  const Index padded_ = CeilDiv(band_ * O, kLanes) * kLanes;
+  const Scratch u_{tile_ * D}, du_{tile_ * D}, probes_{r_.num_probes * J * O};
+  const Scratch dvotes_{kGroup * padded_}, dw_{CeilDiv(J * O, kLanes) * tile_ * D};
+  const Scratch factors_{paired_ * (r_.factors ? kGroup : kTypeTile * J)};
+  Index row_block_ = -1;
+};
+
+// Computes du, and one part of dw [parts, T, J, D, O], for a tile of child types. A part is a range
 // of the (row block, position) pairs that use these types.
-void RouteInputGrads(const Routing& r, Index type_tile, Index part, Index parts, float* du_out,
-                     float* dw_out) {
-  const Index J = r.parents, D = r.in_dim, O = r.out_dim, paired = r.num_probes - 1;
-  const Index squares = CeilDiv(J * O, kLanes), padded = squares * kLanes;
-  const Index type = type_tile * kChildTile, tile = std::min(kChildTile, r.types - type);
-  const Scratch u(tile * D), du(tile * D), dw(tile * D * squares), probes(r.num_probes * J * O);
-  const Scratch dvotes(kGroup * padded), factors(r.num_probes * kGroup * J);
-  dw.Zero();
-  dvotes.Zero();
-  for (Index n = 0; n < kGroup * J; ++n) factors[paired * kGroup * J + n] = Splat(UniformCoupling(r));
-
-  const Index positions = r.children / r.types, pairs = CeilDiv(r.rows, kLanes) * positions;
-  const Index begin = pairs * part / parts, end = pairs * (part + 1) / parts;
-  for (Index pair = begin; pair < end; ++pair) {
-    const Index row_block = pair / positions, position = pair % positions;
-    const Index rows = RowsInBlock(r, row_block);
-    const Index offset = (row_block * kLanes * r.children + position * r.types + type) * D;
-    if (pair == begin || position == 0) LoadProbes(r, row_block, probes.at(0));
-    ToLanes(r.u + offset, r.children * D, rows, tile * D, u.at(0));
-    PrefetchTile(r, (pair + 1) / positions * kLanes, (pair + 1) % positions * r.types + type);
-    du.Zero();
-    for (Index i = 0; i < tile; i += kGroup) {
-      const Index count = std::min<Index>(kGroup, tile - i);
-      if (paired) Weigh(r, type + i, count, u.at(i * D), probes.at(0), paired, {}, factors.at(0));
-      VoteGrads(r, type + i, count, probes.at(0), factors.at(0), dvotes.at(0), padded, du.at(i * D));
-      for (Index n = i; n < i + count; ++n) {
-        AddWeightGrad(u.at(n * D), dvotes.at((n - i) * padded), D, squares, dw.at(n * D * squares));
-      }
-    }
-    FromLanes(du.at(0), r.children * D, rows, tile * D, du_out + offset);
+void RouteInputGrads(const Routing& r, Index type_tile, Index part, Index parts, float* du,
+                     float* dw) {
+  TileGradients tile(r, type_tile);
+  const Index positions = r.children / r.types;
+  const auto [begin, end] = Share(CeilDiv(r.rows, kLanes) * positions, part, parts);
+  for (Index n = begin; n < end; ++n) {
+    tile.Add(n / positions, n % positions, {(n + 1) / positions, (n + 1) % positions}, du);
   }
-
-  dw_out += (part * r.types + type) * J * D * O;
-  for (Index i = 0; i < tile; ++i) {
-    for (Index j = 0; j < J; ++j) {
-      for (Index d = 0; d < D; ++d, dw_out += O) {
-        std::copy_n(dw.floats() + (i * D + d) * padded + j * O, O, dw_out);
-      }
-    }
-  }
+  tile.Write(dw + part * r.types * r.parents * r.in_dim * r.out_dim);
 }

@@ -47,6 +47,12 @@ CAPS_INLINE inline void Prefetch(const float* base, Index offset, Index count) {
   }
 }
 
+// Prefetches one line into the L1 cache.
+CAPS_INLINE inline void PrefetchNear(const float* base, Index offset) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(base) + offset * sizeof(float);
+  __builtin_prefetch(reinterpret_cast<const void*>(address));
+}
+
 // Uninitialised, aligned working memory.
 class Scratch {
  public:

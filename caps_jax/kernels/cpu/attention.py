@@ -5,6 +5,7 @@ times a probe: c times ds for each iteration, and db times g for each iteration 
 """
 
 import dataclasses
+import functools
 import math
 
 import chex
@@ -15,7 +16,7 @@ from jax import Array
 from caps_jax.kernels import native
 from caps_jax.kernels.contraction import einsum
 from caps_jax.kernels.forms import Sizes
-from caps_jax.kernels.passes import Iteration, Passes, Residuals
+from caps_jax.kernels.passes import Gradients, Iteration, Passes, Residuals
 
 _TARGET_TASKS = 8
 _MIN_VALUES_IN_PART = 2**15
@@ -26,6 +27,7 @@ class _AttentionPasses(Passes):
     u: Array
     w: Array
     leaky: bool
+    logits: Array | None = None
 
     @property
     def children(self) -> Array:
@@ -55,14 +57,29 @@ class _AttentionPasses(Passes):
         chex.assert_shape(keys, (rows, positions, types if shared_keys else parents, size))
         max_parts = positions * parents * size // _MIN_VALUES_IN_PART
         parts = max(1, min(math.ceil(_TARGET_TASKS / max(1, rows * types)), max_parts))
+        given = self._logits_by_type(types) if couplings is None else couplings
         factors, sums = native.call(
             "caps_attend",
             [(rows, types, parents, positions), (parts, *queries.shape)],
-            *(keys, queries, jnp.zeros(0, keys.dtype) if couplings is None else couplings),
+            *(keys, queries, given),
+            backward=couplings is not None,
             leaky=self.leaky,
             shared_keys=shared_keys,
         )
         return factors, native.add_parts(sums)
+
+    def _logits_by_type(self, types: int) -> Array:
+        """Returns the initial logits in the layout of the factors, or else an empty array."""
+        if self.logits is None:
+            return jnp.zeros(0, self.u.dtype)
+        rows, children, parents = self.logits.shape
+        return self.logits.reshape(rows, children // types, types, parents).transpose(0, 2, 3, 1)
+
+    def _with_logits(self, gradients: Gradients, later: list[Iteration]) -> Gradients:
+        if self.logits is None:
+            return gradients
+        total = functools.reduce(jnp.add, (x.backward[0] for x in later))
+        return gradients._replace(logits=total.transpose(0, 3, 1, 2).reshape(self.logits.shape))
 
 
 class Stored(_AttentionPasses):
@@ -84,25 +101,24 @@ class Stored(_AttentionPasses):
         dlogits, dguide = self._attend(first[0], ds[:, None], forward[0], shared_keys=False)
         return dguide[:, 0], (dlogits,)
 
-    def input_grads(
-        self, first: Residuals, ds: Array, later: list[Iteration]
-    ) -> tuple[Array, Array]:
+    def input_grads(self, first: Residuals, ds: Array, later: list[Iteration]) -> Gradients:
         rows, children, parents, _ = first[0].shape
         terms = [jnp.full((rows, 1, parents, children), self.uniform, ds.dtype), ds]
         for guide, ds, (couplings,), (dlogits,) in later:
             terms += [couplings, ds, dlogits, guide]
-        return self._grads(terms)
+        return self._with_logits(self._grads(terms), later)
 
     def input_grads_at_fixed_couplings(
         self, first: Residuals, forward: Residuals, guide: Array, ds: Array
-    ) -> tuple[Array, Array]:
+    ) -> Gradients:
         return self._grads([forward[0], ds])
 
-    def _grads(self, terms: list[Array]) -> tuple[Array, Array]:
+    def _grads(self, terms: list[Array]) -> Gradients:
         dvotes = einsum("btji,bjo->btijo", *terms)[:, 0]
         dvotes = dvotes.reshape(*self.children.shape[:3], *dvotes.shape[2:])
         du = einsum("bptjo,tjdo->bptd", dvotes, self.w)
-        return du.reshape(self.u.shape), einsum("bptd,bptjo->tjdo", self.children, dvotes)
+        dw = einsum("bptd,bptjo->tjdo", self.children, dvotes)
+        return Gradients(du.reshape(self.u.shape), dw)
 
 
 class Projected(_AttentionPasses):
@@ -124,25 +140,23 @@ class Projected(_AttentionPasses):
     ) -> tuple[Array, Residuals]:
         return self._pass(ds, forward[0])
 
-    def input_grads(
-        self, first: Residuals, ds: Array, later: list[Iteration]
-    ) -> tuple[Array, Array]:
+    def input_grads(self, first: Residuals, ds: Array, later: list[Iteration]) -> Gradients:
         (total,) = first
         if not later:
             dtotal = einsum("bjo,tjdo->btd", self.uniform * ds, self.w)
             du = jnp.broadcast_to(dtotal[:, None], self.children.shape)
-            return du.reshape(self.u.shape), einsum("btd,bjo->tjdo", total, ds)
+            return Gradients(du.reshape(self.u.shape), einsum("btd,bjo->tjdo", total, ds))
         any_couplings, _, any_sums = later[0].forward
         du_terms = [jnp.full_like(any_couplings, self.uniform), self._project(ds)]
         dw_terms = [jnp.broadcast_to(total[:, :, None], any_sums.shape), ds]
         for guide, ds, (c, guide_queries, c_sums), (db, ds_queries, db_sums) in later:
             du_terms += [c, ds_queries, db, guide_queries]
             dw_terms += [c_sums, ds, db_sums, guide]
-        return self._grads(du_terms, dw_terms)
+        return self._with_logits(self._grads(du_terms, dw_terms), later)
 
     def input_grads_at_fixed_couplings(
         self, first: Residuals, forward: Residuals, guide: Array, ds: Array
-    ) -> tuple[Array, Array]:
+    ) -> Gradients:
         couplings, _, sums = forward
         return self._grads([couplings, self._project(ds)], [sums, ds])
 
@@ -154,6 +168,6 @@ class Projected(_AttentionPasses):
         factors, sums = self._attend(self.children, queries, couplings, shared_keys=True)
         return einsum("btjd,tjdo->bjo", sums, self.w), (factors, queries, sums)
 
-    def _grads(self, du_terms: list[Array], dw_terms: list[Array]) -> tuple[Array, Array]:
+    def _grads(self, du_terms: list[Array], dw_terms: list[Array]) -> Gradients:
         du = einsum("btjp,btjd->bptd", *du_terms)
-        return du.reshape(self.u.shape), einsum("btjd,bjo->tjdo", *dw_terms)
+        return Gradients(du.reshape(self.u.shape), einsum("btjd,bjo->tjdo", *dw_terms))

@@ -1,6 +1,7 @@
 """Routing passes with an example, or in a very small batch a child, in each SIMD lane."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -10,12 +11,14 @@ from jax import Array
 
 from caps_jax.kernels import forms, native
 from caps_jax.kernels.forms import Sizes
-from caps_jax.kernels.passes import RecomputingPasses, Residuals
+from caps_jax.kernels.passes import Gradients, Iteration, RecomputingPasses, Residuals
 
 _MAX_PARTS = 16  # Each part of the work writes its own copy of the result.
 _MIN_CHILDREN_IN_PART = 64
 _VOTES_IN_PART = 2**18  # A smaller part would finish before another thread could wake.
+_WEIGHTS_IN_PART = 2**19  # These stay in cache while the row blocks take turns.
 _TARGET_TASKS = 32
+_TYPE_TILE = 32  # kTypeTile in cpp/kernels.h
 _TILE = 16  # kChildTile in cpp/kernels.h, and the lanes in the widest vector
 
 
@@ -43,32 +46,99 @@ class _LanePasses(RecomputingPasses):
         return native.add_parts(*self._call(handler, [(parts, *stack.shape[1:])], stack, **options))
 
     def _gradients(
-        self, handler: str, probes: Array, parts: int, **options: Any
-    ) -> tuple[Array, Array]:
-        du, dws = self._call(handler, [self.u.shape, (parts, *self.w.shape)], probes, **options)
-        return du, native.add_parts(dws)
+        self, handler: str, probes: Array, parts: int, *more: Array, **options: Any
+    ) -> Gradients:
+        shapes = [self.u.shape, (parts, *self.w.shape)]
+        du, dws = self._call(handler, shapes, probes, *more, **options)
+        return Gradients(du, native.add_parts(dws))
 
     def _call(
-        self, handler: str, shapes: list[tuple[int, ...]], probes: Array, **options: Any
+        self,
+        handler: str,
+        shapes: list[tuple[int, ...]],
+        probes: Array,
+        *more: Array,
+        **options: Any,
     ) -> list[Array]:
         """Checks the probes' shape, which the C++ does not, and calls a handler."""
         chex.assert_shape(probes, (None, len(self.u), self.w.shape[1], self.w.shape[3]))
-        arrays = self.u, self.w, probes, *self.votes
+        arrays = self.u, self.w, probes, *self.votes, *more
         return native.call(handler, shapes, *arrays, leaky=self.leaky, **options)
 
 
 class Streamed(_LanePasses):
-    """The streamed form (cpp/routing.h), which recomputes the votes in each pass."""
+    """The streamed form (cpp/routing.h), which recomputes the votes and couplings in each pass."""
 
     def sums(self, probes: list[Array]) -> Array:
-        parts = min(_MAX_PARTS, math.ceil(self.u.shape[1] / _MIN_CHILDREN_IN_PART))
-        return self._sums("caps_route_sums", probes, parts)
+        return self._pass(probes, [], backward=len(probes) == 2, saves=False)[0]
 
-    def gradients(self, probes: Array, fixed_couplings: bool = False) -> tuple[Array, Array]:
+    def gradients(self, probes: Array, fixed_couplings: bool = False) -> Gradients:
+        return self._from_factors(probes, [], fixed_couplings)
+
+    def _pass(
+        self, probes: list[Array], given: list[Array], backward: bool, saves: bool
+    ) -> tuple[Array, Residuals]:
+        """Returns the sums and, if it `saves`, the factors `[B, I, J]`. See `RouteSums`."""
+        (rows, children, _), parents, stack = self.u.shape, self.w.shape[1], self._stack(probes)
+        wanted = max(_TARGET_TASKS // self.row_blocks, self.w.size // _WEIGHTS_IN_PART, 1)
+        parts = min(wanted, _MAX_PARTS, math.ceil(children / _MIN_CHILDREN_IN_PART))
+        saved = (saves * rows // self._band, children, parents, self._band)
+        shapes, given = [(parts, *stack.shape[1:]), saved], self._in_lanes(given)
+        sums, factors = self._call("caps_route_sums", shapes, stack, *given, backward=backward)
+        by_row = factors.transpose(0, 3, 1, 2).reshape(saves * rows, children, parents)
+        return native.add_parts(sums), (by_row,) if saves else ()
+
+    def _from_factors(
+        self, probes: Array, factors: list[Array], fixed_couplings: bool = False
+    ) -> Gradients:
         uses = self.row_blocks * self.sizes.positions
-        parts = max(1, min(uses, _MAX_PARTS, _TARGET_TASKS // math.ceil(len(self.w) / _TILE)))
-        handler = "caps_route_input_grads"
-        return self._gradients(handler, probes, parts, fixed_couplings=fixed_couplings)
+        parts = max(1, min(uses, _MAX_PARTS, _TARGET_TASKS // math.ceil(len(self.w) / _TYPE_TILE)))
+        handler, factors = "caps_route_input_grads", self._in_lanes(factors)
+        return self._gradients(handler, probes, parts, *factors, fixed_couplings=fixed_couplings)
+
+    @property
+    def _band(self) -> int:
+        """The number of rows whose factors lie side by side. It must match `RowsInBand`."""
+        return len(self.u) if len(self.u) % _TILE else _TILE
+
+    def _in_lanes(self, factors: list[Array]) -> list[Array]:
+        """Lays out arrays `[B, I, J]` for the kernel. For a saved one, XLA makes no copy."""
+        rows, *shape = *self.u.shape[:2], self.w.shape[1]
+        chex.assert_shape(factors, [(rows, *shape)] * len(factors))
+        bands = (x.reshape(rows // self._band, self._band, *shape) for x in factors)
+        return [x.transpose(0, 2, 3, 1) for x in bands]
+
+
+@dataclasses.dataclass(frozen=True)
+class Cached(Streamed):
+    """The cached form, which recomputes the votes but saves each iteration's c and db."""
+
+    logits: Array | None = None
+    saves: bool = True
+
+    def without_gradients(self) -> "Cached":
+        return dataclasses.replace(self, saves=False)
+
+    def route_pass(self, first: Residuals, guide: Array) -> tuple[Array, Residuals]:
+        given = [] if self.logits is None else [self.logits]
+        return self._pass([guide], given, backward=False, saves=self.saves)
+
+    def guide_grad(
+        self, first: Residuals, forward: Residuals, guide: Array, ds: Array
+    ) -> tuple[Array, Residuals]:
+        return self._pass([ds], [*forward], backward=True, saves=True)
+
+    def input_grads(self, first: Residuals, ds: Array, later: list[Iteration]) -> Gradients:
+        probes = [x for iteration in later for x in (iteration.guide, iteration.ds)]
+        factors = [x for iteration in later for x in (*iteration.backward, *iteration.forward)]
+        gradients = self._from_factors(jnp.stack([*probes, ds]), factors)
+        dlogits = None if self.logits is None else functools.reduce(jnp.add, factors[::2])
+        return gradients._replace(logits=dlogits)
+
+    def input_grads_at_fixed_couplings(
+        self, first: Residuals, forward: Residuals, guide: Array, ds: Array
+    ) -> Gradients:
+        return self._from_factors(jnp.stack([ds, jnp.zeros_like(ds)]), [*forward])
 
 
 class Projected(_LanePasses):
@@ -89,7 +159,7 @@ class Projected(_LanePasses):
         parts = min(self.tiles * self.spans, math.ceil(_MAX_PARTS / self.row_blocks))
         return self._sums("caps_projected_sums", probes, parts, spans=self.spans)
 
-    def gradients(self, probes: Array, fixed_couplings: bool = False) -> tuple[Array, Array]:
+    def gradients(self, probes: Array, fixed_couplings: bool = False) -> Gradients:
         parts = min(self.row_blocks * self.spans, math.ceil(_MAX_PARTS / self.tiles))
         options = {"spans": self.spans, "fixed_couplings": fixed_couplings}
         return self._gradients("caps_projected_input_grads", probes, parts, **options)
@@ -114,10 +184,9 @@ class Stored(_LanePasses):
         parts = min(_MAX_PARTS, math.ceil(self.votes[0].shape[1] / _VOTES_IN_PART))
         return self._sums("caps_stored_sums", probes, parts)
 
-    def gradients(self, probes: Array, fixed_couplings: bool = False) -> tuple[Array, Array]:
+    def gradients(self, probes: Array, fixed_couplings: bool = False) -> Gradients:
         handler, shapes = "caps_stored_input_grads", [self.u.shape, self.w.shape]
-        du, dw = self._call(handler, shapes, probes, fixed_couplings=fixed_couplings)
-        return du, dw
+        return Gradients(*self._call(handler, shapes, probes, fixed_couplings=fixed_couplings))
 
 
 def fold_batch(passes_cls: type[_LanePasses], u: Array, w: Array, leaky: bool) -> RecomputingPasses:
@@ -143,6 +212,6 @@ class _Folded(RecomputingPasses):
         sums = self.inner.sums([probe.repeat(self.folds, 0) for probe in probes])
         return native.add_parts(sums.reshape(-1, self.folds, *sums.shape[1:]).swapaxes(0, 1))
 
-    def gradients(self, probes: Array, fixed_couplings: bool = False) -> tuple[Array, Array]:
-        du, dw = self.inner.gradients(probes.repeat(self.folds, 1), fixed_couplings)
-        return du.reshape(probes.shape[1], -1, du.shape[2])[:, : self.children], dw
+    def gradients(self, probes: Array, fixed_couplings: bool = False) -> Gradients:
+        du, dw, _ = self.inner.gradients(probes.repeat(self.folds, 1), fixed_couplings)
+        return Gradients(du.reshape(probes.shape[1], -1, du.shape[2])[:, : self.children], dw)

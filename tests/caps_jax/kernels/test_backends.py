@@ -27,8 +27,11 @@ def test_the_kernel_is_what_runs_on_a_cpu(implementation):
     text = program(implementation, u=jnp.ones((32, 64, 8)), w=jnp.ones((64, 10, 8, 16)))
     assert "@caps_route_sums" in text
     assert "@caps_route_input_grads" in text
-    assert "stablehlo.while" in text
     assert "dot_general" not in text
+
+
+def test_the_streamed_form_keeps_its_loop_rolled():
+    assert "stablehlo.while" in program("cpu:streamed")
 
 
 def test_a_few_rows_store_their_votes():

@@ -13,7 +13,8 @@ from experiments.benchmarks.workloads import WORKLOADS
 @pytest.mark.parametrize(
     ("sizes", "on_kernel", "on_gpu"),
     [
-        (WORKLOADS["paper"].sizes, "streamed", "stored"),
+        (WORKLOADS["paper"].sizes, "cached", "stored"),
+        (Sizes(1024, 1, 18_432, 10, 8, 16), "streamed", "streamed"),
         (WORKLOADS["batch1"].sizes, "stored", "stored"),
         (WORKLOADS["shared"].sizes, "projected", "projected"),
         (WORKLOADS["sequence768"].sizes, "projected", "stored"),

@@ -44,6 +44,14 @@ def test_the_kernels_lower(way, layer, dtype):
 
 
 @pytest.mark.parametrize("way", CALLS)
+def test_the_kernels_lower_with_initial_logits(way):
+    def route(u, w):
+        return dynamic_routing(u, w, logits=u[..., :1].repeat(w.shape[1], -1), implementation=way)
+
+    assert lowered(way, route, WORKLOADS["odd"]).count(CALLS[way]) >= 2
+
+
+@pytest.mark.parametrize("way", CALLS)
 def test_under_a_users_shard_map(way):
     route = jax.shard_map(
         functools.partial(dynamic_routing, implementation=way, precision="highest"),

@@ -102,6 +102,7 @@ def random_sizes(seed):
 
 
 SIZES = [(1,) * 6, (5, 1, 1152, 10, 8, 16), (33, 36, 32, 10, 8, 16), *map(random_sizes, range(9))]
+SIZES.append((32, 2, 35, 7, 6, 12))  # whole bands of rows
 SEEDED = [
     pytest.param(seed, sizes, marks=() if seed in (0, 4, 5) else pytest.mark.slow)
     for seed, sizes in enumerate(SIZES)
@@ -127,7 +128,7 @@ def test_matches_float64(way, seed, sizes, each_vector_width):
 def test_xla_blocks_that_do_not_divide_the_children(sizes):
     """At these sizes a block holds five or three children."""
     inputs = problem(*sizes, parents=32, out_dim=16)
-    assert np.prod(xla.to_blocks(*inputs[:2], False, None, on_cpu=True).u.shape[:2]) > 1
+    assert np.prod(xla.to_blocks(*inputs[:2], None, False, None, on_cpu=True).u.shape[:2]) > 1
     run = with_gradients(lambda u, w, b: route("xla:streamed", u, w, bias=b))
     assert_all_close(run(*inputs), reference.routing(*inputs, 3))
 
@@ -225,7 +226,7 @@ def test_float64(way):
     assert_all_close(results, reference.routing(*inputs, 3), 1e-12)
 
 
-@pytest.mark.parametrize("way", WITHOUT_KERNEL)
+@pytest.mark.parametrize("way", [*WITHOUT_KERNEL, None, "gpu"])
 def test_forward_mode_and_second_derivatives(way):
     u, w, bias, dv = problem()
     tangent = problem(seed=1)[1]
@@ -237,7 +238,7 @@ def test_forward_mode_and_second_derivatives(way):
     assert_all_close([slope, curvature], [np.vdot(at, tangent), (above - below) / 2e-6])
 
 
-@pytest.mark.parametrize("way", ["cpu", "xla"])
+@pytest.mark.parametrize("way", ["cpu:streamed", "xla"])
 @pytest.mark.parametrize(("children", "types"), [(18_432, 18_432), (346_112, 32)])
 def test_scratch_memory_does_not_grow_with_the_votes(way, children, types):
     """The primary capsules of 64x64 and 224x224 images. Nothing is run, only compiled."""
@@ -245,8 +246,20 @@ def test_scratch_memory_does_not_grow_with_the_votes(way, children, types):
     inputs = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
     compiled = with_gradients(lambda u, w, b: route(way, u, w, bias=b)).lower(*inputs).compile()
     input_bytes = 4 * sum(x.size for x in inputs)  # The votes are 9 and 20 times this.
-    allowed = {"cpu": 0, "xla": 2.5}[way] * input_bytes + 32 * 2**20
+    allowed = {"cpu:streamed": 0, "xla": 2.5}[way] * input_bytes + 32 * 2**20
     assert compiled.memory_analysis().temp_size_in_bytes < allowed
+
+
+@pytest.mark.parametrize("rows", [128, 100])
+def test_the_cached_form_holds_its_couplings_once_and_only_for_a_gradient(rows):
+    shapes = [(rows, 1152, 8), (1152, 10, 8, 16), (10, 16), (rows, 10, 16)]
+    inputs = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+    forward = jax.jit(lambda u, w, b: route("cpu:cached", u, w, bias=b))
+    programs = forward.lower(*inputs[:3]), with_gradients(forward).lower(*inputs)
+    sizes = [
+        x.compile().memory_analysis().temp_size_in_bytes / (4 * rows * 11_520) for x in programs
+    ]
+    assert sizes[0] < 0.5 and 3 < sizes[1] < 4.5
 
 
 @pytest.mark.parametrize(("name", "shape"), [("bias", 5), ("mask", (8, 5)), ("mask", (1, 8, 6))])

@@ -69,7 +69,9 @@ def test_initial_logits_and_both_masks_match_float64(way, matrices, iters, leaky
     )
 
 
-@pytest.mark.parametrize("way", ["cpu:projected", "cpu:streamed", "xla:streamed", "xla:stored"])
+@pytest.mark.parametrize(
+    "way", ["cpu:projected", "cpu:streamed", "tpu", "xla:streamed", "xla:stored"]
+)
 def test_a_stopped_gradient_takes_the_last_couplings_as_constants(way):
     u, w, _, scale, logits, dv = problem(1)
     c = routing_couplings(u, w, agreement_scale=scale, logits=logits)
@@ -101,6 +103,27 @@ def test_masked_parents_are_as_if_they_were_not_there():
         assert_allclose(v[:, :2], dynamic_routing(u, w[:, :2]), atol=1e-6)
         assert_allclose(c[..., :2], routing_couplings(u, w[:, :2]), atol=1e-6)
         assert not v[:, 2:].any() and not c[..., 2:].any()
+
+
+@pytest.mark.parametrize("way", [None, "xla", "of votes"])
+@pytest.mark.parametrize("logit", [-1e9, -np.inf, 1e9])
+def test_a_logit_that_all_parents_share_changes_nothing(way, logit):
+    (u, w, *_), present = problem(), np.arange(4) < 2
+    v = route(way, u, w, logits=np.full((6, 4), logit), parent_mask=present)
+    assert_allclose(v[:, :2], dynamic_routing(u, w[:, :2]), atol=1e-6)
+
+
+@pytest.mark.parametrize("way", [None, "xla", "cpu:streamed"])
+@pytest.mark.parametrize("name", ["logits", "parent_mask"])
+def test_their_memory_is_linear_in_the_parents(way, name):
+    def scratch(parents):
+        given = {"logits": ((4, 64, parents), "f"), "parent_mask": ((4, parents), "?")}[name]
+        shapes = ((4, 64, 8), "f"), ((64, parents, 8, 16), "f"), given
+        gradient = jax.jit(jax.grad(lambda u, w, x: route(way, u, w, **{name: x}).sum(), (0, 1)))
+        compiled = gradient.lower(*(jax.ShapeDtypeStruct(*x) for x in shapes)).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert scratch(1000) < min(5 * scratch(250), 2**28)
 
 
 @pytest.mark.parametrize("routing", ["self_attention", "inverted_attention", "uniform"])

@@ -198,8 +198,7 @@ def test_a_run_without_a_path_reads_data_of_its_name_as_it_did(project):
     folder = RUNS["0.1 photos"]["folder"]
     with pytest.raises(ValueError, match="either could be the classes"):
         caps_jax.evaluate(folder, "other")
-    with pytest.warns(UserWarning, match="keeps no record"):
-        assert caps_jax.evaluate(folder, "elsewhere/photos")["test_examples"] == 30
+    assert caps_jax.evaluate(folder, "elsewhere/photos", keep_copies=True)["test_examples"] == 30
 
 
 def test_continuing_with_another_crop_is_refused(project):

@@ -50,7 +50,8 @@ class DataSettings(FileSettings, SplitSettings):
 
     dataset: str = setting(
         "mnist",
-        "The labelled images: mnist, tfds:NAME, a folder, a .csv or an .npz.",
+        "The labelled images: mnist, tfds:NAME, a folder, a .csv or an .npz. Only "
+        "experiments.mnist and experiments.sweep have a default.",
         PATH,
         common=True,
     )

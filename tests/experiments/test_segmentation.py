@@ -75,7 +75,7 @@ def test_other_data_is_read_as_the_runs_was_and_without_what_trained_it(learnt):
     scores = caps_jax.evaluate(learnt.path, (IMAGES, void), trust_code=True)
     assert [scores[f"test_{x}"] for x in ("dice", "examples", "copies")] == [1, 10, 30]
     trained = np.isin(fingerprints(IMAGES), np.load(learnt.path / "fingerprints.npz")["train"])
-    with pytest.raises(RunError, match=r"all these images have trained .* --keep_copies"):
+    with pytest.raises(RunError, match=r"all these images.* have trained .* --keep_copies"):
         caps_jax.evaluate(learnt.path, (IMAGES[trained], void[trained]), trust_code=True)
 
 

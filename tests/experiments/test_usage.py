@@ -30,7 +30,7 @@ def test_a_default_is_shown_only_if_it_always_applies(model):
         for routing in ({}, {"routing": "inverted_attention"} if model == "capsnet" else {}):
             dataset = Dataset(name, tuple("abc"), data, data, data)
             config = plan_run({"dataset": name, "model": model} | routing, dataset).config
-            assert {k: getattr(config, k) for k in shown} == shown
+            assert {k: getattr(config, k) for k in shown} == shown | {"dataset": name}
 
 
 def test_a_users_own_experiments_folder_is_not_hidden(tmp_path):

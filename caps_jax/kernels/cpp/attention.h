@@ -60,8 +60,8 @@ inline void AddKeys(const Attention& a, const float* keys, Index count, const fl
 }
 
 // For a range of (row, type) pairs and one part of the positions, computes the factors [rows, T, J,
-// P] and the keys' weighted sums [parts, rows, T, J, size]. The factors are the couplings c or, in a
-// backward pass, the logits' gradient db.
+// P] and the keys' weighted sums [parts, rows, T, J, size]. The factors are the couplings c or, in
+// a backward pass, the logits' gradient db.
 void Attend(const Attention& a, Range pairs, Index part, Index parts, float* factors, float* out) {
   const Index J = a.parents, P = a.positions, E = a.size, vectors = CeilDiv(E, kLanes);
   const Index blocks = CeilDiv(P, kLanes), stride = a.KeyStride();

@@ -38,7 +38,8 @@ template <Index kRowStride, Index kDepthStride, class Fetch>
 inline void Matmul(Index m, Index depth, const float* a, const float* b, float* c, bool add,
                    Fetch prefetch) {
   Contract<6, kRegisters / 8>(
-      m, kBlockVectors, depth, [=](Index i, Index k) { return a[i * kRowStride + k * kDepthStride]; },
+      m, kBlockVectors, depth,
+      [=](Index i, Index k) { return a[i * kRowStride + k * kDepthStride]; },
       [=](Index k, Index v) { return Load(b + k * kChannels + v * kLanes); },
       [=](Index i, Index v, Vec sum) {
         float* to = c + i * kChannels + v * kLanes;
@@ -75,7 +76,8 @@ inline Index AtPoint(const Product& s, Index block, Index p, Index q) {
 }
 
 // y = x times the weights [KH, KW, C, F], at one row of points and for one block of F.
-void Multiply(const Product& s, Index p, Index out_block, const float* x, const float* w, float* y) {
+void Multiply(const Product& s, Index p, Index out_block, const float* x, const float* w,
+              float* y) {
   const Index KW = s.columns.columns, C = s.in_blocks * kChannels, F = s.out_blocks * kChannels;
   const Index next = s.tiles * kChannels;
   const Terms row = Sparse(s.rows, KW * C * F)[p];
@@ -122,7 +124,8 @@ void WeightGrad(const Product& s, Index in_block, Index out_block, const float* 
           Prefetch(xs, tiles * kChannels + offset, kLanes);
           Prefetch(dys, tiles * kChannels + offset, kLanes);
         };
-        Matmul<1, kChannels>(kChannels, tiles, xs, dys, panels.floats() + q * kPanel, n > 0, prefetch);
+        Matmul<1, kChannels>(kChannels, tiles, xs, dys, panels.floats() + q * kPanel, n > 0,
+                             prefetch);
       }
     }
     for (Index c = 0; c < kChannels; ++c) {

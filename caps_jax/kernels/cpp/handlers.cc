@@ -55,7 +55,8 @@ float* WithHugePages(Out& result) {
   constexpr uintptr_t kPage = 2 << 20;
   const uintptr_t start = reinterpret_cast<uintptr_t>(data), end = start + result->size_bytes();
   const uintptr_t first = start / kPage * kPage, last = (end + kPage - 1) / kPage * kPage;
-  if (end - start >= kPage / 2) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+  if (end - start >= kPage / 2)
+    madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
 #endif
   return data;
 }
@@ -78,7 +79,8 @@ ffi::Error RouteSums(ffi::ThreadPool pool, In u, In w, In probes, ffi::Remaining
   // no two write to one cache line of the factors.
   return RunTasks(pool, parts, CeilDiv(r.rows, 16), [&](Index part, Index n) {
     for (Index row = 16 * n; row < std::min(r.rows, 16 * n + 16); row += kernels->lanes) {
-      kernels->route_sums(r, backward, row / kernels->lanes, part, parts, sums->typed_data(), wanted);
+      kernels->route_sums(r, backward, row / kernels->lanes, part, parts, sums->typed_data(),
+                          wanted);
     }
   }, Multiplications(r));
 }

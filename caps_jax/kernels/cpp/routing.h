@@ -200,8 +200,8 @@ class WeightedSums {
 //   (g)       any initial logits s                            c
 //   (ds)      c, if `backward`   dg                           db
 //   (g, ds)                      dg
-void RouteSums(const Routing& r, bool backward, Index row_block, Index part, Index parts, float* out,
-               float* saved) {
+void RouteSums(const Routing& r, bool backward, Index row_block, Index part, Index parts,
+               float* out, float* saved) {
   constexpr Index kTilesInSubtotal = 8;  // Summing in two levels keeps rounding small.
   const Index J = r.parents, D = r.in_dim, O = r.out_dim, size = J * O;
   const FactorLanes lanes(r, row_block);
@@ -236,7 +236,8 @@ void RouteSums(const Routing& r, bool backward, Index row_block, Index part, Ind
     }
     for (Index i = 0; r.num_probes && i < tile; i += weighted.slots()) {
       const Index count = std::min(weighted.slots(), tile - i);
-      const Range some = {row + std::min<Index>(i, kLanes), row + std::min<Index>(i + count, kLanes)};
+      const Range some = {row + std::min<Index>(i, kLanes),
+                          row + std::min<Index>(i + count, kLanes)};
       PrefetchChildren(r, some, child + tile, kChildTile);
       weighted.Add(child + i, count, u.at(i * D), weigh);
     }
@@ -350,7 +351,8 @@ class TileGradients {
         const float* from = dw_.floats() + (n / kLanes * tile_ + i) * D * kLanes + lane;
         float* to = dw + ((type_ + i) * J + j) * D * O + o;
         count = std::min(O - o, kLanes - lane);
-        for (Index d = 0; d < D; ++d) StoreSome(to + d * O, count, LoadSome(from + d * kLanes, count));
+        for (Index d = 0; d < D; ++d)
+          StoreSome(to + d * O, count, LoadSome(from + d * kLanes, count));
       }
     }
   }

@@ -108,7 +108,8 @@ def model(**options):
 
 def test_a_trained_model_takes_an_image_that_leaves_0_to_1_by_a_little():
     adversarial = np.float32(RGB > 127) * 1.6 - 0.3
-    assert np.array_equal(model()(adversarial), adversarial)
+    (trained := model()).network.image_shape = RGB.shape
+    assert np.array_equal(trained(adversarial), adversarial)
 
 
 @pytest.mark.parametrize("scaled", [np.float32(RGB), RGB / 128 - 1, RGB * np.nan])

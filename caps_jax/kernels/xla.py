@@ -50,9 +50,6 @@ class _Unblocked:
         self.einsum = functools.partial(jnp.einsum, precision=precision)
         self.fixed_couplings = fixed_couplings
 
-    def _uniform_sums(self) -> Array:
-        return self.einsum("btd,tjdo->bjo", self.u.sum(1), self.w) / (self.w.shape[1] + self.leaky)
-
     def _couplings(self, agreement: Array, axes: str) -> Array:
         """`axes` names those of the agreement, with p and t for the children, or i for both."""
         if self.logits is not None:
@@ -81,11 +78,10 @@ class Stored(_Unblocked):
 class StoredByParent(_Unblocked):
     """The stored form for a CPU, where a product with the other layout would copy the votes."""
 
-    def first_pass(self) -> Array:
+    def store_votes(self) -> None:
         votes = self.einsum("bptd,tjdo->bjpto", self.u, self.w)
         rows, parents, positions, types, out_dim = votes.shape
         self.votes = votes.reshape(rows, parents, positions * types, out_dim)
-        return self._uniform_sums()
 
     def route_pass(self, guide: Array) -> Array:
         couplings = self._couplings(jnp.einsum("bjio,bjo->bji", self.votes, guide), "bji")
@@ -96,7 +92,7 @@ class Projected(_Unblocked):
     """The projected form: attention, with a query for each type and parent."""
 
     def first_pass(self) -> Array:
-        return self._uniform_sums()
+        return self.einsum("btd,tjdo->bjo", self.u.sum(1), self.w) / (self.w.shape[1] + self.leaky)
 
     def route_pass(self, guide: Array) -> Array:
         queries = self.einsum("bjo,tjdo->btjd", guide, self.w)

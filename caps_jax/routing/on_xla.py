@@ -30,20 +30,32 @@ def last_sums(
     u, logits = children
     if form == "streamed":
         return _streamed(xla.to_blocks(u, w, logits, rule.leaky, precision, on_cpu), rule)
-    stored = xla.StoredByParent if on_cpu else xla.Stored
-    form_cls = stored if form == "stored" else xla.Projected
-    passes = form_cls(u, w, logits, rule.leaky, precision, rule.stop_gradient)
+    arguments = u, w, logits, rule.leaky, precision, rule.stop_gradient
+    if form == "stored" and on_cpu:
+        return _stored_on_cpu(xla.StoredByParent(*arguments), rule)
+    passes = (xla.Stored if form == "stored" else xla.Projected)(*arguments)
 
     def iterate(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         guide = rule.advance(*carry)
         return guide, passes.route_pass(rule.scale_guide(guide))
 
-    # Unrolling lets the compiler add up the iterations' gradients in one sweep over the votes. On a
-    # CPU that takes more time and memory.
-    unroll = 1 if form_cls is xla.StoredByParent else min(rule.iters, _MAX_UNROLL)
+    # Unrolling lets the compiler add up the iterations' gradients in one sweep over the votes.
+    unroll = min(rule.iters, _MAX_UNROLL)
     sums = passes.first_pass()
     sums = sums if logits is None else passes.route_pass(jnp.zeros_like(sums))
     return lax.fori_loop(1, rule.iters, iterate, (jnp.zeros_like(sums), sums), unroll=unroll)[1]
+
+
+def _stored_on_cpu(passes: xla.StoredByParent, rule: RoutingRule) -> Array:
+    """All iterations are in one rolled loop. One outside it would need a gradient of its own."""
+
+    def iterate(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        sums = passes.route_pass(rule.scale_guide(carry[0]))
+        return rule.advance(carry[0], sums), sums
+
+    passes.store_votes()
+    zeros = jnp.zeros_like(passes.votes[:, :, 0])
+    return lax.fori_loop(0, rule.iters, iterate, (zeros, zeros))[1]
 
 
 @functools.partial(jax.jit, static_argnums=3)

@@ -259,14 +259,18 @@ def _has_weights(routing: Any, depth: int = 3) -> bool:
     kind = routing if isinstance(routing, type) else type(routing)
     if issubclass(kind, nnx.Module | nnx.Variable):
         return True
-    if not depth or inspect.ismodule(routing):
+    if not depth or is_plain(routing) or inspect.ismodule(routing):
         return False
-    held = [getattr(routing, x, None) for x in ("func", "args", "keywords", "__self__")]
-    held += [dict(vars(x)) for x in (routing, *kind.__mro__) if hasattr(x, "__dict__")]
+    tables: list[Any] = [routing] if isinstance(routing, dict) else []
+    classes = [x for x in kind.__mro__ if x.__module__ != "builtins"]
+    tables += [vars(x) for x in (routing, *classes) if hasattr(x, "__dict__")]
     if inspect.isfunction(routing):
         captured = inspect.getclosurevars(routing)
-        held += [dict(captured.nonlocals), dict(captured.globals)]
-    leaves = jax.tree.leaves(held, lambda x: isinstance(x, nnx.Module | nnx.Variable))
+        tables += [dict(captured.nonlocals), dict(captured.globals)]
+    held = [getattr(routing, x, None) for x in ("func", "args", "keywords", "__self__")]
+    held += [x for table in tables for x in table.values()]
+    # JAX would sort a dict's keys, which need not be possible.
+    leaves = jax.tree.leaves(held, lambda x: isinstance(x, dict | nnx.Module | nnx.Variable))
     return any(_has_weights(x, depth - 1) for x in leaves if not isinstance(x, type))
 
 

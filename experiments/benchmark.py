@@ -205,7 +205,11 @@ def main(settings: Settings, options: Options | None = None) -> None:
         write_json(path, report)
     title = f"{report['device']}, {setup.dtype}"
     scan = parse_scan(settings.scan) if settings.scan else None
-    figure = plot_scan([*races.values()], *scan, title) if scan else plot_timings(races, title)
+    if scan:
+        start = next(iter(next(iter(workloads.values())).values()))
+        figure = plot_scan([*races.values()], *scan, f"At the first point: {start}\n{title}")
+    else:
+        figure = plot_timings(races, title)
     save_figure(figure, path)
     say(f"\nWrote {path}, and its plot as {path.stem}.png and {path.stem}.pdf")
     results = (result for group in races.values() for race in group for result in race.results)

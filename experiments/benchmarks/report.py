@@ -8,8 +8,16 @@ from matplotlib.figure import Figure
 
 from caps_jax.racing.measure import BASELINES, Result, Timings
 
-_COLUMNS = "{:>10}{:>12}{:>26}{:>7}{:>13}{:>9}{:>7}"
-_HEADINGS = "median ms", "examples/s", "time (95% interval)", "limit", "scratch", "compile", "error"
+_COLUMNS = "{:>10}{:>12}{:>26}{:>10}{:>13}{:>9}{:>7}"
+_HEADINGS = (
+    "median ms",
+    "examples/s",
+    "ratio (95% interval)",
+    "of limit",
+    "scratch",
+    "compile",
+    "error",
+)
 _MARKERS, _LINES = "osD^vPX<>*p", ("-", "--", ":")
 _NOISY = "A time marked noisy is uncertain by over a tenth: use a quieter machine, or more --rounds"
 
@@ -20,7 +28,9 @@ def table(race: Timings) -> str:
     lines = [race.mode.ljust(width) + _COLUMNS.format(*_HEADINGS)]
     lines += [result.name.ljust(width) + _cells(result) for result in race.results]
     if race.host_ms and (first := race.results[0].median_ms):
-        lines.append(f"The host takes {_ms(race.host_ms)} ms: {race.host_ms / first:.2%} of a step")
+        lines.append(
+            f"The host takes {_digits(race.host_ms)} ms: {race.host_ms / first:.2%} of a step"
+        )
     if any(result.noisy for result in race.results):
         lines.append(_NOISY)
     return "\n".join(lines)
@@ -33,7 +43,7 @@ def summary(races: dict[str, list[Timings]]) -> str:
     for name, (*_, race) in races.items():
         ours, results = race.results[0].median_ms, {x.name: x for x in race.results}
         ratios = [_ratio(results[x]) if ours and x in results else "" for x in BASELINES]
-        lines.append(f"{name:{width}}{_ms(ours):>9}" + "".join(f"{x:>26}" for x in ratios))
+        lines.append(f"{name:{width}}{_digits(ours):>9}" + "".join(f"{x:>26}" for x in ratios))
     return "\n".join(line.rstrip() for line in lines)
 
 
@@ -60,7 +70,10 @@ def plot_timings(races: dict[str, list[Timings]], title: str) -> Figure:
 
 
 def plot_scan(races: list[list[Timings]], size: str, values: list[int], title: str) -> Figure:
-    """Plots throughput above memory, against the size that was scanned, with a column per mode."""
+    """Plots throughput above memory, against the size that was scanned, with a column per mode.
+
+    A bar spans the slowest and the fastest round.
+    """
     names, modes = _names(races), [race.mode for race in races[0]]
     figure = Figure(figsize=(2.5 + 4.5 * len(modes), 7.5), layout="constrained")
     panels = figure.subplots(2, len(modes), sharex=True, squeeze=False)
@@ -72,6 +85,10 @@ def plot_scan(races: list[list[Timings]], size: str, values: list[int], title: s
             sizes = {v: x.scratch_bytes / 2**20 for v, x in timed.items() if x.scratch_bytes}
             for axes, points in (speed, rates), (memory, sizes):
                 axes.plot([*points], [*points.values()], **_style(n, name))
+            for value, rate in rates.items():
+                x: Any = timed[value]
+                ends = [rate * x.median_ms / ms for ms in (x.max_ms, x.min_ms)]
+                speed.plot([value, value], ends, color=f"C{n}")
         speed.set(title=modes[column].capitalize(), ylabel="examples a second (higher is better)")
         memory.set(xlabel=size, ylabel="XLA's scratch memory (MiB)")
         for axes in speed, memory:
@@ -117,11 +134,11 @@ def _cells(result: Result) -> str:
     if result.failure:
         return f"  FAILED: {result.failure}"
     return _COLUMNS.format(
-        _ms(result.median_ms),
+        _digits(result.median_ms),
         f"{result.examples_per_second:,.0f}",
         _ratio(result),
         f"{result.share_of_limit:.1%}" if result.share_of_limit else "",
-        "" if result.scratch_bytes is None else f"{result.scratch_bytes / 2**20:,.1f} MiB",
+        "" if result.scratch_bytes is None else f"{_digits(result.scratch_bytes / 2**20)} MiB",
         f"{result.compile_seconds:.1f} s",
         f"{result.error:.0e}",
     )
@@ -137,5 +154,5 @@ def _ratio(result: Result) -> str:
     return f"{'noisy ' if result.noisy else ''}{result.ratio:.3g}x{interval}"
 
 
-def _ms(ms: float | None) -> str:
-    return "" if ms is None else f"{ms:,.0f}" if ms >= 100 else f"{ms:.3g}"
+def _digits(x: float | None) -> str:
+    return "" if x is None else f"{x:,.0f}" if x >= 100 else f"{x:.3g}"

@@ -76,8 +76,8 @@ def test_a_stock_set_is_prepared_or_tensorflow_is_named(url, tmp_path, monkeypat
     from tensorflow_datasets.image_classification import mnist
 
     images = np.random.default_rng(0).integers(0, 256, (30, 28, 28), np.uint8)
-    for prefix in ("train", "t10k"):
-        shapes.write_idx(tmp_path / f"{prefix}-images-idx3-ubyte.gz", images, gzipped=True)
+    for prefix, pixels in (("train", 255 - images), ("t10k", images)):
+        shapes.write_idx(tmp_path / f"{prefix}-images-idx3-ubyte.gz", pixels, gzipped=True)
         shapes.write_idx(tmp_path / f"{prefix}-labels-idx1-ubyte.gz", np.arange(30) % 10, True)
     monkeypatch.setattr(mnist.FashionMNIST, "URL", url)
     monkeypatch.setattr(mnist, "_TRAIN_EXAMPLES", 30)

@@ -144,7 +144,7 @@ def test_a_run_races_every_form_and_says_what_it_chose(tmp_path, capsys, finishe
     result = tiny.train(tmp_path / "run", autotune=True)
     (line,) = [x for x in capsys.readouterr().out.splitlines() if x.startswith("Chose")]
     assert line.startswith(f'Chose "{result["implementation"]}:')
-    assert line.count('"cpu:') + line.count('"xla:') == 7
+    assert line.count('"cpu:') + line.count('"xla:') == 8
     assert "dropped" not in line
     expected = json.loads((finished / "result.json").read_text())["test_loss"]
     assert result["test_loss"] == pytest.approx(expected, rel=1e-4)

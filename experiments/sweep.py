@@ -1,6 +1,6 @@
-"""Trains many runs at once, one on each device, and ranks them by a validation score.
+"""Trains many runs at once, one on each device, and says which settings are better.
 
-python -m experiments.sweep --workdir=runs/sweep --grid=routing_iters=1,3 --grid=seed=0,1
+python -m experiments.sweep --workdir=runs/sweep --grid=routing_iters=1,3 --grid=seed=0,1,2
 python -m experiments.sweep --range=learning_rate=1e-4:1e-1:log --draws=32 --search=tpe --prune
 
 It takes every flag of experiments.train. The same command resumes, and a wider grid runs only what
@@ -9,9 +9,10 @@ is new. See docs/sweeps.md.
 
 from caps_jax.config.settings import Config
 from caps_jax.sweeps.space import Space
+from caps_jax.sweeps.sweep import Machines
 from caps_jax.sweeps.sweep import sweep as main
 from caps_jax.training.hosts import Cluster
 from experiments import command
 
 if __name__ == "__main__":
-    command.run_on_flags([Space, Config, Cluster], main, options=True)
+    command.run_on_flags([Space, Machines, Config, Cluster], main, options=True)

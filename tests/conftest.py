@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import os
 import shutil
 
 import hypothesis
@@ -18,8 +19,13 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def compilation_cache(tmp_path_factory):
-    """Many tests, and the processes that they start, compile the same small programs."""
-    folder = str(tmp_path_factory.mktemp("compiled"))
+    """Many tests, and the processes that they start, compile the same small programs.
+
+    CI names a folder, so that its several calls of pytest share it.
+    """
+    root = tmp_path_factory.getbasetemp()
+    shared = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+    folder = os.environ.get("CAPS_JAX_TEST_CACHE") or str(shared / "compiled")
     jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     with pytest.MonkeyPatch.context() as patch:

@@ -350,7 +350,7 @@ class CommandSettings(Checked):
     steps_per_call: int | None = setting(
         None,
         "The steps that a device takes for each call from the host. By default 1, or 16 in a sweep "
-        "on several accelerators.",
+        "on several TPU chips.",
         between(1, 256),
     )
     profile_steps: int = setting(0, "Records a profiler trace of this many steps.", NOT_NEGATIVE)

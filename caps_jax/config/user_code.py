@@ -93,6 +93,15 @@ def source_digest(name: str) -> str:
     return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]
 
 
+def import_roots(name: str) -> set[str]:
+    """Returns the user's files and top-level packages that the named code needs."""
+    seen: dict[int, Any] = {}
+    list(_hash_inputs([find(name), sys.modules.get(name.partition(":")[0])], seen, False))
+    modules = (x for x in seen.values() if inspect.ismodule(x) and _is_users(x))
+    tops = (sys.modules[module.__name__.partition(".")[0]] for module in modules)
+    return {str(path) for top in tops for path in getattr(top, "__path__", None) or [top.__file__]}
+
+
 def _hash_inputs(thing: Any, seen: dict[int, Any], with_state: bool) -> Iterator[bytes]:
     if is_plain(thing):
         yield repr(thing).encode()

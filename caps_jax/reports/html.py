@@ -58,11 +58,13 @@ def picture(image: Image.Image, alt: str, is_photo: bool = False, **attributes: 
     return tag("img", src=source, alt=alt, **attributes)
 
 
-def page(title: str, *body: Html) -> str:
+def page(title: str, *body: Html, reload_seconds: int | None = None) -> str:
+    reload = {"http-equiv": "refresh", "content": reload_seconds}
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
         tag("meta", name="viewport", content="width=device-width"),
+        tag("meta", **reload) if reload_seconds else Html(),
         tag("title", title),
         tag("style", Html(_STYLE)),
     )

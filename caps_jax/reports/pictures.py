@@ -2,6 +2,7 @@
 
 import io
 import math
+import threading
 from pathlib import Path
 
 import matplotlib
@@ -12,6 +13,8 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from caps_jax.support.writing import replacing, write_png
+
+drawing = threading.Lock()  # Matplotlib is not thread-safe, and a sweep has many threads.
 
 
 def to_picture(pixels: ArrayLike, side: int | None = None) -> Image.Image:

@@ -11,11 +11,12 @@ import tempfile
 import threading
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from caps_jax.runs import records
-from caps_jax.runs.stores import Bucket, Disk, Store, without_partial_checkpoints
+from caps_jax.runs.stores import Bucket, without_partial_checkpoints
 from caps_jax.support import writing
-from caps_jax.support.errors import RunError
+from caps_jax.support.errors import FolderInUse, RunError
 from caps_jax.support.settings import PATH_OR_BUCKET, is_address
 
 _OWNER = ".owner"  # This file holds the token of the only process that may push.
@@ -31,13 +32,23 @@ _METADATA_SUFFIXES = (
 _copy_lock = threading.Lock()
 
 
+class Claim(NamedTuple):
+    """A process's right to write to a remote folder. It lasts until another takes the folder."""
+
+    address: str
+    token: bytes
+
+
 class RunDir:
     """A local folder. It is its own working copy, so the methods that transfer files do nothing.
 
     Attributes:
         path: Where its files are read and written.
         address: What the user calls it.
+        claims: Those that this process must hold to write to it: a sweep's, and then its own.
     """
+
+    claims: tuple[Claim, ...] = ()
 
     def __init__(self, path: Path, address: str | None = None) -> None:
         self.path, self.address = path, address or str(path)
@@ -56,6 +67,9 @@ class RunDir:
     def pull(self) -> None:
         """Fetches all the files that a run needs to resume."""
 
+    def check_claims(self) -> None:
+        """Raises FolderInUse if another process has taken over this folder, or its sweep's."""
+
     def take_over(self) -> None:
         """Makes this process the owner, so that pushes from any earlier owner fail."""
 
@@ -67,23 +81,28 @@ class RunDir:
 
 
 class RemoteDir(RunDir):
-    """A local working copy of a folder in a bucket, or on another host."""
+    """A local working copy of a folder in a bucket."""
 
     def __init__(
-        self, address: str, open_store: Callable[[str], Store] = Bucket, path: Path | None = None
+        self,
+        address: str,
+        open_store: Callable[[str], Bucket] = Bucket,
+        path: Path | None = None,
+        claims: tuple[Claim, ...] = (),
     ) -> None:
         name = re.sub(r"\W", "-", address.rpartition("/")[2], flags=re.ASCII)
         super().__init__(path or Path(_scratch().name) / secrets.token_hex(4) / name, address)
-        self._open_store, self._token = open_store, b""
+        self._open_store, self.claims = functools.cache(open_store), claims
+        self._pushing = threading.Lock()
         self._listed: list[str] = []
         self._stamps: dict[str, object] = {}  # Each file's `_stamp` when it was last in sync.
 
-    @functools.cached_property
-    def _store(self) -> Store:
+    @property
+    def _store(self) -> Bucket:
         return self._open_store(self.address)
 
     def __truediv__(self, name: str) -> "RunDir":
-        return RemoteDir(f"{self.address}/{name}", self._open_store, self.path / name)
+        return RemoteDir(f"{self.address}/{name}", self._open_store, self.path / name, self.claims)
 
     def contents(self) -> set[str]:
         return super().contents() | {x.partition("/")[0] for x in self._listed} - {_OWNER}
@@ -103,30 +122,39 @@ class RemoteDir(RunDir):
         # Partial checkpoints are then known but missing, so the next push deletes them.
         self._stamps = dict.fromkeys(needed) | self._stamps
 
+    def check_claims(self) -> None:
+        for address, token in self.claims:
+            if self._open_store(address).read([_OWNER]) != [token]:
+                raise FolderInUse(f"another process has taken {address} over, so this one stops")
+
     def take_over(self) -> None:
-        """Writes a new token. The newest process wins, since a preempted one frees no lock."""
-        self._token = secrets.token_hex(8).encode()
-        self._store.write({_OWNER: self._token})
+        """Writes a new token. The newest process wins, since a preempted one frees no lock.
+
+        A sweep that has lost its folder cannot take over a trial, which would stop the newer sweep.
+        """
+        self.check_claims()
+        own = Claim(self.address, secrets.token_hex(8).encode())
+        self._store.write({_OWNER: own.token})
+        self.claims = (*(x for x in self.claims if x.address != self.address), own)
 
     def push(self, recursive: bool = True) -> None:
-        disk = Disk(self.path)
-        if recursive:
-            names = disk.names()
-        else:
-            names = [x for x in super().contents() if (self.path / x).is_file()]
-        stamps = {name: self._stamp(name) for name in names}
-        changed = [name for name in names if self._stamps.get(name) != stamps[name]]
-        removed = self._stamps.keys() - stamps.keys() if recursive else ()
-        if not changed and not removed:
-            return
-        contents = dict(zip(changed, disk.read(changed), strict=True))
-        try:
-            if self._token and self._store.read([_OWNER]) != [self._token]:
-                raise RunError(f"another process has taken {self.address} over, so this one stops")
-            self._store.write(contents | dict.fromkeys(removed))
-        except OSError as error:
-            raise RunError(f"{error}. Once that is put right, the same command resumes") from error
-        self._stamps = stamps
+        with self._pushing:
+            paths = self.path.rglob("*") if recursive else self.path.iterdir()
+            files = (x.relative_to(self.path) for x in paths if x.is_file())
+            names = [x.as_posix() for x in files if not any(map(_is_transient, x.parts))]
+            stamps = {name: self._stamp(name) for name in names}
+            changed = [name for name in names if self._stamps.get(name) != stamps[name]]
+            removed = self._stamps.keys() - stamps.keys() if recursive else ()
+            if not changed and not removed:
+                return
+            contents = {name: (self.path / name).read_bytes() for name in changed}
+            try:
+                self.check_claims()
+                self._store.write(contents | dict.fromkeys(removed))
+            except OSError as error:
+                cure = "Once that is put right, the same command resumes"
+                raise RunError(f"{error}. {cure}") from error
+            self._stamps = stamps
 
     def release(self) -> None:
         for name in _LARGE_FOLDERS:
@@ -143,13 +171,13 @@ class RemoteDir(RunDir):
         return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def at(address: str | os.PathLike[str]) -> RunDir:
+def at(address: str | os.PathLike[str], claims: tuple[Claim, ...] = ()) -> RunDir:
     """Returns the folder at a path, or at a gs:// or s3:// address. Nothing is fetched yet."""
     if not is_address(text := os.fspath(address)):
         return RunDir(Path(text).expanduser())
     if not PATH_OR_BUCKET.holds(text):
         raise RunError(f"a run's folder must be {PATH_OR_BUCKET.wording}, got {text!r}")
-    return RemoteDir(text.rstrip("/"))
+    return RemoteDir(text.rstrip("/"), claims=claims)
 
 
 def readable(address: str | os.PathLike[str]) -> Path:
@@ -169,7 +197,12 @@ def readable(address: str | os.PathLike[str]) -> Path:
     return path
 
 
-def _copy(store: Store, names: list[str], folder: Path) -> list[str]:
+def _is_transient(part: str) -> bool:
+    is_temporary = part.startswith(writing.TEMPORARY_PREFIX)
+    return is_temporary or part == records.LOCK or records.UNFINISHED_CHECKPOINT in part
+
+
+def _copy(store: Bucket, names: list[str], folder: Path) -> list[str]:
     """Downloads files, one checkpoint at a time to bound memory. Returns the names that existed."""
     folder.mkdir(parents=True, exist_ok=True)
     copied = []

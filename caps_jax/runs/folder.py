@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import contextlib
-import contextvars
 import functools
 import importlib.metadata
 import json
@@ -19,7 +18,7 @@ from caps_jax.runs.checkpoints import Checkpoint
 from caps_jax.runs.description import Description, differences, read_description
 from caps_jax.runs.directories import RunDir
 from caps_jax.runs.records import BEST_PREFIX, CHECKPOINTS, LOCK, UNFINISHED_CHECKPOINT
-from caps_jax.support.errors import RunError
+from caps_jax.support.errors import FolderInUse, RunError
 from caps_jax.support.version import __version__
 from caps_jax.support.writing import TEMPORARY_PREFIX, write_json, write_text
 
@@ -93,6 +92,11 @@ class RunFolder:
         with self.writing():
             write_json(self.path / name, record)
 
+    def remove_verdicts(self) -> None:
+        """Removes the records of why a sweep once gave the run up."""
+        for name in (records.FAILURE, records.PRUNED):
+            (self.path / name).unlink(missing_ok=True)
+
     def append_log(self, record: dict[str, Any]) -> None:
         with (self.path / records.LOG).open("a", encoding="utf-8") as file:
             file.write(json.dumps(record) + "\n")
@@ -156,7 +160,7 @@ class BackgroundWriter:
 
     def submit(self, job: Callable[..., object], *args: Any) -> concurrent.futures.Future[None]:
         self._raise_failure()
-        return self._thread.submit(contextvars.copy_context().run, self._run, job, args)
+        return self._thread.submit(self._run, job, args)
 
     def submit_cleanup(self, job: Callable[[], object]) -> None:
         """Adds a job that runs even after a failure."""
@@ -192,7 +196,7 @@ def locked(folder: Path) -> Iterator[None]:
             path.unlink()  # Locking would empty the file under its other name too.
         lock = filelock.FileLock(path).acquire(blocking=False)
     except filelock.Timeout:
-        raise RunError(
+        raise FolderInUse(
             f"{folder} is in use by another process. If none is running, remove {path}"
         ) from None
     except OSError as error:

@@ -1,13 +1,8 @@
-"""Reads and writes a folder's files on a disk or in a bucket, in a crash-safe order.
-
-Either store lists the `names` of the files at any depth, can `read` some of them, with None for a
-missing one, and can `write` changes in the order that `in_stages` gives. All three raise OSError.
-"""
+"""Reads and writes the files of a folder in a bucket, in a crash-safe order."""
 
 import contextlib
 import os
 import re
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,7 +10,6 @@ from typing import Any
 import tensorstore
 
 from caps_jax.runs import records
-from caps_jax.support import writing
 
 # New contents by file name, or None for a file to delete.
 Changes = dict[str, bytes | None]
@@ -24,74 +18,91 @@ _IN_CHECKPOINT = re.compile(rf"((?:.*/)?{records.CHECKPOINTS}/[^/]+)/(.+)")
 _COMMIT_FILE = "about/metadata"  # A checkpoint is complete only if it has this file.
 _DRIVERS = {"gs": "gcs", "s3": "s3"}
 _RETRIES = {"max_retries": 5}  # half a minute in all
-
-
-class Disk:
-    """A local folder, in which a checkpoint gets its final name only once it is complete."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-
-    def names(self) -> list[str]:
-        files = (x.relative_to(self.path) for x in self.path.rglob("*") if x.is_file())
-        return sorted(x.as_posix() for x in files if not any(map(_is_transient, x.parts)))
-
-    def read(self, names: list[str]) -> list[bytes | None]:
-        return [x.read_bytes() if x.is_file() else None for x in map(self.path.joinpath, names)]
-
-    def write(self, changes: Changes) -> None:
-        for name, content in (item for stage in in_stages(changes) for item in stage.items()):
-            if match := _IN_CHECKPOINT.fullmatch(name):
-                _write_checkpoint_file(self.path / match[1], match[2], content)
-            else:
-                _write_or_delete(self.path / name, content)
+# After the first of these times, a request that has not ended is followed by a small one. If that
+# gets no answer within the second, the server counts as silent.
+_PATIENCE_SECONDS, _PROBE_SECONDS = 25, 15
 
 
 class Bucket:
-    """A folder in Google Cloud Storage or S3, reached through TensorStore."""
+    """A folder in Google Cloud Storage or S3, reached through TensorStore.
+
+    Each method raises OSError if the bucket cannot be used.
+    """
 
     def __init__(self, address: str) -> None:
         scheme, _, rest = address.partition("://")
         bucket, _, folder = rest.partition("/")
         self._address, driver = address, _DRIVERS[scheme]
-        spec: dict[str, Any] = {
+        self._spec: dict[str, Any] = {
             "driver": driver,
             "bucket": bucket,
             "path": folder and f"{folder}/",
             "context": {f"{driver}_request_retries": _RETRIES},
         }
-        if driver == "s3" and (endpoint := os.environ.get("AWS_ENDPOINT_URL")):
-            spec["endpoint"] = endpoint.rstrip("/")
+        if driver == "s3":
+            self._spec |= _s3_options()
+            _replace_missing_aws_files()
         with self._as_os_error():
-            self._store = tensorstore.KvStore.open(spec).result()
+            self._store = tensorstore.KvStore.open(self._spec).result(_PATIENCE_SECONDS)
 
     def names(self) -> list[str]:
-        """Skips the placeholders that web consoles make for folders, and unsafe paths."""
+        """Lists the files at any depth, without unsafe paths and web consoles' placeholders."""
         with self._as_os_error():
-            names = [key.decode() for key in self._store.list().result()]
+            names = [key.decode() for key in self._wait(self._store.list())]
         return sorted(name for name in names if not {"", ".", ".."} & {*name.split("/")})
 
     def read(self, names: list[str]) -> list[bytes | None]:
+        """Returns each file's content, or None for a missing one."""
         with self._as_os_error():
-            results = [x.result() for x in [self._store.read(name) for name in names]]
+            results = [self._wait(x) for x in [self._store.read(name) for name in names]]
         return [x.value if x.state == "value" else None for x in results]
 
     def write(self, changes: Changes) -> None:
         with self._as_os_error():
             for stage in in_stages(changes):
                 for write in [self._store.write(name, x) for name, x in stage.items()]:
-                    write.result()
+                    self._wait(write)
+
+    def _wait(self, request: Any) -> Any:
+        """Returns a request's result. It may take any time, as long as the server answers."""
+        while True:
+            with contextlib.suppress(TimeoutError):
+                return request.result(_PATIENCE_SECONDS)
+            try:
+                # A store of its own does not queue behind this one's transfers.
+                probe = tensorstore.KvStore.open(self._spec).result(_PROBE_SECONDS)
+                probe.read(records.CONFIG).result(_PROBE_SECONDS)
+            except TimeoutError:
+                if not request.done():
+                    raise
 
     @contextlib.contextmanager
     def _as_os_error(self) -> Iterator[None]:
         try:
             yield
+        except TimeoutError as error:
+            raise OSError(f"cannot use {self._address} (the server does not answer)") from error
         except ValueError as error:  # The message ends in details such as [source locations='...'].
             cause = " ".join(re.split(r" \[[\w ]+='", str(error))[0].split())[:400]
             raise OSError(f"cannot use {self._address} ({cause})") from error
 
 
-Store = Disk | Bucket
+def _s3_options() -> dict[str, Any]:
+    """Returns the options that AWS's own tools take from the environment, and TensorStore not."""
+    options = {
+        "endpoint": os.environ.get("AWS_ENDPOINT_URL", "").rstrip("/"),
+        "aws_region": os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION"),
+        # The search for other credentials would print an error for each kind that is absent.
+        "aws_credentials": os.environ.get("AWS_ACCESS_KEY_ID") and {"type": "environment"},
+    }
+    return {name: value for name, value in options.items() if value}
+
+
+def _replace_missing_aws_files() -> None:
+    """AWS's library prints errors for each file that it lacks, but none for an empty one."""
+    for variable, name in (("CONFIG", "config"), ("SHARED_CREDENTIALS", "credentials")):
+        if not Path("~/.aws", name).expanduser().exists():
+            os.environ.setdefault(f"AWS_{variable}_FILE", os.devnull)
 
 
 def in_stages(changes: Changes) -> list[Changes]:
@@ -119,27 +130,3 @@ def _stage(name: str, is_removed: bool) -> int:
         return 3 if f"/{records.BEST_PREFIX}" in name else 4
     outcomes = dict.fromkeys((records.RESULT, records.FAILURE, records.PRUNED), 5)
     return ({records.ORIGIN: 0, records.CONFIG: 1} | outcomes).get(name, 2)
-
-
-def _is_transient(part: str) -> bool:
-    is_temporary = part.startswith(writing.TEMPORARY_PREFIX)
-    return is_temporary or part == records.LOCK or records.UNFINISHED_CHECKPOINT in part
-
-
-def _write_or_delete(path: Path, content: bytes | None) -> None:
-    if content is None:
-        path.unlink(missing_ok=True)
-    else:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        writing.write_together({path: content})
-
-
-def _write_checkpoint_file(folder: Path, name: str, content: bytes | None) -> None:
-    unfinished = folder.with_name(folder.name + records.UNFINISHED_CHECKPOINT)
-    if content is not None:
-        _write_or_delete(unfinished / name, content)
-        if name == _COMMIT_FILE:
-            shutil.rmtree(folder, ignore_errors=True)
-            unfinished.rename(folder)
-    elif name == _COMMIT_FILE:
-        shutil.rmtree(folder.rename(unfinished))

@@ -18,6 +18,10 @@ class RunError(ValueError):
         return self.exit_code > 128
 
 
+class FolderInUse(RunError):
+    """Another process holds the folder, so this one may write nothing there."""
+
+
 class Stopped(KeyboardInterrupt):
     """Raised on a stop signal. As with Ctrl-C, `except Exception` does not catch it."""
 

@@ -21,10 +21,15 @@ def raising_stops() -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
-def deferred_stops() -> Iterator[list[int]]:
+def deferred_stops(on_stop: Callable[[int], None] = lambda _: None) -> Iterator[list[int]]:
     """Yields a list that collects stop signals. If any came, the block's end raises `Stopped`."""
     received: list[int] = []
-    with _handled_by(received.append):
+
+    def receive(number: int) -> None:
+        received.append(number)
+        on_stop(number)
+
+    with _handled_by(receive):
         yield received
     if received:
         raise Stopped(received[0])

@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from caps_jax.runs import migration, records
 from caps_jax.runs.directories import RunDir
@@ -37,17 +38,30 @@ def claimed(directory: RunDir) -> Iterator[None]:
 
 def recorded_flags(path: Path) -> dict[str, Settings]:
     """Returns the flags that each trial was planned with, by the name of its folder."""
+    return _read(path).get("trials", {})
+
+
+def confirmations(path: Path) -> set[str]:
+    """Returns the names of the trials that ran for --confirm, and were never ranked."""
+    return set(_read(path).get("confirmations", ()))
+
+
+def record_flags(directory: RunDir, flags: dict[str, Settings], confirm: bool = False) -> None:
+    """Adds the flags of some trials to sweep.json. `confirm` says that they are for --confirm."""
+    known = confirmations(directory.path)
+    sweep = {
+        "format_version": records.FORMAT_VERSION,
+        "trials": recorded_flags(directory.path) | flags,
+        "confirmations": sorted(known | flags.keys() if confirm else known - flags.keys()),
+    }
+    write_json(directory.path / records.SWEEP, sweep)
+    directory.push(recursive=False)
+
+
+def _read(path: Path) -> dict[str, Any]:
     if not (sweep := records.read_record(path / records.SWEEP, "format_version")):
         return {}
     sweep = migration.upgrade_sweep(sweep)
     if sweep["format_version"] != records.FORMAT_VERSION:
         raise RunError(f"{path} has a newer format than this caps_jax reads: upgrade it")
-    return sweep.get("trials", {})
-
-
-def record_flags(directory: RunDir, flags: dict[str, Settings]) -> None:
-    """Adds the flags of some trials to sweep.json."""
-    trials = recorded_flags(directory.path) | flags
-    sweep = {"format_version": records.FORMAT_VERSION, "trials": trials}
-    write_json(directory.path / records.SWEEP, sweep)
-    directory.push(recursive=False)
+    return sweep

@@ -1,15 +1,12 @@
-"""Decides which trial a free device takes. The queue is in the primary process."""
+"""Decides which trial a free device takes, and shows the sweep's progress."""
 
 import math
 import threading
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Hashable
 
-from caps_jax.config.settings import Config
-from caps_jax.runs.description import Description
 from caps_jax.support.errors import RunError
-from caps_jax.support.settings import Settings
-from caps_jax.sweeps.trials import PRUNED, Trial, status_of
+from caps_jax.sweeps.jobs import Job, Verdict
+from caps_jax.sweeps.trials import FAILED, PRUNED, UNFINISHED, Trial, status_of
 from caps_jax.training.tracker import Bar
 
 
@@ -18,20 +15,26 @@ class Search:
 
     Attributes:
         is_pruning: Whether the sweep prunes, so that a pruned trial counts as done.
-        proposed: The trials that earlier runs of the same command proposed.
+        proposed: The trials that it has added so far, also in earlier runs of the same command.
+        notes: Lines that the user is told at the start.
     """
 
     def __init__(self, is_pruning: bool = False) -> None:
         self.is_pruning = is_pruning
         self.proposed: list[Trial] = []
+        self.notes: list[str] = []
 
     @property
     def trials_to_come(self) -> int:
         return 0
 
-    def propose(self, say: Callable[[str], None]) -> list[Trial] | None:
-        """Returns the trials of one more setting, or None if there are no more."""
-        return None
+    def can_propose(self, running: Collection[str]) -> bool:
+        """Returns whether it has a further setting, while the trials of these names still run."""
+        return False
+
+    def propose(self, say: Callable[[str], None]) -> list[Trial]:
+        """Returns the trials of one more setting."""
+        return []
 
     def priority(self, trial: Trial) -> int:
         """Trials with a lower value start first."""
@@ -44,31 +47,12 @@ class Search:
         """Returns whether to prune a trial, given its score at one of its `pruning_steps`."""
         return False
 
-    def verdict(self, trial: Trial) -> tuple[str, str] | None:
-        """Returns a status and its reason if the trial need not be run, and otherwise None."""
+    def verdict(self, trial: Trial) -> Verdict | None:
+        """Returns why the trial need not be run, or None if it must be."""
         return None
 
     def on_done(self, trial: Trial) -> None:
         """Records the outcome of a trial that is done."""
-
-    def save(self, at_once: bool = False) -> None:
-        """Uploads the search's records, every few seconds or `at_once`."""
-
-
-class Job(NamedTuple):
-    """A trial, in a form that can be sent to any host.
-
-    Attributes:
-        pruning_steps: The steps at which it is validated, and may be pruned.
-        verdict: A status and its reason, if the trial is to be given up without being run.
-    """
-
-    name: str
-    varied: Settings
-    config: Config
-    description: Description
-    pruning_steps: tuple[int, ...]
-    verdict: tuple[str, str] | None
 
 
 class Queue:
@@ -77,66 +61,98 @@ class Queue:
     Attributes:
         trials: All of the sweep's trials by name, with those that a search has added.
         stop_reason: Why the sweep stops early, if it does.
+        stops: A list that is not empty from then on, which the training loop watches.
+        errors: A line for each trial that has failed with an error, and did not just diverge.
     """
 
-    def __init__(self, trials: list[Trial], search: Search, num_hosts: int) -> None:
+    def __init__(self, trials: list[Trial], search: Search) -> None:
         self.trials: dict[str, Trial] = {}
-        self.stop_reason: RunError | None = None
+        self.stop_reason: BaseException | None = None
+        self.stops: list[int] = []
+        self.errors: list[str] = []
         self._search, self._lock = search, threading.RLock()
         self._waiting: dict[str, Trial] = {}
-        self._running: set[str] = set()
-        self._last_programs: dict[int, object] = {}  # By device.
-        self._fractions: dict[int, dict[str, float] | None] = {n: {} for n in range(num_hosts)}
-        self._add(trials)
+        self._running: dict[str, Hashable] = {}  # The device that each trial has taken.
+        self._fractions: dict[str, float] = {}
+        self._last_programs: dict[Hashable, object] = {}  # By device.
+        self._said: set[str] = set()
+        self._add(trials + search.proposed)
         total = len(self.trials) + search.trials_to_come
-        self._bar = Bar(self._progress(), total, "{n:.1f}/{total_fmt} trials")
+        self._bar = Bar(self._progress(), total, "{n:.1f}/{total_fmt} trials", self.has_more)
 
-    def take(self, device: int) -> Job | None:
-        """Returns the device's next job, or None if there will be no more."""
+    @property
+    def waiting(self) -> list[Trial]:
+        return [*self._waiting.values()]
+
+    @property
+    def has_more(self) -> bool:
+        """Whether `take` may give another job, now or later."""
+        return not self.stops and bool(self._waiting or self._search.trials_to_come)
+
+    def take(self, device: Hashable) -> Job | None:
+        """Returns the device's next job, or None if there is none for now.
+
+        A proposal waits for the score of the device's last trial. So a search on one device does
+        not depend on how fast files are written, or on whether it was stopped.
+        """
         with self._lock:
-            while not self.stop_reason:
+            while not self.stops:
                 if self._waiting:
                     trial = min(self._waiting.values(), key=lambda x: self._priority(x, device))
                     return self._start(trial, device)
-                if (proposed := self._search.propose(self.say)) is None:
+                if device in self._running.values() or not self._search.can_propose(self._running):
                     break
-                self._add(proposed)
+                self._add(self._search.propose(self.say))
             return None
 
-    def should_prune(self, name: str, step: int, score: float) -> bool:
-        return self._search.should_prune(self.trials[name], step, score)
+    def put_back(self, name: str) -> None:
+        """Lets another device take a trial whose own has gone."""
+        with self._lock:
+            del self._running[name]
+            self._waiting[name] = self.trials[name]
 
     def done(self, name: str) -> None:
         """Records that a trial's files are written. It has ended, or has saved for a stop."""
         trial = self.trials[name]
-        trial.run.folder.directory.fetch_metadata()
-        with self._lock:
-            self._running.remove(name)
-            self._report_if_done(trial)
-        if trial.is_done(self._search.is_pruning):
+        with self._lock:  # The search reads a setting's folders, and this may replace one.
+            trial.run.folder.directory.fetch_metadata()
             status, reason = status_of(trial.run.folder.path)
+            if status == UNFINISHED and not self.stops:
+                raise RunError(f"{trial.run.folder} has no result yet: the same command resumes")
+            del self._running[name]
+            self._report_if_done(trial)
+        if status != UNFINISHED:
             outcome = "was pruned" if status == PRUNED else status
-            self.say(f"{name} {outcome}: {reason}" if reason else f"{name} {outcome}")
+            self.say(line := f"{trial.label} {outcome}" + (f": {reason}" if reason else ""))
+            if status == FAILED and not trial.is_done():
+                self.errors.append(f"{line} (the traceback is in {trial.run.folder}/failure.json)")
 
-    def poll(self, host: int, fractions: dict[str, float] | None) -> tuple[bool, bool]:
-        """Records the progress of a host's trials. `fractions` is None once the host is done.
+    def should_prune(self, name: str, step: int, score: float) -> bool:
+        return self._search.should_prune(self.trials[name], step, score)
 
-        Returns whether to stop, and whether all hosts are done.
-        """
-        self._fractions[host] = fractions
-        if host == 0:
-            self._bar.show(self._progress(), f", {len(self._running)} running")
-        if is_over := all(x is None for x in self._fractions.values()):
-            self._bar.show(self._progress(), "")
-        return self.stop_reason is not None, is_over
+    def set_fraction(self, name: str, fraction: float) -> None:
+        self._fractions[name] = fraction
 
-    def stop(self, reason: RunError) -> None:
+    def say(self, line: str, name: str | None = None) -> None:
+        """Prints a line, which may be about the trial of this name."""
+        self._bar.say(f"{self.trials[name].label}: {line}" if name else line)
+
+    def say_once(self, *lines: str) -> None:
+        """Prints the lines that are new. The programs' summaries have most lines in common."""
+        for line in lines:
+            if line not in self._said:
+                self._said.add(line)
+                self.say(line)
+
+    def show_progress(self) -> None:
+        self._bar.show(self._progress(), f", {len(self._running)} running" if self._running else "")
+
+    def stop(self, reason: BaseException) -> None:
         self.stop_reason = self.stop_reason or reason
-
-    def say(self, line: str) -> None:
-        self._bar.say(line)
+        self.stops.append(0)
 
     def close(self) -> None:
+        self.show_progress()
         self._bar.close()
 
     def _add(self, trials: list[Trial]) -> None:
@@ -151,22 +167,20 @@ class Queue:
         if trial.name not in self._running and trial.is_done(self._search.is_pruning):
             self._search.on_done(trial)
 
-    def _priority(self, trial: Trial, device: int) -> tuple[float, ...]:
+    def _priority(self, trial: Trial, device: Hashable) -> tuple[float, ...]:
         """Long trials start first, so devices finish together. Ties favour compiled programs."""
         program = trial.run.program
         images = program.total_steps * program.config.batch_size
         return self._search.priority(trial), -images, program is not self._last_programs.get(device)
 
-    def _start(self, trial: Trial, device: int) -> Job:
+    def _start(self, trial: Trial, device: Hashable) -> Job:
         name, run = trial.name, trial.run
         del self._waiting[name]
-        self._running.add(name)
+        self._running[name] = device
         self._last_programs[device] = run.program
         steps, verdict = self._search.pruning_steps(trial), self._search.verdict(trial)
-        return Job(name, trial.varied, run.config, run.description, steps, verdict)
+        return Job(name, run.config, run.description, steps, verdict)
 
     def _progress(self) -> float:
-        hosts = [*self._fractions.values()]
-        fractions = {name: x for host in hosts for name, x in (host or {}).items()}
-        running = [fractions.get(name, 0) for name in [*self._running]]
+        running = [self._fractions.get(name, 0) for name in [*self._running]]
         return len(self.trials) - len(self._waiting) - len(running) + math.fsum(running)

@@ -7,11 +7,10 @@ from typing import Any
 
 from caps_jax.runs import records
 from caps_jax.runs.folder import read_result
-from caps_jax.support.console import aligned
 from caps_jax.support.errors import RunError
 from caps_jax.support.settings import Settings
-from caps_jax.sweeps.space import REPEATS, without_repeats
-from caps_jax.sweeps.trials import FAILED, FINISHED, PRUNED, Trial, status_of
+from caps_jax.sweeps.space import without_repeats
+from caps_jax.sweeps.trials import FAILED, FINISHED, Trial, status_of
 from caps_jax.tasks.task import Monitor
 
 _ACCURACY = Monitor("accuracy")
@@ -38,7 +37,7 @@ class Outcome:
     @classmethod
     def of(cls, trial: Trial) -> "Outcome":
         outcome = cls.read(trial.run.folder.path, trial.varied, trial.run.program.monitor)
-        if outcome.status == FINISHED and outcome.monitor.column not in outcome.scores:
+        if outcome.status == FINISHED and not outcome.has_score:
             raise RunError(
                 f"{trial.run.folder} lacks its {outcome.monitor.column}: remove that trial's "
                 "result.json, and it is scored again"
@@ -48,15 +47,21 @@ class Outcome:
     @classmethod
     def read(cls, path: Path, varied: Settings, monitor: Monitor) -> "Outcome":
         (status, reason), result = status_of(path), read_result(path) or {}
-        lines = [line for line in records.read_log(path) if monitor.column in line]
+        log = records.read_log(path)
+        lines = [line for line in log if monitor.column in line]
         scores = result
         if lines and status not in (FINISHED, FAILED):
             scores = lines[-1] | {"steps": lines[-1]["step"]}
         scores = {name: x for name, x in scores.items() if x is not None}
-        curve = {line["step"]: line[monitor.column] for line in lines}
+        curve = {x["step"]: x[monitor.sample_column] for x in log if monitor.sample_column in x}
+        curve |= {line["step"]: line[monitor.column] for line in lines}
         if monitor.column in scores:
             curve[scores.get("best_step", scores["steps"])] = scores[monitor.column]
         return cls(path.name, varied, status, scores, sorted(curve.items()), monitor, reason)
+
+    @property
+    def has_score(self) -> bool:
+        return self.monitor.column in self.scores
 
     @property
     def score(self) -> float:
@@ -65,7 +70,7 @@ class Outcome:
     @property
     def order(self) -> tuple[Any, ...]:
         """A sort key: finished trials first, the best first. Others go by their steps."""
-        if self.monitor.column not in self.scores:
+        if not self.has_score:
             return 2, self.name
         steps = 0 if self.status == FINISHED else self.scores["steps"]
         cost = -self.monitor.sign * self.score
@@ -83,6 +88,11 @@ class Rank:
     def scores(self) -> list[float]:
         return [x.score for x in self.outcomes if x.status == FINISHED]
 
+    @property
+    def label(self) -> str:
+        """The setting by its values, such as "routing_iters=3 leaky=True"."""
+        return " ".join(f"{name}={x}" for name, x in self.settings.items()) or "the setting"
+
     def count(self, status: str) -> int:
         return sum(x.status == status for x in self.outcomes)
 
@@ -96,31 +106,12 @@ class Rank:
 
 def ranking(outcomes: list[Outcome]) -> list[Rank]:
     """Groups the outcomes by their settings, the best first."""
+    return sorted(by_setting(outcomes), key=lambda rank: rank.order)
+
+
+def by_setting(outcomes: list[Outcome]) -> list[Rank]:
     ranks: dict[tuple[Any, ...], Rank] = {}
     for outcome in outcomes:
         settings = without_repeats(outcome.varied)
         ranks.setdefault(tuple(settings.values()), Rank(settings, [])).outcomes.append(outcome)
-    return sorted(ranks.values(), key=lambda rank: rank.order)
-
-
-def table(ranks: list[Rank]) -> list[list[str]]:
-    """Returns a header, and a row for each rank. The spread is the standard deviation."""
-    monitor = ranks[0].outcomes[0].monitor
-    varied = [f"{name}s" for name in REPEATS if name in ranks[0].outcomes[0].varied]
-    unit = "runs" if len(varied) > 1 else (*varied, "seeds")[0]
-    statuses = [FAILED, PRUNED] if any(rank.count(PRUNED) for rank in ranks) else [FAILED]
-    rows = [[*ranks[0].settings, monitor.column.replace("_", " "), "spread", unit, *statuses]]
-    for rank in ranks:
-        scores = rank.scores
-        mean = monitor.in_words(statistics.fmean(scores)) if scores else "-"
-        spread = monitor.in_words(statistics.stdev(scores)) if len(scores) > 1 else "-"
-        counts = len(scores), *map(rank.count, statuses)
-        rows.append([*map(str, [*rank.settings.values(), mean, spread, *counts])])
-    return rows
-
-
-def as_text(ranks: list[Rank]) -> str:
-    """Formats the table for the terminal, with each rank's folders after its row."""
-    lines = aligned(table(ranks), str.rjust)
-    folders = ["folders", *(" ".join(x.name for x in rank.outcomes) for rank in ranks)]
-    return "\n".join(f"{line}  {names}" for line, names in zip(lines, folders, strict=True))
+    return [*ranks.values()]

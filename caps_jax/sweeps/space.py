@@ -27,6 +27,7 @@ from caps_jax.support.settings import (
     POSITIVE,
     Checked,
     Settings,
+    between,
     names_of,
     one_of,
     parse_option,
@@ -129,6 +130,14 @@ class Space(Checked):
     )
     prune: bool = setting(
         False, "Stops trials early if their validation score is behind the others'.", common=True
+    )
+
+    confirm: int | None = setting(
+        None,
+        "Afterwards, trains the best setting and the runner-up with this many new seeds, and "
+        "compares them on the test split.",
+        between(2, 100),
+        common=True,
     )
 
     def axes(self, fixed: Settings) -> Axes:

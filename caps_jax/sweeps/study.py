@@ -6,8 +6,8 @@ import json
 import math
 import statistics
 import threading
-import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Collection
 
 import optuna
 from optuna.distributions import (
@@ -22,6 +22,7 @@ from optuna.trial import TrialState
 from caps_jax.support.errors import RunError
 from caps_jax.support.settings import Settings, frozen
 from caps_jax.support.writing import write_together
+from caps_jax.sweeps.jobs import Verdict
 from caps_jax.sweeps.queue import Search
 from caps_jax.sweeps.results import Outcome
 from caps_jax.sweeps.space import Axes, Space, sweepable, without_repeats
@@ -31,7 +32,7 @@ _JOURNAL = "optuna.log"
 
 # Successive halving lets a setting past a rung if it is in the best 1 / _FACTOR of those there.
 _FACTOR, _RUNGS = 2, (15, 30, 60)  # The rungs are in percent of a run.
-_SECONDS_BETWEEN_PUSHES = 5
+_RANDOM_PROPOSALS = 10
 
 
 class Study(Search):
@@ -42,7 +43,6 @@ class Study(Search):
         self._space, self._planner = space, planner
         self._axes, self._is_tpe = space.axes(planner.fixed), space.search == "tpe"
         self._monitor, self._lock = planned[0].run.program.monitor, threading.RLock()
-        self._pushed_at = time.monotonic()
         self._trials: dict[int, list[Trial]] = {}  # By the number of Optuna's trial.
         self._numbers: dict[str, list[int]] = collections.defaultdict(list)  # By trial name.
         self._open(planned[0].run.dataset.digest)
@@ -50,12 +50,16 @@ class Study(Search):
         for trial in self._study.get_trials(deepcopy=False):
             if "setting" in trial.user_attrs:
                 known[trial.number] = {k: frozen(x) for k, x in trial.user_attrs["setting"].items()}
+            elif trial.state == TrialState.RUNNING:  # A kill came in the middle of a proposal.
+                self._study.tell(trial.number, state=TrialState.FAIL)
         self._drawn = len(known)
         if self._is_tpe:
+            self.notes = [_note_on_tpe(space.draws)]
+            if not known and len(self._storage.get_all_studies()) > 1:
+                self.notes.append("This is a new search, since the folder's others had other flags")
             for number, setting in known.items():
                 _check_within(self._axes, setting)
                 self._plan(number, setting, lambda _: None)
-            self.proposed = [*{x.name: x for runs in self._trials.values() for x in runs}.values()]
         else:
             self._register(planned, {_to_json(x): number for number, x in known.items()})
 
@@ -64,20 +68,29 @@ class Study(Search):
         draws = max(0, self._space.draws - self._drawn) if self._is_tpe else 0
         return draws * len(self._axes.repeats)
 
-    def propose(self, say: Callable[[str], None]) -> list[Trial] | None:
+    def can_propose(self, running: Collection[str]) -> bool:
+        """TPE needs scores to go by, so it waits until half of its proposals have ended."""
         if not self.trials_to_come:
-            return None
+            return False
+        with self._lock:
+            pending = {self._numbers[name][0] for name in running}
+        return self._drawn < _RANDOM_PROPOSALS or 2 * len(pending) <= self._drawn
+
+    def propose(self, say: Callable[[str], None]) -> list[Trial]:
         with self._lock:
             # Seeded by the count, or a sweep that is resumed would draw its first values again.
             seed = (1_000_003 * self._space.draw_seed + self._drawn) % 2**32
-            self._study.sampler = optuna.samplers.TPESampler(seed=seed, constant_liar=True)
+            # Optuna would count only finished trials, of which there are few on many devices.
+            startup = _RANDOM_PROPOSALS if self._drawn < _RANDOM_PROPOSALS else 0
+            self._study.sampler = optuna.samplers.TPESampler(
+                n_startup_trials=startup, seed=seed, constant_liar=True
+            )
             asked = self._study.ask(_distributions(self._axes))
             setting = _setting(self._axes, asked.params)
             asked.set_user_attr("setting", setting)
             self._drawn += 1
         trials = self._plan(asked.number, setting, say)
-        with self._lock:
-            self._planner.record_flags(trials)
+        self._planner.record_flags(trials)
         return trials
 
     def priority(self, trial: Trial) -> int:
@@ -98,9 +111,9 @@ class Study(Search):
                     self._study.tell(number, state=TrialState.PRUNED)
             return self.verdict(trial) is not None
 
-    def verdict(self, trial: Trial) -> tuple[str, str] | None:
+    def verdict(self, trial: Trial) -> Verdict | None:
         is_pruned = self.is_pruning and self._state(self._number(trial)) == TrialState.PRUNED
-        return (PRUNED, "its setting was behind") if is_pruned else None
+        return Verdict(PRUNED, "its setting was behind") if is_pruned else None
 
     def on_done(self, trial: Trial) -> None:
         """A setting that diverges counts as the worst, so that the sampler moves away from it."""
@@ -119,12 +132,6 @@ class Study(Search):
                 else:
                     self._study.tell(number, statistics.fmean(x.score for x in outcomes))
 
-    def save(self, at_once: bool = False) -> None:
-        if at_once or time.monotonic() > self._pushed_at + _SECONDS_BETWEEN_PUSHES:
-            with self._lock:
-                self._planner.directory.push(recursive=False)
-            self._pushed_at = time.monotonic()
-
     def _open(self, data_digest: str) -> None:
         """Changing a fixed flag, or a TPE range, starts a new Optuna study in the same journal."""
         path = self._planner.directory.path / _JOURNAL
@@ -135,7 +142,7 @@ class Study(Search):
         axes = _distributions(self._axes) if self._is_tpe else without_repeats(self._axes.by_name)
         key = fixed, self._monitor.name, {k: self._is_tpe and repr(x) for k, x in axes.items()}
         digest = hashlib.sha256(_to_json(key).encode()).hexdigest()[:12]
-        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        silence_optuna()
         self._storage = JournalStorage(JournalFileBackend(str(path), _NoLock(str(path))))
         self._study = optuna.create_study(
             storage=self._storage,
@@ -151,9 +158,8 @@ class Study(Search):
         for trial in planned:
             setting = without_repeats(trial.varied)
             if (key := _to_json(setting)) not in numbers:
-                asked = self._study.ask()
-                asked.set_user_attr("setting", setting)
-                numbers[key] = asked.number
+                numbers[key] = len(self._study.get_trials(deepcopy=False))
+                self._study.add_trial(_running_trial(self._axes, setting))
             self._add(numbers[key], trial)
 
     def _plan(self, number: int, setting: Settings, say: Callable[[str], None]) -> list[Trial]:
@@ -164,6 +170,7 @@ class Study(Search):
             say(f"The proposal {setting} cannot run: {error}")
             self._study.tell(number, state=TrialState.FAIL, skip_if_finished=True)
             return []
+        self.proposed += [trial for trial in trials if trial.name not in self._numbers]
         for trial in trials:
             self._add(number, trial)
         return trials
@@ -200,6 +207,23 @@ class _NoLock(JournalFileOpenLock):
         pass
 
 
+def silence_optuna() -> None:
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
+
+
+def _note_on_tpe(draws: int) -> str:
+    if draws <= _RANDOM_PROPOSALS:
+        return (
+            f"TPE cannot search with --draws={draws}, since its first {_RANDOM_PROPOSALS} settings "
+            f"are random: give --draws={3 * _RANDOM_PROPOSALS} or more"
+        )
+    return (
+        f"TPE draws {_RANDOM_PROPOSALS} settings at random. Each further one waits until half of "
+        "those before it have ended"
+    )
+
+
 def _distributions(axes: Axes) -> dict[str, BaseDistribution]:
     result: dict[str, BaseDistribution] = {
         name: CategoricalDistribution([*map(str, values)])
@@ -209,6 +233,17 @@ def _distributions(axes: Axes) -> dict[str, BaseDistribution]:
         kind = IntDistribution if isinstance(low, int) else FloatDistribution
         result[name] = kind(low, high, log=log)
     return result
+
+
+def _running_trial(axes: Axes, setting: Settings) -> optuna.trial.FrozenTrial:
+    """Returns a trial with the setting's values as its parameters, which a dashboard shows."""
+    params = {name: str(x) if name in axes.grids else x for name, x in setting.items()}
+    return optuna.trial.create_trial(
+        state=TrialState.RUNNING,
+        params=params,
+        distributions={name: x for name, x in _distributions(axes).items() if name in params},
+        user_attrs={"setting": setting},
+    )
 
 
 def _setting(axes: Axes, params: Settings) -> Settings:

@@ -2,23 +2,22 @@
 
 import contextlib
 import dataclasses
-import threading
 from pathlib import Path
 
 from caps_jax.config.defaults import DECIDING
-from caps_jax.config.settings import LOGGING, SELECTION, Config
+from caps_jax.config.settings import LOGGING, SELECTION, Config, LossSettings
 from caps_jax.data.dataset import Dataset
 from caps_jax.runs import records
-from caps_jax.runs.description import folder_name, identity_key
+from caps_jax.runs.description import folder_name, identity_key, unused_settings
 from caps_jax.runs.directories import RunDir
 from caps_jax.runs.folder import read_result
 from caps_jax.runs.saved import SavedRun, saved_runs
 from caps_jax.support.errors import RunError
-from caps_jax.support.settings import Settings, frozen, values_of
+from caps_jax.support.settings import Settings, frozen, names_of, values_of
 from caps_jax.sweeps import folder
-from caps_jax.sweeps.space import sweepable
+from caps_jax.sweeps.space import sweepable, without_repeats
 from caps_jax.tasks.task import Task
-from caps_jax.training import hosts, results
+from caps_jax.training import results
 from caps_jax.training.planning import Plan, RunPlanner, folders_by_identity
 from caps_jax.training.program import Program
 from caps_jax.training.run import Run
@@ -51,10 +50,21 @@ class Trial:
     def name(self) -> str:
         return self.run.folder.path.name
 
+    @property
+    def label(self) -> str:
+        """The trial by its values, such as "routing_iters=3 seed=0"."""
+        return " ".join(f"{name}={x}" for name, x in self.varied.items()) or self.name
+
     def is_done(self, is_pruning: bool = False) -> bool:
-        """Returns whether it need not run. A sweep that does not prune finishes pruned trials."""
-        status, _ = status_of(self.run.folder.path)
-        return status in (FINISHED, FAILED) or (status == PRUNED and is_pruning)
+        """Returns whether it need not run.
+
+        A sweep that does not prune finishes pruned trials. A trial that failed with an error is
+        tried again, but one that diverged would only do so again.
+        """
+        status, _ = status_of(path := self.run.folder.path)
+        if status == FAILED:
+            return not records.read_record(path / records.FAILURE, "traceback")
+        return status == FINISHED or (status == PRUNED and is_pruning)
 
 
 class TrialPlanner:
@@ -79,29 +89,30 @@ class TrialPlanner:
         self._inherits_defaults = dataset is None
         self._datasets: dict[str, Dataset] = {}  # By digest.
         self._programs: dict[tuple[Config, str], Program] = {}
-        self._lock = threading.RLock()
 
     def plan(self, points: list[Settings]) -> list[Trial]:
         """Returns a trial for each point, but only one for points that give the same run.
 
         It raises RunError if a trial cannot run, and it writes nothing.
         """
-        saved, recorded = hosts.run_on_primary_and_broadcast(self._saved_trials)
+        saved, recorded = (
+            saved_runs(self.directory.path),
+            folder.recorded_flags(self.directory.path),
+        )
         by_identity = folders_by_identity(saved)
         siblings = saved if self._inherits_defaults else []
         trials: dict[str, Trial] = {}
         for point in points:
-            with self._lock:
-                sibling = _sibling(self.fixed, point, siblings, recorded)
-                try:
-                    plan = self._runs.plan(self.fixed | point)
-                except RunError:  # A sweep that has begun goes on, though a new one is refused.
-                    if not (inherited := self._with_defaults_of(sibling, point, {})):
-                        raise
-                    plan = inherited
-                if identity_key(plan.description) not in by_identity:
-                    not_recorded = values_of(plan.config, ("exclude", *SELECTION, *LOGGING))
-                    plan = self._with_defaults_of(sibling, point, not_recorded) or plan
+            sibling = _sibling(self.fixed, point, siblings, recorded)
+            try:
+                plan = self._runs.plan(self.fixed | point)
+            except RunError:  # A sweep that has begun goes on, though a new one is refused.
+                if not (inherited := self._with_defaults_of(sibling, point, {})):
+                    raise
+                plan = inherited
+            if identity_key(plan.description) not in by_identity:
+                not_recorded = values_of(plan.config, ("exclude", *SELECTION, *LOGGING))
+                plan = self._with_defaults_of(sibling, point, not_recorded) or plan
             key = identity_key(plan.description)
             if key in trials:
                 trials[key].notes.extend(plan.notes)
@@ -109,39 +120,23 @@ class TrialPlanner:
                 existing = by_identity.get(key)
                 name = existing.name if existing else folder_name(plan.description)
                 trials[key] = Trial(point, self._run(plan, self.directory / name), plan.notes)
-        if len({program.task.name for program in self._programs.values()}) > 1:
-            raise RunError(
-                "these models have different tasks, and no score in common: sweep each alone"
-            )
+        _check_comparable([trial.run for trial in trials.values()])
         return list(trials.values())
 
-    def record_flags(self, trials: list[Trial]) -> None:
+    def record_flags(self, trials: list[Trial], confirm: bool = False) -> None:
         """Adds the trials' flags to sweep.json. The folder must have been claimed."""
         flags = {trial.name: sweepable(self.fixed) | trial.varied for trial in trials}
-        folder.record_flags(self.directory, flags)
-
-    def program(self, config: Config, data_digest: str, varied: Settings) -> Program:
-        """Returns a trial's program. A host that has not planned the trial reads its data now."""
-        if (key := (without_traced_settings(config), data_digest)) not in self._programs:
-            with self._lock:
-                if data_digest not in self._datasets:
-                    self._datasets[data_digest] = self._runs.plan(self.fixed | varied).dataset
-                if key not in self._programs:
-                    dataset = self._datasets[data_digest]
-                    self._programs[key] = Program(key[0], dataset, True, self._task_cls)
-        return self._programs[key]
+        folder.record_flags(self.directory, flags, confirm)
 
     def _run(self, plan: Plan, directory: RunDir) -> Run:
         if not plan.dataset.validation.size:
             raise RunError("a sweep ranks by validation, so --validation_size cannot be 0")
-        self._datasets.setdefault(plan.dataset.digest, plan.dataset)
-        program = self.program(plan.config, plan.dataset.digest, {})
-        run = Run(plan.config, plan.description, program, directory)
+        dataset = self._datasets.setdefault(plan.dataset.digest, plan.dataset)
+        if (key := (without_traced_settings(plan.config), dataset.digest)) not in self._programs:
+            self._programs[key] = Program(key[0], dataset, True, self._task_cls)
+        run = Run(plan.config, plan.description, self._programs[key], directory)
         run.check()
         return run
-
-    def _saved_trials(self) -> tuple[list[SavedRun], dict[str, Settings]]:
-        return saved_runs(self.directory.path), folder.recorded_flags(self.directory.path)
 
     def _with_defaults_of(
         self, sibling: SavedRun | None, point: Settings, further: Settings
@@ -167,6 +162,26 @@ def notes_on_finished(trials: list[Trial]) -> list[str]:
     )
 
 
+def _check_comparable(runs: list[Run]) -> None:
+    """Refuses runs whose scores do not measure the same thing."""
+    if len({run.program.task.name for run in runs}) > 1:
+        raise RunError(
+            "these models have different tasks, and no score in common: sweep each alone"
+        )
+    losses = [_loss_settings(run) for run in runs if run.program.monitor.sign < 0]
+    if names := [x for x in names_of(LossSettings) if len({loss.get(x) for loss in losses}) > 1]:
+        raise RunError(
+            f"these trials differ in {', '.join(names)}, so each has a loss of its own, and the "
+            "lowest need not be the best model: give another --monitor"
+        )
+
+
+def _loss_settings(run: Run) -> Settings:
+    """Returns the settings that define a run's validation loss."""
+    ignored = {"class_weights", "spread_start", *unused_settings(run.description)}
+    return values_of(run.config, [name for name in names_of(LossSettings) if name not in ignored])
+
+
 def _sibling(
     fixed: Settings, point: Settings, saved: list[SavedRun], recorded: dict[str, Settings]
 ) -> SavedRun | None:
@@ -174,13 +189,13 @@ def _sibling(
 
     If a trial's flags were never recorded, it is enough that its settings agree with the command.
     """
-    flags = sweepable(fixed) | point
+    flags = without_repeats(sweepable(fixed) | point)
     shared = {name: frozen(x) for name, x in flags.items() if name in fixed or name in DECIDING}
     for run in saved:
         theirs = recorded.get(run.path.name)
         if theirs is None:
             theirs = flags | run.description.settings()
-        elif theirs.keys() != flags.keys():
+        elif without_repeats(theirs).keys() != flags.keys():
             continue
         if all(frozen(theirs[name]) == x for name, x in shared.items()):
             return run

@@ -54,12 +54,21 @@ class Monitor(NamedTuple):
         """The score's name in result.json and in the log."""
         return f"validation_{self.name}"
 
+    @property
+    def sample_column(self) -> str:
+        """Its name in the log where it was taken on a sample of the validation split."""
+        return f"sample_{self.name}"
+
     def merit(self, scores: Scores) -> tuple[float, float]:
         """Returns a key that is higher for better scores. The loss breaks ties."""
         return self.sign * scores[self.name], -scores["loss"]
 
     def in_words(self, value: float) -> str:
         return f"{value:.4f}" if self.sign < 0 else f"{value:.2%}"
+
+    def difference_in_words(self, value: float) -> str:
+        """Formats a difference of scores. That of two percentages is in points."""
+        return f"{value:.4f}" if self.sign < 0 else f"{100 * value:.2f}"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -179,5 +179,6 @@ def _cache_file(sizes: Layer, config: Config, candidates: list[str]) -> Path:
     versions = [importlib.metadata.version(x) for x in ("jax", "jaxlib")], sources.package_digest()
     problem = sizes.as_json(), config.dtype, config.precision, candidates
     key = json.dumps([device.device_kind, device.client.platform_version, host, versions, problem])
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    return folder / "caps_jax/routing" / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
+    return (
+        hosts.cache_folder() / "routing" / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
+    )

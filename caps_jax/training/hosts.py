@@ -4,12 +4,15 @@ All processes take the same path through the code. Only process 0, the primary, 
 folder, and it broadcasts what it finds there.
 """
 
+import collections
 import contextlib
-import contextvars
 import dataclasses
 import os
 import pickle
+import socket
+import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,7 +21,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from caps_jax.kernels import backends
-from caps_jax.support.console import complain
+from caps_jax.support.console import complain, say
 from caps_jax.support.errors import RunError, explained, one_line
 from caps_jax.support.settings import (
     NOT_NEGATIVE,
@@ -33,9 +36,7 @@ from caps_jax.support.settings import (
 
 T = TypeVar("T")
 
-_ADDRESS = Constraint("HOST:PORT", lambda x: ":" in x[1:] and x.rpartition(":")[2].isdecimal())
-_ACCELERATOR_CACHE = "~/.cache/caps_jax"
-_is_single_process = contextvars.ContextVar("is_single_process", default=False)
+ADDRESS = Constraint("HOST:PORT", lambda x: ":" in x[1:] and x.rpartition(":")[2].isdecimal())
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,7 +45,7 @@ class Cluster(Checked):
 
     distributed: bool = setting(False, "Joins the other hosts of a TPU pod, Slurm or Open MPI job.")
     coordinator: str | None = setting(
-        None, "The address of process 0, on a cluster that --distributed does not know.", _ADDRESS
+        None, "The address of process 0, on a cluster that --distributed does not know.", ADDRESS
     )
     num_processes: int | None = setting(
         None, "The number of processes that join --coordinator.", POSITIVE
@@ -57,8 +58,9 @@ class Cluster(Checked):
     )
     compilation_cache: str | None = setting(
         None,
-        f"A folder for compiled programs. By default it is {_ACCELERATOR_CACHE} on TPUs and on the "
-        "GPUs of a single process, and there is none elsewhere. An empty value turns it off.",
+        "A folder for compiled programs. By default it is ~/.cache/caps_jax on the GPUs of one "
+        "process and in a lone run on TPUs, and there is none elsewhere. An empty value turns it "
+        "off.",
     )
 
     def __post_init__(self) -> None:
@@ -68,43 +70,34 @@ class Cluster(Checked):
         if (self.process_id or 0) >= (self.num_processes or 1):
             raise RunError("--process_id must be below --num_processes")
 
+    @property
+    def joins_others(self) -> bool:
+        return self.distributed or self.coordinator is not None
+
 
 @contextlib.contextmanager
 def connected(flags: Settings) -> Iterator[Settings]:
     """Joins any other processes as the flags of `Cluster` say, and yields the remaining flags."""
     cluster, others = take(Cluster, flags)
-    if cluster.distributed or cluster.coordinator:
+    if cluster.joins_others:
         _connect(cluster)
-    _set_compilation_cache(cluster.compilation_cache)
+    set_compilation_cache(cluster.compilation_cache)
     with contextlib.ExitStack() as stack:
         if jax.process_count() > 1:
+            _check_processes()
             stack.enter_context(_exit_at_once_on_errors())
         if not is_primary():
             stack.enter_context(contextlib.redirect_stdout(None))
         yield others
 
 
-@contextlib.contextmanager
-def single_process() -> Iterator[None]:
-    """Makes this thread act as if there were no other process, as a sweep's trial must."""
-    token = _is_single_process.set(True)
-    try:
-        yield
-    finally:
-        _is_single_process.reset(token)
-
-
-def process_count() -> int:
-    return 1 if _is_single_process.get() else jax.process_count()
-
-
 def is_primary() -> bool:
-    return process_count() == 1 or jax.process_index() == 0
+    return jax.process_index() == 0
 
 
 def run_on_primary_and_broadcast(action: Callable[[], T]) -> T:
     """Runs `action` in the primary process. All processes get its result, or its RunError."""
-    if process_count() == 1:
+    if jax.process_count() == 1:
         return action()
     try:
         outcome: Any = action() if is_primary() else None
@@ -118,7 +111,7 @@ def run_on_primary_and_broadcast(action: Callable[[], T]) -> T:
 
 def all_reduce_max(number: int) -> int:
     """Returns the largest of the numbers that the processes pass."""
-    if process_count() == 1:
+    if jax.process_count() == 1:
         return number
     return int(multihost_utils.process_allgather(np.int32(number)).max())
 
@@ -151,40 +144,85 @@ def _broadcast(value: Any) -> Any:
     return pickle.loads(multihost_utils.broadcast_one_to_all(words).tobytes())
 
 
+def _check_processes() -> None:
+    """Refuses processes that could not train together. It sends nothing, so it cannot hang."""
+    if not jax.distributed.is_initialized():
+        raise RunError(f"this is one of {jax.process_count()} hosts of a pod: add --distributed")
+    counts = collections.Counter(device.process_index for device in jax.devices())
+    if len({*counts.values()}) > 1:
+        found = ", ".join(str(count) for _, count in sorted(counts.items()))
+        raise RunError(f"a run needs equally many devices in each process, and these have {found}")
+
+
 def _connect(cluster: Cluster) -> None:
-    local = (cluster.coordinator or "").startswith(("127.", "localhost:"))
+    is_local = (cluster.coordinator or "").startswith(("127.", "localhost:"))
+    if cluster.coordinator and cluster.process_id == 0:
+        _check_port(cluster.coordinator, is_local)
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     # XLA shares out a GPU's autotuning, and would wait for a process that compiles something else.
     os.environ["XLA_FLAGS"] = f"--xla_gpu_shard_autotuning=false {os.environ.get('XLA_FLAGS', '')}"
-    try:
-        jax.distributed.initialize(
-            cluster.coordinator,
-            cluster.num_processes,
-            cluster.process_id,
-            cluster_detection_method="deactivate" if cluster.coordinator else None,
-            coordinator_bind_address=cluster.coordinator if local else None,
-            heartbeat_timeout_seconds=cluster.peer_timeout,
-        )
-    except (ValueError, RuntimeError) as error:
+    joined: Future[None] = Future()
+
+    def join() -> None:
+        try:
+            jax.distributed.initialize(
+                cluster.coordinator,
+                cluster.num_processes,
+                cluster.process_id,
+                cluster_detection_method="deactivate" if cluster.coordinator else None,
+                coordinator_bind_address=cluster.coordinator if is_local else None,
+                heartbeat_timeout_seconds=cluster.peer_timeout,
+            )
+            joined.set_result(None)
+        except Exception as error:
+            joined.set_exception(error)
+
+    others = f"all {cluster.num_processes} processes to join {cluster.coordinator}"
+    say(f"Waiting up to five minutes for {others if cluster.coordinator else 'the other hosts'}")
+    threading.Thread(target=join, daemon=True).start()  # This thread stays free for signals.
+    with _exit_at_once_on_errors():
+        error = joined.exception()
+    if error:
         raise RunError(
             "cannot join the other processes. Outside a TPU pod, Slurm or Open MPI, give "
             f"--coordinator, --num_processes and --process_id ({one_line(error)})"
         ) from error
 
 
-def _set_compilation_cache(folder: str | None) -> None:
-    """A CPU has no cache unless asked, since its programs suit only its own instruction set."""
+def _check_port(address: str, is_local: bool) -> None:
+    """JAX crashes if it cannot listen on the coordinator's port."""
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_server((host if is_local else "", int(port))).close()
+    except (OSError, OverflowError) as error:
+        raise RunError(f"cannot listen on {address}: give another port ({error})") from error
+
+
+def set_compilation_cache(folder: str | None, is_sweep: bool = False) -> None:
+    """Keeps compiled programs in `folder`. If that is None, it keeps them where that is safe."""
     if jax.default_backend() == "cpu" and jax.process_count() > 1:
         # On jax 0.12.1, a CPU program from the cache waits for ever for a newly compiled peer.
         jax.config.update("jax_enable_compilation_cache", False)
     if folder is None:
-        # Only process 0 writes to a cache, and GPUs that then compile without it may wait for it.
-        has_none = {"cpu": True, "gpu": jax.process_count() > 1}.get(jax.default_backend())
-        if has_none or jax.config.values["jax_compilation_cache_dir"]:
+        is_safe = {
+            # A CPU's programs suit only its own instruction set.
+            "cpu": False,
+            # Only process 0 writes to a cache, and GPUs that compile without it may wait for it.
+            "gpu": jax.process_count() == 1,
+            # A cached program that leaves out chip 0 can halt the core (jax-ml/jax#38004).
+            "tpu": not is_sweep,
+        }.get(jax.default_backend())
+        if not is_safe or jax.config.values["jax_compilation_cache_dir"]:
             return
-        folder = _ACCELERATOR_CACHE
+        folder = str(cache_folder())
     path = folder if is_address(folder) else str(Path(folder).expanduser())
     jax.config.update("jax_compilation_cache_dir", path if folder else None)
+    # XLA would keep a GPU's autotuning there too, and ends the process if it cannot write that.
+    jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "caps_jax"
 
 
 @contextlib.contextmanager
@@ -194,8 +232,8 @@ def _exit_at_once_on_errors() -> Iterator[None]:
         yield
     except BaseException as error:
         known = RunError(
-            f"process {jax.process_index()} failed or lost another; the same commands resume from "
-            f"the last checkpoint ({one_line(error)})"
+            "this process failed or lost another; the same commands resume from the last "
+            f"checkpoint ({one_line(error)})"
         )
         known = explained(error) or known
         complain(known)

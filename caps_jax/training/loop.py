@@ -89,7 +89,7 @@ def _loop(tracker: Tracker, profiler: "_Profiler", signals: list[int]) -> None:
     batches = Batches(run.inputs["train"], config.batch_size, config.seed)
     unread: collections.deque[tuple[int, int, MetricRows]] = collections.deque()
     calls_ahead = max(1, _STEPS_AHEAD.get(jax.default_backend(), 1) // steps.per_call)
-    sync_every = max(1, _STEPS_BETWEEN_SYNCS // steps.per_call) if hosts.process_count() > 1 else 1
+    sync_every = max(1, _STEPS_BETWEEN_SYNCS // steps.per_call) if jax.process_count() > 1 else 1
     due, clock = tracker.next_due(step), time.perf_counter()
 
     for call in itertools.count(1):

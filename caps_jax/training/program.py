@@ -28,7 +28,8 @@ from caps_jax.training.step import Learner, State, make_task, with_model
 Say = Callable[..., None]
 
 _BYTES_PER_PARAMETER = 16  # at least: the weight, its gradient and Adam's two moments
-# A sweep's threads compete for Python's lock, so each gives its accelerator several steps at once.
+# A sweep's threads compete for Python's lock, so each gives its TPU several steps at once. A GPU
+# would gain nothing, since it asks the host after each step of a loop whether to go on.
 STEPS_PER_CALL = 16
 
 
@@ -56,7 +57,7 @@ class Program:
         self.config, self.dataset = config, dataset
         self.devices = jax.local_devices()[:1] if one_device else all_devices()
         _check_fit(config, dataset, len(self.devices))
-        shares_host = one_device and jax.local_device_count() > 1 and jax.default_backend() != "cpu"
+        shares_host = one_device and jax.local_device_count() > 1 and jax.default_backend() == "tpu"
         self._per_call = config.steps_per_call or (STEPS_PER_CALL if shares_host else 1)
         self.implementation, self.hardware = choose_back_end(config.implementation, config.dtype)
         self.total_steps = config.total_steps(dataset.train.size)
@@ -122,7 +123,11 @@ class Program:
     def summary(self) -> list[str]:
         """Returns a line each on the data, the network and the training."""
         data, model, batch_size = self.dataset, self._model, self.config.batch_size
-        sizes = ", ".join(f"{split.size:,} {name}" for name, split in data.splits.items())
+        limit, counts = self.config.eval_limit or math.inf, []
+        for name, split in data.splits.items():
+            scored = f"{limit:,} of " if name != "train" and limit < split.size else ""
+            counts.append(f"{scored}{split.size:,} {name}")
+        sizes = ", ".join(counts)
         stages = " -> ".join([format_shape(model.image_shape), *model.outline()])
         return [
             f"Data: {sizes} images of {format_shape(data.image_shape)} in "

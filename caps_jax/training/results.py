@@ -1,7 +1,6 @@
 """Scores a trained run on its test split, and writes result.json and the report."""
 
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 from caps_jax.data.dataset import Split
 from caps_jax.data.images import centre_crop
 from caps_jax.reports.findings import Findings
+from caps_jax.reports.pictures import drawing
 from caps_jax.reports.registry import REPORTS
 from caps_jax.reports.score_tables import score_lines
 from caps_jax.runs import records
@@ -21,8 +21,6 @@ from caps_jax.support.writing import write_csv
 from caps_jax.tasks.task import Monitor, Result, Scores, Task
 from caps_jax.training import hosts
 from caps_jax.training.run import Run
-
-_drawing = threading.Lock()  # Matplotlib is not thread-safe.
 
 
 def score_split(
@@ -65,6 +63,7 @@ def score(run: Run) -> tuple[Result, Callable[[], None]]:
     if run.dataset.validation.size:
         known = None if best else run.last_validation
         scores, validation_outputs = known or run.evaluate(state, "validation")
+        scores = best.scores if best else scores
         result |= {f"validation_{x}": scores.get(x) for x in task.scores}
         outputs, calibration = task.calibrate(outputs, validation_outputs)
         result |= calibration
@@ -100,7 +99,7 @@ def publish(run: Run, result: Result, write_report: Callable[[], None] | None) -
             run.folder.write_record(records.RESULT, result)
             try:
                 if write_report:
-                    with _drawing:
+                    with drawing:
                         write_report()
             except Exception as error:  # Fonts, plots and memory fail in many ways.
                 complain(

@@ -143,10 +143,11 @@ class Run:
         """Returns when all queued writes are done, or raises why one failed."""
         hosts.run_on_primary_and_broadcast(self.writer.wait)
 
-    def give_up(self, file_name: str, reason: str) -> None:
+    def give_up(self, file_name: str, record: dict[str, Any]) -> None:
         """Records why a sweep takes the run no further. Call it outside `opened`, after a pull."""
         with self.folder.writing(), self.folder.claimed(address(self.config.dataset)):
-            self.folder.write_record(file_name, {"reason": reason})
+            self.folder.remove_verdicts()
+            self.folder.write_record(file_name, record)
             self.folder.directory.push()
 
     def scored_rows(self, split: str) -> np.ndarray | slice:
@@ -188,6 +189,7 @@ class Run:
             else:
                 self.last = folder.restore(to_trees(self.program.shapes))
             if not has_ended:
+                self.write(folder.remove_verdicts)
                 self.write(self._rewind_log, self.step)
         return self.last
 

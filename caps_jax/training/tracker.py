@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from caps_jax.data.splits import in_proportion
 from caps_jax.runs.checkpoints import Best, Checkpoint
 from caps_jax.runs.tensorboard import EventFile
 from caps_jax.support import console
@@ -19,6 +20,8 @@ from caps_jax.training import health, hosts
 from caps_jax.training.optimizers import warmup_steps
 from caps_jax.training.run import Run
 from caps_jax.training.step import State, model_of, to_trees
+
+CURVE_EXAMPLES = 1000
 
 _STEPS_BETWEEN_VALIDATIONS = 200  # By default it is rounded up to whole epochs.
 _STEPS_AVERAGED = 20  # in the progress bar
@@ -31,9 +34,11 @@ class Callback:
 
     Attributes:
         pruning_steps: Further steps after which the run is validated, and `should_prune` is asked.
+        curve_steps: Steps after which a sample of the validation split is scored, for a plot.
     """
 
     pruning_steps: tuple[int, ...] = ()
+    curve_steps: tuple[int, ...] = ()
 
     def on_steps(self, step: int, metrics: list[Scores], images_per_second: float) -> None:
         """Receives the metrics of each new step up to `step`."""
@@ -81,8 +86,8 @@ class Tracker:
     def next_due(self, step: int) -> int:
         """Returns the next step after which `after_step` has work, apart from a timed save."""
         periodic = [step - step % x + x for x in (self._probe_every, *self._save_every)]
-        pruning = [x for x in self.callback.pruning_steps if x > step]
-        return min(self._next_validation(step), *periodic, *pruning)
+        further = [x for x in self.callback.pruning_steps + self.callback.curve_steps if x > step]
+        return min(self._next_validation(step), *periodic, *further)
 
     @property
     def is_time_to_save(self) -> bool:
@@ -110,6 +115,8 @@ class Tracker:
                 self._update_best(step, state, scores)
             if step in self.callback.pruning_steps:
                 self.is_pruned = self.callback.should_prune(step, scores)
+        elif step in self.callback.curve_steps:
+            self._validate_sample(step, state)
         is_probe_due = is_regular or step % self._probe_every == 0
         if is_probe_due and len(self._probed) and hosts.is_primary():
             trace = run.steps.trace(state, run.hyper, run.inputs["train"].images[self._probed])
@@ -139,6 +146,12 @@ class Tracker:
         self.callback.say(f"Step {step:,}: validation {words}")
         return scores
 
+    def _validate_sample(self, step: int, state: State) -> None:
+        rows = in_proportion(self.run.scored("validation").labels, CURVE_EXAMPLES)
+        scores, _ = self.run.evaluate(state, "validation", rows)
+        if math.isfinite(scores.get((monitor := self.run.program.monitor).name, math.nan)):
+            self._log(step, {monitor.sample_column: scores[monitor.name]})
+
     def _update_best(self, step: int, state: State, scores: Scores) -> None:
         best, merit = self._best, self.run.program.monitor.merit
         if best and merit(scores) <= merit(best.scores):
@@ -164,9 +177,9 @@ def _on_host(tree: Any) -> Any:
 class Bar:
     """Shows how far some work has come, a few words, and the time left."""
 
-    def __init__(self, done: float, total: float, counter: str) -> None:
+    def __init__(self, done: float, total: float, counter: str, is_shown: bool = True) -> None:
         layout = "{percentage:3.0f}%|{bar}| " + counter + "{desc}, {remaining} left"
-        options = {"miniters": 0, "smoothing": 0.05, "disable": not hosts.is_primary()}
+        options = {"miniters": 0, "smoothing": 0.05, "disable": not is_shown}
         self._bar = console.progress_bar(total, initial=done, bar_format=layout, **options)
 
     def show(self, done: float, words: str) -> None:
@@ -188,7 +201,7 @@ class Progress(Bar, Callback):
     """The progress bar of a single run, with its recent loss and accuracy, and its speed."""
 
     def __init__(self, step: int, total_steps: int) -> None:
-        super().__init__(step, total_steps, "{n_fmt}/{total_fmt}")
+        super().__init__(step, total_steps, "{n_fmt}/{total_fmt}", hosts.is_primary())
         self._recent: collections.deque[Scores] = collections.deque(maxlen=_STEPS_AVERAGED)
         self._total, self._shown_at = total_steps, 0.0
 

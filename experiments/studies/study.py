@@ -15,7 +15,7 @@ from caps_jax.runs.records import FORMAT_VERSION
 from caps_jax.support.console import say
 from caps_jax.support.settings import PATH, POSITIVE, Checked, Constraint, one_of, setting
 from caps_jax.support.writing import write_json, write_png, write_text
-from caps_jax.sweeps import folder
+from caps_jax.sweeps import folder, workers
 from caps_jax.tasks.task import Task
 from caps_jax.training import hosts
 from caps_jax.training.run import Run
@@ -120,7 +120,8 @@ def open_study(name: str, settings: Settings) -> Iterator[Study]:
     """Locks the study's folder, yields the study, and then writes its results."""
     study = Study(name, settings)
     folder.check_contents(directory := RunDir(study.path))
-    with hosts.connected({}), folder.claimed(directory):
+    workers.start_alone(hosts.Cluster())
+    with folder.claimed(directory):
         yield study
         study.write()
 

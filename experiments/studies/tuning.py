@@ -92,8 +92,8 @@ def _search_rates(planner: trials.TrialPlanner, by_rate: list[trials.Trial]) -> 
 
 
 def _run_unfinished(planner: trials.TrialPlanner, group: list[trials.Trial]) -> None:
-    if unfinished := [trial for trial in group if not trial.is_done()]:
-        workers.run_all(planner, unfinished, pictures=False)
+    if errors := workers.run_all(group, workers.Devices(planner, pictures=False)):
+        raise RunError(errors[0])
 
 
 def _rank(outcome: Outcome) -> tuple[float, float]:

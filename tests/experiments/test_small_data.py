@@ -86,13 +86,14 @@ def test_folds_are_ranked_as_one_setting_and_weights_balance_the_answers(listing
     flags = FLAGS | {"dataset": str(listing), "workdir": str(tmp_path), "steps": 60}
     sweep.main(flags | {"folds": 2, "class_weights": "balanced", "monitor": "loss"})
     lines = capsys.readouterr().out.splitlines()
-    assert (lines[-5].split()[:4], "fold" in lines[-1].replace(str(tmp_path), "")) == (
-        ["validation", "loss", "spread", "folds"],
-        False,
-    )
+    (command,) = (line for line in lines if line.startswith("python -m experiments.train"))
+    assert "--fold" not in command
     header, *rows = rows_of(tmp_path / "results.csv")
     losses = [float(row[header.index("validation_loss")]) for row in rows]
-    assert lines[-4].split()[:3] == [f"{np.mean(losses):.4f}", f"{np.std(losses, ddof=1):.4f}", "2"]
+    assert lines[-1] == (
+        f"Over 2 folds, the setting has a mean validation loss of {np.mean(losses):.4f}, with a "
+        f"standard deviation of {np.std(losses, ddof=1):.4f}."
+    )
     names, *joined = rows_of(tmp_path / "fold_predictions.csv")
     assert names == ["fold", "example", "label", "prediction", "'=rare", "usual"]
     tested = [x[0] for x in rows_of(tmp_path / rows[0][0] / "predictions.csv")[1:]]

@@ -1,10 +1,12 @@
-import csv
 import json
-import shlex
+import os
+import shutil
 import signal
 import threading
+import time
 
 import jax
+import numpy as np
 import optuna
 import pytest
 from hypothesis import given, settings
@@ -16,8 +18,8 @@ import caps_jax
 from caps_jax.reports.registry import REPORTS
 from caps_jax.runs.folder import read_result
 from caps_jax.support.errors import RunError
-from caps_jax.sweeps import results
 from caps_jax.sweeps.space import Space
+from caps_jax.training.run import Run
 from caps_jax.training.tracker import Tracker
 from experiments import sweep
 from tests import tiny
@@ -61,8 +63,7 @@ def run(workdir, *grid, **flags):
 
 
 def rows_of(workdir):
-    with (workdir / "results.csv").open(encoding="utf-8-sig") as file:
-        return list(csv.DictReader(file))
+    return tiny.table(workdir / "results.csv")
 
 
 def study_of(workdir):
@@ -80,9 +81,11 @@ def test_trials_match_lone_runs_beside_one_that_diverges(finished, tmp_path, cap
     alone = json.loads((finished / "result.json").read_text())
     assert float(first["test_loss"]) == pytest.approx(alone["test_loss"], rel=1e-4)
     assert "not finite" in (tmp_path / "report.html").read_text()
-    assert lines[-5].endswith(first["trial"])
-    winner = {*tiny.FLAGS, "--dataset=mnist", "--learning_rate=0.003"}
-    assert {*shlex.split(lines[-1])} == {"python", "-m", "experiments.train", *winner}
+    assert lines[-1].startswith("With one seed, learning_rate=0.003 has a validation accuracy of")
+    assert any("20 of 5,000 validation, 20 of 10,000 test" in line for line in lines)
+    assert [
+        x["step"] for x in tiny.metrics(tmp_path / first["trial"]) if "sample_accuracy" in x
+    ] == [*range(1, 6)]
 
     before = [tiny.contents(tmp_path / row["trial"]) for row in (first, failed)]
     rows = run(tmp_path, "seed=0,1")
@@ -126,7 +129,8 @@ def test_a_sweep_goes_on_after_a_kill(finished, tmp_path):
     assert [x["status"] for x in rows] == ["finished"] * 4
     (same,) = (tmp_path / x["trial"] for x in rows if x["routing_iters"] + x["seed"] == "30")
     assert_allclose(tiny.weights(same), tiny.weights(finished), atol=1e-4)
-    assert [x["step"] for x in tiny.metrics(same)] == [x["step"] for x in tiny.metrics(finished)]
+    steps = [x["step"] for x in tiny.metrics(same) if "sample_accuracy" not in x]
+    assert steps == [x["step"] for x in tiny.metrics(finished)]
 
 
 @pytest.mark.slow
@@ -154,7 +158,12 @@ def test_a_setting_that_is_behind_is_pruned_with_all_its_seeds(
         ("1e-09", "pruned", "3", False),
         ("1e-09", "pruned", "", False),
     ]
-    assert [x.state.name for x in study_of(tmp_path).trials] == ["COMPLETE", "PRUNED"]
+    assert [(x.params, x.state.name) for x in study_of(tmp_path).trials] == [
+        ({"learning_rate": "0.003"}, "COMPLETE"),
+        ({"learning_rate": "1e-09"}, "PRUNED"),
+    ]
+    error = {"reason": "a passing fault", "traceback": "..."}  # It gives way to the verdict.
+    (tmp_path / rows[-1]["trial"] / "failure.json").write_text(json.dumps(error))
     assert run(tmp_path, *grids, prune=True, **flags) == rows
     assert [x["status"] for x in run(tmp_path, *grids, **flags)] == ["finished"] * 4
 
@@ -195,6 +204,11 @@ def test_tpe_goes_on_from_its_study_and_learns_of_divergence(tmp_path, capsys, n
         ({"range": ["seed=0:9"], "search": "tpe"}, "does not search for a seed"),
         ({"range": ["crop=16:20"], "search": "tpe"}, "17x17"),
         ({"grid": ["seed=0"], "monitor": "f1"}, "must be one of accuracy"),
+        ({"grid": ["down_weight=0,0.5"], "monitor": "loss"}, "differ in down_weight, so each"),
+        ({"grid": ["model=capsnet,linear"], "monitor": "loss"}, "a loss of its own"),
+        ({"grid": ["seed=0"], "confirm": 1}, "--confirm must be"),
+        ({"grid": ["seed=0"], "ray": "local"}, "auto or HOST:PORT"),
+        ({"grid": ["seed=0"], "distributed": True}, "once with --ray"),
         ({"grid": ["seed=0"], "workdir": "hdfs://host/sweep"}, "gs://BUCKET"),
     ],
 )
@@ -228,19 +242,84 @@ def test_draws_stay_in_range_and_more_of_them_keep_the_first(seed, draws):
     assert 1e-5 <= rates[0] < 2e-4 < rates[len(rates) // 2] < 5e-3 < rates[-1] <= 0.1
 
 
-def test_the_ranking_is_by_validation_and_failed_seeds_do_not_flatter():
-    def outcome(iters, seed, accuracy):
-        scores = {"validation_accuracy": accuracy, "validation_loss": 1, "test_accuracy": -iters}
-        ending = ("finished", scores) if accuracy else ("failed", {})
-        return results.Outcome("", {"routing_iters": iters, "seed": seed}, *ending, [])
-
-    trials = [(1, 0, 0.5), (1, 1, 0.7), (2, 0, 0.99), (2, 1, None), (3, 0, 0.8), (3, 1, 0.8)]
-    assert results.table(results.ranking([outcome(*trial) for trial in trials])) == [
-        ["routing_iters", "validation accuracy", "spread", "seeds", "failed"],
-        ["3", "80.00%", "0.00%", "2", "0"],
-        ["1", "60.00%", "14.14%", "2", "0"],
-        ["2", "99.00%", "-", "1", "1"],
+@pytest.mark.slow
+def test_a_confirmation_takes_new_seeds_and_the_test_split(
+    tmp_path, capsys, sweeps_on_one_device, no_pictures
+):
+    grids = "learning_rate=0.01,0.003,1e-9", "seed=1000"
+    ranked = [x["learning_rate"] for x in run(tmp_path, *grids, monitor="loss")]
+    assert "nothing can be said of which setting is better" in capsys.readouterr().out
+    rows = run(tmp_path, *grids, monitor="loss", confirm=2)
+    assert capsys.readouterr().out.splitlines()[-1].startswith("Over 2 new seeds, learning_rate=")
+    new = {
+        (x["learning_rate"], x["seed"]): float(x["test_loss"]) for x in rows if x["seed"] != "1000"
+    }
+    assert [x["confirmation"] for x in rows] == ["False"] * 3 + ["True"] * 4
+    assert new.keys() == {(rate, seed) for rate in ranked[:2] for seed in ("1001", "1002")}
+    best, second = ([new[rate, seed] for seed in ("1001", "1002")] for rate in ranked[:2])
+    confirmed = tiny.table(tmp_path / "confirmed.csv")
+    assert [x["learning_rate"] for x in confirmed] == ranked[:2]
+    assert float(confirmed[1]["difference"]) == pytest.approx(np.mean(second) - np.mean(best))
+    compared = tiny.table(tmp_path / "comparison.csv")
+    assert (
+        [*compared[0]]
+        == [*confirmed[0]]
+        == ["learning_rate", "runs", "mean", "difference", "low", "high"]
+    )
+    assert [(x["learning_rate"], x["runs"], x["low"]) for x in compared] == [
+        (x, "1", "") for x in ranked
     ]
+    assert run(tmp_path, *grids, monitor="loss", confirm=2) == rows
+
+
+@pytest.mark.slow
+def test_a_trial_that_raises_is_recorded_and_tried_again(
+    tmp_path, monkeypatch, sweeps_on_one_device, no_pictures
+):
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="a trial failed with an"):
+        patch.setattr(Run, "warm_up", lambda run: 1 / run.config.seed)
+        run(tmp_path, "seed=0,1")
+    finished, failed = rows_of(tmp_path)
+    assert (finished["status"], failed["status"], failed["seed"]) == ("finished", "failed", "0")
+    assert failed["failure"] == "ZeroDivisionError: division by zero"
+    assert [x["status"] for x in run(tmp_path, "seed=0,1")] == ["finished"] * 2
+    assert not [*tmp_path.glob("*/failure.json")]
+
+
+@pytest.mark.slow
+def test_the_files_are_written_while_it_runs_and_after_a_stop(
+    tmp_path, monkeypatch, sweeps_on_one_device, no_pictures
+):
+    warm_up, report = Run.warm_up, tmp_path / "report.html"
+
+    def stop_once_reported(run):
+        while run.config.seed and not (tmp_path / "seen").exists():
+            if report.exists() and rows_of(tmp_path)[0]["status"] == "finished":
+                shutil.copy(report, tmp_path / "seen")
+                os.kill(os.getpid(), signal.SIGTERM)
+            assert time.monotonic() < deadline
+            time.sleep(0.2)
+        warm_up(run)
+
+    monkeypatch.setattr(Run, "warm_up", stop_once_reported)
+    deadline = time.monotonic() + 200
+    with pytest.raises(RunError, match="stopped and saved"):
+        run(tmp_path, "seed=0,1,2")
+    assert "still running" in (tmp_path / "seen").read_text()
+    assert "still running" not in report.read_text()
+    assert {x["status"] for x in rows_of(tmp_path)} == {"finished", "unfinished"}
+
+
+@pytest.mark.slow
+def test_tpe_on_one_device_proposes_the_same_after_a_stop(
+    tmp_path, sweeps_on_one_device, no_pictures
+):
+    flags = {"search": "tpe", "range": ("learning_rate=1e-4:0.1:log",), "monitor": "loss"}
+    flags |= {"steps": 2, "eval_every": 2, "decoder": "none", "decoder_hidden": None}
+    run(tmp_path / "stopped", draws=10, **flags)
+    assert run(tmp_path / "stopped", draws=13, **flags) == run(
+        tmp_path / "whole", draws=13, **flags
+    )
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from numpy.testing import assert_array_equal
 
 import caps_jax
 from caps_jax.runs import directories, stores
-from caps_jax.runs.stores import Disk, in_stages
+from caps_jax.runs.stores import in_stages
 from caps_jax.support.errors import RunError
 from caps_jax.support.writing import writable
 from caps_jax.training.tracker import Tracker
@@ -23,6 +23,7 @@ from experiments import sweep
 from tests import tiny
 
 CHECKPOINT = ("about/metadata", "model/a", "optimizer/b")
+USER, PASSWORD = "tester", "a test's secret"
 
 
 class Objects:
@@ -58,7 +59,7 @@ def test_a_push_that_is_cut_anywhere_leaves_a_run_that_resumes(changes, random):
     random.shuffle(items)
     (store := Objects(old, changes)).write(dict(items))
     (copy := directories.RemoteDir("any", lambda _: store)).pull()
-    names = Disk(copy.path).names()
+    names = sorted(x.relative_to(copy.path).as_posix() for x in tiny.files(copy.path))
     newest = max(int(x.name) for x in copy.path.glob("checkpoints/[0-9]*"))
     assert {*run_at(newest)} <= {*names}
     assert all(len([*x.glob("*/*")]) == 3 for x in copy.path.glob("checkpoints/*"))
@@ -67,16 +68,6 @@ def test_a_push_that_is_cut_anywhere_leaves_a_run_that_resumes(changes, random):
     store.changes = 10**9
     copy.push()
     assert store.names() == names
-
-
-def test_a_disk_takes_changes_as_a_bucket_does(tmp_path):
-    disk = Disk(tmp_path)
-    disk.write(run_at(3))
-    disk.write({"checkpoints/6/model/a": b"cut"})
-    assert disk.names() == sorted(run_at(3))
-    disk.write(dict.fromkeys(run_at(3)) | run_at(6))
-    assert dict(zip(disk.names(), disk.read(disk.names()), strict=True)) == run_at(6)
-    assert sorted(x.name for x in (tmp_path / "checkpoints").iterdir()) == ["6", "best-6"]
 
 
 def test_the_newer_of_two_processes_wins():
@@ -92,6 +83,37 @@ def test_the_newer_of_two_processes_wins():
     assert store.files["metrics.jsonl"] == b"second"
 
 
+def test_an_older_sweep_cannot_take_a_trial_from_a_newer_one():
+    buckets = {"sweep": Objects({}), "sweep/trial": Objects(run_at(3))}
+    older, newer = (directories.RemoteDir("sweep", buckets.get) for _ in range(2))
+    older.take_over()
+    newer.take_over()
+    (trial := newer / "trial").pull()
+    trial.take_over()
+    with pytest.raises(RunError, match="another process has taken sweep over"):
+        (older / "trial").take_over()
+    (trial.path / "metrics.jsonl").write_text("newer")
+    trial.push()
+    assert buckets["sweep/trial"].files["metrics.jsonl"] == b"newer"
+
+
+def test_a_silent_server_is_given_up_and_was_asked_in_the_users_region(
+    monkeypatch, tmp_path, capfd
+):
+    monkeypatch.setattr(stores, "_PATIENCE_SECONDS", 1)
+    monkeypatch.setattr(stores, "_PROBE_SECONDS", 1)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        for name, value in aws_variables(f"127.0.0.1:{server.getsockname()[1]}").items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setenv("HOME", str(tmp_path))
+        monkeypatch.setenv("AWS_REGION", "eu-north-1")
+        with pytest.raises(OSError, match=r"s3://lab/run \(the server does not answer"):
+            stores.Bucket("s3://lab/run").names()
+        with server.accept()[0] as connection:
+            assert b"/eu-north-1/s3/aws4_request" in connection.recv(2**16)
+    assert not capfd.readouterr().err
+
+
 def test_other_addresses_are_refused_at_once(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for call in (
@@ -105,6 +127,16 @@ def test_other_addresses_are_refused_at_once(tmp_path, monkeypatch):
     assert not [*tmp_path.iterdir()]
 
 
+def aws_variables(address):
+    return {
+        "AWS_ENDPOINT_URL": f"http://{address}",
+        "AWS_ACCESS_KEY_ID": USER,
+        "AWS_SECRET_ACCESS_KEY": PASSWORD,
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "no_proxy": "127.0.0.1",
+    }
+
+
 @pytest.fixture(scope="module")
 def s3(tmp_path_factory):
     """MinIO, with the bucket s3://lab. CI names the program, and then it must be there."""
@@ -113,20 +145,14 @@ def s3(tmp_path_factory):
     (disk := tmp_path_factory.mktemp("minio") / "disk" / "lab").mkdir(parents=True)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    keys = {"MINIO_ROOT_USER": "tester", "MINIO_ROOT_PASSWORD": "a test's secret"}
+    keys = {"MINIO_ROOT_USER": USER, "MINIO_ROOT_PASSWORD": PASSWORD}
     quiet = {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "HOME": str(disk.parents[1])}
     command = [minio, "server", "--quiet", "--address", address, disk.parent]
     with (
         subprocess.Popen(command, env=keys | quiet) as server,
         pytest.MonkeyPatch.context() as patch,
     ):
-        for name, value in {
-            "AWS_ENDPOINT_URL": f"http://{address}",
-            "AWS_ACCESS_KEY_ID": keys["MINIO_ROOT_USER"],
-            "AWS_SECRET_ACCESS_KEY": keys["MINIO_ROOT_PASSWORD"],
-            "AWS_EC2_METADATA_DISABLED": "true",
-            "no_proxy": "127.0.0.1",
-        }.items():
+        for name, value in aws_variables(address).items():
             patch.setenv(name, value)
         try:
             while server.poll() is None and not is_ready(address):

@@ -3,10 +3,12 @@
 import json
 import signal
 import socket
+import subprocess
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
@@ -15,7 +17,7 @@ from caps_jax.training import hosts
 from caps_jax.training.hosts import Cluster
 from tests import tiny
 
-# Keeps the collectives on loopback, whatever the host's name stands for. Then it runs a command,
+# Keeps the collectives on loopback, whatever the host's name stands for. Then it trains,
 # and raises a signal in it before a given step.
 LAUNCH = """
 import functools, itertools, runpy, signal, sys
@@ -24,7 +26,7 @@ from caps_jax.training.parallel import Steps
 
 gloo = _jax.make_gloo_tcp_collectives
 _jax.make_gloo_tcp_collectives = functools.partial(gloo, hostname="127.0.0.1")
-module, number, step = sys.argv.pop(1), int(sys.argv.pop(1)), int(sys.argv.pop(1))
+number, step = int(sys.argv.pop(1)), int(sys.argv.pop(1))
 train, count = Steps.train, itertools.count(1)
 
 def interrupted(*args):
@@ -33,14 +35,18 @@ def interrupted(*args):
     return train(*args)
 
 Steps.train = interrupted
-runpy.run_module(module, run_name="__main__")
+runpy.run_module("experiments.mnist", run_name="__main__")
 """
 
 
-def pair(root, *flags, module="experiments.mnist", faults=((0, 0), (0, 0)), second=()):
-    """Each process has a folder of its own, as on hosts that share no disk."""
+def free_address():
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+def pair(root, *flags, faults=((0, 0), (0, 0)), second=(), devices=(2, 2)):
+    """Each process has a folder of its own, as on hosts that share no disk."""
+    address = free_address()
     cluster = [f"--coordinator={address}", "--num_processes=2", "--peer_timeout=10"]
 
     def process(n):
@@ -48,7 +54,7 @@ def pair(root, *flags, module="experiments.mnist", faults=((0, 0), (0, 0)), seco
         arguments = [*tiny.FLAGS, *cluster, f"--process_id={n}", "--workdir=run", *flags]
         arguments += second if n else []
         return tiny.python(
-            "-c", LAUNCH, module, *faults[n], *arguments, devices=2, cwd=root / str(n)
+            "-c", LAUNCH, *faults[n], *arguments, devices=devices[n], cwd=root / str(n)
         )
 
     with ThreadPoolExecutor(2) as pool:
@@ -95,42 +101,75 @@ def test_processes_with_other_settings_are_refused(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_sweep_uses_the_devices_of_both_and_the_first_ones_disk(finished, tmp_path):
-    flags = "--grid=seed=0,1,2,3", "--checkpoint_every=1"
-    stopped = pair(
-        tmp_path, *flags, module="experiments.sweep", faults=[(0, 0), (int(signal.SIGTERM), 2)]
+def test_processes_with_unequal_devices_are_refused(tmp_path):
+    processes = pair(tmp_path, devices=(2, 1))
+    assert_exit_codes(processes, 1, 1)
+    assert "equally many devices in each process, and these have 2, 1" in processes[0].stderr
+
+
+@pytest.mark.slow
+def test_a_process_that_waits_for_its_peer_says_so_and_can_be_stopped(tmp_path):
+    flags = f"--coordinator={free_address()}", "--num_processes=2", "--process_id=0"
+    command = sys.executable, "-m", "experiments.mnist", *flags
+    with subprocess.Popen(command, env=tiny.environment(), cwd=tmp_path, stdout=-1) as process:
+        try:
+            assert b"for all 2 processes to join 127.0.0.1:" in process.stdout.readline()
+            time.sleep(2)  # By now it is inside JAX's own wait.
+            process.terminate()
+            assert process.wait(timeout=60) == 143
+        finally:
+            process.kill()
+
+
+def test_a_port_that_is_in_use_is_refused():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        address = f"127.0.0.1:{taken.getsockname()[1]}"
+        flags = {"coordinator": address, "num_processes": 2, "process_id": 0}
+        with pytest.raises(RunError, match=f"cannot listen on {address}"), hosts.connected(flags):
+            pass
+
+
+@pytest.mark.slow
+def test_a_pod_without_the_flag_is_refused(tmp_path):
+    """On a pod, JAX has several processes though `jax.distributed` was never started."""
+    on_pod = (
+        "import jax, runpy; jax.process_count = lambda: 2; runpy.run_module(%r, None, '__main__')"
     )
-    assert_exit_codes(stopped, 143, 143)  # So the second process has taken steps.
-    assert list(tmp_path.glob("0/run/*/checkpoints/[1-6]"))
-    assert_exit_codes(pair(tmp_path, *flags, module="experiments.sweep"), 0, 0)
-    assert not list((tmp_path / "1").iterdir())
-    record = json.loads((tmp_path / "0/run/sweep.json").read_text())
-    assert len(record["trials"]) == 4
-    for name, given in record["trials"].items():
-        run = tmp_path / "0/run" / name
-        assert [x["step"] for x in tiny.metrics(run)] == [1, 2, 3, 4, 5, 6, 6, 6]
-        assert sorted(x.name for x in (run / "checkpoints").iterdir()) == ["5", "6"]
-        assert (run / "report.html").exists()
-        same = np.allclose(tiny.weights(run), tiny.weights(finished), atol=1e-4)
-        assert same == (given["seed"] == 0)
+    for module, cure in (
+        ("experiments.mnist", "add --distributed"),
+        ("experiments.sweep", "--ray"),
+    ):
+        process = tiny.python("-c", on_pod % module, cwd=tmp_path)
+        assert (process.returncode, cure in process.stderr) == (1, True), process.stderr
+    assert not [*tmp_path.iterdir()]
 
 
 @pytest.mark.parametrize(
-    ("platform", "processes", "is_kept"), [("gpu", 1, True), ("gpu", 2, False), ("tpu", 2, True)]
+    ("platform", "processes", "is_sweep", "is_kept"),
+    [
+        ("gpu", 1, True, True),
+        ("gpu", 2, False, False),
+        ("tpu", 2, False, True),
+        ("tpu", 1, True, False),
+        ("cpu", 1, False, False),
+    ],
 )
-def test_several_gpu_processes_have_no_cache_by_default(platform, processes, is_kept, monkeypatch):
+def test_programs_are_cached_only_where_that_is_safe(
+    platform, processes, is_sweep, is_kept, monkeypatch
+):
     changed = {}
     config = SimpleNamespace(values={"jax_compilation_cache_dir": None}, update=changed.__setitem__)
     fake = SimpleNamespace(
-        config=config,
-        default_backend=lambda: platform,
-        process_count=lambda: processes,
-        process_index=lambda: 0,
+        config=config, default_backend=lambda: platform, process_count=lambda: processes
     )
     monkeypatch.setattr(hosts, "jax", fake)
-    with hosts.connected({}):
-        has_cache = "jax_compilation_cache_dir" in changed
-    assert has_cache == is_kept
+    monkeypatch.setenv("XDG_CACHE_HOME", "/cache")
+    hosts.set_compilation_cache(None, is_sweep)
+    kept = {
+        "jax_compilation_cache_dir": "/cache/caps_jax",
+        "jax_persistent_cache_enable_xla_caches": "none",
+    }
+    assert changed == (kept if is_kept else {})
 
 
 @pytest.mark.parametrize(

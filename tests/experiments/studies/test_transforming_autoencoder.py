@@ -83,7 +83,7 @@ def test_the_study_runs_and_its_model_opens(transform, tmp_path):
 def test_it_sweeps_predicts_and_exports(tmp_path, capsys, sweeps_on_one_device):
     flags = {"model": "transforming_autoencoder", "num_capsules": 2, "steps": 20, "eval_limit": 32}
     sweep.main(flags | {"workdir": str(tmp_path), "grid": ["learning_rate=1e-9,3e-3"]})
-    heading, best = capsys.readouterr().out.splitlines()[-6:-4]
+    heading, best = capsys.readouterr().out.splitlines()[-7:-5]
     assert ("validation loss" in heading, best.split()[0]) == (True, "0.003")
     run = str(next(tmp_path.glob("mnist-*")))
     np.savez(tmp_path / "a.npz", images=tiny.mnist().test.images[:2])

@@ -1,0 +1,132 @@
+"""Runs one trial on one device, in the sweep's own process or in one of Ray's."""
+
+import traceback
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from caps_jax.config.settings import Config
+from caps_jax.runs.description import Description
+from caps_jax.support.errors import FolderInUse, explained, one_line
+from caps_jax.sweeps.trials import FAILED, PRUNED, REASON_FILES
+from caps_jax.tasks.task import Scores
+from caps_jax.training.loop import take_steps
+from caps_jax.training.results import publish, score
+from caps_jax.training.run import Diverged, Run
+from caps_jax.training.tracker import Callback
+
+_CURVE_POINTS = 10
+
+
+class Verdict(NamedTuple):
+    """Why a trial is given up. `traceback` is that of the error, if there was one."""
+
+    status: str
+    reason: str
+    traceback: str | None = None
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Verdict":
+        reason = str(explained(error) or one_line(error))
+        return cls(FAILED, reason, "".join(traceback.format_exception(error)))
+
+    def record(self, run: Run) -> None:
+        details = {"traceback": self.traceback} if self.traceback else {}
+        run.give_up(REASON_FILES[self.status], {"reason": self.reason} | details)
+
+
+class Job(NamedTuple):
+    """A trial, in a form that can be sent to another process.
+
+    Attributes:
+        pruning_steps: The steps at which it is validated, and may be pruned.
+        verdict: Why it is to be given up without being run, if it is.
+    """
+
+    name: str
+    config: Config
+    description: Description
+    pruning_steps: tuple[int, ...]
+    verdict: Verdict | None
+
+
+class Supervisor(Protocol):
+    """The part of the sweep's `Queue` that a running trial uses."""
+
+    stops: list[int]
+
+    def should_prune(self, name: str, step: int, score: float) -> bool: ...
+    def set_fraction(self, name: str, fraction: float) -> None: ...
+    def say(self, line: str, name: str | None = None) -> None: ...
+    def say_once(self, *lines: str) -> None: ...
+
+
+def run_job(
+    job: Job,
+    run: Run,
+    supervisor: Supervisor,
+    free_device: Callable[[], None] = lambda: None,
+    pictures: bool = True,
+) -> None:
+    """Takes a trial to its end, unless the sweep stops. Its folder then says how it ended.
+
+    An error in the trial is recorded there. One that prevents even that is raised.
+
+    Args:
+        free_device: Called as soon as only files are left to write.
+        pictures: Whether the trial gets a report.
+    """
+    directory, verdict = run.folder.directory, job.verdict
+    if verdict:
+        free_device()
+        directory.pull()
+    else:
+        try:
+            verdict = _train(job, run, supervisor, free_device, pictures)
+        except FolderInUse:
+            raise
+        except Diverged as error:
+            verdict = Verdict(FAILED, str(error))
+        except Exception as error:
+            verdict = Verdict.of(error)
+            directory.pull()
+        free_device()
+    if verdict:
+        verdict.record(run)
+    directory.release()
+
+
+def _train(
+    job: Job, run: Run, supervisor: Supervisor, free_device: Callable[[], None], pictures: bool
+) -> Verdict | None:
+    with run.opened():
+        if run.folder.has_ended():  # Its node was lost just after it had written the result.
+            return None
+        if run.step < run.program.total_steps:
+            run.program.compile(run.devices, supervisor.say_once)
+        run.warm_up()
+        if take_steps(run, _TrialCallback(job, run, supervisor), supervisor.stops).is_pruned:
+            free_device()
+            return Verdict(PRUNED, f"it was behind at step {run.step:,}")
+        if not supervisor.stops:
+            result, write_report = score(run)
+            free_device()
+            publish(run, result, write_report if pictures else None)
+    return None
+
+
+class _TrialCallback(Callback):
+    def __init__(self, job: Job, run: Run, supervisor: Supervisor) -> None:
+        self._name, self._program, self._supervisor = job.name, run.program, supervisor
+        self.pruning_steps = job.pruning_steps
+        if not job.config.eval_every:
+            total = run.program.total_steps
+            self.curve_steps = tuple(total * n // _CURVE_POINTS for n in range(1, _CURVE_POINTS))
+
+    def on_steps(self, step: int, metrics: list[Scores], images_per_second: float) -> None:
+        self._supervisor.set_fraction(self._name, step / self._program.total_steps)
+
+    def say(self, line: str) -> None:
+        self._supervisor.say(line, self._name)
+
+    def should_prune(self, step: int, scores: Scores) -> bool:
+        return self._supervisor.should_prune(self._name, step, scores[self._program.monitor.name])

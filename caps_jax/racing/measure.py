@@ -11,9 +11,9 @@ from typing import Any
 
 import jax
 import numpy as np
-import scipy.special
 
 from caps_jax.support.errors import one_line
+from caps_jax.support.intervals import t_interval
 
 TEXTBOOK = "Textbook JAX"
 TORCH, TORCH_EAGER = "torch.compile", "PyTorch eager"
@@ -142,10 +142,8 @@ def paired_ratio(
     Either side may have a single time, which then stands for every round.
     """
     logs = np.log(times) - np.log(others)
-    if len(times) < 2:
-        return math.exp(logs.mean()), None
-    margin = scipy.special.stdtrit(len(logs) - 1, 0.975) * logs.std(ddof=1) / len(logs) ** 0.5
-    return math.exp(logs.mean()), (math.exp(logs.mean() - margin), math.exp(logs.mean() + margin))
+    interval = t_interval(logs.tolist()) if len(times) > 1 else None
+    return math.exp(logs.mean()), interval and (math.exp(interval[0]), math.exp(interval[1]))
 
 
 def time_in_turns(contenders: list[Contender], rounds: int) -> list[list[float]]:
@@ -165,9 +163,8 @@ def time_in_turns(contenders: list[Contender], rounds: int) -> list[list[float]]
             if contender.may_drop_out and trial > limit:
                 seconds[:] = [trial]
                 continue
-            if (
-                count > 1
-            ):  # This warms the caches, and outlasts the last contender's spinning threads.
+            # This warms the caches, and outlasts the last contender's spinning threads.
+            if count > 1:
                 _seconds_per_call(contender, math.ceil(count / 3))
             seconds.append(_seconds_per_call(contender, count))
     return samples

@@ -3,18 +3,14 @@
 import collections
 import math
 import statistics
-from collections.abc import Sequence
 from typing import NamedTuple
-
-from scipy import special
 
 from caps_jax.config.settings import DATA
 from caps_jax.support.errors import some_of
+from caps_jax.support.intervals import Interval, t_interval
 from caps_jax.sweeps.results import Rank
 from caps_jax.sweeps.trials import FINISHED
 from caps_jax.tasks.task import Monitor
-
-Interval = tuple[float, float]
 
 _NAMED = 4  # The most settings that a sentence lists.
 # The settings that decide which examples are scored.
@@ -152,19 +148,6 @@ class Comparison(NamedTuple):
                 claim = "it is behind the finished runs of"
             claims[claim].append(f"({row.rank.label})")
         return ", and ".join(f"{claim} {some_of(x, _NAMED)}" for claim, x in claims.items())
-
-
-def t_interval(values: Sequence[float]) -> Interval | None:
-    """Returns Student's 95% interval for the mean, or None if there are under two values.
-
-    >>> [round(x, 3) for x in t_interval([1, 2, 3])]
-    [-0.484, 4.484]
-    """
-    if (count := len(values)) < 2:
-        return None
-    mean, error = statistics.fmean(values), statistics.stdev(values) / math.sqrt(count)
-    margin = float(special.stdtrit(count - 1, 0.975)) * error
-    return mean - margin, mean + margin
 
 
 def _has_folds(ranks: list[Rank]) -> bool:

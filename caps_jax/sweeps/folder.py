@@ -48,10 +48,11 @@ def confirmations(path: Path) -> set[str]:
 
 def record_flags(directory: RunDir, flags: dict[str, Settings], confirm: bool = False) -> None:
     """Adds the flags of some trials to sweep.json. `confirm` says that they are for --confirm."""
-    known = confirmations(directory.path)
+    before = _read(directory.path)
+    known = set(before.get("confirmations", ()))
     sweep = {
         "format_version": records.FORMAT_VERSION,
-        "trials": recorded_flags(directory.path) | flags,
+        "trials": before.get("trials", {}) | flags,
         "confirmations": sorted(known | flags.keys() if confirm else known - flags.keys()),
     }
     write_json(directory.path / records.SWEEP, sweep)

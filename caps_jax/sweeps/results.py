@@ -9,7 +9,7 @@ from caps_jax.runs import records
 from caps_jax.runs.folder import read_result
 from caps_jax.support.errors import RunError
 from caps_jax.support.settings import Settings
-from caps_jax.sweeps.space import without_repeats
+from caps_jax.sweeps.space import label_of, without_repeats
 from caps_jax.sweeps.trials import FAILED, FINISHED, Trial, status_of
 from caps_jax.tasks.task import Monitor
 
@@ -90,8 +90,7 @@ class Rank:
 
     @property
     def label(self) -> str:
-        """The setting by its values, such as "routing_iters=3 leaky=True"."""
-        return " ".join(f"{name}={x}" for name, x in self.settings.items()) or "the setting"
+        return label_of(self.settings) or "the setting"
 
     def count(self, status: str) -> int:
         return sum(x.status == status for x in self.outcomes)

@@ -60,6 +60,11 @@ def without_repeats(settings: Settings) -> Settings:
     return {name: x for name, x in settings.items() if name not in REPEATS}
 
 
+def label_of(settings: Settings) -> str:
+    """Names a trial or a setting by its values, such as "routing_iters=3 seed=0"."""
+    return " ".join(f"{name}={x}" for name, x in settings.items())
+
+
 def sweepable(given: Settings) -> Settings:
     """Returns the flags that a result depends on."""
     return {name: x for name, x in given.items() if name in _SWEEPABLE or name not in FIELDS}

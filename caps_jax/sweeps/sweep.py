@@ -109,8 +109,8 @@ def _plan_confirmation(planner: TrialPlanner, comparison: Comparison, count: int
     seeds = itertools.islice((x for x in itertools.count(_FIRST_NEW_SEED) if x not in used), count)
     best, *others = (row.rank for row in comparison.rows)
     ranks = [best, *[rank for rank in others if not rank.count(FAILED)][:1]]
-    folds = [{k: x for k, x in one.varied.items() if k == "fold"} for one in best.outcomes]
-    folds = [*{fold.get("fold"): fold for fold in folds}.values()]
+    numbers = dict.fromkeys(x.varied["fold"] for x in best.outcomes if "fold" in x.varied)
+    folds = [{"fold": number} for number in numbers] or [{}]
     repeats = [{"seed": seed} | fold for seed, fold in zip(seeds, itertools.cycle(folds))]
     say(f"Confirming {' against '.join(rank.label for rank in ranks)} with {count} new seeds")
     return planner.plan([rank.settings | repeat for rank in ranks for repeat in repeats])

@@ -15,7 +15,7 @@ from caps_jax.runs.saved import SavedRun, saved_runs
 from caps_jax.support.errors import RunError
 from caps_jax.support.settings import Settings, frozen, names_of, values_of
 from caps_jax.sweeps import folder
-from caps_jax.sweeps.space import sweepable, without_repeats
+from caps_jax.sweeps.space import label_of, sweepable, without_repeats
 from caps_jax.tasks.task import Task
 from caps_jax.training import results
 from caps_jax.training.planning import Plan, RunPlanner, folders_by_identity
@@ -52,8 +52,7 @@ class Trial:
 
     @property
     def label(self) -> str:
-        """The trial by its values, such as "routing_iters=3 seed=0"."""
-        return " ".join(f"{name}={x}" for name, x in self.varied.items()) or self.name
+        return label_of(self.varied) or self.name
 
     def is_done(self, is_pruning: bool = False) -> bool:
         """Returns whether it need not run.
@@ -95,10 +94,8 @@ class TrialPlanner:
 
         It raises RunError if a trial cannot run, and it writes nothing.
         """
-        saved, recorded = (
-            saved_runs(self.directory.path),
-            folder.recorded_flags(self.directory.path),
-        )
+        saved = saved_runs(self.directory.path)
+        recorded = folder.recorded_flags(self.directory.path)
         by_identity = folders_by_identity(saved)
         siblings = saved if self._inherits_defaults else []
         trials: dict[str, Trial] = {}

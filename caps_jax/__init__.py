@@ -14,7 +14,7 @@ from caps_jax.layers.dense import DenseCaps
 from caps_jax.layers.primary import PrimaryCaps
 from caps_jax.layers.shared_conv_caps import SharedConvCaps
 from caps_jax.layers.stems import ConvStem
-from caps_jax.losses import margin_loss, reconstruction_loss, spread_loss
+from caps_jax.losses import AuxLoss, margin_loss, reconstruction_loss, spread_loss
 from caps_jax.models.autoencoder import TransformingAutoencoder
 from caps_jax.models.capsnet import CapsNet
 from caps_jax.models.classifier import CapsNetOutput
@@ -30,6 +30,7 @@ from caps_jax.routing.dynamic import (
 )
 from caps_jax.routing.em import em_routing
 from caps_jax.routing.inverted_attention import inverted_attention_routing
+from caps_jax.routing.ops import VoteOps
 from caps_jax.routing.rule import RoutingRule
 from caps_jax.routing.self_attention import self_attention_routing
 from caps_jax.support.version import __version__ as __version__
@@ -47,6 +48,7 @@ _LAZY_MODULES = {
 }
 
 __all__ = [
+    "AuxLoss",
     "CapsNet",
     "CapsNetOutput",
     "ConvCaps",
@@ -63,6 +65,7 @@ __all__ = [
     "SharedConvCaps",
     "TrainedModel",
     "TransformingAutoencoder",
+    "VoteOps",
     "capsule_length",
     "dynamic_routing",
     "em_routing",

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from caps_jax.config import user_code
-from caps_jax.config.networks import option_flags
+from caps_jax.config.parts import option_flags
 from caps_jax.config.settings import FIELDS, Config
 from caps_jax.data.arrays import InMemory
 from caps_jax.serving.evaluation import Evaluation, evaluate_run
@@ -21,6 +21,7 @@ from caps_jax.support.settings import Settings, is_address, names_of, type_of, u
 from caps_jax.training import hosts
 from caps_jax.training.loop import train
 from caps_jax.training.planning import plan_run
+from caps_jax.training.tracker import Logger
 
 _CLUSTER = set(names_of(hosts.Cluster))
 _FOR_EVALUATION = set(names_of(Evaluation)) - {"workdir", "dataset", "json"}
@@ -39,15 +40,16 @@ class FinishedRun:
     model: TrainedModel = dataclasses.field(repr=False)
 
 
-def fit(dataset: Any = None, **settings: Any) -> FinishedRun:
+def fit(dataset: Any = None, *, callback: Logger | None = None, **settings: Any) -> FinishedRun:
     """Trains a network, as `experiments.train` does. The same call resumes or recalls the run.
 
     Args:
         dataset: What --dataset takes, or images `[N, H, W]` or `[N, H, W, C]` with their labels
             and perhaps their groups, as a tuple. If `continue_from` or `workdir` names a saved
             run, it is by default that run's.
-        **settings: The command's flags. `routing`, `stem` and `model` also take your function or
-            class itself, whose keyword options are then settings too.
+        callback: It is called as `callback(step, metrics)` with each new line of metrics.jsonl.
+        **settings: The command's flags. `routing`, `stem`, `model`, `loss`, `optimizer` and
+            `augment` also take your function or class itself, whose options are then settings too.
 
     Returns:
         The run, with `path`, `result` and `model`.
@@ -56,6 +58,13 @@ def fit(dataset: Any = None, **settings: Any) -> FinishedRun:
         ValueError: The data or a setting cannot be used, or the run diverged.
         KeyboardInterrupt: It was stopped, and has saved.
     """
+    if callback is not None and not callable(callback):
+        raise RunError(f"callback must be a function of the step and the metrics, got {callback!r}")
+    if hasattr(settings.get("optimizer"), "update"):
+        raise RunError(
+            "optimizer must be a function of the learning rate: give optax.radam, and not "
+            "optax.radam(0.001), and set learning_rate"
+        )
     for role in user_code.ROLES:
         if callable(settings.get(role)):
             settings[role] = user_code.register(settings[role])
@@ -65,7 +74,7 @@ def fit(dataset: Any = None, **settings: Any) -> FinishedRun:
     cluster = hosts.connected(flags) if _CLUSTER & flags.keys() else contextlib.nullcontext(flags)
     with _stops_as_interrupts(), cluster as flags:
         plan = plan_run(flags)
-        result = train(plan)
+        result = train(plan, callback)
     config, workdir = plan.config, str(plan.config.workdir)
     path = workdir if is_address(workdir) else Path(workdir).expanduser().absolute()
     model = load(path, implementation=config.implementation, trust_code=True)
@@ -114,7 +123,7 @@ def _typed(name: str, value: Any) -> Any:
         return (value,) if isinstance(value, str) else tuple(value)
     kind = type_of(Config, name)
     if kind is str and isinstance(value, tuple | list):
-        value = ",".join(map(str, value))
+        value = ",".join("x".join(map(str, np.ravel(x))) for x in value)
     if FIELDS[name].metadata.get("numeric") and isinstance(value, int):
         value = str(value)
     value = os.fspath(value) if isinstance(value, os.PathLike) else value

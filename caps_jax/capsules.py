@@ -9,6 +9,9 @@ from jax.typing import ArrayLike
 
 Precision = str | lax.Precision | None
 
+# Vectors `[..., D]`, or a pair of poses `[..., D]` and their activations `[...]`.
+Capsules = Array | tuple[Array, Array]
+
 
 def squash(s: ArrayLike, axis: int = -1) -> Array:
     """Shrinks each vector to a length below 1 and keeps its direction: s |s| / (1 + |s|^2).
@@ -57,6 +60,19 @@ def capsule_length(v: ArrayLike, axis: int = -1) -> Array:
     """
     (v,), dtype = widen(v)
     return _length(v, axis).squeeze(axis).astype(dtype)
+
+
+def poses_and_activations(capsules: Capsules) -> tuple[Array, Array]:
+    """Returns capsules as a pair. The activation of a vector is its length."""
+    return capsules if isinstance(capsules, tuple) else (capsules, capsule_length(capsules))
+
+
+def as_vectors(capsules: Capsules) -> Array:
+    """Returns capsules as vectors. Those of a pair have its activations as their lengths."""
+    if not isinstance(capsules, tuple):
+        return capsules
+    poses, activations = capsules
+    return poses * (activations / jnp.maximum(capsule_length(poses), 1e-12))[..., None]
 
 
 def votes(u: ArrayLike, w: ArrayLike, *, precision: Precision = None) -> Array:

@@ -1,10 +1,30 @@
 """Per-example losses. They are computed in at least float32."""
 
+from typing import Any
+
 import jax.numpy as jnp
+from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
 from caps_jax.capsules import check_targets, widen
+
+
+class AuxLoss(nnx.Variable[Any]):
+    """A further term of the training loss, which any module adds by `self.sow(AuxLoss, name, x)`.
+
+    The runner adds the mean of `x` to the loss of a training step, and logs it under `name`. Terms
+    of one name are summed. In a loop of your own, `nnx.capture(model, AuxLoss)` collects them.
+
+    Example:
+        >>> class Sparse(nnx.Module):
+        ...     def __call__(self, x):
+        ...         self.sow(AuxLoss, "sparsity", 0.5 * jnp.abs(x).mean())
+        ...         return x
+        >>> _, terms = nnx.capture(Sparse(), AuxLoss)(jnp.ones(3))
+        >>> float(terms["sparsity"].get_value()[0])
+        0.5
+    """
 
 
 def margin_loss(

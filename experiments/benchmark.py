@@ -19,7 +19,7 @@ from types import ModuleType
 
 import jax
 
-from caps_jax.config.networks import find_routing, option_defaults, option_values
+from caps_jax.config.parts import find_routing, option_defaults, option_values
 from caps_jax.config.recipes import MODELS
 from caps_jax.config.settings import Config
 from caps_jax.config.user_code import one_of_or_user_code
@@ -29,7 +29,7 @@ from caps_jax.models.classifier import Classifier
 from caps_jax.racing import layer, measure
 from caps_jax.racing.layer import Layer
 from caps_jax.reports.pictures import save_figure
-from caps_jax.routing.function import RoutingFunction
+from caps_jax.routing.of_votes import VoteRouting
 from caps_jax.routing.table import ROUTINGS, resolve_routing
 from caps_jax.runs.folder import current_versions
 from caps_jax.support import memory
@@ -271,8 +271,8 @@ def _named(prefix: str, case: measure.Case) -> measure.Case:
 def _cases(workload: Workload, setup: measure.Setup, settings: Settings) -> list[measure.Case]:
     if not isinstance(workload, Layer):
         return network.cases(workload, setup)
-    if isinstance(resolve_routing(workload.routing), RoutingFunction):
-        say("A function of the votes has one implementation, and no peer")
+    if isinstance(resolve_routing(workload.routing), VoteRouting):
+        say("A function or module of the votes has one implementation, and no peer")
         setup = dataclasses.replace(setup, implementations=("plain",))
         return layer.cases(workload, setup, False, settings.forward)
     is_known = workload.routing in TEXTBOOK_ROUTINGS

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from absl import app, flags, logging
 
-from caps_jax.config.networks import option_flags
+from caps_jax.config.parts import option_flags
 from caps_jax.config.user_code import ROLES
 from caps_jax.support import console, memory, signals
 from caps_jax.support.errors import RunError, explained
@@ -125,13 +125,13 @@ def run_on_flags(
 
 
 def _option_flags(arguments: list[str], taken: set[str]) -> list[Flag]:
-    """Returns flags for the options of models, stems and routings. Imports any named user code."""
+    """Returns flags for the options of a run's parts. It imports any named user code."""
     matches = re.findall(rf"(?<!\w)({'|'.join(ROLES)})\s*[=\n]([^\n]*)", "\n".join(arguments))
     parts = [(role, name) for role, text in matches for name in re.findall(r"[^\s,\"]+", text)]
     options = option_flags(part for part in parts if re.fullmatch(r"[\w.]+:[\w.]+", part[1]))
     if clashes := sorted(taken & options.keys()):
         raise RunError(f"the option {clashes[0]} is a flag of this command's: rename it")
-    topic = "Options of a model, stem or routing"
+    topic = "Options of a model, a routing or your own code"
     return [
         Flag(name, bool if isinstance(default, bool) else str, default, doc, topic)
         for name, (default, doc) in options.items()

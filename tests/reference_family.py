@@ -97,8 +97,8 @@ def em(u, a, w, beta_a, beta_u, coordinates, iters):
     return [mean.reshape(*on.shape, 4, 4), on]
 
 
-def convolutional_em(u, a, w, beta_a, beta_u, stride, iters):
-    """Every child of the map against every parent of the map, with no patches."""
+def on_map(route, u, a, w, stride):
+    """Gives `route` every child of the map against every parent of the map, with no patches."""
     (batch, *sides, types), (size, _, _, parents) = a.shape, w.shape[:4]
     grid = [(side - size) // stride + 1 for side in sides]
     votes = np.zeros((batch, *sides, types, *grid, parents, 4, 4), np.result_type(u, w))
@@ -108,8 +108,79 @@ def convolutional_em(u, a, w, beta_a, beta_u, stride, iters):
         votes[:, *at, :, y, x] = u[:, *at, :, None] @ w[row, column]
         linked[*at, :, y, x] = True
     linked = linked.reshape(a[0].size, -1)
-    betas = (np.tile(beta, np.prod(grid)) for beta in (beta_a, beta_u))
-    mean, on = _em(
-        votes.reshape(batch, *linked.shape, 16), a.reshape(batch, -1), linked, *betas, iters
-    )
+    mean, on = route(votes.reshape(batch, *linked.shape, 16), a.reshape(batch, -1), linked)
     return [mean.reshape(batch, *grid, parents, 4, 4), on.reshape(batch, *grid, parents)]
+
+
+def convolutional_em(u, a, w, beta_a, beta_u, stride, iters):
+    def route(votes, a, linked):
+        betas = (np.resize(beta, linked.shape[1]) for beta in (beta_a, beta_u))
+        return _em(votes, a, linked, *betas, iters)
+
+    return on_map(route, u, a, w, stride)
+
+
+def _standardized(x):
+    """A batch norm in training, over all axes but the last."""
+    x = x - x.mean(tuple(range(x.ndim - 1)))
+    return x / np.sqrt((x * x).mean(tuple(range(x.ndim - 1))) + 1e-5)
+
+
+def _digamma(x):
+    """By the recurrence up to x + 20, and then the asymptotic series."""
+    y = x + 20
+    series = np.log(y) - 1 / (2 * y) - 1 / (12 * y**2) + 1 / (120 * y**4) - 1 / (252 * y**6)
+    return series - sum(1 / (x + n) for n in range(20))
+
+
+def vb_before_norms(votes, a, linked, iters):
+    """Returns each parent's posterior mean, and its expected weight times minus its entropy.
+
+    `linked [I, P, J]` says which votes `[B, I, P J, O]` exist. Each of the P places is a mixture.
+    """
+    (batch, *_, dim), places = votes.shape, linked.shape[1]
+    linked = linked.reshape(len(linked), -1)
+    shares = linked / np.maximum(linked.sum(1, keepdims=True), 1)
+    for _ in range(iters):
+        r = (shares * a[:, :, None])[..., None]
+        mass = r.sum(1)
+        mu = (r * votes).sum(1) / (mass + 1e-6)
+        alpha, kappa, nu = 1 + mass, 1 + mass, dim + 1 + mass
+        m = mass * mu / kappa
+        q = 1 + (r * (votes - mu[:, None]) ** 2).sum(1) + mass / kappa * mu**2
+        by_place = alpha.reshape(batch, places, -1)
+        p = (_digamma(by_place) - _digamma(by_place.sum(2, keepdims=True))).reshape(mass.shape)
+        log_det = sum(_digamma((nu - h) / 2) for h in range(dim)) + dim * np.log(2)
+        log_det = log_det - np.log(q).sum(-1, keepdims=True)
+        squares = (nu[:, None] * (votes - m[:, None]) ** 2 / q[:, None]).sum(-1)
+        odds = np.exp((p + log_det / 2 - dim / kappa / 2)[:, None, :, 0] - squares / 2) * linked
+        shares = odds / np.where(linked.any(1)[:, None], odds.sum(2, keepdims=True), 1)
+    entropy = dim / 2 * np.log(2 * np.pi * np.e) - log_det / 2
+    return m, -(np.exp(p) * entropy)[..., 0]
+
+
+def _vb_norms(m, logits):
+    poses = _standardized(m.reshape(*logits.shape[:-1], -1)).reshape(m.shape)
+    return [poses, 1 / (1 + np.exp(-_standardized(logits)))]
+
+
+def vb(u, a, w, iters):
+    linked = np.ones((u.shape[1], 1, w.shape[1]), bool)
+    return _vb_norms(*vb_before_norms(_votes(u, w), a, linked, iters))
+
+
+def convolutional_vb(u, a, w, stride, iters):
+    def route(votes, a, linked):
+        return vb_before_norms(votes, a, linked.reshape(len(linked), -1, w.shape[3]), iters)
+
+    return _vb_norms(*on_map(route, u, a, w, stride))
+
+
+def self_routing(u, a, w, gate, gate_bias, is_last):
+    of_child = np.arange(u.shape[1]) % len(w)
+    c = _softmax(np.einsum("bid,idj->bij", u, gate[of_child]) + gate_bias[of_child], False)
+    mass = np.einsum("bij,bi->bj", c, a)
+    poses = np.einsum("bij,bi,bijo->bjo", c, a, _votes(u, w)) / mass[..., None]
+    if not is_last:
+        poses = _standardized(poses.reshape(len(u), -1)).reshape(poses.shape)
+    return [poses, mass / a.sum(1, keepdims=True)]

@@ -29,9 +29,14 @@ PAGE = (Path(__file__).parents[1] / "docs/extending.md").read_text(encoding="utf
 FILES = dict(re.findall(r"```python\n# (\w+)\.py\n(.*?)```", PAGE, re.DOTALL))
 PARTS = {
     "function": {"routing": "sigmoid:routing", "slope": 2},
+    "module": {"routing": "gated:Gated", "sharpness": 2, "hidden_caps": "3x4"},
     "rule": {"routing": "sharper:Sharper", "gain": 2},
     "stem": {"stem": "pooled:Stem", "width": 4, "drop": 0.5},
     "model": {"model": "rows:Rows", "dim": 4},
+    "loss": {"loss": "focal:loss", "gamma": 1},
+    "term": {"routing": "decisive:Routing", "penalty": 0.5},
+    "optimizer": {"optimizer": "noisy:optimizer", "noise": 0.1},
+    "augment": {"augment": "cutout:augment", "side": 3},
 }
 IMAGES, LABELS = shapes.coloured(60, (8, 8))
 FLAGS = tiny.SETTINGS | {"dataset": "data.npz", "decoder": "none"}
@@ -54,8 +59,8 @@ def edit(name, old, new):
     Path(f"{name}.py").write_text(Path(f"{name}.py").read_text().replace(old, new))
 
 
-def test_the_four_examples_are_short():
-    assert [len(text.splitlines()) < 24 for text in FILES.values()] == [True] * 4
+def test_the_examples_are_short():
+    assert [len(text.splitlines()) < 24 for text in FILES.values()] == [True] * len(PARTS)
 
 
 @pytest.mark.parametrize(
@@ -74,8 +79,11 @@ def test_the_commands(block):
 def test_the_example_in_python(monkeypatch, capsys):
     fit = caps_jax.fit
     monkeypatch.setattr("caps_jax.api.fit", lambda *x, **flags: fit(*x, **tiny.SETTINGS | flags))
-    exec(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)[-1], {})
+    names = {}
+    exec("".join(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)[-2:]), names)
     assert "{'test_accuracy': " in capsys.readouterr().out
+    assert names["drawings"].shape == (5, 28, 28, 1)
+    assert np.ptp(names["drawings"], axis=0).max() > 0
 
 
 @pytest.mark.parametrize("part", PARTS)
@@ -220,8 +228,8 @@ class LearntRule(caps_jax.RoutingRule):
     gain = nnx.Param(1.0)
 
 
-@pytest.mark.parametrize("routing", [Learnt, Learnt(), LearntRule, Scaled(nnx.Param(1.0))])
-def test_a_routing_with_weights_is_refused_and_not_frozen(routing):
+@pytest.mark.parametrize("routing", [Learnt(), LearntRule, Scaled(nnx.Param(1.0))])
+def test_weights_that_no_layer_would_own_are_refused_and_not_frozen(routing):
     with pytest.raises(ValueError, match="would not be trained"):
         caps_jax.fit(routing=routing, **FLAGS)
 
@@ -261,7 +269,7 @@ def test_options_are_swept_beside_routings_that_lack_them(capsys):
     assert losses[None] == pytest.approx(losses[1], rel=1e-4) != losses[30]
 
 
-@pytest.mark.parametrize("part", ["function", "stem", "model"])
+@pytest.mark.parametrize("part", ["function", "module", "stem", "model"])
 @pytest.mark.slow
 def test_the_benchmark(part):
     (role, name), *options = PARTS[part].items()

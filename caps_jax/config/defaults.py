@@ -8,9 +8,9 @@ from typing import Any
 import jax
 from flax import nnx
 
-from caps_jax.config import networks, recipes
-from caps_jax.config.recipes import MODEL_OF_ROUTING, MODELS, Recipe
-from caps_jax.config.settings import DATA, NETWORK, STEM_NAMES, Config
+from caps_jax.config import networks, parts, recipes
+from caps_jax.config.recipes import MODELS, Recipe
+from caps_jax.config.settings import DATA, FIELDS, STEM_NAMES, Config
 from caps_jax.data.augment import Augmentation
 from caps_jax.data.dataset import Dataset
 from caps_jax.data.diagnostics import is_colourful
@@ -18,7 +18,7 @@ from caps_jax.models.backbones import hub
 from caps_jax.models.classifier import STEMS
 from caps_jax.models.network import Network
 from caps_jax.models.own import ADAPTERS, OwnModel
-from caps_jax.routing.function import RoutingFunction
+from caps_jax.routing.of_votes import VoteRouting
 from caps_jax.support.errors import RunError, as_run_error
 from caps_jax.support.settings import Settings, values_of
 from caps_jax.tasks.registry import TASKS
@@ -30,7 +30,7 @@ _RECONSTRUCTION_WEIGHT_OF_A_MEAN = 0.0005 * 784  # The paper weighs a sum over M
 # The flags that decide the size of the model that matched_cnn is matched to.
 _MATCH_FLAGS = {
     *("match", "stem", "conv_features", "primary_types", "primary_dim", "hidden_types"),
-    *("class_dim", "share_weights", "routing", "routing_bias"),
+    *("hidden_caps", "class_dim", "share_weights", "routing", "routing_bias"),
 }
 # The settings whose values the defaults of other settings depend on.
 DECIDING = (
@@ -49,7 +49,7 @@ def choose_model(flags: Settings, inherited: Settings) -> Settings:
     if task not in (None, inherited.get("task")):
         inherited = {}
     default = inherited.get("model", TASKS[task or Network.task].default_model)
-    model = flags.get("model", MODEL_OF_ROUTING.get(flags.get("routing", ""), default))
+    model = flags.get("model", default)
     settings = inherited.copy() if inherited.get("model") == model else {}
     if flags.keys() & {"steps", "epochs"}:
         settings |= {"steps": None, "epochs": Config.epochs}
@@ -78,16 +78,16 @@ def resolve(settings: Settings, dataset: Dataset) -> Config:
     defaults = in_model_code | _defaults_for_data(given, recipe, dataset)
 
     so_far = Config.of(defaults | settings | {"epochs": Config.epochs})
-    parts = networks.parts_of(so_far)
-    routing = parts.get("routing", "")
-    defaults |= recipes.ROUTING_DEFAULTS.get(routing, {})
-    if routing and isinstance(networks.find_routing(routing), RoutingFunction):
+    named = parts.parts_of(so_far)
+    routing = named.get("routing", "")
+    defaults |= recipes.ROUTING_DEFAULTS.get(routing, {}) | recipe.by_routing.get(routing, {})
+    if routing and isinstance(parts.find_routing(routing), VoteRouting):
         defaults["routing_bias"] = False
     if dataset_name(given) in recipes.MNIST:
         defaults["epochs"] = max(recipe.mnist_epochs, recipes.ROUTING_MNIST_EPOCHS.get(routing, 0))
-    if hub.is_pretrained(parts.get("stem")):
+    if hub.is_pretrained(named.get("stem")):
         defaults |= _defaults_for_backbone(given.finetune, dataset)
-    for role, name in parts.items():
+    for role, name in named.items():
         if role != "model" or is_wrapped:
             defaults |= _defaults_in_user_code(role, name)
     if recipe.network is OwnModel and getattr(_shapes(so_far, dataset), "gives_logits", False):
@@ -99,12 +99,12 @@ def resolve(settings: Settings, dataset: Dataset) -> Config:
     defaults = task.defaults(defaults, settings, dataset)
     largest_batch = 2 ** int(math.log2(dataset.train.size))
     defaults["batch_size"] = min(defaults.get("batch_size", Config.batch_size), largest_batch)
-    defaults["weight_decay"] = recipes.WEIGHT_DECAYS[given.optimizer]
+    defaults["weight_decay"] = recipes.WEIGHT_DECAYS.get(given.optimizer, 0.0)
+    for role, name in parts.training_parts(given).items():
+        defaults |= _defaults_in_user_code(role, name)
     shape = task.network_shape(dataset.image_shape, (defaults | settings).get("crop"))
     defaults["reconstruction_weight"] = _RECONSTRUCTION_WEIGHT_OF_A_MEAN / math.prod(shape)
-    config = Config.of(defaults | settings)
-    _check_routing(config, recipe)
-    return config
+    return Config.of(defaults | settings)
 
 
 def used_by_match(flags: Settings, dataset: Dataset) -> set[str]:
@@ -161,9 +161,9 @@ def _defaults_for_backbone(finetune: bool, dataset: Dataset) -> Settings:
 
 
 def _defaults_in_user_code(role: str, name: str) -> Settings:
-    """Returns the defaults of a part's options that are named like network settings."""
-    options = networks.option_defaults(role, name)
-    return networks.to_settings({k: x for k, x in options.items() if k in NETWORK})
+    """Returns the defaults of a part's options that are named like settings."""
+    options = parts.option_defaults(role, name)
+    return parts.to_settings({k: x for k, x in options.items() if k in FIELDS})
 
 
 def _defaults_to_match(settings: Settings, dataset: Dataset) -> Settings:
@@ -183,15 +183,3 @@ def _shapes(config: Config, dataset: Dataset) -> Any:
     """Returns the network with shapes in place of its weights."""
     with as_run_error():
         return nnx.eval_shape(lambda: networks.network_spec(config, dataset).build(nnx.Rngs(0)))
-
-
-def _check_routing(config: Config, recipe: Recipe) -> None:
-    """Refuses a routing of matrices in a network of vectors, and the reverse."""
-    only = recipe.only_routing
-    routes = only or "routing" in networks.settings_taken(config.model)
-    if routes and (only or config.routing in MODEL_OF_ROUTING) and config.routing != only:
-        routing = only or config.routing
-        raise RunError(
-            f"--routing={config.routing} does not go with --model={config.model}: only "
-            f"--routing={routing} routes the capsules of --model={MODEL_OF_ROUTING[routing]}"
-        )

@@ -36,8 +36,8 @@ class Recipe:
         options: Its constructor's other arguments, each of which becomes a flag.
         defaults: Its defaults on any data.
         grey_defaults, photo_defaults: Further defaults on data that has no recipe in `DATASETS`.
+        by_routing: Further defaults under a routing, which replace that routing's own.
         mnist_epochs: The length of its run on MNIST.
-        only_routing: A value of --routing that stands for this model, which has no other.
     """
 
     network: type[Network]
@@ -46,8 +46,8 @@ class Recipe:
     defaults: Settings = dataclasses.field(default_factory=dict)
     grey_defaults: Settings = dataclasses.field(default_factory=dict)
     photo_defaults: Settings = dataclasses.field(default_factory=dict)
+    by_routing: dict[str, Settings] = dataclasses.field(default_factory=dict)
     mnist_epochs: float = 1.0
-    only_routing: str | None = None
 
 
 _INPUT = ("standardize", "dtype", "precision")
@@ -67,6 +67,7 @@ _PRIMARY_WINDOW = {
         None, "The primary capsules' stride. It is 2 after the paper's stem, and otherwise 1."
     ),
 }
+_BATCH_NORM = Option(True, "Whether the stem of matrix, or all of segcaps, has batch norms.")
 _SMALL_STEM = {"stem": "downsampling", "conv_features": 128}
 _SMALL_PRIMARY = _SMALL_STEM | {"primary_types": 16}
 
@@ -75,7 +76,7 @@ LOGIT_DEFAULTS = {"loss": "cross_entropy", "learning_rate": 1e-3}  # Adam's usua
 MODELS = {
     "capsnet": Recipe(
         CapsNet,
-        settings=(*_CAPSULES, *_STEM_AND_PRIMARY, "vote_scale"),
+        settings=(*_CAPSULES, *_STEM_AND_PRIMARY, "hidden_caps", "vote_scale"),
         options=_PRIMARY_WINDOW,
         grey_defaults=_SMALL_PRIMARY,
         photo_defaults=_SMALL_PRIMARY | {"share_weights": True},
@@ -96,10 +97,14 @@ MODELS = {
     ),
     "matrix": Recipe(
         MatrixCapsNet,
-        settings=(*_INPUT, "conv_features", "primary_types", "hidden_types", "routing_iters"),
-        defaults={"conv_features": 64, "primary_types": 8, "routing": "em", "routing_iters": 2}
-        | {"loss": "spread", "batch_size": 16, "learning_rate": 1e-2},
-        only_routing="em",
+        settings=(*_INPUT, "conv_features", "primary_types", "hidden_types", *_ROUTING[:2]),
+        options={"batch_norm": _BATCH_NORM},
+        defaults={"conv_features": 64, "primary_types": 8, "routing": "self_routing"}
+        | {"batch_size": 16, "learning_rate": 1e-2},
+        by_routing={
+            "em": {"batch_norm": False},
+            "self_routing": {"loss": "spread", "gate_gain": 1.0, "batch_size": 32},
+        },
     ),
     "cnn": Recipe(
         BaselineCNN, settings=(*_INPUT, "conv_features", "dropout"), defaults=LOGIT_DEFAULTS
@@ -129,7 +134,7 @@ MODELS = {
         options={
             "conv_layers": Option(3, "The number of convolutions before segcaps's capsules."),
             "kernel_size": Option(3, "The filter size of segcaps."),
-            "batch_norm": Option(True, "Whether segcaps has batch norms, also on its votes."),
+            "batch_norm": _BATCH_NORM,
         },
         defaults={"conv_features": 16, "primary_types": 1, "class_dim": 8, "routing_bias": True}
         | {"decoder": "none", "decoder_hidden": "64,128", "learning_rate": 1e-2},
@@ -151,13 +156,13 @@ MODELS = {
     ),
 }
 
-# The routings that stand for one model each, with that model.
-MODEL_OF_ROUTING = {x.only_routing: name for name, x in MODELS.items() if x.only_routing}
-
 # Defaults that a routing brings, whichever model has it. So does the length of a run on MNIST,
 # if it is longer than the model's.
 ROUTING_DEFAULTS: dict[str, Settings] = {
-    "inverted_attention": {"loss": "cross_entropy", "vote_scale": 1.0}
+    "inverted_attention": {"loss": "cross_entropy", "vote_scale": 1.0},
+    "em": {"loss": "spread", "vote_scale": 1.0, "routing_iters": 2},
+    "vb": {"loss": "cross_entropy", "vote_scale": 1.0},
+    "self_routing": {"loss": "cross_entropy", "vote_scale": 1.0, "gate_gain": 30.0},
 }
 ROUTING_MNIST_EPOCHS = {"inverted_attention": 2.0}
 

@@ -6,9 +6,10 @@ The settings of reading, splitting and augmenting are declared in `data/settings
 
 import dataclasses
 import math
+import re
 from typing import Any, Self
 
-from caps_jax.config.recipes import MODEL_OF_ROUTING, MODELS, WEIGHT_DECAYS
+from caps_jax.config.recipes import MODELS, WEIGHT_DECAYS
 from caps_jax.config.user_code import one_of_or_user_code
 from caps_jax.data.load import DEFAULT_SIDE, MASK_SIDE, MAX_SIDE
 from caps_jax.data.settings import AugmentationSettings, FileSettings, SplitSettings
@@ -41,6 +42,12 @@ STEM_NAMES = one_of_or_user_code(*STEMS)
 _WIDTHS = Constraint(
     "positive integers separated by commas",
     lambda x: all(n.strip().isdecimal() and int(n) > 0 for n in x.split(",")),
+)
+_LAYERS = Constraint(
+    "none, or COUNTxSIZE for each layer, as in 32x8,16x12",
+    lambda x: (
+        x in ("", "none") or all(re.fullmatch(r" *[1-9]\d*x[1-9]\d* *", n) for n in x.split(","))
+    ),
 )
 
 
@@ -105,7 +112,7 @@ class NetworkSettings:
     routing: str = setting(
         "dynamic",
         "The routing algorithm.",
-        one_of_or_user_code(*ROUTINGS, *MODEL_OF_ROUTING),
+        one_of_or_user_code(*ROUTINGS),
         common=True,
         varies=True,
     )
@@ -150,6 +157,12 @@ class NetworkSettings:
     )
     hidden_types: int = setting(
         16, "The number of capsules at each position of the matrix model's middle layers.", POSITIVE
+    )
+    hidden_caps: str | None = setting(
+        None,
+        "Further routed layers in capsnet, before the classes. 32x8,16x12 is 32 capsules of 8 "
+        "numbers, and then 16 of 12.",
+        _LAYERS,
     )
     class_dim: int = setting(16, "The size of a class capsule.", POSITIVE, varies=True)
     vote_scale: float = setting(
@@ -198,13 +211,17 @@ class TrainingSettings:
     warmup: float = setting(
         0.1, "The fraction of the run over which the learning rate rises.", FRACTION
     )
-    optimizer: str = setting("adam", "The optax optimiser.", one_of(*WEIGHT_DECAYS))
+    optimizer: str = setting(
+        "adam",
+        "The optimiser. Any of optax's serves too, as in optax:radam.",
+        one_of_or_user_code(*WEIGHT_DECAYS),
+    )
     adam_b1: float = setting(0.9, "The b1 of Adam and Lion, and the momentum of SGD.", BELOW_ONE)
     adam_b2: float = setting(0.99, "The b2 of Adam and Lion.", BELOW_ONE)
     weight_decay: float = setting(
         0.0,
-        "An L2 penalty under adam and sgd, by default 0. Decoupled weight decay under adamw and "
-        "lion, by default 0.0001 and 0.001.",
+        "An L2 penalty, by default 0. Under adamw and lion it is decoupled weight decay, by "
+        "default 0.0001 and 0.001. An optimiser with an option of this name is given it.",
         NOT_NEGATIVE,
         varies=True,
     )
@@ -220,6 +237,11 @@ class TrainingSettings:
         "Evaluates and saves a running mean of the weights, over about this fraction of the steps "
         "so far: 0.1 averages the last tenth. 0 turns averaging off.",
         FRACTION,
+    )
+    augment: str | None = setting(
+        None,
+        "Your own augmentation, which follows the built-in ones.",
+        one_of_or_user_code("none"),
     )
     seed: int = setting(
         0,
@@ -243,7 +265,7 @@ class LossSettings:
         "margin",
         "The loss on the classes. Segmentation takes cross_entropy, or dice, which adds a soft "
         "Dice loss to that.",
-        one_of("margin", "spread", "cross_entropy", "dice"),
+        one_of_or_user_code("margin", "spread", "cross_entropy", "dice"),
         varies=True,
     )
     class_weights: str = setting(
@@ -369,7 +391,7 @@ class Config(
     ModelSettings,
     DataSettings,
 ):
-    """All settings of a run. `options` holds the flags of its model, stem and routing."""
+    """All settings of a run. `options` holds the flags of its parts, such as its routing."""
 
     options: tuple[tuple[str, Any], ...] = ()
 

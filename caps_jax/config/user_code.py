@@ -1,4 +1,4 @@
-"""Finds a user's own model, stem or routing by its name, MODULE:NAME, and hashes its source.
+"""Finds a user's own code by its name, MODULE:NAME, and hashes its source.
 
 For code in a file, the hash covers that file and the user's files that it imports. For code in a
 notebook or in the running script, it covers the bytecode and the globals that it reads. For an
@@ -23,12 +23,17 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 
 from caps_jax.models.backbones.hub import is_pretrained
 from caps_jax.support.errors import RunError
 from caps_jax.support.settings import Constraint, is_plain
 
-ROLES = ("model", "stem", "routing")  # The settings that may name a user's code.
+# The settings that may name a user's code.
+NETWORK_ROLES, TRAINING_ROLES = ("model", "stem", "routing"), ("loss", "optimizer", "augment")
+ROLES = NETWORK_ROLES + TRAINING_ROLES
+
+_OPTAX = "optax:"  # Its optimisers are known by their names alone, so runs outlive its upgrades.
 
 _registered: dict[str, Any] = {}  # Objects that were passed to `fit`, and that no import gives.
 _SITES = [*site.getsitepackages(), site.getusersitepackages(), str(Path(__file__).parents[1])]
@@ -55,6 +60,8 @@ def register(target: Any) -> str:
     while isinstance(named, functools.partial):
         named = named.func
     named = named if hasattr(named, "__qualname__") else type(named)
+    if getattr(optax, named.__qualname__, None) is target:
+        return _OPTAX + named.__qualname__
     name = f"{named.__module__}:{named.__qualname__}" + ("" if named is target else ".<given>")
     _registered.pop(name, None)
     if _attribute(sys.modules.get(named.__module__), name) is not target:
@@ -86,6 +93,8 @@ def _attribute(module: Any, name: str) -> Any:
 def source_digest(name: str) -> str:
     """Returns a hash that changes when the named code does."""
     thing = find(name)
+    if name.startswith(_OPTAX):
+        return "optax"
     home = sys.modules.get(name.partition(":")[0])
     parts = [_source(home)] if home and _file_of(home) else []
     # An object that a file makes follows from that file. Any other must be told by its state.

@@ -1,4 +1,4 @@
-"""The two passes of EM routing over the votes: fitting Gaussians, and measuring distances.
+"""The two passes over the votes of matrix capsules: fitting Gaussians, and measuring distances.
 
 The N rows (independent routing problems) are the last axis, so that no platform pads a short axis.
 H is the 16 numbers of a pose. The votes are V_ij = u_i W_ij + offset_i, and D_ij = V_ij - centre_j.
@@ -37,9 +37,13 @@ class StoredGaussians:
         products = jnp.einsum("iakn,ijkc->ijacn", u, w, precision=precision)
         self.votes = products.reshape(children, parents, 16, rows) + votes.offsets[:, None, :, None]
 
+    def sum(self, weights: Array) -> Array:
+        """Returns the votes' sum `[J, H, N]`, under `weights [I, J, N]`."""
+        return (weights[:, :, None] * self.votes).sum(0)
+
     def fit(self, weights: Array) -> tuple[Array, Array]:
         """Returns the votes' mean and variance `[J, H, N]`, for normalised `weights [I, J, N]`."""
-        mean = (weights[:, :, None] * self.votes).sum(0)
+        mean = self.sum(weights)
         return mean, (weights[:, :, None] * jnp.square(self.votes - mean[None])).sum(0)
 
     def distances(self, centre: Array, scales: Array) -> Array:
@@ -52,6 +56,9 @@ class CpuGaussians:
 
     def __init__(self, votes: Votes, precision: Precision) -> None:
         self.votes = votes
+
+    def sum(self, weights: Array) -> Array:
+        return self._call(_sum, StoredGaussians.sum, weights)
 
     def fit(self, weights: Array) -> tuple[Array, Array]:
         return self._call(_fit, StoredGaussians.fit, weights)
@@ -67,10 +74,14 @@ class CpuGaussians:
         return with_every_derivative(fast, plain)(*args)
 
 
+def _sum(votes: Votes, weights: Array) -> Array:
+    origin = vary_like(jnp.zeros((weights.shape[1], 16, weights.shape[2]), "float32"), weights)
+    return _moments(votes, weights, origin)[0]
+
+
 def _fit(votes: Votes, weights: Array) -> tuple[Array, Array]:
     """Takes the moments around a first estimate of the mean, which avoids cancellation."""
-    origin = vary_like(jnp.zeros((weights.shape[1], 16, weights.shape[2]), "float32"), weights)
-    centre, _ = _run_moments(*lax.stop_gradient((votes, weights)), origin)
+    centre = _sum(*lax.stop_gradient((votes, weights)))
     first, second = _moments(votes, weights, centre)
     total = weights.sum(0)[:, None]
     mean = first + total * centre

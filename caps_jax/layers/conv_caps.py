@@ -8,7 +8,7 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
-from caps_jax.capsules import squash
+from caps_jax.capsules import Capsules, as_vectors, squash
 from caps_jax.jax_utils import on_local_batch
 from caps_jax.kernels.convolution import patches
 from caps_jax.layers.conv import Conv
@@ -75,14 +75,19 @@ class ConvCaps(nnx.Module):
         self.stride = stride
         self.padding = padding
 
-    def __call__(self, children: ArrayLike) -> Array:
+    def __call__(self, children: ArrayLike | Capsules) -> Any:
+        """Takes and gives vectors, or pairs of poses and activations, as `DenseCaps` does."""
         return self.patch(self._patches(children))
 
-    def couplings(self, children: ArrayLike) -> Array:
+    def couplings(self, children: ArrayLike | Capsules) -> Any:
         """Returns `[iters, ..., H', W', I, J]`. I runs over a patch's rows, columns and types."""
         return self.patch.couplings(self._patches(children))
 
-    def _patches(self, children: ArrayLike) -> Array:
+    def _patches(self, children: Any) -> Capsules:
+        window = self.kernel_size, self.stride, self.padding
+        if isinstance(children, tuple):
+            poses, activations = children
+            return self._patches(poses), extract_patches(activations[..., None], *window)[..., 0]  # type: ignore[return-value]
         x, (types, dim) = jnp.asarray(children), self.child_shape
         min_side = self.kernel_size if self.padding == "VALID" else 1
         if x.ndim < 4 or x.shape[-2:] != self.child_shape or min(x.shape[-4:-2]) < min_side:
@@ -90,14 +95,19 @@ class ConvCaps(nnx.Module):
                 f"children must be [..., H, W, {types}, {dim}] and at least {min_side}x{min_side}, "
                 f"got {x.shape}"
             )
-        return on_local_batch(lambda x, _: self._extract_patches(x), x.ndim - 4, x, ())
+        return extract_patches(x, *window)
 
-    def _extract_patches(self, x: Array) -> Array:
-        batch, (types, dim) = x.shape[:-4], self.child_shape
+
+def extract_patches(children: Array, size: int, stride: int, padding: str) -> Array:
+    """Maps `[..., H, W, T, D]` to the children of each patch, `[..., H', W', K K T, D]`."""
+
+    def local(x: Array, _: object) -> Array:
+        batch, (types, dim) = x.shape[:-4], x.shape[-2:]
         x = x.reshape(math.prod(batch), *x.shape[-4:-2], types * dim)
-        x = pad(x, self.kernel_size, self.stride, self.padding)
-        x = patches(x, self.kernel_size, self.stride)
-        return x.reshape(*batch, *x.shape[1:3], self.patch.in_capsules, dim)
+        x = patches(pad(x, size, stride, padding), size, stride)
+        return x.reshape(*batch, *x.shape[1:3], size * size * types, dim)
+
+    return on_local_batch(local, children.ndim - 4, children, ())
 
 
 class Cell(nnx.Module):
@@ -120,7 +130,7 @@ class Cell(nnx.Module):
 
     def __call__(self, u: Array) -> Array:
         x = self.entry(u)
-        return self.second(self.first(x)) + self.skip(x)
+        return self.second(self.first(x)) + as_vectors(self.skip(x))
 
 
 class _ConvSquash(nnx.Module):

@@ -1,35 +1,40 @@
 """The layer that routes every child to every parent."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from flax import nnx
 from flax.typing import Initializer
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from caps_jax.capsules import Precision
+from caps_jax.capsules import Capsules, Precision
 from caps_jax.layers.options import check_sizes, promote
 from caps_jax.layers.routed import RoutedLayer
-from caps_jax.routing import fused
 from caps_jax.routing.table import Routing
 
 
 class DenseCaps(RoutedLayer):
     """Learns the vote matrices of a routing. Maps `[..., I, D]` to `[..., J, O]`.
 
+    If the routing gives activations, the layer returns the pair of poses `[..., J, O]` and
+    activations `[..., J]`. It also takes such a pair as its children.
+
     Args:
         in_capsules: The number of children, I.
         in_dim: The size of a child, D.
         out_capsules: The number of parents, J.
         out_dim: The size of a parent, O.
-        routing: "dynamic", "uniform", "self_attention", "inverted_attention", "max_min", a subclass
-            of `RoutingRule`, or a function `(votes [B, I, J, O], iters) -> [B, J, O]`. The layer
-            also learns self-attention's `prior`, or inverted attention's `scale` and `offset`.
+        routing: "dynamic", "uniform", "self_attention", "inverted_attention", "max_min", "em",
+            "vb" or "self_routing". Your own is a subclass of `RoutingRule`, a function of the
+            votes, or an NNX module or its class. The layer also holds the routing's weights.
         iters: The number of iterations, unless the routing fixes it. You may set it later.
         num_types: The number of child types T, which must divide I. Child i uses the matrices of
             type i % T. By default T = I, as in the paper. If T is given, the layer takes any
             multiple of T children, and `in_capsules` only sets the scale of the initial matrices.
         share_parents: Uses one matrix for all parents, which then differ only by the initial
             `logits` that each call must give.
+        is_last: Tells a routing that asks for it that the parents are the network's output.
         use_bias: Learns a vector for each parent, which is added before the squash.
         leaky, stop_gradient: As in `dynamic_routing`.
         agreement_scale: Multiplies the logits, as in `dynamic_routing`. You may set it later.
@@ -57,6 +62,7 @@ class DenseCaps(RoutedLayer):
         iters: int = 3,
         num_types: int | None = None,
         share_parents: bool = False,
+        is_last: bool = False,
         use_bias: bool = False,
         leaky: bool = False,
         stop_gradient: bool = False,
@@ -76,9 +82,12 @@ class DenseCaps(RoutedLayer):
         if in_capsules % num_types:
             raise ValueError(f"num_types must divide in_capsules, got {num_types}, {in_capsules}")
         super().__init__(
-            (num_types, out_capsules, out_dim),
+            (in_capsules, out_capsules, in_dim, out_dim),
+            num_types,
+            rngs,
             routing=routing,
             iters=iters,
+            is_last=is_last,
             use_bias=use_bias,
             leaky=leaky,
             stop_gradient=stop_gradient,
@@ -99,28 +108,34 @@ class DenseCaps(RoutedLayer):
 
     def __call__(
         self,
-        children: ArrayLike,
+        children: ArrayLike | Capsules,
         mask: ArrayLike | None = None,
         *,
         logits: ArrayLike | None = None,
         parent_mask: ArrayLike | None = None,
-    ) -> Array:
+    ) -> Any:
         """Routes the children. The other arguments are as in `dynamic_routing`."""
-        options = {"mask": mask, "logits": logits, "parent_mask": parent_mask}
-        u, w = self._operands(children, logits)
-        return self._route(fused.route, u, w, implementation=self.implementation, **options)
+        return self._parents(children, mask=mask, logits=logits, parent_mask=parent_mask)
 
     def couplings(
         self,
-        children: ArrayLike,
+        children: ArrayLike | Capsules,
         mask: ArrayLike | None = None,
         *,
         logits: ArrayLike | None = None,
         parent_mask: ArrayLike | None = None,
-    ) -> Array:
-        """Returns each iteration's couplings, `[iters, ..., I, J]`. It stores all the votes."""
-        u, w = self._operands(children, logits)
-        return self._route(fused.couplings, u, w, mask=mask, logits=logits, parent_mask=parent_mask)
+    ) -> Any:
+        """Returns each iteration's couplings, `[iters, ..., I, J]`. It stores all the votes.
+
+        They are None for a function or a module that does not call `ops.softmax`.
+        """
+        options = {"mask": mask, "logits": logits, "parent_mask": parent_mask}
+        return self._parents(children, couplings=True, **options)
+
+    def _parents(self, children: Any, **options: Any) -> Any:
+        poses, activations = children if isinstance(children, tuple) else (children, None)
+        u, w = self._operands(poses, options["logits"])
+        return self._route(u, w, activations=activations, **options)
 
     def _operands(self, children: ArrayLike, logits: ArrayLike | None) -> tuple[Array, Array]:
         u, w = promote(self.dtype, children, self.kernel[...])

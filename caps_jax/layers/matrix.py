@@ -1,4 +1,4 @@
-"""Layers of matrix capsules, which are pairs of poses `[B, H, W, T, 4, 4]` and activations."""
+"""Layers of matrix capsules: poses `[B, H, W, T, 16]`, which are flat 4x4s, with activations."""
 
 import math
 from typing import Any
@@ -7,21 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
-from jax.typing import DTypeLike
 
-from caps_jax.capsules import Precision
+from caps_jax.capsules import Capsules, poses_and_activations, widen
+from caps_jax.layers.conv_caps import extract_patches
 from caps_jax.layers.options import check_sizes, promote
-from caps_jax.routing import em
-from caps_jax.routing.inputs import check_iters
+from caps_jax.layers.routed import RoutedLayer
+from caps_jax.routing.ops import MatrixVotes, Windows
+from caps_jax.routing.table import Routing, resolve_routing, routing_name
 
-Capsules = tuple[Array, Array]
-
-# Adam moves all parameters at one rate, so each is stored at a scale at which that rate suits it.
-_KERNEL_STD = 0.25
-_BETA_A_GAIN = 3.0
-_BETA_U_GAIN = 0.2
-
-_CLASS_REWARD = 30.0
+_KERNEL_STD = 0.25  # The matrices are stored at a scale that suits Adam's rate.
 
 
 class PrimaryMatrixCaps(nnx.Module):
@@ -34,17 +28,14 @@ class PrimaryMatrixCaps(nnx.Module):
     def __call__(self, features: Array) -> Capsules:
         x = self.linear(features)
         x = x.reshape(*x.shape[:-1], x.shape[-1] // 17, 17)
-        return x[..., :16].reshape(*x.shape[:-1], 4, 4), nnx.sigmoid(x[..., 16])
+        return x[..., :16], nnx.sigmoid(x[..., 16])
 
 
-class _EmLayer(nnx.Module):
-    """Holds the parameters of EM routing, for a layer with `children` votes for each parent.
+class _MatrixLayer(RoutedLayer):
+    """Holds 4x4 matrices `[*shape, 4, 4]`, for a layer with `children` votes for each parent.
 
-    Initially the poses keep about their spread, and about half of the parents are active. The mean
-    of n independent votes has 1 / sqrt(n) of their spread, which routing and the scale of the
-    matrices make up for. An offset in beta_u cancels the logarithm of the votes' spread, and adds
-    `reward` to the logit of a parent that gets an even share of active children. An offset in
-    beta_a subtracts half of `reward`.
+    Unless the routing sets a `vote_std`, the poses at first keep about their spread. The mean of n
+    independent votes has 1 / sqrt(n) of their spread, which routing and the matrices make up for.
     """
 
     def __init__(
@@ -52,63 +43,67 @@ class _EmLayer(nnx.Module):
         shape: tuple[int, ...],
         children: int,
         *,
-        iters: int,
-        reward: float = 0.0,
-        implementation: str | None = None,
-        dtype: DTypeLike | None = None,
-        param_dtype: DTypeLike = jnp.float32,
-        precision: Precision = None,
+        routing: Routing,
         rngs: nnx.Rngs,
+        **options: Any,
     ) -> None:
         check_sizes(in_types=shape[-2], out_types=shape[-1])
-        check_iters(iters)
+        std = getattr(resolve_routing(routing), "fixed_vote_std", None)
+        self.vote_spread = 2 * std if std else math.sqrt(children) / 4
+        sizes, types = (children, shape[-1], 16, 16), math.prod(shape[:-1])
+        super().__init__(
+            sizes, types, rngs, routing=routing, vote_spread=self.vote_spread, **options
+        )
+        if self.has_rule:
+            raise ValueError(
+                f"{routing_name(self.routing)} routing is for vectors: matrix capsules take em, "
+                "vb, self_routing, or another function or module of the votes"
+            )
         normal = nnx.initializers.normal(_KERNEL_STD)
-        self.kernel = nnx.Param(normal(rngs.params(), (*shape, 4, 4), param_dtype))
-        self.beta_a = nnx.Param(jnp.zeros(shape[-1], param_dtype))
-        self.beta_u = nnx.Param(jnp.zeros(shape[-1], param_dtype))
-        self.vote_spread = math.sqrt(children) / 4
-        self.reward = reward
-        self.iters = iters
-        self.implementation = implementation
-        self.dtype = dtype
-        self.precision = precision
+        self.kernel = nnx.Param(normal(rngs.params(), (*shape, 4, 4), self.param_dtype))
 
-    def _options(self) -> em.Options:
-        return em.Options(self.iters, self.precision, self.implementation)
+    def __call__(self, children: Capsules) -> Capsules:
+        return self._parents(children)
 
-    def _operands(self, children: Capsules) -> list[Array]:
+    def couplings(self, children: Capsules) -> Array | None:
+        return self._parents(children, couplings=True)
+
+    def _parents(self, children: Capsules, couplings: bool = False) -> Any:
         w = self.kernel[...] * (self.vote_spread / (2 * _KERNEL_STD))
-        beta_a = _BETA_A_GAIN * self.beta_a[...] - self.reward / 2
-        beta_u = _BETA_U_GAIN * self.beta_u[...] - math.log(self.vote_spread) - self.reward / 16
-        return promote(self.dtype, *children, w, beta_a, beta_u)
+        (u, a, w), dtype = widen(*promote(self.dtype, *poses_and_activations(children), w))
+        u, a, places, windows = self._rows(u, a)
+        options = self.precision, self.implementation
+        matrices = MatrixVotes.of(w.reshape(-1, *w.shape[-3:]), places.astype(u.dtype), *options)
+        u = u.astype(dtype)
+        return self._route(u, matrices, activations=a, windows=windows, couplings=couplings)
+
+    def _rows(self, u: Array, a: Array) -> tuple[Array, Array, Array, Windows | None]:
+        """Returns poses `[..., I, 16]`, activations, coordinates `[I, 2]`, and any windows."""
+        raise NotImplementedError
 
 
-class ConvMatrixCaps(_EmLayer):
+class ConvMatrixCaps(_MatrixLayer):
     """Routes unpadded 3x3 patches, with a matrix for each offset, child type and parent type."""
 
     def __init__(self, in_types: int, out_types: int, stride: int, **options: Any) -> None:
         super().__init__((3, 3, in_types, out_types), 9 * in_types, **options)
         self.stride = stride
 
-    def __call__(self, children: Capsules) -> Capsules:
-        u, a, w, beta_a, beta_u = self._operands(children)
-        return em.route_conv(u, a, w, beta_a, beta_u, self.stride, self._options())
+    def _rows(self, u: Array, a: Array) -> tuple[Array, Array, Array, Windows | None]:
+        _, height, width, types = a.shape
+        u, a = (extract_patches(x, 3, self.stride, "VALID") for x in (u, a[..., None]))
+        windows = Windows(height, width, 3, self.stride, types)
+        return u, a[..., 0], jnp.zeros((9 * types, 2)), windows
 
 
-class ClassMatrixCaps(_EmLayer):
-    """Routes to the classes. All positions share matrices, and add coordinates to their votes.
-
-    `_CLASS_REWARD` makes a class's activation follow its share of the children from the first step.
-    """
+class ClassMatrixCaps(_MatrixLayer):
+    """Routes to the classes. All positions share matrices, and add coordinates to their votes."""
 
     def __init__(self, grid: tuple[int, ...], in_types: int, classes: int, **options: Any) -> None:
-        children = math.prod(grid) * in_types
-        super().__init__((in_types, classes), children, reward=_CLASS_REWARD, **options)
+        super().__init__((in_types, classes), math.prod(grid) * in_types, is_last=True, **options)
 
-    def __call__(self, children: Capsules) -> em.Parents:
-        u, a, w, beta_a, beta_u = self._operands(children)
+    def _rows(self, u: Array, a: Array) -> tuple[Array, Array, Array, Windows | None]:
         batch, height, width, types = a.shape
         centres = (np.indices((height, width)).reshape(2, -1).T + 0.5) / (height, width)
         a = a.reshape(batch, height * width * types)
-        u, coordinates = u.reshape(*a.shape, 4, 4), centres.repeat(types, 0)
-        return em.route_dense(u, a, w, beta_a, beta_u, coordinates, None, self._options())
+        return u.reshape(*a.shape, 16), a, jnp.asarray(centres.repeat(types, 0)), None

@@ -1,6 +1,5 @@
-"""The base class of the layers that route vector capsules. Subclasses supply the votes."""
+"""The base class of the layers that route capsules. Subclasses supply the votes."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,23 +9,32 @@ from jax.typing import ArrayLike, DTypeLike
 
 from caps_jax.capsules import Precision
 from caps_jax.kernels.backends import check_name
-from caps_jax.routing.function import RoutingFunction
+from caps_jax.routing import fused
 from caps_jax.routing.inputs import as_scale, check_iters
+from caps_jax.routing.of_votes import VoteRouting
 from caps_jax.routing.table import ResolvedRouting, Routing, resolve_routing
 
 
 class RoutedLayer(nnx.Module):
     """Holds a routing's options, and its parameters other than the matrices.
 
-    `sizes` is (T, J, O). The other arguments are as in `DenseCaps`.
+    `sizes` is (I, J, D, O), and `vote_spread` is the standard deviation of the first votes. The
+    other arguments are as in `DenseCaps`.
+
+    Attributes:
+        algorithm: The routing's NNX module, if it has one.
     """
 
     def __init__(
         self,
-        sizes: tuple[int, int, int],
+        sizes: tuple[int, int, int, int],
+        num_types: int,
+        rngs: nnx.Rngs,
         *,
         routing: Routing = "dynamic",
         iters: int = 3,
+        is_last: bool = False,
+        vote_spread: float | None = None,
         use_bias: bool = False,
         leaky: bool = False,
         stop_gradient: bool = False,
@@ -40,8 +48,9 @@ class RoutedLayer(nnx.Module):
         check_iters(iters)
         check_name(implementation)
         as_scale(agreement_scale, jnp.dtype(jnp.float32))
-        rule = resolve_routing(routing)
-        if isinstance(rule, RoutingFunction):
+        rule, (_, parents, _, out_dim) = resolve_routing(routing), sizes
+        algorithm = None
+        if isinstance(rule, VoteRouting):
             rule.check_unused(
                 leaky=leaky,
                 stop_gradient=stop_gradient,
@@ -49,8 +58,14 @@ class RoutedLayer(nnx.Module):
                 agreement_scale=agreement_scale,
                 learn_agreement_scale=learn_agreement_scale or None,
             )
-        self.bias = nnx.Param(jnp.zeros(sizes[1:], param_dtype)) if use_bias else None
-        params = rule.init_params(*sizes)
+            spread = vote_spread or rule.vote_std(sizes, iters) / 2  # for children of length 0.5
+            about = {"num_types": num_types, "is_last": is_last, "vote_spread": spread}
+            is_built = isinstance(routing, nnx.Module)
+            algorithm = routing if is_built else rule.build(sizes, rngs, **about)
+            routing = rule if is_built else routing
+        self.algorithm = algorithm
+        self.bias = nnx.Param(jnp.zeros((parents, out_dim), param_dtype)) if use_bias else None
+        params = rule.init_params(num_types, parents, out_dim)
         self.learnt = nnx.Dict({k: nnx.Param(x.astype(param_dtype)) for k, x in params.items()})
         self.log_gain = nnx.Param(jnp.zeros((), param_dtype)) if learn_agreement_scale else None
         self.agreement_scale: Any = agreement_scale
@@ -60,6 +75,7 @@ class RoutedLayer(nnx.Module):
         self.stop_gradient = stop_gradient
         self.implementation = implementation
         self.dtype = dtype
+        self.param_dtype = param_dtype
         self.precision = precision
 
     @property
@@ -68,8 +84,8 @@ class RoutedLayer(nnx.Module):
 
     @property
     def has_rule(self) -> bool:
-        """Whether the routing is a `RoutingRule`, and so has kernels and known couplings."""
-        return not isinstance(self.rule, RoutingFunction)
+        """Whether the routing is a `RoutingRule`, which runs on the kernels of vector capsules."""
+        return not isinstance(self.rule, VoteRouting)
 
     def effective_scale(self) -> ArrayLike:
         """Returns the factor on the logits: `agreement_scale`, times the learnt gain if any."""
@@ -77,19 +93,37 @@ class RoutedLayer(nnx.Module):
         scale = scale[...] if isinstance(scale, nnx.Variable) else scale
         return scale if self.log_gain is None else scale * jnp.exp(self.log_gain[...])
 
-    def _route(self, route: Callable[..., Array], u: Array, w: Array, **options: Any) -> Array:
+    def class_axes(self) -> dict[tuple[str, ...], int]:
+        """Returns the axis over the parents of each of the routing's parameters that has one."""
+        holder = "learnt" if self.has_rule else "algorithm"
+        own = {(holder, *name.split(".")): axis for name, axis in self.rule.class_axes.items()}
+        return {("bias",): 0} | own
+
+    def _route(
+        self,
+        u: Array,
+        w: Any,
+        *,
+        couplings: bool = False,
+        mask: ArrayLike | None = None,
+        activations: ArrayLike | None = None,
+        windows: Any = None,
+        **logits: ArrayLike | None,
+    ) -> Any:
+        """Returns the parents, or the `couplings`. A rule takes neither activations nor windows."""
+        rule, common = self.rule, dict[str, Any](mask=mask, precision=self.precision)
+        options: dict[str, Any] = {"leaky": self.leaky, "stop_gradient": self.stop_gradient}
+        options |= {"agreement_scale": self.effective_scale(), **logits}
+        options["bias"] = None if self.bias is None else self.bias[...]
+        if isinstance(rule, VoteRouting):
+            rule.check_unused(**options)
+            common |= {"activations": activations, "windows": windows, "couplings": couplings}
+            # A look at the couplings must leave the module's batch statistics as they are.
+            module = nnx.clone(self.algorithm) if couplings else self.algorithm
+            return rule.route(module, u, w, self.iters, **common)
         # vars() avoids the methods of nnx.Dict, which recurse forever under nnx.tabulate.
-        learnt = {k: x[...] for k, x in vars(self.learnt).items() if isinstance(x, nnx.Variable)}
-        return route(
-            self.rule,
-            u,
-            w,
-            self.iters,
-            bias=None if self.bias is None else self.bias[...],
-            leaky=self.leaky,
-            stop_gradient=self.stop_gradient,
-            agreement_scale=self.effective_scale(),
-            precision=self.precision,
-            **learnt,
-            **options,
-        )
+        options |= {k: x[...] for k, x in vars(self.learnt).items() if isinstance(x, nnx.Variable)}
+        if couplings:
+            return fused.couplings(rule, u, w, self.iters, **common, **options)
+        common["implementation"] = self.implementation
+        return fused.route(rule, u, w, self.iters, **common, **options)

@@ -10,6 +10,7 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
+from caps_jax.capsules import as_vectors
 from caps_jax.derivatives import rematerialize
 from caps_jax.jax_utils import on_local_batch
 from caps_jax.kernels.backends import PLAIN
@@ -17,7 +18,6 @@ from caps_jax.layers.conv import Conv, Upsampling
 from caps_jax.layers.norms import BatchNorm
 from caps_jax.layers.options import check_sizes
 from caps_jax.layers.routed import RoutedLayer
-from caps_jax.routing import fused
 
 _REMAT_THRESHOLD = 2**22  # From this many values in one example's votes, the votes are not saved.
 _CONV_OPTIONS = ("implementation", "dtype", "param_dtype", "precision")
@@ -30,7 +30,9 @@ class SharedConvCaps(RoutedLayer):
     parent has T children, whereas in `ConvCaps` it has T for each position in the patch.
 
     If one example's votes have 2^22 values or more, the backward pass recomputes them to save
-    memory.
+    memory, unless the routing is a module. A routing that asks for its `children` is given each
+    type's votes side by side, with `activations` of 1. Any activations that it gives become the
+    lengths of the parents.
 
     Args:
         in_types, in_dim, out_types, out_dim: T, D, J and O.
@@ -65,7 +67,7 @@ class SharedConvCaps(RoutedLayer):
         check_sizes(**sizes, kernel_size=kernel_size)
         if upsample and (kernel_size, stride) != (3, 1):
             raise ValueError("kernel_size and stride cannot be given with upsample=True")
-        super().__init__((1, out_types, out_dim), **options)
+        super().__init__((in_types, out_types, out_types * out_dim, out_dim), 1, rngs, **options)
         std = self.rule.vote_std((in_types, out_types, in_dim, out_dim), self.iters)
         common = {name: options[name] for name in _CONV_OPTIONS if name in options}
         common["rngs"] = rngs
@@ -87,7 +89,7 @@ class SharedConvCaps(RoutedLayer):
         if x.ndim < 4 or x.shape[-2:] != self.child_shape:
             raise ValueError(f"children must be [..., H, W, {types}, {dim}], got {x.shape}")
         num_votes = math.prod(x.shape[-4:-1]) * self._area_ratio * math.prod(self.parent_shape)
-        if num_votes < _REMAT_THRESHOLD or self.implementation == PLAIN:
+        if num_votes < _REMAT_THRESHOLD or self.implementation == PLAIN or self.algorithm:
             return self._parents(x)
         graph, state = nnx.split(self)
 
@@ -100,14 +102,19 @@ class SharedConvCaps(RoutedLayer):
             nnx.update(self, statistics)
         return parents
 
-    def _parents(self, x: Array) -> Array:
+    def couplings(self, children: ArrayLike) -> Any:
+        """Returns `[iters, ..., H', W', T, J]`, as `DenseCaps.couplings` does."""
+        return nnx.clone(self)._parents(jnp.asarray(children), couplings=True)
+
+    def _parents(self, x: Array, couplings: bool = False) -> Any:
         votes = on_local_batch(_convolve_each_type, x.ndim - 4, x, self.votes)
         votes = votes if self.norm is None else self.norm(votes)
         # The kernels take children and matrices. So a child's concatenated votes act as the child,
         # and constant matrices select each parent's vote from them.
         selectors = np.eye(votes.shape[-1]).reshape(1, -1, *self.parent_shape).swapaxes(1, 2)
         w = jnp.asarray(selectors, votes.dtype)
-        return self._route(fused.route, votes, w, mask=None, implementation=self.implementation)
+        ones = jnp.ones_like(votes[..., 0])
+        return as_vectors(self._route(votes, w, activations=ones, couplings=couplings))
 
 
 def _convolve_each_type(x: Array, convolution: Callable[[Array], Array]) -> Array:

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from caps_jax.capsules import Precision
+from caps_jax.capsules import Capsules, Precision
+from caps_jax.layers.dense import DenseCaps
 from caps_jax.layers.primary import PrimaryCaps
 from caps_jax.models.classifier import Stemmed
 from caps_jax.models.vector import VectorClassifier
@@ -55,6 +56,8 @@ class CapsNet(Stemmed, VectorClassifier):
         primary_dim: The size of a primary capsule.
         primary_gain: The `gain` of `PrimaryCaps`.
         share_weights: Whether all positions share one vote matrix per capsule type and class.
+        hidden_caps: The number and size of the capsules in each further routed layer between the
+            primary and the class capsules, as in `[(32, 8), (16, 12)]`.
         routing: As in `DenseCaps`. Under "inverted_attention", one linear read-out scores all
             class capsules.
         routing_iters, leaky, stop_gradient: As in `DenseCaps`.
@@ -90,6 +93,7 @@ class CapsNet(Stemmed, VectorClassifier):
         primary_dim: int = 8,
         primary_gain: float = 0.1,
         share_weights: bool = False,
+        hidden_caps: Sequence[tuple[int, int]] | None = None,
         routing: Routing = "dynamic",
         routing_iters: int = 3,
         routing_bias: bool = False,
@@ -131,32 +135,43 @@ class CapsNet(Stemmed, VectorClassifier):
         )
         grid = window.grid(self.feature_shape)
         self.primary_shape = (*grid, primary_types, primary_dim)
+        routing_options: dict[str, Any] = {
+            "routing": routing,
+            "iters": routing_iters,
+            "use_bias": routing_bias,
+            "leaky": leaky,
+            "stop_gradient": stop_gradient,
+            "agreement_scale": agreement_scale,
+            "learn_agreement_scale": learn_agreement_scale,
+        }
+        children = math.prod(grid) * primary_types, primary_dim
+        num_types = primary_types if share_weights else None
+        self.hidden = nnx.List[DenseCaps]()
+        for count, dim in hidden_caps or ():
+            options = routing_options | self._layer_options(rngs)
+            self.hidden.append(DenseCaps(*children, count, dim, num_types=num_types, **options))
+            children, num_types = (count, dim), None
         self._add_classes(
-            math.prod(grid) * primary_types,
-            class_dim,
-            vote_scale,
-            rngs,
-            num_types=primary_types if share_weights else None,
-            routing=routing,
-            iters=routing_iters,
-            use_bias=routing_bias,
-            leaky=leaky,
-            stop_gradient=stop_gradient,
-            agreement_scale=agreement_scale,
-            learn_agreement_scale=learn_agreement_scale,
+            children, class_dim, vote_scale, rngs, num_types=num_types, **routing_options
         )
+        if self.hidden:
+            self.children_grid = 1, 1, children[0]
         self._add_decoder(decoder, decoder_hidden, rngs)
 
     def primary_capsules(self, images: ArrayLike) -> Array:
         """Returns the primary capsules, `[..., H', W', T, D]`. `primary_shape` has those sizes."""
         images = jnp.asarray(images)
-        children = self._children(self._features(self._input(images)))
-        return children.reshape(*images.shape[:-3], *self.primary_shape)
+        primary = self.primary(self._features(self._input(images)))
+        return primary.reshape(*images.shape[:-3], *self.primary_shape)
 
-    def _children(self, features: Array) -> Array:
-        primary = self.primary(features)
-        return primary.reshape(primary.shape[0], math.prod(primary.shape[1:4]), self.primary.dim)
+    def _children(self, features: Array) -> Capsules:
+        x = self.primary(features)
+        children = x.reshape(x.shape[0], math.prod(x.shape[1:4]), self.primary.dim)
+        for layer in self.hidden:
+            children = layer(children)
+        return children
 
     def outline(self) -> list[str]:
         primary = f"{format_shape(self.primary_shape[:3])} primary capsules of {self.primary.dim}"
-        return [f"{self.stem_name} stem", primary, *self._head_outline()]
+        hidden = [f"{x.out_capsules} capsules of {x.kernel.shape[3]}" for x in self.hidden]
+        return [f"{self.stem_name} stem", primary, *hidden, *self._head_outline()]

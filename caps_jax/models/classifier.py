@@ -1,6 +1,7 @@
 """The base classes of the networks that classify images, and their output."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,10 +11,12 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
-from caps_jax.capsules import upcast
+from caps_jax.capsules import Capsules, poses_and_activations, upcast
+from caps_jax.layers.inspection import record_calls, routed_paths
 from caps_jax.layers.options import flatten_images, zero_pad
 from caps_jax.layers.stems import DownsamplingStem, PaperStem, ResidualStem
-from caps_jax.models.network import Supervised, standardized
+from caps_jax.models.network import ParamPath, Supervised, standardized
+from caps_jax.routing.table import in_words
 
 Stem = Callable[[Array], Array]
 
@@ -47,15 +50,18 @@ class RoutingTrace(NamedTuple):
 
     Attributes:
         stem: The features that the first capsules are made from, `[B, H, W, C]`.
-        primary: The lengths of the last layer's children, `[B, H, W, T]`.
-        couplings: Those children's coupling coefficients, `[iters, B, H, W, T, J]`.
+        activations: The lengths or activations of the children of each routed layer, `[B, N]`, by
+            the names "primary", "hidden_1" and so on.
+        children: Those of the last layer's children as a map, `[B, H, W, T]`.
+        couplings: Those children's couplings, `[iters, B, H, W, T, J]`, if they are known.
         lengths: The classes' scores, `[B, J]`.
-        agreement_scale: The factor by which the routing logits were multiplied.
+        agreement_scale: The factor by which the routing logits were multiplied, if there is one.
     """
 
     stem: Array
-    primary: Array
-    couplings: Array
+    activations: dict[str, Array]
+    children: Array
+    couplings: Array | None
     lengths: Array
     agreement_scale: ArrayLike | None = None
 
@@ -115,10 +121,60 @@ class Classifier(Supervised):
         lengths = (nnx.sigmoid if self.multi_label else nnx.softmax)(upcast(logits))
         return CapsNetOutput(capsules=capsules, lengths=lengths, logits=logits)
 
-    def _from_lengths(self, capsules: Array, lengths: Array) -> CapsNetOutput:
+
+class CapsuleClassifier(Classifier):
+    """A classifier whose last layer, `classes`, routes to one capsule for each class."""
+
+    classes: Any
+    children_grid: tuple[int, ...]  # [H, W, T] of that layer's children, or of their first map
+
+    def _features(self, x: Array) -> Array:
+        """Returns the stem's output, `[B, H, W, C]`."""
+        raise NotImplementedError
+
+    def _children(self, features: Array) -> Capsules:
+        """Returns the capsules that are routed to the classes."""
+        raise NotImplementedError
+
+    def _classify(self, x: Array, keys: Array | None) -> CapsNetOutput:
+        return self._score(self.classes(self._children(self._features(x))))
+
+    def _score(self, capsules: Capsules) -> CapsNetOutput:
+        poses, lengths = poses_and_activations(capsules)
         p = upcast(lengths).clip(1e-6, 1 - 1e-6)
-        logits = jnp.log(p / (1 - p)).astype(lengths.dtype)
-        return CapsNetOutput(capsules=capsules, lengths=lengths, logits=logits)
+        logits = jnp.log(p if self.classes.rule.activations_sum_to_one else p / (1 - p))
+        return CapsNetOutput(capsules=poses, lengths=lengths, logits=logits.astype(lengths.dtype))
+
+    def _check_routing(self) -> None:
+        if self.multi_label and self.classes.rule.activations_sum_to_one:
+            raise ValueError(
+                f"the scores of {in_words(self.classes.routing)} sum to 1, so it cannot find "
+                "several classes in an image: choose another routing"
+            )
+
+    def trace(self, images: Array) -> RoutingTrace:
+        features, grid = self._features(self._input(images)), self.children_grid
+        calls, _ = record_calls(
+            self, routed_paths(self), lambda x: x.classes(x._children(features))
+        )
+        each = [poses_and_activations(x.children)[1] for x in calls.values()]
+        each = [x.reshape(len(images), -1) for x in each]
+        names = ["primary", *(f"hidden_{n}" for n in range(1, len(each)))]
+        last, count = calls["classes",], math.prod(grid)
+        if (couplings := last.couplings()) is not None:
+            couplings = couplings[:, :, :count].reshape(-1, len(images), *grid, self.num_classes)
+        return RoutingTrace(
+            stem=features,
+            activations=dict(zip(names, each, strict=True)),
+            children=each[-1][:, :count].reshape(-1, *grid),
+            couplings=couplings,
+            lengths=self._score(last.parents).lengths,
+            agreement_scale=self.classes.effective_scale() if self.classes.has_rule else None,
+        )
+
+    def class_axes(self) -> dict[ParamPath, int]:
+        own = {("kernel",): 1} | self.classes.class_axes()
+        return {("classes", *path): axis for path, axis in own.items()}
 
 
 def pad_to_side(x: Array, side: int) -> Array:

@@ -81,7 +81,9 @@ class DeepCaps(VectorClassifier):
         grids = [[math.ceil(side / 2**n) for side in sides] for n in (count - 1, count)]
         self.primary_shape = (*grids[0], primary_types, primary_dim)
         num_children = sum(map(math.prod, grids)) * primary_types
-        self._add_classes(num_children, class_dim, vote_scale, rngs, **routing_options)
+        self._add_classes(
+            (num_children, primary_dim), class_dim, vote_scale, rngs, **routing_options
+        )
         self._add_decoder(decoder, decoder_hidden, rngs)
 
     def _features(self, x: Array) -> Array:

@@ -75,7 +75,7 @@ class EfficientCapsNet(VectorClassifier):
         self.bias = nnx.Param(jnp.zeros(features, self.param_dtype))
         self.primary_shape = (1, 1, primary_types, primary_dim)
         self._add_classes(
-            primary_types,
+            (primary_types, primary_dim),
             class_dim,
             vote_scale,
             rngs,

@@ -7,17 +7,19 @@ from typing import Any
 from flax import nnx
 from jax import Array
 
+from caps_jax.capsules import Capsules
 from caps_jax.layers.conv import Conv
-from caps_jax.layers.matrix import Capsules, ClassMatrixCaps, ConvMatrixCaps, PrimaryMatrixCaps
-from caps_jax.models.classifier import CapsNetOutput, Classifier, RoutingTrace, pad_to_side
-from caps_jax.models.network import ParamPath
+from caps_jax.layers.matrix import ClassMatrixCaps, ConvMatrixCaps, PrimaryMatrixCaps
+from caps_jax.layers.norms import BatchNorm
+from caps_jax.models.classifier import CapsuleClassifier, pad_to_side
+from caps_jax.routing.table import Routing, in_words
 from caps_jax.support.console import format_shape
 
 _FIRST_KERNEL_SIZE = 5
 _MAX_GRID, _MIN_GRID = 16, 7
 
 
-class MatrixCapsNet(Classifier):
+class MatrixCapsNet(CapsuleClassifier):
     """A 5x5 convolution, primary capsules, two convolutional capsule layers, and class capsules.
 
     The sizes default to the paper's small variant. The full one has A = B = C = D = 32. Above
@@ -28,7 +30,9 @@ class MatrixCapsNet(Classifier):
         conv_features: The first convolution's channels, the paper's A.
         primary_types: The number of primary capsules at each position, B.
         hidden_types: The number of capsules at each position of the next two layers, C and D.
-        routing_iters: As in `em_routing`, for all three routed layers.
+        batch_norm: Whether a batch norm follows the first convolution. The paper has none.
+        routing: "em", "vb", "self_routing", or your own function or module of the votes.
+        routing_iters: The iterations of all three routed layers.
         **options: standardize, multi_label, implementation, dtype, param_dtype and precision.
 
     The options and the other arguments are as in `CapsNet`.
@@ -48,6 +52,8 @@ class MatrixCapsNet(Classifier):
         conv_features: int = 64,
         primary_types: int = 8,
         hidden_types: int = 16,
+        batch_norm: bool = False,
+        routing: Routing = "em",
         routing_iters: int = 3,
         rngs: nnx.Rngs,
         **options: Any,
@@ -69,39 +75,29 @@ class MatrixCapsNet(Classifier):
             kernel_init=init,
             **common,
         )
+        self.norm = BatchNorm(conv_features, common) if batch_norm else None
         self.primary = PrimaryMatrixCaps(conv_features, primary_types, **self._flax_options(rngs))
-        common |= {"iters": routing_iters}
+        common |= {"routing": routing, "iters": routing_iters}
         self.first = ConvMatrixCaps(primary_types, hidden_types, 2, **common)
         self.second = ConvMatrixCaps(hidden_types, hidden_types, 1, **common)
         self.classes = ClassMatrixCaps(self.grids[1], hidden_types, num_classes, **common)
+        self.children_grid = *self.grids[1], hidden_types
+        self._check_routing()
 
     def _features(self, x: Array) -> Array:
-        return nnx.relu(self.conv(pad_to_side(x, self.min_side)))
+        x = self.conv(pad_to_side(x, self.min_side))
+        return nnx.relu(x if self.norm is None else self.norm(x))
 
     def _children(self, features: Array) -> Capsules:
         return self.second(self.first(self.primary(features)))
-
-    def _classify(self, x: Array, keys: Array | None) -> CapsNetOutput:
-        poses, activations, _ = self.classes(self._children(self._features(x)))
-        return self._from_lengths(poses.reshape(*activations.shape, 16), activations)
-
-    def trace(self, images: Array) -> RoutingTrace:
-        features = self._features(self._input(images))
-        children = self._children(features)
-        _, activations, couplings = self.classes(children)
-        couplings = couplings.reshape(-1, *children[1].shape, self.num_classes)
-        return RoutingTrace(features, children[1], couplings, activations)
 
     def stored_votes(self) -> int:
         return math.prod(self.grids[0]) * self.first.kernel.size // 4
 
     def outline(self) -> list[str]:
-        *_, primary, hidden = self.first.kernel.shape[:4]
+        primary = self.first.kernel.shape[2]
         return [
             f"{format_shape((*self.grids[0], primary))} primary capsules of 4x4",
-            f"2 layers of EM routing to {format_shape((*self.grids[1], hidden))}",
+            f"2 layers of {in_words(self.first.routing)} to {format_shape(self.children_grid)}",
             f"{self.num_classes} class capsules",
         ]
-
-    def class_axes(self) -> dict[ParamPath, int]:
-        return {("classes", "kernel"): 1, ("classes", "beta_a"): 0, ("classes", "beta_u"): 0}

@@ -15,7 +15,7 @@ from caps_jax.layers.options import check_sizes
 from caps_jax.layers.shared_conv_caps import SharedConvCaps
 from caps_jax.layers.stems import ConvStem
 from caps_jax.models.segmenter import Segmenter
-from caps_jax.routing.table import Routing, routing_name
+from caps_jax.routing.table import Routing, in_words
 
 # The (types, size) of each layer's capsules, in multiples of the primary capsules'. The first layer
 # of each pair halves or doubles the map.
@@ -162,9 +162,8 @@ class SegCaps(Segmenter):
 
     def outline(self) -> list[str]:
         types, dim = self.down[-2].parent_shape
-        routing = routing_name(self.up[-1].routing).removesuffix("_routing").replace("_", " ")
         body = f"a U of capsule layers, down to {types} of {dim}"
-        return [body, f"{routing} routing", f"{self.num_classes} classes at each pixel"]
+        return [body, in_words(self.up[-1].routing), f"{self.num_classes} classes at each pixel"]
 
 
 def _pairs(layers: Sequence[Any]) -> Any:

@@ -187,9 +187,11 @@ def _routing(findings: ClassFindings) -> list[Html]:
     )
     # There is no map to draw of one iteration, or of capsules that have no position.
     trace = findings.trace
-    if trace is None or len(trace.couplings) == 1 or trace.primary.shape[1:3] == (1, 1):
+    if trace is None or trace.couplings is None:
         return []
-    count = min(_EXAMPLES_INSPECTED, len(findings.shown), len(trace.primary))
+    if len(trace.couplings) == 1 or trace.children.shape[1:3] == (1, 1):
+        return []
+    count = min(_EXAMPLES_INSPECTED, len(findings.shown), len(trace.children))
     tables = [_routing_table(findings, trace, n) for n in range(count)]
     return [tag("p", text), tag("div", *tables, class_="row wide")]
 
@@ -198,8 +200,8 @@ def _routing_table(findings: ClassFindings, trace: RoutingTrace, n: int) -> Html
     """Maps the routing of the n-th shown example, with a row for each of its top classes."""
     row = findings.shown[n]
     classes = np.argsort(-findings.outputs[row])[:_CLASSES_MAPPED]
-    primary = np.asarray(trace.primary[n], np.float32)
-    couplings = np.asarray(trace.couplings[:, n], np.float32)
+    primary = np.asarray(trace.children[n], np.float32)
+    couplings = np.asarray(trace.couplings, np.float32)[:, n]
     spaced = np.linspace(0, len(couplings) - 1, _ITERATIONS_MAPPED)
     iterations = np.unique(spaced.round().astype(int))
     preference = _routing_preference(primary, couplings[iterations])[..., classes]

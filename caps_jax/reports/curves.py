@@ -1,5 +1,6 @@
 """Plots a run's log, and a classifier's ROC and precision-recall curves."""
 
+import fnmatch
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,24 +13,44 @@ from caps_jax.support.console import printable
 from caps_jax.tasks.class_scores import threshold_curves
 
 _PANELS = {
-    "Loss": ("loss", "margin_loss", "spread_loss", "cross_entropy_loss", "validation_loss"),
+    "Loss": (
+        "loss",
+        "margin_loss",
+        "spread_loss",
+        "cross_entropy_loss",
+        "own_loss",
+        "validation_loss",
+    ),
     "Accuracy": ("accuracy", "validation_accuracy", "validation_balanced_accuracy"),
     "Dice and IoU": ("validation_dice", "validation_iou", "validation_miou"),
     "Mean capsule length": ("primary_length", "class_length", "longest_class_length"),
-    "Share of dead channels and capsules": ("dead_stem", "dead_primary", "dead_classes"),
+    "Share of dead channels and capsules": ("dead_*",),
     "Coupling entropy (1 is uniform)": ("coupling_entropy",),
     "Learning rate": ("learning_rate",),
 }
 _COLUMNS, _MAX_MARKED_POINTS = 3, 40
-_NOISY_METRICS = {"loss", "margin_loss", "spread_loss", "cross_entropy_loss", "accuracy"}
+_NOISY_METRICS = {
+    "loss",
+    "margin_loss",
+    "spread_loss",
+    "cross_entropy_loss",
+    "own_loss",
+    "accuracy",
+}
+_OTHER_METRICS_OF_A_STEP = {"step", "learning_rate", "reconstruction_loss", "mean_length"}
 _MIN_SMOOTHED_POINTS = 15
 _MAX_CURVES, _MAX_LETTERS = 10, 32
 
 
 def plot_curves(log: list[dict[str, Any]], steps_per_epoch: float) -> Figure:
     """Plots the log by epoch. Metrics of single batches are drawn faintly, under a running mean."""
-    logged = {name for line in log for name in line}
-    panels = {title: names for title, names in _PANELS.items() if logged.intersection(names)}
+    logged = [*dict.fromkeys(name for line in log for name in line)]
+    found = {
+        k: [name for x in each for name in fnmatch.filter(logged, x)] for k, each in _PANELS.items()
+    }
+    of_steps = {name for line in log if "loss" in line for name in line}
+    found["Auxiliary losses"] = sorted(of_steps - _NOISY_METRICS - _OTHER_METRICS_OF_A_STEP)
+    panels = {title: names for title, names in found.items() if names}
     rows = math.ceil(len(panels) / _COLUMNS)
     figure = Figure(figsize=(12, 3.2 * rows))  # An automatic layout would double the time.
     figure.subplots_adjust(0.055, 0.15 / rows, 0.99, 1 - 0.1 / rows, wspace=0.24, hspace=0.36)
@@ -49,7 +70,7 @@ def plot_curves(log: list[dict[str, Any]], steps_per_epoch: float) -> Figure:
         if "dead_primary" in names:
             axes.set_ylim(-0.03, 1.03)
         axes.grid(alpha=0.3)
-        if len(axes.lines) > 1:
+        if len(axes.lines) > 1 or title not in _PANELS:
             axes.legend(fontsize="small")
     return figure
 

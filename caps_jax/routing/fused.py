@@ -14,7 +14,6 @@ from caps_jax.derivatives import with_every_derivative
 from caps_jax.jax_utils import vary_like
 from caps_jax.kernels import backends, forms
 from caps_jax.routing import on_kernel, on_xla
-from caps_jax.routing.function import RoutingFunction
 from caps_jax.routing.inputs import (
     Children,
     apply_mask,
@@ -32,7 +31,7 @@ from caps_jax.routing.rule import RoutingRule
 
 
 def route(
-    routing: type[RoutingRule] | RoutingFunction,
+    routing: type[RoutingRule],
     u: ArrayLike,
     w: ArrayLike,
     iters: int,
@@ -42,8 +41,6 @@ def route(
     **options: Any,
 ) -> Array:
     """Returns the parents. Takes the arguments of `dynamic_routing` and the rule's parameters."""
-    if isinstance(routing, RoutingFunction):
-        return routing.route(u, w, iters, precision=precision, **options)
     children, w, rule, dtype = _prepare(routing, u, w, iters, **options)
 
     def route_batch(children: Children, w: Array, rule: RoutingRule) -> Array:
@@ -61,7 +58,7 @@ def route(
 
 
 def couplings(
-    routing: type[RoutingRule] | RoutingFunction,
+    routing: type[RoutingRule],
     u: ArrayLike,
     w: ArrayLike,
     iters: int,
@@ -71,8 +68,6 @@ def couplings(
     **options: Any,
 ) -> Array:
     """Like `routing_couplings`, for any routing rule."""
-    if isinstance(routing, RoutingFunction):
-        raise ValueError(f"{routing.name} is a function of the votes, whose couplings are unknown")
     children, w, rule, dtype = _prepare(routing, u, w, iters, mask=mask, **options)
 
     def stacked_couplings(children: Children, w: Array, rule: RoutingRule) -> Array:

@@ -27,7 +27,7 @@ def on_flat_batch(
     function: Callable[[Children, Array, Any], Array],
     children: Children,
     w: Array,
-    rule: RoutingRule | None,
+    rule: RoutingRule,
     axis: int = 0,
 ) -> Array:
     """Calls `function(children, w, rule)` with the children's batch axes flattened into one.

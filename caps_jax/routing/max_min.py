@@ -8,7 +8,6 @@ from jax import Array, lax
 
 from caps_jax.capsules import squash
 from caps_jax.jax_utils import safe_max
-from caps_jax.routing.function import RoutingFunction
 from caps_jax.routing.rule import RoutingRule
 
 _MIN_SPREAD = 1e-18  # The gradient squares the spread, which must not underflow in float32.
@@ -54,4 +53,4 @@ def _vote_std(shape: tuple[int, int, int, int], iters: int) -> float:
     return math.sqrt(0.6 / (1 - 0.6)) / (0.5 * gain)
 
 
-MAX_MIN = RoutingFunction(max_min_routing, "max_min", _vote_std)
+max_min_routing.vote_std = _vote_std  # type: ignore[attr-defined]

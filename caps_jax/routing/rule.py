@@ -47,6 +47,7 @@ class RoutingRule:
 
     # Whether a parent's length is its class score. If not, a network adds a linear read-out.
     length_is_score: ClassVar[bool] = True
+    activations_sum_to_one: ClassVar[bool] = False
     # Maps the name of a parameter from `init_params` to its axis over the parents, if it has one.
     class_axes: ClassVar[dict[str, int]] = {}
 

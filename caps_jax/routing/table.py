@@ -1,42 +1,52 @@
-"""The routing algorithms for vector capsules, by name."""
+"""The routing algorithms, by name."""
 
 from collections.abc import Callable
+from typing import Any
 
-from jax import Array
+from flax import nnx
 
 from caps_jax.routing.dynamic import Dynamic, Uniform
-from caps_jax.routing.function import RoutingFunction
+from caps_jax.routing.em import EM
 from caps_jax.routing.inverted_attention import InvertedAttention
-from caps_jax.routing.max_min import MAX_MIN
+from caps_jax.routing.max_min import max_min_routing
+from caps_jax.routing.of_votes import VoteRouting
 from caps_jax.routing.rule import RoutingRule
 from caps_jax.routing.self_attention import SelfAttention
+from caps_jax.routing.self_routing import SelfRouting
+from caps_jax.routing.vb import VariationalBayes
 
-ResolvedRouting = type[RoutingRule] | RoutingFunction
-# What a layer takes as `routing`: a resolved routing, a name in ROUTINGS, or a function of votes.
-Routing = ResolvedRouting | str | Callable[..., Array]
+ResolvedRouting = type[RoutingRule] | VoteRouting
+# What a layer takes as `routing`: a resolved routing, a name in ROUTINGS, a function of the votes,
+# or an NNX module that is one, or that module's class.
+Routing = ResolvedRouting | str | Callable[..., Any]
 
-ROUTINGS: dict[str, ResolvedRouting] = {
+ROUTINGS: dict[str, Routing] = {
     "dynamic": Dynamic,
     "self_attention": SelfAttention,
     "inverted_attention": InvertedAttention,
     "uniform": Uniform,
-    "max_min": MAX_MIN,
+    "max_min": max_min_routing,
+    "em": EM,
+    "vb": VariationalBayes,
+    "self_routing": SelfRouting,
 }
 
 
 def resolve_routing(routing: Routing) -> ResolvedRouting:
-    """Looks up a name or wraps a function. Raises ValueError if `routing` is not a routing."""
-    found = ROUTINGS.get(routing) if isinstance(routing, str) else routing
-    if isinstance(found, RoutingFunction):
+    """Looks up a name, or wraps a function or module. Raises ValueError for anything else."""
+    found: Any = ROUTINGS.get(routing) if isinstance(routing, str) else routing
+    found = type(found) if isinstance(found, nnx.Module) else found
+    if isinstance(found, VoteRouting):
         return found
     if isinstance(found, type) and issubclass(found, RoutingRule):
         return found
-    if isinstance(found, type) or not callable(found):
+    if (isinstance(found, type) and not issubclass(found, nnx.Module)) or not callable(found):
         raise ValueError(
-            f"routing must be one of {tuple(ROUTINGS)}, a function of the votes or a subclass of "
-            f"RoutingRule, got {routing!r}"
+            f"routing must be one of {tuple(ROUTINGS)}, a function of the votes, an NNX module or "
+            f"a subclass of RoutingRule, got {routing!r}"
         )
-    return RoutingFunction(found, getattr(found, "__name__", "own"))
+    name = routing if isinstance(routing, str) else getattr(found, "__name__", "own")
+    return VoteRouting(found, name)
 
 
 def routing_name(routing: Routing) -> str:
@@ -44,4 +54,9 @@ def routing_name(routing: Routing) -> str:
     if isinstance(routing, str):
         return routing
     resolved = resolve_routing(routing)
-    return resolved.name if isinstance(resolved, RoutingFunction) else resolved.__name__
+    return resolved.name if isinstance(resolved, VoteRouting) else resolved.__name__
+
+
+def in_words(routing: Routing) -> str:
+    """Returns a phrase such as "self attention routing"."""
+    return routing_name(routing).removesuffix("_routing").replace("_", " ") + " routing"

@@ -70,7 +70,12 @@ class Checkpoint(NamedTuple):
 def save(run: Path, name: int | str, notes: dict[str, Any], **trees: Any) -> None:
     """Saves a checkpoint whole or not at all. Raises OSError if it cannot be written."""
     checksums = {item: checksum(tree) for item, tree in trees.items()} | {"notes": _crc(notes)}
-    about = {"description": _stored_config(run), "notes": notes, "checksums": checksums}
+    about: dict[str, Any] = {
+        "description": _stored_config(run),
+        "notes": notes,
+        "checksums": checksums,
+    }
+    about["format_version"] = records.FORMAT_VERSION  # A run of format 1 may be resumed in 2.
     (run / CHECKPOINTS).mkdir(exist_ok=True)
     try:
         _save_items(run / CHECKPOINTS / str(name), about, trees)
@@ -114,7 +119,9 @@ def restore(
     if not like:
         return about["notes"], {}
     with _reporting_damage(folder):
-        trees = jax.device_get(_restore_trees(folder, like))
+        stored = like if "format_version" in about else migration.with_earlier_names(like)
+        leaves = jax.tree.leaves(jax.device_get(_restore_trees(folder, stored)))
+        trees = jax.tree.unflatten(jax.tree.structure(like), leaves)
         found = {item: checksum(tree) for item, tree in trees.items()}
         found["notes"] = _crc(about["notes"])
         if about.get("checksums") and not found.items() <= about["checksums"].items():

@@ -11,17 +11,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
+from caps_jax.config import parts
 from caps_jax.config.networks import NetworkSpec, network_spec
 from caps_jax.config.recipes import MODELS
-from caps_jax.config.settings import DATA, FIELDS, LOGGING, NETWORK, SELECTION, TRAINING, Config
-from caps_jax.config.user_code import is_user_code
+from caps_jax.config.settings import DATA, FIELDS, LOGGING, SELECTION, TRAINING, Config
+from caps_jax.config.user_code import NETWORK_ROLES, TRAINING_ROLES, is_user_code, source_digest
 from caps_jax.data.dataset import Dataset
 from caps_jax.data.images import Decoding
 from caps_jax.models.backbones.hub import is_pretrained
 from caps_jax.models.classifier import STEMS
 from caps_jax.runs import migration, records
 from caps_jax.support.errors import RunError
-from caps_jax.support.settings import Settings, frozen, names_of, values_of
+from caps_jax.support.settings import Options, Settings, frozen, names_of, values_of
 from caps_jax.tasks.registry import TASKS
 
 Condition = Callable[[Settings], object]
@@ -31,7 +32,9 @@ _USED_IF: dict[str, Condition] = {
     "epochs": lambda x: not x["steps"],
     **dict.fromkeys(("m_plus", "m_minus", "down_weight"), lambda x: x["loss"] == "margin"),
     **dict.fromkeys(("spread_start", "spread_end"), lambda x: x["loss"] == "spread"),
-    "adam_b2": lambda x: x["optimizer"] != "sgd",
+    "adam_b1": lambda x: not is_user_code(x["optimizer"]),
+    "adam_b2": lambda x: x["optimizer"] != "sgd" and not is_user_code(x["optimizer"]),
+    "augment": lambda x: is_user_code(x["augment"]),
     "keep_best": lambda x: not x["patience"],
     "finetune": lambda x: is_pretrained(x.get("stem")),
     "finetune_rate": lambda x: is_pretrained(x.get("stem")) and x["finetune"],
@@ -68,6 +71,8 @@ class Description:
         mask_digest: A hash of the masks at their own size, if the run resizes any.
         init_digest: A hash of what --init_from or --continue_from gave, if either was used.
         training, logging: The settings of those topics.
+        training_options, training_sources: As `options` and `sources` of the network, for a user's
+            own loss, optimiser and augmentation.
     """
 
     network: NetworkSpec
@@ -79,11 +84,14 @@ class Description:
     init_digest: str | None
     training: Settings
     logging: Settings
+    training_options: dict[str, Options]
+    training_sources: dict[str, str]
 
     @classmethod
     def of(cls, config: Config, dataset: Dataset, init_digest: str | None = None) -> Self:
         """Describes the run with these resolved settings."""
         resolved = {"dataset": dataset.name, "image_size": max(dataset.image_shape[:2])}
+        own = parts.training_parts(config)
         return cls(
             network=network_spec(config, dataset),
             input_shape=dataset.image_shape,
@@ -94,7 +102,19 @@ class Description:
             init_digest=init_digest,
             training=values_of(config, TRAINING),
             logging=values_of(config, LOGGING),
+            training_options={role: parts.option_values(config, role) for role in own},
+            training_sources={name: source_digest(name) for name in own.values()},
         )
+
+    @property
+    def options(self) -> dict[str, Options]:
+        """The options of each part, by its role."""
+        return self.network.options | self.training_options
+
+    @property
+    def sources(self) -> dict[str, str]:
+        """A digest of each MODULE:NAME that the run uses."""
+        return self.network.sources | self.training_sources
 
     def to_json(self) -> dict[str, Any]:
         fields = dataclasses.asdict(self)
@@ -104,7 +124,10 @@ class Description:
     def settings(self) -> Settings:
         """Returns the run's settings, but for where its data is."""
         data = {name: x for name, x in self.data.items() if name != "dataset"}
-        return data | self.network.settings() | self.training | self.logging
+        network = self.network
+        options = parts.settings_of_options([network.arguments, *self.options.values()])
+        chosen = {"model": network.model, "task": network.task}
+        return data | options | chosen | self.training | self.logging
 
 
 def read_description(run: Path) -> Description:
@@ -146,8 +169,10 @@ def _parse(fields: dict[str, Any]) -> Description:
         check_keys(fields[section], {*names})
         if missing := {*names} - fields[section].keys():
             raise ValueError(f"the setting {min(missing)} is missing")
-    for options in (network.arguments, *network.options.values()):
-        check_keys(options, {*NETWORK} | (options.keys() - FIELDS.keys()))
+    check_keys(network.options, {*NETWORK_ROLES[1:]})
+    check_keys(description.training_options, {*TRAINING_ROLES})
+    for role, options in (description.options | {"model": network.arguments}).items():
+        check_keys(options, {*parts.SHARED_SETTINGS[role]} | (options.keys() - FIELDS.keys()))
     Config.of(description.settings())  # Each value must satisfy its setting's rule.
     return description
 
@@ -171,6 +196,7 @@ def identity(description: Description) -> Settings:
     """Returns all that a run's result depends on, as JSON holds it.
 
     A digest stands for the data's settings and for every path, so files may be moved or renamed.
+    A setting that is None is left out, so that adding one changes no run's identity.
     """
     network, training = description.network, description.training
     ignored = unused_settings(description)
@@ -181,9 +207,9 @@ def identity(description: Description) -> Settings:
     if network.backbone:
         ignored |= {"stem"}
     found = {k: x for k, x in (network.arguments | training).items() if k not in ignored}
-    for role, options in network.options.items():
+    for role, options in description.options.items():
         found |= {f"the {role}'s {name}": x for name, x in options.items()}
-    found |= {f"the source of {name}": x for name, x in network.sources.items()}
+    found |= {f"the source of {name}": x for name, x in description.sources.items()}
     found |= {
         "model": network.model,
         "backbone": network.backbone,
@@ -197,7 +223,7 @@ def identity(description: Description) -> Settings:
         "mask_digest": description.mask_digest,
         "init_digest": description.init_digest,
     }
-    return json.loads(json.dumps(found))
+    return json.loads(json.dumps({name: x for name, x in found.items() if x is not None}))
 
 
 def identity_key(description: Description) -> str:

@@ -1,12 +1,13 @@
 """Reads the files of earlier runs as today's. Nothing on disk is changed.
 
-A new setting gets an entry in `_ADDED`, with the value under which earlier runs were in effect
-trained. The other tables never change. They hold the defaults of release 0.2, since format 1, which
-releases 0.1 and 0.2 wrote, left out a setting while it had its default.
+A new setting gets an entry in `_ADDED` or `_ADDED_ARGUMENTS`, with the value under which earlier
+runs were in effect trained. The other tables never change. They hold the defaults of release 0.2,
+since format 1, which releases 0.1 and 0.2 wrote, left out a setting while it had its default.
 """
 
 import contextlib
 import math
+import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,8 +23,12 @@ Record = dict[str, Any]
 _ADDED: Record = {
     "dicom_scaled": False,
     "mask_digest": None,
+    "training_options": {},
+    "training_sources": {},
+    "training": {"augment": None},
     "data": {"multi_label": False, "mask_folder": None, "background": None, "keep_copies": True},
 }
+_ADDED_ARGUMENTS: dict[str, Record] = {"matrix": {"routing": "em", "batch_norm": False}}
 _DATA: Record = {
     "exclude": [],
     "layout": "auto",
@@ -93,6 +98,7 @@ def upgrade_config(config: Record, run: Path) -> Record:
     if config["task"] == "segmentation" and "background" not in config["data"]:
         first = config["class_names"][0]
         added["data"]["background"] = first if first.split()[0] in ("0", "#000000") else "none"
+    added["arguments"] = _ADDED_ARGUMENTS.get(config["model"], {}) | config["arguments"]
     return _ADDED | config | added
 
 
@@ -160,6 +166,24 @@ def upgrade_sweep(sweep: Record) -> Record:
     if sweep["format_version"] != 1:
         return sweep
     return {"format_version": 2, "trials": sweep.get("trials", {})}
+
+
+def with_earlier_names(tree: Any) -> Any:
+    """Returns a checkpoint's nested dicts as format 1 named them, with the leaves in their order.
+
+    EM routing's two costs were parameters of the layer itself, and not of its `algorithm`.
+    """
+    if not isinstance(tree, dict):
+        return tree
+    renamed: dict[Any, Any] = {}
+    for key, value in tree.items():
+        if key == "algorithm" and isinstance(value, dict) and value.keys() == {"beta_a", "beta_u"}:
+            renamed |= value
+        elif isinstance(key, str):
+            renamed[re.sub(r"\.algorithm(\.beta_[au])$", r"\1", key)] = with_earlier_names(value)
+        else:
+            renamed[key] = with_earlier_names(value)
+    return renamed
 
 
 @contextlib.contextmanager

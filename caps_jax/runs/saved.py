@@ -64,7 +64,8 @@ class SavedRun:
     def check_trust(self, flags: Settings) -> None:
         """Refuses a run that names a user's code, unless the flags trust it or name it too."""
         network = self.description.network
-        sections = ({"model": network.model}, network.arguments, *network.options.values())
+        sections = [{"model": network.model}, network.arguments, self.description.training]
+        sections += self.description.options.values()
         named = {x[role] for x in sections for role in ROLES if is_user_code(x.get(role))}
         if not flags.get("trust_code") and (unknown := named - {*map(flags.get, ROLES)}):
             raise RunError(
@@ -76,6 +77,12 @@ class SavedRun:
         """Returns the run's settings, once `check_trust` has passed with these flags."""
         self.check_trust(flags)
         return self.description.settings() | ({"dataset": self.dataset} if self.dataset else {})
+
+    def warn_of_changed_code(self, *names: str) -> None:
+        for name in filter(is_user_code, names):
+            if user_code.source_digest(name) != self.description.sources.get(name):
+                changed = f"{name} has changed since it trained {self}, so results may be wrong"
+                warnings.warn(changed, stacklevel=4)
 
     def split_record(self) -> SplitRecord:
         description, network = self.description, self.description.network
@@ -111,10 +118,7 @@ class SavedRun:
         """
         self.check_trust(flags)
         spec, finetune = self.description.network, self.description.training["finetune"]
-        for name in spec.user_code.values():
-            if user_code.source_digest(name) != spec.sources.get(name):
-                changed = f"{name} has changed since it trained {self}, so results may be wrong"
-                warnings.warn(changed, stacklevel=3)
+        self.warn_of_changed_code(*spec.user_code.values())
         if routing_iters is not None:
             if "routing_iters" not in spec.arguments:
                 raise RunError(f"the network of {self} has no routing iterations to change")

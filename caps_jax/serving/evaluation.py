@@ -106,6 +106,7 @@ def evaluate_run(flags: Settings) -> Result:
                 "the scores: to score them all the same, give --keep_copies"
             )
 
+    run.warn_of_changed_code(config.loss)
     task = make_task(config, model.class_names)
     relabel = functools.partial(task.relabel, names=data.class_names, multi_label=model.multi_label)
     trained = np.concatenate([record.trained, *([data.fingerprints["train"]] if restored else [])])

@@ -1,5 +1,6 @@
 """`TrainedModel`, which is a saved run's network with its preprocessing, and `load`."""
 
+import collections
 import itertools
 import os
 import warnings
@@ -7,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+import jax
 import numpy as np
 from flax import nnx
 from jax import Array
@@ -15,10 +17,12 @@ from jax.typing import ArrayLike
 from caps_jax.data import arrays, npz, pixels
 from caps_jax.data import images as image_files
 from caps_jax.data.files import Tree, is_picture
+from caps_jax.layers.decoder import DeconvDecoder, DenseDecoder
+from caps_jax.layers.inspection import CapsuleLayer, capsule_layers
 from caps_jax.layers.options import check_sizes
 from caps_jax.runs.saved import SavedRun
 from caps_jax.serving.predictions import PREDICTORS, ClassPredictor, Masks, Predictions, Scored
-from caps_jax.support.errors import RunError
+from caps_jax.support.errors import RunError, some_of
 
 NamedImage = tuple[str, Any]  # Where an image came from, and its path or its pixels.
 
@@ -140,6 +144,43 @@ class TrainedModel(nnx.Module):
             raise RunError("there are no images to score")
         return self.predictor.collect(self.score(itertools.chain([first], images), batch_size))
 
+    def inspect(self, image: str | os.PathLike[str] | ArrayLike) -> dict[str, CapsuleLayer]:
+        """Returns each layer's `poses`, `activations` and `couplings` for what `prepare` takes.
+
+        The first entry, "primary", holds the children of the first routed layer. Each routed layer
+        follows under its path in `network`, such as "hidden.0" or "classes".
+
+        Raises:
+            ValueError: The network has no routed layer.
+        """
+        layers = _jitted_layers(self.network, self.preprocess(self.prepare(image)[None]))
+        if not layers:
+            raise RunError("this network has no routed capsules to inspect")
+        return dict(jax.device_get(layers))
+
+    def decode(self, capsule: ArrayLike, label: str | int) -> np.ndarray:
+        """Returns what the decoder draws from a class's capsule: `[..., H, W, C]`, in 0..1.
+
+        Args:
+            capsule: A pose `[O]`, which you may have changed, or several of them, `[..., O]`.
+            label: The name of the class whose capsule it is, or its index in `class_names`.
+
+        Raises:
+            ValueError: The network has no decoder of class capsules, or the arguments do not fit.
+        """
+        decoder, names = getattr(self.network, "decoder", None), self.class_names
+        if not isinstance(decoder, DenseDecoder | DeconvDecoder):
+            raise RunError("this network has no decoder of class capsules: train with --decoder")
+        if label not in (*names, *range(len(names))):
+            raise ValueError(f"label must be an index or one of {some_of(names)}, got {label!r}")
+        pose, dim = np.asarray(capsule, np.float32), decoder.capsules_shape[1]
+        if pose.shape[-1:] != (dim,):
+            raise ValueError(f"capsule must be [..., {dim}], got {pose.shape}")
+        capsules = np.repeat(pose[..., None, :], len(names), -2)
+        is_chosen = np.arange(len(names)) == (names.index(label) if label in names else label)
+        targets = np.broadcast_to(is_chosen, capsules.shape[:-1])
+        return np.asarray(decoder(capsules, targets), np.float32)
+
     def score(self, images: Iterable[Prepared], batch_size: int) -> Iterator[Scored]:
         """Yields each image's outputs. Every batch is padded to the first one's size."""
         remaining, size = iter(images), 0
@@ -196,11 +237,13 @@ def load(
 
 def served_outputs(model: TrainedModel, images: Any) -> tuple[Any, ...]:
     """Returns the fields of the model's output that `predict` and `export` give."""
-    output = model(images)
+    output = nnx.clone(model)(images)  # The copy takes what a module sows.
     return tuple(getattr(output, name) for name in model.predictor.outputs)
 
 
 _jitted_outputs = nnx.jit(served_outputs)
+# JAX would sort the keys of a plain dict.
+_jitted_layers = nnx.jit(lambda *args: collections.OrderedDict(capsule_layers(*args)))
 
 
 def files_at(path: Path, exclude: Sequence[str] = ()) -> list[Path]:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import ray
 
-from caps_jax.config.networks import network_spec
+from caps_jax.config.user_code import source_digest
 from caps_jax.data.dataset import Dataset
 from caps_jax.runs import directories
 from caps_jax.runs.directories import Claim
@@ -127,7 +127,7 @@ def run_trial(job: Job, dataset: Dataset, resource: str, setup: Setup, relay: An
     hosts.set_compilation_cache(setup.compilation_cache, is_sweep=True)
     if jax.default_backend() != resource.lower():
         queue.say_once(f"JAX finds no {resource} on {socket.gethostname()}, and uses its CPU")
-    if network_spec(job.config, dataset).sources != job.description.network.sources:
+    if any(source_digest(name) != x for name, x in job.description.sources.items()):
         raise RunError(f"your code on the node {socket.gethostname()} differs from this machine's")
     program = Program(job.config, dataset, one_device=True)
     queue.say_once(program.hardware)

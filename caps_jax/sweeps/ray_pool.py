@@ -60,7 +60,7 @@ def connected(
 
     The sweep's folder must have been claimed.
     """
-    names = {name for trial in trials for name in trial.run.description.network.sources}
+    names = {name for trial in trials for name in trial.run.description.sources}
     code = sorted({root for name in names for root in user_code.import_roots(name)})
     options: dict[str, Any] = {"runtime_env": {"py_modules": code}} if code else {}
     try:

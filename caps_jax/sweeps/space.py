@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from absl import flags
 
-from caps_jax.config.networks import option_flags
+from caps_jax.config.parts import option_flags
 from caps_jax.config.recipes import Option
 from caps_jax.config.settings import (
     DATA,

@@ -146,7 +146,7 @@ class TrialPlanner:
             return None
         with contextlib.suppress(RunError):
             plan = self._runs.plan(further | self.fixed | point, sibling)
-            if plan.description.network.sources == sibling.description.network.sources:
+            if plan.description.sources == sibling.description.sources:
                 return plan
         return None
 
@@ -166,7 +166,7 @@ def _check_comparable(runs: list[Run]) -> None:
             "these models have different tasks, and no score in common: sweep each alone"
         )
     losses = [_loss_settings(run) for run in runs if run.program.monitor.sign < 0]
-    if names := [x for x in names_of(LossSettings) if len({loss.get(x) for loss in losses}) > 1]:
+    if names := sorted({k for x in losses for k in x if any(y.get(k) != x[k] for y in losses)}):
         raise RunError(
             f"these trials differ in {', '.join(names)}, so each has a loss of its own, and the "
             "lowest need not be the best model: give another --monitor"
@@ -176,7 +176,8 @@ def _check_comparable(runs: list[Run]) -> None:
 def _loss_settings(run: Run) -> Settings:
     """Returns the settings that define a run's validation loss."""
     ignored = {"class_weights", "spread_start", *unused_settings(run.description)}
-    return values_of(run.config, [name for name in names_of(LossSettings) if name not in ignored])
+    settings = values_of(run.config, [x for x in names_of(LossSettings) if x not in ignored])
+    return settings | run.description.options.get("loss", {})
 
 
 def _sibling(

@@ -52,19 +52,49 @@ class Classification(Task):
     def train_loss(
         self, model: Any, hyper: Hyperparameters, batch: Split, keys: Array, progress: Array
     ) -> Metrics:
-        images = jax.vmap(self.augmentation)(keys, batch.images)
+        images = self.own_augmented(keys, jax.vmap(self.augmentation)(keys, batch.images))
         for_dropout = jax.vmap(jax.random.fold_in, (0, None))(keys, 2)
         output = model(images, multi_hot(batch.labels, model.num_classes), keys=for_dropout)
-        metrics = score(output, images, batch.labels, hyper, self.loss, progress)
+        metrics = self.score(output, images, batch.labels, hyper, progress)
         if self.class_weights == "none":
             return metrics
         extra = balancing_weights(batch.labels, self.class_counts) - 1
-        return metrics | {"loss": metrics["loss"] + extra * metrics[f"{self.loss}_loss"]}
+        return metrics | {"loss": metrics["loss"] + extra * metrics[self._loss_name]}
 
     def evaluate(self, model: Any, hyper: Hyperparameters, batch: Split) -> tuple[Metrics, Any]:
         images = to_unit_range(centre_crop(batch.images, model.image_shape))
         output = model(images)
-        return score(output, images, batch.labels, hyper, self.loss), output
+        return self.score(output, images, batch.labels, hyper), output
+
+    @property
+    def _loss_name(self) -> str:
+        return "own_loss" if "loss" in self.own else f"{self.loss}_loss"
+
+    def score(
+        self,
+        output: CapsNetOutput,
+        images: Array,
+        labels: np.ndarray,
+        hyper: Hyperparameters,
+        progress: ArrayLike = 1.0,
+    ) -> Metrics:
+        """Returns each example's loss, its two terms, its mean length, and whether it is right."""
+        is_right = class_scores.predicted_labels(output.lengths, labels.ndim == 2) == labels
+        if "loss" in self.own:
+            class_loss = self.own_loss(output, multi_hot(labels, output.lengths.shape[-1]))
+        else:
+            class_loss = _class_loss(output, labels, hyper, self.loss, progress)
+        if output.reconstructions is None:
+            reconstruction = jnp.zeros_like(class_loss)
+        else:
+            reconstruction = reconstruction_loss(output.reconstructions, images)
+        return {
+            "loss": class_loss + hyper.reconstruction_weight * reconstruction,
+            self._loss_name: class_loss,
+            "reconstruction_loss": reconstruction,
+            "accuracy": is_right.reshape(len(labels), -1).all(1).astype(jnp.float32),
+            "mean_length": output.lengths.mean(-1, dtype=jnp.float32),
+        }
 
     def eval_outputs(self, output: CapsNetOutput, own_masks: np.ndarray | None) -> np.ndarray:
         return np.asarray(output.lengths)
@@ -151,33 +181,6 @@ def balancing_weights(labels: np.ndarray, counts: Sequence[int]) -> Array:
     weights = (np.mean(counts) / np.maximum(counts, 1)).astype(np.float32)
     count = targets.sum(-1)
     return jnp.where(count > 0, (targets * weights[None]).sum(-1) / jnp.maximum(count, 1), 1)
-
-
-def score(
-    output: CapsNetOutput,
-    images: Array,
-    labels: np.ndarray,
-    hyper: Hyperparameters,
-    loss: str = "margin",
-    progress: ArrayLike = 1.0,
-) -> Metrics:
-    """Returns each example's loss, its two terms, its mean length, and whether it is right.
-
-    `progress` is the fraction of the run's steps that have been taken.
-    """
-    is_right = class_scores.predicted_labels(output.lengths, labels.ndim == 2) == labels
-    class_loss = _class_loss(output, labels, hyper, loss, progress)
-    if output.reconstructions is None:
-        reconstruction = jnp.zeros_like(class_loss)
-    else:
-        reconstruction = reconstruction_loss(output.reconstructions, images)
-    return {
-        "loss": class_loss + hyper.reconstruction_weight * reconstruction,
-        f"{loss}_loss": class_loss,
-        "reconstruction_loss": reconstruction,
-        "accuracy": is_right.reshape(len(labels), -1).all(1).astype(jnp.float32),
-        "mean_length": output.lengths.mean(-1, dtype=jnp.float32),
-    }
 
 
 def _class_loss(

@@ -43,7 +43,16 @@ class Redrawing(Task):
     # It has its own loss, and its own ways to move an image.
     unused_settings = frozenset(
         {"loss", "class_weights", "m_plus", "m_minus", "down_weight", "spread_start", "spread_end"}
-        | {"fill", "flip", "max_turn", "max_stretch", "elastic", "brightness", "contrast"}
+        | {
+            "fill",
+            "flip",
+            "max_turn",
+            "max_stretch",
+            "elastic",
+            "brightness",
+            "contrast",
+            "augment",
+        }
     )
 
     @staticmethod

@@ -12,7 +12,7 @@ from caps_jax.data.dataset import Dataset, Split
 from caps_jax.data.mask_values import renumbered
 from caps_jax.data.pixels import to_unit_range
 from caps_jax.models.segmenter import SegmentationOutput
-from caps_jax.support.errors import some_of
+from caps_jax.support.errors import RunError, some_of
 from caps_jax.support.settings import Settings
 from caps_jax.tasks import mask_scores
 from caps_jax.tasks.bootstrap import float_or_none
@@ -45,6 +45,8 @@ class Segmentation(Task):
 
     @staticmethod
     def defaults(general: Settings, flags: Settings, dataset: Dataset) -> Settings:
+        if ":" in flags.get("loss", "") and flags.get("class_weights") == "balanced":
+            raise RunError("--class_weights cannot weigh the pixels inside a --loss of your own")
         defaults = general | {
             "epochs": float(max(1, round(_EXAMPLES_IN_A_RUN / dataset.train.size))),
             "batch_size": 8,
@@ -70,6 +72,13 @@ class Segmentation(Task):
         images = jax.vmap(self.augmentation)(keys, batch.images)
         one_hot = jax.nn.one_hot(batch.labels, model.num_classes)
         targets = jax.vmap(self.augmentation.moved)(keys, one_hot)
+        try:
+            images, targets = self.own_augmented(keys, (images, targets))
+        except (TypeError, AttributeError) as error:
+            raise RunError(
+                "in segmentation, --augment takes and gives a pair of an image and its one-hot "
+                f"mask, so that both can be moved: {error}"
+            ) from error
         counts = np.maximum(self.class_counts, 1)
         weights = np.mean(counts) / counts if self.class_weights == "balanced" else 1.0
         output = model(images, targets, whole=to_unit_range(batch.images))
@@ -95,7 +104,9 @@ class Segmentation(Task):
         surprise = -(targets * jax.nn.log_softmax(output.logits)).sum((1, 2))
         weighted = surprise * jnp.broadcast_to(jnp.float32(class_weights), surprise.shape)
         loss = weighted.sum(-1) / jnp.maximum(true.sum(-1), 1)
-        if self.loss == "dice":
+        if "loss" in self.own:
+            loss = self.own_loss(output, targets)
+        elif self.loss == "dice":
             both, found = ((output.probabilities * x).sum((1, 2)) for x in (targets, labelled))
             dice = (2 * both + 1) / (true + found + 1)
             loss += 1 - dice[:, int(self.has_background) :].mean(-1)

@@ -2,8 +2,11 @@
 
 import abc
 import dataclasses
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -78,6 +81,7 @@ class Task(abc.ABC):
     Attributes:
         class_names, class_counts: The classes, and their examples or pixels in the training split.
         loss, class_weights, monitor, background, augmentation: The run's settings of these names.
+        own: Any "loss" and "augment" of the user's, with their options bound.
     """
 
     name: ClassVar[str]
@@ -94,11 +98,36 @@ class Task(abc.ABC):
     monitor: str
     background: str | None
     augmentation: Augmentation
+    own: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for flag, choices in {"loss": self.losses, "monitor": self.scores}.items():
-            if (value := getattr(self, flag)) not in choices:
+            if (value := getattr(self, flag)) not in choices and flag not in self.own:
                 raise RunError(f"--{flag} must be one of {', '.join(choices)}, got {value!r}")
+
+    def own_loss(self, output: Any, targets: Array) -> Array:
+        """Returns the user's loss of each example."""
+        loss = self.own["loss"](output, targets)
+        if (found := getattr(loss, "shape", type(loss).__name__)) != targets.shape[:1]:
+            raise RunError(
+                f"--loss={self.loss} must return a loss for each example, "
+                f"{targets.shape[:1]}, got {found}"
+            )
+        return loss.astype(jnp.float32)
+
+    def own_augmented(self, keys: Array, examples: Any) -> Any:
+        """Applies any augmentation of the user's to each example, with a key of its own."""
+        if "augment" not in self.own:
+            return examples
+
+        def augment(key: Array, example: Any) -> Any:
+            changed = self.own["augment"](jax.random.fold_in(key, 6), example)
+            before, after = (jax.tree.map(jnp.shape, x) for x in (example, changed))
+            if before != after:
+                raise RunError(f"--augment must keep an example's shape {before}, got {after}")
+            return jax.tree.map(lambda x, like: x.astype(like.dtype), changed, example)
+
+        return jax.vmap(augment)(keys, examples)
 
     @property
     @abc.abstractmethod

@@ -5,25 +5,24 @@ A race checks each implementation against float64 and times it. Its outcome is c
 
 import contextlib
 import dataclasses
-import functools
 import hashlib
 import importlib.metadata
 import json
 import math
 import os
 import platform
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array
 
+from caps_jax.capsules import poses_and_activations
 from caps_jax.config.settings import Config
 from caps_jax.kernels import backends, sources
 from caps_jax.layers.dense import DenseCaps
+from caps_jax.layers.inspection import record_calls
 from caps_jax.racing import layer, measure
 from caps_jax.racing.layer import Layer
 from caps_jax.support.console import say
@@ -75,22 +74,6 @@ def _should_race(config: Config, layers: list[Layer], steps: int) -> bool:
     return config.implementation is None and steps * seconds >= _WORTH_A_RACE_SECONDS
 
 
-class _ShapeRecorder(nnx.Module):
-    """Stands in for a routing layer while a network is traced, and notes its children's shape."""
-
-    def __init__(self, layer: DenseCaps, record: Callable[[tuple[int, ...]], None]) -> None:
-        self.layer, self.record = layer, record
-
-    def __call__(self, children: Array, *args: Any, **kwargs: Any) -> Array:
-        self.record(children.shape)
-        return self.layer(children, *args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "layer" or name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self.layer, name)
-
-
 def _routing_layers(model: Any, rows: int) -> list[tuple[DenseCaps, Layer]]:
     """Returns each layer that has kernels, with the sizes that it has when the model is called."""
     layers = {
@@ -98,13 +81,10 @@ def _routing_layers(model: Any, rows: int) -> list[tuple[DenseCaps, Layer]]:
     }
     shapes: dict[Any, tuple[int, ...]] = {}
 
-    def wrap(path: Any, node: Any) -> Any:
-        record = functools.partial(shapes.__setitem__, path)
-        return _ShapeRecorder(node, record) if path in layers else node
-
     def call(graph_and_state: Any) -> None:
-        copy = nnx.recursive_map(wrap, nnx.merge(*graph_and_state))
-        copy(jnp.zeros((rows, *copy.image_shape)))
+        images = jnp.zeros((rows, *model.image_shape))
+        calls, _ = record_calls(nnx.merge(*graph_and_state), {*layers}, lambda x: x(images))
+        shapes.update({k: poses_and_activations(x.children)[0].shape for k, x in calls.items()})
 
     if layers:
         jax.eval_shape(call, nnx.split(model))

@@ -41,7 +41,8 @@ def can_precompute(model: Any, task: Task, dataset: Dataset) -> tuple[bool, str]
     count = sum(split.size for split in dataset.splits.values())
     needed = 4 * count * math.prod(model.feature_shape)
     obstacles = {
-        "the images are augmented": task.augmentation != Augmentation(fill=task.augmentation.fill),
+        "the images are augmented": "augment" in task.own
+        or task.augmentation != Augmentation(fill=task.augmentation.fill),
         "the decoder needs the images": getattr(model, "decoder", None) is not None,
         f"its features would take {in_words(needed)}": needed > _SHARE_OF_MEMORY * host_bytes(),
     }

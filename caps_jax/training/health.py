@@ -4,6 +4,7 @@ import collections
 import math
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from caps_jax.config.settings import Config
@@ -30,19 +31,23 @@ def diagnostics(trace: RoutingTrace) -> dict[str, float]:
     A capsule is dead if it is short in every example. A channel is dead if it is constant, which
     also covers a dead ReLU with a batch norm after it. Uniform couplings have an entropy of 1.
     """
-    stem, primary, couplings, lengths = (np.asarray(x, np.float32) for x in trace[:4])
-    last = couplings[-1]
-    entropy = -(last * np.log(np.where(last > 0, last, 1))).sum(-1).mean()
-    scale = trace.agreement_scale
-    return ({} if scale is None else {"agreement_scale": float(np.asarray(scale))}) | {
-        "primary_length": float(primary.mean()),
-        "longest_class_length": float(lengths.max(1).mean()),
-        "class_length": float(lengths.mean()),
-        "dead_stem": float((np.ptp(stem, (0, 1, 2)) == 0).mean()),
-        "dead_primary": float((primary.max(0) < _DEAD_LENGTH).mean()),
-        "dead_classes": float((lengths.max(0) < _DEAD_LENGTH).mean()),
-        "coupling_entropy": float(entropy / math.log(last.shape[-1])),
+    trace = jax.tree.map(lambda x: np.asarray(x, np.float32), trace)
+    lengths = trace.lengths
+    found = {
+        "primary_length": trace.activations["primary"].mean(),
+        "longest_class_length": lengths.max(1).mean(),
+        "class_length": lengths.mean(),
+        "dead_stem": (np.ptp(trace.stem, (0, 1, 2)) == 0).mean(),
     }
+    for name, activations in (trace.activations | {"classes": lengths}).items():
+        found[f"dead_{name}"] = (activations.max(0) < _DEAD_LENGTH).mean()
+    if trace.couplings is not None:
+        last = trace.couplings[-1]
+        entropy = -(last * np.log(np.where(last > 0, last, 1))).sum(-1).mean()
+        found["coupling_entropy"] = entropy / math.log(last.shape[-1])
+    if trace.agreement_scale is not None:
+        found["agreement_scale"] = trace.agreement_scale
+    return {name: float(x) for name, x in found.items()}
 
 
 class Plateau(NamedTuple):

@@ -22,7 +22,7 @@ from caps_jax.training.parallel import MetricRows, each_step
 from caps_jax.training.planning import Plan
 from caps_jax.training.program import Program
 from caps_jax.training.run import Run
-from caps_jax.training.tracker import Callback, Progress, Tracker
+from caps_jax.training.tracker import Callback, Logger, Progress, Tracker
 
 # How many steps are queued beyond those whose metrics are read. On a CPU a queue only takes memory.
 _STEPS_AHEAD = {"cpu": 1, "gpu": 8, "tpu": 8}
@@ -31,20 +31,20 @@ _STEPS_BEFORE_PROFILING = 5
 _profiling = threading.Lock()
 
 
-def train(plan: Plan) -> Result:
+def train(plan: Plan, logger: Logger | None = None) -> Result:
     """Trains, resumes or recalls a run, and returns the contents of its result.json."""
     dataset = dataclasses.replace(plan.dataset, notes=(*plan.dataset.notes, *plan.notes))
     directory = directories.at(str(plan.config.workdir))
     hosts.run_on_primary_and_broadcast(directory.fetch_metadata)
     run = Run(plan.config, plan.description, Program(plan.config, dataset), directory)
     run.check()
-    result = _complete(run)
+    result = _complete(run, logger)
     directory.release()
     say(*results.summary(run, result))
     return result
 
 
-def _complete(run: Run) -> Result:
+def _complete(run: Run, logger: Logger | None) -> Result:
     program, total = run.program, run.program.total_steps
     say(program.hardware)
     if not hosts.run_on_primary_and_broadcast(run.folder.has_ended):
@@ -57,7 +57,8 @@ def _complete(run: Run) -> Result:
         verb = "Resuming" if run.step else "Starting"
         source = f", from {run.config.continue_from}" if run.config.continue_from else ""
         say(f"{verb} {run.folder} at step {run.step:,} of {total:,}{source}")
-        with contextlib.closing(Progress(run.step, total)) as bar, deferred_stops() as signals:
+        bar = Progress(run.step, total, logger)
+        with contextlib.closing(bar), deferred_stops() as signals:
             take_steps(run, bar, signals)
             run.wait()
             if stop := hosts.all_reduce_max(max(signals, default=0)):

@@ -9,30 +9,62 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
+from caps_jax.config.parts import call_own, option_values
 from caps_jax.config.settings import Config
 from caps_jax.models.backbones.backbone import Pretrained
+from caps_jax.support.errors import RunError
+from caps_jax.tasks.task import Hyperparameters
 
 
 def optimizer(
-    config: Config,
-    learning_rate: ArrayLike = 0.0,
-    weight_decay: ArrayLike = 0.0,
-    clip_norm: ArrayLike = 0.0,
+    config: Config, total_steps: int, hyper: Hyperparameters, step: ArrayLike = 0
 ) -> optax.GradientTransformation:
-    """Returns the run's optimiser. The three numbers may be traced, and do not affect its state."""
-    b1, b2 = config.adam_b1, config.adam_b2
-    l2_penalty = optax.add_decayed_weights(weight_decay)
+    """Returns the run's optimiser at a step. `hyper` and `step` may be traced."""
+
+    def rate_at(step: ArrayLike) -> Array:
+        return hyper.learning_rate * schedule(config, total_steps)(step)
+
+    rate, b1, b2, decay = rate_at(step), config.adam_b1, config.adam_b2, hyper.weight_decay
+    l2_penalty = optax.add_decayed_weights(decay)
     tx = {
-        "adam": optax.chain(l2_penalty, optax.adam(learning_rate, b1, b2)),
-        "adamw": optax.adamw(learning_rate, b1, b2, weight_decay=weight_decay),
-        "sgd": optax.chain(l2_penalty, optax.sgd(learning_rate, momentum=b1)),
-        "lion": optax.lion(learning_rate, b1, b2, weight_decay=weight_decay),
-    }[config.optimizer]
+        "adam": optax.chain(l2_penalty, optax.adam(rate, b1, b2)),
+        "adamw": optax.adamw(rate, b1, b2, weight_decay=decay),
+        "sgd": optax.chain(l2_penalty, optax.sgd(rate, momentum=b1)),
+        "lion": optax.lion(rate, b1, b2, weight_decay=decay),
+    }.get(config.optimizer)
+    if tx is None:
+        tx = _own_optimizer(config, rate_at)
+        if "weight_decay" not in option_values(config, "optimizer"):
+            tx = optax.chain(l2_penalty, tx)
     if config.clip_norm:
-        tx = optax.chain(optax.clip_by_global_norm(clip_norm), tx)
+        tx = optax.chain(optax.clip_by_global_norm(hyper.clip_norm), tx)
     if config.finetune:
         tx = optax.chain(tx, optax.masked(optax.scale(config.finetune_rate), _is_pretrained))
     return averaged(tx, config.average) if config.average else tx
+
+
+def _own_optimizer(config: Config, rate: optax.Schedule) -> optax.GradientTransformation:
+    """Wraps a user's optimiser so that its state holds any random keys as integers, to be saved."""
+    tx = call_own(config, "optimizer", rate)
+    if not hasattr(tx, "init") or not hasattr(tx, "update"):
+        raise RunError(f"--optimizer={config.optimizer} must return an optax transformation")
+
+    def is_key(x: Any) -> bool:
+        return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+    def stored(state: Any) -> Any:
+        state = jax.tree.map(jnp.asarray, state)
+        return jax.tree.map(lambda x: jax.random.key_data(x) if is_key(x) else x, state)
+
+    def restored(x: Array, like: Any) -> Array:
+        return jax.random.wrap_key_data(x) if is_key(like) else x
+
+    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        state = jax.tree.map(restored, state, jax.eval_shape(tx.init, params))
+        updates, state = tx.update(grads, state, params)
+        return updates, stored(state)
+
+    return optax.GradientTransformation(lambda params: stored(tx.init(params)), update)
 
 
 def warmup_steps(config: Config, total_steps: int) -> int:

@@ -5,7 +5,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from caps_jax.config import defaults, networks, recipes
+from caps_jax.config import defaults, networks, parts, recipes
 from caps_jax.config.settings import DATA, NETWORK, TRAINING, Config
 from caps_jax.data.dataset import Dataset
 from caps_jax.data.images import Decoding
@@ -90,6 +90,7 @@ class RunPlanner:
         settings |= defaults.choose_model(flags, inherited)
         dataset = self._fixed_dataset or self._dataset(flags, settings, saved, earlier)
         config = defaults.resolve(settings, dataset)
+        parts.check_unambiguous(flags, config)
         if config.folds and config.keeps_best and not saved:
             raise RunError(
                 "with --keep_best or --patience, a fold would choose the checkpoint that it then "
@@ -210,18 +211,16 @@ def _note_unused_flags(
 ) -> list[str]:
     """Returns a line on the flags that this run has no use for. A sweep over models has some."""
     network, recipe = description.network, networks.recipe_of(config.model, config.task)
-    used = network.arguments.keys() - networks.ignored_by_routing(config)
-    if recipe.only_routing:
-        used.add("routing")
+    used = network.arguments.keys() - parts.ignored_by_routing(config)
     if "parameters" in recipe.settings and "parameters" not in flags:
         used |= defaults.used_by_match(flags, dataset)
     unused = ({*NETWORK, "match", *dict(config.options)} - used) | unused_settings(description)
-    unused -= {name for options in network.options.values() for name in options}
+    unused -= {name for options in description.options.values() for name in options}
     if not (names := [f"--{name}" for name in flags if name in unused]):
         return []
     routing = f" and --routing={config.routing}" if "routing" in network.arguments else ""
-    parts = f"--model={config.model}{routing}"
-    return [f"Without effect under {parts}, with these settings: {', '.join(names)}"]
+    named = f"--model={config.model}{routing}"
+    return [f"Without effect under {named}, with these settings: {', '.join(names)}"]
 
 
 def _note_inherited_settings(
@@ -238,8 +237,8 @@ def _note_inherited_settings(
     names = [x for x in (*DATA, *NETWORK, *TRAINING) if x in stored and x not in skipped]
     taken = {x: stored[x] for x in names if stored[x] != getattr(new, x)}
     options = {k: x for k, x in config.options if k not in flags and x is not None}
-    parts = networks.parts_of(config).items()
-    usual = {k: x for part in parts for k, x in networks.option_defaults(*part).items()}
+    named = parts.all_parts(config).items()
+    usual = {k: x for part in named for k, x in parts.option_defaults(*part).items()}
     taken |= {name: x for name, x in options.items() if x != usual.get(name)}
     if config.model != TASKS[str(config.task)].default_model and "model" not in flags:
         taken = {"model": config.model} | taken

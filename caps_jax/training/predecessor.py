@@ -69,10 +69,10 @@ def check_continuation(earlier: Predecessor, description: Description, total_ste
     """Refuses a run that is no longer than its --continue_from run, or cannot use its state."""
     saved = earlier.run.description
     old, new = saved.training, description.training
-    digests = values_of(description, ["init_digest", "mask_digest"])
-    saved = dataclasses.replace(saved, training=new, **digests)
-    changes = [*differences(saved, description).values()]
-    if old["optimizer"] != new["optimizer"]:
+    free = ["training", "training_options", "training_sources", "init_digest", "mask_digest"]
+    alike = dataclasses.replace(saved, **values_of(description, free))
+    changes, name = [*differences(alike, description).values()], old["optimizer"]
+    if name != new["optimizer"] or saved.sources.get(name) != description.sources.get(name):
         changes.append("--optimizer differs")
     if bool(old["average"]) != bool(new["average"]):
         changes.append("only one of them has --average")

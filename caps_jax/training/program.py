@@ -11,6 +11,7 @@ from flax import nnx
 from jax import Array
 
 from caps_jax.config.networks import network_spec
+from caps_jax.config.parts import training_parts
 from caps_jax.config.settings import Config
 from caps_jax.data.dataset import Dataset
 from caps_jax.kernels import backends
@@ -128,6 +129,7 @@ class Program:
             scored = f"{limit:,} of " if name != "train" and limit < split.size else ""
             counts.append(f"{scored}{split.size:,} {name}")
         sizes = ", ".join(counts)
+        own = "".join(f"; --{k}={x}" for k, x in training_parts(self.config).items())
         stages = " -> ".join([format_shape(model.image_shape), *model.outline()])
         return [
             f"Data: {sizes} images of {format_shape(data.image_shape)} in "
@@ -135,7 +137,7 @@ class Program:
             *self.task.describe_data(data),
             f"Network: {stages}; {self.parameters:,} parameters",
             *self._lines_on_stem,
-            f"Training: {self.total_steps:,} steps of {batch_size}; {self.task.augmentation}",
+            f"Training: {self.total_steps:,} steps of {batch_size}; {self.task.augmentation}{own}",
         ]
 
     def _make_learners(self) -> None:

@@ -1,6 +1,8 @@
 """The pure functions that one device computes in training and evaluation, and their state."""
 
+import collections
 import dataclasses
+import functools
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -10,7 +12,7 @@ import optax
 from flax import nnx
 from jax import Array, lax
 
-from caps_jax.config import networks
+from caps_jax.config import parts
 from caps_jax.config.settings import Config
 from caps_jax.config.user_code import is_user_code
 from caps_jax.data.augment import Augmentation
@@ -18,9 +20,11 @@ from caps_jax.data.dataset import Split
 from caps_jax.data.images import centre_crop
 from caps_jax.data.pixels import to_unit_range
 from caps_jax.layers.routed import RoutedLayer
+from caps_jax.losses import AuxLoss
 from caps_jax.models.backbones.backbone import Frozen
 from caps_jax.models.classifier import RoutingTrace
 from caps_jax.models.network import reseeded
+from caps_jax.support.errors import RunError
 from caps_jax.support.settings import names_of, values_of
 from caps_jax.tasks.registry import TASKS
 from caps_jax.tasks.task import Hyperparameters, Metrics, Task
@@ -50,24 +54,30 @@ def with_model(state: State, model: dict[Any, Any]) -> State:
 
 
 def to_trees(state: State) -> dict[str, Any]:
-    leaves = {_leaf_name(path): x for path, x in jax.tree.leaves_with_path(state.optimizer)}
-    return {"model": model_of(state), "optimizer": leaves | {"step": state.step}}
+    leaves = zip(_leaf_names(state.optimizer), jax.tree.leaves(state.optimizer), strict=True)
+    return {"model": model_of(state), "optimizer": dict(leaves) | {"step": state.step}}
 
 
 def from_trees(trees: dict[str, Any], like: State) -> State:
-    leaves = trees["optimizer"]
-    optimizer = jax.tree.map_with_path(lambda path, _: leaves[_leaf_name(path)], like.optimizer)
-    return with_model(like._replace(step=leaves["step"], optimizer=optimizer), trees["model"])
+    leaves = [trees["optimizer"][name] for name in _leaf_names(like.optimizer)]
+    optimizer = jax.tree.unflatten(jax.tree.structure(like.optimizer), leaves)
+    state = like._replace(step=trees["optimizer"]["step"], optimizer=optimizer)
+    return with_model(state, trees["model"])
 
 
-def _leaf_name(path: Any) -> str:
-    """Returns a name such as "mu.conv.kernel".
+def _leaf_names(optimizer_state: Any) -> list[str]:
+    """Returns a name such as "mu.conv.kernel" for each leaf. A repeated name is numbered.
 
     It leaves out the leaf's position in an `optax.chain`, and Flax's wrapper around a value, so
     that a checkpoint still fits when either library changes those.
     """
-    keys = tuple(key for key in path if not isinstance(key, jax.tree_util.SequenceKey))
-    return jax.tree_util.keystr(keys, simple=True, separator=".").removesuffix(".value")
+    names, uses = [], collections.Counter(["step", ""])
+    for path, _ in jax.tree.leaves_with_path(optimizer_state):
+        keys = tuple(key for key in path if not isinstance(key, jax.tree_util.SequenceKey))
+        name = jax.tree_util.keystr(keys, simple=True, separator=".").removesuffix(".value")
+        names.append(f"{name}-{uses[name]}" if uses[name] else name)
+        uses[name] += 1
+    return names
 
 
 class _TracedSetting(nnx.Variable[Array]):
@@ -75,6 +85,7 @@ class _TracedSetting(nnx.Variable[Array]):
 
 
 _VARIABLES = nnx.Not(nnx.Any(nnx.Param, nnx.RngState, _TracedSetting))
+_LOGGED_BY_THE_RUNNER = "step", "learning_rate", "warning", "coupling_entropy"
 
 
 def make_task(
@@ -92,6 +103,10 @@ def make_task(
         monitor=config.monitor,
         background=config.background,
         augmentation=Augmentation(**values_of(config, names_of(Augmentation))),
+        own={
+            role: functools.partial(parts.call_own, config, role)
+            for role in parts.training_parts(config)
+        },
     )
 
 
@@ -101,15 +116,28 @@ def without_traced_settings(config: Config) -> Config:
     defaults["clip_norm"] = float(config.clip_norm > 0)  # Whether there is clipping is compiled in.
     if not _traces_agreement_scale(config):
         del defaults["agreement_scale"]
+    for part in parts.training_parts(config).items():  # A user's code is given plain numbers.
+        defaults = {k: x for k, x in defaults.items() if k not in parts.option_defaults(*part)}
     return dataclasses.replace(config, **defaults)
 
 
 def _traces_agreement_scale(config: Config) -> bool:
     """Returns whether the scale is traced. A user's code is always given a plain number."""
-    if any(map(is_user_code, networks.parts_of(config).values())):
+    if any(map(is_user_code, parts.parts_of(config).values())):
         return False
-    taken = {*networks.settings_taken(config.model)} - networks.ignored_by_routing(config)
+    taken = {*parts.settings_taken(config.model)} - parts.ignored_by_routing(config)
     return "agreement_scale" in taken
+
+
+def _with_aux_losses(metrics: Metrics, sown: nnx.State) -> Metrics:
+    """Adds the mean of each array that was sown as an `AuxLoss` to the loss, and under its name."""
+    terms: Metrics = {}
+    for (*_, name), variable in nnx.to_flat_state(sown):
+        if name in (*metrics, *_LOGGED_BY_THE_RUNNER) or str(name).startswith("validation_"):
+            raise RunError(f"the runner logs a metric named {name}: give the AuxLoss another name")
+        total = sum(jnp.mean(jnp.float32(x)) for x in jax.tree.leaves(variable))
+        terms[str(name)] = terms.get(str(name), jnp.float32(0)) + total
+    return metrics | terms | {"loss": metrics["loss"] + sum(terms.values())}
 
 
 @dataclasses.dataclass
@@ -137,7 +165,8 @@ class Learner:
 
     def initial_state(self, model: nnx.Module) -> State:
         state = self.weights_of(model)
-        return state._replace(optimizer=optimizer(self.config).init(state.params))
+        tx = optimizer(self.config, self.total_steps, Hyperparameters.of(self.config))
+        return state._replace(optimizer=tx.init(state.params))
 
     @staticmethod
     def weights_of(model: nnx.Module) -> State:
@@ -151,7 +180,7 @@ class Learner:
         """Takes one step. The devices along any `axis_name` each hold a part of the batch."""
         grads, variables, metrics = self.gradients(state, hyper, batch, axis_name)
         rate = hyper.learning_rate * schedule(self.config, self.total_steps)(state.step)
-        tx = optimizer(self.config, rate, hyper.weight_decay, hyper.clip_norm)
+        tx = optimizer(self.config, self.total_steps, hyper, state.step)
         updates, optimizer_state = tx.update(grads, state.optimizer, state.params)
         params = optax.apply_updates(state.params, updates)
         new_state = State(state.step + 1, params, variables, optimizer_state)
@@ -168,13 +197,14 @@ class Learner:
         progress = state.step / max(1, self.total_steps - 1)
 
         def mean_loss(params: nnx.State) -> tuple[Array, tuple[nnx.State, Metrics]]:
-            model_key = jax.random.fold_in(keys[0], 5)  # Augmentation and dropout take 1 to 4.
+            model_key = jax.random.fold_in(keys[0], 5)  # Augmentation and dropout take the rest.
             model = self._merged(state._replace(params=params), hyper, model_key)
             model.train()
             # Statistics of the whole batch make the result independent of the devices.
             model.set_attributes(nnx.BatchNorm, axis_name=axis_name, raise_if_not_found=False)
             each = self.task.train_loss(model, hyper, batch, keys, progress)
-            metrics = jax.tree.map(jnp.mean, each)
+            # Flax prefers `nnx.capture`, but that adds an item to each `nnx.Dict` of a user's.
+            metrics = _with_aux_losses(jax.tree.map(jnp.mean, each), nnx.state(model, AuxLoss))
             # What a module sows during the call is no part of the state.
             known = {path for path, _ in nnx.to_flat_state(state.variables)}
             return metrics["loss"], (nnx.state(model, lambda path, _: path in known), metrics)

@@ -5,6 +5,7 @@ import dataclasses
 import math
 import statistics
 import time
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -22,6 +23,8 @@ from caps_jax.training.run import Run
 from caps_jax.training.step import State, model_of, to_trees
 
 CURVE_EXAMPLES = 1000
+
+Logger = Callable[[int, dict[str, Any]], object]  # A user's function of a step and its metrics.
 
 _STEPS_BETWEEN_VALIDATIONS = 200  # By default it is rounded up to whole epochs.
 _STEPS_AVERAGED = 20  # in the progress bar
@@ -42,6 +45,9 @@ class Callback:
 
     def on_steps(self, step: int, metrics: list[Scores], images_per_second: float) -> None:
         """Receives the metrics of each new step up to `step`."""
+
+    def on_log(self, step: int, record: dict[str, Any]) -> None:
+        """Receives each new line of metrics.jsonl, in the primary process."""
 
     def say(self, line: str) -> None:
         console.say(line)
@@ -162,6 +168,7 @@ class Tracker:
     def _log(self, step: int, record: dict[str, Any]) -> None:
         if hosts.is_primary():
             self.run.write(self._write, step, record)
+            self.callback.on_log(step, record.copy())
 
     def _write(self, step: int, record: dict[str, Any]) -> None:
         self._events = self._events or EventFile(self.run.folder.path, self._first_step)
@@ -200,8 +207,9 @@ class Bar:
 class Progress(Bar, Callback):
     """The progress bar of a single run, with its recent loss and accuracy, and its speed."""
 
-    def __init__(self, step: int, total_steps: int) -> None:
+    def __init__(self, step: int, total_steps: int, logger: Logger | None = None) -> None:
         super().__init__(step, total_steps, "{n_fmt}/{total_fmt}", hosts.is_primary())
+        self._logger = logger
         self._recent: collections.deque[Scores] = collections.deque(maxlen=_STEPS_AVERAGED)
         self._total, self._shown_at = total_steps, 0.0
 
@@ -212,3 +220,7 @@ class Progress(Bar, Callback):
             means = {name: statistics.fmean(x[name] for x in self._recent) for name in names}
             words = "".join(f", {name} {x:{_FORMATS[name]}}" for name, x in means.items())
             self.show(step, f"{words}, {images_per_second:,.0f} images/s")
+
+    def on_log(self, step: int, record: dict[str, Any]) -> None:
+        if self._logger:
+            self._logger(step, record)

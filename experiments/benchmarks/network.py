@@ -17,7 +17,6 @@ from caps_jax.data.load import load
 from caps_jax.data.pixels import to_unit_range
 from caps_jax.racing import measure
 from caps_jax.racing.measure import Build, Case, Contender, Setup
-from caps_jax.tasks.classification import score
 from caps_jax.tasks.task import Hyperparameters, Metrics
 from caps_jax.training.parallel import Steps, each_step
 from caps_jax.training.step import Learner, State, make_task
@@ -68,6 +67,7 @@ def cases(network: Network, setup: Setup) -> list[Case]:
     batch = dataset.train.take(rows)
     hyper, classes = Hyperparameters.of(config), len(dataset.class_names)
     spec = network_spec(config, dataset)
+    task: Any = make_task(config, dataset.class_names)
     weights = jax.device_get(jax.jit(lambda: nnx.state(spec.build(nnx.Rngs(0))))())
 
     def model(**options: Any) -> Any:
@@ -79,7 +79,7 @@ def cases(network: Network, setup: Setup) -> list[Case]:
         for variable, value in zip(_checked_params(net), checked, strict=True):
             variable.set_value(value)
         output = net(images, targets)
-        return jnp.mean(score(output, images, batch.labels, hyper)["loss"]), output.lengths
+        return jnp.mean(task.score(output, images, batch.labels, hyper)["loss"]), output.lengths
 
     def float64_reference() -> list[Any]:
         with jax.enable_x64(), jax.default_device(jax.local_devices(backend="cpu")[0]):
@@ -95,7 +95,7 @@ def cases(network: Network, setup: Setup) -> list[Case]:
     def build_step(learner_cls: type[Learner], implementation: str) -> tuple[Contender, list[Any]]:
         """Builds a step of the runner's loop: gather a batch, send it, and read the metrics."""
         net = model(implementation=implementation)
-        learner = learner_cls.of(net, config, 1000, make_task(config, dataset.class_names))
+        learner = learner_cls.of(net, config, 1000, task)
         steps, first = Steps(learner, jax.local_devices()[:1]), learner.initial_state(net)
         scratch = measure.scratch_bytes(steps.compile(first, hyper, batch))
         state, placed_hyper = steps.place((first, hyper))

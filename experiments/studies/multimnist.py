@@ -18,7 +18,7 @@ from caps_jax import CapsNetOutput, reconstruction_loss
 from caps_jax.data.dataset import Dataset, Split
 from caps_jax.data.pixels import to_unit_range
 from caps_jax.support.settings import setting
-from caps_jax.tasks.classification import Classification, score
+from caps_jax.tasks.classification import Classification
 from caps_jax.tasks.task import Hyperparameters, Metrics, Task
 from caps_jax.training.run import Run
 from experiments import command
@@ -98,7 +98,7 @@ class Overlapping(Classification):
         self, output: CapsNetOutput, sums: Array, targets: Any, hyper: Hyperparameters
     ) -> Metrics:
         classes_only = dataclasses.replace(output, reconstructions=None)
-        metrics = score(classes_only, sums, targets, hyper, self.loss)
+        metrics = self.score(classes_only, sums, targets, hyper)
         del metrics["reconstruction_loss"]
         right = (two_best(output).sum(1) * targets).sum(1)
         return metrics | {"accuracy": jnp.float32(right == 2), "digit_accuracy": right / 2}

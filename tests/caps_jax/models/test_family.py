@@ -87,7 +87,7 @@ def test_the_class_layer_adds_each_childs_place_to_its_votes():
     on[0, 2, 1] = 1
     expected = np.zeros((4, 4))
     expected[:2, 3] = 2.5 / 3, 1.5 / 5
-    assert_allclose(layer((jnp.zeros((*on.shape, 4, 4)), on)).poses[0, 1], expected, atol=1e-5)
+    assert_allclose(layer((jnp.zeros((*on.shape, 16)), on))[0][0, 1], expected.ravel(), atol=1e-5)
 
 
 def test_dropout_acts_only_with_keys_and_keeps_the_mean():

@@ -4,10 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from jax.sharding import Mesh, PartitionSpec
 from numpy.testing import assert_allclose
 
 from caps_jax import em_routing
+from caps_jax.layers.matrix import ConvMatrixCaps
 from caps_jax.routing import em
 from tests import reference_family
 from tests.reference import relative_error
@@ -55,7 +57,16 @@ def route_dense(way, iters=3, **options):
 
 
 def route_conv(way, stride, iters=3):
-    return lambda *inputs: em.route_conv(*inputs, stride, em.Options(iters, None, way))
+    def route(u, a, w, beta_a, beta_u):
+        options = {"routing": functools.partial(em._fit, beta_a, beta_u), "iters": iters}
+        layer = ConvMatrixCaps(
+            *w.shape[2:4], stride, **options, implementation=way, rngs=nnx.Rngs(0)
+        )
+        layer.kernel = nnx.Param(w / (2 * layer.vote_spread))
+        poses, activations = layer((u.reshape(*a.shape, 16), a))
+        return poses.reshape(*activations.shape, 4, 4), activations
+
+    return route
 
 
 @pytest.mark.parametrize(("way", "iters"), [("plain", 2), ("xla", 3), ("cpu", 1), ("cpu", 3)])

@@ -8,12 +8,17 @@ import pytest
 from caps_jax import CapsNetOutput
 from caps_jax.config.settings import Config
 from caps_jax.data.dataset import Dataset, Split
-from caps_jax.tasks.classification import score
 from caps_jax.tasks.task import Hyperparameters
 from caps_jax.training.planning import plan_run
+from caps_jax.training.step import make_task
 
 LENGTHS = jnp.array([[0.7, 0.2, 0.6]])
 OUTPUT = CapsNetOutput(capsules=LENGTHS[..., None], lengths=LENGTHS, logits=jnp.log(LENGTHS))
+
+
+def score(output, images, labels, hyper, loss="margin", progress=1):
+    task = make_task(Config(task="classification", loss=loss), ("a", "b", "c"))
+    return task.score(output, images, labels, hyper, progress)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,203 @@
+"""`VoteOps`: the sums over a layer's votes, and the softmax over a child's parents.
+
+A row is one routing problem: an example, or one window of an example in a convolutional layer.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from caps_jax.capsules import Precision
+from caps_jax.jax_utils import on_local_batch
+from caps_jax.kernels import backends
+from caps_jax.kernels.gaussians import CpuGaussians, StoredGaussians, Votes
+
+
+@dataclasses.dataclass(frozen=True)
+class Windows:
+    """The unpadded, square windows of a map with `types` children at each position.
+
+    A child is in every row whose window contains it. A slot is one offset in one window. The rows
+    of an image are adjacent, so that a sharded batch stays on its devices.
+    """
+
+    height: int
+    width: int
+    size: int
+    stride: int
+    types: int
+
+    @property
+    def pixels(self) -> np.ndarray:
+        """The flat index of the pixel in each slot, `[H', W', K, K]`."""
+        numbers = np.arange(self.height * self.width).reshape(self.height, self.width)
+        windows = np.lib.stride_tricks.sliding_window_view(numbers, (self.size, self.size))
+        return windows[:: self.stride, :: self.stride]
+
+    @property
+    def children_per_row(self) -> float:
+        return len(np.unique(self.pixels)) * self.types / math.prod(self.pixels.shape[:2])
+
+    def row_counts(self, like: Array) -> Array:
+        """Returns the number of rows that contain each child, `[B, I]`."""
+        counts = np.bincount(self.pixels.ravel())[self.pixels].astype(like.dtype).reshape(1, -1, 1)
+        return jnp.broadcast_to(counts, self._by_slot(like)).reshape(like.shape[:2])
+
+    def logsumexp_over_rows(self, log_sums: Array) -> Array:
+        """Replaces each entry of `[B, I]` by the log-sum-exp over the rows with that child."""
+        x = log_sums.reshape(self._by_slot(log_sums))
+        padding = jnp.full_like(x[:, :1], jnp.finfo(x.dtype).min / 2)
+        x = jnp.concatenate([x, padding], 1)[:, self._same_pixel_slots()]
+        shift = lax.stop_gradient(x.max(1))
+        return (jnp.log(jnp.exp(x - shift[:, None]).sum(1)) + shift).reshape(log_sums.shape)
+
+    def _by_slot(self, x: Array) -> tuple[int, int, int]:
+        return x.shape[0] // math.prod(self.pixels.shape[:2]), self.pixels.size, self.types
+
+    def _same_pixel_slots(self) -> np.ndarray:
+        """Returns a table whose column n lists the slots that hold the same pixel as slot n.
+
+        Short columns are padded with the index after the last slot.
+        """
+        pixels = self.pixels.ravel()
+        order, counts = np.argsort(pixels, kind="stable"), np.bincount(pixels)
+        rank = np.arange(len(pixels)) - np.searchsorted(pixels[order], pixels[order])
+        table = np.full((counts.max(), len(counts)), len(pixels))
+        table[rank, pixels[order]] = order
+        return table[:, pixels]
+
+
+class VoteOps:
+    """What a routing is given as `ops`, if its call names that argument.
+
+    In a layer of matrix capsules on a CPU, the three sums run on a kernel that never stores the
+    votes. `weights` are `[B, I, J]`.
+    """
+
+    def __init__(
+        self, votes: Array, present: Array | None = None, windows: Windows | None = None
+    ) -> None:
+        self._votes, self._present, self._windows = votes, present, windows
+        self.history: list[Array] = []  # The results of `softmax`, which are shown as couplings.
+
+    @property
+    def even_share(self) -> Array:
+        """The number of children for each parent, without padding, as an array `[B, 1]`."""
+        _, children, parents, _ = self._votes.shape
+        if self._present is not None:
+            return jnp.maximum(self._present.sum(1, keepdims=True), 1) / parents
+        count = self._windows.children_per_row if self._windows else children
+        return jnp.full((self._votes.shape[0], 1), count / parents, self._votes.dtype)
+
+    def softmax(self, logits: Array | None = None) -> Array:
+        """Returns couplings `[B, I, J]` that sum to 1 over all of a child's parents.
+
+        Without logits they are uniform. Padding gets couplings of 0. In a convolutional layer of
+        matrix capsules, a child's parents are those of all the windows that contain it.
+        """
+        local = _uniform if logits is None else _softmax
+        given = self._votes[..., 0] if logits is None else logits
+        couplings = on_local_batch(lambda x, _: local(x, self._windows), 1, given, ())
+        self.history.append(
+            couplings if self._present is None else couplings * self._present[..., None]
+        )
+        return self.history[-1]
+
+    def weighted_sum(self, weights: Array) -> Array:
+        """Returns sum_i weights_ij votes_ij, `[B, J, O]`."""
+        return (weights[..., None] * self._votes).sum(1)
+
+    def moments(self, weights: Array) -> tuple[Array, Array]:
+        """Returns the votes' mean and variance `[B, J, O]`, under weights that sum to 1 over I."""
+        mean = self.weighted_sum(weights)
+        return mean, (weights[..., None] * jnp.square(self._votes - mean[:, None])).sum(1)
+
+    def distances(self, centres: Array, scales: Array) -> Array:
+        """Returns sum_o scales_jo (votes_ijo - centres_jo)^2, `[B, I, J]`, for two `[B, J, O]`."""
+        return (scales[:, None] * jnp.square(self._votes - centres[:, None])).sum(3)
+
+
+@dataclasses.dataclass(frozen=True)
+class MatrixVotes:
+    """The votes u_i W_ij + offset_i of 4x4 poses, which are flattened to 16 numbers.
+
+    Attributes:
+        w: A matrix for each child and parent, `[I, J, 16]`.
+        offsets: `[I, 16]`. They get no gradient.
+        precision, implementation: As in `em_routing`.
+    """
+
+    w: Array
+    offsets: Array
+    precision: Precision
+    implementation: str | None
+
+    @classmethod
+    def of(cls, w: Array, coordinates: Array, *options: Any) -> "MatrixVotes":
+        """Takes `w [T, J, 4, 4]` and `coordinates [I, 2]`, as `em_routing` does."""
+        each = jnp.concatenate([w.reshape(*w.shape[:2], 16)] * (len(coordinates) // len(w)))
+        offsets = lax.stop_gradient(coordinates) @ np.eye(16, dtype=coordinates.dtype)[[3, 7]]
+        return cls(each, offsets, *options)
+
+    def votes(self, u: Array) -> Array:
+        """Returns `[B, I, J, 16]` for poses `[B, I, 16]`. Under jit, unused votes cost nothing."""
+        return self.on_rows_last("xla", lambda x: x.votes, u)
+
+    def on_rows_last(
+        self, name: str | None, method: Callable[..., Any], u: Array, *arrays: Array
+    ) -> Any:
+        """Calls `method(gaussians, *arrays)` on a back end's passes, which have the rows last."""
+        if name in ("gpu", "tpu"):
+            raise ValueError(f'matrix capsules have no "{name}" kernel: use "xla" or None')
+        is_plain = name == backends.PLAIN
+        names = {"default": "xla"} if is_plain else backends.by_platform(name, u.dtype)
+
+        def run(back_end: str, batched: Any, shared: Any) -> Any:
+            u, *arrays = (jnp.moveaxis(x, 0, -1) for x in batched)
+            cls = CpuGaussians if back_end == "cpu" else StoredGaussians
+            results = method(cls(Votes(u, *shared), self.precision), *arrays)
+            return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), results)
+
+        branches: dict[str, Any] = {k: functools.partial(run, x) for k, x in names.items()}
+        local = functools.partial(backends.dispatch, branches)
+        return on_local_batch(local, 1, (u, *arrays), (self.w, self.offsets))
+
+
+class MatrixOps(VoteOps):
+    """Takes the sums with the passes of kernels/gaussians.py, for poses `u [B, I, 16]`."""
+
+    def __init__(self, u: Array, matrices: MatrixVotes, *layout: Any) -> None:
+        super().__init__(matrices.votes(u), *layout)
+        self._run = lambda method, *arrays: matrices.on_rows_last(
+            matrices.implementation, method, u, *arrays
+        )
+
+    def weighted_sum(self, weights: Array) -> Array:
+        return self._run(lambda x, weights: x.sum(weights), weights)
+
+    def moments(self, weights: Array) -> tuple[Array, Array]:
+        return self._run(lambda x, weights: x.fit(weights), weights)
+
+    def distances(self, centres: Array, scales: Array) -> Array:
+        return self._run(lambda x, *arrays: x.distances(*arrays), centres, scales)
+
+
+def _uniform(like: Array, windows: Windows | None) -> Array:
+    ones, parents = jnp.ones_like(like), like.shape[2]
+    return ones / (parents if windows is None else parents * windows.row_counts(like)[..., None])
+
+
+def _softmax(logits: Array, windows: Windows | None) -> Array:
+    shift = lax.stop_gradient(logits.max(2))
+    odds = jnp.exp(logits - shift[..., None])
+    if windows is None:
+        return odds / odds.sum(2, keepdims=True)
+    total = jnp.log(odds.sum(2)) + shift
+    return odds * jnp.exp(shift - windows.logsumexp_over_rows(total))[..., None]

@@ -105,6 +105,7 @@ MODELS = {
             "em": {"batch_norm": False},
             "self_routing": {"loss": "spread", "gate_gain": 1.0, "batch_size": 32},
         },
+        mnist_epochs=7.0,
     ),
     "cnn": Recipe(
         BaselineCNN, settings=(*_INPUT, "conv_features", "dropout"), defaults=LOGIT_DEFAULTS

@@ -45,7 +45,8 @@ def fit(dataset: Any = None, *, callback: Logger | None = None, **settings: Any)
 
     Args:
         dataset: What --dataset takes, or images `[N, H, W]` or `[N, H, W, C]` with their labels
-            and perhaps their groups, as a tuple. If `continue_from` or `workdir` names a saved
+            and perhaps their groups, as a tuple. With `input="series"` they are `[N, L]` or
+            `[N, L, C]`. If `continue_from` or `workdir` names a saved
             run, it is by default that run's.
         callback: It is called as `callback(step, metrics)` with each new line of metrics.jsonl.
         **settings: The command's flags. `routing`, `stem`, `model`, `loss`, `optimizer` and

@@ -45,6 +45,13 @@ def write_dicom(path, pixels, kind="MONOCHROME2", bits=12, **more):
     return path
 
 
+def assert_same_shades(deep, other):
+    """Like `assert_same_data`, for data that keeps its depth beside the same in 8 bits."""
+    for ours, theirs in zip(deep.splits.values(), other.splits.values(), strict=True):
+        np.testing.assert_allclose(ours.images, theirs.images / 255, atol=1e-6)
+        np.testing.assert_array_equal(ours.labels, theirs.labels)
+
+
 def assert_same_data(a, b):
     assert a.class_names == b.class_names
     for ours, theirs in zip(a.splits.values(), b.splits.values(), strict=True):

@@ -104,6 +104,14 @@ def test_the_guide_to_sequences():
 
 
 @pytest.mark.slow
+def test_the_guide_to_signals(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(blocks("signals.md", "python"), names)
+    assert names["run"].result["test_accuracy"] == 1
+
+
+@pytest.mark.slow
 def test_the_guide_to_ones_own_images(tmp_path, monkeypatch, capsys):
     """A few steps of a small network stand in for the pretrained one."""
     names = ("crack", "free", "uneven")

@@ -15,7 +15,7 @@ from caps_jax.data.augment import Augmentation
 from caps_jax.data.dataset import Dataset
 from caps_jax.data.diagnostics import is_colourful
 from caps_jax.models.backbones import hub
-from caps_jax.models.classifier import STEMS
+from caps_jax.models.classifier import STEMS, Stemmed
 from caps_jax.models.network import Network
 from caps_jax.models.own import ADAPTERS, OwnModel
 from caps_jax.routing.of_votes import VoteRouting
@@ -23,7 +23,7 @@ from caps_jax.support.errors import RunError, as_run_error
 from caps_jax.support.settings import Settings, values_of
 from caps_jax.tasks.registry import TASKS
 
-_EXAMPLES_IN_A_RUN = 100_000
+_EXAMPLES_IN_A_RUN, _SERIES_IN_A_RUN = 100_000, 24_000
 _FEWEST_EPOCHS, _MOST_EPOCHS, _MOST_FINETUNING_EPOCHS = 3, 100, 5
 _MOST_LAST_DECODER_WEIGHTS, _NARROWEST_DECODER = 2**22, 8
 _RECONSTRUCTION_WEIGHT_OF_A_MEAN = 0.0005 * 784  # The paper weighs a sum over MNIST's 784 pixels.
@@ -85,6 +85,8 @@ def resolve(settings: Settings, dataset: Dataset) -> Config:
         defaults["routing_bias"] = False
     if dataset_name(given) in recipes.MNIST:
         defaults["epochs"] = max(recipe.mnist_epochs, recipes.ROUTING_MNIST_EPOCHS.get(routing, 0))
+    if hub.is_pretrained(named.get("stem")) and dataset.is_series:
+        raise RunError("a pretrained --stem is for images")
     if hub.is_pretrained(named.get("stem")):
         defaults |= _defaults_for_backbone(given.finetune, dataset)
     for role, name in named.items():
@@ -97,8 +99,9 @@ def resolve(settings: Settings, dataset: Dataset) -> Config:
 
     task = TASKS[recipe.network.task]
     defaults = task.defaults(defaults, settings, dataset)
-    largest_batch = 2 ** int(math.log2(dataset.train.size))
-    defaults["batch_size"] = min(defaults.get("batch_size", Config.batch_size), largest_batch)
+    if not dataset.decoding.is_tiled:  # Of such an image, a batch may hold several crops.
+        largest_batch = 2 ** int(math.log2(dataset.train.size))
+        defaults["batch_size"] = min(defaults.get("batch_size", Config.batch_size), largest_batch)
     defaults["weight_decay"] = recipes.WEIGHT_DECAYS.get(given.optimizer, 0.0)
     for role, name in parts.training_parts(given).items():
         defaults |= _defaults_in_user_code(role, name)
@@ -134,7 +137,9 @@ def _defaults_for_data(given: Config, recipe: Recipe, dataset: Dataset) -> Setti
     """Returns the defaults for the decoder, the epochs and the augmentation on this data."""
     if dataset_name(given) in recipes.DATASETS:
         return recipes.DATASETS[dataset_name(given)] | recipe.defaults
-    photos = is_colourful(dataset.train.images)
+    if dataset.is_series:
+        return _defaults_for_series(given, recipe, dataset)
+    photos = not dataset.is_deep and is_colourful(dataset.train.images)
     hidden, last = (128, 256) if photos else map(int, Config.decoder_hidden.split(","))
     pixels = math.prod(TASKS[recipe.network.task].network_shape(dataset.image_shape, given.crop))
     last = min(last, max(_MOST_LAST_DECODER_WEIGHTS // pixels, _NARROWEST_DECODER))
@@ -149,6 +154,21 @@ def _defaults_for_data(given: Config, recipe: Recipe, dataset: Dataset) -> Setti
         flip = dataset_name(given) not in recipes.NEVER_FLIPPED
         defaults |= {"flip": flip, "brightness": 0.1, "contrast": 0.2}
     return defaults | recipe.defaults | (recipe.photo_defaults if photos else recipe.grey_defaults)
+
+
+def _defaults_for_series(given: Config, recipe: Recipe, dataset: Dataset) -> Settings:
+    """Returns the defaults on signals. It refuses the models and flags that are for images."""
+    if not issubclass(recipe.network, Stemmed | OwnModel):
+        raise RunError(
+            f"--model={given.model} is for images: series take capsnet, twin_cnn or linear"
+        )
+    for name, usual in dataclasses.asdict(Augmentation()).items():
+        if getattr(given, name) != usual:
+            raise RunError(f"--{name} is for images: to augment series, give your own --augment")
+    size = dataset.train.size
+    epochs = float(max(math.ceil(_SERIES_IN_A_RUN / size), _FEWEST_EPOCHS))
+    batch_size = 16 if size < _SERIES_IN_A_RUN / _FEWEST_EPOCHS else 64
+    return recipe.defaults | recipes.SERIES_DEFAULTS | {"epochs": epochs, "batch_size": batch_size}
 
 
 def _defaults_for_backbone(finetune: bool, dataset: Dataset) -> Settings:

@@ -73,6 +73,9 @@ _SMALL_PRIMARY = _SMALL_STEM | {"primary_types": 16}
 
 LOGIT_DEFAULTS = {"loss": "cross_entropy", "learning_rate": 1e-3}  # Adam's usual rate
 
+SERIES_DEFAULTS: Settings = {"stem": "series", "conv_features": 64, "primary_types": 8}
+SERIES_DEFAULTS |= {"share_weights": True, "primary_gain": 1.0, "decoder": "none"}
+
 MODELS = {
     "capsnet": Recipe(
         CapsNet,
@@ -103,6 +106,7 @@ MODELS = {
         | {"batch_size": 16, "learning_rate": 1e-2},
         by_routing={
             "em": {"batch_norm": False},
+            "vb": {"routing_iters": 2},
             "self_routing": {"loss": "spread", "gate_gain": 1.0, "batch_size": 32},
         },
         mnist_epochs=7.0,

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from caps_jax.config.recipes import MODELS, WEIGHT_DECAYS
 from caps_jax.config.user_code import one_of_or_user_code
-from caps_jax.data.load import DEFAULT_SIDE, MASK_SIDE, MAX_SIDE
+from caps_jax.data.load import DEFAULT_SIDE, MAX_SIDE
 from caps_jax.data.settings import AugmentationSettings, FileSettings, SplitSettings
 from caps_jax.kernels.backends import IMPLEMENTATIONS
 from caps_jax.models.classifier import STEMS
@@ -57,7 +57,7 @@ class DataSettings(FileSettings, SplitSettings):
 
     dataset: str = setting(
         "mnist",
-        "The labelled images: mnist, tfds:NAME, a folder, a .csv or an .npz. Only "
+        "The labelled examples: mnist, tfds:NAME, a folder, a .csv or an .npz. Only "
         "experiments.mnist and experiments.sweep have a default.",
         PATH,
         common=True,
@@ -65,7 +65,8 @@ class DataSettings(FileSettings, SplitSettings):
     image_size: int | None = setting(
         None,
         f"The longer side of the images after resizing. By default it is at most {DEFAULT_SIDE}, "
-        f"or {MASK_SIDE} with masks, or the size that a pretrained stem was trained on.",
+        "or the size that a pretrained stem was trained on. "
+        "Segmentation resizes only if this is given.",
         between(1, MAX_SIDE),
         common=True,
     )

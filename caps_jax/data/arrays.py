@@ -1,4 +1,4 @@
-"""Makes a `Source` from arrays of images and labels, in IDX files, an .npz or memory."""
+"""Makes a `Source` from labelled arrays of images or series, in IDX files, an .npz or memory."""
 
 import contextlib
 import dataclasses
@@ -12,17 +12,18 @@ from typing import IO, Any, Self
 
 import numpy as np
 
-from caps_jax.data import source
-from caps_jax.data.dataset import Split
+from caps_jax.data import series, source
+from caps_jax.data.dataset import Split, hashes_of
 from caps_jax.data.images import NO_VOLUMES, Decoding
 from caps_jax.data.labels import Classes, as_text, to_classes
 from caps_jax.data.mask_values import Mask, Scheme
-from caps_jax.data.pixels import to_uint8
+from caps_jax.data.pixels import MAX_CHANNELS, MIN_BANDS
 from caps_jax.data.source import Part, Reading, Source
 from caps_jax.support.errors import RunError
 
 _CHUNK_BYTES = 2**23
-_MAX_CHANNELS = 16
+_MAX_CUBE_SIDE = 16  # A larger cube is taken for a volume.
+_LITERAL = "If the axes are as they should be, give --layout=literal"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,9 +104,10 @@ def source_of_arrays(
             if (split, role) not in arrays:
                 raise RunError(f"{where} has no {split} {role}")
         images, labels = arrays[split, "images"], arrays[split, "labels"]
-        if image_shape(images) and images.shape[:1] != labels.shape[:1]:
+        if example_shape(images, reading) and images.shape[:1] != labels.shape[:1]:
             raise RunError(f"{images.name} is {images.shape}, but {labels.name} is {labels.shape}")
     stored = {split: arrays[split, "labels"] for split in splits}
+    is_series = reading.input == "series"
     if reading.masks:
         classes = _as_masks(stored, {x: arrays[x, "images"].shape[:3] for x in splits}, reading)
     else:
@@ -115,19 +117,24 @@ def source_of_arrays(
     parts = {
         split: Part(
             source.row_names(len(x)),
-            functools.partial(_read, arrays[split, "images"], x),
+            functools.partial(_read, arrays[split, "images"], x, is_series),
             _groups(arrays.get((split, "groups")), len(x)),
+            functools.partial(_origins, arrays[split, "images"], is_series),
         )
         for split, x in classes.labels.items()
     }
     train = arrays["train", "images"]
-    is_raw = train.dtype.kind in "iuf" and train.dtype != np.uint8
+    shape = example_shape(train, reading)
+    if is_series:
+        shape = max(_longest(arrays[split, "images"]) for split in splits), shape[1]
+    is_picture = not is_series and train.dtype == np.uint8 and shape[2] < MIN_BANDS
+    is_raw = (train.dtype.kind in "iuf" and not is_picture) or is_series
     return Source(
         classes.names,
         parts,
-        image_shape(train),
+        shape,
         (*notes, *classes.notes),
-        lambda _: train.chunks() if is_raw else (),
+        lambda _: _with_channels(train, is_series) if is_raw else (),
         doubts=classes.doubts,
     )
 
@@ -163,42 +170,86 @@ def _groups(stored: StoredArray | None, count: int) -> np.ndarray | None:
     return np.array([str(x).removesuffix(".0") for x in values.tolist()], object)
 
 
-def image_shape(images: StoredArray) -> tuple[int, ...]:
-    """Returns `[H, W, C]`. Raises RunError unless the array clearly holds images."""
-    shape = images.shape[1:] if len(images.shape) == 4 else (*images.shape[1:], 1)
-    problem = f"{images.name} must be [N, H, W] or [N, H, W, C], but is {images.shape}"
-    if len(images.shape) > 4:
+def example_shape(array: StoredArray, reading: Reading) -> tuple[int, ...]:
+    """Returns `[H, W, C]` or `[L, C]`. Raises RunError unless the array clearly holds those."""
+    is_series, is_literal = reading.input == "series", reading.layout == "literal"
+    axes = "L" if is_series else "H, W"
+    shape = _example_shape(array, is_series)
+    problem = f"{array.name} must be [N, {axes}] or [N, {axes}, C], but is {array.shape}"
+    if len(array.shape) > 4:
         raise RunError(f"{problem}, and {NO_VOLUMES}")
-    if len(shape) != 3 or 0 in images.shape:
-        raise RunError(f"{problem}: reshape it. Signals and tables are not taken")
-    if 4 < shape[2] > shape[0] and (shape[0] <= 4 or shape[0] != shape[1]):
-        raise RunError(f"{problem}, which looks like [N, C, H, W]: use transpose(0, 2, 3, 1)")
-    if shape[2] > _MAX_CHANNELS:
-        raise RunError(f"{problem}, and {_MAX_CHANNELS} channels are the limit")
+    if len(shape) != (2 if is_series else 3) or 0 in array.shape:
+        other = "images, drop --input" if is_series else "signals, give --input=series"
+        raise RunError(f"{problem}: reshape it or, if these are {other}")
+    if not is_literal and _has_channels_first(shape):
+        order = "0, 2, 1" if is_series else "0, 2, 3, 1"
+        raise RunError(
+            f"{problem}, which looks like [N, C, {axes}]: use transpose({order}). {_LITERAL}"
+        )
+    if not is_literal and not is_series and shape[0] == shape[1] == shape[2] > _MAX_CUBE_SIDE:
+        raise RunError(f"{problem}, which looks like volumes, and {NO_VOLUMES}. {_LITERAL}")
+    if shape[-1] > MAX_CHANNELS:
+        raise RunError(f"{problem}, and {MAX_CHANNELS} channels are the limit")
+    if is_series and shape[0] > series.MAX_LENGTH:
+        raise RunError(f"{problem}, and {series.MAX_LENGTH:,} steps are the limit")
     return shape
 
 
-def image_chunks(images: StoredArray) -> Iterator[np.ndarray]:
-    """Yields chunks of upright images `[n, H, W, C]`, with their raw values."""
-    shape, extremes = image_shape(images), set()
-    for chunk in images.chunks():
-        if chunk.dtype.kind in "iu":
+def _example_shape(array: StoredArray, is_series: bool) -> tuple[int, ...]:
+    has_channels = len(array.shape) == (3 if is_series else 4)
+    return array.shape[1:] if has_channels else (*array.shape[1:], 1)
+
+
+def _has_channels_first(shape: tuple[int, ...]) -> bool:
+    if len(shape) == 2:
+        return shape[1] > shape[0]
+    first, middle, last = shape
+    return last > 4 and first != middle and (middle == last or first < min(middle, last))
+
+
+def _with_channels(array: StoredArray, is_series: bool) -> Iterator[np.ndarray]:
+    return (x.reshape(-1, *_example_shape(array, is_series)) for x in array.chunks())
+
+
+def _origins(array: StoredArray, is_series: bool) -> np.ndarray:
+    """Neither the type of the values nor the length of the padding changes the hashes."""
+    examples = (x.astype(np.float64) for chunk in example_chunks(array, is_series) for x in chunk)
+    return hashes_of(x[~np.isnan(x)].tobytes() for x in examples)
+
+
+def _longest(array: StoredArray) -> int:
+    """Checks all series, and returns the length of the longest."""
+    longest, done = 0, 0
+    with reading_errors(array.name):
+        for chunk in _with_channels(array, True):
+            longest, done = max(longest, *series.lengths_of(chunk, done)), done + len(chunk)
+    return int(longest)
+
+
+def example_chunks(array: StoredArray, is_series: bool = False) -> Iterator[np.ndarray]:
+    """Yields chunks of upright images `[n, H, W, C]` or of series `[n, L, C]`, with raw values."""
+    extremes = set()
+    for chunk in _with_channels(array, is_series):
+        if chunk.dtype.kind in "iu" and not is_series and chunk.shape[-1] < MIN_BANDS:
             extremes |= {chunk.min(), chunk.max()}
-        pixels = chunk.reshape(-1, *shape)
-        yield pixels.swapaxes(1, 2) if images.transposed else pixels
+        yield chunk.swapaxes(1, 2) if array.transposed else chunk
     if 1 in extremes and extremes <= {0, 1}:
-        raise RunError(f"{images.name} has only 0 and 1 of 255: if 1 is white, save it as floats")
+        raise RunError(f"{array.name} has only 0 and 1 of 255: if 1 is white, save it as floats")
 
 
 def _read(
-    images: StoredArray, labels: np.ndarray, decoding: Decoding, _: tuple[int, int]
+    array: StoredArray, labels: np.ndarray, is_series: bool, decoding: Decoding, _: object
 ) -> Iterator[Split]:
     start = 0
-    for chunk in image_chunks(images):
+    for chunk in example_chunks(array, is_series):
         try:
-            pixels = to_uint8(chunk, decoding.pixel_range)
+            if is_series:
+                scaled = series.scaled(chunk, decoding.pixel_range or (0, 1))
+            else:
+                scaled = decoding.scaled(chunk, 255)
         except ValueError as error:
             hint = "scale them, or give --pixel_range=LOW:HIGH"
-            raise RunError(f"{images.name} cannot be used: {error}: {hint}") from error
-        yield Split(pixels, labels[start : start + len(pixels)])
-        start += len(pixels)
+            hint += ". If they are signals, give --input=series" if len(array.shape) == 3 else ""
+            raise RunError(f"{array.name} cannot be used: {error}: {hint}") from error
+        yield Split(scaled, labels[start : start + len(scaled)])
+        start += len(scaled)

@@ -20,7 +20,9 @@ class Augmentation(AugmentationSettings):
     """Applies the augmentation that its settings describe to one image."""
 
     def __call__(self, key: Array, image: ArrayLike) -> Array:
-        """Returns a random variant of a uint8 image `[H, W, C]`, as floats in 0..1."""
+        """Returns a random variant of an image `[H, W, C]`, as floats in 0..1. A series stays."""
+        if jnp.ndim(image) == 2:
+            return jnp.asarray(image)
         x = self.moved(key, to_unit_range(image))
         _, brightness, contrast = _draws(key, x)
         if self.brightness or self.contrast:

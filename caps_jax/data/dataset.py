@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from caps_jax.data.images import Decoding
+from caps_jax.data.tiles import UNLABELLED, Crops, Ragged
 
-UNLABELLED = 255  # The label of a mask's pixels that have no class.
 # The attributes of `Dataset` that have an array for each split, with an entry for each example.
 COLUMNS = ("names", "groups", "origins", "own_masks")
 
@@ -21,19 +21,21 @@ _ROWS_PER_COPY = 1024
 
 
 class Split(NamedTuple):
-    """uint8 images `[N, H, W, C]`, and their labels.
+    """Images `[N, H, W, C]` or series `[N, L, C]`, and their labels.
 
+    Pictures of 8 bits are uint8. Other images are float32 in 0..1. Series are float32, with each
+    channel standardised, and NaN as padding. Images and masks at their own sizes are `Ragged`.
     Labels are class indices `[N]`, multi-hot rows `[N, J]`, or masks of uint8 indices `[N, H, W]`.
     """
 
-    images: np.ndarray
-    labels: np.ndarray
+    images: Any
+    labels: Any
 
     @property
     def size(self) -> int:
         return len(self.labels)
 
-    def take(self, index: slice | np.ndarray) -> "Split":
+    def take(self, index: int | slice | np.ndarray) -> "Split":
         return Split(self.images[index], self.labels[index])
 
 
@@ -48,7 +50,7 @@ class Dataset:
         own_masks: For each split, its masks at their own size as `PackedMask`, if any was resized.
         held_out: The splits that were held out from the source's training images.
         notes, doubts, group_doubt: As in `Source`.
-        decoding: How the images became pixels of 8 bits.
+        decoding: How the examples were made from the source's values.
         root: The folder that `names` are relative to, if they are file names.
         inherited: The `keys` of all that trained the runs which this data's run starts from.
     """
@@ -106,8 +108,9 @@ class Dataset:
         """A hash that changes with any pixel or label, or an example's move to another split."""
         digest = hashlib.sha256()
         for images, labels in self.splits.values():
-            digest.update(np.ascontiguousarray(images).data)
-            digest.update(np.ascontiguousarray(labels, None if self.has_masks else "<i4").data)
+            labels = labels if self.has_masks else labels.astype("<i4")
+            for x in [*images, *labels] if isinstance(images, Ragged) else [images, labels]:
+                digest.update(np.ascontiguousarray(x).data)
         return digest.hexdigest()[:16]
 
     @functools.cached_property
@@ -141,7 +144,7 @@ class Dataset:
         changes: dict[str, Any] = {}
         for split in sorted(picks, key=lambda split: split == "train"):
             source, rows = self.splits[picks[split][0]], picks[split][1]
-            in_place = overwrite and split == "train"
+            in_place = overwrite and split == "train" and not self.decoding.is_tiled
             changes[split] = _keep_in_place(source, rows) if in_place else source.take(rows)
         for name in COLUMNS:
             column = getattr(self, name)
@@ -150,7 +153,17 @@ class Dataset:
 
     @property
     def image_shape(self) -> tuple[int, ...]:
+        """The shape of an example or, for images at their own sizes, of a tile."""
         return self.train.images.shape[1:]
+
+    @property
+    def is_deep(self) -> bool:
+        """Whether the examples are no ordinary pictures. Arrays of floats in 0..1 are such."""
+        return self.decoding.keeps_depth and bool(self.root or self.decoding.pixel_range)
+
+    @property
+    def is_series(self) -> bool:
+        return len(self.image_shape) == 2
 
 
 def label_name(label: np.ndarray, class_names: Sequence[str]) -> str:
@@ -215,11 +228,15 @@ class PackedMask:
 class Batches:
     """Batches from shuffled epochs laid end to end, so that no example is ever dropped.
 
-    A batch depends on the seed and the step alone, which is what makes resuming exact.
+    A batch depends on the seed and the step alone, which is what makes resuming exact. Images at
+    their own sizes are cropped to `crop_size`.
     """
 
-    def __init__(self, split: Split, batch_size: int, seed: int) -> None:
-        self._split, self._batch_size = split, batch_size
+    def __init__(
+        self, split: Split, batch_size: int, seed: int, crop_size: Sequence[int] = ()
+    ) -> None:
+        self._split, self._batch_size, self._seed = split, batch_size, seed
+        self._crops = Crops(*split, crop_size) if isinstance(split.images, Ragged) else None
         self._order = functools.lru_cache(maxsize=2)(
             lambda epoch: np.random.default_rng([seed, epoch]).permutation(split.size)
         )
@@ -230,4 +247,8 @@ class Batches:
         start, end = step * self._batch_size, (step + count) * self._batch_size
         epochs = range(start // size, (end - 1) // size + 1)
         parts = [self._order(n)[max(0, start - n * size) : end - n * size] for n in epochs]
-        return self._split.take(np.concatenate(parts).reshape(count, -1))
+        rows = np.concatenate(parts).reshape(count, -1)
+        if not self._crops:
+            return self._split.take(rows)
+        rngs = (np.random.default_rng([self._seed, n, 1]) for n in range(step, step + count))
+        return Split(*map(np.stack, zip(*map(self._crops.take, rows, rngs), strict=True)))

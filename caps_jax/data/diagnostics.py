@@ -9,6 +9,7 @@ import numpy as np
 
 from caps_jax.data.dataset import Split, classes_of
 from caps_jax.data.files import is_picture
+from caps_jax.data.tiles import Ragged
 from caps_jax.support.errors import some_of
 
 _MASK_WORD = re.compile(
@@ -45,23 +46,27 @@ def doubt_about_twins(names: Sequence[str]) -> list[str]:
 
 def note_conflicting_labels(split: Split, copies: np.ndarray, names: np.ndarray) -> list[str]:
     """`copies` holds, for each image, the row of the first image with the same pixels."""
-    differs = (split.labels != split.labels[copies]).reshape(split.size, -1).any(1)
-    pairs = [f"{names[copies[row]]} and {names[row]}" for row in np.flatnonzero(differs)]
+    repeats, labels = np.flatnonzero(copies != np.arange(split.size)), split.labels
+    differing = (row for row in repeats if not np.array_equal(labels[row], labels[copies[row]]))
+    pairs = [f"{names[copies[row]]} and {names[row]}" for row in differing]
     return [f"The same image has two labels: {some_of(pairs, 3, '; ')}"] if pairs else []
 
 
 def is_colourful(images: np.ndarray) -> bool:
     """Returns whether most images have more colour than a small coloured mark would give."""
     sample = images[:: 1 + len(images) // _MAX_SAMPLED]
-    return images.shape[3] == 3 and bool(np.median(_chroma(sample)) >= _MIN_CHROMA)
+    return images.shape[3:] == (3,) and bool(np.median(_chroma(sample)) >= _MIN_CHROMA)
 
 
 def _chroma(images: np.ndarray) -> np.ndarray:
-    """Returns the mean gap between the highest and the lowest channel of each of `[N, H, W, 3]`."""
+    """Returns the mean gap between each image's highest and lowest channel, in levels of 8 bits."""
+    if isinstance(images, Ragged):
+        return np.concatenate([_chroma(x[None]) for x in images])
     chunks = np.array_split(images, 1 + images.size // 2**22)
     planes = (np.moveaxis(chunk, -1, 0) for chunk in chunks)
     gaps = (np.maximum(np.maximum(r, g), b) - np.minimum(np.minimum(r, g), b) for r, g, b in planes)
-    return np.concatenate([gap.mean((1, 2)) for gap in gaps])
+    means = np.concatenate([gap.mean((1, 2)) for gap in gaps])
+    return means if images.dtype == np.uint8 else 255 * means
 
 
 def has_stray_colour(train: Split, names: np.ndarray) -> tuple[bool, list[str]]:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from caps_jax.data.dataset import Split, lone_group
 from caps_jax.data.files import Tree
 from caps_jax.data.groups import joined
 from caps_jax.data.images import Decoding, Header
+from caps_jax.data.pixels import MAX_CHANNELS, MIN_BANDS
 from caps_jax.data.source import Part, Source
 from caps_jax.support.errors import RunError, some_of
 from caps_jax.support.memory import host_bytes
@@ -58,21 +59,40 @@ def source_of(
     }
     headers = [(path, files.headers[path]) for path in train if path in files.headers]
     sizes = [headers[n][1].size for n in source.sample(len(headers))] or [(1, 1)]
-    deep = [path for path, header in headers if header.is_over_8_bits]
+    deep = [path for path, header in headers if header.is_deep]
+    bands = _common_bands(tree, files.headers)
     if any(any(x.ids) for x in files.headers.values()):
         notes = [*notes, "DICOM files of one patient stay in one split, unless --nogroups is given"]
     return Source(
         tuple(class_names),
         parts,
-        (*source.typical_shape(sizes), 3),
+        (*source.typical_shape(sizes), bands),
         (*notes, *tree.notes()),
         functools.partial(files.raw, [deep[n] for n in source.sample(len(deep), _MAX_MEASURED)]),
         images.MAX_16_BIT,
         tree.root,
         (*doubts, *_doubt_about_loss(tree, files.headers)),
         group_doubt,
-        files.threads * files.largest * _BYTES_PER_PIXEL,
+        files.threads * files.largest * _BYTES_PER_PIXEL * math.ceil(bands / 3),
+        len(deep) >= _DIM_FRACTION * len(headers),
+        sum(math.prod(x.size) for x in files.headers.values()),
     )
+
+
+def _common_bands(tree: Tree, headers: dict[Path, Header]) -> int:
+    """Returns the number of bands, which all files must share."""
+    examples = {x.bands: path for path, x in reversed(headers.items())}
+    if len(examples) > 1:
+        each = [
+            f"{tree.name(x)} {'is a picture' if n == 3 else f'has {n} bands'}"
+            for n, x in examples.items()
+        ]
+        raise RunError(
+            f"all files must have the same bands, but {' and '.join(each)}: --exclude one kind"
+        )
+    if (count := max(examples, default=3)) > MAX_CHANNELS:
+        raise RunError(f"the files have {count} bands, and {MAX_CHANNELS} are the limit")
+    return count
 
 
 def attempt(function: Callable[[Path], T], path: Path) -> T | ValueError:
@@ -101,34 +121,44 @@ class ImageFiles:
         self._decoded: dict[Path, np.ndarray] = {}
 
     def raw(self, files: Sequence[Path], decoding: Decoding) -> Iterator[np.ndarray]:
-        """Yields the raw values of the files that have over 8 bits, and keeps them for `read`."""
+        """Yields the raw values of the files that are deep, and keeps them for `read`."""
         room = _KEPT_FRACTION * host_bytes()
         for path in files:
             if isinstance(pixels := attempt(decoding.raw, path), np.ndarray):
                 if (room := room - pixels.nbytes) > 0:
                     self._decoded[path] = pixels
-                if pixels.dtype != np.uint8:
+                if pixels.dtype != np.uint8 or pixels.shape[2] >= MIN_BANDS:
                     yield pixels[None]
 
     def read(
-        self, files: Sequence[Path], labels: np.ndarray, decoding: Decoding, size: tuple[int, int]
+        self,
+        files: Sequence[Path],
+        labels: np.ndarray,
+        decoding: Decoding,
+        size: tuple[int, int] | None,
     ) -> Iterator[Split]:
-        """Yields the resized images. It fails only at the end, and names all unreadable files."""
+        """Yields the images at any `size`. At the end it fails for all unreadable files."""
 
         def resized(path: Path) -> np.ndarray:
             raw = self._decoded.pop(path, None)
-            raw = decoding.raw(path, max(size)) if raw is None else raw
+            raw = decoding.raw(path, size and max(size)) if raw is None else raw
             with images.naming_errors(path):
-                return images.conform(decoding.to_8_bits(raw), (*size, 3))
+                pixels = decoding.scaled(raw)
+                return images.conform(pixels, (*size, pixels.shape[2])) if size else pixels
 
         errors: list[str] = []
         with ThreadPoolExecutor(self.threads) as pool:
-            for start in range(0, len(files), _CHUNK):
-                chunk = slice(start, start + _CHUNK)
-                results = list(pool.map(functools.partial(attempt, resized), files[chunk]))
+            step = _CHUNK if size else self.threads
+            for start in range(0, len(files), step):
+                chunk = slice(start, start + step)
+                results: list[Any] = list(
+                    pool.map(functools.partial(attempt, resized), files[chunk])
+                )
                 errors += [str(x) for x in results if isinstance(x, ValueError)]
                 if not errors:
-                    yield Split(np.array(results), labels[chunk])
+                    yield from (
+                        Split(x[None], y) for x, y in zip(results, labels[chunk, None], strict=True)
+                    )
         if errors:
             named = some_of(errors, 20, "; ")
             raise RunError(f"repair, remove or --exclude {len(errors)} of the files: {named}")

@@ -1,4 +1,4 @@
-"""Reads the headers of image files, decodes them, and resizes them to uint8 `[H, W, C]`."""
+"""Reads the headers of image files, decodes them, and resizes them as `[H, W, C]`."""
 
 import contextlib
 import os
@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array
 from PIL import ExifTags, Image, TiffImagePlugin
 
-from caps_jax.data import dicom
-from caps_jax.data.pixels import PixelRange, to_uint8
+from caps_jax.data import dicom, series, tiff
+from caps_jax.data.pixels import PixelRange, to_float, to_uint8
 from caps_jax.support.errors import RunError
 
 Pixels = TypeVar("Pixels", np.ndarray, Array)
@@ -22,11 +22,12 @@ VOLUME_SUFFIXES = (".nii", ".nii.gz", ".nrrd", ".mha", ".mhd", ".mgz")
 NO_VOLUMES = "volumes are not taken: save the slices as images, with the patient as their group"
 DIM = (
     "has bands that fill only a part of their 16 bits, of which the top 8 would be read: spread "
-    "the values over the whole range, or give the images as an .npz"
+    "the values over the whole range, or train on TIFF files, which keep their depth"
 )
 MAX_16_BIT = 2**16 - 1
 
 _MIN_TOP_BYTE = 64  # Below this, a colour file with 16 bits holds 14 or fewer.
+_LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)  # as in Pillow
 _OVERSAMPLING = 4  # A JPEG is decoded at no less than this many times the size that is needed.
 # ImageOps.exif_transpose also writes the EXIF again, which fails on a tag of an unusual type.
 _UPRIGHT = {
@@ -41,35 +42,45 @@ _UPRIGHT = {
 
 
 class Decoding(NamedTuple):
-    """How a run turns files into pixels of 8 bits.
+    """How a run turns files and arrays into examples.
 
     Attributes:
-        pixel_range: The raw values of black and white in images of over 8 bits, if they have any.
+        pixel_range: The raw values that become 0 and 1, unless the type implies them. For series
+            they are each channel's mean, and that plus its standard deviation.
         jpeg_draft: Whether a large JPEG is decoded at a reduced size, which is faster.
         dicom_scaled: Whether DICOM files are on the scale that each declares, or in their units.
+        keeps_depth: Whether examples are float32. If not, they are uint8.
+        is_tiled: Whether images keep their own sizes, and the network sees tiles of them.
     """
 
     pixel_range: PixelRange | None = None
     jpeg_draft: bool = True
     dicom_scaled: bool = True
+    keeps_depth: bool = False
+    is_tiled: bool = False
 
     def raw(self, path: Path, side: int | None = None) -> np.ndarray:
         """Returns a file's pixels as `decode` does, or raises a ValueError that names the file."""
-        if dicom.is_dicom(path):
-            with naming_errors(path):
+        with naming_errors(path):
+            if dicom.is_dicom(path):
                 return dicom.decode(path, self.dicom_scaled)
+            if bands := tiff.bands_of(path):
+                return tiff.read(path, bands)
         with opened(path) as image:
             return decode(image, side if self.jpeg_draft else None)
 
-    def to_8_bits(self, raw: np.ndarray) -> np.ndarray:
-        """Scales the output of `raw`. Without a pixel range, wide integers span 16 bits."""
-        return to_uint8(raw, self.pixel_range, MAX_16_BIT)
+    def scaled(self, raw: np.ndarray, white: int = MAX_16_BIT) -> np.ndarray:
+        """Scales raw pixels. Without a pixel range, integers other than uint8 end at `white`."""
+        if self.keeps_depth:
+            return to_float(raw, self.pixel_range, white)
+        is_deep_colour = raw.dtype == np.uint16 and raw.shape[-1] > 1 and white == MAX_16_BIT
+        return to_uint8(raw, None if is_deep_colour else self.pixel_range, white)
 
     def read(self, path: str | os.PathLike[str], side: int | None = None) -> np.ndarray:
-        """Returns a file as uint8 RGB."""
+        """Returns a file's scaled pixels. A grey file gets three channels."""
         with naming_errors(path):
-            pixels = self.to_8_bits(self.raw(Path(path), side))
-        return conform(pixels, (*pixels.shape[:2], 3))
+            pixels = self.scaled(self.raw(Path(path), side))
+        return pixels.repeat(3, 2) if pixels.shape[2] == 1 else pixels
 
 
 class Header(NamedTuple):
@@ -77,14 +88,17 @@ class Header(NamedTuple):
 
     Attributes:
         size: The height and width of the upright image.
+        is_deep: Whether it has over 8 bits, or over three bands.
         loss: What decoding would drop, if the file is more than a plain picture.
         ids: The PatientID and the StudyInstanceUID of a DICOM file, where it has them.
+        bands: Its channels. A grey picture counts as three, since it may stand among colour ones.
     """
 
     size: tuple[int, int]
-    is_over_8_bits: bool
+    is_deep: bool
     loss: str | None
     ids: tuple[str, ...] = ("", "")
+    bands: int = 3
 
 
 def read_header(path: Path) -> Header:
@@ -96,6 +110,10 @@ def read_header(path: Path) -> Header:
             ids = tuple(str(tags.get(x) or "").strip() for x in ("PatientID", "StudyInstanceUID"))
             loss = f"has {frames} frames, and {NO_VOLUMES}" if frames > 1 else None
             return Header((tags.Rows, tags.Columns), tags.SamplesPerPixel == 1, loss, ids)
+    with naming_errors(path):
+        if bands := tiff.bands_of(path):
+            height, width, count = bands.shape
+            return Header((height, width), bands.dtype != np.uint8 or count > 3, None, bands=count)
     with opened(path) as image:
         return Header(_upright_size(image), is_over_8_bits(image), _loss(image))
 
@@ -116,6 +134,12 @@ def allowing_large_images() -> contextlib.AbstractContextManager[object]:
 def is_over_8_bits(image: Image.Image) -> bool:
     """Returns whether the pixels have over 8 bits, which Pillow keeps only in grey images."""
     return image.mode.startswith(("I", "F"))
+
+
+def is_dim(raw: np.ndarray) -> bool:
+    """Returns whether colour of 16 bits would lose most of its levels as 8 bits."""
+    is_deep_colour = raw.dtype == np.uint16 and raw.shape[2] == 3
+    return is_deep_colour and bool(np.quantile(raw, 0.99) < 256 * _MIN_TOP_BYTE)
 
 
 def upright(image: Image.Image) -> Image.Image:
@@ -142,14 +166,19 @@ def decode(image: Image.Image, side: int | None = None) -> np.ndarray:
 
 
 def conform(pixels: np.ndarray, shape: Sequence[int]) -> np.ndarray:
-    """Stretches `[H, W, C]` to a shape, and converts between grey and colour."""
+    """Stretches `[H, W, C]` to a shape, and converts between grey and colour. It pads a series."""
+    if len(shape) == 2:
+        return series.with_length(pixels, tuple(shape))
     height, width, channels = shape
     if pixels.shape[:2] != (height, width):
         planes = (Image.fromarray(plane) for plane in np.moveaxis(pixels, -1, 0))
         resized = (plane.resize((width, height), Image.Resampling.BICUBIC) for plane in planes)
         pixels = np.dstack([np.asarray(plane) for plane in resized])
+        pixels = pixels if pixels.dtype == np.uint8 else pixels.clip(0, 1)
     if (pixels.shape[2], channels) == (1, 3):
         return pixels.repeat(3, 2)
+    if (pixels.shape[2], channels) == (3, 1) and pixels.dtype != np.uint8:
+        return pixels[..., 1:2] + (pixels - pixels[..., 1:2]) @ _LUMA  # A grey stays exact.
     if (pixels.shape[2], channels) == (3, 1):
         return np.asarray(Image.fromarray(pixels).convert("L"))[..., None]
     if pixels.shape[2] != channels:
@@ -158,7 +187,9 @@ def conform(pixels: np.ndarray, shape: Sequence[int]) -> np.ndarray:
 
 
 def centre_crop(images: Pixels, shape: Sequence[int]) -> Pixels:
-    """Crops `[..., H, W, C]` to the height and width of `shape`, around the centre."""
+    """Crops `[..., H, W, C]` to the height and width of `shape`, around the centre. Series stay."""
+    if len(shape) == 2:
+        return images
     top, left = ((images.shape[axis - 3] - shape[axis]) // 2 for axis in range(2))
     return images[..., top : top + shape[0], left : left + shape[1], :]
 
@@ -171,25 +202,14 @@ def _upright_size(image: Image.Image) -> tuple[int, int]:
 
 
 def _loss(image: Image.Image) -> str | None:
-    """Returns what `decode` would drop: bands, depth, or the slices of a stack."""
-    bands, is_deep = len(image.getbands()), ";16" in str(getattr(image, "tile", ""))
-    if isinstance(image, TiffImagePlugin.TiffImageFile):
-        bands = image.tag_v2.get(TiffImagePlugin.SAMPLESPERPIXEL, 1)
-        is_deep = max(image.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE, [1])) > 8
-        if bands > len(image.getbands()) or _has_band_as_alpha(image):
-            return _too_many(bands)
-        if pages := _further_slices(image):
-            return f"has {1 + pages} pages, and {NO_VOLUMES}"
-    is_dim = is_deep and bands > 1 and np.quantile(decode(image), 0.99) < _MIN_TOP_BYTE
-    return DIM if is_dim else None
-
-
-def _has_band_as_alpha(image: Image.Image) -> bool:
-    """Writers mark a fourth band as alpha. True alpha is mostly clear, opaque or of one value."""
-    if "A" not in image.getbands():
-        return False
-    counts = image.getchannel("A").histogram()
-    return counts[0] + counts[-1] + max(counts[1:-1]) < sum(counts) / 2
+    """Returns what `decode` would drop: depth, or the slices of a stack."""
+    if isinstance(image, TiffImagePlugin.TiffImageFile) and (pages := _further_slices(image)):
+        return (
+            f"has {1 + pages} pages, and {NO_VOLUMES}. If they are bands, save them as the samples "
+            'of one page, as tifffile does with planarconfig="separate"'
+        )
+    is_deep_colour = ";16" in str(getattr(image, "tile", "")) and len(image.getbands()) > 1
+    return DIM if is_deep_colour and np.quantile(decode(image), 0.99) < _MIN_TOP_BYTE else None
 
 
 def _further_slices(image: TiffImagePlugin.TiffImageFile) -> int:
@@ -201,22 +221,9 @@ def _further_slices(image: TiffImagePlugin.TiffImageFile) -> int:
     return pages if is_stack else 0
 
 
-def _too_many(bands: int) -> str:
-    return f"has {bands} bands, and files are read only as grey or RGB: give the images as an .npz"
-
-
 def _why_unidentified(path: Path) -> str:
     if path.name.lower().endswith(VOLUME_SUFFIXES):
         return f"is a volume, and {NO_VOLUMES}"
-    with path.open("rb") as file, contextlib.suppress(Exception):  # It need not be a TIFF.
-        start = file.read(16)
-        tags = TiffImagePlugin.ImageFileDirectory_v2(start if start[2] == 43 else start[:8])
-        file.seek(tags.next)
-        tags.load(file)
-        if (bands := tags[TiffImagePlugin.SAMPLESPERPIXEL]) == 3:
-            return "has colour of a type that is not read, such as floats: save it with 8 bits"
-        if bands > 1:
-            return _too_many(bands)
     return f"is not an image in {', '.join(FORMATS)}"
 
 

@@ -269,6 +269,8 @@ def _inspected(tree: Tree, pair: _Pair) -> Summary | str:
     if header.size != image.size:
         image_size, mask_size = ("{1}x{0}".format(*x.size) for x in (image, header))
         return f"{tree.name(pair.mask)} is {mask_size}, and its image is {image_size}"
+    if header.bands != 3:
+        return f"{tree.name(pair.mask)} has {header.bands} bands, and a mask is one picture"
     if header.loss not in (None, images.DIM):
         return f"{tree.name(pair.mask)} {header.loss}"
     mask = attempt(Mask.read, pair.mask)
@@ -276,7 +278,7 @@ def _inspected(tree: Tree, pair: _Pair) -> Summary | str:
 
 
 def _with_masks(
-    part: Part, scheme: Scheme, decoding: images.Decoding, size: tuple[int, int]
+    part: Part, scheme: Scheme, decoding: images.Decoding, size: tuple[int, int] | None
 ) -> Iterator[Split]:
     """Yields the part's examples one at a time, with each mask's path replaced by its labels."""
     for chunk in part.read(decoding, size):

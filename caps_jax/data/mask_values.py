@@ -16,8 +16,8 @@ from PIL import Image
 from scipy import ndimage
 
 from caps_jax.data import images
-from caps_jax.data.dataset import UNLABELLED
 from caps_jax.data.source import Reading
+from caps_jax.data.tiles import UNLABELLED
 from caps_jax.support.errors import RunError, some_of
 
 _COLOUR = 2**24  # It is added to 0xRRGGBB, to tell a colour from a number.

@@ -18,7 +18,7 @@ from caps_jax.data.source import Reading, Source, split_named
 from caps_jax.support.errors import RunError, some_of
 
 _ROLES = {
-    **dict.fromkeys(("images", "image", "x", "data"), "images"),
+    **dict.fromkeys(("images", "image", "series", "signals", "x", "data"), "images"),
     **dict.fromkeys(("labels", "label", "y", "targets"), "labels"),
 }
 

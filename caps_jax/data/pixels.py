@@ -1,9 +1,9 @@
-"""Scales pixel values. Data of over 8 bits has a pixel range: the values of black and white."""
+"""Scales pixel values. Data of over 8 bits, and bands, have a range: the values of 0 and of 1."""
 
 import math
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +13,16 @@ from jax.typing import ArrayLike
 
 from caps_jax.support.errors import RunError
 
-PixelRange = tuple[float, float]
+# Each end is one number for all channels, or a tuple with a number for each channel.
+PixelRange = tuple[Any, Any]
+
+MAX_CHANNELS, MIN_BANDS = 512, 4  # With fewer channels than MIN_BANDS, uint8 is a picture.
 
 _ROUNDING, _PERTURBATION = 1e-3, 0.5  # How far pixels may lie outside their range.
 _MIN_LEVELS = 32  # An image that would get fewer grey levels is probably on another scale.
 _OUTLYING_PIXELS, _OUTLYING_IMAGES = 0.001, 0.01  # The fractions that count as outliers.
 _FLATTENED_IMAGES = 0.1
+_LEVEL_ROUNDING = 1e-3
 
 
 def to_uint8(
@@ -39,7 +43,7 @@ def to_uint8(
     if pixel_range and pixels.dtype != bool:
         if not np.isfinite(pixels).all():
             raise ValueError("pixels must be finite, got NaN or infinity")
-        low, high = pixel_range
+        low, high = np.array(pixel_range)
         scaled = (pixels.astype(np.float64) - low) * (255 / (high - low))
         return np.rint(scaled.clip(0, 255)).astype(np.uint8)
     is_integer = pixels.dtype.kind in "iu"
@@ -47,6 +51,31 @@ def to_uint8(
     if is_integer:
         return (pixels >> (white.bit_length() - 8)).astype(np.uint8)
     return np.rint(pixels * np.float32(255)).astype(np.uint8)
+
+
+def to_float(pixels: np.ndarray, pixel_range: PixelRange | None, white: int = 255) -> np.ndarray:
+    """Like `to_uint8`, but gives float32 in 0..1, and so keeps every level of `[..., C]`."""
+    if pixels.dtype.kind not in "biuf":
+        raise ValueError(f"pixels must be numbers, got {pixels.dtype}")
+    if pixels.dtype == bool or (pixels.dtype == np.uint8 and pixels.shape[-1] < MIN_BANDS):
+        return to_uint8(pixels) / np.float32(255)
+    if not pixel_range:
+        top = white if pixels.dtype.kind in "iu" else 1
+        _check_range(pixels, top, f"floats in 0..1 or integers in 0..{white}")
+        pixel_range = 0, top
+    if not np.isfinite(pixels).all():
+        raise ValueError("pixels must be finite, got NaN or infinity")
+    low, high = np.array(pixel_range, np.float64).reshape(2, -1)
+    if len(low) not in (1, pixels.shape[-1]) and (len(low), pixels.shape[-1]) != (3, 1):
+        raise ValueError(f"the model takes {len(low)} channels, and this has {pixels.shape[-1]}")
+    return ((pixels - low) / (high - low)).clip(0, 1).astype(np.float32)
+
+
+def as_range(low: Any, high: Any) -> PixelRange:
+    """Returns a range of plain numbers. If all channels have the same, it is given once."""
+    ends = np.array([low, high], np.float64).reshape(2, -1)
+    low, high = (x[0] if (ends == ends[:, :1]).all() else tuple(x) for x in ends.tolist())
+    return low, high
 
 
 def to_unit_range(images: ArrayLike) -> Array:
@@ -80,7 +109,7 @@ def scale_warning(pixels: np.ndarray, pixel_range: PixelRange | None, white: int
         if pixels.dtype.kind != "f" and white > 255 and 0 < high < _MIN_LEVELS * 256:
             return "a 16-bit image is nearly black, since the model has no pixel range"
         return None
-    black, top = pixel_range
+    black, top = min(np.ravel(pixel_range[0])), max(np.ravel(pixel_range[1]))
     span, named = top - black, f"the model's pixel range of {black:g} to {top:g}"
     if pixels.dtype.kind == "f" and 0 <= low < high <= 1 and span > _MIN_LEVELS:
         raise ValueError(f"the image is in 0..1, far narrower than {named}: give its raw values")
@@ -111,6 +140,7 @@ class _Extremes(NamedTuple):
     """The training pixels' `min` and `max`, and `low` and `high`, which leave out far outliers."""
 
     is_integer: bool
+    has_8_bits: bool  # Whether any floats are whole numbers divided by 255.
     min: float
     max: float
     low: float
@@ -118,44 +148,79 @@ class _Extremes(NamedTuple):
     spans: np.ndarray  # of each image's values
 
 
-def choose_range(
+class Scaling(NamedTuple):
+    """How a data set's values are kept, as in `Decoding`, and what the user should know of that."""
+
+    pixel_range: PixelRange | None
+    keeps_depth: bool
+    notes: list[str]
+
+
+def choose_scaling(
     raw_images: Iterable[np.ndarray],
     white: int,
     requested: PixelRange | None,
     inherited: PixelRange | None,
-) -> tuple[PixelRange | None, list[str]]:
-    """Returns a data set's pixel range, or None if its type implies a good one, and any notes.
+) -> Scaling:
+    """Returns no range if the data's type implies a good one. Pictures of 8 bits stay so.
 
-    It raises RunError if no one range suits the images.
+    It raises RunError if no one range suits grey images.
 
     `raw_images` and `white` are as in `Source`. `requested` is the value of --pixel_range, and
     `inherited` is the range of the --init_from run, which is kept if the data fits it.
     """
+    if not (bands := _measure(raw_images)):
+        unused = ["Without effect on images of 8 bits: --pixel_range"] if requested else []
+        return Scaling(None, False, unused)
     if requested:
-        if next(iter(raw_images), None) is None:
-            return None, ["Without effect on images of 8 bits: --pixel_range"]
-        return requested, []
-    if not (extremes := _measure(raw_images, white)):
-        return None, []
-    chosen = extremes.low, extremes.high
-    if inherited and np.allclose(chosen, inherited, rtol=0, atol=np.ptp(inherited) / 4):
+        return Scaling(requested, True, [])
+    whole, is_grey = _together(bands), len(bands) == 1
+    needs_range = len(bands) >= MIN_BANDS or _needs_range(bands, white)
+    chosen = as_range(
+        [x.low for x in bands], [x.high if x.high > x.low else x.low + 1 for x in bands]
+    )
+    if inherited and is_near(chosen, inherited):
         chosen = inherited
-    if chosen is not inherited and not _needs_range(extremes, white):
-        _check_levels(extremes, (0, white) if extremes.is_integer else (0, 1))
-        return None, []
-    _check_levels(extremes, chosen)
-    return chosen, [
-        f"Pixel range: {chosen[0]:g} is black and {chosen[1]:g} is white. The training images span "
-        f"{extremes.min:g} to {extremes.max:g}; --pixel_range=LOW:HIGH sets another"
-    ]
+    elif not needs_range:
+        if is_grey:
+            _check_levels(whole, (0, white) if whole.is_integer else (0, 1))
+        return Scaling(None, white > 255 or not whole.has_8_bits, [])
+    if is_grey:
+        _check_levels(whole, chosen)
+    scale = f"Each of the {len(bands)} bands has a scale of its own"
+    if not np.ndim(chosen[0]):
+        scale = f"Pixel range: {chosen[0]:g} is black and {chosen[1]:g} is white"
+    span = f"The training images span {whole.min:g} to {whole.max:g}"
+    return Scaling(chosen, True, [f"{scale}. {span}; --pixel_range=LOW:HIGH sets another"])
 
 
 def check_range_fits(
     raw_images: Iterable[np.ndarray], white: int, known: PixelRange | None
 ) -> None:
     """Raises RunError if other data is on another scale than a run's."""
-    if extremes := _measure(raw_images, white):
-        _check_levels(extremes, known or ((0, white) if extremes.is_integer else (0, 1)))
+    if bands := _measure(raw_images):
+        whole = _together(bands)
+        low, high = known or ((0, white) if whole.is_integer else (0, 1))
+        if len(bands) == 1:
+            _check_levels(whole, (min(np.ravel(low)), max(np.ravel(high))))
+        elif (
+            known
+            and not 1 / _MIN_LEVELS
+            < (np.max(high) - np.min(low)) / (whole.high - whole.low or 1)
+            < _MIN_LEVELS
+        ):
+            raise RunError(
+                f"these images span {whole.low:g} to {whole.high:g}, and the run's spanned "
+                f"{np.min(low):g} to {np.max(high):g}: save both on one scale"
+            )
+
+
+def is_near(measured: PixelRange, known: PixelRange) -> bool:
+    """Returns whether a known range also suits data for which another was measured."""
+    ours, theirs = (np.array(x).reshape(2, -1) for x in (measured, known))
+    if theirs.shape[1] not in (1, ours.shape[1]):
+        return False
+    return bool((np.abs(ours - theirs) <= (theirs[1] - theirs[0]) / 4).all())
 
 
 def _check_levels(extremes: _Extremes, pixel_range: PixelRange) -> None:
@@ -170,34 +235,52 @@ def _check_levels(extremes: _Extremes, pixel_range: PixelRange) -> None:
         )
 
 
-def _needs_range(extremes: _Extremes, white: int) -> bool:
-    """Float arrays get no range: any outside 0..1 have an unknown scale, and are refused later."""
-    if extremes.low == extremes.high:
+def _needs_range(bands: list[_Extremes], white: int) -> bool:
+    """Arrays of floats that could be pictures on some scale get none, and are refused later."""
+    whole = _together(bands)
+    if whole.low == whole.high:
         return False
-    if not extremes.is_integer:
-        return white > 255 and (extremes.min < 0 or extremes.max > 1)
-    narrow = white > 255 and extremes.high - extremes.low < white / 2
-    return narrow or extremes.min < 0 or extremes.max > white
+    if not whole.is_integer:
+        may_be_picture = len(bands) == 1 or (
+            len(bands) == 3 and whole.min >= 0 and whole.max <= 255
+        )
+        is_outside = whole.min < -_ROUNDING or whole.max > 1 + _ROUNDING
+        return is_outside and (white > 255 or not may_be_picture)
+    is_narrow = white > 255 and any(x.high - x.low < white / 2 for x in bands)
+    return is_narrow or whole.min < 0 or whole.max > white
 
 
-def _measure(raw_images: Iterable[np.ndarray], white: int) -> _Extremes | None:
-    """Measures the pixels. Outliers extend either end by at most the span of the other pixels."""
-    ends, is_integer = [], True
+def _measure(raw_images: Iterable[np.ndarray]) -> list[_Extremes]:
+    """Measures each channel. Among colour files, a grey one counts for all three."""
+    ends, is_integer, has_8_bits = [], True, True
     for images in raw_images:
-        flat = images.reshape(len(images), -1)
+        flat = images.reshape(len(images), -1, images.shape[-1]).swapaxes(1, 2)
         is_integer &= flat.dtype.kind != "f"
-        if not is_integer and white == 255:
-            return None
-        skipped = min(math.ceil(_OUTLYING_PIXELS * flat.shape[1]), (flat.shape[1] - 1) // 2)
+        if has_8_bits and flat.dtype.kind == "f":
+            levels = flat * np.float32(255)
+            has_8_bits = bool((np.abs(levels - np.rint(levels)) < _LEVEL_ROUNDING).all())
+        skipped = min(math.ceil(_OUTLYING_PIXELS * flat.shape[2]), (flat.shape[2] - 1) // 2)
         ranks = [0, skipped, -1 - skipped, -1]
-        ends.append(np.sort(flat, 1)[:, ranks].astype(np.float64))
-    rows = np.concatenate(ends or [np.zeros((0, 4))])
-    rows = rows[np.isfinite(rows).all(1)]  # The others are reported when the images are read.
-    if not len(rows):
-        return None
+        ends.append(np.sort(flat, 2)[..., ranks].astype(np.float64))
+    channels = max((x.shape[1] for x in ends), default=0)
+    # Images that are not finite, or have other bands, are reported when they are read.
+    alike = [np.broadcast_to(x, (len(x), channels, 4)) for x in ends if x.shape[1] in (1, channels)]
+    rows = np.concatenate(alike or [np.zeros((0, 0, 4))])
+    rows = rows[np.isfinite(rows).all((1, 2))]
+    return [_extremes(x, is_integer, has_8_bits) for x in rows.swapaxes(0, 1) if len(rows)]
+
+
+def _extremes(rows: np.ndarray, is_integer: bool, has_8_bits: bool) -> _Extremes:
+    """Outliers extend either end by at most the span of the other pixels."""
     lowest, highest = float(rows[:, 0].min()), float(rows[:, 3].max())
     low = float(np.quantile(rows[:, 1], _OUTLYING_IMAGES, method="higher"))
     high = float(np.quantile(rows[:, 2], 1 - _OUTLYING_IMAGES, method="lower"))
     span = high - low if low < high else math.inf
     low, high = max(lowest, low - span), min(highest, high + span)
-    return _Extremes(is_integer, lowest, highest, low, high, rows[:, 2] - rows[:, 1])
+    return _Extremes(is_integer, has_8_bits, lowest, highest, low, high, rows[:, 2] - rows[:, 1])
+
+
+def _together(bands: list[_Extremes]) -> _Extremes:
+    lows = {name: min(getattr(x, name) for x in bands) for name in ("min", "low")}
+    highs = {name: max(getattr(x, name) for x in bands) for name in ("max", "high")}
+    return bands[0]._replace(**lows, **highs)

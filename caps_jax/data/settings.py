@@ -21,6 +21,11 @@ _PIXEL_RANGE = Constraint("LOW:HIGH, as in 0:4095", lambda x: parse_range(x) is 
 class FileSettings:
     topic = "Data"
 
+    input: str = setting(
+        "images",
+        "What an example is. Series are arrays [N, L] or [N, L, C], and shorter ones end in NaN.",
+        one_of("images", "series"),
+    )
     exclude: tuple[str, ...] = setting(
         (), "A pattern of files and folders to leave out, such as '*_mask.png'.", repeated=True
     )
@@ -28,7 +33,7 @@ class FileSettings:
         "auto",
         "How class folders are read. With literal, the top folders are the classes, unless they "
         "are all named train, val or test, and every image in them is an example. In masks, "
-        "every value is then a class.",
+        "every value is then a class, and an array's last axis is always its channels.",
         one_of("auto", "literal"),
     )
     label: str | None = setting(None, "The feature of a TFDS data set that holds the class.")
@@ -65,7 +70,8 @@ class FileSettings:
     )
     pixel_range: str | None = setting(
         None,
-        "The values of black and white in images of over 8 bits. By default they are measured.",
+        "The values of black and white in images of over 8 bits. By default they are measured, "
+        "for each band.",
         _PIXEL_RANGE,
     )
     mask_folder: str | None = setting(
@@ -126,7 +132,7 @@ class AugmentationSettings:
     crop: int | None = setting(
         None,
         "The side of a square crop, which is random in training and central in evaluation. "
-        "Segmentation is evaluated on whole images.",
+        "Segmentation is evaluated on all of an image.",
         POSITIVE,
         varies=True,
     )

@@ -35,14 +35,16 @@ class Part:
 
     Attributes:
         names: Each example's file name, or its row.
-        read: Given a decoding and a target height and width, yields the examples in order, in
+        read: Given a decoding and any target height and width, yields the examples in order, in
             chunks. It may leave the resizing of images to its caller, and does so for masks.
         groups: Each example's patient, specimen or the like, as text, if the source has them.
+        origins: Returns a hash of each example's raw values, which no scaling changes.
     """
 
     names: np.ndarray
-    read: Callable[[Decoding, tuple[int, int]], Iterable[Split]]
+    read: Callable[[Decoding, tuple[int, int] | None], Iterable[Split]]
     groups: np.ndarray | None = None
+    origins: Callable[[], np.ndarray] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,14 +53,17 @@ class Source:
 
     Attributes:
         parts: "train", and perhaps "validation" and "test".
-        shape: The shape of a typical image.
+        shape: The shape of a typical image, or of the longest series.
         notes: What the user should know. No note changes the meaning of the scores.
-        raw_images: Yields chunks of the training images that have over 8 bits, with raw values.
+        raw_images: Yields chunks of the training examples with their raw values, unless they are
+            plainly pictures of 8 bits.
         white: The integer that stands for white in those images, if there is no pixel range.
         root: The folder that the examples' names are relative to, if they are file names.
         doubts: For each way in which the files could mean something else, a message with the cure.
             They stop a new run. A saved run still gets its data, which its digest confirms.
         group_doubt: The same for the groups, which matter only where splits are made or checked.
+        may_keep_depth: False if too few of the images are deep for all to be kept as floats.
+        pixels: The number of pixels in all images, if they differ in size.
         working_bytes: The memory that reading takes, besides that of the resized images.
     """
 
@@ -72,6 +77,8 @@ class Source:
     doubts: tuple[str, ...] = ()
     group_doubt: str | None = None
     working_bytes: int = 0
+    may_keep_depth: bool = True
+    pixels: int | None = None
 
 
 def split_named(word: str) -> str | None:

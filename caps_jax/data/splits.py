@@ -15,6 +15,7 @@ import numpy as np
 from caps_jax.data import diagnostics
 from caps_jax.data.dataset import COLUMNS, Dataset, Split, classes_of, is_lone
 from caps_jax.data.source import Reading, Source
+from caps_jax.data.tiles import concatenate
 from caps_jax.support.errors import RunError, some_of
 
 _HELD_OUT = {"test": (0.15, 10_000), "validation": (0.1, 5_000)}  # A fraction, and a maximum.
@@ -57,7 +58,7 @@ def pooled(dataset: Dataset) -> Dataset:
         return others | ({"train": np.concatenate(both)} if len(both) == 2 else {})
 
     columns: dict[str, Any] = {name: joined(getattr(dataset, name)) for name in COLUMNS}
-    train = Split(*map(np.concatenate, zip(dataset.train, dataset.validation, strict=True)))
+    train = Split(*map(concatenate, zip(dataset.train, dataset.validation, strict=True)))
     if columns["names"]["train"].dtype != object:  # These row numbers must stay distinct.
         columns["names"]["train"] = np.arange(train.size)
     return dataclasses.replace(dataset, train=train, validation=train.take(slice(0)), **columns)
@@ -132,7 +133,7 @@ def check_splits(data: Dataset, reading: Reading) -> None:
         "validation": f"it has too few for {reading.folds} folds, so give fewer --folds",
         "test": "it has too few to be both trained and tested, so add more, or --exclude it",
     }
-    if data.has_masks:
+    if data.has_masks and not data.decoding.is_tiled:
         cures["train"] = "if resizing has erased it, give a larger --image_size"
     is_test_blank = data.has_masks and np.count_nonzero(data.counts_in(data.test)) < 2
     needed = {

@@ -17,7 +17,6 @@ from caps_jax.data import images, source
 from caps_jax.data.arrays import reading_errors
 from caps_jax.data.dataset import Split
 from caps_jax.data.idx import TURNED_UPRIGHT
-from caps_jax.data.pixels import PixelRange, to_uint8
 from caps_jax.data.source import Part, Reading, Source
 from caps_jax.support.errors import RunError, one_line
 
@@ -47,9 +46,9 @@ class _Decoder:
             pixels = np.dstack([self._decode(record[k], x) for k, x in self.features.items()])
         return pixels.swapaxes(0, 1) if self.transposed else pixels
 
-    def scaled(self, record: dict[str, Any], pixel_range: PixelRange | None) -> np.ndarray:
+    def scaled(self, record: dict[str, Any], decoding: images.Decoding) -> np.ndarray:
         with reading_errors(f"an image of tfds:{self.name}"):
-            return to_uint8(self.raw(record), pixel_range)
+            return decoding.scaled(self.raw(record), 255)
 
     def _decode(self, value: Any, feature: Any) -> np.ndarray:
         if not self.encoded:
@@ -160,10 +159,10 @@ def _read(
     records: Sequence[Any],
     label_key: str,
     decoding: images.Decoding,
-    _: tuple[int, int],
+    _: tuple[int, int] | None,
 ) -> Iterator[Split]:
     for record in records:
         if record[label_key] < 0:
             raise RunError(f"tfds:{decoder.name} has examples without a label among those with one")
         label = np.array([record[label_key]], np.int32)
-        yield Split(decoder.scaled(record, decoding.pixel_range)[None], label)
+        yield Split(decoder.scaled(record, decoding)[None], label)

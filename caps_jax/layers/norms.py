@@ -24,10 +24,11 @@ class BatchNorm(nnx.BatchNorm):
         init = nnx.initializers.constant(scale)
         super().__init__(features, momentum=_MOMENTUM, scale_init=init, **_norm_options(options))
 
-    def __call__(self, x: Array) -> Array:  # type: ignore[override]
+    def __call__(self, x: Array, mask: Array | None = None) -> Array:  # type: ignore[override]
+        """`mask` lacks the axis of channels. What it marks False is left out of the statistics."""
         if self.use_running_average:
             return _normalize(self, x, self.mean[...], self.var[...])
-        mean, variance = _moments(x, tuple(range(x.ndim - 1)), self.axis_name)
+        mean, variance = _moments(x, tuple(range(x.ndim - 1)), self.axis_name, mask)
         for running, new in (self.mean, mean), (self.var, variance):
             blend = self.momentum * running[...] + (1 - self.momentum) * new.ravel()
             running[...] = lax.stop_gradient(blend).astype(running.dtype)
@@ -48,9 +49,14 @@ def _norm_options(options: dict[str, Any]) -> dict[str, Any]:
     return {name: options[name] for name in ("dtype", "param_dtype", "rngs") if name in options}
 
 
-def _moments(x: Array, axes: tuple[int, ...], axis_name: str | None = None) -> tuple[Array, Array]:
-    x = upcast(x)
+def _moments(
+    x: Array, axes: tuple[int, ...], axis_name: str | None = None, mask: Array | None = None
+) -> tuple[Array, Array]:
+    x = upcast(x if mask is None else jnp.where(mask[..., None], x, 0))
     powers = jnp.stack([x.mean(axes, keepdims=True), jnp.square(x).mean(axes, keepdims=True)])
+    if mask is not None:
+        share = mask.mean(dtype=x.dtype)
+        powers /= lax.pmean(share, axis_name) if axis_name else share
     mean, square = lax.pmean(powers, axis_name) if axis_name else powers
     return mean, jnp.maximum(0, square - jnp.square(mean))
 

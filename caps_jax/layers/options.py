@@ -30,12 +30,13 @@ def check_image_shape(image_shape: Sequence[int]) -> None:
 
 def flatten_images(images: Array, image_shape: tuple[int, ...]) -> Array:
     """Checks that the images are floats of `image_shape`, and returns them as `[B, H, W, C]`."""
-    if images.shape[-3:] != image_shape or not jnp.issubdtype(images.dtype, jnp.floating):
+    axes = len(image_shape)
+    if images.shape[-axes:] != image_shape or not jnp.issubdtype(images.dtype, jnp.floating):
         raise ValueError(
             f"images must be floats in 0..1 whose shape ends in {image_shape}, "
             f"got {images.dtype} of shape {images.shape}"
         )
-    return images.reshape(math.prod(images.shape[:-3]), *image_shape)
+    return images.reshape(math.prod(images.shape[:-axes]), *image_shape)
 
 
 def pad(x: Array, kernel_size: int, stride: int, padding: str) -> Array:

@@ -1,4 +1,4 @@
-"""Stems: they turn images `[B, H, W, C]` into the features that primary capsules are made from."""
+"""Stems: they turn images or series into the features that primary capsules are made from."""
 
 import itertools
 import math
@@ -15,6 +15,7 @@ from caps_jax.layers.norms import BatchNorm, LayerNorm
 from caps_jax.layers.options import check_sizes
 
 _MAX_GRID, _MAX_RESIDUAL_GRID = 8, 6
+_MAX_STEPS, _SERIES_LAYERS, _TAPS = 48, 5, 7
 _MIN_FEATURES, _MIN_RESIDUAL_FEATURES = 32, 16
 
 
@@ -118,6 +119,42 @@ class _ConvLayerNorm(nnx.Module):
 
     def __call__(self, x: Array) -> Array:
         return nnx.relu(self.norm(self.conv(x)))
+
+
+class SeriesStem(nnx.Module):
+    """Five or more 1-D convolutions with batch norms, which halve `[B, L, C]` to at most 48 steps.
+
+    Steps that `mask [B, L]` marks False are 0 after each layer, as the steps beyond the ends are.
+    They do not count in the batch norms. So padding has no effect.
+    """
+
+    def __init__(self, shape: tuple[int, ...], features: int, **options: Any) -> None:
+        check_sizes(in_features=shape[1], features=features)
+        halvings = max(0, math.ceil(math.log2(shape[0] / _MAX_STEPS)))
+        count, first = max(_SERIES_LAYERS, halvings + 1), min(features, _MIN_FEATURES)
+        widths = itertools.pairwise((shape[1], first, *[features] * (count - 1)))
+        self.convs = nnx.List(
+            Conv(
+                m,
+                n,
+                kernel_size=(_TAPS,),
+                stride=1 + (0 < k <= halvings),
+                use_bias=False,
+                **options,
+            )
+            for k, (m, n) in enumerate(widths)
+        )
+        self.norms = nnx.List(BatchNorm(x.kernel.shape[2], options) for x in self.convs)
+
+    def __call__(self, x: Array, mask: Array) -> Array:
+        for conv, norm in zip(self.convs, self.norms, strict=True):
+            margin, mask = (
+                jnp.zeros_like(x, shape=(x.shape[0], _TAPS // 2, x.shape[2])),
+                mask[:, :: conv.stride],
+            )
+            x = nnx.relu(norm(conv(jnp.concatenate([margin, x, margin], 1)), mask))
+            x = jnp.where(mask[..., None], x, 0)
+        return x
 
 
 class ResidualStem(nnx.Module):

@@ -157,6 +157,14 @@ class MatchedCNN(_Convolutional):
         return maps[1:]
 
 
+def _pooled(x: Array, mask: Array | None, by_max: bool = False) -> Array:
+    """Returns the mean or the maximum of `[B, N, F]` over the positions that are no padding."""
+    if mask is None:
+        return safe_max(x, 1)[:, 0] if by_max else x.mean(1)
+    mask = mask[..., None] | (jnp.arange(mask.shape[1]) == 0)[None, :, None]  # One always counts.
+    return _pooled(jnp.where(mask, x, -jnp.inf), None, True) if by_max else x.mean(1, where=mask)
+
+
 class TwinCNN(Stemmed, _Baseline):
     """`CapsNet` without capsules: its stem and primary convolution, a ReLU layer and a read-out.
 
@@ -189,13 +197,14 @@ class TwinCNN(Stemmed, _Baseline):
         if pooling not in ("mean", "max"):
             raise ValueError(f'pooling must be "mean" or "max", got {pooling!r}')
         window = PrimaryWindow.after(stem, primary_kernel_size, primary_stride)
+        self.window = nnx.static(window)
         self._add_stem(stem, conv_features, conv_gain, window.kernel_size, rngs)
         self.map_shape = (*window.grid(self.feature_shape), primary_types * primary_dim)
         self.primary = Conv(
             self.feature_shape[-1],
             self.map_shape[-1],
             gain=primary_gain,
-            **window._asdict(),
+            **window.options(self.feature_shape),
             **self._layer_options(rngs),
         )
         self.pooling = pooling if share_weights else None
@@ -204,11 +213,13 @@ class TwinCNN(Stemmed, _Baseline):
         self.read_out = nnx.Linear(num_classes * class_dim, num_classes, **self._flax_options(rngs))
 
     def _classify(self, x: Array, keys: Array | None) -> CapsNetOutput:
+        mask = self.window.mask(self._mask(x))
         x = nnx.relu(self.primary(self._features(x)))
-        positions = math.prod(x.shape[1:3]) if self.pooling else 1
+        x = x if mask is None else x * mask[..., None]
+        positions = math.prod(x.shape[1:-1]) if self.pooling else 1
         x = x.reshape(x.shape[0], positions, self.hidden.in_features)
         unpooled = self.read_out(nnx.relu(self.hidden(x)))
-        logits = safe_max(unpooled, 1)[:, 0] if self.pooling == "max" else unpooled.mean(1)
+        logits = _pooled(unpooled, mask if self.pooling else None, self.pooling == "max")
         return self._from_logits(logits[..., None], logits)
 
     def outline(self) -> list[str]:
@@ -242,7 +253,9 @@ class LinearHead(Stemmed, _Baseline):
         self.read_out = nnx.Linear(self.feature_shape[-1], num_classes, **self._flax_options(rngs))
 
     def _classify(self, x: Array, keys: Array | None) -> CapsNetOutput:
-        logits = self.read_out(self._features(x).mean((1, 2)))
+        positions, features = math.prod(self.feature_shape[:-1]), self._features(x)
+        features = features.reshape(x.shape[0], positions, self.feature_shape[-1])
+        logits = self.read_out(_pooled(features, self._mask(x)))
         return self._from_logits(logits[..., None], logits)
 
     def outline(self) -> list[str]:

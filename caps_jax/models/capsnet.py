@@ -1,7 +1,7 @@
 """The network of Sabour, Frosst and Hinton (2017), "Dynamic Routing Between Capsules"."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from caps_jax.capsules import Capsules, Precision
 from caps_jax.layers.dense import DenseCaps
 from caps_jax.layers.primary import PrimaryCaps
-from caps_jax.models.classifier import Stemmed
+from caps_jax.models.classifier import CapsNetOutput, Stemmed
 from caps_jax.models.vector import VectorClassifier
 from caps_jax.routing.table import Routing
 from caps_jax.support.console import format_shape
@@ -33,7 +33,15 @@ class PrimaryWindow(NamedTuple):
         return cls(size if kernel_size is None else kernel_size, step if stride is None else stride)
 
     def grid(self, feature_shape: Sequence[int]) -> list[int]:
-        return [(side - self.kernel_size) // self.stride + 1 for side in feature_shape[:2]]
+        return [(side - self.kernel_size) // self.stride + 1 for side in feature_shape[:-1]]
+
+    def options(self, feature_shape: Sequence[int]) -> dict[str, Any]:
+        """Returns the arguments of a convolution over a map or a series of features."""
+        return {"kernel_size": (self.kernel_size,) * len(feature_shape[:-1]), "stride": self.stride}
+
+    def mask(self, mask: Array | None) -> Array | None:
+        """Returns which windows of a series hold no padding."""
+        return None if mask is None else mask[:, self.kernel_size - 1 :: self.stride]
 
 
 class CapsNet(Stemmed, VectorClassifier):
@@ -124,17 +132,19 @@ class CapsNet(Stemmed, VectorClassifier):
             precision=precision,
         )
         window = PrimaryWindow.after(stem, primary_kernel_size, primary_stride)
+        self.window = nnx.static(window)
         self._add_stem(stem, conv_features, conv_gain, window.kernel_size, rngs)
         self.primary = PrimaryCaps(
             self.feature_shape[-1],
             primary_types,
             primary_dim,
             gain=primary_gain,
-            **window._asdict(),
+            **window.options(self.feature_shape),
             **self._layer_options(rngs),
         )
         grid = window.grid(self.feature_shape)
-        self.primary_shape = (*grid, primary_types, primary_dim)
+        # A series is a map of one row.
+        self.primary_shape = (*[1] * (2 - len(grid)), *grid, primary_types, primary_dim)
         routing_options: dict[str, Any] = {
             "routing": routing,
             "iters": routing_iters,
@@ -162,14 +172,24 @@ class CapsNet(Stemmed, VectorClassifier):
         """Returns the primary capsules, `[..., H', W', T, D]`. `primary_shape` has those sizes."""
         images = jnp.asarray(images)
         primary = self.primary(self._features(self._input(images)))
-        return primary.reshape(*images.shape[:-3], *self.primary_shape)
+        return primary.reshape(*self._batch_shape(images), *self.primary_shape)
 
     def _children(self, features: Array) -> Capsules:
-        x = self.primary(features)
-        children = x.reshape(x.shape[0], math.prod(x.shape[1:4]), self.primary.dim)
-        for layer in self.hidden:
-            children = layer(children)
-        return children
+        return self._through(self.hidden, features, None)
+
+    def _classify(self, x: Array, keys: Array | None) -> CapsNetOutput:
+        layers = [*self.hidden, self.classes]
+        return self._score(self._through(layers, self._features(x), self._mask(x)))
+
+    def _through(self, layers: Iterable[Any], features: Array, mask: Array | None) -> Capsules:
+        """Makes the primary capsules, and routes them through some layers."""
+        x, count = self.primary(features), math.prod(self.primary_shape[:3])
+        capsules = x.reshape(x.shape[0], count, self.primary.dim)
+        if (mask := self.window.mask(mask)) is not None:
+            mask = mask.repeat(self.primary.num_types, 1)
+        for layer in layers:
+            capsules, mask = layer(capsules, mask), None
+        return capsules
 
     def outline(self) -> list[str]:
         primary = f"{format_shape(self.primary_shape[:3])} primary capsules of {self.primary.dim}"

@@ -1,12 +1,14 @@
 """The base classes of the networks that classify images, and their output."""
 
 import dataclasses
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
@@ -14,14 +16,18 @@ from jax.typing import ArrayLike
 from caps_jax.capsules import Capsules, poses_and_activations, upcast
 from caps_jax.layers.inspection import record_calls, routed_paths
 from caps_jax.layers.options import flatten_images, zero_pad
-from caps_jax.layers.stems import DownsamplingStem, PaperStem, ResidualStem
+from caps_jax.layers.stems import DownsamplingStem, PaperStem, ResidualStem, SeriesStem
 from caps_jax.models.network import ParamPath, Supervised, standardized
 from caps_jax.routing.table import in_words
 
 Stem = Callable[[Array], Array]
 
 _PAPER_STEM_TRIM = 8  # Its unpadded 9x9 convolution shortens each side by this much.
-_STRIDED_STEMS = {"downsampling": DownsamplingStem, "residual": ResidualStem}
+_STRIDED_STEMS: dict[str, Any] = {
+    "downsampling": DownsamplingStem,
+    "residual": ResidualStem,
+    "series": SeriesStem,
+}
 STEMS = ("paper", *_STRIDED_STEMS)
 
 
@@ -99,7 +105,7 @@ class Classifier(Supervised):
         images = jnp.asarray(images)
         x = self._input(images)
         output = self._classify(x, None if keys is None else keys.reshape(x.shape[0]))
-        output = jax.tree.map(lambda y: y.reshape(*images.shape[:-3], *y.shape[1:]), output)
+        output = jax.tree.map(lambda y: y.reshape(*self._batch_shape(images), *y.shape[1:]), output)
         return dataclasses.replace(output, reconstructions=self._reconstruct(output, targets))
 
     def _classify(self, x: Array, keys: Array | None) -> CapsNetOutput:
@@ -115,7 +121,15 @@ class Classifier(Supervised):
 
     def _input(self, images: Array) -> Array:
         x = flatten_images(images, self.image_shape)
-        return standardized(x, x) if self.standardize else x
+        if not self.standardize:
+            return x
+        if x.ndim == 4:
+            return standardized(x, x)
+        centred = x - jnp.nanmean(x, 1, keepdims=True)
+        return centred / jnp.sqrt(jnp.nanmean(jnp.square(centred), 1, keepdims=True) + 1e-12)
+
+    def _batch_shape(self, images: Array) -> tuple[int, ...]:
+        return images.shape[: -len(self.image_shape)]
 
     def _from_logits(self, capsules: Array, logits: Array) -> CapsNetOutput:
         lengths = (nnx.sigmoid if self.multi_label else nnx.softmax)(upcast(logits))
@@ -155,7 +169,7 @@ class CapsuleClassifier(Classifier):
     def trace(self, images: Array) -> RoutingTrace:
         features, grid = self._features(self._input(images)), self.children_grid
         calls, _ = record_calls(
-            self, routed_paths(self), lambda x: x.classes(x._children(features))
+            self, routed_paths(self), lambda x: x._classify(x._input(images), None)
         )
         each = [poses_and_activations(x.children)[1] for x in calls.values()]
         each = [x.reshape(len(images), -1) for x in each]
@@ -177,6 +191,15 @@ class CapsuleClassifier(Classifier):
         return {("classes", *path): axis for path, axis in own.items()}
 
 
+def call_on_input(module: Callable[..., Any], x: Array, **kwargs: Any) -> Any:
+    """Calls a stem or a model. Series come with 0 as padding, and with a `mask` if it takes one."""
+    if x.ndim == 4:
+        return module(x, **kwargs)
+    mask = ~jnp.isnan(x[..., 0])
+    named = {"mask": mask} if "mask" in inspect.signature(module).parameters else {}
+    return module(jnp.where(mask[..., None], x, 0), **named, **kwargs)
+
+
 def pad_to_side(x: Array, side: int) -> Array:
     """Pads `[B, H, W, C]` evenly with zeros, to a height and width of at least `side`."""
     missing = [max(0, side - n) for n in x.shape[1:3]]
@@ -190,6 +213,7 @@ class Stemmed(Classifier):
     stem_name: str
     feature_shape: tuple[int, ...]
     takes_features = False
+    takes_series = True
 
     def take_features(self) -> None:
         """Makes the network skip its stem, and take precomputed `features` as its input."""
@@ -200,12 +224,25 @@ class Stemmed(Classifier):
         return self._features(self._input(images))
 
     def _features(self, x: Array) -> Array:
-        return x.astype(self.dtype or x.dtype) if self.takes_features else self.stem(x)
+        return (
+            x.astype(self.dtype or x.dtype) if self.takes_features else call_on_input(self.stem, x)
+        )
+
+    def _mask(self, x: Array) -> Array | None:
+        """Returns which steps of the stem's output stand for no padding, or None for images."""
+        if x.ndim == 4:
+            return None
+        starts = np.arange(self.feature_shape[0]) * x.shape[1] // self.feature_shape[0]
+        return ~jnp.isnan(x[:, starts, 0])
 
     def _add_stem(
         self, stem: str | Stem, features: int, gain: float, min_side: int, rngs: nnx.Rngs
     ) -> None:
         """Builds the stem, and checks that its output is at least `min_side` high and wide."""
+        axes = len(self.image_shape) - 1
+        if isinstance(stem, str) and stem in STEMS and (stem == "series") != (axes == 1):
+            kind = "series" if axes == 1 else "images"
+            raise ValueError(f"the {stem} stem does not take {kind}")
         smallest = min_side + _PAPER_STEM_TRIM if stem == "paper" else 1
         if min(self.image_shape[:2]) < smallest:
             raise ValueError(
@@ -222,9 +259,10 @@ class Stemmed(Classifier):
         self.stem = stem
         images = jax.ShapeDtypeStruct((1, *self.image_shape), jnp.float32)
         # The copy takes any updates of batch statistics and random streams.
-        shape = jax.eval_shape(lambda x: nnx.clone(self.stem)(x), images).shape
-        if len(shape) != 4 or min(shape[1:3]) < min_side:
+        shape = jax.eval_shape(lambda x: call_on_input(nnx.clone(self.stem), x), images).shape
+        if len(shape) != axes + 2 or min(shape[1:-1]) < min_side:
+            sides, least = "L'" if axes == 1 else "H', W'", "x".join([str(min_side)] * axes)
             raise ValueError(
-                f"the stem must give [B, H', W', C'] of at least {min_side}x{min_side}, got {shape}"
+                f"the stem must give [B, {sides}, C'] of at least {least}, got {shape}"
             )
         self.feature_shape = shape[1:]

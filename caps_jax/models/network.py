@@ -57,6 +57,8 @@ class Supervised(Network):
         implementation, dtype, param_dtype, precision: Given to every layer.
     """
 
+    takes_series: ClassVar[bool] = False  # Whether `image_shape` may be a length and channels.
+
     def __init__(
         self,
         image_shape: Sequence[int],
@@ -68,7 +70,8 @@ class Supervised(Network):
         param_dtype: DTypeLike = jnp.float32,
         precision: Precision = None,
     ) -> None:
-        check_image_shape(image_shape)
+        if not (self.takes_series and len(image_shape) == 2):
+            check_image_shape(image_shape)
         check_sizes(num_classes=num_classes)
         self.image_shape = tuple(image_shape)
         self.num_classes = num_classes

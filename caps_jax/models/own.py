@@ -10,7 +10,7 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
-from caps_jax.models.classifier import CapsNetOutput, Classifier
+from caps_jax.models.classifier import CapsNetOutput, Classifier, call_on_input
 from caps_jax.models.network import Network
 from caps_jax.models.segmenter import Segmenter
 from caps_jax.support.errors import RunError
@@ -23,6 +23,7 @@ class OwnModel(Classifier):
     """
 
     title = "Own model"
+    takes_series = True
 
     def __init__(
         self, module: Any, image_shape: Sequence[int], num_classes: int, **options: Any
@@ -46,9 +47,9 @@ class OwnModel(Classifier):
         x, kwargs = self._input(images), {}
         if self.takes_targets and targets is not None:
             kwargs = {"targets": jnp.reshape(targets, (x.shape[0], self.num_classes))}
-        output = self.module(x, **kwargs)
+        output = call_on_input(self.module, x, **kwargs)
         output = self._from_logits(output[..., None], output) if self.gives_logits else output
-        return jax.tree.map(lambda y: y.reshape(*images.shape[:-3], *y.shape[1:]), output)
+        return jax.tree.map(lambda y: y.reshape(*self._batch_shape(images), *y.shape[1:]), output)
 
     def outline(self) -> list[str]:
         scores = "logits" if self.gives_logits else "class capsules"
@@ -86,4 +87,4 @@ def _output_shapes(module: Any, image_shape: Sequence[int]) -> Any:
         raise RunError(f"a model must be an NNX module that can be called, got {module!r}")
     images = jax.ShapeDtypeStruct((2, *image_shape), jnp.float32)
     # The copy takes any updates of batch statistics and random streams.
-    return jax.eval_shape(lambda x: nnx.clone(module)(x), images)
+    return jax.eval_shape(lambda x: call_on_input(nnx.clone(module), x), images)

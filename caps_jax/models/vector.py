@@ -44,6 +44,8 @@ class VectorClassifier(CapsuleClassifier):
         self.read_out = None if is_length else nnx.Linear(class_dim, 1, **self._flax_options(rngs))
 
     def _add_decoder(self, name: str | None, hidden: Sequence[int], rngs: nnx.Rngs) -> None:
+        if name and len(self.image_shape) == 2:
+            raise ValueError("a decoder draws images, and these are series")
         sizes = self.num_classes, self.class_dim, self.image_shape
         self.decoder: DenseDecoder | DeconvDecoder | None
         if name == "dense":

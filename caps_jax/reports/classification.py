@@ -118,8 +118,15 @@ def _errors(findings: ClassFindings, errors: np.ndarray) -> list[Html]:
     figures = []
     for row in rows[:_MAX_ERRORS]:
         image = to_picture(_original(findings, row), _LARGE_SIDE)
-        figures.append(_figure(findings, row, picture(image, findings.truth(row), is_photo=True)))
-    text = f"{len(errors):,} test images are wrong. The most confident errors come first"
+        figures.append(
+            _figure(
+                findings,
+                row,
+                picture(image, findings.truth(row), is_photo=not findings.dataset.is_series),
+            )
+        )
+    kind = "series" if findings.dataset.is_series else "images"
+    text = f"{len(errors):,} test {kind} are wrong. The most confident errors come first"
     if findings.groups is not None:
         text += ", one from each group in turn"
     size = format_shape(findings.test.images.shape[1:3])
@@ -181,9 +188,9 @@ def _perturbations(findings: ClassFindings) -> list[Html]:
 
 def _routing(findings: ClassFindings) -> list[Html]:
     text = (
-        "For the three longest classes of an image: red regions sent that class more than an even "
-        "share, and blue ones less. Iteration 1 is always even. The grid of child capsules is "
-        "stretched over the image, and each of them sees far more than its own cell."
+        "For the three longest classes of an example: red regions sent that class more than an "
+        "even share, and blue ones less. The grid of child capsules is stretched over the example, "
+        "and each of them sees far more than its own cell."
     )
     # There is no map to draw of one iteration, or of capsules that have no position.
     trace = findings.trace
@@ -224,7 +231,8 @@ def _routing_preference(primary: np.ndarray, couplings: np.ndarray) -> np.ndarra
     A child is weighted by its length in `primary [H, W, T]`, since a short one sends next to
     nothing. The unit is the even share of the most active position.
     """
-    extra = couplings / couplings[0] - 1
+    even = couplings[0].mean(-1, keepdims=True)  # It is 0 for padding.
+    extra = np.divide(couplings - even, even, out=np.zeros_like(couplings), where=even > 0)
     sent = np.einsum("hwt,rhwtj->rhwj", primary, extra)
     return sent / (primary.sum(-1).max() or 1)
 

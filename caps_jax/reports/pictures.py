@@ -14,21 +14,40 @@ from PIL import Image
 
 from caps_jax.support.writing import replacing, write_png
 
+_PLOT_HEIGHT, _MAX_PLOT_WIDTH, _MAX_LINES = 128, 320, 10
+
 drawing = threading.Lock()  # Matplotlib is not thread-safe, and a sweep has many threads.
 
 
 def to_picture(pixels: ArrayLike, side: int | None = None) -> Image.Image:
     """Converts `[H, W, C]`, uint8 or in 0..1, to an image whose longer side is `side`.
 
-    Three channels are shown as colour; of any other count, the first is shown as grey.
+    Three channels are shown as colour. Of two the first is shown as grey, and of more their mean.
+    A series `[L, C]` is drawn as lines.
     """
     x = np.asarray(pixels)
+    if x.ndim == 2:
+        return _as_lines(x, 2 * (side or _PLOT_HEIGHT))
+    if x.shape[2] > 3:
+        x = x.mean(2, keepdims=True).astype(x.dtype)
     if x.dtype != np.uint8:
-        x = np.rint(x.astype(np.float32) * 255).astype(np.uint8)
+        x = np.rint(x.astype(np.float32).clip(0, 1) * 255).astype(np.uint8)
     image = Image.fromarray(x if x.shape[-1] == 3 else x[..., 0])
     scale = (side or max(image.size)) / max(image.size)
     size = (math.ceil(image.width * scale), math.ceil(image.height * scale))
     return image.resize(size, Image.Resampling.NEAREST if scale >= 1 else Image.Resampling.BOX)
+
+
+def _as_lines(series: np.ndarray, width: int) -> Image.Image:
+    """Plots the first few channels. Padding is left blank."""
+    width = min(width, _MAX_PLOT_WIDTH)
+    figure = Figure(figsize=(width / 100, width / 200), dpi=100)
+    axes = figure.add_axes((0.01, 0.02, 0.98, 0.96), xticks=[], yticks=[])
+    axes.plot(series[:, :_MAX_LINES], linewidth=1)
+    axes.set_xlim(0, max(1, len(series) - 1))
+    file = io.BytesIO()
+    figure.savefig(file, format="png")
+    return Image.open(file).convert("RGB")
 
 
 def figure_to_picture(figure: Figure) -> Image.Image:

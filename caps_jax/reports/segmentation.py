@@ -9,7 +9,7 @@ import matplotlib
 import numpy as np
 from PIL import Image
 
-from caps_jax.data.dataset import UNLABELLED
+from caps_jax.data.tiles import UNLABELLED
 from caps_jax.reports.curves import plot_curves
 from caps_jax.reports.findings import Findings
 from caps_jax.reports.html import Html, page, picture, table_row, tag
@@ -19,7 +19,7 @@ from caps_jax.support.console import format_shape
 from caps_jax.support.writing import write_text
 from caps_jax.tasks import mask_scores
 
-_SIDE, _OPACITY = 250, 0.55
+_SIDE, _OPACITY = 280, 0.55
 _MISSED, _WRONG, _GREY = (40, 110, 255), (255, 40, 40), (128, 128, 128)
 _HEADINGS = ("Image", "Mask", "Prediction", "Errors: blue is missed, and red is wrong")
 
@@ -34,7 +34,8 @@ class _Example(NamedTuple):
 
 def write(findings: Findings, folder: Path) -> None:
     dice = mask_scores.per_image(findings.outputs, findings.task.has_background)["dice"]
-    masks = findings.shown_output.probabilities.argmax(-1)
+    output = findings.shown_output
+    masks = output if findings.dataset.decoding.is_tiled else output.probabilities.argmax(-1)
     examples = [
         _Example(str(findings.names[row]), dice[row], *findings.test.take(row), mask)
         for row, mask in zip(findings.shown, masks, strict=True)
@@ -49,8 +50,9 @@ def _page(findings: Findings, examples: list[_Example], plot: Image.Image) -> st
     meaning = (
         "Dice and IoU are means over the images, of the mean over each one's classes without any "
         "background. Pooled Dice and mIoU count all pixels together, and mIoU includes the "
-        "background. All are measured at each mask's own size. The pictures are at "
-        f"{format_shape(findings.result['test_size'])}, as the network sees them."
+        "background. All are measured at each mask's own size. The network saw "
+        f"{'tiles of' if findings.dataset.decoding.is_tiled else 'the images at'} "
+        f"{format_shape(findings.result['test_size'])}."
     )
     shown = {"The worst": examples[:half], "The best": examples[half:]}
     sections = {title: _table(x, colours) for title, x in shown.items() if x} | {

@@ -64,8 +64,9 @@ class Description:
 
     Attributes:
         network: What builds the network.
-        input_shape: What images are resized to. The network sees the middle of that.
-        decoding: How files become pixels of 8 bits.
+        input_shape: What images are resized to, of which the network sees the middle. Or the shape
+            of a tile, or of a padded series.
+        decoding: How files and arrays become examples.
         data: The settings of the data. Its "dataset" is the data's name, and not its path.
         data_digest: A hash of the images, the labels and the splits.
         mask_digest: A hash of the masks at their own size, if the run resizes any.
@@ -90,7 +91,9 @@ class Description:
     @classmethod
     def of(cls, config: Config, dataset: Dataset, init_digest: str | None = None) -> Self:
         """Describes the run with these resolved settings."""
-        resolved = {"dataset": dataset.name, "image_size": max(dataset.image_shape[:2])}
+        is_resized = not dataset.decoding.is_tiled and not dataset.is_series
+        side = max(dataset.image_shape[:2]) if is_resized else None
+        resolved = {"dataset": dataset.name, "image_size": side}
         own = parts.training_parts(config)
         return cls(
             network=network_spec(config, dataset),
@@ -218,6 +221,7 @@ def identity(description: Description) -> Settings:
         "image_shape": network.image_shape,
         "input_shape": description.input_shape,
         "pixel_range": description.decoding.pixel_range,
+        "training at full size": description.decoding.is_tiled or None,
         "scoring every class": description.data["background"] == "none",
         "data_digest": description.data_digest,
         "mask_digest": description.mask_digest,

@@ -22,11 +22,14 @@ Record = dict[str, Any]
 
 _ADDED: Record = {
     "dicom_scaled": False,
+    "keeps_depth": False,
+    "is_tiled": False,
     "mask_digest": None,
     "training_options": {},
     "training_sources": {},
     "training": {"augment": None},
-    "data": {"multi_label": False, "mask_folder": None, "background": None, "keep_copies": True},
+    "data": {"multi_label": False, "mask_folder": None, "background": None, "keep_copies": True}
+    | {"input": "images"},
 }
 _ADDED_ARGUMENTS: dict[str, Record] = {"matrix": {"routing": "em", "batch_norm": False}}
 _DATA: Record = {

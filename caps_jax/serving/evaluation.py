@@ -28,8 +28,8 @@ from caps_jax.training.planning import reading_of
 from caps_jax.training.results import score_split
 from caps_jax.training.step import Learner, make_task
 
-# These say what the labels mean, so other data takes them from the run unless flags give them.
-_MEANING = ("ignore_value", "mask_threshold", "label_separator")
+# These say what the data means, so other data takes them from the run unless flags give them.
+_MEANING = ("input", "ignore_value", "mask_threshold", "label_separator")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

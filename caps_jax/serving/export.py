@@ -53,14 +53,28 @@ def export(settings: Settings) -> None:
         "class_names": model.class_names,
         "multi_label": model.multi_label,
         "image_shape": model.image_shape,
-        "input": "images: float32 in 0..1, [batch, height, width, channels]",
-        "resize": "stretch to image_shape with Pillow's BICUBIC filter, then divide by 255",
+        **_about_input(model),
         "pixel_range": model.pixel_range,
         "outputs": [f"{name}: [batch, {axes}]" for name, axes in outputs.items()],
     }
     metadata_path = writable(f"{path}.json")
     write_together({metadata_path: json.dumps(metadata, indent=2).encode() + b"\n", path: content})
     say(f"Wrote {path} and {path}.json. Its scores are within {difference:.0e} of the model's")
+
+
+def _about_input(model: TrainedModel) -> dict[str, str]:
+    if model.is_series:
+        return {
+            "input": "images: float32 series in their own units, [batch, length, channels]",
+            "resize": "pad the end with NaN to image_shape. The model applies pixel_range itself",
+        }
+    size = "stretch to image_shape with Pillow's BICUBIC filter"
+    size = "cut into overlapping tiles of image_shape" if model.decoding.is_tiled else size
+    scale = "bring the ends of pixel_range to 0 and 1, or else divide by the value of white"
+    return {
+        "input": "images: float32 in 0..1, [batch, height, width, channels]",
+        "resize": f"{size}, then {scale if model.decoding.keeps_depth else 'divide by 255'}",
+    }
 
 
 def _to_jax(function: Function, shape: tuple[int, ...]) -> tuple[bytes, Function]:
@@ -104,11 +118,20 @@ def _to_onnx(
 
 def _checked_error(model: TrainedModel, exported: Function) -> float:
     """Returns the export's largest error on noise, at two batch sizes. Raises if it is large."""
-    images = np.random.default_rng(0).random((5, *model.image_shape), np.float32)
-    images *= np.linspace(1, 0, len(images), dtype=np.float32)[:, None, None, None]
+    images = np.random.default_rng(0).random((5, *model.image_shape))
+    images = (images.T * np.linspace(1, 0, len(images))).T
+    if model.is_series:
+        low, high = np.array(model.pixel_range)
+        images = low + (high - low) * images
+        images[1, 1 + images.shape[1] // 2 :] = np.nan
     with jax.default_matmul_precision("highest"):
         expected = np.asarray(jax.jit(lambda x: served_outputs(x, images)[0])(model))
-    difference = float(np.max([abs(exported(images[:n])[0] - expected[:n]).max() for n in (1, 5)]))
+    single = np.ascontiguousarray(images, np.float32)
+    difference = float(np.max([abs(exported(single[:n])[0] - expected[:n]).max() for n in (1, 5)]))
     if not difference < _TOLERANCE:
-        raise RunError(f"the export differs from the model by {difference:.1e}, so none is written")
+        cause = ". Its input is float32, which may be too coarse for these series' offset"
+        raise RunError(
+            f"the export differs from the model by {difference:.1e}, so none is written"
+            + (cause if model.is_series else "")
+        )
     return difference

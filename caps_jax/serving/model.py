@@ -1,38 +1,42 @@
 """`TrainedModel`, which is a saved run's network with its preprocessing, and `load`."""
 
 import collections
+import dataclasses
 import itertools
+import numbers
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
-from caps_jax.data import arrays, npz, pixels
+from caps_jax.data import arrays, npz, pixels, series
 from caps_jax.data import images as image_files
 from caps_jax.data.files import Tree, is_picture
+from caps_jax.data.images import Decoding
+from caps_jax.data.source import Reading
 from caps_jax.layers.decoder import DeconvDecoder, DenseDecoder
 from caps_jax.layers.inspection import CapsuleLayer, capsule_layers
 from caps_jax.layers.options import check_sizes
 from caps_jax.runs.saved import SavedRun
-from caps_jax.serving.predictions import PREDICTORS, ClassPredictor, Masks, Predictions, Scored
+from caps_jax.serving.predictions import (
+    PREDICTORS,
+    ClassPredictor,
+    Masks,
+    Predictions,
+    Prepared,
+    Scored,
+)
 from caps_jax.support.errors import RunError, some_of
 
 NamedImage = tuple[str, Any]  # Where an image came from, and its path or its pixels.
-
-
-class Prepared(NamedTuple):
-    """An image's name, its height and width before resizing, and its pixels after it."""
-
-    name: str
-    size: tuple[int, ...]
-    pixels: np.ndarray
 
 
 class TrainedModel(nnx.Module):
@@ -42,10 +46,9 @@ class TrainedModel(nnx.Module):
         network: The trained network, such as a `CapsNet`.
         class_names: In the order of the output's lengths.
         multi_label: If so, an image has each class whose length is over 0.5; if not, the longest.
-        image_shape: Height, width and channels of the images that it takes.
-        pixel_range: The values of black and white in images of over 8 bits, if the run has them.
-        draft: Whether a large JPEG is decoded at a reduced size, as it was in training.
-        dicom_scaled: Whether a DICOM file is read on the scale that it declares, as in training.
+        image_shape: Height, width and channels of the images, or tiles, that it takes. For series
+            it is the greatest length and the channels.
+        decoding: How the run turned files and arrays into examples.
     """
 
     def __init__(
@@ -55,17 +58,13 @@ class TrainedModel(nnx.Module):
         *,
         multi_label: bool = False,
         image_shape: Sequence[int] | None = None,
-        pixel_range: Sequence[float] | None = None,
-        draft: bool = False,
-        dicom_scaled: bool = False,
+        decoding: Decoding | None = None,
     ) -> None:
         self.network = network
         self.class_names = tuple(class_names)
         self.multi_label = multi_label
         self.image_shape = tuple(image_shape or network.image_shape)
-        self.pixel_range = (pixel_range[0], pixel_range[1]) if pixel_range else None
-        self.draft = draft
-        self.dicom_scaled = dicom_scaled
+        self.decoding = nnx.static(decoding or Decoding())
 
     @classmethod
     def of(cls, run: SavedRun, trust_code: bool, **options: Any) -> Self:
@@ -76,26 +75,32 @@ class TrainedModel(nnx.Module):
             description.network.class_names,
             multi_label=description.network.multi_label,
             image_shape=description.input_shape,
-            pixel_range=description.decoding.pixel_range,
-            draft=description.decoding.jpeg_draft,
-            dicom_scaled=description.decoding.dicom_scaled,
+            decoding=description.decoding,
         )
 
     @property
-    def decoding(self) -> image_files.Decoding:
-        return image_files.Decoding(self.pixel_range, self.draft, self.dicom_scaled)
+    def pixel_range(self) -> pixels.PixelRange | None:
+        """The raw values that become 0 and 1, if any. Each is a number, or one for each band."""
+        return self.decoding.pixel_range
+
+    @property
+    def is_series(self) -> bool:
+        return len(self.image_shape) == 2
 
     @property
     def predictor(self) -> ClassPredictor:
-        return PREDICTORS[self.network.task](self.network, self.class_names, self.multi_label)
+        cls = PREDICTORS[self.network.task]
+        return cls(self.network, self.class_names, self.multi_label, self.decoding.is_tiled)
 
     def prepare(self, image: str | os.PathLike[str] | ArrayLike) -> np.ndarray:
-        """Returns one image as uint8 of `image_shape`, resized as the training images were.
+        """Returns one image, scaled and resized as the training images were, or one padded series.
+
+        Pictures of 8 bits become uint8, and deeper ones floats in 0..1. A series keeps its units.
 
         Args:
             image: A file, or an array `[H, W]` or `[H, W, C]` of uint8 or of floats in 0..1.
                 If the model has a `pixel_range`, that scales any array but one of uint8. It warns
-                if the values seem to be on another scale.
+                if the values seem to be on another scale. A series is `[L]` or `[L, C]`.
 
         Raises:
             ValueError: It cannot be read, or its pixels or channels do not fit.
@@ -104,31 +109,52 @@ class TrainedModel(nnx.Module):
 
     def prepare_named(self, name: str, image: str | os.PathLike[str] | ArrayLike) -> Prepared:
         """As `prepare`, and also keeps the image's name and its own size."""
+        if self.is_series:
+            return Prepared(name, (), self._prepare_series(image))
         if isinstance(image, str | os.PathLike):
             with image_files.allowing_large_images():
                 header = image_files.read_header(Path(image))
-                if header.loss:
-                    raise ValueError(f"{image} {header.loss}")
-                raw = self.decoding.raw(Path(image), max(self.image_shape[:2]))
+                side = None if self.decoding.is_tiled else max(self.image_shape[:2])
+                raw = self.decoding.raw(Path(image), side)
+            is_cut = not self.decoding.keeps_depth and image_files.is_dim(raw)
+            if header.loss or is_cut:
+                raise ValueError(f"{image} {header.loss or image_files.DIM}")
             size: tuple[int, ...] = header.size
             with image_files.naming_errors(image):
-                scaled, white = self.decoding.to_8_bits(raw), image_files.MAX_16_BIT
+                scaled, white = self.decoding.scaled(raw), image_files.MAX_16_BIT
         elif (raw := np.asarray(image)).ndim in (2, 3):
             size = raw.shape[:2]
-            scaled, white = pixels.to_uint8(np.atleast_3d(raw), self.pixel_range), 255
+            scaled, white = self.decoding.scaled(np.atleast_3d(raw), 255), 255
         else:
             raise ValueError(f"an image must be [H, W] or [H, W, C], got {raw.shape}")
         if reason := pixels.scale_warning(raw, self.pixel_range, white):
             warnings.warn(reason, stacklevel=3)
-        return Prepared(name, size, image_files.conform(scaled, self.image_shape))
+        shape = (*size, self.image_shape[2]) if self.decoding.is_tiled else self.image_shape
+        return Prepared(name, size, image_files.conform(scaled, shape))
 
-    def predict(self, inputs: Any, *, batch_size: int = 32) -> Predictions | Masks:
+    def _prepare_series(self, values: Any) -> np.ndarray:
+        if isinstance(values, str | os.PathLike) or np.ndim(values) not in (1, 2):
+            raise ValueError("this model takes series: arrays [L] or [L, C], or an .npz of them")
+        x = np.asarray(values).reshape(len(values), -1)
+        series.lengths_of(x[None])
+        x = series.with_length(x.astype(np.float64), self.image_shape)
+        if series.is_far_off(series.scaled(x, self.pixel_range or (0, 1))):
+            warnings.warn(
+                "a series seems to be in other units than the training data", stacklevel=4
+            )
+        return x
+
+    def predict(
+        self, inputs: Any, *, batch_size: int = 32, probabilities: bool = False
+    ) -> Predictions | Masks:
         """Scores images of any size, as `experiments.predict` does.
 
         Args:
             inputs: A file, a folder, an .npz, an array of one image or of several, or a list of
-                those. Three axes are one image if the last has 1, 3 or the model's channels.
+                those. Three axes are one image if the last has 1, 3 or the model's channels. For
+                series, two axes are one series if the last has the model's channels.
             batch_size: Images that are scored at once.
+            probabilities: Whether a model that segments also gives its `probabilities`.
 
         Returns:
             `paths`, `labels`, `lengths [N, J]` and `capsules [N, J, O]`, with a row for each image.
@@ -138,11 +164,14 @@ class TrainedModel(nnx.Module):
             ValueError: An input cannot be read.
         """
         check_sizes(batch_size=batch_size)
-        found = enumerate(each_image(inputs, self.image_shape[2]))
+        found = enumerate(each_image(inputs, self.image_shape))
         images = (self.prepare_named(name or f"image {n}", image) for n, (name, image) in found)
         if not (first := next(images, None)):
             raise RunError("there are no images to score")
-        return self.predictor.collect(self.score(itertools.chain([first], images), batch_size))
+        predictor = dataclasses.replace(self.predictor, probabilities=probabilities)
+        return predictor.collect(
+            self.score(itertools.chain([first], images), batch_size, predictor)
+        )
 
     def inspect(self, image: str | os.PathLike[str] | ArrayLike) -> dict[str, CapsuleLayer]:
         """Returns each layer's `poses`, `activations` and `couplings` for what `prepare` takes.
@@ -181,26 +210,48 @@ class TrainedModel(nnx.Module):
         targets = np.broadcast_to(is_chosen, capsules.shape[:-1])
         return np.asarray(decoder(capsules, targets), np.float32)
 
-    def score(self, images: Iterable[Prepared], batch_size: int) -> Iterator[Scored]:
-        """Yields each image's outputs. Every batch is padded to the first one's size."""
-        remaining, size = iter(images), 0
-        while batch := list(itertools.islice(remaining, self.predictor.batch_size(batch_size))):
+    def score(
+        self, images: Iterable[Prepared], batch_size: int, predictor: ClassPredictor
+    ) -> Iterator[Scored]:
+        """Yields each image's outputs. A batch may hold tiles of several images."""
+        ahead, behind = itertools.tee(images)
+        pieces = (piece for image in ahead for piece in predictor.pieces(image))
+        outputs = self._outputs(pieces, predictor.batch_size(batch_size))
+        return (predictor.joined(image, outputs) for image in behind)
+
+    def _outputs(self, pieces: Iterator[np.ndarray], batch_size: int) -> Iterator[tuple[Any, ...]]:
+        """Yields each input's outputs. Every batch is padded to the first one's size."""
+        size = 0
+        while batch := list(itertools.islice(pieces, batch_size)):
             size = size or len(batch)
-            padded = np.resize([image.pixels for image in batch], (size, *self.image_shape))
-            outputs = [np.asarray(x, np.float32) for x in _jitted_outputs(self, padded)]
-            for row, image in enumerate(batch):
-                yield Scored(image.name, image.size, tuple(x[row] for x in outputs))
+            padded = self.preprocess(np.resize(batch, (size, *self.image_shape)))
+            outputs = _jitted_outputs(self.network, padded, tuple(self.predictor.outputs))
+            yield from zip(*(np.asarray(x, np.float32)[: len(batch)] for x in outputs), strict=True)
 
     def preprocess(self, images: ArrayLike) -> Array:
-        """Converts `[..., *image_shape]` of uint8, or of floats in 0..1, to the network's input."""
+        """Converts what `prepare` gives, with any batch axes, to the network's input."""
+        if self.is_series:
+            return self._scaled_series(images)
         pixels.check_unit_range(images)
         images = pixels.to_unit_range(images)
+        if self.decoding.is_tiled:
+            return images
         if images.shape[-3:] != self.image_shape:
             raise ValueError(
                 f"the shape of images must end in {self.image_shape}, got {images.shape}; "
                 "prepare(image) resizes one"
             )
         return image_files.centre_crop(images, self.network.image_shape)
+
+    def _scaled_series(self, x: Any) -> Array:
+        """A NumPy array is scaled in its own precision, which may be float64."""
+        if np.shape(x)[-2:] != self.image_shape:
+            raise ValueError(
+                f"the shape of series must end in {self.image_shape}, got {np.shape(x)}; "
+                "prepare(series) pads one"
+            )
+        low, high = np.reshape(self.pixel_range or (0, 1), (2, *[1] * (np.ndim(x) - 1), -1))
+        return jnp.asarray((x - low) / (high - low), jnp.float32)
 
     def __call__(self, images: ArrayLike, targets: ArrayLike | None = None) -> Any:
         """Preprocesses the images, and gives them and the targets to the network."""
@@ -237,11 +288,15 @@ def load(
 
 def served_outputs(model: TrainedModel, images: Any) -> tuple[Any, ...]:
     """Returns the fields of the model's output that `predict` and `export` give."""
-    output = nnx.clone(model)(images)  # The copy takes what a module sows.
-    return tuple(getattr(output, name) for name in model.predictor.outputs)
+    return _fields(model.network, model.preprocess(images), tuple(model.predictor.outputs))
 
 
-_jitted_outputs = nnx.jit(served_outputs)
+def _fields(network: Any, inputs: Array, names: tuple[str, ...]) -> tuple[Any, ...]:
+    output = nnx.clone(network)(inputs)  # The copy takes what a module sows.
+    return tuple(getattr(output, name) for name in names)
+
+
+_jitted_outputs = nnx.jit(_fields, static_argnums=2)
 # JAX would sort the keys of a plain dict.
 _jitted_layers = nnx.jit(lambda *args: collections.OrderedDict(capsule_layers(*args)))
 
@@ -255,26 +310,34 @@ def files_at(path: Path, exclude: Sequence[str] = ()) -> list[Path]:
     return [*filter(is_picture, found)] or found
 
 
-def images_in(path: Path) -> Iterator[NamedImage]:
-    """Yields an image file itself, or each image of an .npz."""
+def images_in(path: Path, shape: tuple[int, ...]) -> Iterator[NamedImage]:
+    """Yields an image file itself, or each example of an .npz, for a model's `image_shape`."""
     if path.suffix.lower() != ".npz":
         yield str(path), path
         return
     for stored in (x for (_, role), x in npz.find_arrays(path).items() if role == "images"):
-        rows = itertools.chain.from_iterable(arrays.image_chunks(stored))
+        layout = "literal" if stored.shape[-1:] == shape[-1:] else "auto"
+        reading = Reading(input="series" if len(shape) == 2 else "images", layout=layout)
+        arrays.example_shape(stored, reading)
+        rows = itertools.chain.from_iterable(arrays.example_chunks(stored, len(shape) == 2))
         yield from ((f"{stored.name}[{n}]", image) for n, image in enumerate(rows))
 
 
-def each_image(inputs: Any, channels: int) -> Iterator[NamedImage]:
-    """Yields the images of any input of `TrainedModel.predict`. An array's have no name."""
+def each_image(inputs: Any, shape: tuple[int, ...]) -> Iterator[NamedImage]:
+    """Yields the examples of any input of `TrainedModel.predict`. An array's have no name."""
     if isinstance(inputs, str | os.PathLike):
         for path in files_at(Path(inputs).expanduser()):
-            yield from images_in(path)
+            yield from images_in(path, shape)
     elif not hasattr(inputs, "__array__") and not hasattr(inputs, "__array_interface__"):
-        for item in inputs:
-            yield from each_image(item, channels)
+        is_numbers = isinstance(inputs, list) and inputs and isinstance(inputs[0], numbers.Real)
+        for item in [np.array(inputs)] if is_numbers else inputs:
+            yield from each_image(item, shape)
     elif (x := np.asarray(inputs)).dtype.kind in "OU":
-        yield from each_image(x.tolist(), channels)
+        yield from each_image(x.tolist(), shape)
     else:
-        is_several = x.ndim == 4 or (x.ndim == 3 and x.shape[2] not in (1, 3, channels))
+        channels = (shape[-1],) if len(shape) == 2 else (1, 3, shape[-1])
+        lacks_channels = x.ndim == len(shape) and x.shape[-1] not in channels
+        is_several = x.ndim == len(shape) + 1 or (
+            lacks_channels and (len(shape) == 3 or shape[1] == 1)
+        )
         yield from (("", image) for image in (x if is_several else [x]))

@@ -19,8 +19,8 @@ from PIL import PngImagePlugin
 from caps_jax.data import images
 from caps_jax.data.mask_values import as_picture
 from caps_jax.serving import regions
-from caps_jax.serving.model import Prepared, TrainedModel, files_at, images_in
-from caps_jax.serving.predictions import Scored, mask_of
+from caps_jax.serving.model import TrainedModel, files_at, images_in
+from caps_jax.serving.predictions import Prepared, Scored
 from caps_jax.serving.settings import RunSettings
 from caps_jax.support.console import complain, say
 from caps_jax.support.errors import RunError, some_of
@@ -28,6 +28,7 @@ from caps_jax.support.settings import PATH, POSITIVE, ending_in, setting
 from caps_jax.support.writing import CSV_ENCODING, replacing, writable, write_png, write_rows
 
 _MOST_REGION_PICTURES = 1000
+_PROBABILITIES = ".probabilities.npy"
 _PNG_KEY, _PNG_MAKER = "Software", "caps_jax"  # Only a mask with this text is ever overwritten.
 
 
@@ -41,6 +42,9 @@ class Settings(RunSettings):
     poses: str | None = setting(None, "A file for each image's capsules.", ending_in(".npz"))
     regions: str | None = setting(
         None, "A folder for a picture of each image, with the regions that made its answer.", PATH
+    )
+    probabilities: bool = setting(
+        False, "For segmentation, also writes NAME.probabilities.npy, of [height, width, classes]."
     )
     batch_size: int = setting(32, "The number of images that are scored at once.", POSITIVE)
     exclude: tuple[str, ...] = setting(
@@ -69,7 +73,7 @@ class _Reader:
     def prepared(self, files: list[Path]) -> Iterator[Prepared]:
         for path in files:
             try:
-                for name, image in images_in(path):
+                for name, image in images_in(path, self._model.image_shape):
                     with warnings.catch_warnings(record=True, action="always") as caught:
                         ready = self._model.prepare_named(name, image)
                     for warning in caught or ():
@@ -78,9 +82,10 @@ class _Reader:
             except ValueError as error:
                 self._failures.append(str(error) if str(path) in str(error) else f"{path}: {error}")
 
-    def scored(self, files: list[Path], batch_size: int) -> Iterator[Scored]:
-        for image in self._model.score(self.prepared(files), batch_size):
-            if np.isfinite(image.outputs[0]).all():
+    def scored(self, files: list[Path], settings: Settings) -> Iterator[Scored]:
+        predictor = dataclasses.replace(self._model.predictor, probabilities=settings.probabilities)
+        for image in self._model.score(self.prepared(files), settings.batch_size, predictor):
+            if image.is_finite:
                 yield image
             else:
                 self._failures.append(f"{image.name}: the model's output is not finite")
@@ -101,6 +106,10 @@ def _write_table(model: TrainedModel, files: list[Path], settings: Settings) -> 
     if poses_file and poses_file.resolve() in [path.resolve() for path in files]:
         raise RunError(f"--poses would overwrite the input {poses_file}")
     predictor = model.predictor
+    if settings.probabilities:
+        raise RunError("--probabilities is for segmentation: the CSV has every class's score")
+    if settings.regions and model.is_series:
+        raise RunError("--regions is for images, and this model takes series")
     if settings.regions and not predictor.has_labels:
         raise RunError("--regions shows what made an answer, and this model gives none")
     if settings.regions and len(files) > _MOST_REGION_PICTURES:
@@ -111,7 +120,7 @@ def _write_table(model: TrainedModel, files: list[Path], settings: Settings) -> 
     header = ["path", "label"] if predictor.has_labels else ["path"]
     with replacing(output, CSV_ENCODING) if output else contextlib.nullcontext(sys.stdout) as table:
         write_rows(table, [header + predictor.score_names()])
-        for path, _, (scores, capsules) in reader.scored(files, settings.batch_size):
+        for path, (scores, capsules), _ in reader.scored(files, settings):
             start = [path, predictor.label(scores)] if predictor.has_labels else [path]
             write_rows(table, [start + [f"{score:.6f}" for score in scores]])
             paths.append(path)
@@ -151,9 +160,12 @@ def _write_masks(model: TrainedModel, files: list[Path], settings: Settings) -> 
     text = PngImagePlugin.PngInfo()
     text.add_text(_PNG_KEY, _PNG_MAKER)
     reader, count = _Reader(model), 0
-    for image in reader.scored([*map(Path, targets)], settings.batch_size):
-        with replacing(writable(str(targets[image.name]))) as file:
-            as_picture(mask_of(image), model.class_names).save(file, "PNG", pnginfo=text)
+    for name, (mask, probabilities), _ in reader.scored([*map(Path, targets)], settings):
+        with replacing(writable(str(targets[name]))) as file:
+            as_picture(mask, model.class_names).save(file, "PNG", pnginfo=text)
+        if settings.probabilities:
+            with replacing(targets[name].with_suffix(_PROBABILITIES)) as file:
+                np.save(file, probabilities)
         count += 1
     say(f"Wrote {count:,} masks in {settings.output}")
     reader.report()

@@ -2,24 +2,33 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from caps_jax.data.dataset import label_name
+from caps_jax.data.tiles import tiles_of, window
 from caps_jax.tasks.class_scores import predicted_labels
-from caps_jax.tasks.mask_scores import likeliest
+from caps_jax.tasks.mask_scores import likeliest, stretched
 
 _MOST_PIXELS_AT_ONCE = 2**19
 
 
 class Scored(NamedTuple):
-    """One image's name, its height and width before resizing, and the `outputs` of its task."""
+    """One image's name, the arrays that its task gives for it, and whether they are all finite."""
+
+    name: str
+    outputs: tuple[Any, ...]
+    is_finite: bool
+
+
+class Prepared(NamedTuple):
+    """An image's name, its height and width before any resizing, and its pixels after that."""
 
     name: str
     size: tuple[int, ...]
-    outputs: tuple[np.ndarray, ...]
+    pixels: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,10 +50,17 @@ class Predictions:
 
 @dataclasses.dataclass(frozen=True)
 class Masks:
-    """`paths` as in `Predictions`, and each image's class numbers at its own height and width."""
+    """A segmenter's predictions, at each image's own height and width.
+
+    Attributes:
+        paths: As in `Predictions`.
+        masks: Each image's class numbers, `[H, W]`.
+        probabilities: Each image's `[H, W, J]`, if they were asked for.
+    """
 
     paths: list[str]
     masks: list[np.ndarray]
+    probabilities: list[np.ndarray] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +70,7 @@ class ClassPredictor:
     Attributes:
         outputs: The fields of the network's output that are served, with the names of their axes.
         has_labels: Whether `label` gives one.
+        is_tiled, probabilities: Whether a segmenter sees tiles, and gives its probabilities too.
     """
 
     outputs: ClassVar[dict[str, str]] = {"lengths": "classes", "capsules": "classes, size"}
@@ -62,9 +79,20 @@ class ClassPredictor:
     network: Any
     class_names: Sequence[str]
     multi_label: bool
+    is_tiled: bool = False
+    probabilities: bool = False
 
     def batch_size(self, wanted: int) -> int:
         return wanted
+
+    def pieces(self, image: Prepared) -> Iterator[np.ndarray]:
+        """Yields the inputs of the network for one image."""
+        yield image.pixels
+
+    def joined(self, image: Prepared, outputs: Iterator[tuple[np.ndarray, ...]]) -> Scored:
+        """Takes the network's outputs for the image's `pieces` from the start of `outputs`."""
+        found = next(outputs)
+        return Scored(image.name, found, bool(np.isfinite(found[0]).all()))
 
     def score_names(self) -> list[str]:
         return list(self.class_names)
@@ -73,7 +101,7 @@ class ClassPredictor:
         return label_name(predicted_labels(scores, self.multi_label), self.class_names)
 
     def collect(self, images: Iterable[Scored]) -> Predictions | Masks:
-        names, _, outputs = zip(*images, strict=True)
+        names, outputs, _ = zip(*images, strict=True)
         scores, poses = map(np.array, zip(*outputs, strict=True))
         return Predictions(list(names), [*map(self.label, scores)], scores, poses)
 
@@ -99,9 +127,28 @@ class MaskPredictor(ClassPredictor):
     def batch_size(self, wanted: int) -> int:
         return min(wanted, max(1, _MOST_PIXELS_AT_ONCE // math.prod(self.network.image_shape[:2])))
 
+    def pieces(self, image: Prepared) -> Iterator[np.ndarray]:
+        size = self.network.image_shape
+        return (window(image.pixels, x.corner, size) for x in tiles_of(image.pixels.shape, size))
+
+    def joined(self, image: Prepared, outputs: Iterator[tuple[np.ndarray, ...]]) -> Scored:
+        """Gives the mask, and the probabilities or None. Tiles are joined as they come."""
+        if not self.is_tiled:
+            (x,) = next(outputs)
+            whole = np.dstack([*stretched(x, image.size)]) if self.probabilities else None
+            return Scored(image.name, (likeliest(x, image.size), whole), bool(np.isfinite(x).all()))
+        mask, is_finite = np.zeros(image.size, np.uint8), True
+        whole = np.zeros((*image.size, len(self.class_names)), "f4") if self.probabilities else None
+        for tile in tiles_of(image.size, self.network.image_shape):
+            x = next(outputs)[0][tile.within]
+            mask[tile.owned], is_finite = x.argmax(-1), is_finite and bool(np.isfinite(x).all())
+            if whole is not None:
+                whole[tile.owned] = x
+        return Scored(image.name, (mask, whole), is_finite)
+
     def collect(self, images: Iterable[Scored]) -> Predictions | Masks:
-        names, masks = zip(*((image.name, mask_of(image)) for image in images), strict=True)
-        return Masks(list(names), list(masks))
+        names, masks, wholes = zip(*((x.name, *x.outputs) for x in images), strict=True)
+        return Masks(list(names), list(masks), list(wholes) if self.probabilities else None)
 
 
 PREDICTORS: dict[str, type[ClassPredictor]] = {
@@ -109,7 +156,3 @@ PREDICTORS: dict[str, type[ClassPredictor]] = {
     "segmentation": MaskPredictor,
     "redrawing": PosePredictor,
 }
-
-
-def mask_of(image: Scored) -> np.ndarray:
-    return likeliest(image.outputs[0], image.size)

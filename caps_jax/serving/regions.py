@@ -25,7 +25,7 @@ def evidence(model: TrainedModel, pixels: np.ndarray, batch_size: int) -> np.nda
     starts, cells = np.arange(1 - _COVERED, _CELLS)[:, None], np.arange(_CELLS)
     spans = (starts <= cells) & (cells < starts + _COVERED)
     covers = [a[:, None] & b for a in spans for b in spans]
-    fill = np.median(pixels, (0, 1)).astype(np.uint8)
+    fill = np.median(pixels, (0, 1)).astype(pixels.dtype)
     images = [pixels, *(np.where(x[rows][:, columns, None], fill, pixels) for x in covers)]
     logits = _logits(model, images, batch_size)
     best = logits[0].argmax()

@@ -6,17 +6,23 @@ that a model gains nothing by finding nothing.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from caps_jax.data.dataset import UNLABELLED
+from caps_jax.data.tiles import UNLABELLED
 from caps_jax.tasks.bootstrap import as_result, float_or_none, intervals, nanmean
 
 PER_IMAGE = ("dice", "iou")
 SCORES = (*PER_IMAGE, "pooled_dice", "miou")
+
+
+def stretched(probabilities: np.ndarray, size: Sequence[int]) -> Iterator[np.ndarray]:
+    """Yields each class's plane of `[H, W, J]` at another size."""
+    for plane in map(Image.fromarray, np.moveaxis(probabilities, -1, 0)):
+        yield np.asarray(plane.resize((size[1], size[0]), Image.Resampling.BILINEAR))
 
 
 def likeliest(probabilities: np.ndarray, size: Sequence[int]) -> np.ndarray:
@@ -24,9 +30,8 @@ def likeliest(probabilities: np.ndarray, size: Sequence[int]) -> np.ndarray:
     if probabilities.shape[:2] == tuple(size):
         return probabilities.argmax(-1).astype(np.uint8)
     mask, best = np.zeros(size, np.uint8), np.zeros(size, np.float32)
-    for n, plane in enumerate(np.moveaxis(probabilities, -1, 0)):
-        resized = Image.fromarray(plane).resize((size[1], size[0]), Image.Resampling.BILINEAR)
-        mask[(values := np.asarray(resized)) > best] = n
+    for n, values in enumerate(stretched(probabilities, size)):
+        mask[values > best] = n
         np.maximum(best, values, out=best)
     return mask
 

@@ -11,6 +11,7 @@ from jax import Array
 from caps_jax.data.dataset import Dataset, Split
 from caps_jax.data.mask_values import renumbered
 from caps_jax.data.pixels import to_unit_range
+from caps_jax.data.tiles import Ragged
 from caps_jax.models.segmenter import SegmentationOutput
 from caps_jax.support.errors import RunError, some_of
 from caps_jax.support.settings import Settings
@@ -18,7 +19,7 @@ from caps_jax.tasks import mask_scores
 from caps_jax.tasks.bootstrap import float_or_none
 from caps_jax.tasks.task import Hyperparameters, Metrics, Result, Scores, Task
 
-_EXAMPLES_IN_A_RUN, _SMALLEST_CROP = 32_000, 48
+_EXAMPLES_IN_A_RUN, _SMALLEST_CROP, _LARGEST_CROP = 32_000, 48, 64
 _EXAMPLES_SHOWN, _CLASSES_LISTED = 6, 20
 
 
@@ -30,7 +31,7 @@ class Segmented(NamedTuple):
 
 
 class Segmentation(Task):
-    """A label is a mask. The network is trained on crops, and evaluated on whole images."""
+    """A label is a mask. The network is trained on crops, and scored on all of each image."""
 
     name = "segmentation"
     default_model = "segcaps"
@@ -56,10 +57,11 @@ class Segmentation(Task):
             # With more than two classes, one may be the mirror image of another.
             "flip": len(dataset.class_names) == 2,
             "brightness": 0.0,
-            "contrast": 0.2,
+            "contrast": 0.0 if dataset.is_deep else 0.2,
         }
         if (side := min(dataset.image_shape[:2])) > _SMALLEST_CROP:
-            defaults |= {"crop": max(_SMALLEST_CROP, side // 3), "max_shift": 0}
+            crop = int(np.clip(side // 3, _SMALLEST_CROP, _LARGEST_CROP))
+            defaults |= {"crop": crop, "max_shift": 0}
         return defaults
 
     @staticmethod
@@ -140,8 +142,11 @@ class Segmentation(Task):
         about = mask_scores.details(outputs, groups, self.class_names, self.has_background)
         return about | {"size": list(labels.shape[1:])}
 
-    def relabel(self, labels: np.ndarray, names: tuple[str, ...], multi_label: bool) -> np.ndarray:
-        return renumbered(names, self.class_names)[labels]
+    def relabel(self, labels: Any, names: tuple[str, ...], multi_label: bool) -> Any:
+        table: Any = renumbered(names, self.class_names)
+        return (
+            labels.like(table[x] for x in labels) if isinstance(labels, Ragged) else table[labels]
+        )
 
     def describe_data(self, dataset: Dataset) -> list[str]:
         names, shares = dataset.class_names, dataset.class_counts / dataset.class_counts.sum()

@@ -168,6 +168,18 @@ class Task(abc.ABC):
         `own_masks` are the examples' masks at their own size, if `evaluate` had resized ones.
         """
 
+    def crop_size(self, model: Any) -> tuple[int, ...]:
+        """Returns the size to which images at their own sizes are cut for a training step.
+
+        A network that standardises its input must see as much in training as in evaluation.
+        """
+        crop = self.augmentation.crop
+        return (
+            (crop, crop)
+            if crop and not getattr(model, "standardize", False)
+            else model.image_shape[:2]
+        )
+
     def predictions(self, outputs: np.ndarray, labels: np.ndarray) -> list[list[Any]]:
         """Returns a header and each example's row of predictions.csv, if the task has that."""
         return []

@@ -37,7 +37,7 @@ def diagnostics(trace: RoutingTrace) -> dict[str, float]:
         "primary_length": trace.activations["primary"].mean(),
         "longest_class_length": lengths.max(1).mean(),
         "class_length": lengths.mean(),
-        "dead_stem": (np.ptp(trace.stem, (0, 1, 2)) == 0).mean(),
+        "dead_stem": (np.ptp(trace.stem.reshape(-1, trace.stem.shape[-1]), 0) == 0).mean(),
     }
     for name, activations in (trace.activations | {"classes": lengths}).items():
         found[f"dead_{name}"] = (activations.max(0) < _DEAD_LENGTH).mean()

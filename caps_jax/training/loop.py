@@ -87,7 +87,7 @@ def _loop(tracker: Tracker, profiler: "_Profiler", signals: list[int]) -> None:
     run, config = tracker.run, tracker.run.config
     steps, step = run.steps, run.step
     state, hyper = steps.place((run.last_state, run.hyper))
-    batches = Batches(run.inputs["train"], config.batch_size, config.seed)
+    batches = Batches(run.inputs["train"], config.batch_size, config.seed, run.program.crop_size)
     unread: collections.deque[tuple[int, int, MetricRows]] = collections.deque()
     calls_ahead = max(1, _STEPS_AHEAD.get(jax.default_backend(), 1) // steps.per_call)
     sync_every = max(1, _STEPS_BETWEEN_SYNCS // steps.per_call) if jax.process_count() > 1 else 1

@@ -16,6 +16,7 @@ from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from caps_jax.data.dataset import Split
+from caps_jax.data.tiles import Ragged, Tiles
 from caps_jax.models.classifier import RoutingTrace
 from caps_jax.tasks.task import Hyperparameters, Metrics
 from caps_jax.training.step import Learner, State
@@ -116,8 +117,16 @@ class Steps:
         return self.learner.jitted_trace(weights, hyper, images)
 
     def predict(self, state: State, hyper: Hyperparameters, split: Split) -> Any:
-        """Returns the network's whole output for a few examples."""
-        return _concatenate([output for _, output in self._in_batches(state, hyper, split)])
+        """Returns the network's whole output for a few examples, or the masks of tiled ones."""
+        if not isinstance(split.images, Ragged):
+            return _concatenate([output for _, output in self._in_batches(state, hyper, split)])
+        tiles, masks = Tiles(*split), [np.zeros_like(x) for x in split.labels]
+        each = (
+            x for _, output in self._in_batches(state, hyper, tiles) for x in output.probabilities
+        )
+        for row, tile, probabilities in zip(tiles.rows, tiles.places, each, strict=True):
+            masks[row][tile.owned] = probabilities[tile.within].argmax(-1)
+        return masks
 
     def evaluate(
         self,
@@ -126,32 +135,40 @@ class Steps:
         split: Split,
         own_masks: np.ndarray | None = None,
     ) -> tuple[dict[str, float], np.ndarray]:
-        """Returns a split's scores with its count of "examples", and the task's `eval_outputs`."""
+        """Returns a split's scores with its count of "examples", and the task's `eval_outputs`.
+
+        A tiled image has the mean of its tiles' metrics, and the sum of their outputs.
+        """
         task, kept, done = self.learner.task, [], 0
-        for metrics, output in self._in_batches(state, hyper, split):
+        tiles = Tiles(*split) if isinstance(split.images, Ragged) else None
+        for metrics, output in self._in_batches(state, hyper, tiles or split):
             rows = slice(done, done := done + len(metrics["loss"]))
             masks = None if own_masks is None else own_masks[rows]
             kept.append((metrics, task.eval_outputs(output, masks)))
         metrics, outputs = _concatenate(kept)
+        if tiles:
+            _, firsts, counts = np.unique(tiles.rows, return_index=True, return_counts=True)
+            metrics = {name: np.add.reduceat(x, firsts) / counts for name, x in metrics.items()}
+            outputs = np.add.reduceat(outputs, firsts)
         means = {name: float(values.mean(dtype=np.float64)) for name, values in metrics.items()}
         outputs = outputs.astype(np.float32)
         overall = task.overall(outputs, split.labels) if np.isfinite(outputs).all() else {}
         return means | overall | {"examples": len(outputs)}, outputs
 
     def _in_batches(
-        self, state: State, hyper: Hyperparameters, split: Split
+        self, state: State, hyper: Hyperparameters, split: Split | Tiles
     ) -> Iterator[tuple[Metrics, Any]]:
         """Yields each batch's metrics and output. The last is padded, and the padding dropped."""
         size = math.ceil(self.learner.config.batch_size / len(self.devices)) * len(self.devices)
         fixed = state._replace(optimizer=None), hyper
         if self._evaluate is None:
-            example = split.take(np.zeros(size, int))
+            example = Split(*split.take(np.zeros(size, int)))
             self._evaluate = self.lower_evaluation(*fixed, example).compile()
         fixed = self.place(fixed)
 
         def start(first: int) -> Any:
             rows = np.arange(first, first + size) % split.size
-            batch = shard(split.take(rows), len(self.devices))
+            batch = shard(Split(*split.take(rows)), len(self.devices))
             return self._evaluate(*fixed, Split(*(_place(self._sharded, x) for x in batch)))
 
         following = start(0)

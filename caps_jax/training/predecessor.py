@@ -62,6 +62,7 @@ def open_predecessor(flags: Settings) -> Predecessor:
         weights = jax.tree.leaves(nnx.state(run.load_network(flags), nnx.Not(nnx.RngState)))
     digest = hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in weights)).hexdigest()
     settings = run.description.network.settings() | {"crop": run.description.training["crop"]}
+    settings["input"] = run.description.data["input"]
     return Predecessor(run, run.split_record(), settings, digest[:16], 0)
 
 

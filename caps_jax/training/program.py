@@ -13,7 +13,7 @@ from jax import Array
 from caps_jax.config.networks import network_spec
 from caps_jax.config.parts import training_parts
 from caps_jax.config.settings import Config
-from caps_jax.data.dataset import Dataset
+from caps_jax.data.dataset import Batches, Dataset
 from caps_jax.kernels import backends
 from caps_jax.models.backbones import hub
 from caps_jax.support import console
@@ -45,6 +45,7 @@ class Program:
     Attributes:
         learner: The steps that train. If `on_features`, their input is a frozen stem's features.
         image_learner: The same steps, always with images as their input.
+        crop_size: What images at their own sizes are cut to for a training step.
         shapes: The shapes and types of the training state.
     """
 
@@ -78,6 +79,7 @@ class Program:
         self.shapes: State = jax.eval_shape(self.learner.initial_state, self._model)
         self.parameters = sum(x.size for x in jax.tree.leaves(self.shapes.params))
         self.probe_size = health.probe_size(self._model, config)
+        self.crop_size = self.task.crop_size(self._model)
         self._initial_state = jax.jit(lambda seed: self.learner.initial_state(self._build(seed)))
         self._lock, self._is_prepared, self._is_measured = threading.Lock(), False, False
         _check_memory(_BYTES_PER_PARAMETER * self.parameters, dataset)
@@ -99,7 +101,8 @@ class Program:
         """Compiles the training step for these devices, and refuses one that would not fit."""
         with jax.default_device(self.steps_on(devices).local_device):
             self.prepare(say)
-        batch = self.dataset.train.take(np.zeros(self.config.batch_size, int))
+        first = self.dataset.train.take(np.zeros(self.config.batch_size, int))
+        batch = Batches(first, first.size, 0, self.crop_size).after(0, 1).take(0)
         if self.on_features:
             batch = batch._replace(images=np.zeros((batch.size, *self._model.feature_shape), "f4"))
         hyper = Hyperparameters.of(self.config)
@@ -129,10 +132,12 @@ class Program:
             scored = f"{limit:,} of " if name != "train" and limit < split.size else ""
             counts.append(f"{scored}{split.size:,} {name}")
         sizes = ", ".join(counts)
+        kind = "series of" if data.is_series else "images of"
+        kind = "images at their own size, scored in tiles of" if data.decoding.is_tiled else kind
         own = "".join(f"; --{k}={x}" for k, x in training_parts(self.config).items())
         stages = " -> ".join([format_shape(model.image_shape), *model.outline()])
         return [
-            f"Data: {sizes} images of {format_shape(data.image_shape)} in "
+            f"Data: {sizes} {kind} {format_shape(data.image_shape)} in "
             f"{len(data.class_names)} classes ({some_of(data.class_names, 10)})",
             *self.task.describe_data(data),
             f"Network: {stages}; {self.parameters:,} parameters",
@@ -178,12 +183,12 @@ def _check_fit(config: Config, dataset: Dataset, devices: int) -> None:
             f"--batch_size={config.batch_size} does not divide over {devices} devices: "
             f"try {math.ceil(config.batch_size / devices) * devices}"
         )
-    if config.batch_size > dataset.train.size:
+    if config.batch_size > dataset.train.size and not dataset.decoding.is_tiled:
         raise RunError(f"--batch_size must be at most the {dataset.train.size} training images")
     if config.keeps_best and not dataset.validation.size:
         raise RunError("--keep_best and --patience choose by validation: --validation_size is 0")
     side = min(dataset.image_shape[:2])
     if config.max_shift >= side:
         raise RunError(f"--max_shift must be below the images' side of {side} pixels")
-    if (config.crop or 0) > side:
+    if (config.crop or 0) > side and (config.standardize or not dataset.decoding.is_tiled):
         raise RunError(f"--crop must be at most the images' side of {side} pixels")

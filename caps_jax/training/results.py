@@ -164,6 +164,9 @@ def _findings(
     network = program.image_learner.model(state, run.hyper)
     if size := program.probe_size:  # A batch of the probe's size needs no further compiling.
         trace = run.steps.trace(state, run.hyper, run.scored("test").images[np.resize(shown, size)])
+    images = test.images
+    if not dataset.decoding.is_tiled:
+        images = centre_crop(images, run.description.network.image_shape)
     return Findings(
         title=f"{network.title} on {dataset.name}",
         summary=[program.hardware, *program.summary(), *program.autotune_lines, *dataset.notes],
@@ -173,7 +176,7 @@ def _findings(
         steps_per_epoch=dataset.train.size / run.config.batch_size,
         task=program.task,
         dataset=dataset,
-        test=Split(centre_crop(test.images, run.description.network.image_shape), test.labels),
+        test=Split(images, test.labels),
         names=_names(run, "test"),
         groups=_test_groups(run),
         outputs=outputs,

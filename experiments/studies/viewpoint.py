@@ -24,7 +24,7 @@ from experiments import command
 from experiments.studies import heads, tuning
 from experiments.studies import study as studies
 
-_ARMS = studies.ARMS | {"matrix capsules": {"model": "matrix"}}
+_ARMS = studies.ARMS | {"matrix capsules": {"model": "matrix", "routing": "em"}}
 _SIDE = 48
 _SIZES: dict[str, dict[str, Any]] = {
     "tiny": {"steps": 2},

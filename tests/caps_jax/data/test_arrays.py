@@ -91,7 +91,7 @@ def spoilt(array, value):
         ({"images": X // 128}, "only 0 and 1"),
         ({"images": X.reshape(36, -1)}, "reshape"),
         ({"images": COLOUR.transpose(0, 3, 1, 2)}, "transpose"),
-        ({"images": np.zeros((36, 5, 5, 17))}, "16 channels"),
+        ({"images": np.zeros((36, 5, 5, 513))}, "512 channels"),
         ({"images": X[:0], "labels": Y[:0]}, r"is \(0, 12, 16\)"),
         ({"images": X[:2], "labels": Y[:2]}, "too few"),
         ({"labels": spoilt(Y, -1)}, "the label -1"),
@@ -141,8 +141,10 @@ def test_arrays_that_are_read_in_several_chunks(npz, tmp_path):
     assert npz(images=images, labels=labels).image_shape == (64, 64, 1)
 
 
-def test_floats_are_never_in_memory_all_at_once(tmp_path):
-    images = np.random.default_rng(0).random((16_000, 64, 64), np.float32)
+def test_pictures_that_are_saved_as_floats_are_never_in_memory_as_such(tmp_path):
+    images = np.random.default_rng(0).integers(256, size=(16_000, 64, 64), dtype="u1") / np.float32(
+        255
+    )
     np.savez(tmp_path / "data.npz", images=images, labels=np.arange(16_000) % 2)
     tracemalloc.start()
     load(str(tmp_path / "data.npz"))

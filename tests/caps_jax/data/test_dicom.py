@@ -61,10 +61,9 @@ TABLE[0].add_new("LUTData", "US", np.rint(np.linspace(0, 4095, 1001)).astype(int
 )
 def test_radiographs_of_any_depth_and_polarity_are_alike(kinds, tmp_path):
     data = load(radiographs(tmp_path, kinds))
-    model = TrainedModel(None, "ab", image_shape=(12, 12, 1), pixel_range=data.decoding.pixel_range)
-    model.dicom_scaled = data.decoding.dicom_scaled
+    model = TrainedModel(None, "ab", image_shape=(12, 12, 1), decoding=data.decoding)
     for name, image in zip(data.names["train"], data.train.images, strict=True):
-        assert_allclose(image[..., 0], 255 * SHADES[int(Path(name).stem)], atol=1.5)
+        assert_allclose(image[..., 0], SHADES[int(Path(name).stem)], atol=2e-3)
         assert_array_equal(model.prepare(tmp_path / name), image)
 
 
@@ -77,7 +76,10 @@ def test_files_whose_scales_differ_without_saying_so_are_refused(tmp_path):
 def test_a_given_pixel_range_is_in_the_files_units(tmp_path):
     source = radiographs(tmp_path, [(4095, "MONOCHROME2", 12, window(100))])
     data = load(source, reading=Reading(pixel_range="0:8190"))
-    assert (data.train.images.max(), data.decoding.dicom_scaled) == (127, False)
+    assert (data.train.images.max(), data.decoding.dicom_scaled) == (
+        pytest.approx(0.5, 1e-3),
+        False,
+    )
 
 
 RESCALE = item(PixelValueTransformationSequence=item(RescaleSlope=1, RescaleIntercept=-1024))

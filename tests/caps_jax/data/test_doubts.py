@@ -92,8 +92,6 @@ def tiff(pixels, photometric="rgb", **options):
         (tiff(BANDS, "minisblack", planarconfig="contig"), "has 6 bands"),
         (tiff(BANDS, "minisblack", planarconfig="contig", bigtiff=True), "has 6 bands"),
         (tiff(BANDS.transpose(2, 0, 1), "minisblack", planarconfig="separate"), "has 6 bands"),
-        (tiff(np.float32(BANDS[..., :3])), "has colour of a type that is not read"),
-        (tiff(np.uint16(BANDS[..., :3]) * 8), "bands that fill only a part of their 16 bits"),
         (lambda x: write_deep_png(x, np.uint16(BANDS[..., :3]) * 8), "bands that fill only"),
         (tiff(BANDS.transpose(2, 0, 1), "minisblack"), "has 6 pages, and volumes are not taken"),
     ],
@@ -109,8 +107,14 @@ def test_no_band_no_depth_and_no_page_is_dropped(write, cause, root):
         write(root / f"green/{name}.tif")
     with pytest.raises(RunError, match=f"odd.tif .*{cause}"):
         load(str(root))
-    with pytest.raises(ValueError, match=cause):
+    with pytest.raises(ValueError, match=cause.removesuffix(" bands")):
         TrainedModel(None, "ab", image_shape=(12, 16, 3)).prepare(root / "green/odd.tif")
+
+
+def test_a_model_of_8_bits_refuses_dim_colour_of_16(tmp_path):
+    tiff(np.uint16(BANDS[..., :3]) * 8)(tmp_path / "dim.tif")
+    with pytest.raises(ValueError, match="fill only a part of their 16 bits"):
+        TrainedModel(None, "ab", image_shape=(12, 16, 3)).prepare(tmp_path / "dim.tif")
 
 
 def test_plain_pictures_in_such_files_are_read(root):
@@ -216,7 +220,7 @@ def test_a_mask_in_the_alpha_alone(tmp_path):
 
     shapes.write_pairs(tmp_path, images, masks, in_alpha)
     data = load(str(tmp_path), reading=Reading(masks=True))
-    assert sum(x.labels.sum() for x in data.splits.values()) == masks.sum()
+    assert sum(np.sum([*x.labels]) for x in data.splits.values()) == masks.sum()
 
 
 def test_a_folder_with_several_masks_for_each_image_may_be_the_masks(tmp_path):

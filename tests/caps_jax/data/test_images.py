@@ -103,7 +103,9 @@ def test_a_tag_of_the_wrong_type_does_not_matter(tmp_path):
 
 
 def model(**options):
-    return TrainedModel(lambda x, _: x, "ab", image_shape=RGB.shape, **options)
+    return TrainedModel(
+        lambda x, _: x, "ab", image_shape=RGB.shape, decoding=images.Decoding(**options)
+    )
 
 
 def test_a_trained_model_takes_an_image_that_leaves_0_to_1_by_a_little():

@@ -42,14 +42,14 @@ def clean(tmp_path_factory):
 )
 def test_deep_files_are_as_good_as_8_bits(images, suffix, pixel_range, clean, tmp_path):
     data = load(write(tmp_path, images, suffix))
-    shapes.assert_same_data(data, clean)
+    shapes.assert_same_shades(data, clean)
     assert data.decoding.pixel_range == pixel_range
 
 
 def test_a_signed_16_bit_tiff(clean, tmp_path):
     signed = (np.int16(GREY) * 8 - 1024).view(np.uint16)
     data = load(write(tmp_path, signed, ".tif", tiffinfo={TiffImagePlugin.SAMPLEFORMAT: 2}))
-    shapes.assert_same_data(data, clean)
+    shapes.assert_same_shades(data, clean)
     assert data.decoding.pixel_range == (-1024, 1016)
 
 
@@ -58,10 +58,10 @@ def test_deep_arrays_and_the_flag(tmp_path):
         np.savez(tmp_path / "a.npz", images=images, labels=LABELS)
         return load(str(tmp_path / "a.npz"), reading=Reading(**reading))
 
-    shapes.assert_same_data(read(np.int16(GREY) * 8 - 1024), read(GREY))
-    shapes.assert_same_data(read(np.float32(GREY), pixel_range="0:255"), read(GREY))
+    shapes.assert_same_shades(read(np.int16(GREY) * 8 - 1024), read(GREY))
+    shapes.assert_same_shades(read(np.float32(GREY), pixel_range="0:255"), read(GREY))
     window = read(np.uint16(GREY) + 1000, pixel_range="1100:1151")
-    shapes.assert_same_data(window, read((GREY.clip(100, 151) - 100) * 5))
+    shapes.assert_same_shades(window, read((GREY.clip(100, 151) - 100) * 5))
     assert "Without effect" in read(GREY, pixel_range="0:9").notes[0]
 
 

@@ -25,14 +25,16 @@ def test_a_model_brings_its_own_defaults_and_a_flag_overrules_them():
     efficient, deep = chosen(model="efficient"), chosen(model="deep", class_dim=5, epochs=1.0)
     assert (efficient.routing, efficient.primary_types) == ("self_attention", 16)
     assert (deep.decoder, deep.class_dim, deep.epochs) == ("deconv", 5, 1)
-    assert chosen(routing="em") == chosen(model="matrix")
+    assert (chosen(routing="em").model, chosen(model="matrix").routing) == (
+        "capsnet",
+        "self_routing",
+    )
     assert chosen(model="deep", routing="inverted_attention").loss == "cross_entropy"
 
 
-@pytest.mark.parametrize(("model", "routing"), [("matrix", "dynamic"), ("deep", "em")])
-def test_matrices_and_vectors_do_not_mix(model, routing):
-    with pytest.raises(RunError, match=f"--routing={routing} does not go with --model={model}"):
-        chosen(model=model, routing=routing)
+def test_matrix_capsules_refuse_a_routing_of_vectors():
+    with pytest.raises(RunError, match="self_routing"):
+        Program(chosen(model="matrix", routing="dynamic"), tiny.mnist())
 
 
 def test_several_labels_need_a_loss_with_a_threshold():
@@ -43,7 +45,7 @@ def test_several_labels_need_a_loss_with_a_threshold():
 
 
 @pytest.mark.parametrize(
-    ("match", "count"), [("capsnet", 6_804_224), ("efficient", 161_824), ("matrix", 68_444)]
+    ("match", "count"), [("capsnet", 6_804_224), ("efficient", 161_824), ("matrix", 130_984)]
 )
 def test_the_matched_cnn_has_the_size_and_the_budget_of_its_match(match, count):
     cnn, capsules = chosen(model="matched_cnn", match=match), chosen(model=match)

@@ -30,5 +30,6 @@ def test_on_mnist_the_runner_builds_what_the_constructor_does(model):
     own = keywords_of(MODELS[model].network)
     differences = {name: (x, own[name]) for name, x in runners.items() if x != own[name]}
     spelt_otherwise = {"dtype": ("float32", None), "precision": ("default", None)}
-    known = {"routing_iters": (2, 3)} if model == "matrix" else {}
+    recipe = {"routing": ("self_routing", "em"), "batch_norm": (True, False)}
+    known = recipe if model == "matrix" else {}  # The constructor's defaults are the paper's.
     assert differences == spelt_otherwise | known

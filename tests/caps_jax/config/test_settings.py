@@ -53,6 +53,8 @@ def test_every_setting_that_matters_changes_the_default_folder():
         "loss": "spread",
         "decoder": "none",
         "decoder_hidden": "8",
+        "hidden_caps": "4x4",
+        "augment": "jax.random:permutation",
         "dtype": "bfloat16",
         "precision": "highest",
         "schedule": "exponential",

@@ -14,8 +14,9 @@ from caps_jax.config import user_code
 from caps_jax.config.parts import option_flags
 from caps_jax.config.settings import FIELDS, Config
 from caps_jax.data.arrays import InMemory
-from caps_jax.serving.evaluation import Evaluation, evaluate_run
+from caps_jax.serving.evaluation import evaluate_run
 from caps_jax.serving.model import TrainedModel, load
+from caps_jax.serving.settings import EvaluateSettings
 from caps_jax.support.errors import RunError
 from caps_jax.support.settings import Settings, is_address, names_of, type_of, unknown_setting
 from caps_jax.training import hosts
@@ -24,7 +25,7 @@ from caps_jax.training.planning import plan_run
 from caps_jax.training.tracker import Logger
 
 _CLUSTER = set(names_of(hosts.Cluster))
-_FOR_EVALUATION = set(names_of(Evaluation)) - {"workdir", "dataset", "json"}
+_FOR_EVALUATION = set(names_of(EvaluateSettings)) - {"workdir", "dataset", "json"}
 _KINDS = {bool: bool, int: numbers.Integral, float: numbers.Real, str: str}
 
 

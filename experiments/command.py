@@ -1,4 +1,8 @@
-"""Turns dataclasses of settings into absl flags and --help, and runs a command's `main`."""
+"""Turns dataclasses of settings into absl flags and --help, and runs a command's `main`.
+
+A command imports the code that does its work inside `main`, so that --help and a mistyped flag do
+not wait for Orbax, Optuna and Matplotlib.
+"""
 
 import contextlib
 import dataclasses

@@ -7,9 +7,17 @@ python -m experiments.evaluate --workdir=RUN --dataset=more_photos/ --json=score
 Of other data, any test split is scored, or else all of it. The run's folder is not changed.
 """
 
-from caps_jax.serving.evaluation import Evaluation
-from caps_jax.serving.evaluation import print_scores as main
+from typing import Any
+
+from caps_jax.serving.settings import EvaluateSettings as Settings
 from experiments import command
 
+
+def main(given: dict[str, Any]) -> None:
+    from caps_jax.serving.evaluation import print_scores
+
+    print_scores(given)
+
+
 if __name__ == "__main__":
-    command.run_on_flags([Evaluation], main)
+    command.run_on_flags([Settings], main)

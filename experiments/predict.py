@@ -6,9 +6,15 @@ A folder is searched for images at any depth. An .npz gives a row for each of it
 A run that segments writes a PNG mask for each image, in --output=FOLDER.
 """
 
-from caps_jax.serving.predict import Settings
-from caps_jax.serving.predict import predict as main
+from caps_jax.serving.settings import PredictSettings as Settings
 from experiments import command
+
+
+def main(settings: Settings) -> None:
+    from caps_jax.serving.predict import predict
+
+    predict(settings)
+
 
 if __name__ == "__main__":
     command.run(Settings, main)

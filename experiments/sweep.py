@@ -7,12 +7,21 @@ It takes every flag of experiments.train. The same command resumes, and a wider 
 is new. See docs/sweeps.md.
 """
 
+from typing import Any
+
 from caps_jax.config.settings import Config
-from caps_jax.sweeps.space import Space
-from caps_jax.sweeps.sweep import Machines
-from caps_jax.sweeps.sweep import sweep as main
+from caps_jax.sweeps.space import Machines, Space
 from caps_jax.training.hosts import Cluster
 from experiments import command
 
+FLAGS = Space, Machines, Config, Cluster
+
+
+def main(given: dict[str, Any]) -> None:
+    from caps_jax.sweeps.sweep import sweep
+
+    sweep(given)
+
+
 if __name__ == "__main__":
-    command.run_on_flags([Space, Machines, Config, Cluster], main, options=True)
+    command.run_on_flags(FLAGS, main, options=True)

@@ -12,14 +12,15 @@ from typing import Any
 
 from caps_jax.config.settings import Config
 from caps_jax.training import hosts
-from caps_jax.training.loop import train
-from caps_jax.training.planning import plan_run
 from experiments import command
 
 FLAGS = Config, hosts.Cluster
 
 
 def main(given: dict[str, Any]) -> None:
+    from caps_jax.training.loop import train
+    from caps_jax.training.planning import plan_run
+
     with hosts.connected(given) as flags:
         train(plan_run(flags))
 

@@ -11,8 +11,13 @@ from typing import Any, Self
 
 from caps_jax.config.recipes import MODELS, WEIGHT_DECAYS
 from caps_jax.config.user_code import one_of_or_user_code
-from caps_jax.data.load import DEFAULT_SIDE, MAX_SIDE
-from caps_jax.data.settings import AugmentationSettings, FileSettings, SplitSettings
+from caps_jax.data.settings import (
+    DEFAULT_SIDE,
+    MAX_SIDE,
+    AugmentationSettings,
+    FileSettings,
+    SplitSettings,
+)
 from caps_jax.kernels.backends import IMPLEMENTATIONS
 from caps_jax.models.classifier import STEMS
 from caps_jax.routing.table import ROUTINGS
@@ -251,7 +256,7 @@ class TrainingSettings:
         common=True,
     )
     init_from: str | None = setting(
-        None, "A run whose weights this run starts from.", PATH_OR_BUCKET
+        None, "A run whose weights this run starts from, or builtin:mnist.", PATH_OR_BUCKET
     )
     continue_from: str | None = setting(
         None, "A run to train further, until --steps or --epochs in all.", PATH_OR_BUCKET

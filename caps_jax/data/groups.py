@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import scipy.sparse
-from scipy.sparse.csgraph import connected_components
+import scipy  # It imports each subpackage on first use, which keeps --help quick.
 
 from caps_jax.data.dataset import is_lone, lone_group, normalized_group
 from caps_jax.data.files import Tree, nfc
@@ -83,7 +82,7 @@ def joined(groups: Sequence[str], others: Sequence[str]) -> np.ndarray:
     (names, ids), (_, other_ids) = (np.unique(x, return_inverse=True) for x in (groups, others))
     nodes = len(names) + other_ids.max() + 1
     links = scipy.sparse.coo_array((np.ones(len(ids)), (ids, len(names) + other_ids)), (nodes,) * 2)
-    components = connected_components(links, directed=False)[1][ids]
+    components = scipy.sparse.csgraph.connected_components(links, directed=False)[1][ids]
     rows = sorted(zip(groups, others, components, strict=True), key=lambda x: not is_lone(x[0]))
     name_of = {n: other if is_lone(group) else group for group, other, n in rows}
     return np.array([name_of[n] for n in components], object)

@@ -26,13 +26,12 @@ from caps_jax.data.pixels import (
     parse_range,
 )
 from caps_jax.data.reading import check_fits, read_all
+from caps_jax.data.settings import DEFAULT_SIDE, MAX_SIDE, TILE_SIDE
 from caps_jax.data.source import Reading, Source
 from caps_jax.data.split_record import SplitRecord
 from caps_jax.support.console import format_shape
 from caps_jax.support.errors import RunError, some_of
 from caps_jax.support.settings import names_of
-
-DEFAULT_SIDE, TILE_SIDE, MAX_SIDE = 64, 256, 512
 
 _MNIST = Path(__file__).parent / "mnist_files"
 _MIN_PICTURE_SIDE, _MAX_ASPECT = 16, 4

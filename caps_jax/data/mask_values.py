@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
+import scipy  # It imports each subpackage on first use, which keeps --help quick.
 from PIL import Image
-from scipy import ndimage
 
 from caps_jax.data import images
 from caps_jax.data.source import Reading
@@ -83,7 +83,8 @@ class Mask(NamedTuple):
         if 2 < len(values) <= _MAX_DISTINCT and np.isfinite(values).all():
             ranks = _as_rgb(self.shades(values)).argsort().argsort().astype(np.uint8)
             x = _looked_up(self.values, values, ranks)
-            is_between = (ndimage.minimum_filter(x, 3) < x) & (x < ndimage.maximum_filter(x, 3))
+            low, high = scipy.ndimage.minimum_filter(x, 3), scipy.ndimage.maximum_filter(x, 3)
+            is_between = (low < x) & (x < high)
             between = np.bincount(x[is_between], None, len(values))[ranks]
         has_palette = self.palette is not None
         return Summary(values, self.shades(values), counts, between, has_palette, self.is_lossy)

@@ -14,6 +14,8 @@ from caps_jax.support.settings import (
     setting,
 )
 
+DEFAULT_SIDE, TILE_SIDE, MAX_SIDE = 64, 256, 512
+
 _PIXEL_RANGE = Constraint("LOW:HIGH, as in 0:4095", lambda x: parse_range(x) is not None)
 
 

@@ -19,6 +19,8 @@ from caps_jax.support import writing
 from caps_jax.support.errors import FolderInUse, RunError
 from caps_jax.support.settings import PATH_OR_BUCKET, is_address
 
+BUILTIN = "builtin:"  # This prefix names a run that comes with the package.
+_BUILTIN_RUNS = Path(__file__).with_name("builtin")
 _OWNER = ".owner"  # This file holds the token of the only process that may push.
 _LARGE_FOLDERS = {records.CHECKPOINTS, records.TENSORBOARD}
 _METADATA_SUFFIXES = (
@@ -173,7 +175,12 @@ class RemoteDir(RunDir):
 
 def at(address: str | os.PathLike[str], claims: tuple[Claim, ...] = ()) -> RunDir:
     """Returns the folder at a path, or at a gs:// or s3:// address. Nothing is fetched yet."""
-    if not is_address(text := os.fspath(address)):
+    if (text := os.fspath(address)).startswith(BUILTIN):
+        raise RunError(
+            f"a run of the package's cannot be written to: give --init_from={text}, and another "
+            "--workdir or none"
+        )
+    if not is_address(text):
         return RunDir(Path(text).expanduser())
     if not PATH_OR_BUCKET.holds(text):
         raise RunError(f"a run's folder must be {PATH_OR_BUCKET.wording}, got {text!r}")
@@ -182,6 +189,11 @@ def at(address: str | os.PathLike[str], claims: tuple[Claim, ...] = ()) -> RunDi
 
 def readable(address: str | os.PathLike[str]) -> Path:
     """Returns a local path to read a run from. A remote run is copied, and again if it changes."""
+    if (text := os.fspath(address)).startswith(BUILTIN):
+        runs = {BUILTIN + x.name: x for x in _BUILTIN_RUNS.iterdir()}
+        if text not in runs:
+            raise FileNotFoundError(f"there is no {text}: the package has {', '.join(runs)}")
+        return runs[text]
     if not isinstance(directory := at(address), RemoteDir):
         return directory.path
     bucket = Bucket(directory.address)

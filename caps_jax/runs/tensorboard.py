@@ -6,15 +6,30 @@ full disk, and leave the run waiting for it.
 
 import contextlib
 import os
+import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tensorboardX import summary
-from tensorboardX.event_file_writer import EventsWriter
-from tensorboardX.proto.event_pb2 import Event, SessionLog
-
 from caps_jax.runs.records import TENSORBOARD
+
+
+@contextlib.contextmanager
+def _hiding_pytorch() -> Iterator[None]:
+    """tensorboardX imports any PyTorch that it finds, which takes seconds, for one type hint."""
+    is_hidden = sys.modules.setdefault("torch", None) is None  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if is_hidden:
+            del sys.modules["torch"]
+
+
+with _hiding_pytorch():
+    from tensorboardX import summary
+    from tensorboardX.event_file_writer import EventsWriter
+    from tensorboardX.proto.event_pb2 import Event, SessionLog
 
 _SECONDS_BETWEEN_FLUSHES = 10
 

@@ -10,17 +10,16 @@ from caps_jax.config import defaults
 from caps_jax.config.settings import DATA, FIELDS, Config
 from caps_jax.data.dataset import Dataset, PackedMask, Split
 from caps_jax.data.load import load_whole, name_of_source
-from caps_jax.data.settings import FileSettings
 from caps_jax.data.split_record import SplitRecord
 from caps_jax.data.splits import in_proportion, pooled
-from caps_jax.kernels.backends import IMPLEMENTATIONS
 from caps_jax.reports.score_tables import score_lines
 from caps_jax.runs import records
 from caps_jax.runs.saved import SavedRun
-from caps_jax.serving.settings import RunSettings
+from caps_jax.serving.model import model_of
+from caps_jax.serving.settings import EvaluateSettings, RunSettings
 from caps_jax.support.console import say
 from caps_jax.support.errors import RunError
-from caps_jax.support.settings import PATH, POSITIVE, Settings, ending_in, names_of, one_of, setting
+from caps_jax.support.settings import Settings, names_of
 from caps_jax.support.writing import writable, write_json
 from caps_jax.tasks.task import Hyperparameters, Result, Scores
 from caps_jax.training.parallel import Steps
@@ -32,36 +31,9 @@ from caps_jax.training.step import Learner, make_task
 _MEANING = ("input", "ignore_value", "mask_threshold", "label_separator")
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Evaluation(FileSettings, RunSettings):
-    """The flags of `experiments.evaluate`."""
-
-    topic = "Scoring"
-
-    split: str = setting(
-        "test",
-        "The split to score. Make choices on validation, never on test.",
-        one_of("test", "validation"),
-        common=True,
-    )
-    dataset: str | None = setting(
-        None, "Labelled images to score in place of the run's own.", PATH, common=True
-    )
-    json: str | None = setting(None, "A file to write the scores to.", ending_in(".json"))
-    eval_limit: int | None = setting(
-        None, "The most examples to score. By default all are scored.", POSITIVE
-    )
-    batch_size: int | None = setting(
-        None, "The number of images that are scored at once. By default as in training.", POSITIVE
-    )
-    implementation: str | None = setting(
-        None, FIELDS["implementation"].metadata["doc"], one_of(*IMPLEMENTATIONS)
-    )
-
-
 def print_scores(flags: Settings) -> None:
     """Prints the scores, and writes them to --json."""
-    asked = Evaluation(**flags)
+    asked = EvaluateSettings(**flags)
     path = writable(asked.json) if asked.json else None
     if path and path.name in records.JSON_FILES and path.with_name(records.CONFIG).exists():
         raise RunError(f"{path} is one of a run's own files: give --json another name")
@@ -77,10 +49,10 @@ def print_scores(flags: Settings) -> None:
 
 
 def evaluate_run(flags: Settings) -> Result:
-    """Returns the scores under their names in result.json. `flags` are those of `Evaluation`."""
-    asked = Evaluation(**flags)
+    """Returns the scores under their names in result.json. `flags` are the command's."""
+    asked = EvaluateSettings(**flags)
     run = SavedRun.open(str(asked.workdir))
-    model = asked.load(run, implementation=asked.implementation)
+    model = model_of(run, asked, implementation=asked.implementation)
     config, record = _config(run, flags), run.split_record()
     reading = reading_of(config)
     if "dataset" in flags:  # Its classes are matched by name, and the run's background holds.

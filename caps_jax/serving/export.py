@@ -1,6 +1,5 @@
 """Writes a trained run as one file that runs without this package."""
 
-import dataclasses
 import functools
 import importlib
 import json
@@ -16,11 +15,10 @@ from jax.extend.core import jaxpr_as_fun
 
 from caps_jax.models.network import Network
 from caps_jax.runs import records
-from caps_jax.serving.model import TrainedModel, served_outputs
-from caps_jax.serving.settings import RunSettings
+from caps_jax.serving.model import TrainedModel, open_workdir, served_outputs
+from caps_jax.serving.settings import ExportSettings
 from caps_jax.support.console import say
 from caps_jax.support.errors import RunError, one_line
-from caps_jax.support.settings import PATH, setting
 from caps_jax.support.writing import writable, write_together
 
 _TOLERANCE = 1e-3
@@ -30,18 +28,12 @@ _PLATFORMS = ("cpu", "cuda", "tpu")
 Function = Callable[[Any], Any]
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Settings(RunSettings):
-    topic = "Exporting"
-
-    output: str | None = setting(None, "The file to write.", PATH, required=True)
-
-
-def export(settings: Settings) -> None:
+def export(settings: ExportSettings) -> None:
     path = writable(str(settings.output))
     if f"{path.name}.json" in records.JSON_FILES or path.suffix in (".json", ".jsonl"):
         raise RunError("--output must name a model's file, such as model.onnx or model.jax")
-    model, plain = settings.open(**_EXACT), settings.open(**_EXACT, implementation="plain")
+    model = open_workdir(settings, **_EXACT)
+    plain = open_workdir(settings, **_EXACT, implementation="plain")
     plain.network.set_attributes(Network, decoder=None, raise_if_not_found=False)
     outputs = model.predictor.outputs
     to_onnx = functools.partial(_to_onnx, outputs=list(outputs))

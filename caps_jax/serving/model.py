@@ -34,7 +34,8 @@ from caps_jax.serving.predictions import (
     Prepared,
     Scored,
 )
-from caps_jax.support.errors import RunError, some_of
+from caps_jax.serving.settings import RunSettings
+from caps_jax.support.errors import RunError, opening, some_of
 
 NamedImage = tuple[str, Any]  # Where an image came from, and its path or its pixels.
 
@@ -269,7 +270,8 @@ def load(
     """Opens a run's model, on any devices, in evaluation mode.
 
     Args:
-        path: The folder of a training run, which may be at a gs:// or s3:// address.
+        path: The folder of a training run, which may be at a gs:// or s3:// address, or
+            "builtin:mnist" for the model that comes with the package.
         implementation: As in `dynamic_routing`.
         routing_iters: Replaces the number of iterations that it was trained with.
         trust_code: Lets it import, and so run, any routing, stem or model of a user's own that the
@@ -284,6 +286,18 @@ def load(
     """
     run, options = SavedRun.open(path), {"routing_iters": routing_iters, "checkpoint": checkpoint}
     return TrainedModel.of(run, trust_code, implementation=implementation, **options)
+
+
+def model_of(run: SavedRun, settings: RunSettings, **overrides: Any) -> TrainedModel:
+    """Loads a run's model as the flags ask. `overrides` replace arguments of its network."""
+    options = {"routing_iters": settings.routing_iters, "checkpoint": settings.checkpoint}
+    return TrainedModel.of(run, settings.trust_code, **options, **overrides)
+
+
+def open_workdir(settings: RunSettings, **overrides: Any) -> TrainedModel:
+    """Opens --workdir and loads its model, for a command. Any failure is a RunError."""
+    with opening("workdir"):
+        return model_of(SavedRun.open(str(settings.workdir)), settings, **overrides)
 
 
 def served_outputs(model: TrainedModel, images: Any) -> tuple[Any, ...]:

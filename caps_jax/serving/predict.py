@@ -19,12 +19,11 @@ from PIL import PngImagePlugin
 from caps_jax.data import images
 from caps_jax.data.mask_values import as_picture
 from caps_jax.serving import regions
-from caps_jax.serving.model import TrainedModel, files_at, images_in
+from caps_jax.serving.model import TrainedModel, files_at, images_in, open_workdir
 from caps_jax.serving.predictions import Prepared, Scored
-from caps_jax.serving.settings import RunSettings
+from caps_jax.serving.settings import PredictSettings
 from caps_jax.support.console import complain, say
 from caps_jax.support.errors import RunError, some_of
-from caps_jax.support.settings import PATH, POSITIVE, ending_in, setting
 from caps_jax.support.writing import CSV_ENCODING, replacing, writable, write_png, write_rows
 
 _MOST_REGION_PICTURES = 1000
@@ -32,33 +31,12 @@ _PROBABILITIES = ".probabilities.npy"
 _PNG_KEY, _PNG_MAKER = "Software", "caps_jax"  # Only a mask with this text is ever overwritten.
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Settings(RunSettings):
-    topic = "Predicting"
-
-    output: str | None = setting(
-        None, "A file for the CSV, in place of stdout. For segmentation, a folder for masks.", PATH
-    )
-    poses: str | None = setting(None, "A file for each image's capsules.", ending_in(".npz"))
-    regions: str | None = setting(
-        None, "A folder for a picture of each image, with the regions that made its answer.", PATH
-    )
-    probabilities: bool = setting(
-        False, "For segmentation, also writes NAME.probabilities.npy, of [height, width, classes]."
-    )
-    batch_size: int = setting(32, "The number of images that are scored at once.", POSITIVE)
-    exclude: tuple[str, ...] = setting(
-        (), "A pattern of files to leave out when a folder is searched.", repeated=True
-    )
-    paths: tuple[str, ...] = setting((), "The files and folders to score.", positional=True)
-
-
-def predict(settings: Settings) -> None:
+def predict(settings: PredictSettings) -> None:
     if not settings.paths:
         raise RunError("name at least one image, folder or .npz after the flags")
     paths = [Path(text).expanduser() for text in settings.paths]
     files = [x for path in paths for x in files_at(path, settings.exclude)]
-    model = settings.open()
+    model = open_workdir(settings)
     _WRITERS[model.network.task](model, files, settings)
 
 
@@ -82,7 +60,7 @@ class _Reader:
             except ValueError as error:
                 self._failures.append(str(error) if str(path) in str(error) else f"{path}: {error}")
 
-    def scored(self, files: list[Path], settings: Settings) -> Iterator[Scored]:
+    def scored(self, files: list[Path], settings: PredictSettings) -> Iterator[Scored]:
         predictor = dataclasses.replace(self._model.predictor, probabilities=settings.probabilities)
         for image in self._model.score(self.prepared(files), settings.batch_size, predictor):
             if image.is_finite:
@@ -98,7 +76,7 @@ class _Reader:
             raise RunError("\n".join([*self._failures, count]))
 
 
-def _write_table(model: TrainedModel, files: list[Path], settings: Settings) -> None:
+def _write_table(model: TrainedModel, files: list[Path], settings: PredictSettings) -> None:
     if settings.output and Path(settings.output).suffix.lower() != ".csv":
         raise RunError(f"--output must be a file name that ends in .csv, got {settings.output!r}")
     output = writable(settings.output) if settings.output else None
@@ -136,7 +114,7 @@ def _write_table(model: TrainedModel, files: list[Path], settings: Settings) -> 
     reader.report()
 
 
-def _draw_regions(model: TrainedModel, files: list[Path], settings: Settings) -> None:
+def _draw_regions(model: TrainedModel, files: list[Path], settings: PredictSettings) -> None:
     """Each picture is named after its image, with a number if that name is taken."""
     taken: collections.Counter[str] = collections.Counter()
     for name, _, pixels in itertools.islice(_Reader(model).prepared(files), _MOST_REGION_PICTURES):
@@ -149,7 +127,7 @@ def _draw_regions(model: TrainedModel, files: list[Path], settings: Settings) ->
     complain(f"Drew the regions of {taken.total():,} images in {settings.regions}")
 
 
-def _write_masks(model: TrainedModel, files: list[Path], settings: Settings) -> None:
+def _write_masks(model: TrainedModel, files: list[Path], settings: PredictSettings) -> None:
     if settings.poses or settings.regions:
         raise RunError("--poses and --regions are for classifiers, and this model segments")
     if not settings.output or Path(settings.output).suffix.lower() in (".csv", ".png", ".npz"):
@@ -171,7 +149,7 @@ def _write_masks(model: TrainedModel, files: list[Path], settings: Settings) -> 
     reader.report()
 
 
-def _mask_paths(files: list[Path], settings: Settings) -> dict[str, Path]:
+def _mask_paths(files: list[Path], settings: PredictSettings) -> dict[str, Path]:
     """Returns each image's mask file. The subfolders of a searched folder are kept."""
     output = Path(str(settings.output)).expanduser()
     roots = [x for text in settings.paths if (x := Path(text).expanduser()).is_dir()]

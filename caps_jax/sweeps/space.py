@@ -1,4 +1,4 @@
-"""Turns --grid and --range into each trial's settings."""
+"""Declares a sweep's flags, and turns --grid and --range into each trial's settings."""
 
 import csv
 import dataclasses
@@ -26,6 +26,7 @@ from caps_jax.support.settings import (
     NOT_NEGATIVE,
     POSITIVE,
     Checked,
+    Constraint,
     Settings,
     between,
     names_of,
@@ -35,6 +36,7 @@ from caps_jax.support.settings import (
     type_of,
     unknown_setting,
 )
+from caps_jax.training import hosts
 
 MAX_TRIALS = 10_000
 
@@ -237,3 +239,15 @@ def _parse_range(name: str, text: str, options: OptionFlags) -> Range:
     if not low < high or (log and low <= 0):
         raise RunError(f"the range of {name} must rise, and with :log be above 0, got {text}")
     return Range(low, high, log)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Machines(Checked):
+    topic = "Trials"
+
+    ray: str | None = setting(
+        None,
+        "Runs the trials on the Ray cluster at this address. With auto, that is the cluster which "
+        "this machine belongs to.",
+        Constraint("auto or HOST:PORT", lambda x: x == "auto" or hosts.ADDRESS.holds(x)),
+    )

@@ -1,7 +1,6 @@
 """Runs a sweep, keeps its tables and its report current, and confirms its winner."""
 
 import contextlib
-import dataclasses
 import importlib.util
 import itertools
 import shlex
@@ -16,12 +15,12 @@ from caps_jax.runs.directories import RunDir
 from caps_jax.runs.saved import saved_runs
 from caps_jax.support.console import say
 from caps_jax.support.errors import RunError, some_of
-from caps_jax.support.settings import Checked, Constraint, Settings, as_arguments, setting, take
+from caps_jax.support.settings import Settings, as_arguments, take
 from caps_jax.sweeps import folder, report, tables, workers
 from caps_jax.sweeps.comparison import Comparison
 from caps_jax.sweeps.queue import Search
 from caps_jax.sweeps.results import Outcome, by_setting, ranking
-from caps_jax.sweeps.space import Space
+from caps_jax.sweeps.space import Machines, Space
 from caps_jax.sweeps.study import Study
 from caps_jax.sweeps.trials import FAILED, Trial, TrialPlanner, notes_on_finished
 from caps_jax.training import hosts
@@ -30,18 +29,6 @@ _FIRST_NEW_SEED = 1000  # A grid of seeds that is widened later is unlikely to c
 _SECONDS_BETWEEN_PUSHES = 5
 _SECONDS_BETWEEN_REPORTS = 20
 _REPORT_SHARE = 0.05  # The most of its time that a running sweep spends on its report.
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Machines(Checked):
-    topic = "Trials"
-
-    ray: str | None = setting(
-        None,
-        "Runs the trials on the Ray cluster at this address. With auto, that is the cluster which "
-        "this machine belongs to.",
-        Constraint("auto or HOST:PORT", lambda x: x == "auto" or hosts.ADDRESS.holds(x)),
-    )
 
 
 def sweep(given: Settings) -> None:

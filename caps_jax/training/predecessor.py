@@ -17,6 +17,7 @@ from caps_jax.data.split_record import SplitRecord
 from caps_jax.runs import checkpoints, records
 from caps_jax.runs.checkpoints import Checkpoint
 from caps_jax.runs.description import Description, differences
+from caps_jax.runs.directories import BUILTIN
 from caps_jax.runs.saved import SavedRun
 from caps_jax.support.console import say
 from caps_jax.support.errors import RunError, opening, some_of
@@ -47,6 +48,8 @@ class Predecessor(NamedTuple):
 def open_predecessor(flags: Settings) -> Predecessor:
     """Opens the earlier run that the flags name."""
     if address := flags.get("continue_from"):
+        if address.startswith(BUILTIN):
+            raise RunError(f"{address} comes without its optimiser's state: use --init_from")
         with opening("continue_from"):
             run = SavedRun.open(address)
             settings, digest = run.settings(flags), checkpoints.digest(run.path)

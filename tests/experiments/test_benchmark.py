@@ -16,6 +16,7 @@ from caps_jax.kernels.backends import implementations_of
 from caps_jax.layers import dense
 from caps_jax.racing import layer, measure
 from caps_jax.runs.folder import RunFolder
+from caps_jax.support import memory
 from caps_jax.support.errors import RunError
 from experiments import accelerator, benchmark
 from experiments.benchmarks import network, report, sweep, workloads
@@ -26,7 +27,7 @@ from tests import reference
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     """Compiling PyTorch takes minutes."""
-    monkeypatch.setattr(benchmark, "find_pytorch", lambda: None)
+    monkeypatch.setattr("experiments.benchmarks.run.find_pytorch", lambda: None)
     monkeypatch.setattr(os, "environ", os.environ.copy())
     monkeypatch.setitem(workloads.WORKLOADS, "odd", workloads.Layer(9, 3, 6, 3, 4, 5, 2))
 
@@ -252,7 +253,7 @@ def test_an_accelerators_tolerance(platform, children, change, passes, monkeypat
     )
     setup, sizes = measure.Setup(("cpu",), None), workloads.Layer(4, children=children, types=32)
     (case,) = layer.cases(sizes, setup, baselines=False, forward=False)
-    race = benchmark.measure.race([dataclasses.replace(case, least_flops=None)], setup, 1)
+    race = measure.race([dataclasses.replace(case, least_flops=None)], setup, 1)
     assert (race.results[0].failure is None) == passes
     assert passes or "differs from float64" in race.results[0].failure
 
@@ -281,14 +282,14 @@ def test_a_failed_stage_on_an_accelerator_does_not_stop_the_others(tmp_path, mon
 
 def test_pytorch_is_left_room_on_a_gpu_unless_the_user_has_chosen(monkeypatch):
     monkeypatch.setattr(os, "environ", {})
-    benchmark.memory.share_gpu()
+    memory.share_gpu()
     assert os.environ == {
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
         "XLA_CLIENT_MEM_FRACTION": "0.5",
     }
     chosen = {"XLA_PYTHON_CLIENT_PREALLOCATE": "true", "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.3"}
     monkeypatch.setattr(os, "environ", chosen.copy())
-    benchmark.memory.share_gpu()
+    memory.share_gpu()
     assert os.environ == chosen
 
 

@@ -4,8 +4,7 @@ import pytest
 
 from caps_jax.racing import layer, measure
 from caps_jax.racing.layer import Layer
-from experiments import benchmark
-from experiments.benchmarks import network
+from experiments.benchmarks import network, run
 from experiments.benchmarks.workloads import Network
 
 torch = pytest.importorskip("torch")
@@ -19,7 +18,7 @@ def error_of(case, contender):
 @pytest.fixture
 def setup(monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
-    return measure.Setup(("xla",), benchmark.find_pytorch())
+    return measure.Setup(("xla",), run.find_pytorch())
 
 
 @pytest.mark.parametrize("routing", ["dynamic", "uniform", "self_attention", "inverted_attention"])

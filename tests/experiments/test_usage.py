@@ -37,3 +37,17 @@ def test_a_users_own_experiments_folder_is_not_hidden(tmp_path):
     (tmp_path / "experiments").mkdir()
     (tmp_path / "experiments/mine.py").write_text("import experiments.train\nprint('mine')")
     assert tiny.python("-m", "experiments.mine", cwd=tmp_path).stdout == "mine\n"
+
+
+@pytest.mark.parametrize("name", ["mnist", "sweep", "benchmark", "evaluate", "predict", "export"])
+def test_help_loads_none_of_the_slow_libraries(name):
+    process = tiny.python("-X", "importtime", "-m", f"experiments.{name}", "--help")
+    loaded = {line.rpartition("|")[2].strip() for line in process.stderr.splitlines()}
+    assert process.returncode == 0 and "flax" in loaded
+    assert not {"matplotlib", "optuna", "orbax", "scipy.ndimage", "tensorboardX"} & loaded
+
+
+def test_training_leaves_pytorch_alone_and_importable(tmp_path):
+    (tmp_path / "torch.py").write_text("print('PyTorch')\nTensor = object")
+    code = "import caps_jax.api, caps_jax.sweeps.sweep; print('ours'); import torch"
+    assert tiny.python("-c", code, cwd=tmp_path).stdout.split() == ["ours", "PyTorch"]

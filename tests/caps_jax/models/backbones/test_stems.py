@@ -12,10 +12,10 @@ from safetensors.numpy import save_file
 import caps_jax
 from caps_jax.models.backbones import dinov2, hub
 from caps_jax.models.backbones.backbone import Backbone, key_of
-from caps_jax.serving import export
 from caps_jax.support.errors import RunError
 from caps_jax.training import features, planning
 from caps_jax.training.step import Learner, make_task
+from experiments import export
 from tests import shapes, tiny
 
 DATA = shapes.coloured(60, (12, 17))
@@ -77,7 +77,7 @@ def test_a_frozen_stem_runs_once_and_the_run_needs_none_of_its_files(stem, monke
     assert caps_jax.evaluate(run.path, DATA)["test_loss"] == pytest.approx(
         run.result["test_loss"], 1e-5
     )
-    export.export(export.Settings(workdir=str(run.path), output="model.jax"))
+    export.main(export.Settings(workdir=str(run.path), output="model.jax"))
     exported = jax.export.deserialize(bytearray((stem.parent / "model.jax").read_bytes()))
     pixels = run.model.prepare(DATA[0][0])[None]
     assert_allclose(

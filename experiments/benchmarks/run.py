@@ -1,0 +1,165 @@
+"""Times the chosen workloads, and writes the tables, the JSON and the plot."""
+
+import dataclasses
+import importlib
+import importlib.metadata
+import importlib.util
+import os
+import platform
+import re
+from pathlib import Path
+from types import ModuleType
+
+import jax
+
+from caps_jax.kernels import native
+from caps_jax.kernels.pallas import gpu
+from caps_jax.racing import layer, measure
+from caps_jax.racing.layer import Layer
+from caps_jax.reports.pictures import save_figure
+from caps_jax.routing.of_votes import VoteRouting
+from caps_jax.routing.table import resolve_routing
+from caps_jax.runs.folder import current_versions
+from caps_jax.support import memory
+from caps_jax.support.console import say
+from caps_jax.support.errors import RunError
+from caps_jax.support.settings import (
+    Options,
+)
+from caps_jax.support.writing import writable, write_json
+from caps_jax.training.hosts import choose_back_end
+from experiments.benchmarks import network, sweep
+from experiments.benchmarks.report import plot_scan, plot_timings, summary, table
+from experiments.benchmarks.settings import Settings, Variants
+from experiments.benchmarks.textbook import TEXTBOOK_ROUTINGS, textbook_routing
+from experiments.benchmarks.workloads import (
+    Network,
+    Workload,
+    parse_scan,
+)
+
+
+def find_pytorch() -> ModuleType | None:
+    if importlib.util.find_spec("torch") is None:
+        return None
+    pytorch = importlib.import_module("experiments.benchmarks.pytorch")
+    return pytorch if pytorch.DEVICE else None
+
+
+def run_benchmark(settings: Settings, options: Options | None = None) -> None:
+    """Runs the benchmark. `options` are the keyword options of the model, stem or routing."""
+    memory.share_gpu()
+    workloads, path = settings.workloads(options or {}), writable(settings.json)
+    for workload in (x for variants in workloads.values() for x in variants.values()):
+        if isinstance(workload, Layer):
+            layer.check_fits(workload)
+    say(f"{choose_back_end(None, 'float32')[1]}. One device is timed")
+    if reason := layer.why_no_kernel(settings.dtype):
+        say(f"The kernel is left out: {reason}")
+    implementations = layer.available_back_ends(settings.dtype)
+    pytorch = find_pytorch() if settings.baselines else None
+    if settings.baselines and not pytorch:
+        say('PyTorch is left out: it is not installed for this device (the "benchmark" extra)')
+    setup = measure.Setup(
+        implementations, pytorch, settings.dtype, settings.precision, textbook_routing
+    )
+    report, races = _report_header(setup), {}
+    say(f"Timing on {report['device']}")
+    for name, variants in workloads.items():
+        races[name] = _run(name, variants, setup, settings)
+        first, *others = (x.as_json() for x in variants.values())
+        timed = {"races": [dataclasses.asdict(race) for race in races[name]]}
+        report["workloads"][name] = first | ({"beside": others} if others else {}) | timed
+        write_json(path, report)
+    if settings.baselines and len(settings.routings) == 1:
+        say(f"\n{summary(races)}")
+    picked = settings.workload or settings.layer or settings.model or settings.stem or settings.scan
+    if settings.sweep or (settings.sweep is None and not picked):
+        say("\nsweep: the paper's network, with steps that compute nothing")
+        report["sweep"] = sweep.measure(Network(training=True))
+        say(sweep.format_cost(report["sweep"]))
+        write_json(path, report)
+    title = f"{report['device']}, {setup.dtype}"
+    scan = parse_scan(settings.scan) if settings.scan else None
+    if scan:
+        start = next(iter(next(iter(workloads.values())).values()))
+        figure = plot_scan([*races.values()], *scan, f"At the first point: {start}\n{title}")
+    else:
+        figure = plot_timings(races, title)
+    save_figure(figure, path)
+    say(f"\nWrote {path}, and its plot as {path.stem}.png and {path.stem}.pdf")
+    results = (result for group in races.values() for race in group for result in race.results)
+    if failed := sorted({result.name for result in results if result.failure}):
+        raise RunError(f"failed, and so not timed: {', '.join(failed)}")
+
+
+def _report_header(setup: measure.Setup) -> dict:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    info = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
+    named = re.search(r"^model name\s*: (.+)", info, re.MULTILINE)
+    processor = named[1] if named else platform.processor() or platform.machine()
+    device = jax.local_devices()[0].device_kind
+    if device == "cpu":
+        device = f"{processor}, {cores} usable {'core' if cores == 1 else 'cores'}"
+    if "cpu" in setup.implementations:
+        device += f", vectors of {native.library().caps_lanes()}"
+    versions = {name: importlib.metadata.version(name) for name in ("jaxlib", "numpy")}
+    torch = setup.pytorch and setup.pytorch.torch.__version__
+    return {
+        "device": device,
+        "processor": processor,
+        "usable_cores": cores,
+        "devices_timed": 1,
+        "devices_present": jax.device_count(),
+        "jax": jax.__version__,
+        "torch": torch,
+        "versions": current_versions() | versions | {"python": platform.python_version()},
+        "dtype": setup.dtype,
+        "precision": setup.precision,
+        "workloads": {},
+    }
+
+
+def _run(
+    name: str, variants: Variants, setup: measure.Setup, settings: Settings
+) -> list[measure.Timings]:
+    races, by_routing = [], []
+    say("")
+    with jax.default_matmul_precision(setup.precision):
+        for routing, workload in variants.items():
+            iters = workload.passes if isinstance(workload, Layer) else workload.routing_iters
+            sizes = f"batch {workload.batch_size:,}, iterations {iters}, {setup.dtype}"
+            say(f"{name}: {workload}; {sizes}")
+            prefix = f"{routing}, " if len(variants) > 1 else ""
+            by_routing.append([_named(prefix, x) for x in _cases(workload, setup, settings)])
+        for cases in zip(*by_routing, strict=True):
+            races.append(measure.race(cases, setup, settings.rounds))
+            say(table(races[-1]))
+    if rates := [f"{race.matmul_gflops:,.0f}" for race in races if race.matmul_gflops]:
+        say(f"The limit is the least arithmetic at a matmul's {' and '.join(rates)} GFLOP/s")
+    return races
+
+
+def _named(prefix: str, case: measure.Case) -> measure.Case:
+    return dataclasses.replace(case, builds={prefix + name: x for name, x in case.builds.items()})
+
+
+def _cases(workload: Workload, setup: measure.Setup, settings: Settings) -> list[measure.Case]:
+    if not isinstance(workload, Layer):
+        return network.cases(workload, setup)
+    if isinstance(resolve_routing(workload.routing), VoteRouting):
+        say("A function or module of the votes has one implementation, and no peer")
+        setup = dataclasses.replace(setup, implementations=("plain",))
+        return layer.cases(workload, setup, False, settings.forward)
+    is_known = workload.routing in TEXTBOOK_ROUTINGS
+    has_baselines = is_known and layer.baselines_fit(workload)
+    if settings.baselines and not has_baselines:
+        reason = "their votes would not fit in memory" if is_known else "none has this routing"
+        say(f"The baselines are left out: {reason}")
+    forms = layer.available_forms(setup.dtype, workload) if settings.times_forms else []
+    names = [*dict.fromkeys([*setup.implementations, *forms])]
+    if "gpu" in names and (error := gpu.size_error(workload.sizes)):
+        say(f"The kernel is left out: {error}")
+        names.remove("gpu")
+    setup = dataclasses.replace(setup, implementations=tuple(names))
+    return layer.cases(workload, setup, settings.baselines and has_baselines, settings.forward)

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 from absl import app, flags, logging
 
 from caps_jax.config.parts import option_flags
+from caps_jax.config.recipes import Option
 from caps_jax.config.user_code import ROLES
 from caps_jax.support import console, memory, signals
 from caps_jax.support.errors import RunError, explained
@@ -45,6 +46,16 @@ class Flag(NamedTuple):
     doc: str
     topic: str
 
+    @property
+    def spelling(self) -> str:
+        return f"--[no]{self.name}" if self.kind is bool else f"--{self.name}"
+
+    @property
+    def help(self) -> str:
+        repeats = " It may be given several times." if self.kind is tuple else ""
+        default = "" if self.default in (None, ()) else f" Default: {self.default}."
+        return self.doc + repeats + default
+
 
 def flags_of(cls: Any) -> list[Flag]:
     """Returns a flag for each setting, under the `topic` of the class that declares it."""
@@ -65,18 +76,21 @@ def flags_of(cls: Any) -> list[Flag]:
     return result
 
 
+def by_topic(all_flags: Sequence[Flag]) -> dict[str, list[Flag]]:
+    """Groups the flags by their topics, with the common ones first."""
+    topics = sorted(dict.fromkeys(x.topic for x in all_flags), key=lambda x: x != _COMMON_TOPIC)
+    return {topic: [x for x in all_flags if x.topic == topic] for topic in topics}
+
+
 def _help_text(description: str, all_flags: Sequence[Flag]) -> str:
-    """Returns the text of --help: the common flags first, and then the others by topic."""
-    lines, topics = [description.strip()], dict.fromkeys(flag.topic for flag in all_flags)
-    for topic in sorted(topics, key=lambda topic: topic != _COMMON_TOPIC):
+    lines = [description.strip()]
+    for topic, group in by_topic(all_flags).items():
         lines += ["", f"{topic}:"]
-        for flag in (x for x in all_flags if x.topic == topic):
-            name = f"--[no]{flag.name}" if flag.kind is bool else f"--{flag.name}"
-            default = "" if flag.default in (None, ()) else f" Default: {flag.default}."
-            repeats = " It may be given several times." if flag.kind is tuple else ""
-            indents = f"  {name:24} ", " " * 27
-            wrapper = textwrap.TextWrapper(_HELP_WIDTH, *indents, break_on_hyphens=False)
-            lines += wrapper.wrap(flag.doc + repeats + default)
+        for flag in group:
+            indents = f"  {flag.spelling:24} ", " " * 27
+            lines += textwrap.TextWrapper(_HELP_WIDTH, *indents, break_on_hyphens=False).wrap(
+                flag.help
+            )
     return "\n".join(lines)
 
 
@@ -94,7 +108,7 @@ def run_on_flags(
     """Calls `main` with only the settings that were given, so that it can choose the others.
 
     If `only` names any settings, the others get no flag. With `options`, the keyword options of
-    models, stems and routings are flags too.
+    a run's parts, such as its routing or its loss, are flags too.
     """
     memory.keep_freed_blocks()
     fields = [field for cls in classes for field in dataclasses.fields(cls)]
@@ -135,6 +149,10 @@ def _option_flags(arguments: list[str], taken: set[str]) -> list[Flag]:
     options = option_flags(part for part in parts if re.fullmatch(r"[\w.]+:[\w.]+", part[1]))
     if clashes := sorted(taken & options.keys()):
         raise RunError(f"the option {clashes[0]} is a flag of this command's: rename it")
+    return flags_of_options(options)
+
+
+def flags_of_options(options: dict[str, Option]) -> list[Flag]:
     topic = "Options of a model, a routing or your own code"
     return [
         Flag(name, bool if isinstance(default, bool) else str, default, doc, topic)

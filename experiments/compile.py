@@ -3,7 +3,7 @@
 python -m experiments.compile --target=v5e
 
 It shows what the real compiler refuses, the memory it needs and on a GPU the kernels it launches,
-but runs and times nothing. docs/accelerators.md says what to install.
+but runs and times nothing. docs/performance.md says what to install.
 """
 
 import dataclasses
@@ -146,7 +146,8 @@ def lower_layer(layer: Layer, variant: str, dtype: str, devices: list[Any]) -> A
 def _lower_network(network: Network, variant: str, dtype: str, devices: list[Any]) -> Any:
     """Lowers the runner's own step, with the workload's batch on each device."""
     whole = dataclasses.replace(network, batch_size=network.batch_size * len(devices))
-    config, dataset = config_and_dataset(whole, dtype=dtype)
+    precision = jax.default_matmul_precision.value or "default"
+    config, dataset = config_and_dataset(whole, dtype=dtype, precision=precision)
     implementation = None if variant == "default" else variant
     spec = network_spec(config, dataset)
     model = nnx.eval_shape(lambda: spec.build(nnx.Rngs(0), implementation=implementation))

@@ -31,6 +31,7 @@ _RECONSTRUCTION_WEIGHT_OF_A_MEAN = 0.0005 * 784  # The paper weighs a sum over M
 _MATCH_FLAGS = {
     *("match", "stem", "conv_features", "primary_types", "primary_dim", "hidden_types"),
     *("hidden_caps", "class_dim", "share_weights", "routing", "routing_bias"),
+    *("primary_kernel_size", "primary_stride", "batch_norm", "learn_agreement_scale"),
 }
 # The settings whose values the defaults of other settings depend on.
 DECIDING = (

@@ -138,7 +138,7 @@ def check_unambiguous(flags: Settings, config: Config) -> None:
     options = {role: option_defaults(role, name) for role, name in all_parts(config).items()}
     for flag in flags.keys() - FIELDS.keys():
         roles = [role for role in options if flag in options[role]]
-        if len(roles) > 1 and roles[-1] in TRAINING_ROLES:
+        if len(roles) > 1 and {*roles} & {*TRAINING_ROLES}:
             raise RunError(f"--{flag} is an option of --{' and of --'.join(roles)}: rename one")
 
 
@@ -155,7 +155,9 @@ def option_flags(flags: Iterable[tuple[str, object]]) -> dict[str, Option]:
     named = [(role, str(x)) for role, x in flags if role in ROLES and is_user_code(x)]
     for role, name in [*(("routing", x) for x in ROUTINGS), *named]:
         for option, default in option_defaults(role, name).items():
-            found[option] = Option(default, f"An option of --{role}={name}.")
+            found[option] = Option(
+                default, f"An option of --{role}={name}. A model may change its default."
+            )
     return {name: option for name, option in found.items() if name not in FIELDS}
 
 

@@ -1,7 +1,7 @@
 """The built-in models, with the settings that each takes and the defaults that suit it.
 
-A default that is not listed here is the one in `settings.py`. A saved run holds all of its
-settings, so these defaults may change.
+`defaults.py` and each task add defaults for the data. Any other is the one in `settings.py`. A
+saved run holds all of its settings, so these defaults may change.
 """
 
 import dataclasses
@@ -67,7 +67,9 @@ _PRIMARY_WINDOW = {
         None, "The primary capsules' stride. It is 2 after the paper's stem, and otherwise 1."
     ),
 }
-_BATCH_NORM = Option(True, "Whether the stem of matrix, or all of segcaps, has batch norms.")
+_BATCH_NORM = Option(
+    True, "Whether the stem of matrix, or all of segcaps, has batch norms. Under em, it has none."
+)
 _SMALL_STEM = {"stem": "downsampling", "conv_features": 128}
 _SMALL_PRIMARY = _SMALL_STEM | {"primary_types": 16}
 

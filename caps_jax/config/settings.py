@@ -159,7 +159,10 @@ class NetworkSettings:
     )
     primary_dim: int = setting(8, "The size of a primary capsule.", POSITIVE)
     primary_gain: float = setting(
-        0.1, "A factor on the output of the primary convolution, as --conv_gain is.", POSITIVE
+        0.1,
+        "A factor on the output of the primary convolution, as --conv_gain is.",
+        POSITIVE,
+        varies=True,
     )
     hidden_types: int = setting(
         16, "The number of capsules at each position of the matrix model's middle layers.", POSITIVE

@@ -72,11 +72,18 @@ class InMemory(str):
         source.arrays = {}
         for role, array in zip(("images", "labels", "groups"), arrays, strict=False):
             with reading_errors(role):
-                x = np.asarray(array)
+                if isinstance(array, list) and len({np.shape(x) for x in array}) > 1:
+                    raise ValueError("they differ in shape: resize images, or pad series with NaN")
+                x = unmasked(array)
                 x = x.astype(str) if x.dtype.hasobject else x
             opened = functools.partial(io.BytesIO, x.tobytes())
             source.arrays["train", role] = StoredArray(role, x.shape, x.dtype, opened)
         return source
+
+
+def unmasked(array: Any) -> np.ndarray:
+    """Like `np.asarray`, but what a masked array hides becomes NaN."""
+    return array.astype(float).filled(np.nan) if np.ma.is_masked(array) else np.asarray(array)
 
 
 @contextlib.contextmanager
@@ -104,7 +111,14 @@ def source_of_arrays(
             if (split, role) not in arrays:
                 raise RunError(f"{where} has no {split} {role}")
         images, labels = arrays[split, "images"], arrays[split, "labels"]
-        if example_shape(images, reading) and images.shape[:1] != labels.shape[:1]:
+        if (
+            reading.masks
+            and sum(n > 4 for n in labels.shape[1:]) > 2
+            and labels.shape == images.shape
+        ):
+            raise RunError(f"{labels.name} is {labels.shape}, and {NO_VOLUMES}")
+        example_shape(images, reading)  # This refuses what holds no examples.
+        if images.shape[:1] != labels.shape[:1]:
             raise RunError(f"{images.name} is {images.shape}, but {labels.name} is {labels.shape}")
     stored = {split: arrays[split, "labels"] for split in splits}
     is_series = reading.input == "series"
@@ -226,7 +240,7 @@ def _longest(array: StoredArray) -> int:
     return int(longest)
 
 
-def example_chunks(array: StoredArray, is_series: bool = False) -> Iterator[np.ndarray]:
+def example_chunks(array: StoredArray, is_series: bool) -> Iterator[np.ndarray]:
     """Yields chunks of upright images `[n, H, W, C]` or of series `[n, L, C]`, with raw values."""
     extremes = set()
     for chunk in _with_channels(array, is_series):

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from caps_jax.data.images import Decoding
-from caps_jax.data.tiles import UNLABELLED, Crops, Ragged
+from caps_jax.data.tiles import Crops, Ragged, pixel_counts
 
 # The attributes of `Dataset` that have an array for each split, with an entry for each example.
 COLUMNS = ("names", "groups", "origins", "own_masks")
@@ -158,7 +158,7 @@ class Dataset:
 
     @property
     def is_deep(self) -> bool:
-        """Whether the examples are no ordinary pictures. Arrays of floats in 0..1 are such."""
+        """Whether the examples have bands or over 8 bits. Floats in 0..1 count as pictures."""
         return self.decoding.keeps_depth and bool(self.root or self.decoding.pixel_range)
 
     @property
@@ -169,12 +169,6 @@ class Dataset:
 def label_name(label: np.ndarray, class_names: Sequence[str]) -> str:
     """Returns the name of a class number, or the names in a multi-hot row joined by "|"."""
     return "|".join(class_names[int(n)] for n in (np.flatnonzero(label) if label.ndim else [label]))
-
-
-def pixel_counts(masks: np.ndarray) -> np.ndarray:
-    """Returns the number of pixels of each class in each mask, `[N, 255]`."""
-    counts = [np.bincount(x.ravel(), None, UNLABELLED)[:UNLABELLED] for x in masks]
-    return np.array(counts, np.int64).reshape(len(masks), UNLABELLED)
 
 
 def classes_of(labels: np.ndarray) -> np.ndarray:

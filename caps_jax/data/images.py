@@ -13,13 +13,13 @@ from PIL import ExifTags, Image, TiffImagePlugin
 
 from caps_jax.data import dicom, series, tiff
 from caps_jax.data.pixels import PixelRange, to_float, to_uint8
+from caps_jax.data.tiff import NO_VOLUMES
 from caps_jax.support.errors import RunError
 
 Pixels = TypeVar("Pixels", np.ndarray, Array)
 
 FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM", "AVIF")
 VOLUME_SUFFIXES = (".nii", ".nii.gz", ".nrrd", ".mha", ".mhd", ".mgz")
-NO_VOLUMES = "volumes are not taken: save the slices as images, with the patient as their group"
 DIM = (
     "has bands that fill only a part of their 16 bits, of which the top 8 would be read: spread "
     "the values over the whole range, or train on TIFF files, which keep their depth"

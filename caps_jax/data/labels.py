@@ -13,6 +13,7 @@ MAX_CLASSES = 1000
 NO_REGRESSION = "regression is not taken: sort the values into classes"
 
 _QMNIST_COLUMNS = 8
+_MOST_FLOAT_CLASSES = 20  # More floats than this are amounts, unless they count from 0 or 1.
 
 
 def check_class_count(count: int) -> None:
@@ -87,6 +88,12 @@ def to_classes(
     if "nan" in values or "" in values:
         doubts.append(
             f"{name} has labels that seem to be missing, as 'nan' or '': remove those rows"
+        )
+    is_many_floats = train.dtype.kind == "f" and len(values) > _MOST_FLOAT_CLASSES
+    if is_many_floats and not class_names and values[-1] > len(values):
+        doubts.append(
+            f"{name} seems to hold amounts, from {values[0]} to {values[-1]}, and {NO_REGRESSION}. "
+            "If they are classes already, save them with astype(int)"
         )
     return Classes(names, indices, notes, tuple(doubts))
 

@@ -84,7 +84,12 @@ def load(
             return _split(data, counts, validation_size is not None, earlier, reading)
 
         data = read_and_split(decoding)
-    if not data.is_series or decoding.pixel_range is inherited:
+    if data.is_series and reading.layout != "literal" and (split := _in_other_units(data)):
+        raise RunError(
+            f"the {split} series seem to be in other units than most of the training series: save "
+            "all in the same, or give --layout=literal"
+        )
+    if not data.is_series or decoding.pixel_range == inherited:
         return data
     # Only now is it known which series are trained on, and they alone decide the scale.
     origins: Any = source.parts["train"].origins
@@ -118,10 +123,16 @@ def load_whole(
         except RunError as error:
             doubts.append(str(error))
         data = read_all(name_of_source(dataset), source, shape, decoding, may_be_grey=False)
-    if data.is_series and series.is_far_off(data.train.images):
+    if data.is_series and reading.layout != "literal" and _in_other_units(data):
         doubts.append("these series seem to be in other units than those that trained the run")
     data = dataclasses.replace(data, doubts=tuple(doubts), group_doubt=source.group_doubt)
     return splits.pooled(data) if reading.folds else data
+
+
+def _in_other_units(data: Dataset) -> str | None:
+    """Returns a split of the source's own whose scaled series are far from 0, or all but flat."""
+    own = {k: x for k, x in data.splits.items() if x.size and k not in data.held_out}
+    return next((name for name, x in own.items() if series.is_far_off(x.images)), None)
 
 
 def address(dataset: str) -> str | None:
@@ -150,7 +161,7 @@ def name_of_source(dataset: str) -> str:
 def _open(dataset: str, reading: Reading) -> Source:
     """Returns the source, with a note on any given settings that have no effect on its kind."""
     path = _MNIST if dataset == "mnist" else Path(dataset).expanduser()
-    tree, unused = Tree(path, reading.exclude), ["layout", "label"]
+    tree, unused = Tree(path, reading.exclude), ["label"]
     if reading.masks and reading.input == "series":
         raise RunError("--input=series is for classification: a series has one label")
     if isinstance(dataset, InMemory):
@@ -167,11 +178,12 @@ def _open(dataset: str, reading: Reading) -> Source:
     elif path.is_dir() and idx_files(tree):
         source = read_idx(tree, reading)
     elif path.is_dir():
-        source, unused = read_folders(tree, reading), ["label"]
+        source = read_folders(tree, reading)
     elif path.is_file() and path.suffix.lower() == ".npz":
         source, unused = read_npz(path, reading), ["exclude", "label"]
     elif path.is_file() and path.suffix.lower() in (".csv", ".tsv", ".txt"):
         source = read_mask_listing(path, reading) if reading.masks else read_listing(path, reading)
+        unused += [] if reading.masks else ["layout"]
     elif is_volume(path):
         raise RunError(f"{path} is a volume, and {NO_VOLUMES}")
     else:
@@ -228,6 +240,8 @@ def _choose_scaling(
     raw = source.raw_images(decoding)
     if len(source.shape) == 2:
         measured = series.measure_range(raw)
+        if reading.layout != "literal":
+            series.check_no_channel_is_flat(next(iter(source.raw_images(decoding))), measured)
         chosen = inherited if inherited and is_near(measured, inherited) else measured
         return decoding._replace(pixel_range=chosen, keeps_depth=True), []
     chosen, is_deep, notes = choose_scaling(raw, source.white, decoding.pixel_range, inherited)
@@ -270,7 +284,7 @@ def _split(
         data = dataclasses.replace(data, inherited=inherited, notes=notes)
     data = splits.make_splits(data, num_own, counts, exact_validation, previous, reading)
     validated = data.validation.size and "validation" not in data.held_out
-    data = data if reading.keep_copies else splits.without_copies(data, overwrite=True)
+    data = data if reading.keep_copies else splits.without_copies(data)
     if validated and not data.validation.size:
         raise RunError(
             "all validation images are copies of test images: remove or --exclude that split, and "

@@ -131,7 +131,8 @@ class Scheme:
         values, sets = sorted(pixels), [{*x} for x in by_mask.values()]
         if len(values) > UNLABELLED:
             raise RunError(
-                f"the masks have {len(values):,} values, of {UNLABELLED} at most. {_THRESHOLD_HINT}"
+                f"the masks have {len(values):,} values, of {UNLABELLED} at most, and regression "
+                f"is not taken. {_THRESHOLD_HINT}"
             )
         named = {x: _name(x, palette, max(values) >= _COLOUR) for x in values}
         if not palette and max(values, default=0) >= _COLOUR:

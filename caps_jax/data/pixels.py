@@ -23,6 +23,7 @@ _MIN_LEVELS = 32  # An image that would get fewer grey levels is probably on ano
 _OUTLYING_PIXELS, _OUTLYING_IMAGES = 0.001, 0.01  # The fractions that count as outliers.
 _FLATTENED_IMAGES = 0.1
 _LEVEL_ROUNDING = 1e-3
+FLAT = 1e-3  # A channel that typically varies by less than this, once it is scaled, is lost.
 
 
 def to_uint8(
@@ -53,7 +54,7 @@ def to_uint8(
     return np.rint(pixels * np.float32(255)).astype(np.uint8)
 
 
-def to_float(pixels: np.ndarray, pixel_range: PixelRange | None, white: int = 255) -> np.ndarray:
+def to_float(pixels: np.ndarray, pixel_range: PixelRange | None, white: int) -> np.ndarray:
     """Like `to_uint8`, but gives float32 in 0..1, and so keeps every level of `[..., C]`."""
     if pixels.dtype.kind not in "biuf":
         raise ValueError(f"pixels must be numbers, got {pixels.dtype}")
@@ -102,7 +103,8 @@ def scale_warning(pixels: np.ndarray, pixel_range: PixelRange | None, white: int
 
     It raises ValueError where that is certain.
     """
-    if pixels.dtype.kind not in "iuf" or pixels.dtype == np.uint8:
+    is_picture = pixels.dtype == np.uint8 and np.atleast_3d(pixels).shape[2] < MIN_BANDS
+    if pixels.dtype.kind not in "iuf" or is_picture:
         return None
     low, high = float(pixels.min()), float(pixels.max())
     if pixel_range is None:
@@ -113,8 +115,11 @@ def scale_warning(pixels: np.ndarray, pixel_range: PixelRange | None, white: int
     span, named = top - black, f"the model's pixel range of {black:g} to {top:g}"
     if pixels.dtype.kind == "f" and 0 <= low < high <= 1 and span > _MIN_LEVELS:
         raise ValueError(f"the image is in 0..1, far narrower than {named}: give its raw values")
-    if np.quantile(pixels, 0.99) > top + span:
+    bright = np.quantile(pixels, 0.99)
+    if bright > top + span:
         return f"an image is far brighter than {named}, and is clipped"
+    if low < high and bright < black:
+        return f"an image is darker than {named}, and becomes black"
     return None
 
 
@@ -187,6 +192,7 @@ def choose_scaling(
         return Scaling(None, white > 255 or not whole.has_8_bits, [])
     if is_grey:
         _check_levels(whole, chosen)
+    _check_no_band_is_flat(bands, chosen)
     scale = f"Each of the {len(bands)} bands has a scale of its own"
     if not np.ndim(chosen[0]):
         scale = f"Pixel range: {chosen[0]:g} is black and {chosen[1]:g} is white"
@@ -203,12 +209,9 @@ def check_range_fits(
         low, high = known or ((0, white) if whole.is_integer else (0, 1))
         if len(bands) == 1:
             _check_levels(whole, (min(np.ravel(low)), max(np.ravel(high))))
-        elif (
-            known
-            and not 1 / _MIN_LEVELS
-            < (np.max(high) - np.min(low)) / (whole.high - whole.low or 1)
-            < _MIN_LEVELS
-        ):
+            return
+        ratio = (np.max(high) - np.min(low)) / (whole.high - whole.low or 1)
+        if known and max(ratio, 1 / ratio) >= _MIN_LEVELS:
             raise RunError(
                 f"these images span {whole.low:g} to {whole.high:g}, and the run's spanned "
                 f"{np.min(low):g} to {np.max(high):g}: save both on one scale"
@@ -233,6 +236,18 @@ def _check_levels(extremes: _Extremes, pixel_range: PixelRange) -> None:
             f"the images keep under {_MIN_LEVELS // 2} grey levels, so they may be on another "
             "scale than the rest. Save all on one scale, or confirm it with --pixel_range=LOW:HIGH"
         )
+
+
+def _check_no_band_is_flat(bands: list[_Extremes], pixel_range: PixelRange) -> None:
+    """Refuses a range that a few extreme values have stretched, as a mark for "no data" does."""
+    ends = np.broadcast_to(np.reshape(pixel_range, (2, -1)), (2, len(bands)))
+    for n, (band, (low, high)) in enumerate(zip(bands, ends.T, strict=True)):
+        if 0 < (typical := np.median(band.spans)) < FLAT * (high - low):
+            raise RunError(
+                f"band {n + 1} spans {low:g} to {high:g}, but only {typical:g} in a typical image. "
+                "If an extreme value marks pixels without data, give --pixel_range=LOW:HIGH for "
+                "the real values, or replace it with one of those"
+            )
 
 
 def _needs_range(bands: list[_Extremes], white: int) -> bool:

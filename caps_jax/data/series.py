@@ -4,11 +4,12 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from caps_jax.data.pixels import PixelRange, as_range
+from caps_jax.data.pixels import FLAT, PixelRange, as_range
+from caps_jax.support.errors import RunError
 
 MAX_LENGTH = 2**20
 
-_FAR = 50  # standard deviations
+_FAR, _FAINT = 50, 1 / 300  # in standard deviations of the training data
 
 
 def lengths_of(series: np.ndarray, first_row: int | None = None) -> np.ndarray:
@@ -58,12 +59,32 @@ def measure_range(chunks: Iterable[np.ndarray], is_used: np.ndarray | None = Non
     for chunk in chunks:
         used = chunk if is_used is None else chunk[is_used[done : done + len(chunk)]]
         steps, done = used[~np.isnan(used[..., 0])].astype(np.float64), done + len(chunk)
-        moments += [(len(steps), steps.mean(0), steps.var(0))] if len(steps) else []
+        moments += [(len(steps), *_moments(steps))] if len(steps) else []
     counts, means, variances = map(np.array, zip(*moments, strict=True))
     mean = np.average(means, 0, counts)
     std = np.sqrt(np.average(variances + (means - mean) ** 2, 0, counts))
     is_constant = std <= 1e-14 * np.abs(mean)
     return as_range(mean, mean + np.where(is_constant, np.maximum(np.abs(mean), 1), std))
+
+
+def _moments(steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each channel's mean and variance. Those of a constant have no rounding error."""
+    offsets = steps - steps[0]
+    return steps[0] + offsets.mean(0), offsets.var(0)
+
+
+def check_no_channel_is_flat(chunk: np.ndarray, value_range: PixelRange) -> None:
+    """Refuses a scale that a few extreme values have stretched, as a mark for "no data" does."""
+    x = chunk.astype(np.float64)
+    typical = np.median(np.nanmedian(np.abs(x - np.nanmedian(x, 1, keepdims=True)), 1), 0)
+    stds = np.broadcast_to(np.subtract(*value_range[::-1]), typical.shape)
+    for n in np.flatnonzero((typical > 0) & (typical < FLAT * stds)):
+        raise RunError(
+            f"channel {n + 1} has a standard deviation of {stds[n]:.3g}, but varies by only "
+            f"{typical[n]:.3g} in a typical series. If an extreme value marks missing data, fill "
+            "the gaps, and pad with NaN. If the values are real, give --layout=literal, and "
+            "perhaps --standardize"
+        )
 
 
 def scaled(series: np.ndarray, value_range: PixelRange) -> np.ndarray:
@@ -73,5 +94,6 @@ def scaled(series: np.ndarray, value_range: PixelRange) -> np.ndarray:
 
 def is_far_off(scaled_series: np.ndarray) -> bool:
     """Returns whether some channel seems to be in other units than the training data."""
-    typical = np.nanmedian(np.abs(scaled_series).reshape(-1, scaled_series.shape[-1]), 0)
-    return bool((typical > _FAR).any())
+    steps = scaled_series.reshape(-1, scaled_series.shape[-1])
+    typical, spread = np.nanmedian(np.abs(steps), 0), np.nanstd(steps - steps[:1], 0)
+    return bool(((typical > _FAR) | ((spread > 0) & (spread < _FAINT))).any())

@@ -121,7 +121,7 @@ class SplitRecord:
         taken = np.concatenate([[], *rows.values()])
         rows["train"] = np.setdiff1d(np.arange(unsplit.train.size), taken)
         result = unsplit.select({split: ("train", x) for split, x in rows.items()})
-        result = result if keep_copies else without_copies(result, overwrite=True)
+        result = result if keep_copies else without_copies(result)
         result = dataclasses.replace(result, held_out=tuple(lacking), inherited=self.trained)
         return result if result.digest == self.digest else None
 

@@ -99,8 +99,11 @@ def make_splits(
     return dataclasses.replace(result, held_out=held_out, notes=(*data.notes, *notes))
 
 
-def without_copies(data: Dataset, overwrite: bool = False) -> Dataset:
-    """Keeps an image in only one split: the test split if it is there, and else the validation."""
+def without_copies(data: Dataset) -> Dataset:
+    """Keeps an image in only one split: the test split if it is there, and else the validation.
+
+    It overwrites the training images of `data`, to save memory.
+    """
     for split, others in {"validation": ["test"], "train": ["validation", "test"]}.items():
         scored = np.concatenate([data.fingerprints[x] for x in others])
         if (is_copy := np.isin(data.fingerprints[split], scored)).any():
@@ -108,7 +111,7 @@ def without_copies(data: Dataset, overwrite: bool = False) -> Dataset:
                 f"Left out of the {split} split, as copies of {' or '.join(others)} images: "
                 f"{some_of([*map(str, data.names[split][is_copy])], 3)}"
             )
-            data = data.select({split: (split, np.flatnonzero(~is_copy))}, overwrite)
+            data = data.select({split: (split, np.flatnonzero(~is_copy))}, overwrite=True)
             data = dataclasses.replace(data, notes=(*data.notes, note))
     return data
 

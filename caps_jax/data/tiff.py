@@ -7,6 +7,8 @@ import numpy as np
 import tifffile
 from PIL import Image
 
+NO_VOLUMES = "volumes are not taken: save the slices as images, with the patient as their group"
+
 _MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _MAX_PIXELS = 178_956_970  # This is Pillow's limit too.
 _MIN_PICTURE_SIDE = 16
@@ -29,8 +31,13 @@ def bands_of(path: Path) -> Bands | None:
         if file.read(4) not in _MAGIC:
             return None
     with tifffile.TiffFile(path) as file:
-        series = file.series[0]
-        if (axis := _axis_of_bands(series)) is None:
+        series, *others = file.series
+        axis = _axis_of_bands(series)
+        if len(series.shape) > 3 or (
+            axis is not None and others and others[0].shape == series.shape
+        ):
+            raise ValueError(f"it has several pages, and {NO_VOLUMES}")
+        if axis is None:
             return None
         sides = [n for k, n in enumerate(series.shape) if k != axis]
         if sides[0] * sides[1] > _MAX_PIXELS:
@@ -58,7 +65,8 @@ def _axis_of_bands(series: Any) -> int | None:
         return None
     if named := [n for n, name in enumerate(series.axes) if name in "SC"]:
         return named[0]
-    # Given an array [H, W, C] and no more, tifffile writes each row as a page.
+    # Given an array [H, W, C] and no more, tifffile writes each row as a page. A stack of
+    # slices [Z, H, W] looks the same, but has no narrow last axis, and is not square in Z and H.
     height, width, last = series.shape
     is_narrow = last < min(_MIN_PICTURE_SIDE, height, width) or height == width != last
     return 2 if series.kind == "shaped" and is_narrow else None
@@ -76,10 +84,13 @@ def _is_picture(series: Any, axis: int) -> bool:
 
 
 def _has_true_alpha(path: str) -> bool:
-    """Writers mark a further band as alpha. True alpha is mostly clear, opaque or of one value."""
+    """Writers mark a further band as alpha. True alpha is mostly opaque where it is not clear.
+
+    So is one value all over. A band that is mostly 0, as in fluorescence, is neither.
+    """
     with Image.open(path) as image:
         counts = image.getchannel("A").histogram()
-    return counts[0] + counts[-1] + max(counts[1:-1]) >= sum(counts) / 2
+    return counts[-1] > sum(counts[1:]) / 2 or max(counts[1:]) == sum(counts)
 
 
 def _orientation(series: Any) -> int:

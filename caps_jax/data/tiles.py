@@ -102,6 +102,12 @@ class Tiles:
         return np.stack(images), labels
 
 
+def pixel_counts(masks: np.ndarray | Ragged) -> np.ndarray:
+    """Returns the number of pixels of each class in each mask, `[N, 255]`."""
+    counts = [np.bincount(x.ravel(), None, UNLABELLED)[:UNLABELLED] for x in masks]
+    return np.array(counts, np.int64).reshape(len(masks), UNLABELLED)
+
+
 class Crops:
     """Cuts random crops of one size. A third of them hold a pixel of a class that is not commonest.
 
@@ -111,7 +117,7 @@ class Crops:
 
     def __init__(self, images: Ragged, masks: Ragged, size: Sequence[int]) -> None:
         self._images, self._masks, self._size = [*images], [*masks], tuple(size[:2])
-        counts = np.array([np.bincount(x.ravel(), None, UNLABELLED)[:UNLABELLED] for x in masks])
+        counts = pixel_counts(masks)
         counts[:, counts.sum(0).argmax()] = 0
         self._rows = {n: np.flatnonzero(counts[:, n]) for n in np.flatnonzero(counts.any(0))}
         self._spots: dict[tuple[int, int], np.ndarray] = {}

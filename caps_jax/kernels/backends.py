@@ -24,8 +24,8 @@ class Kernel:
 
     Attributes:
         platform: The platform's name in JAX's lowering.
-        forms: Maps a form's name to a function that makes its `Passes` from one device's `u` and
-            `w`, the `sizes` of the whole call, `leaky` and `precision`.
+        forms: Maps a form's name to a function that makes its `Passes` from one device's `u`, `w`
+            and `logits`, the `sizes` of the whole call, `leaky` and `precision`.
         load_error: Returns why this machine cannot use the kernel and how to fix that, or None.
         takes_bfloat16: If False, the inputs are cast to float32 first.
         squash: The squash that is applied to the sums `[B, J, O]` of the kernel's passes.

@@ -14,10 +14,9 @@ def library_name() -> str:
     return "_cpu_" + _digest([*FOLDER.glob("*.cc"), *FOLDER.glob("*.h")])
 
 
-def package_digest(*others: Path) -> str:
-    """Returns a hash of the source files of this package and of the packages at `others`."""
-    modules = (file for root in (FOLDER.parents[1], *others) for file in root.rglob("*.py"))
-    return _digest([*FOLDER.iterdir(), *modules])
+def package_digest() -> str:
+    """Returns a hash of the package's source files."""
+    return _digest([*FOLDER.iterdir(), *FOLDER.parents[1].rglob("*.py")])
 
 
 def _digest(files: list[Path]) -> str:

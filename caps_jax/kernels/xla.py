@@ -1,4 +1,4 @@
-"""The routing passes of the "xla" back end: the three forms of forms.py, in plain JAX.
+"""The routing passes of the "xla" back end, which are those of forms.py in plain JAX.
 
 The passes use einsums, because on a CPU jaxlib 0.10.2 miscompiles the gradient of the equivalent
 products and sums once they are large.

@@ -50,8 +50,9 @@ class _Recorder(nnx.Module):
         self.layer, self.report = layer, report
 
     def __call__(self, children: Any, *args: Any, **kwargs: Any) -> Any:
+        before = nnx.clone(self.layer)  # A later call of this one draws the same random numbers.
         parents = self.layer(children, *args, **kwargs)
-        self.report(LayerCall(self.layer, children, args, kwargs, parents))
+        self.report(LayerCall(before, children, args, kwargs, parents))
         return parents
 
     def __getattr__(self, name: str) -> Any:

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -49,6 +50,7 @@ class _MatrixLayer(RoutedLayer):
     ) -> None:
         check_sizes(in_types=shape[-2], out_types=shape[-1])
         std = getattr(resolve_routing(routing), "fixed_vote_std", None)
+        # An entry of a vote sums 4 products, so its spread is twice that of a matrix's entry.
         self.vote_spread = 2 * std if std else math.sqrt(children) / 4
         sizes, types = (children, shape[-1], 16, 16), math.prod(shape[:-1])
         super().__init__(
@@ -74,8 +76,8 @@ class _MatrixLayer(RoutedLayer):
         u, a, places, windows = self._rows(u, a)
         options = self.precision, self.implementation
         matrices = MatrixVotes.of(w.reshape(-1, *w.shape[-3:]), places.astype(u.dtype), *options)
-        u = u.astype(dtype)
-        return self._route(u, matrices, activations=a, windows=windows, couplings=couplings)
+        parents = self._route(u, matrices, activations=a, windows=windows, couplings=couplings)
+        return jax.tree.map(lambda x: x.astype(dtype), parents)
 
     def _rows(self, u: Array, a: Array) -> tuple[Array, Array, Array, Windows | None]:
         """Returns poses `[..., I, 16]`, activations, coordinates `[I, 2]`, and any windows."""

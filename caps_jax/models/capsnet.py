@@ -50,12 +50,13 @@ class CapsNet(Stemmed, VectorClassifier):
     The sizes default to the paper's, which have 8,215,568 parameters on MNIST.
 
     Args:
-        image_shape: Height, width and channels.
+        image_shape: Height, width and channels or, for series, the length and the channels.
         num_classes: The number of class capsules, J.
         stem: What comes before the primary capsules. "paper" is one 9x9 ReLU convolution, and
             needs images of at least 17x17. "downsampling" takes any size down to a grid of at
             most 8x8, which bounds the number of children. "residual" is deeper, has batch norms,
             and ends at 6x6 or less. Any module from `[B, H, W, C]` to `[B, H', W', C']` serves too.
+            "series" takes `[..., L, C]` with NaN as padding, and needs `decoder=None`.
         conv_features: The number of channels that a named stem outputs.
         conv_gain: The `gain` of the "paper" stem, as in `PrimaryCaps`. Above 1, it learns faster.
         primary_kernel_size, primary_stride: The filter size and stride of `PrimaryCaps`. By default
@@ -183,8 +184,8 @@ class CapsNet(Stemmed, VectorClassifier):
 
     def _through(self, layers: Iterable[Any], features: Array, mask: Array | None) -> Capsules:
         """Makes the primary capsules, and routes them through some layers."""
-        x, count = self.primary(features), math.prod(self.primary_shape[:3])
-        capsules = x.reshape(x.shape[0], count, self.primary.dim)
+        x = self.primary(features)
+        capsules = x.reshape(x.shape[0], math.prod(x.shape[1:-1]), self.primary.dim)
         if (mask := self.window.mask(mask)) is not None:
             mask = mask.repeat(self.primary.num_types, 1)
         for layer in layers:

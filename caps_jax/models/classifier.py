@@ -232,6 +232,9 @@ class Stemmed(Classifier):
         """Returns which steps of the stem's output stand for no padding, or None for images."""
         if x.ndim == 4:
             return None
+        if isinstance(self.stem, SeriesStem):
+            return ~jnp.isnan(x[:, :: math.prod(conv.stride for conv in self.stem.convs), 0])
+        # The steps of a user's stem are taken to be spread evenly over the series.
         starts = np.arange(self.feature_shape[0]) * x.shape[1] // self.feature_shape[0]
         return ~jnp.isnan(x[:, starts, 0])
 

@@ -38,6 +38,10 @@ class Network(nnx.Module):
         """Returns how many numbers `trace` holds for one image, or 0 if it cannot be called."""
         return 0
 
+    def set_routing_iters(self, iters: int) -> None:
+        """Makes the network route as if it had been built with this many iterations."""
+        self.set_attributes(iters=iters, raise_if_not_found=False)
+
     def outline(self) -> list[str]:
         """Returns a few words on each stage of the network."""
         return [type(self).__name__]

@@ -160,6 +160,10 @@ class SegCaps(Segmenter):
             x = nnx.relu(layer(x))
         return nnx.sigmoid(self.decoder[-1](x))
 
+    def set_routing_iters(self, iters: int) -> None:
+        super().set_routing_iters(iters)
+        self.down[0].iters = 1
+
     def outline(self) -> list[str]:
         types, dim = self.down[-2].parent_shape
         body = f"a U of capsule layers, down to {types} of {dim}"

@@ -12,15 +12,9 @@ from caps_jax.reports.pictures import can_draw
 from caps_jax.support.console import printable
 from caps_jax.tasks.class_scores import threshold_curves
 
+_LOSSES = ("loss", "margin_loss", "spread_loss", "cross_entropy_loss", "own_loss")
 _PANELS = {
-    "Loss": (
-        "loss",
-        "margin_loss",
-        "spread_loss",
-        "cross_entropy_loss",
-        "own_loss",
-        "validation_loss",
-    ),
+    "Loss": (*_LOSSES, "validation_loss"),
     "Accuracy": ("accuracy", "validation_accuracy", "validation_balanced_accuracy"),
     "Dice and IoU": ("validation_dice", "validation_iou", "validation_miou"),
     "Mean capsule length": ("primary_length", "class_length", "longest_class_length"),
@@ -29,14 +23,7 @@ _PANELS = {
     "Learning rate": ("learning_rate",),
 }
 _COLUMNS, _MAX_MARKED_POINTS = 3, 40
-_NOISY_METRICS = {
-    "loss",
-    "margin_loss",
-    "spread_loss",
-    "cross_entropy_loss",
-    "own_loss",
-    "accuracy",
-}
+_NOISY_METRICS = {*_LOSSES, "accuracy"}
 _OTHER_METRICS_OF_A_STEP = {"step", "learning_rate", "reconstruction_loss", "mean_length"}
 _MIN_SMOOTHED_POINTS = 15
 _MAX_CURVES, _MAX_LETTERS = 10, 32

@@ -1,4 +1,4 @@
-"""Writes a transforming auto-encoder's pictures: its redrawn images, and its predicted shifts."""
+"""Writes a transforming auto-encoder's report: its redrawn images, and its predicted shifts."""
 
 from pathlib import Path
 
@@ -7,17 +7,21 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from caps_jax.reports.findings import Findings
+from caps_jax.reports.html import page, picture
 from caps_jax.reports.pictures import figure_to_picture, save_figure, to_picture
-from caps_jax.support.writing import write_png
+from caps_jax.support.writing import write_png, write_text
 
 _MAX_POINTS = 2000
 
 
 def write(findings: Findings, folder: Path) -> None:
-    write_png(folder / "transformed.png", _draw_redrawings(*findings.shown_output[:3]))
+    redrawn = _draw_redrawings(*findings.shown_output[:3])
+    write_png(folder / "transformed.png", redrawn)
     true, predicted = findings.outputs.swapaxes(0, 1)
     explained = findings.result["test_explained_variance"]
-    save_figure(_plot_shifts(true, predicted, explained), folder / "shifts")
+    save_figure(shifts := _plot_shifts(true, predicted, explained), folder / "shifts")
+    body = picture(redrawn, "Redrawn images"), picture(figure_to_picture(shifts), "Shifts")
+    write_text(folder / "report.html", page(findings.title, *body))
 
 
 def _draw_redrawings(inputs: np.ndarray, targets: np.ndarray, outputs: np.ndarray) -> Image.Image:

@@ -1,1 +1,1 @@
-"""Routing algorithms, as pure functions."""
+"""Routing algorithms, and the loops that run them."""

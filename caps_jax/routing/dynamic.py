@@ -222,17 +222,21 @@ def route_votes(
     b = initial_logits(jnp.zeros_like(votes[..., 0]), logits, mask, parent_mask, leaky)
     bias = array_or_default("bias", bias, jnp.zeros(shape[-2:], votes.dtype))
     route = functools.partial(_route_votes, iters=iters, leaky=leaky, stop_gradient=stop_gradient)
-    inputs, scale = jnp.concatenate([votes, b[..., None]], -1), as_scale(agreement_scale, b.dtype)
-    parents = on_local_batch(route, votes.ndim - 3, inputs, (bias, scale))
+    scale = as_scale(agreement_scale, b.dtype)
+    parents = on_local_batch(route, votes.ndim - 3, (votes, b), (bias, scale))
     return mask_parents(parents, parent_mask).astype(dtype)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def _route_votes(
-    inputs: Array, shared: tuple[Array, Array], iters: int, leaky: bool, stop_gradient: bool
+    inputs: tuple[Array, Array],
+    shared: tuple[Array, Array],
+    iters: int,
+    leaky: bool,
+    stop_gradient: bool,
 ) -> Array:
-    """`inputs` is `[..., I, J, O + 1]`: each vote followed by its initial logit."""
-    inputs, (bias, scale) = vary_like(inputs, *shared), shared
+    votes, b = (vary_like(x, *inputs, *shared) for x in inputs)
+    bias, scale = shared
 
     def softmax(b: Array) -> Array:
         return parent_softmax(lax.stop_gradient(b) if stop_gradient else b, leaky)
@@ -240,7 +244,7 @@ def _route_votes(
     def squash_with_bias(s: Array) -> Array:
         return squash(s + jnp.broadcast_to(bias, s.shape))
 
-    return procedure_1(inputs[..., :-1], iters, inputs[..., -1], softmax, squash_with_bias, scale)
+    return procedure_1(votes, iters, b, softmax, squash_with_bias, scale)
 
 
 def uniform_routing(

@@ -28,14 +28,15 @@ _SIZES = ("num_children", "num_parents", "in_dim", "out_dim")
 # A constructor is given these, and a call those, if it has arguments of these names.
 _ABOUT_THE_LAYER = ("num_types", "is_last", "vote_spread")
 _INPUTS = ("children", "activations", "ops")
+_OF_THE_CLASS = ("passes", "vote_std", "class_axes", "activations_sum_to_one")
 
 
 @dataclasses.dataclass(frozen=True)
 class VoteRouting:
     """Wraps a function of the votes, or what makes an NNX module that is one, for use in a layer.
 
-    The wrapper has the attributes that a layer uses on a `RoutingRule` class. It takes them from
-    the target if that has them.
+    The wrapper has the attributes that a layer uses on a `RoutingRule` class. It takes `passes`,
+    `vote_std`, `class_axes` and `activations_sum_to_one` from the target if that has them.
 
     Attributes:
         target: The function, or the module's class.
@@ -101,6 +102,9 @@ class VoteRouting:
         module = self.target(*sizes, **kwargs)
         if not isinstance(module, nnx.Module) or not callable(module):
             raise RunError(f"{self.name} must make an NNX module that can be called")
+        for name in _OF_THE_CLASS:
+            if name in vars(module) and vars(module)[name] != self._attribute(name, None):
+                raise RunError(f"{self.name} must set {name} on its class, and not in __init__")
         return module
 
     def check_unused(
@@ -158,16 +162,24 @@ class VoteRouting:
         a = apply_mask(jnp.asarray(activations, u.dtype), mask, 0)
         present = None if mask is None else flat(apply_mask(jnp.ones_like(a), mask, 0))
         if isinstance(w, MatrixVotes):
-            votes, ops = w.votes(flat(u)), MatrixOps(flat(u), w, present, windows)
+            votes = w.votes(flat(u))
+            ops: VoteOps = MatrixOps(votes, flat(u), w, present, windows)
         else:
             capsules.check_children_fit_weights(u, matrices)
             multiply = functools.partial(capsules.votes, precision=precision)
             votes = flat(on_local_batch(multiply, len(batch), u, matrices))
-            ops = VoteOps(votes, present)  # type: ignore[assignment]
+            ops = VoteOps(votes, present)
 
         function = module or functools.partial(self.target, **dict(self.bound_options))
         inputs = {"children": flat(u), "activations": flat(a), "ops": ops}
         named = {name: x for name, x in inputs.items() if name in keywords_of(function)}
+        try:
+            inspect.signature(function).bind(votes, iters, **named)
+        except TypeError as error:
+            raise RunError(
+                f"{self.name} must be called as (votes, iters), and may also name "
+                f"{', '.join(_INPUTS)}: {error}"
+            ) from None
         # Without jit a `fori_loop` is unrolled, so that its couplings can be read from outside.
         with _with_precision(precision), jax.disable_jit() if couplings else _UNCHANGED:
             parents = self._checked(function(votes, self.passes or iters, **named), votes)

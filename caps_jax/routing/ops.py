@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import get_opaque_trace_state
 
 from caps_jax.capsules import Precision
 from caps_jax.jax_utils import on_local_batch
@@ -86,6 +87,7 @@ class VoteOps:
     ) -> None:
         self._votes, self._present, self._windows = votes, present, windows
         self.history: list[Array] = []  # The results of `softmax`, which are shown as couplings.
+        self._trace = get_opaque_trace_state()
 
     @property
     def even_share(self) -> Array:
@@ -103,12 +105,21 @@ class VoteOps:
         matrix capsules, a child's parents are those of all the windows that contain it.
         """
         local = _uniform if logits is None else _softmax
-        given = self._votes[..., 0] if logits is None else logits
+        given = self._votes[..., 0] if logits is None else self._for_each_vote(logits)
         couplings = on_local_batch(lambda x, _: local(x, self._windows), 1, given, ())
-        self.history.append(
-            couplings if self._present is None else couplings * self._present[..., None]
-        )
-        return self.history[-1]
+        couplings = couplings if self._present is None else couplings * self._present[..., None]
+        # A value from within a user's transformation, such as jax.checkpoint, cannot leave it.
+        if get_opaque_trace_state() == self._trace:
+            self.history.append(couplings)
+        return couplings
+
+    def _for_each_vote(self, x: Array) -> Array:
+        shape = self._votes.shape[:3]
+        return x if x.shape == shape else x + jnp.zeros_like(self._votes[..., 0])
+
+    def _for_each_parent(self, x: Array) -> Array:
+        shape = self._votes.shape[0], *self._votes.shape[2:]
+        return x if x.shape == shape else x + jnp.zeros_like(self._votes[:, 0])
 
     def weighted_sum(self, weights: Array) -> Array:
         """Returns sum_i weights_ij votes_ij, `[B, J, O]`."""
@@ -173,20 +184,21 @@ class MatrixVotes:
 class MatrixOps(VoteOps):
     """Takes the sums with the passes of kernels/gaussians.py, for poses `u [B, I, 16]`."""
 
-    def __init__(self, u: Array, matrices: MatrixVotes, *layout: Any) -> None:
-        super().__init__(matrices.votes(u), *layout)
+    def __init__(self, votes: Array, u: Array, matrices: MatrixVotes, *layout: Any) -> None:
+        super().__init__(votes, *layout)
         self._run = lambda method, *arrays: matrices.on_rows_last(
             matrices.implementation, method, u, *arrays
         )
 
     def weighted_sum(self, weights: Array) -> Array:
-        return self._run(lambda x, weights: x.sum(weights), weights)
+        return self._run(lambda x, weights: x.sum(weights), self._for_each_vote(weights))
 
     def moments(self, weights: Array) -> tuple[Array, Array]:
-        return self._run(lambda x, weights: x.fit(weights), weights)
+        return self._run(lambda x, weights: x.fit(weights), self._for_each_vote(weights))
 
     def distances(self, centres: Array, scales: Array) -> Array:
-        return self._run(lambda x, *arrays: x.distances(*arrays), centres, scales)
+        arrays = map(self._for_each_parent, (centres, scales))
+        return self._run(lambda x, *arrays: x.distances(*arrays), *arrays)
 
 
 def _uniform(like: Array, windows: Windows | None) -> Array:

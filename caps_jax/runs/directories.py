@@ -119,7 +119,9 @@ class RemoteDir(RunDir):
 
     def pull(self) -> None:
         self._listed = self._store.names()
-        needed = [x for x in self._listed if x != _OWNER and not x.startswith("tensorboard/")]
+        needed = [
+            x for x in self._listed if x != _OWNER and not x.startswith(f"{records.TENSORBOARD}/")
+        ]
         self._fetch(without_partial_checkpoints(needed))
         # Partial checkpoints are then known but missing, so the next push deletes them.
         self._stamps = dict.fromkeys(needed) | self._stamps
@@ -200,7 +202,9 @@ def readable(address: str | os.PathLike[str]) -> Path:
     names = bucket.names()
     if records.CONFIG not in names:
         raise FileNotFoundError(f"{address} is not a run folder: it has no {records.CONFIG}")
-    names = without_partial_checkpoints([x for x in names if not x.startswith("tensorboard/")])
+    names = without_partial_checkpoints(
+        [x for x in names if not x.startswith(f"{records.TENSORBOARD}/")]
+    )
     digest = hashlib.sha256(repr((directory.address, names)).encode()).hexdigest()[:8]
     with _copy_lock:
         if not (path := Path(_scratch().name) / digest / directory.path.name).exists():

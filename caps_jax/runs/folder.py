@@ -220,4 +220,4 @@ def read_result(run: Path) -> dict[str, Any] | None:
 def current_versions() -> dict[str, str]:
     """Returns the versions of the running code. "sources" changes with any edit to the package."""
     others = {name: importlib.metadata.version(name) for name in ("jax", "flax", "optax")}
-    return {"caps_jax": __version__, "sources": package_digest(Path(__file__).parents[1]), **others}
+    return {"caps_jax": __version__, "sources": package_digest(), **others}

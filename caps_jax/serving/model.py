@@ -18,9 +18,18 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from caps_jax.data import arrays, npz, pixels, series
-from caps_jax.data import images as image_files
 from caps_jax.data.files import Tree, is_picture
-from caps_jax.data.images import Decoding
+from caps_jax.data.images import (
+    DIM,
+    MAX_16_BIT,
+    Decoding,
+    allowing_large_images,
+    centre_crop,
+    conform,
+    is_dim,
+    naming_errors,
+    read_header,
+)
 from caps_jax.data.source import Reading
 from caps_jax.layers.decoder import DeconvDecoder, DenseDecoder
 from caps_jax.layers.inspection import CapsuleLayer, capsule_layers
@@ -96,12 +105,13 @@ class TrainedModel(nnx.Module):
     def prepare(self, image: str | os.PathLike[str] | ArrayLike) -> np.ndarray:
         """Returns one image, scaled and resized as the training images were, or one padded series.
 
-        Pictures of 8 bits become uint8, and deeper ones floats in 0..1. A series keeps its units.
+        It gives floats in 0..1 if the run kept its data's depth, and otherwise uint8. A series
+        keeps its units.
 
         Args:
             image: A file, or an array `[H, W]` or `[H, W, C]` of uint8 or of floats in 0..1.
-                If the model has a `pixel_range`, that scales any array but one of uint8. It warns
-                if the values seem to be on another scale. A series is `[L]` or `[L, C]`.
+                If the model has a `pixel_range`, that scales any array but a uint8 picture. It
+                warns if the values seem to be on another scale. A series is `[L]` or `[L, C]`.
 
         Raises:
             ValueError: It cannot be read, or its pixels or channels do not fit.
@@ -113,17 +123,17 @@ class TrainedModel(nnx.Module):
         if self.is_series:
             return Prepared(name, (), self._prepare_series(image))
         if isinstance(image, str | os.PathLike):
-            with image_files.allowing_large_images():
-                header = image_files.read_header(Path(image))
+            with allowing_large_images():
+                header = read_header(Path(image))
                 side = None if self.decoding.is_tiled else max(self.image_shape[:2])
                 raw = self.decoding.raw(Path(image), side)
-            is_cut = not self.decoding.keeps_depth and image_files.is_dim(raw)
+            is_cut = not self.decoding.keeps_depth and is_dim(raw)
             if header.loss or is_cut:
-                raise ValueError(f"{image} {header.loss or image_files.DIM}")
+                raise ValueError(f"{image} {header.loss or DIM}")
             size: tuple[int, ...] = header.size
-            with image_files.naming_errors(image):
-                scaled, white = self.decoding.scaled(raw), image_files.MAX_16_BIT
-        elif (raw := np.asarray(image)).ndim in (2, 3):
+            with naming_errors(image):
+                scaled, white = self.decoding.scaled(raw), MAX_16_BIT
+        elif (raw := arrays.unmasked(image)).ndim in (2, 3):
             size = raw.shape[:2]
             scaled, white = self.decoding.scaled(np.atleast_3d(raw), 255), 255
         else:
@@ -131,12 +141,12 @@ class TrainedModel(nnx.Module):
         if reason := pixels.scale_warning(raw, self.pixel_range, white):
             warnings.warn(reason, stacklevel=3)
         shape = (*size, self.image_shape[2]) if self.decoding.is_tiled else self.image_shape
-        return Prepared(name, size, image_files.conform(scaled, shape))
+        return Prepared(name, size, conform(scaled, shape))
 
     def _prepare_series(self, values: Any) -> np.ndarray:
         if isinstance(values, str | os.PathLike) or np.ndim(values) not in (1, 2):
             raise ValueError("this model takes series: arrays [L] or [L, C], or an .npz of them")
-        x = np.asarray(values).reshape(len(values), -1)
+        x = arrays.unmasked(values).reshape(len(values), -1)
         series.lengths_of(x[None])
         x = series.with_length(x.astype(np.float64), self.image_shape)
         if series.is_far_off(series.scaled(x, self.pixel_range or (0, 1))):
@@ -242,7 +252,7 @@ class TrainedModel(nnx.Module):
                 f"the shape of images must end in {self.image_shape}, got {images.shape}; "
                 "prepare(image) resizes one"
             )
-        return image_files.centre_crop(images, self.network.image_shape)
+        return centre_crop(images, self.network.image_shape)
 
     def _scaled_series(self, x: Any) -> Array:
         """A NumPy array is scaled in its own precision, which may be float64."""
@@ -274,8 +284,8 @@ def load(
             "builtin:mnist" for the model that comes with the package.
         implementation: As in `dynamic_routing`.
         routing_iters: Replaces the number of iterations that it was trained with.
-        trust_code: Lets it import, and so run, any routing, stem or model of a user's own that the
-            run names. It warns if that code has changed since.
+        trust_code: Needed if the run names any MODULE:NAME, even as its loss or optimiser. Its
+            model, stem and routing are then imported, and so run. It warns if they have changed.
         checkpoint: "last", "best" or a step. By default the best if the run keeps that, or else
             the last.
 
@@ -337,16 +347,24 @@ def images_in(path: Path, shape: tuple[int, ...]) -> Iterator[NamedImage]:
         yield from ((f"{stored.name}[{n}]", image) for n, image in enumerate(rows))
 
 
+def _is_nested_numbers(x: Any) -> bool:
+    """Returns whether this is an array that is written as lists."""
+    if not isinstance(x, list) or not x:
+        return False
+    if isinstance(x[0], numbers.Real):
+        return True
+    return all(map(_is_nested_numbers, x)) and len({len(item) for item in x}) == 1
+
+
 def each_image(inputs: Any, shape: tuple[int, ...]) -> Iterator[NamedImage]:
     """Yields the examples of any input of `TrainedModel.predict`. An array's have no name."""
     if isinstance(inputs, str | os.PathLike):
         for path in files_at(Path(inputs).expanduser()):
             yield from images_in(path, shape)
     elif not hasattr(inputs, "__array__") and not hasattr(inputs, "__array_interface__"):
-        is_numbers = isinstance(inputs, list) and inputs and isinstance(inputs[0], numbers.Real)
-        for item in [np.array(inputs)] if is_numbers else inputs:
+        for item in [np.array(inputs)] if _is_nested_numbers(inputs) else inputs:
             yield from each_image(item, shape)
-    elif (x := np.asarray(inputs)).dtype.kind in "OU":
+    elif (x := arrays.unmasked(inputs)).dtype.kind in "OU":
         yield from each_image(x.tolist(), shape)
     else:
         channels = (shape[-1],) if len(shape) == 2 else (1, 3, shape[-1])

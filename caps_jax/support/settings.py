@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 from caps_jax.support.errors import RunError
 
 Settings = dict[str, Any]  # Values by the names of their settings.
-Options = dict[str, Any]  # The keyword arguments of a model, a stem or a routing.
+Options = dict[str, Any]  # The keyword arguments of a run's part, such as its routing.
 
 T = TypeVar("T")
 

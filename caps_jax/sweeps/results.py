@@ -13,8 +13,6 @@ from caps_jax.sweeps.space import label_of, without_repeats
 from caps_jax.sweeps.trials import FAILED, FINISHED, Trial, status_of
 from caps_jax.tasks.task import Monitor
 
-_ACCURACY = Monitor("accuracy")
-
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
@@ -31,7 +29,7 @@ class Outcome:
     status: str
     scores: dict[str, Any]
     curve: list[tuple[int, float]]
-    monitor: Monitor = _ACCURACY
+    monitor: Monitor
     reason: str | None = None
 
     @classmethod

@@ -5,9 +5,11 @@ import hashlib
 import json
 import math
 import statistics
+import tempfile
 import threading
 import warnings
 from collections.abc import Callable, Collection
+from pathlib import Path
 
 import optuna
 from optuna.distributions import (
@@ -36,10 +38,16 @@ _RANDOM_PROPOSALS = 10
 
 
 class Study(Search):
-    """A search that Optuna guides. Its journal is in the sweep's folder, which must be claimed."""
+    """A search that Optuna guides. Its journal is in the sweep's folder, which must be claimed.
 
-    def __init__(self, space: Space, planner: TrialPlanner, planned: list[Trial]) -> None:
+    If the folder is `read_only`, a temporary copy of the journal is used.
+    """
+
+    def __init__(
+        self, space: Space, planner: TrialPlanner, planned: list[Trial], read_only: bool = False
+    ) -> None:
         super().__init__(space.prune)
+        self._scratch = tempfile.TemporaryDirectory() if read_only else None
         self._space, self._planner = space, planner
         self._axes, self._is_tpe = space.axes(planner.fixed), space.search == "tpe"
         self._monitor, self._lock = planned[0].run.program.monitor, threading.RLock()
@@ -134,9 +142,10 @@ class Study(Search):
 
     def _open(self, data_digest: str) -> None:
         """Changing a fixed flag, or a TPE range, starts a new Optuna study in the same journal."""
-        path = self._planner.directory.path / _JOURNAL
-        if path.exists():  # A kill may have cut the last line, and the file may have a hard link.
-            content = path.read_bytes()
+        stored = self._planner.directory.path / _JOURNAL
+        path = Path(self._scratch.name, _JOURNAL) if self._scratch else stored
+        if stored.exists():  # A kill may have cut the last line, and the file may have a hard link.
+            content = stored.read_bytes()
             write_together({path: content[: content.rfind(b"\n") + 1]})
         fixed = sweepable(self._planner.fixed) | {"dataset": data_digest}
         axes = _distributions(self._axes) if self._is_tpe else without_repeats(self._axes.by_name)

@@ -50,7 +50,7 @@ def sweep(given: Settings) -> None:
         if not read_only:
             stack.enter_context(folder.claimed(directory))
         has_study = space.search == "tpe" or (space.prune and not read_only)
-        search = Study(space, planner, planned) if has_study else Search(space.prune)
+        search = Study(space, planner, planned, read_only) if has_study else Search(space.prune)
         trials = [] if space.search == "tpe" else planned  # TPE's were planned only as a check.
         hardware = [] if machines.ray else [planned[0].run.program.hardware]
         notes = dict.fromkeys(note for trial in planned for note in trial.notes)

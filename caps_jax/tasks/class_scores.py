@@ -40,7 +40,7 @@ def weighted(lengths: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> di
     """
     truth, predictions = _multi_hot_pair(lengths, labels)
     hits, present, predicted = (weights.T @ x for x in (truth & predictions, truth, predictions))
-    ranked = lengths if labels.ndim == 2 else _normalized(lengths)
+    ranked = _ranked(lengths, labels)
     total = weights.sum(0)[:, None]
     with np.errstate(invalid="ignore"):
         recall, f1 = hits / present, 2 * hits / (present + predicted)
@@ -90,7 +90,7 @@ class Curve(NamedTuple):
 def threshold_curves(lengths: np.ndarray, labels: np.ndarray) -> dict[int, Curve]:
     """Returns the curve of each class that some examples have, and others do not."""
     truth, _ = _multi_hot_pair(lengths, labels)
-    ranked, curves = lengths if labels.ndim == 2 else _normalized(lengths), {}
+    ranked, curves = _ranked(lengths, labels), {}
     for n in np.flatnonzero(truth.any(0) & ~truth.all(0)):
         order = np.argsort(-ranked[:, n], kind="stable")
         (ends,) = np.nonzero(np.diff(ranked[order, n], append=-np.inf))  # The last of each tie.
@@ -101,8 +101,10 @@ def threshold_curves(lengths: np.ndarray, labels: np.ndarray) -> dict[int, Curve
     return curves
 
 
-def _normalized(lengths: np.ndarray) -> np.ndarray:
-    """Divides each example's lengths by their sum. AUROC ranks these if there is one label."""
+def _ranked(lengths: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Returns what AUROC ranks: with one label, each length's share of the example's sum."""
+    if labels.ndim == 2:
+        return lengths
     wide = lengths.astype(np.float64) + np.finfo(np.float64).tiny
     return wide / wide.sum(1, keepdims=True)
 

@@ -132,4 +132,5 @@ def explained_variance(true: np.ndarray, predicted: np.ndarray) -> float:
 def _key_from_pixels(image: np.ndarray) -> Array:
     """A key that follows from the pixels, so that every run is scored on the same pairs."""
     weights = np.random.default_rng(0).integers(2**32, size=image.shape, dtype=np.uint32)
-    return jax.random.key((image * weights).sum())
+    bits = image if image.dtype == np.uint8 else image.view(np.uint32)
+    return jax.random.key((bits * weights).sum())

@@ -20,7 +20,7 @@ from caps_jax.tasks.bootstrap import float_or_none
 from caps_jax.tasks.task import Hyperparameters, Metrics, Result, Scores, Task
 
 _EXAMPLES_IN_A_RUN, _SMALLEST_CROP, _LARGEST_CROP = 32_000, 48, 64
-_EXAMPLES_SHOWN, _CLASSES_LISTED = 6, 20
+_CLASSES_LISTED = 20
 
 
 class Segmented(NamedTuple):
@@ -37,6 +37,7 @@ class Segmentation(Task):
     default_model = "segcaps"
     losses = ("dice", "cross_entropy")
     reads_masks = True
+    examples_shown = 12
     scores = (*mask_scores.SCORES, "loss")
 
     @property
@@ -158,8 +159,9 @@ class Segmentation(Task):
         """The first half of the rows are the worst by Dice, and the rest are the best."""
         dice = mask_scores.per_image(outputs, self.has_background)["dice"]
         order = np.argsort(dice, kind="stable")[: max(1, np.isfinite(dice).sum())]
-        worst, others = np.split(order, [min(_EXAMPLES_SHOWN, (len(order) + 1) // 2)])
-        return np.concatenate([worst, others[::-1][:_EXAMPLES_SHOWN]])
+        half = self.examples_shown // 2
+        worst, others = np.split(order, [min(half, (len(order) + 1) // 2)])
+        return np.concatenate([worst, others[::-1][:half]])
 
     def summary(self, result: Result) -> str:
         return (

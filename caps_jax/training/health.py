@@ -10,6 +10,7 @@ import numpy as np
 from caps_jax.config.settings import Config
 from caps_jax.models.classifier import RoutingTrace
 from caps_jax.models.network import Network
+from caps_jax.support.errors import RunError
 
 _DEAD_LENGTH = 0.01
 _MOST_PROBED, _MOST_VOTES = 32, 2**24
@@ -33,6 +34,8 @@ def diagnostics(trace: RoutingTrace) -> dict[str, float]:
     """
     trace = jax.tree.map(lambda x: np.asarray(x, np.float32), trace)
     lengths = trace.lengths
+    if (lowest := min(x.min() for x in (*trace.activations.values(), lengths))) < 0:
+        raise RunError(f"the routing gave an activation of {lowest:.3g}: they must be from 0 to 1")
     found = {
         "primary_length": trace.activations["primary"].mean(),
         "longest_class_length": lengths.max(1).mean(),

@@ -239,6 +239,7 @@ def _note_inherited_settings(
     options = {k: x for k, x in config.options if k not in flags and x is not None}
     named = parts.all_parts(config).items()
     usual = {k: x for part in named for k, x in parts.option_defaults(*part).items()}
+    usual |= dict(new.options)
     taken |= {name: x for name, x in options.items() if x != usual.get(name)}
     if config.model != TASKS[str(config.task)].default_model and "model" not in flags:
         taken = {"model": config.model} | taken

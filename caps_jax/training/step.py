@@ -240,7 +240,7 @@ class Learner:
         model = self._merged(state, hyper, jax.random.key(0))
         model.eval()
         if self.config.eval_routing_iters:
-            model.set_attributes(iters=self.config.eval_routing_iters, raise_if_not_found=False)
+            model.set_routing_iters(self.config.eval_routing_iters)
         return model
 
     def _merged(self, state: State, hyper: Hyperparameters, key: Array) -> Any:

@@ -92,9 +92,11 @@ def cases(network: Network, setup: Setup) -> list[Case]:
             )
         return [loss, *grads] if network.training else [lengths]
 
-    def build_step(learner_cls: type[Learner], implementation: str) -> tuple[Contender, list[Any]]:
+    def build_step(
+        learner_cls: type[Learner], implementation: str, **options: Any
+    ) -> tuple[Contender, list[Any]]:
         """Builds a step of the runner's loop: gather a batch, send it, and read the metrics."""
-        net = model(implementation=implementation)
+        net = model(implementation=implementation, **options)
         learner = learner_cls.of(net, config, 1000, task)
         steps, first = Steps(learner, jax.local_devices()[:1]), learner.initial_state(net)
         scratch = measure.scratch_bytes(steps.compile(first, hyper, batch))
@@ -114,8 +116,8 @@ def cases(network: Network, setup: Setup) -> list[Case]:
         grads = [np.asarray(x[...]) / (1 - config.adam_b1) for x in moments]
         return Contender(run, jax.device_get, scratch), [loss, *grads]
 
-    def build_inference(implementation: str) -> tuple[Contender, list[Any]]:
-        (net := model(implementation=implementation)).eval()
+    def build_inference(implementation: str, **options: Any) -> tuple[Contender, list[Any]]:
+        (net := model(implementation=implementation, **options)).eval()
         graph = nnx.graphdef(net)
         inputs = jax.device_put((weights, batch.images))
         lengths = jax.jit(lambda state, x: nnx.merge(graph, state)(to_unit_range(x)).lengths)
@@ -134,7 +136,11 @@ def cases(network: Network, setup: Setup) -> list[Case]:
         measure.label(name): functools.partial(build, name) for name in setup.implementations
     }
     with jax.default_matmul_precision("highest"):
-        expected = jax.device_get(build("plain")[1]) if network.settings else float64_reference()
+        if network.settings:  # A layer's own precision overrules the default.
+            highest = {"precision": "highest"} if "precision" in spec.arguments else {}
+            expected = jax.device_get(build("plain", **highest)[1])
+        else:
+            expected = float64_reference()
     if setup.pytorch and not network.settings:
         builds[measure.TORCH] = functools.partial(build_torch, setup.pytorch, False)
         builds[measure.TORCH_EAGER] = functools.partial(build_torch, setup.pytorch, True)

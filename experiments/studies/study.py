@@ -13,7 +13,7 @@ from caps_jax.data.dataset import Dataset
 from caps_jax.runs.directories import RunDir
 from caps_jax.runs.records import FORMAT_VERSION
 from caps_jax.support.console import say
-from caps_jax.support.settings import PATH, POSITIVE, Checked, Constraint, one_of, setting
+from caps_jax.support.settings import PATH, POSITIVE, Checked, between, one_of, setting
 from caps_jax.support.writing import write_json, write_png, write_text
 from caps_jax.sweeps import folder, workers
 from caps_jax.tasks.task import Task
@@ -34,7 +34,6 @@ _NETWORKS: Arms = {
     "small": {"conv_features": 64, "primary_types": 8, "decoder_hidden": "128,256"},
     "full": {},
 }
-_SEEDS = Constraint("from 1 to 100", lambda x: 1 <= x <= 100)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,7 +43,7 @@ class Settings(Checked):
         "The study's size: small for a CPU, full for an accelerator, or tiny as a quick check.",
         one_of(*_NETWORKS),
     )
-    seeds: int = setting(3, "The number of runs of each network.", _SEEDS)
+    seeds: int = setting(3, "The number of runs of each network.", between(1, 100))
     steps: int | None = setting(None, "The steps in each run, overriding --size.", POSITIVE)
     learning_rate: float | None = setting(None, "A fixed rate, instead of tuning.", POSITIVE)
     workdir: str | None = setting(None, "The study's folder. By default runs/NAME-SIZE.", PATH)

@@ -46,7 +46,7 @@ def test_each_channel_is_scaled_by_the_training_split_alone():
     assert_allclose(np.nanmean(data.train.images, (0, 1)), 0, atol=1e-4)
     assert_allclose(np.nanstd(data.train.images, (0, 1)), 1, 1e-4)
     x[data.names["test"]] *= 3
-    changed = load(InMemory.of(x, labels), reading=SERIES)
+    changed = load(InMemory.of(x, labels), reading=Reading(input="series", layout="literal"))
     assert_array_equal(changed.train.images, data.train.images)
 
 
@@ -62,11 +62,11 @@ def test_further_padding_and_a_lone_channel_axis_change_nothing():
 )
 def test_padding_has_no_effect_in_training(flags):
     """A network for longer series has the same weights, and gets the same batch with more NaN."""
-    x, labels = waves(length=40)
+    x, labels = waves(length=97)
     plan = plan_run(SMALL | flags | {"dataset": InMemory.of(x, labels), "workdir": "unused"})
     spec, batch = network_spec(plan.config, plan.dataset), plan.dataset.train.images[:6]
     short = spec.build(nnx.Rngs(0))
-    long = type(spec)(**vars(spec) | {"image_shape": (48, 2)}).build(nnx.Rngs(0))
+    long = type(spec)(**vars(spec) | {"image_shape": (105, 2)}).build(nnx.Rngs(0))
     nnx.update(long, nnx.state(short))
 
     @nnx.jit
@@ -77,6 +77,32 @@ def test_padding_has_no_effect_in_training(flags):
     results = step(short, batch), step(long, padded(batch, 8))
     for a, b in zip(*map(jax.tree.leaves, results), strict=True):
         assert_allclose(a, b, 2e-3, 2e-5, equal_nan=False)
+
+
+@pytest.mark.parametrize("value", [0.1, 36.6, 9.81, 0.0])
+def test_a_constant_channel_becomes_zero(value):
+    x, labels = waves(200)
+    x[..., 0] = 0 * x[..., 0] + value
+    assert np.nanmax(np.abs(load(InMemory.of(x, labels), reading=SERIES).train.images[..., 0])) == 0
+
+
+def test_what_a_masked_array_hides_is_padding():
+    x, labels = waves()
+    masked = np.ma.masked_equal(np.nan_to_num(x, nan=-9999), -9999)
+    assert len({load(InMemory.of(y, labels), reading=SERIES).digest for y in (x, masked)}) == 1
+
+
+@pytest.mark.parametrize("factor", [1e3, 1e-3])
+def test_a_test_split_in_other_units_is_refused(factor):
+    (x, labels), (other, _) = waves(), waves(seed=1)
+    np.savez("a.npz", x_train=x, y_train=labels, x_test=other * [[[1, factor]]], y_test=labels)
+    with pytest.raises(ValueError, match="the test series seem to be in other units"):
+        load("a.npz", reading=SERIES)
+
+
+def test_whole_amounts_are_no_classes():
+    with pytest.raises(ValueError, match="regression is not taken"):
+        load(InMemory.of(waves(600)[0], 20.0 + np.arange(600) % 60), reading=SERIES)
 
 
 def with_value(index, value):
@@ -92,6 +118,8 @@ def with_value(index, value):
         (with_value((7, 3, 0), np.nan), {}, "series 7 has NaN that is not at the end"),
         (with_value(5, np.nan), {}, "series 5 is all NaN"),
         (with_value((2, 0), np.inf), {}, "series 2 has an infinite value"),
+        (with_value((3, 5, 0), -9.97e36), {}, "marks missing data"),
+        ([np.zeros(20 + n) for n in range(60)], {}, "pad series with NaN"),
         (np.zeros((60, 8, 8, 3)), {}, "if these are images, drop --input"),
         (np.zeros((60, 80)), {"input": "images"}, "if these are signals, give --input=series"),
         (waves()[0], {"model": "efficient"}, "series take capsnet, twin_cnn or linear"),
@@ -133,6 +161,9 @@ def test_a_run_learns_resumes_predicts_scores_and_exports(capsys):
         run.model.predict(np.zeros((100, 2)))
     with pytest.warns(UserWarning, match="other units"):
         run.model.predict(new * 1000)
+    with pytest.warns(UserWarning, match="other units"):
+        run.model.predict(new * [[[1, 1e-3]]])
+    assert_array_equal(run.model.predict(trimmed[3].tolist()).lengths[0].argmax(), truth[3])
     capsys.readouterr()
     predict.main(predict.Settings(workdir="run", paths=("waves.npz",)))
     assert len(capsys.readouterr().out.splitlines()) == 61

@@ -10,6 +10,7 @@ import caps_jax
 from caps_jax.data.arrays import InMemory
 from caps_jax.data.images import Decoding
 from caps_jax.data.load import load
+from caps_jax.data.pixels import scale_warning
 from caps_jax.data.source import Reading
 from caps_jax.training.planning import plan_run
 
@@ -135,3 +136,46 @@ def test_a_run_learns_from_its_last_band_and_predicts_from_files_and_arrays(tmp_
     assert_array_equal(from_file.lengths, from_array.lengths)
     with pytest.raises(ValueError, match="takes 6 channels, and this has 5"):
         run.model.predict(x[:2, ..., :5])
+
+
+@pytest.mark.parametrize("mark", [-9999, -3.4e38])
+def test_a_mark_for_no_data_does_not_flatten_the_bands(tmp_path, mark):
+    x = 0.05 + RNG.random((40, 9, 10, 6), "f4") / 4
+    x[:4, :4] = mark
+    with pytest.raises(ValueError, match="marks pixels without data"):
+        load(write(tmp_path, x))
+    assert (
+        load(str(tmp_path), reading=Reading(pixel_range="0:0.3")).train.images[..., 5].std() > 0.2
+    )
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_fourth_band_that_is_mostly_zero_is_no_transparency(tmp_path):
+    x = bands(4, "u1")
+    x[:, 2:, :, 3] = 0
+    assert load(write(tmp_path, x, tifffile.imwrite)).image_shape == (9, 10, 4)
+    x[:, :2, :, 3] = 255
+    data = load(write(tmp_path, x, tifffile.imwrite))
+    assert data.image_shape == (9, 10, 3) and (data.train.images[:, 2:] == 255).all()
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_several_pages_of_bands_are_a_volume(tmp_path, together):
+    def write_pages(path, x):
+        with tifffile.TiffWriter(path) as file:
+            for page in [np.stack([x, x])] if together else [x, x]:
+                file.write(page, photometric="minisblack", planarconfig="contig")
+
+    with pytest.raises(ValueError, match="volumes are not taken"):
+        load(write(tmp_path, bands(6, "u2"), write_pages))
+
+
+def test_masks_of_volumes_are_refused():
+    volumes = np.zeros((40, 10, 32, 32), "u1")
+    with pytest.raises(ValueError, match="volumes are not taken"):
+        load(InMemory.of(volumes, volumes), reading=Reading(masks=True))
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2"])
+def test_an_image_below_the_range_is_noticed(dtype):
+    assert "becomes black" in scale_warning(bands(6, "u1")[0].astype(dtype), (500, 3000), 255)

@@ -86,7 +86,8 @@ def test_no_image_and_no_patient_is_on_both_sides(save, seed, has_groups, given_
     with tempfile.TemporaryDirectory() as folder:
         source = str(save(Path(folder), noise(ids), patients % 2, patients, splits))
         data = load(source, reading=reading)
-        again = record_of(data).restore(load_whole(source, data.image_shape, reading), False)
+        whole = load_whole(source, data.image_shape, reading, data.decoding)
+        again = record_of(data).restore(whole, False)
     shapes.assert_same_data(again, data)
     pixels = [{x.tobytes() for x in split.images} for split in data.splits.values()]
     assert all(pixels) and not any(a & b for a, b in itertools.combinations(pixels, 2))

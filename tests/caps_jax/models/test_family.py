@@ -12,6 +12,7 @@ from caps_jax.config.settings import Config
 from caps_jax.jax_utils import max_pool
 from tests import tiny
 
+AS_PUBLISHED = {"routing": "em", "batch_norm": False}
 FULL = {"conv_features": 32, "primary_types": 32, "hidden_types": 32}
 CLASSIFIERS = [name for name, x in RECIPES.items() if x.network.task == "classification"]
 
@@ -29,8 +30,8 @@ def outline(name, *sizes, **options):
     [
         ("efficient", (28, 28, 1), 10, {"decoder": None}, 161_824),
         ("cnn", (28, 28, 1), 10, {}, 35_445_522),
-        ("matrix", (32, 32, 2), 5, {}, 68_754),  # "68K" in the paper
-        ("matrix", (32, 32, 2), 5, FULL, 317_194),  # "310K"
+        ("matrix", (32, 32, 2), 5, AS_PUBLISHED, 68_754),  # "68K" in the paper
+        ("matrix", (32, 32, 2), 5, AS_PUBLISHED | FULL, 317_194),  # "310K"
     ],
 )
 def test_published_parameter_counts(name, shape, classes, options, count):
@@ -48,6 +49,7 @@ def test_any_image_size_and_batch_axes(name, batch, shape):
     output = nnx.eval_shape(lambda model, x: model(x), model, images)
     assert output.lengths.shape == output.logits.shape == output.capsules.shape[:-1] == (*batch, 7)
     assert output.reconstructions is None or output.reconstructions.shape == images.shape
+    assert output.capsules.dtype == jnp.bfloat16
 
 
 @pytest.mark.parametrize(("name", "shape"), [("segcaps", (2, 3, 21, 5, 3)), ("unet", (1, 1, 3))])
@@ -55,6 +57,16 @@ def test_a_segmenter_takes_other_sizes_than_its_own(name, shape):
     model = outline(name, (8, 8, 3), 7, implementation="plain", dtype=jnp.bfloat16)
     output = nnx.eval_shape(lambda model, x: model(x), model, jnp.ones(shape))
     assert output.probabilities.shape == (*shape[:-1], 7)
+
+
+@pytest.mark.parametrize("name", ["segcaps", "deep", "matrix"])
+def test_setting_the_iterations_is_like_building_with_them(name):
+    changed, built = (outline(name, (32, 32, 1), 2, routing_iters=n) for n in (2, 4))
+    changed.set_routing_iters(4)
+    counts = [
+        [x.iters for _, x in nnx.iter_modules(m) if hasattr(x, "iters")] for m in (changed, built)
+    ]
+    assert counts[0] == counts[1] and 4 in counts[0]
 
 
 @pytest.mark.slow

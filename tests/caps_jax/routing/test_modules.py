@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import caps_jax
 from caps_jax import ConvCaps, DenseCaps, SharedConvCaps
+from caps_jax.layers.inspection import capsule_layers
 from caps_jax.layers.matrix import ConvMatrixCaps
 from tests import reference_family
 from tests.caps_jax.routing.test_em import assert_all_close, cotangents, with_gradients
@@ -198,3 +199,56 @@ def test_scores_that_sum_to_one_have_their_logarithms_as_logits_and_refuse_sever
 def test_matrix_capsules_refuse_a_rule_for_vectors():
     with pytest.raises(ValueError, match="matrix capsules take em, vb, self_routing"):
         caps_jax.MatrixCapsNet((28, 28, 1), 2, routing="dynamic", rngs=nnx.Rngs(0))
+
+
+class Sampling(nnx.Module):
+    def __init__(self, num_children, num_parents, in_dim, out_dim, *, rngs):
+        self.rngs = rngs.fork()
+
+    def __call__(self, votes, iters, ops):
+        return ops.weighted_sum(ops.softmax(self.rngs.normal(votes.shape[:3])))
+
+
+def test_the_couplings_that_are_shown_are_those_that_were_drawn():
+    layer, (u,) = DenseCaps(6, 2, 3, 4, routing=Sampling, rngs=nnx.Rngs(0)), draw((1, 6, 2))
+    shown = capsule_layers(nnx.Sequential(layer), u)["layers.0"]
+    votes = caps_jax.votes(u[0], layer.kernel[...])
+    assert_allclose(np.einsum("ij,ijo->jo", shown.couplings[0], votes), shown.poses, atol=1e-6)
+
+
+def test_couplings_within_a_checkpoint_are_not_shown():
+    def routing(votes, iters, ops):
+        return jax.checkpoint(lambda x: ops.weighted_sum(ops.softmax(x.sum(3))))(votes)
+
+    layer = DenseCaps(6, 2, 3, 4, routing=routing, rngs=nnx.Rngs(0))
+    assert jax.jit(layer.couplings)(jnp.ones((1, 6, 2))) is None
+
+
+@pytest.mark.parametrize("implementation", ["cpu", "xla"])
+def test_the_operations_broadcast(implementation):
+    def parents(is_whole):
+        def routing(votes, iters, ops):
+            logits = jnp.arange(3.0)
+            logits = jnp.broadcast_to(logits, votes.shape[:3] if is_whole else (1, 1, 3))
+            sums = ops.weighted_sum(ops.softmax(logits))
+            near = ops.distances(sums, jnp.ones_like(sums if is_whole else sums[..., :1]))
+            return sums + ops.weighted_sum(logits), nnx.sigmoid(-near.mean(1))
+
+        layer = ConvMatrixCaps(
+            2, 3, 1, routing=routing, implementation=implementation, rngs=nnx.Rngs(0)
+        )
+        return jax.jit(layer.__call__)(tuple(draw((2, 4, 4, 2, 16), (2, 4, 4, 2))))
+
+    assert_all_close(parents(False), parents(True), 1e-6)
+
+
+def test_mistakes_in_a_module_are_named():
+    class Late(Sampling):
+        def __init__(self, *sizes, rngs):
+            self.passes = 1
+
+    with pytest.raises(ValueError, match="must set passes on its class"):
+        DenseCaps(6, 2, 3, 4, routing=Late, rngs=nnx.Rngs(0))
+    layer = DenseCaps(6, 2, 3, 4, routing=lambda votes, iters, a_in: votes, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match="may also name children, activations, ops"):
+        layer(jnp.ones((1, 6, 2)))

@@ -37,3 +37,14 @@ def test_tpe_searches_on_any_number_of_devices(devices, tmp_path):
     assert rounds == {8: [8, 8, 8, 8], 32: [10, 11, 11]}[devices]
     # Random draws would be 2.07 decades from the best rate, on average.
     assert sum(distances[-11:]) / 11 < 1.2
+
+
+def test_a_read_only_study_leaves_its_journal_alone(tmp_path):
+    space = Space(range=("learning_rate=1e-7:1:log",), search="tpe", draws=2)
+    planner = TrialPlanner(tiny.SETTINGS, RunDir(tmp_path), tiny.mnist())
+    planned = planner.plan(space.trials({}))
+    (first,) = Study(space, planner, planned).propose(print)
+    before = (tmp_path / "optuna.log").stat()
+    assert [x.name for x in Study(space, planner, planned, read_only=True).proposed] == [first.name]
+    after = (tmp_path / "optuna.log").stat()
+    assert (after.st_ino, after.st_mtime_ns) == (before.st_ino, before.st_mtime_ns)

@@ -84,7 +84,11 @@ def test_vital_signs():
     stem = np.zeros((2, 3, 3, 5)) + np.array([0, -0.7, 0, 0, 0])  # A batch norm moves the zeros.
     stem[0, 1, 2, 2] = stem[1, :, :, 3] = stem[:, 0, 0, 4] = 0.1
     lengths = np.array([[0.8, 0], [0.4, 0]])
-    signs = health.diagnostics(health.RoutingTrace(stem, primary, couplings, lengths))
+    activations = {"primary": primary, "hidden_1": primary[..., 1:]}
+    trace = health.RoutingTrace(
+        stem=stem, activations=activations, children=primary, couplings=couplings, lengths=lengths
+    )
+    signs = health.diagnostics(trace)
     assert signs == pytest.approx(
         {
             "primary_length": 0.805 / 8,
@@ -92,7 +96,10 @@ def test_vital_signs():
             "class_length": 0.3,
             "dead_stem": 0.4,
             "dead_primary": 0.5,
+            "dead_hidden_1": 2 / 3,
             "dead_classes": 0.5,
             "coupling_entropy": 0.5,
         }
     )
+    with pytest.raises(ValueError, match="must be from 0 to 1"):
+        health.diagnostics(trace._replace(lengths=-lengths))

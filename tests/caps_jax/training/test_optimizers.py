@@ -47,16 +47,11 @@ def descend(update, state):
     ids=lambda x: str(x) if isinstance(x, dict) else "",
 )
 def test_with_traced_numbers_each_is_optaxs(flags, theirs):
-    config = tiny.config(learning_rate=RATE, **flags)
+    config = tiny.config(learning_rate=RATE, schedule="constant", warmup=0.0, **flags)
 
     @jax.jit
     def ours(hyper):
-        made = optimizer(
-            without_traced_settings(config),
-            hyper.learning_rate,
-            hyper.weight_decay,
-            hyper.clip_norm,
-        )
+        made = optimizer(without_traced_settings(config), 10, hyper)
         return descend(made.update, made.init)
 
     expected = jax.jit(lambda: descend(theirs.update, theirs.init))()

@@ -189,7 +189,8 @@ def test_each_layer_is_probed_and_can_be_inspected(model, routing):
     assert [*layers] == ["primary", *inner, "classes"]
     classes = layers["classes"]
     assert_allclose(classes.activations, output.lengths, atol=1e-5)
-    assert classes.couplings.shape == (3, layers[inner[1]].activations.size, 3)
+    iters = run.model.network.classes.iters
+    assert classes.couplings.shape == (iters, layers[inner[1]].activations.size, 3)
     assert_allclose(classes.couplings.sum(-1), 1, 1e-5)
     best = int(classes.activations.argmax())
     if model == "matrix":

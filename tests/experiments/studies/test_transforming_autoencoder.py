@@ -96,3 +96,13 @@ def test_it_sweeps_predicts_and_exports(tmp_path, capsys, sweeps_on_one_device):
 def test_it_needs_validation_images(tmp_path):
     with pytest.raises(RunError, match="needs 10 validation images"):
         study.main({"validation_size": 0, "workdir": str(tmp_path)})
+
+
+@pytest.mark.slow
+def test_it_trains_on_deep_images(tmp_path):
+    data = np.random.default_rng(0).random((160, 16, 16)), np.arange(160) % 2
+    run = caps_jax.fit(
+        data, model="transforming_autoencoder", steps=2, batch_size=4, workdir=tmp_path
+    )
+    assert (run.path / "report.html").exists()
+    assert run.model.decoding.keeps_depth and np.isfinite(run.result["test_loss"])

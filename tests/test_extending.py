@@ -287,7 +287,7 @@ def test_the_benchmark(part):
         ({"routing": "absent:f"}, "cannot import absent:f"),
         ({"routing": "sigmoid:absent"}, "sigmoid has no function or class absent"),
         ({"routing": "ideas/sigmoid.py"}, "or MODULE:NAME"),
-        ({"routing": "pooled:Stem"}, "is an NNX module"),
+        ({"routing": "pooled:Stem"}, "must take .num_children"),
         ({"routing": "pathlib:Path"}, "or a subclass of RoutingRule"),
         ({"routing": "sigmoid:routing", "slope": "steep"}, "like its default 1.0"),
         ({"routing": "sigmoid:routing", "slop": 2}, "did you mean slope"),

@@ -119,7 +119,7 @@ def test_a_run_of_the_first_release_gives_the_outputs_that_it_gave_then(name, pr
     output = model.network(model.preprocess(image))
     found = output.poses if name == "transforming_autoencoder" else output.capsules
     assert_allclose(np.ravel(found), then["outputs"], rtol=1e-3, atol=1e-6)
-    assert not model.draft
+    assert not model.decoding.jpeg_draft
 
 
 @pytest.mark.parametrize("name", cases(LATER, "linear", "format 2"))
@@ -127,7 +127,7 @@ def test_a_later_run_gives_the_logits_that_it_gave_then(name, project, other_def
     model = caps_jax.load(LATER[name]["folder"], trust_code=True)
     logits = nnx.jit(lambda model, x: model(x).logits)(model, model.prepare(saved_data.GREY[0]))
     assert_allclose(np.ravel(logits)[:24], LATER[name]["logits"], rtol=1e-3, atol=1e-5)
-    assert model.draft
+    assert model.decoding.jpeg_draft
 
 
 @pytest.mark.parametrize("name", cases(RUNS, "0.1 brackets", "format 2"))
@@ -152,9 +152,13 @@ def model_flag(name):
 @pytest.mark.parametrize("name", [x for x in RUNS if x != "0.1 scans"])
 def test_its_command_finds_a_run_whose_defaults_still_hold(name, project):
     flags, folder = RUNS[name]["flags"] | model_flag(name), RUNS[name]["folder"]
-    if name in ("unet", "segcaps"):  # Their masks have no plain background.
+    has_no_plain_background = name in ("unet", "segcaps")
+    has_new_defaults = name == "0.1 matrix" or flags["dataset"] == "scans"  # They keep their depth.
+    if has_no_plain_background or has_new_defaults:
         flags["workdir"] = folder
-    assert plan_run(flags).config.workdir == folder
+    plan = plan_run(flags)
+    assert plan.config.workdir == folder
+    assert differences(read_description(Path(folder)), plan.description) == {}
 
 
 @pytest.mark.parametrize("name", LATER)

@@ -238,6 +238,7 @@ def _choose_scaling(
     """Returns the decoding with its range and depth, and any notes on those."""
     decoding = _with_requested_range(decoding._replace(pixel_range=None), reading)
     raw = source.raw_images(decoding)
+    chosen: PixelRange | None
     if len(source.shape) == 2:
         measured = series.measure_range(raw)
         if reading.layout != "literal":

@@ -1,11 +1,13 @@
 """Converts arrays and Matplotlib figures to Pillow images."""
 
+import contextlib
 import io
 import math
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 
-import matplotlib
+import matplotlib.style
 import numpy as np
 from jax.typing import ArrayLike
 from matplotlib import font_manager
@@ -16,7 +18,14 @@ from caps_jax.support.writing import replacing, write_png
 
 _PLOT_HEIGHT, _MAX_PLOT_WIDTH, _MAX_LINES = 128, 320, 10
 
-drawing = threading.Lock()  # Matplotlib is not thread-safe, and a sweep has many threads.
+_lock = threading.Lock()  # Matplotlib is not thread-safe, and a sweep has many threads.
+
+
+@contextlib.contextmanager
+def drawing() -> Iterator[None]:
+    """Lets one thread draw, in Matplotlib's default style, whatever the user's own plots have."""
+    with _lock, matplotlib.style.context("default"):
+        yield
 
 
 def to_picture(pixels: ArrayLike, side: int | None = None) -> Image.Image:

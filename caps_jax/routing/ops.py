@@ -159,7 +159,7 @@ class MatrixVotes:
 
     def votes(self, u: Array) -> Array:
         """Returns `[B, I, J, 16]` for poses `[B, I, 16]`. Under jit, unused votes cost nothing."""
-        return self.on_rows_last("xla", lambda x: x.votes, u)
+        return self.on_rows_last(backends.PLAIN, lambda x: x.votes, u)
 
     def on_rows_last(
         self, name: str | None, method: Callable[..., Any], u: Array, *arrays: Array

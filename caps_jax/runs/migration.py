@@ -31,7 +31,10 @@ _ADDED: Record = {
     "data": {"multi_label": False, "mask_folder": None, "background": None, "keep_copies": True}
     | {"input": "images"},
 }
-_ADDED_ARGUMENTS: dict[str, Record] = {"matrix": {"routing": "em", "batch_norm": False}}
+_ADDED_ARGUMENTS: dict[str, Record] = {
+    "matrix": {"routing": "em", "batch_norm": False},
+    "capsnet": {"hidden_caps": None},
+}
 _DATA: Record = {
     "exclude": [],
     "layout": "auto",

@@ -51,7 +51,7 @@ def write_report(
     for name in ("differences", "scores", "importances"):  # They may be another command's.
         for suffix in (".png", ".pdf"):
             (path / name).with_suffix(suffix).unlink(missing_ok=True)
-    with drawing:
+    with drawing():
         if any(row.interval for row in comparison.rows[1:]):
             body.append(_plot(_differences(comparison), path / "differences", "The differences"))
         if any(outcome.curve for outcome in outcomes):

@@ -99,7 +99,7 @@ def publish(run: Run, result: Result, write_report: Callable[[], None] | None) -
             run.folder.write_record(records.RESULT, result)
             try:
                 if write_report:
-                    with drawing:
+                    with drawing():
                         write_report()
             except Exception as error:  # Fonts, plots and memory fail in many ways.
                 complain(

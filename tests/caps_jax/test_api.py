@@ -4,6 +4,7 @@ import signal
 import sys
 from types import ModuleType
 
+import matplotlib.style
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -26,7 +27,12 @@ def photos(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def run(photos, tmp_path_factory):
-    return caps_jax.fit(photos, workdir=tmp_path_factory.mktemp("run"), **SETTINGS)
+    with matplotlib.style.context("dark_background"):
+        return caps_jax.fit(photos, workdir=tmp_path_factory.mktemp("run"), **SETTINGS)
+
+
+def test_the_users_style_does_not_reach_the_report(run):
+    assert Image.open(run.path / "curves.png").convert("L").getpixel((0, 0)) == 255
 
 
 def test_the_library_loads_nothing_of_the_runner():

@@ -13,8 +13,8 @@ import scipy.stats
 from PIL import Image
 
 from caps_jax.kernels.backends import implementations_of
-from caps_jax.layers import dense
 from caps_jax.racing import layer, measure
+from caps_jax.routing import fused
 from caps_jax.runs.folder import RunFolder
 from caps_jax.support import memory
 from caps_jax.support.errors import RunError
@@ -151,12 +151,12 @@ def test_a_training_step_is_checked_and_timed(workload, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_a_step_whose_routing_returns_zeros_fails_even_on_a_tpu(monkeypatch):
-    right = dense.fused.route
+    right = fused.route
 
     def route(*args, implementation, **options):
         return (implementation == "xla") * right(*args, implementation=implementation, **options)
 
-    monkeypatch.setattr(dense.fused, "route", route)
+    monkeypatch.setattr(fused, "route", route)
     monkeypatch.setattr(measure.Setup, "tolerance", measure.tolerance("tpu", "float32", "default"))
     (case,) = network.cases(workloads.Network(True, batch_size=2), measure.Setup(("cpu",), None))
     ((_, results),) = [build() for build in case.builds.values()]

@@ -13,6 +13,7 @@ from PIL import Image
 import caps_jax
 from caps_jax.data.arrays import InMemory
 from caps_jax.data.load import load, load_whole
+from caps_jax.data.pixels import to_uint8
 from caps_jax.data.source import Reading
 from caps_jax.data.split_record import SplitRecord, write_split_record
 from caps_jax.support.errors import RunError
@@ -89,7 +90,7 @@ def test_no_image_and_no_patient_is_on_both_sides(save, seed, has_groups, given_
         whole = load_whole(source, data.image_shape, reading, data.decoding)
         again = record_of(data).restore(whole, False)
     shapes.assert_same_data(again, data)
-    pixels = [{x.tobytes() for x in split.images} for split in data.splits.values()]
+    pixels = [{to_uint8(x).tobytes() for x in split.images} for split in data.splits.values()]
     assert all(pixels) and not any(a & b for a, b in itertools.combinations(pixels, 2))
     assert set().union(*pixels) == {x.tobytes() for x in noise(ids)}
     if "test" in given_splits:

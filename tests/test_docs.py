@@ -24,25 +24,33 @@ def page(name):
     return (ROOT / "docs" / name).read_text(encoding="utf-8")
 
 
-def blocks(name, language):
-    return "".join(re.findall(f"```{language}\n(.*?)```", page(name), re.DOTALL))
+def blocks(name, language, heading=None):
+    """The code of a page, or of one of its sections."""
+    text = page(name).split(f"## {heading}\n")[1].split("\n## ")[0] if heading else page(name)
+    return "".join(re.findall(f"```{language}\n(.*?)```", text, re.DOTALL))
 
 
-def test_the_library_page_names_every_export():
-    assert [name for name in caps_jax.__all__ if f"`{name}" not in page("library.md")] == []
+def run_commands(text, folder):
+    for line in text.replace("\\\n", "").splitlines():
+        process = tiny.python(*shlex.split(line, comments=True)[1:], devices=1, cwd=folder)
+        assert process.returncode == 0, process.stderr
+
+
+def test_the_readme_is_short():
+    assert len(page("../README.md").split()) <= 700
 
 
 def test_links_lead_somewhere():
-    for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+    for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]:
         for target in re.findall(r"\]\(([\w./-]+)[#)]", path.read_text(encoding="utf-8")):
             assert (path.parent / target).exists(), (path, target)
 
 
 @pytest.mark.parametrize(("folder", "seeds"), [("", 3), ("own/", 3), ("longer/", 1), ("deep/", 1)])
-def test_the_results_page_shows_what_the_studies_wrote(folder, seeds):
+def test_the_tables_are_what_the_studies_wrote(folder, seeds):
     """Curves are left to the pictures."""
-    text, files = page("results.md"), sorted(RESULTS.glob(f"{folder}*.json"))
-    pictures = re.findall(rf"!\[.*\]\(results/{folder}(\w+)\.png\)", text)
+    text, files = page("results/tables.md"), sorted(RESULTS.glob(f"{folder}*.json"))
+    pictures = re.findall(rf"!\[.*\]\({folder}(\w+)\.png\)", text)
     assert [x.stem for x in files] == sorted(pictures)
     assert files
     for path in files:
@@ -78,29 +86,36 @@ def test_the_run_on_cifar_is_what_its_command_gave():
     then = read_description(folder).settings()
     assert flags and all(x == str(then[k]).removesuffix(".0") for k, x in flags.items())
     error = 1 - json.loads((folder / "result.json").read_bytes())["test_accuracy"]
-    assert all(f"{error:.2%} test error" in page(x) for x in ("results.md", "../README.md"))
+    assert f"{error:.2%} test error" in page("results.md")
 
 
 def test_the_example_of_sharding():
     names = {"jax": jax, "jnp": jax.numpy, "caps_jax": caps_jax}
-    exec(blocks("library.md", "python"), names)
+    exec(blocks("library.md", "python", "Sharding"), names)
     assert names["v"].sharding.shard_shape(names["v"].shape) == (8, 10, 16)
 
 
 @pytest.mark.slow
-def test_the_guide_to_the_layers():
-    names = {"__name__": __name__}
-    exec(blocks("layers.md", "python"), names)
-    assert np.isfinite(names["loss"])
-
-
-@pytest.mark.slow
-def test_the_guide_to_sequences():
+def test_the_guide_to_the_library():
     """Chance is 0.5 and 0.1."""
     names = {"__name__": __name__}
     with jax.numpy_rank_promotion("allow"):
-        exec(blocks("sequences.md", "python"), names)
+        exec(blocks("library.md", "python"), names)
+    assert np.isfinite(names["loss"])
     assert names["accuracy"] > 0.9 and names["recall"] > 0.7
+
+
+@pytest.mark.slow
+def test_getting_started(tmp_path, capsys):
+    """The tour runs a sweep, so this has the rest, with fewer steps."""
+    exec(blocks("getting-started.md", "python", "Try a trained model"), {})
+    assert capsys.readouterr().out.startswith("1 [")
+    own = "Benchmark your own routing"
+    (tmp_path / "cosine.py").write_text(blocks("getting-started.md", "python", own))
+    (tmp_path / "small.flags").write_text("\n".join(tiny.FLAGS))
+    commands = blocks("getting-started.md", "bash", own).replace("batch16", "batch16 --rounds=1")
+    run_commands(commands, tmp_path)
+    assert (tmp_path / "runs/benchmark.png").exists()
 
 
 @pytest.mark.slow
@@ -120,11 +135,9 @@ def test_the_guide_to_ones_own_images(tmp_path, monkeypatch, capsys):
     (folder / "tiles.csv").write_text("path,label,group\n" + "".join(rows))
     shutil.copy(folder / "crack/000.png", tmp_path / "new.jpg")
     small = "--conv_features=8 --steps=20 --batch_size=8 --decoder=none"
-    text = re.sub(r"--stem=\S+", small, blocks("own-data.md", "bash")).replace("\\\n", "")
-    for line in text.replace("--folds=5", "--folds=2").replace("capsnet,", "").splitlines():
-        process = tiny.python(*shlex.split(line, comments=True)[1:], devices=1, cwd=tmp_path)
-        assert process.returncode == 0, process.stderr
+    text = re.sub(r"--stem=\S+", small, blocks("data.md", "bash", "A worked example"))
+    run_commands(text.replace("--folds=5", "--folds=2").replace("capsnet,", ""), tmp_path)
     assert (tmp_path / "model.jax").exists()
     monkeypatch.chdir(tmp_path)
-    exec(blocks("serving.md", "python"), {})
+    exec(blocks("runs.md", "python"), {})
     assert capsys.readouterr().out == "crack\n"

@@ -68,7 +68,9 @@ def flags_of(cls: Any) -> list[Flag]:
         topic = _COMMON_TOPIC if metadata.get("common") else getattr(owner, "topic", "Flags")
         kind = tuple if metadata.get("repeated") else type_of(cls, field.name)
         doc, default = metadata["doc"], field.default
-        if metadata.get("varies"):
+        if metadata.get("varies") and default is None:
+            doc += " The data or the model may set it by default."
+        elif metadata.get("varies"):
             default = f"{default}, unless the data or the model has another"
         if metadata["rule"] not in (None, PATH):
             doc += f" Must be {metadata['rule'].wording}."

@@ -62,8 +62,8 @@ class DataSettings(FileSettings, SplitSettings):
 
     dataset: str = setting(
         "mnist",
-        "The labelled examples: mnist, tfds:NAME, a folder, a .csv or an .npz. Only "
-        "experiments.mnist and experiments.sweep have a default.",
+        "The labelled examples: mnist, tfds:NAME, a folder, a .csv or an .npz. "
+        "experiments.train needs it. The default is for experiments.mnist and experiments.sweep.",
         PATH,
         common=True,
     )
@@ -313,7 +313,8 @@ class EvaluationSettings:
         "accuracy",
         "The validation score that picks a checkpoint or a trial. For classification it is "
         "accuracy (the default), loss, balanced_accuracy, macro_f1, auroc, or one class's score "
-        "such as recall:CLASS. For segmentation it is dice (the default), iou or loss.",
+        "such as recall:CLASS. For segmentation it is dice (the default), iou, pooled_dice, miou "
+        "or loss.",
         varies=True,
     )
     keep_best: bool = setting(False, "Tests and loads the weights that were best in validation.")
@@ -370,7 +371,7 @@ class CommandSettings(Checked):
     implementation: str | None = setting(
         None,
         "The routing's back end, perhaps with the form in which it holds the votes. By default it "
-        "is the fastest that runs here.",
+        "is the CPU's kernel if that can run, or else xla, or the winner under --autotune.",
         one_of(*IMPLEMENTATIONS),
     )
     autotune: bool | None = setting(

@@ -91,7 +91,7 @@ def dynamic_routing(
         b_ij += agreement_scale * votes_ij . v_j
 
     The result equals `route_votes(votes(u, w), ...)`. It is computed in the cheapest form for these
-    sizes: the votes are streamed, stored or projected. Sums are in at least float32.
+    sizes: streamed, cached, stored or projected. Sums are in at least float32.
 
     Args:
         u: Children, `[..., I, D]`.
@@ -195,7 +195,7 @@ def route_votes(
     logits: ArrayLike | None = None,
     parent_mask: ArrayLike | None = None,
 ) -> Array:
-    """Runs dynamic routing on given votes: `procedure_1` with the options of `dynamic_routing`.
+    """Runs dynamic routing on given votes, with the options of `dynamic_routing`.
 
     Use it for votes that you compute yourself. For `votes(u, w)`, `dynamic_routing` gives the same
     result faster and in less memory.

@@ -154,7 +154,11 @@ def _defaults_for_data(given: Config, recipe: Recipe, dataset: Dataset) -> Setti
     if photos:
         flip = dataset_name(given) not in recipes.NEVER_FLIPPED
         defaults |= {"flip": flip, "brightness": 0.1, "contrast": 0.2}
-    return defaults | recipe.defaults | (recipe.photo_defaults if photos else recipe.grey_defaults)
+    # Tiles of a scene are alike all over. A matrix for each position would saturate on them.
+    is_scene = photos or (dataset.is_deep and dataset.image_shape[2] > 1)
+    return (
+        defaults | recipe.defaults | (recipe.photo_defaults if is_scene else recipe.grey_defaults)
+    )
 
 
 def _defaults_for_series(given: Config, recipe: Recipe, dataset: Dataset) -> Settings:

@@ -36,6 +36,7 @@ class Recipe:
         options: Its constructor's other arguments, each of which becomes a flag.
         defaults: Its defaults on any data.
         grey_defaults, photo_defaults: Further defaults on data that has no recipe in `DATASETS`.
+            Images of several bands get those of photos.
         by_routing: Further defaults under a routing, which replace that routing's own.
         mnist_epochs: The length of its run on MNIST.
     """
@@ -109,9 +110,11 @@ MODELS = {
         by_routing={
             "em": {"batch_norm": False},
             "vb": {"routing_iters": 2},
-            "self_routing": {"loss": "spread", "gate_gain": 1.0, "batch_size": 32},
+            # A wider margin saturates the gates, and wrong answers then get no gradient.
+            "self_routing": {"loss": "spread", "spread_end": 0.4, "gate_gain": 1.0}
+            | {"batch_size": 32},
         },
-        mnist_epochs=7.0,
+        mnist_epochs=6.0,
     ),
     "cnn": Recipe(
         BaselineCNN, settings=(*_INPUT, "conv_features", "dropout"), defaults=LOGIT_DEFAULTS

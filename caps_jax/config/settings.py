@@ -289,7 +289,7 @@ class LossSettings:
     )
     spread_start: float = setting(0.2, "The spread loss's margin at the first step.", FRACTION)
     spread_end: float = setting(
-        0.9, "The spread loss's margin at the last step, and in evaluation.", FRACTION
+        0.9, "The spread loss's margin at the last step, and in evaluation.", FRACTION, varies=True
     )
     reconstruction_weight: float = setting(
         0.0005,

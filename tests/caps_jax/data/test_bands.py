@@ -93,6 +93,7 @@ def test_an_array_may_have_512_channels_and_gets_no_augmentation_of_colour():
     assert load(InMemory.of(bands(512, "f4", (3, 3)), LABELS)).image_shape == (3, 3, 512)
     config = plan_run({"dataset": InMemory.of(bands(3, "f4"), LABELS), "workdir": "unused"}).config
     assert (config.brightness, config.contrast, config.flip) == (0, 0, False)
+    assert config.share_weights
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ def test_it_scores_as_the_manual_says():
 def test_it_predicts_exports_and_starts_a_run(capsys):
     np.savez("digits.npz", images=TEST.images[:1])
     predict.main(predict.Settings(workdir=NAME, paths=("digits.npz",)))
-    assert "digits.npz:images[0],7," in capsys.readouterr().out
+    assert "digits.npz[images][0],7," in capsys.readouterr().out
     export.main(export.Settings(workdir=NAME, output="model.jax"))
     exported = jax.export.deserialize(bytearray(Path("model.jax").read_bytes()))
     assert exported.call(np.float32(TEST.images[:1] / 255))[0].argmax() == 7

@@ -49,7 +49,8 @@ class Layer:
         shared = f" (T = {self.types:,})" if self.types < self.children else ""
         children = f"{self.children:,}x{self.in_dim}{shared}"
         name = routing_name(self.routing).removesuffix("_routing")
-        return f"{name} routing {children} -> {self.parents}x{self.out_dim}"
+        name = name if name.endswith("routing") else f"{name} routing"
+        return f"{name} {children} -> {self.parents}x{self.out_dim}"
 
     def as_json(self) -> dict[str, Any]:
         fields = vars(self) | {"routing": routing_name(self.routing)}

@@ -18,7 +18,7 @@ from caps_jax.racing import layer, measure
 from caps_jax.racing.layer import Layer
 from caps_jax.reports.pictures import save_figure
 from caps_jax.routing.of_votes import VoteRouting
-from caps_jax.routing.table import resolve_routing
+from caps_jax.routing.table import resolve_routing, routing_name
 from caps_jax.runs.folder import current_versions
 from caps_jax.support import memory
 from caps_jax.support.console import say
@@ -102,7 +102,7 @@ def _report_header(setup: measure.Setup) -> dict:
     if device == "cpu":
         device = f"{processor}, {cores} usable {'core' if cores == 1 else 'cores'}"
     if "cpu" in setup.implementations:
-        device += f", vectors of {native.library().caps_lanes()}"
+        device += f", {native.library().caps_lanes()} SIMD lanes"
     versions = {name: importlib.metadata.version(name) for name in ("jaxlib", "numpy")}
     torch = setup.pytorch and setup.pytorch.torch.__version__
     return {
@@ -136,7 +136,8 @@ def _run(
             races.append(measure.race(cases, setup, settings.rounds))
             say(table(races[-1]))
     if rates := [f"{race.matmul_gflops:,.0f}" for race in races if race.matmul_gflops]:
-        say(f"The limit is the least arithmetic at a matmul's {' and '.join(rates)} GFLOP/s")
+        rate = " and ".join(dict.fromkeys(rates))
+        say(f"The limit is the least arithmetic at the {rate} GFLOP/s of a large matmul here")
     return races
 
 
@@ -148,7 +149,7 @@ def _cases(workload: Workload, setup: measure.Setup, settings: Settings) -> list
     if not isinstance(workload, Layer):
         return network.cases(workload, setup)
     if isinstance(resolve_routing(workload.routing), VoteRouting):
-        say("A function or module of the votes has one implementation, and no peer")
+        say(f'{routing_name(workload.routing)} has no kernel and no peer, so it runs as "plain"')
         setup = dataclasses.replace(setup, implementations=("plain",))
         return layer.cases(workload, setup, False, settings.forward)
     is_known = workload.routing in TEXTBOOK_ROUTINGS

@@ -8,6 +8,7 @@ from caps_jax.config.settings import Config
 from caps_jax.config.user_code import one_of_or_user_code
 from caps_jax.models.classifier import Classifier
 from caps_jax.racing.layer import Layer
+from caps_jax.routing.of_votes import VoteRouting
 from caps_jax.routing.table import ROUTINGS
 from caps_jax.support.errors import RunError
 from caps_jax.support.settings import (
@@ -122,6 +123,9 @@ class Settings(Checked):
             routing = routing or str(workload.routing)
             chosen = option_values(Config.of(options | {"routing": routing}), "routing")
             rule = find_routing(routing).with_options(**chosen)
+            rule = (
+                dataclasses.replace(rule, name=routing) if isinstance(rule, VoteRouting) else rule
+            )
             changes: Options = {"routing": routing if routing in TEXTBOOK_ROUTINGS else rule}
         else:
             given = {"model": self.model, "stem": self.stem, "routing": routing}

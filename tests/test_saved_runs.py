@@ -153,8 +153,8 @@ def model_flag(name):
 def test_its_command_finds_a_run_whose_defaults_still_hold(name, project):
     flags, folder = RUNS[name]["flags"] | model_flag(name), RUNS[name]["folder"]
     has_no_plain_background = name in ("unet", "segcaps")
-    has_new_defaults = name == "0.1 matrix" or flags["dataset"] == "scans"  # They keep their depth.
-    if has_no_plain_background or has_new_defaults:
+    now_keeps_depth = flags.get("dataset") == "scans"
+    if has_no_plain_background or now_keeps_depth or name == "0.1 matrix":
         flags["workdir"] = folder
     plan = plan_run(flags)
     assert plan.config.workdir == folder

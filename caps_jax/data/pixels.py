@@ -272,7 +272,7 @@ def _measure(raw_images: Iterable[np.ndarray]) -> list[_Extremes]:
         flat = images.reshape(len(images), -1, images.shape[-1]).swapaxes(1, 2)
         is_integer &= flat.dtype.kind != "f"
         if has_8_bits and flat.dtype.kind == "f":
-            levels = flat * np.float32(255)
+            levels = flat * np.float64(255)
             has_8_bits = bool((np.abs(levels - np.rint(levels)) < _LEVEL_ROUNDING).all())
         skipped = min(math.ceil(_OUTLYING_PIXELS * flat.shape[2]), (flat.shape[2] - 1) // 2)
         ranks = [0, skipped, -1 - skipped, -1]

@@ -15,7 +15,7 @@ from caps_jax.data.augment import Augmentation
 from caps_jax.data.dataset import Dataset
 from caps_jax.data.diagnostics import is_colourful
 from caps_jax.models.backbones import hub
-from caps_jax.models.classifier import STEMS, Stemmed
+from caps_jax.models.classifier import STEMS
 from caps_jax.models.network import Network
 from caps_jax.models.own import ADAPTERS, OwnModel
 from caps_jax.routing.of_votes import VoteRouting
@@ -86,9 +86,9 @@ def resolve(settings: Settings, dataset: Dataset) -> Config:
         defaults["routing_bias"] = False
     if dataset_name(given) in recipes.MNIST:
         defaults["epochs"] = max(recipe.mnist_epochs, recipes.ROUTING_MNIST_EPOCHS.get(routing, 0))
-    if hub.is_pretrained(named.get("stem")) and dataset.is_series:
-        raise RunError("a pretrained --stem is for images")
     if hub.is_pretrained(named.get("stem")):
+        if dataset.is_series:
+            raise RunError("a pretrained --stem is for images")
         defaults |= _defaults_for_backbone(given.finetune, dataset)
     for role, name in named.items():
         if role != "model" or is_wrapped:
@@ -163,7 +163,7 @@ def _defaults_for_data(given: Config, recipe: Recipe, dataset: Dataset) -> Setti
 
 def _defaults_for_series(given: Config, recipe: Recipe, dataset: Dataset) -> Settings:
     """Returns the defaults on signals. It refuses the models and flags that are for images."""
-    if not issubclass(recipe.network, Stemmed | OwnModel):
+    if not recipe.network.takes_series:
         raise RunError(
             f"--model={given.model} is for images: series take capsnet, twin_cnn or linear"
         )

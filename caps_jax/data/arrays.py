@@ -17,7 +17,7 @@ from caps_jax.data.dataset import Split, hashes_of
 from caps_jax.data.images import NO_VOLUMES, Decoding
 from caps_jax.data.labels import Classes, as_text, to_classes
 from caps_jax.data.mask_values import Mask, Scheme
-from caps_jax.data.pixels import MAX_CHANNELS, MIN_BANDS
+from caps_jax.data.pixels import MAX_CHANNELS, MIN_BANDS, is_8_bit_picture
 from caps_jax.data.source import Part, Reading, Source
 from caps_jax.support.errors import RunError
 
@@ -141,8 +141,8 @@ def source_of_arrays(
     shape = example_shape(train, reading)
     if is_series:
         shape = max(_longest(arrays[split, "images"]) for split in splits), shape[1]
-    is_picture = not is_series and train.dtype == np.uint8 and shape[2] < MIN_BANDS
-    is_raw = (train.dtype.kind in "iuf" and not is_picture) or is_series
+    is_picture = is_8_bit_picture(train.dtype, shape[-1])
+    is_raw = is_series or (train.dtype.kind in "iuf" and not is_picture)
     return Source(
         classes.names,
         parts,

@@ -14,7 +14,7 @@ from caps_jax.data.dataset import Split, lone_group
 from caps_jax.data.files import Tree
 from caps_jax.data.groups import joined
 from caps_jax.data.images import Decoding, Header
-from caps_jax.data.pixels import MAX_CHANNELS, MIN_BANDS
+from caps_jax.data.pixels import MAX_CHANNELS, is_8_bit_picture
 from caps_jax.data.source import Part, Source
 from caps_jax.support.errors import RunError, some_of
 from caps_jax.support.memory import host_bytes
@@ -127,7 +127,7 @@ class ImageFiles:
             if isinstance(pixels := attempt(decoding.raw, path), np.ndarray):
                 if (room := room - pixels.nbytes) > 0:
                     self._decoded[path] = pixels
-                if pixels.dtype != np.uint8 or pixels.shape[2] >= MIN_BANDS:
+                if not is_8_bit_picture(pixels.dtype, pixels.shape[2]):
                     yield pixels[None]
 
     def read(

@@ -16,7 +16,7 @@ from caps_jax.support.errors import RunError
 # Each end is one number for all channels, or a tuple with a number for each channel.
 PixelRange = tuple[Any, Any]
 
-MAX_CHANNELS, MIN_BANDS = 512, 4  # With fewer channels than MIN_BANDS, uint8 is a picture.
+MAX_CHANNELS, MIN_BANDS = 512, 4
 
 _ROUNDING, _PERTURBATION = 1e-3, 0.5  # How far pixels may lie outside their range.
 _MIN_LEVELS = 32  # An image that would get fewer grey levels is probably on another scale.
@@ -24,6 +24,11 @@ _OUTLYING_PIXELS, _OUTLYING_IMAGES = 0.001, 0.01  # The fractions that count as 
 _FLATTENED_IMAGES = 0.1
 _LEVEL_ROUNDING = 1e-3
 FLAT = 1e-3  # A channel that typically varies by less than this, once it is scaled, is lost.
+
+
+def is_8_bit_picture(dtype: np.dtype, channels: int) -> bool:
+    """Returns whether such pixels are an ordinary picture, which no pixel range applies to."""
+    return dtype == np.uint8 and channels < MIN_BANDS
 
 
 def to_uint8(
@@ -58,7 +63,7 @@ def to_float(pixels: np.ndarray, pixel_range: PixelRange | None, white: int) -> 
     """Like `to_uint8`, but gives float32 in 0..1, and so keeps every level of `[..., C]`."""
     if pixels.dtype.kind not in "biuf":
         raise ValueError(f"pixels must be numbers, got {pixels.dtype}")
-    if pixels.dtype == bool or (pixels.dtype == np.uint8 and pixels.shape[-1] < MIN_BANDS):
+    if pixels.dtype == bool or is_8_bit_picture(pixels.dtype, pixels.shape[-1]):
         return to_uint8(pixels) / np.float32(255)
     if not pixel_range:
         top = white if pixels.dtype.kind in "iu" else 1
@@ -103,7 +108,7 @@ def scale_warning(pixels: np.ndarray, pixel_range: PixelRange | None, white: int
 
     It raises ValueError where that is certain.
     """
-    is_picture = pixels.dtype == np.uint8 and np.atleast_3d(pixels).shape[2] < MIN_BANDS
+    is_picture = is_8_bit_picture(pixels.dtype, np.atleast_3d(pixels).shape[2])
     if pixels.dtype.kind not in "iuf" or is_picture:
         return None
     low, high = float(pixels.min()), float(pixels.max())

@@ -253,8 +253,8 @@ class LinearHead(Stemmed, _Baseline):
         self.read_out = nnx.Linear(self.feature_shape[-1], num_classes, **self._flax_options(rngs))
 
     def _classify(self, x: Array, keys: Array | None) -> CapsNetOutput:
-        positions, features = math.prod(self.feature_shape[:-1]), self._features(x)
-        features = features.reshape(x.shape[0], positions, self.feature_shape[-1])
+        features = self._features(x)
+        features = features.reshape(x.shape[0], math.prod(features.shape[1:-1]), features.shape[-1])
         logits = self.read_out(_pooled(features, self._mask(x)))
         return self._from_logits(logits[..., None], logits)
 

@@ -27,6 +27,7 @@ class Network(nnx.Module):
 
     task: ClassVar[str] = "classification"
     title: ClassVar[str] = "Capsule network"
+    takes_series: ClassVar[bool] = False  # Whether `image_shape` may be a length and channels.
 
     image_shape: tuple[int, ...]
 
@@ -60,8 +61,6 @@ class Supervised(Network):
         standardize: Whether each image is first scaled to zero mean and unit variance.
         implementation, dtype, param_dtype, precision: Given to every layer.
     """
-
-    takes_series: ClassVar[bool] = False  # Whether `image_shape` may be a length and channels.
 
     def __init__(
         self,

@@ -19,8 +19,8 @@ def write(findings: Findings, folder: Path) -> None:
     write_png(folder / "transformed.png", redrawn)
     true, predicted = findings.outputs.swapaxes(0, 1)
     explained = findings.result["test_explained_variance"]
-    save_figure(shifts := _plot_shifts(true, predicted, explained), folder / "shifts")
-    body = picture(redrawn, "Redrawn images"), picture(figure_to_picture(shifts), "Shifts")
+    shifts = save_figure(_plot_shifts(true, predicted, explained), folder / "shifts")
+    body = picture(redrawn, "Redrawn images"), picture(shifts, "Shifts")
     write_text(folder / "report.html", page(findings.title, *body))
 
 

@@ -126,6 +126,13 @@ def widen(*arrays: ArrayLike) -> tuple[list[Array], jnp.dtype]:
     return [array.astype(jnp.promote_types(dtype, jnp.float32)) for array in given], dtype
 
 
+def is_highest(precision: Precision) -> bool:
+    """Returns whether products must have float32's accuracy. None stands for JAX's setting."""
+    if precision is None:
+        precision = jax.default_matmul_precision.value
+    return precision in ("highest", "float32", lax.Precision.HIGHEST)
+
+
 def upcast(x: Array) -> Array:
     """Casts `x` to at least float32."""
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))

@@ -17,13 +17,13 @@ from flax import nnx
 from jax.experimental import topologies
 
 from caps_jax.config.networks import network_spec
-from caps_jax.kernels.backends import implementations_of
+from caps_jax.kernels.table import implementations_of
 from caps_jax.racing.layer import Layer, routing_fn, with_gradients
 from caps_jax.support.console import say
 from caps_jax.support.errors import RunError, one_line
 from caps_jax.support.settings import Checked, one_of, setting
 from caps_jax.tasks.task import Hyperparameters
-from caps_jax.training.parallel import Steps
+from caps_jax.training.parallel import Feeding, Steps
 from caps_jax.training.step import Learner, make_task
 from experiments import command
 from experiments.benchmarks.network import config_and_dataset
@@ -31,28 +31,25 @@ from experiments.benchmarks.textbook import textbook_routing
 from experiments.benchmarks.workloads import NAMES, Network, select
 
 _TEXTBOOK = "textbook"
+_PER_CALL = 50  # The batches in a network's call. Its work is given for one of them.
 
-# An H100 SXM's limits, as the fields of XLA's GpuTargetConfigProto.
-_H100 = {
-    "name": '"NVIDIA H100 80GB HBM3"',
-    "cuda_compute_capability": "{major: 9 feature_extension: ACCELERATED_FEATURES}",
-    "core_count": 132,
-    "fpus_per_core": 128,
-    "clock_rate_ghz": 1.98,
-    "threads_per_warp": 32,
-    "threads_per_block_limit": 1024,
-    "threads_per_core_limit": 2048,
-    "registers_per_block_limit": 2**16,
-    "registers_per_core_limit": 2**16,
-    "shared_memory_per_block": 48 * 2**10,
-    "shared_memory_per_block_optin": 227 * 2**10,
-    "shared_memory_per_core": 228 * 2**10,
-    "l2_cache_size": 50 * 2**20,
-    "device_memory_size": 79 * 2**30,
-    "memory_bandwidth": 3350 * 10**9,
-    "block_dim_limit_x": 2**31 - 1,
-    "block_dim_limit_y": 2**16 - 1,
-    "block_dim_limit_z": 2**16 - 1,
+
+class _Gpu(NamedTuple):
+    name: str
+    capability: str
+    multiprocessors: int
+    threads: int  # on a multiprocessor
+    shared_kib: int  # on a multiprocessor
+    clock_ghz: float
+    cache_mib: int
+    memory_gib: int
+    gigabytes_per_second: int
+
+
+_GPUS = {
+    "a100": _Gpu("NVIDIA A100-SXM4-80GB", "8.0", 108, 2048, 164, 1.41, 40, 79, 2039),
+    "l4": _Gpu("NVIDIA L4", "8.9", 58, 1536, 100, 2.04, 48, 22, 300),
+    "h100": _Gpu("NVIDIA H100 80GB HBM3", "9.0", 132, 2048, 228, 1.98, 50, 79, 3350),
 }
 _TPUS = {"v4": "v4:2x2x1", "v5e": "v5e:2x2", "v6e": "v6e:2x2"}
 
@@ -65,7 +62,7 @@ _NO_METADATA_SERVER = {
     "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
 }
 
-TARGETS = {"h100": "gpu"} | dict.fromkeys(_TPUS, "tpu")  # Maps a target to its kernel.
+TARGETS = dict.fromkeys(_GPUS, "gpu") | dict.fromkeys(_TPUS, "tpu")  # Maps a target to its kernel.
 
 # These read the text of a compiled program.
 _LAUNCHED = ("fusion", "custom-call", "copy")
@@ -97,12 +94,12 @@ def main(settings: Settings) -> None:
     failures = 0
     for name, workload in select(settings.workload).items():
         is_layer = isinstance(workload, Layer)
-        lower: Any = lower_layer if is_layer else _lower_network
+        lower: Any = lower_layer if is_layer else lower_network
         variants = [*implementations_of("xla"), _TEXTBOOK] if is_layer else []
         for variant in ["default", kernel, *variants]:
             try:
                 lowered = lower(workload, variant, settings.dtype, devices)
-                outcome = _describe(lowered.compile(), kernel)
+                outcome = _describe(lowered.compile(), kernel, 1 if is_layer else _PER_CALL)
             except Exception as error:  # Compilers raise many types.
                 outcome, failures = f"FAILED: {one_line(error)}", failures + (variant != _TEXTBOOK)
             say(f"{name:16}{variant:14}{outcome}")
@@ -115,21 +112,51 @@ def compile_only_devices(target: str) -> list[Any]:
     if target in _TPUS:
         os.environ.update(_NO_METADATA_SERVER)
         return topologies.get_topology_desc(_TPUS[target], "tpu").devices
-    limits = " ".join(f"{name}: {value}" for name, value in _H100.items())
-    config = (
-        f'gpu_device_info {{{limits}}} platform_name: "CUDA" '
-        f"device_description_str: {_H100['name']} dnn_version_info {{major: 9 minor: 10}}"
-    )
-    topology = topologies.get_topology_desc("h100", "cuda", target_config=config, topology="1x1x4")
+    config = _target_config(_GPUS[target])
+    topology = topologies.get_topology_desc(target, "cuda", target_config=config, topology="1x1x4")
     return topology.devices
 
 
-def _describe(compiled: Any, kernel: str) -> str:
+def _target_config(gpu: _Gpu) -> str:
+    """Returns a GPU's limits as the text of XLA's GpuTargetConfigProto."""
+    major, minor = gpu.capability.split(".")
+    features = "ACCELERATED_FEATURES" if major == "9" else "NONE"
+    capability = f"major: {major} minor: {minor} feature_extension: {features}"
+    limits = {
+        "name": f'"{gpu.name}"',
+        "cuda_compute_capability": f"{{{capability}}}",
+        "core_count": gpu.multiprocessors,
+        "fpus_per_core": 64 if gpu.capability == "8.0" else 128,
+        "clock_rate_ghz": gpu.clock_ghz,
+        "threads_per_warp": 32,
+        "threads_per_block_limit": 1024,
+        "threads_per_core_limit": gpu.threads,
+        "registers_per_block_limit": 2**16,
+        "registers_per_core_limit": 2**16,
+        "shared_memory_per_block": 48 * 2**10,
+        "shared_memory_per_block_optin": (gpu.shared_kib - 1) * 2**10,
+        "shared_memory_per_core": gpu.shared_kib * 2**10,
+        "l2_cache_size": gpu.cache_mib * 2**20,
+        "device_memory_size": gpu.memory_gib * 2**30,
+        "memory_bandwidth": gpu.gigabytes_per_second * 10**9,
+        "block_dim_limit_x": 2**31 - 1,
+        "block_dim_limit_y": 2**16 - 1,
+        "block_dim_limit_z": 2**16 - 1,
+    }
+    fields = " ".join(f"{name}: {value}" for name, value in limits.items())
+    return (
+        f'gpu_device_info {{{fields}}} platform_name: "CUDA" '
+        f'device_description_str: "{gpu.name}" dnn_version_info {{major: 9 minor: 10}}'
+    )
+
+
+def _describe(compiled: Any, kernel: str, batches: int) -> str:
     text = f"{compiled.memory_analysis().temp_size_in_bytes / 2**20:10,.1f} MiB of scratch"
     if kernel != "gpu":
         return text
     work = count_work(compiled.as_text())
-    return f"{text}{work.launches:6} launches{work.traffic / 2**20:9,.0f} MiB of operands"
+    launches, mib = work.launches / batches, work.traffic / batches / 2**20
+    return f"{text}{launches:6.0f} launches{mib:9,.0f} MiB of operands"
 
 
 def lower_layer(layer: Layer, variant: str, dtype: str, devices: list[Any]) -> Any:
@@ -143,8 +170,8 @@ def lower_layer(layer: Layer, variant: str, dtype: str, devices: list[Any]) -> A
         return jax.jit(with_gradients(route)).lower(*inputs)
 
 
-def _lower_network(network: Network, variant: str, dtype: str, devices: list[Any]) -> Any:
-    """Lowers the runner's own step, with the workload's batch on each device."""
+def lower_network(network: Network, variant: str, dtype: str, devices: list[Any]) -> Any:
+    """Lowers a call of the runner's own steps, with the workload's batch on each device."""
     whole = dataclasses.replace(network, batch_size=network.batch_size * len(devices))
     precision = jax.default_matmul_precision.value or "default"
     config, dataset = config_and_dataset(whole, dtype=dtype, precision=precision)
@@ -153,7 +180,8 @@ def _lower_network(network: Network, variant: str, dtype: str, devices: list[Any
     model = nnx.eval_shape(lambda: spec.build(nnx.Rngs(0), implementation=implementation))
     learner = Learner.of(model, config, 1000, make_task(config, dataset.class_names))
     batch = dataset.train.take(slice(config.batch_size))
-    state, steps = jax.eval_shape(learner.initial_state, model), Steps(learner, devices)
+    state = jax.eval_shape(learner.initial_state, model)
+    steps = Steps(learner, devices, Feeding(_PER_CALL, _PER_CALL, held=dataset.train.size))
     lower = steps.lower if network.training else steps.lower_evaluation
     return lower(state, Hyperparameters.of(config), batch)
 

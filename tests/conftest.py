@@ -1,5 +1,3 @@
-import dataclasses
-import functools
 import os
 import shutil
 
@@ -7,9 +5,9 @@ import hypothesis
 import jax
 import pytest
 
-from caps_jax.kernels import native
-from caps_jax.kernels.backends import KERNELS
-from tests import tiny
+from caps_jax.kernels import native, table
+from caps_jax.kernels.gpu import layouts as gpu
+from tests import emulator, tiny, ways
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None
@@ -32,7 +30,7 @@ def compilation_cache(tmp_path_factory):
         patch.setenv("JAX_COMPILATION_CACHE_DIR", folder)
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-        yield
+        yield folder
 
 
 @pytest.fixture
@@ -62,21 +60,16 @@ def without_kernel(monkeypatch):
     monkeypatch.setattr(native, "library", native.library.__wrapped__)
 
 
-_INTERPRETED = {
-    name: dataclasses.replace(
-        KERNELS[name],
-        platform="cpu",
-        forms={k: functools.partial(x, interpret=True) for k, x in KERNELS[name].forms.items()},
-    )
-    for name in ("gpu", "tpu")
-}
-
-
 @pytest.fixture
-def interpreted(monkeypatch):
-    """Runs the Pallas kernels on the CPU, which the library itself never does."""
-    for name, kernel in _INTERPRETED.items():
-        monkeypatch.setitem(KERNELS, name, kernel)
+def interpreted(monkeypatch, compilation_cache):
+    """Runs the accelerators' kernels on the CPU, which the library itself never does.
+
+    "gpu" is emulated, with float32's accuracy unless a precision is given. "tpu" is interpreted.
+    """
+    emulator.install(monkeypatch, f"{compilation_cache}/emulated")
+    monkeypatch.setattr(gpu, "BACK_END", ways.EMULATED_GPU.back_end)
+    others = [x for x in table.LAYOUTS if x.back_end.name not in ("gpu", "tpu")]
+    monkeypatch.setattr(table, "LAYOUTS", [ways.EMULATED_GPU, ways.INTERPRETED_TPU, *others])
 
 
 @pytest.fixture(scope="session")

@@ -1,38 +1,44 @@
-"""Every C++ handler, at seeded random sizes and on each vector width. .ci/sanitize runs this.
+"""Every C++ handler and CUDA kernel, at seeded random sizes. .ci/sanitize runs this.
 
 Nothing is jitted, so each array is an allocation of its own, with guarded ends.
 """
 
-import dataclasses
+import os
 import sys
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
-from caps_jax.kernels import cpu, direct, gaussians, native, toom_cook
+from caps_jax.convolution import direct, toom_cook
+from caps_jax.kernels import gaussians, native
+from caps_jax.kernels.gpu import launch
+from caps_jax.kernels.layout import Inputs, Problem
 from caps_jax.kernels.passes import Iteration
+from tests import emulator
 from tests.reference import relative_error
-from tests.ways import LAYOUTS
+from tests.ways import EMULATED_GPU, LAYOUTS
 
 
-def routing(rng):
+def routing(rng, layout=None):
     limits = [rng.choice([6, 40]), rng.choice([1, 5, 40]), rng.choice([2, 40]), 12, 36, 20]
     rows, positions, types, parents, in_dim, out_dim = (int(rng.integers(n)) + 1 for n in limits)
     rows = rng.choice([rows, rows, 32])
     u = jnp.asarray(rng.standard_normal((rows, positions * types, in_dim), np.float32))
     w = jnp.asarray(0.1 * rng.standard_normal((types, parents, in_dim, out_dim), np.float32))
     guide, ds = jnp.asarray(0.3 * rng.standard_normal((2, rows, parents, out_dim), np.float32))
-    name = rng.choice([name for name in LAYOUTS if name != "few rows" or positions == 1])
-    passes = LAYOUTS[name](u, w, bool(rng.integers(2)))
-    if hasattr(passes, "logits") and rng.integers(2):
-        passes = dataclasses.replace(passes, logits=u[..., :1].repeat(parents, -1))
+    inputs = Inputs(u, w, u[..., :1].repeat(parents, -1) if rng.integers(2) else None)
+    problem = Problem(inputs.sizes, 3, has_logits=inputs.logits is not None)
+    drawn = rng.choice([x for x in LAYOUTS.values() if not x.refusal(problem)])
+    layout = layout or drawn
+    passes = layout.make_passes(inputs._replace(leaky=bool(rng.integers(2))))
     uniform, first = passes.first_pass()
     sums, forward = passes.route_pass(first, guide)
     dguide, backward = passes.guide_grad(first, forward, guide, ds)
     later = [Iteration(guide, ds, forward, backward)] * int(rng.integers(1, 3))
     fixed = passes.input_grads_at_fixed_couplings(first, forward, guide, ds)
-    squashed, pull_back = jax.vjp(cpu.squash, sums)
+    squashed, pull_back = jax.vjp(layout.back_end.squash, sums)
     gradients = passes.input_grads(first, ds, later)
     return jax.tree.leaves((uniform, dguide, squashed, pull_back(ds), gradients, fixed))
 
@@ -85,7 +91,12 @@ def main():
                 results.append(jax.device_get(case(np.random.default_rng(seed))))
             for arrays in zip(*results, strict=True):
                 assert all(relative_error(x, arrays[0]) < 1e-4 for x in arrays), (case, seed)
-    print(f"The sanitizers found nothing, on vectors of {widths}")
+    for seed in range(6):
+        on_gpu, on_cpu = (
+            routing(np.random.default_rng(seed), x) for x in (EMULATED_GPU, LAYOUTS["cached"])
+        )
+        assert max(map(relative_error, on_gpu, on_cpu)) < 1e-4, seed
+    print(f"The sanitizers found nothing, on vectors of {widths} and on the emulated GPU")
 
 
 def overrun():
@@ -95,6 +106,17 @@ def overrun():
     jax.block_until_ready(native.call("caps_route_sums", shapes, u, w, probes, **options))
 
 
+def gpu_overrun():
+    """The kernel is told of one capsule more than there are."""
+    constants = ("CAPSULES", 65), ("SIZE", 16), ("GRADIENT", 0)
+    kernel = launch.Kernel("squash.cu", "squash", (2, 1), 2, constants)
+    jax.block_until_ready(launch.launch(kernel, [(64, 16)], jnp.ones((64, 16))))
+
+
 if __name__ == "__main__":
+    folder, function = sys.argv[1:]
     native.library_name = lambda: "_cpu_sanitized"
-    overrun() if sys.argv[1:] == ["overrun"] else main()
+    flags = "-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
+    os.environ.pop("LD_PRELOAD")  # It is not for g++.
+    emulator.install(pytest.MonkeyPatch(), folder, flags)
+    {"main": main, "overrun": overrun, "gpu_overrun": gpu_overrun}[function]()

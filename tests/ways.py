@@ -1,19 +1,35 @@
 """Every way to route: each form of each back end."""
 
+import dataclasses
 import functools
 
-from caps_jax.kernels.backends import KERNELS, implementations_of
-from caps_jax.kernels.cpu import attention, lanes
+from caps_jax.kernels.cpu import layouts as cpu
+from caps_jax.kernels.gpu import layouts as gpu
+from caps_jax.kernels.table import implementations_of
+from caps_jax.kernels.tpu import passes as tpu
 
 WITHOUT_KERNEL = ["plain", *implementations_of("xla")]
-WAYS = [*WITHOUT_KERNEL, *(way for name in KERNELS for way in implementations_of(name))]
+WAYS = [*WITHOUT_KERNEL, *implementations_of("cpu"), "gpu", "tpu"]
 
-# What the C++ has behind its forms. Each takes u, w and leaky.
+# What the C++ has behind its forms.
 LAYOUTS = {
-    "streamed": functools.partial(lanes.fold_batch, lanes.Streamed),
-    "cached": lanes.Cached,
-    "narrow": functools.partial(lanes.fold_batch, lanes.Projected),
-    "wide": attention.Projected,
-    "stored": attention.Stored,
-    "few rows": lanes.Stored,
+    "streamed": cpu.STREAMED,
+    "cached": cpu.CACHED,
+    "narrow": cpu.PROJECTED_NARROW,
+    "wide": cpu.PROJECTED_WIDE,
+    "stored": cpu.STORED,
+    "few rows": cpu.STORED_FEW_ROWS,
 }
+
+
+def _on_cpu(layout, make_passes):
+    back_end = dataclasses.replace(layout.back_end, platform="cpu", load_error=lambda: None)
+    return dataclasses.replace(layout, back_end=back_end, make_passes=make_passes)
+
+
+def _exact_by_default(inputs):
+    return gpu.CACHED.make_passes(inputs._replace(precision=inputs.precision or "highest"))
+
+
+EMULATED_GPU = _on_cpu(gpu.CACHED, _exact_by_default)
+INTERPRETED_TPU = _on_cpu(tpu.STREAMED, functools.partial(tpu.make_passes, interpret=True))

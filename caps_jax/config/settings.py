@@ -18,7 +18,7 @@ from caps_jax.data.settings import (
     FileSettings,
     SplitSettings,
 )
-from caps_jax.kernels.backends import IMPLEMENTATIONS
+from caps_jax.kernels.table import IMPLEMENTATIONS
 from caps_jax.models.classifier import STEMS
 from caps_jax.routing.table import ROUTINGS
 from caps_jax.support.errors import RunError
@@ -371,18 +371,18 @@ class CommandSettings(Checked):
     implementation: str | None = setting(
         None,
         "The routing's back end, perhaps with the form in which it holds the votes. By default it "
-        "is the CPU's kernel if that can run, or else xla, or the winner under --autotune.",
+        "is the CPU's or the GPU's kernel wherever that is faster, and otherwise xla.",
         one_of(*IMPLEMENTATIONS),
     )
     autotune: bool | None = setting(
         None,
         "Times the routing's implementations first, and takes the fastest. By default only a long "
-        "run does so.",
+        "run on a TPU does so.",
     )
     steps_per_call: int | None = setting(
         None,
-        "The steps that a device takes for each call from the host. By default 1, or 16 in a sweep "
-        "on several TPU chips.",
+        "The most steps that a device takes for one call from the host. Above 1, the data stays on "
+        "the device if it fits. By default 64 on a GPU or TPU, and 1 on a CPU.",
         between(1, 256),
     )
     profile_steps: int = setting(0, "Records a profiler trace of this many steps.", NOT_NEGATIVE)

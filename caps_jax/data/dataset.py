@@ -35,7 +35,7 @@ class Split(NamedTuple):
     def size(self) -> int:
         return len(self.labels)
 
-    def take(self, index: int | slice | np.ndarray) -> "Split":
+    def take(self, index: Any) -> "Split":
         return Split(self.images[index], self.labels[index])
 
 
@@ -235,13 +235,17 @@ class Batches:
             lambda epoch: np.random.default_rng([seed, epoch]).permutation(split.size)
         )
 
-    def after(self, step: int, count: int) -> Split:
-        """Returns the `count` batches that follow `step`, as `[count, batch_size, ...]`."""
+    def rows_after(self, step: int, count: int) -> np.ndarray:
+        """Returns the rows of the `count` batches that follow `step`, as `[count, batch_size]`."""
         size = self._split.size
         start, end = step * self._batch_size, (step + count) * self._batch_size
         epochs = range(start // size, (end - 1) // size + 1)
         parts = [self._order(n)[max(0, start - n * size) : end - n * size] for n in epochs]
-        rows = np.concatenate(parts).reshape(count, -1)
+        return np.concatenate(parts, dtype=np.int32).reshape(count, -1)
+
+    def after(self, step: int, count: int) -> Split:
+        """Returns the `count` batches that follow `step`, as `[count, batch_size, ...]`."""
+        rows = self.rows_after(step, count)
         if not self._crops:
             return self._split.take(rows)
         rngs = (np.random.default_rng([self._seed, n, 1]) for n in range(step, step + count))

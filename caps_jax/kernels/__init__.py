@@ -1,1 +1,1 @@
-"""The fast implementations of routing and convolution, and the choice among them."""
+"""The passes of a routing on each back end, and the table that chooses among them."""

@@ -11,10 +11,16 @@ The initial logits b are optional. Their gradient is the sum of db over the iter
 """
 
 import abc
+import dataclasses
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
+
+from caps_jax.kernels.layout import Inputs, Sizes
 
 Residuals = tuple[Array, ...]  # Arrays that a pass saves for later passes, batch axis first.
 
@@ -36,12 +42,35 @@ class Iteration(NamedTuple):
     backward: Residuals
 
 
+@dataclasses.dataclass(frozen=True)
 class Passes(abc.ABC):
-    """The passes of one form (see forms.py) on a kernel, for `u [B, I, D]` and `w [T, J, D, O]`.
+    """The passes of one layout (see layout.py) on a kernel.
 
     Guides, sums and their gradients are float32 `[B, J, O]`. The argument `first` is the first
     pass's residuals, and `forward` is the residuals of the same iteration's `route_pass`.
     """
+
+    inputs: Inputs
+
+    @property
+    def u(self) -> Array:
+        return self.inputs.u
+
+    @property
+    def w(self) -> Array:
+        return self.inputs.w
+
+    @property
+    def logits(self) -> Array | None:
+        return self.inputs.logits
+
+    @property
+    def leaky(self) -> bool:
+        return self.inputs.leaky
+
+    @property
+    def sizes(self) -> Sizes:
+        return self.inputs.sizes
 
     @abc.abstractmethod
     def first_pass(self) -> tuple[Array, Residuals]:
@@ -110,3 +139,46 @@ class RecomputingPasses(Passes):
     ) -> Gradients:
         probes = jnp.stack([guide, ds, jnp.zeros_like(ds)])
         return self.with_residuals(first).gradients(probes, fixed_couplings=True)
+
+
+class CachingPasses(Passes):
+    """Passes that save each later iteration's couplings c, and their logits' gradient db.
+
+    The votes' gradient is then a sum of terms, each a saved factor times a probe (a g or a ds).
+    """
+
+    @abc.abstractmethod
+    def from_factors(self, probes: Array, factors: list[Array]) -> Gradients:
+        """Returns du and dw for dV = sum_k factors[k] probes[k]. The last probe's is uniform."""
+
+    def as_logits(self, factor: Array) -> Array:
+        """Returns a saved factor as `[B, I, J]`."""
+        return factor
+
+    def input_grads(self, first: Residuals, ds: Array, later: list[Iteration]) -> Gradients:
+        probes = [x for iteration in later for x in (iteration.guide, iteration.ds)]
+        factors = [x for iteration in later for x in (*iteration.backward, *iteration.forward)]
+        gradients = self.from_factors(jnp.stack([*probes, ds]), factors)
+        if self.logits is None:
+            return gradients
+        dlogits = functools.reduce(jnp.add, (iteration.backward[0] for iteration in later))
+        return gradients._replace(logits=self.as_logits(dlogits))
+
+    def input_grads_at_fixed_couplings(
+        self, first: Residuals, forward: Residuals, guide: Array, ds: Array
+    ) -> Gradients:
+        return self.from_factors(jnp.stack([ds, jnp.zeros_like(ds)]), [*forward])
+
+
+def make_squash(kernel: Callable[..., Array]) -> Callable[[Array], Array]:
+    """Returns a squash of float32 sums `[B, J, O]` that has only a first gradient.
+
+    `kernel(s)` must squash, and `kernel(s, dv)` must return the gradient of s.
+    """
+
+    @jax.custom_vjp
+    def squash(s: Array) -> Array:
+        return kernel(s)
+
+    squash.defvjp(lambda s: (squash(s), s), lambda s, dv: (kernel(s, dv),))
+    return squash

@@ -16,7 +16,9 @@ def library_name() -> str:
 
 def package_digest() -> str:
     """Returns a hash of the package's source files."""
-    return _digest([*FOLDER.iterdir(), *FOLDER.parents[1].rglob("*.py")])
+    return _digest(
+        [*FOLDER.iterdir(), *FOLDER.parent.glob("gpu/cuda/*"), *FOLDER.parents[1].rglob("*.py")]
+    )
 
 
 def _digest(files: list[Path]) -> str:

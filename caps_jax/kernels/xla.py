@@ -1,4 +1,4 @@
-"""The routing passes of the "xla" back end, which are those of forms.py in plain JAX.
+"""The routing passes of the "xla" back end, which are the forms of layout.py in plain JAX.
 
 The passes use einsums, because on a CPU jaxlib 0.10.2 miscompiles the gradient of the equivalent
 products and sums once they are large.
@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,10 @@ from jax import Array, lax
 
 from caps_jax.capsules import Precision
 from caps_jax.jax_utils import vary_like
+from caps_jax.kernels.layout import ANY_PLATFORM, BackEnd, Inputs, Layout, Problem
 
 # On a CPU a block should stay in cache. An accelerator needs few blocks that each fill the chip.
-_VOTES_IN_BLOCK = {"cpu": 2**20, "default": 2**23}
+_VOTES_IN_CPU_BLOCK, _VOTES_IN_BLOCK = 2**20, 2**23
 
 
 def parent_softmax(logits: Array, leaky: bool, axis: int = -1) -> Array:
@@ -34,21 +35,14 @@ class _Unblocked:
     `first_pass` has uniform couplings, and `route_pass` adds any initial `logits [B, I, J]`.
     """
 
-    def __init__(
-        self,
-        u: Array,
-        w: Array,
-        logits: Array | None,
-        leaky: bool,
-        precision: Precision,
-        fixed_couplings: bool,
-    ) -> None:
-        self.u = u.reshape(len(u), u.shape[1] // len(w), len(w), u.shape[2])
-        self.w = w
-        self.logits = logits
-        self.leaky = leaky
-        self.einsum = functools.partial(jnp.einsum, precision=precision)
-        self.fixed_couplings = fixed_couplings
+    def __init__(self, inputs: Inputs) -> None:
+        sizes = inputs.sizes
+        self.u = inputs.u.reshape(sizes.rows, sizes.positions, sizes.types, sizes.in_dim)
+        self.w = inputs.w
+        self.logits = inputs.logits
+        self.leaky = inputs.leaky
+        self.einsum = functools.partial(jnp.einsum, precision=inputs.precision)
+        self.fixed_couplings = False  # Whether the gradient takes the couplings as constants.
 
     def _couplings(self, agreement: Array, axes: str) -> Array:
         """`axes` names those of the agreement, with p and t for the children, or i for both."""
@@ -158,13 +152,11 @@ class Blocks:
         return jnp.stack([sums(guide) for guide in guides])
 
 
-def to_blocks(
-    u: Array, w: Array, logits: Array | None, leaky: bool, precision: Precision, on_cpu: bool
-) -> Blocks:
-    """Splits `u [B, I, D]`, `w [T, J, D, O]` and any `logits [B, I, J]` into blocks."""
+def to_blocks(inputs: Inputs, votes_in_block: int) -> Blocks:
+    """Splits the children, the weights and any logits into blocks of about so many votes."""
+    u, w, logits, leaky, precision = inputs
     types, parents, _, out_dim = w.shape
     rows, positions = len(u), u.shape[1] // types
-    votes_in_block = _VOTES_IN_BLOCK["cpu" if on_cpu else "default"]
     children_in_block = max(1, votes_in_block // max(1, rows * parents * out_dim))
 
     def by_position(x: Array) -> Array:
@@ -187,3 +179,94 @@ def _split(x: Array, axis: int, max_size: int) -> Array:
     size = math.ceil(length / blocks)
     padding = [(0, blocks * size - n if i == axis else 0) for i, n in enumerate(x.shape)]
     return jnp.pad(x, padding).reshape(*x.shape[:axis], blocks, size, *x.shape[axis + 1 :])
+
+
+class _Machine(NamedTuple):
+    """The seconds that a call, a kernel's launch, a product and moving one value take."""
+
+    call: float
+    launch: float
+    product: float
+    value: float
+
+
+_H100 = _Machine(call=45e-6, launch=3e-6, product=1.5e-12 / 128, value=1.5e-12)
+_CPU = _Machine(call=0, launch=0, product=2e-10 / 32, value=2e-10)
+
+
+def _stored_cost(machine: _Machine, problem: Problem) -> float:
+    """The values are the operands that were counted in programs compiled for an H100."""
+    sizes = problem.sizes
+    children = sizes.rows * sizes.children * sizes.in_dim
+    values = (4 + 6 * problem.later) * sizes.votes + 3 * (children + sizes.weights)
+    products = 3 * sizes.votes * sizes.in_dim
+    return machine.call + machine.value * values + machine.product * products
+
+
+def _projected_cost(machine: _Machine, problem: Problem) -> float:
+    sizes, later = problem.sizes, problem.later
+    children = sizes.rows * sizes.children * sizes.in_dim
+    weights = 3 * (1 + 2 * later) * sizes.weights
+    per_pass = 8 * children + 12 * sizes.couplings + 13 * _queries(problem)
+    values = 3 * children + weights + later * per_pass
+    products = sizes.rows * weights + 6 * later * sizes.couplings * sizes.in_dim
+    launches = machine.call + 10 * later * machine.launch
+    return launches + machine.value * values + machine.product * products
+
+
+def _projected_cost_on_cpu(problem: Problem) -> float:
+    """On a CPU this form beats textbook JAX only if it moves little beside the votes' size."""
+    sizes = problem.sizes
+    moved = problem.later * (sizes.rows * sizes.children * sizes.in_dim + 4 * _queries(problem))
+    return _projected_cost(_CPU, problem) if moved <= sizes.votes else math.inf
+
+
+def _queries(problem: Problem) -> int:
+    sizes = problem.sizes
+    return sizes.rows * sizes.types * sizes.parents * sizes.in_dim
+
+
+def _stored_bytes(problem: Problem) -> int:
+    return 4 * (3 * problem.sizes.votes + 3 * problem.later * problem.sizes.couplings)
+
+
+def _projected_bytes(problem: Problem) -> int:
+    return 4 * problem.later * (3 * problem.sizes.couplings + 5 * _queries(problem))
+
+
+# The streamed form does all the stored form's work and more, so it is taken only to save memory.
+_LAST_RESORT = 1e9  # seconds
+
+_ANYWHERE = BackEnd("xla", ANY_PLATFORM, precedence=2, is_kernel=False)
+_ON_CPU = BackEnd("xla", "cpu", precedence=1, is_kernel=False)
+
+STREAMED = Layout(
+    _ANYWHERE,
+    "streamed",
+    make_passes=functools.partial(to_blocks, votes_in_block=_VOTES_IN_BLOCK),
+    cost=lambda _: _LAST_RESORT,
+    bytes=lambda _: 0,
+)
+STORED = Layout(
+    _ANYWHERE,
+    "stored",
+    make_passes=Stored,
+    cost=functools.partial(_stored_cost, _H100),
+    bytes=_stored_bytes,
+)
+PROJECTED = Layout(
+    _ANYWHERE,
+    "projected",
+    make_passes=Projected,
+    cost=functools.partial(_projected_cost, _H100),
+    bytes=_projected_bytes,
+)
+STREAMED_ON_CPU = dataclasses.replace(
+    STREAMED,
+    back_end=_ON_CPU,
+    make_passes=functools.partial(to_blocks, votes_in_block=_VOTES_IN_CPU_BLOCK),
+)
+STORED_ON_CPU = dataclasses.replace(
+    STORED, back_end=_ON_CPU, make_passes=StoredByParent, cost=functools.partial(_stored_cost, _CPU)
+)
+PROJECTED_ON_CPU = dataclasses.replace(PROJECTED, back_end=_ON_CPU, cost=_projected_cost_on_cpu)

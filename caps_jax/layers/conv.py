@@ -10,8 +10,8 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from caps_jax.capsules import Precision
-from caps_jax.kernels.backends import check_name
-from caps_jax.kernels.convolution import convolve_axes
+from caps_jax.convolution.convolve import convolve_axes
+from caps_jax.kernels.table import check_name
 from caps_jax.layers.options import check_padding, check_sizes, pad, promote, zero_pad
 
 

@@ -9,8 +9,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from caps_jax.capsules import Capsules, as_vectors, squash
+from caps_jax.convolution.on_xla import patches
 from caps_jax.jax_utils import on_local_batch
-from caps_jax.kernels.convolution import patches
 from caps_jax.layers.conv import Conv
 from caps_jax.layers.dense import DenseCaps
 from caps_jax.layers.norms import BatchNorm

@@ -37,7 +37,7 @@ class PrimaryCaps(nnx.Module):
             so a small gain only slows this layer's learning under Adam.
         kernel_init: Initialises the filter `[*kernel_size, C, T D]`. The default is LeCun's
             normal, divided by `gain`.
-        implementation: As in `dynamic_routing`. It matters only on a CPU.
+        implementation: As in `dynamic_routing`. It chooses the convolution's algorithm.
         precision: The convolution's precision. On a CPU, "highest" selects a slower algorithm
             with a relative error of 1e-6 in place of 5e-5.
         dtype, param_dtype, rngs: As in `nnx.Conv`.

@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from caps_jax.capsules import Precision
-from caps_jax.kernels.backends import check_name
+from caps_jax.kernels.table import check_name
 from caps_jax.routing import fused
 from caps_jax.routing.inputs import as_scale, check_iters
 from caps_jax.routing.of_votes import VoteRouting

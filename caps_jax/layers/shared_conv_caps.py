@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from caps_jax.capsules import as_vectors
 from caps_jax.derivatives import rematerialize
 from caps_jax.jax_utils import on_local_batch
-from caps_jax.kernels.backends import PLAIN
+from caps_jax.kernels.table import PLAIN
 from caps_jax.layers.conv import Conv, Upsampling
 from caps_jax.layers.norms import BatchNorm
 from caps_jax.layers.options import check_sizes

@@ -1,5 +1,6 @@
 """The race of one routing layer: the implementations that can run here, and their cases."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -13,8 +14,8 @@ from flax import nnx
 from jax import Array, lax
 
 from caps_jax.capsules import as_vectors
-from caps_jax.kernels import backends, forms
-from caps_jax.kernels.forms import Sizes, min_multiplications
+from caps_jax.kernels import table
+from caps_jax.kernels.layout import Layout, Problem, Sizes, min_multiplications
 from caps_jax.racing import measure
 from caps_jax.racing.measure import Build, Case, Contender, Setup
 from caps_jax.routing import fused
@@ -67,6 +68,10 @@ class Layer:
         return resolve_routing(self.routing).passes or self.routing_iters
 
     @property
+    def problem(self) -> Problem:
+        return Problem(self.sizes, self.passes)
+
+    @property
     def shapes(self) -> list[tuple[int, ...]]:
         """The shapes of u, w and v."""
         return [
@@ -81,31 +86,31 @@ class Layer:
 
 
 def why_no_kernel(dtype: str) -> str | None:
-    """Returns why this platform's kernel cannot be used, or None if it can."""
-    name = jax.default_backend()
-    if name not in backends.KERNELS:
-        return "this platform has no kernel"
-    return backends.why_unavailable(name, dtype)
+    """Returns why this platform's kernel cannot be used, or None if nothing prevents it."""
+    return table.fallback_reason(table.current_platform(), dtype)
 
 
 def available_back_ends(dtype: str) -> tuple[str, ...]:
     """Returns the back ends that can run on this platform, with the default first."""
-    if why_no_kernel(dtype):
-        return ("xla",)
-    kernel = jax.default_backend()
-    return (kernel, "xla") if backends.choose(None, kernel, dtype)[0] == kernel else ("xla", kernel)
+    return tuple(
+        dict.fromkeys(x.name for x in table.back_ends(None, table.current_platform(), dtype))
+    )
+
+
+def chosen_layout(layer: Layer, implementation: str | None, dtype: str) -> Layout:
+    """Returns the layout that the layer runs in here. Raises ValueError if there is none."""
+    return table.choose(implementation, layer.problem, table.current_platform(), dtype)
 
 
 def available_forms(dtype: str, layer: Layer) -> list[str]:
-    """Returns each available "back_end:form" that fits in half of the device's memory."""
-
-    def fits(implementation: str) -> bool:
-        back_end, form = backends.parse_implementation(implementation)
-        needed = forms.footprint(str(back_end), form or "streamed", layer.sizes, layer.passes)
-        return needed < device_bytes() / 2
-
-    by_back_end = map(backends.implementations_of, available_back_ends(dtype))
-    return [x for implementations in by_back_end for x in implementations if fits(x)]
+    """Returns each "back_end:form" that takes the layer, in half of the device's memory."""
+    names = []
+    for back_end in available_back_ends(dtype):
+        for name in table.implementations_of(back_end):
+            with contextlib.suppress(ValueError):
+                if chosen_layout(layer, name, dtype).bytes(layer.problem) < device_bytes() / 2:
+                    names.append(name)
+    return names
 
 
 def check_fits(layer: Layer) -> None:
@@ -152,7 +157,7 @@ def cases(layer: Layer, setup: Setup, baselines: bool, forward: bool = True) -> 
     The float64 reference covers a few examples from across the batch. The check gives the other
     examples zero cotangents, so it can verify the weights' gradient in the program that is timed.
     """
-    arrays = _random_inputs(layer, setup.dtype)
+    arrays = random_inputs(layer, setup.dtype)
     count = np.clip(_CHECKED_VOTES * layer.batch_size // layer.sizes.votes, 1, _CHECKED_ROWS)
     rows = np.unique(np.linspace(layer.batch_size - 1, 0, count).astype(int))
     check_dv = np.zeros_like(arrays[2])
@@ -215,7 +220,7 @@ def _find_wrong_child(du: Any, expected: np.ndarray) -> str | None:
     return f"the gradient of child {worst} differs from float64 by {errors[worst]:.1e}"
 
 
-def _random_inputs(layer: Layer, dtype: str) -> list[np.ndarray]:
+def random_inputs(layer: Layer, dtype: str) -> list[np.ndarray]:
     """Returns u, w and dv, scaled so that the parents are neither tiny nor saturated."""
     spread = 0.6 * min(layer.parents, 10) / (layer.children * layer.out_dim) ** 0.5
     rng, scales = np.random.default_rng(0), (layer.in_dim**-0.5, spread, 1.0)

@@ -1,4 +1,4 @@
-"""Runs a routing rule (rule.py), choosing the back end and the form (kernels/forms.py)."""
+"""Runs a routing rule (rule.py), in the layout that kernels/table.py chooses."""
 
 import functools
 from collections.abc import Callable
@@ -12,7 +12,8 @@ from jax.typing import ArrayLike
 from caps_jax.capsules import Precision, check_children_fit_weights, squash, widen
 from caps_jax.derivatives import with_every_derivative
 from caps_jax.jax_utils import vary_like
-from caps_jax.kernels import backends, forms
+from caps_jax.kernels import platforms, table
+from caps_jax.kernels.layout import ANY_PLATFORM, Inputs, Layout, Problem, Sizes
 from caps_jax.routing import on_kernel, on_xla
 from caps_jax.routing.inputs import (
     Children,
@@ -44,14 +45,12 @@ def route(
     children, w, rule, dtype = _prepare(routing, u, w, iters, **options)
 
     def route_batch(children: Children, w: Array, rule: RoutingRule) -> Array:
-        if implementation == backends.PLAIN:
+        if implementation == table.PLAIN:
             sums, _ = on_xla.plain_loop(rule, children, w, precision)
             return rule.finish(sums, children.u, w, precision)
-        sizes = forms.Sizes.from_shapes(children.u.shape, w.shape)
-        choices = _choose(implementation, sizes, rule.iters, w.dtype)
-        required = None if "default" in choices else implementation
-        static = _Options(precision, dtype, tuple(choices.items()), required)
-        return _dispatch(children, w, rule, static)
+        layouts = table.choose_by_platform(implementation, _problem(children, w, rule), w.dtype)
+        options = _Options(precision, dtype, tuple(layouts.items()), implementation)
+        return _dispatch(children, w, rule, options)
 
     parents = on_flat_batch(route_batch, children, w, rule)
     return mask_parents(parents, options.get("parent_mask")).astype(dtype)
@@ -117,64 +116,53 @@ def _prepare(
     return Children(u, initial_logits(zeros, logits, mask, parent_mask, leaky)), w, rule, dtype
 
 
-class _Choice(NamedTuple):
-    kernel: backends.Kernel | None  # None means the "xla" back end.
-    form: str
-
-
 class _Options(NamedTuple):
     precision: Precision
     input_dtype: jnp.dtype
-    choices: tuple[tuple[str, _Choice], ...]  # (platform, choice) pairs
-    required: str | None  # The kernel that was named, if any. All other platforms then raise.
+    layouts: tuple[tuple[str, Layout], ...]  # (platform, layout) pairs
+    implementation: str | None
 
 
-def _choose(
-    implementation: str | None, sizes: forms.Sizes, passes: int, dtype: jnp.dtype
-) -> dict[str, _Choice]:
-    """Returns the kernel and the form to use on each platform."""
-    _, form = backends.parse_implementation(implementation)
-    return {
-        platform: _Choice(
-            backends.KERNELS.get(name), form or forms.choose(name, platform, sizes, passes)
-        )
-        for platform, name in backends.by_platform(implementation, dtype).items()
-    }
+def _problem(children: Children, w: Array, rule: RoutingRule) -> Problem:
+    sizes = Sizes.from_shapes(children.u.shape, w.shape)
+    return Problem(sizes, rule.iters, has_logits=children.logits is not None)
 
 
 @functools.partial(jax.jit, static_argnums=3)
 def _dispatch(children: Children, w: Array, rule: RoutingRule, options: _Options) -> Array:
     arrays = jax.tree.leaves((children, w, rule))
     children, w, rule = jax.tree.map(lambda x: vary_like(x, *arrays), (children, w, rule))
-    routes = {platform: _routing_on(platform, x, options) for platform, x in options.choices}
-    if options.required is None:
-        return backends.dispatch(routes, children, w, rule)
-    ((platform, route_on),) = routes.items()
-    # Adding the check to the bias keeps it in a program that computes only gradients.
-    zero = backends.zero_or_raise(platform, options.required)
-    return route_on(children, w, rule.replace(bias=rule.bias + zero))
+    routes = {platform: _routing_in(layout, options) for platform, layout in options.layouts}
+    if ANY_PLATFORM in routes:
+        return platforms.dispatch(routes, children, w, rule)
+    # A kernel was named, so any other platform must raise. Adding that check to the bias keeps it
+    # in a program that computes only gradients.
+    ((platform, route_on_kernel),) = routes.items()
+    zero = platforms.zero_or_raise(platform, str(options.implementation))
+    return route_on_kernel(children, w, rule.replace(bias=rule.bias + zero))
 
 
-def _routing_on(platform: str, choice: _Choice, options: _Options) -> Callable[..., Array]:
-    """Returns the function from the children, `w` and the rule to the parents, on one platform."""
-    (precision, input_dtype, *_), (kernel, form) = options, choice
+def _routing_in(layout: Layout, options: _Options) -> Callable[..., Array]:
+    """Returns the function from the children, `w` and the rule to the parents, in one layout."""
+    back_end, precision = layout.back_end, options.precision
+
+    def on_xla_in(layout: Layout, children: Children, w: Array, rule: RoutingRule) -> Array:
+        passes = layout.make_passes(Inputs(children.u, w, children.logits, rule.leaky, precision))
+        return rule.finish(on_xla.last_sums(passes, rule), children.u, w, precision)
+
+    if not back_end.is_kernel:
+        return functools.partial(on_xla_in, layout)
 
     def plain(children: Children, w: Array, rule: RoutingRule) -> Array:
-        sizes = forms.Sizes.from_shapes(children.u.shape, w.shape)
-        own_form = forms.choose("xla", platform, sizes, rule.iters) if kernel else form
-        sums = on_xla.last_sums(own_form, children, w, rule, precision, platform == "cpu")
-        return rule.finish(sums, children.u, w, precision)
-
-    if kernel is None:
-        return plain
-    make_form, squash = kernel.forms[form], kernel.squash
-    dtype = input_dtype if kernel.takes_bfloat16 and input_dtype == jnp.bfloat16 else jnp.float32
+        layout = table.choose("xla", _problem(children, w, rule), back_end.platform, w.dtype)
+        return on_xla_in(layout, children, w, rule)
 
     def fast(children: Children, w: Array, rule: RoutingRule) -> Array:
-        u, rule = children.u, rule.replace(squash=squash)
-        static = {"sizes": forms.Sizes.from_shapes(u.shape, w.shape), "leaky": rule.leaky}
-        make_passes = functools.partial(make_form, precision=precision, **static)
-        inputs = children._replace(u=u.astype(dtype)), w.astype(dtype), rule
-        return rule.finish(on_kernel.last_sums(platform, make_passes, *inputs), u, w, precision)
+        keeps_dtype = back_end.takes_bfloat16 and options.input_dtype == jnp.bfloat16
+        dtype = jnp.bfloat16 if keeps_dtype else jnp.float32
+        cast = children._replace(u=children.u.astype(dtype))
+        rule = rule.replace(squash=back_end.squash)
+        sums = on_kernel.last_sums(on_kernel.Kernel(layout, precision), cast, w.astype(dtype), rule)
+        return rule.finish(sums, children.u, w, precision)
 
     return with_every_derivative(fast, plain)

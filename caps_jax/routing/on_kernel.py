@@ -11,12 +11,27 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from caps_jax.capsules import Precision
 from caps_jax.jax_utils import call_sharded, vary_like
+from caps_jax.kernels.layout import Inputs, Layout
 from caps_jax.kernels.passes import Gradients, Iteration, Passes, Residuals
 from caps_jax.routing.inputs import Children
 from caps_jax.routing.rule import RoutingRule
 
-MakePasses = Callable[..., Passes]  # (u, w, *, logits)
+
+class Kernel(NamedTuple):
+    """A layout on a kernel, and the precision of its products."""
+
+    layout: Layout
+    precision: Precision
+
+    @property
+    def platform(self) -> str:
+        return self.layout.back_end.platform
+
+    def passes(self, children: Children, w: Array, rule: RoutingRule) -> Passes:
+        inputs = Inputs(children.u, w, children.logits, rule.leaky, self.precision)
+        return self.layout.make_passes(inputs)
 
 
 class _History(NamedTuple):
@@ -31,42 +46,42 @@ class _History(NamedTuple):
 _BATCH_AXES = _History(guides=1, sums=1, first=0, later=0)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def last_sums(
-    platform: str, make_passes: MakePasses, children: Children, w: Array, rule: RoutingRule
-) -> Array:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def last_sums(kernel: Kernel, children: Children, w: Array, rule: RoutingRule) -> Array:
     """Returns the last iteration's sums `[B, J, O]`. It has only a first gradient."""
 
     def local(children: Children, w: Array, rule: RoutingRule) -> Array:
-        passes = make_passes(children.u, w, logits=children.logits).without_gradients()
+        passes = kernel.passes(children, w, rule).without_gradients()
         return _iterate(passes, children, rule).sums[-1]
 
-    return call_sharded(local, (0, None, None), 0, children, w, rule, platform=platform)
+    return call_sharded(local, (0, None, None), 0, children, w, rule, platform=kernel.platform)
 
 
 def _forward(
-    platform: str, make_passes: MakePasses, children: Children, w: Array, rule: RoutingRule
+    kernel: Kernel, children: Children, w: Array, rule: RoutingRule
 ) -> tuple[Array, tuple[Any, ...]]:
     def local(children: Children, w: Array, rule: RoutingRule) -> _History:
-        return _iterate(make_passes(children.u, w, logits=children.logits), children, rule)
+        return _iterate(kernel.passes(children, w, rule), children, rule)
 
     inputs = children, w, rule
-    history = call_sharded(local, (0, None, None), _BATCH_AXES, *inputs, platform=platform)
+    history = call_sharded(local, (0, None, None), _BATCH_AXES, *inputs, platform=kernel.platform)
     return history.sums[-1], (*inputs, history)
 
 
 def _backward(
-    platform: str, make_passes: MakePasses, residuals: tuple[Any, ...], ds: Array
+    kernel: Kernel, residuals: tuple[Any, ...], ds: Array
 ) -> tuple[Children, Array, RoutingRule]:
-    def local(children: Children, w: Array, *others: Any) -> tuple[Children, Array, RoutingRule]:
-        passes = make_passes(children.u, w, logits=children.logits)
-        (du, dw, dlogits), drule = _iterate_backward(passes, children, *others)
+    def local(
+        children: Children, w: Array, rule: RoutingRule, history: _History, ds: Array
+    ) -> tuple[Children, Array, RoutingRule]:
+        passes = kernel.passes(children, w, rule)
+        (du, dw, dlogits), drule = _iterate_backward(passes, children, rule, history, ds)
         if dlogits is None and children.logits is not None:
             dlogits = jnp.zeros_like(children.logits)
         return Children(du, dlogits), dw, drule
 
     in_axes = 0, None, None, _BATCH_AXES, 0
-    return call_sharded(local, in_axes, (0, None, None), *residuals, ds, platform=platform)
+    return call_sharded(local, in_axes, (0, None, None), *residuals, ds, platform=kernel.platform)
 
 
 last_sums.defvjp(_forward, _backward)
@@ -142,4 +157,4 @@ def _loop(body: Callable[..., Any], init: Any, iters: int, residuals: Residuals)
 
 
 def _zero_residuals(shapes: Residuals, like: Array) -> Residuals:
-    return tuple(vary_like(jnp.zeros(x.shape, x.dtype), like) for x in shapes)
+    return jax.tree.map(lambda x: vary_like(jnp.zeros(x.shape, x.dtype), like), shapes)

@@ -1,6 +1,6 @@
 """The routing loops of "xla" and "plain", with derivatives in either mode and of any order.
 
-The guide is defined in dynamic.py, and the forms in kernels/forms.py.
+The guide is defined in dynamic.py, and the forms in kernels/layout.py.
 """
 
 import dataclasses
@@ -24,16 +24,14 @@ _MAX_UNROLL = 8
 
 
 def last_sums(
-    form: str, children: Children, w: Array, rule: RoutingRule, precision: Precision, on_cpu: bool
+    passes: Blocks | xla.StoredByParent | xla.Stored | xla.Projected, rule: RoutingRule
 ) -> Array:
     """Returns the last iteration's sums, `[B, J, O]`."""
-    u, logits = children
-    if form == "streamed":
-        return _streamed(xla.to_blocks(u, w, logits, rule.leaky, precision, on_cpu), rule)
-    arguments = u, w, logits, rule.leaky, precision, rule.stop_gradient
-    if form == "stored" and on_cpu:
-        return _stored_on_cpu(xla.StoredByParent(*arguments), rule)
-    passes = (xla.Stored if form == "stored" else xla.Projected)(*arguments)
+    if isinstance(passes, Blocks):
+        return _streamed(passes, rule)
+    passes.fixed_couplings = rule.stop_gradient
+    if isinstance(passes, xla.StoredByParent):
+        return _stored_on_cpu(passes, rule)
 
     def iterate(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         guide = rule.advance(*carry)
@@ -42,7 +40,7 @@ def last_sums(
     # Unrolling lets the compiler add up the iterations' gradients in one sweep over the votes.
     unroll = min(rule.iters, _MAX_UNROLL)
     sums = passes.first_pass()
-    sums = sums if logits is None else passes.route_pass(jnp.zeros_like(sums))
+    sums = sums if passes.logits is None else passes.route_pass(jnp.zeros_like(sums))
     return lax.fori_loop(1, rule.iters, iterate, (jnp.zeros_like(sums), sums), unroll=unroll)[1]
 
 

@@ -17,8 +17,9 @@ from jax.extend.core import get_opaque_trace_state
 
 from caps_jax.capsules import Precision
 from caps_jax.jax_utils import on_local_batch
-from caps_jax.kernels import backends
+from caps_jax.kernels import platforms, table
 from caps_jax.kernels.gaussians import CpuGaussians, StoredGaussians, Votes
+from caps_jax.kernels.layout import ANY_PLATFORM
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,9 +71,9 @@ class Windows:
         pixels = self.pixels.ravel()
         order, counts = np.argsort(pixels, kind="stable"), np.bincount(pixels)
         rank = np.arange(len(pixels)) - np.searchsorted(pixels[order], pixels[order])
-        table = np.full((counts.max(), len(counts)), len(pixels))
-        table[rank, pixels[order]] = order
-        return table[:, pixels]
+        slots = np.full((counts.max(), len(counts)), len(pixels))
+        slots[rank, pixels[order]] = order
+        return slots[:, pixels]
 
 
 class VoteOps:
@@ -159,7 +160,7 @@ class MatrixVotes:
 
     def votes(self, u: Array) -> Array:
         """Returns `[B, I, J, 16]` for poses `[B, I, 16]`. Under jit, unused votes cost nothing."""
-        return self.on_rows_last(backends.PLAIN, lambda x: x.votes, u)
+        return self.on_rows_last(table.PLAIN, lambda x: x.votes, u)
 
     def on_rows_last(
         self, name: str | None, method: Callable[..., Any], u: Array, *arrays: Array
@@ -167,17 +168,16 @@ class MatrixVotes:
         """Calls `method(gaussians, *arrays)` on a back end's passes, which have the rows last."""
         if name in ("gpu", "tpu"):
             raise ValueError(f'matrix capsules have no "{name}" kernel: use "xla" or None')
-        is_plain = name == backends.PLAIN
-        names = {"default": "xla"} if is_plain else backends.by_platform(name, u.dtype)
 
-        def run(back_end: str, batched: Any, shared: Any) -> Any:
+        def run(cls: Any, batched: Any, shared: Any) -> Any:
             u, *arrays = (jnp.moveaxis(x, 0, -1) for x in batched)
-            cls = CpuGaussians if back_end == "cpu" else StoredGaussians
             results = method(cls(Votes(u, *shared), self.precision), *arrays)
             return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), results)
 
-        branches: dict[str, Any] = {k: functools.partial(run, x) for k, x in names.items()}
-        local = functools.partial(backends.dispatch, branches)
+        branches: dict[str, Any] = {ANY_PLATFORM: functools.partial(run, StoredGaussians)}
+        if name != table.PLAIN and table.uses_cpu_kernel(name, u.dtype):
+            branches["cpu"] = functools.partial(run, CpuGaussians)
+        local = functools.partial(platforms.dispatch, branches)
         return on_local_batch(local, 1, (u, *arrays), (self.w, self.offsets))
 
 

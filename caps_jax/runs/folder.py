@@ -97,9 +97,9 @@ class RunFolder:
         for name in (records.FAILURE, records.PRUNED):
             (self.path / name).unlink(missing_ok=True)
 
-    def append_log(self, record: dict[str, Any]) -> None:
+    def append_log(self, lines: list[dict[str, Any]]) -> None:
         with (self.path / records.LOG).open("a", encoding="utf-8") as file:
-            file.write(json.dumps(record) + "\n")
+            file.write("".join(json.dumps(x) + "\n" for x in lines))
 
     def replace_log(self, lines: list[dict[str, Any]]) -> None:
         """Writes the log as a new file, so that no append can reach a hard link to the old one."""

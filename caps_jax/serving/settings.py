@@ -4,7 +4,7 @@ import dataclasses
 
 from caps_jax.config.settings import FIELDS
 from caps_jax.data.settings import FileSettings
-from caps_jax.kernels.backends import IMPLEMENTATIONS
+from caps_jax.kernels.table import IMPLEMENTATIONS
 from caps_jax.support.settings import (
     ITERATIONS,
     PATH,

@@ -14,8 +14,6 @@ from caps_jax.training.results import publish, score
 from caps_jax.training.run import Diverged, Run
 from caps_jax.training.tracker import Callback
 
-_CURVE_POINTS = 10
-
 
 class Verdict(NamedTuple):
     """Why a trial is given up. `traceback` is that of the error, if there was one."""
@@ -118,9 +116,6 @@ class _TrialCallback(Callback):
     def __init__(self, job: Job, run: Run, supervisor: Supervisor) -> None:
         self._name, self._program, self._supervisor = job.name, run.program, supervisor
         self.pruning_steps = job.pruning_steps
-        if not job.config.eval_every:
-            total = run.program.total_steps
-            self.curve_steps = tuple(total * n // _CURVE_POINTS for n in range(1, _CURVE_POINTS))
 
     def on_steps(self, step: int, metrics: list[Scores], images_per_second: float) -> None:
         self._supervisor.set_fraction(self._name, step / self._program.total_steps)

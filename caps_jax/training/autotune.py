@@ -1,6 +1,7 @@
-"""Gives each routing layer the implementation that is fastest at its own sizes.
+"""Tries the routing's implementations on the device at hand, before a run trains on them.
 
-A race checks each implementation against float64 and times it. Its outcome is cached on disk.
+A race checks each implementation against float64, times it, and gives each layer the fastest. A
+GPU's kernel needs no race, but is checked once on each kind of device. Outcomes are cached on disk.
 """
 
 import contextlib
@@ -16,26 +17,30 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from caps_jax.capsules import poses_and_activations
 from caps_jax.config.settings import Config
-from caps_jax.kernels import backends, sources
+from caps_jax.kernels import sources, table
 from caps_jax.layers.dense import DenseCaps
 from caps_jax.layers.inspection import record_calls
 from caps_jax.racing import layer, measure
 from caps_jax.racing.layer import Layer
 from caps_jax.support.console import say
-from caps_jax.support.errors import RunError
+from caps_jax.support.errors import RunError, one_line
 from caps_jax.support.writing import write_json
 from caps_jax.training import hosts
 
-# A race takes about a quarter of a minute, and may save a good part of the routing's time. That
-# time is guessed from the sizes alone, so that a resumed run decides as it did before.
+# No TPU has been timed, so a long run races there unasked. A race takes about 15 seconds. The
+# routing's time is guessed from the sizes alone, so that a resumed run decides as it did before.
 _WORTH_A_RACE_SECONDS = 60
-_ROUTING_FLOPS = {"cpu": 2e10, "gpu": 1e12, "tpu": 1e12}
+_TPU_ROUTING_FLOPS = 1e12
 _LEAST_SECONDS_A_STEP = 3e-4
 _ROUNDS = 5
+
+# The kernel is checked on this layer, whose batch, children and sizes all need padding.
+_CHECKED_LAYER = Layer(batch_size=40, children=300, types=300, in_dim=6, parents=10, out_dim=12)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,8 +60,11 @@ def tune(model: Any, config: Config, rows: int, steps: int) -> list[Choice]:
         rows: The examples on one device.
         steps: The length of the whole run.
     """
-    layers = [] if config.autotune is False else _routing_layers(model, rows)
-    if not _should_race(config, [sizes for _, sizes in layers], steps):
+    may_race = config.autotune
+    if may_race is None:
+        may_race = jax.default_backend() == "tpu" and config.implementation is None
+    layers = _routing_layers(model, rows) if may_race else []
+    if not layers or not (config.autotune or _is_worth_a_race([x for _, x in layers], steps)):
         return []
     choices = hosts.run_on_primary_and_broadcast(
         lambda: [_choose(sizes, config) for _, sizes in layers]
@@ -66,12 +74,44 @@ def tune(model: Any, config: Config, rows: int, steps: int) -> list[Choice]:
     return choices
 
 
-def _should_race(config: Config, layers: list[Layer], steps: int) -> bool:
-    if config.autotune is not None:
-        return config.autotune
-    rate = _ROUTING_FLOPS.get(jax.default_backend(), math.inf)
-    seconds = sum(max(x.least_flops(True) / rate, _LEAST_SECONDS_A_STEP) for x in layers)
-    return config.implementation is None and steps * seconds >= _WORTH_A_RACE_SECONDS
+def default_back_end(model: Any, rows: int, dtype: str) -> str:
+    """Returns the back end that the network's last routing layer takes if none is named."""
+    layers = _routing_layers(model, rows)
+    return layer.chosen_layout(layers[-1][1], None, dtype).back_end.name if layers else "xla"
+
+
+def gpu_kernel_fault() -> str | None:
+    """Checks the GPU's kernel against "xla". Returns what is wrong with it, or None.
+
+    Only a pass is remembered, since a failure may have a passing cause, such as a full device.
+    """
+    path = _cache_file("checked")
+    if path.exists():
+        return None
+    say(f'Checking "gpu" against "xla", once for this {jax.local_devices()[0].device_kind}')
+    arrays = layer.random_inputs(_CHECKED_LAYER, "float32")
+
+    def results(implementation: str, precision: str) -> list[np.ndarray]:
+        with jax.default_matmul_precision(precision):
+            run = jax.jit(layer.with_gradients(layer.routing_fn(_CHECKED_LAYER, implementation)))
+            return [np.asarray(x) for x in run(*arrays)]
+
+    expected = results("xla", "highest")
+    try:
+        error = measure.relative_error(results("gpu", "default"), expected)
+    except Exception as failure:  # Compilers and drivers raise many types.
+        return f"the kernel failed its check ({one_line(failure)})"
+    if not error < measure.tolerance("gpu", "float32", "default"):
+        return f'the kernel differs from "xla" by {error:.1e} on this device'
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_json(path, {"error": error})
+    return None
+
+
+def _is_worth_a_race(layers: list[Layer], steps: int) -> bool:
+    each = (max(x.least_flops(True) / _TPU_ROUTING_FLOPS, _LEAST_SECONDS_A_STEP) for x in layers)
+    return steps * sum(each) >= _WORTH_A_RACE_SECONDS
 
 
 def _routing_layers(model: Any, rows: int) -> list[tuple[DenseCaps, Layer]]:
@@ -110,9 +150,9 @@ def _sizes(module: DenseCaps, children_shape: tuple[int, ...]) -> Layer:
 def _choose(sizes: Layer, config: Config) -> Choice:
     asked = config.implementation
     forms = layer.available_forms(config.dtype, sizes)
-    matching = [x for x in forms if asked in (None, x, backends.parse_implementation(x)[0])]
+    matching = [x for x in forms if asked in (None, x, table.back_end_of(x))]
     candidates = matching or [str(asked)]
-    path = _cache_file(sizes, config, candidates)
+    path = _cache_file(sizes.as_json(), config.dtype, config.precision, candidates)
     with contextlib.suppress(OSError, ValueError, TypeError):  # Without a sound record it races.
         choice = Choice(**json.loads(path.read_bytes()))
         if choice.implementation in candidates:
@@ -152,12 +192,11 @@ def _race(sizes: Layer, config: Config, candidates: list[str]) -> Choice:
     return Choice(winner, ". ".join([summary, *dropped]))
 
 
-def _cache_file(sizes: Layer, config: Config, candidates: list[str]) -> Path:
-    """Returns the file for a race's outcome, named by a hash of all that could change it."""
+def _cache_file(*problem: object) -> Path:
+    """Returns the file for an outcome, named by a hash of all that could change it."""
     device = jax.local_devices()[0]
     host = (platform.node(), os.cpu_count()) if device.platform == "cpu" else ()
     versions = [importlib.metadata.version(x) for x in ("jax", "jaxlib")], sources.package_digest()
-    problem = sizes.as_json(), config.dtype, config.precision, candidates
     key = json.dumps([device.device_kind, device.client.platform_version, host, versions, problem])
     return (
         hosts.cache_folder() / "routing" / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"

@@ -5,7 +5,9 @@ import math
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from caps_jax.config.settings import Config
 from caps_jax.models.classifier import RoutingTrace
@@ -16,6 +18,7 @@ _DEAD_LENGTH = 0.01
 _MOST_PROBED, _MOST_VOTES = 32, 2**24
 _ITERS_IN_A_VOTE = 16  # The couplings of so many iterations take about the room of the votes.
 _WINDOW = 30  # steps; a plateau fills two such windows
+_STEPS_BETWEEN_CHECKS = 10
 _TOLERANCE = 0.05
 
 
@@ -27,30 +30,40 @@ def probe_size(model: Network, config: Config) -> int:
 
 
 def diagnostics(trace: RoutingTrace) -> dict[str, float]:
-    """Returns the metrics that docs/training.md lists under "When it does not learn".
+    """Returns the metrics that docs/training.md lists under "When it does not learn"."""
+    ((names, values),) = summarize(trace).items()
+    found = dict(zip(names, np.asarray(values).tolist(), strict=True))
+    lowest = found.pop("lowest")
+    if lowest < 0:
+        raise RunError(f"the routing gave an activation of {lowest:.3g}: they must be from 0 to 1")
+    return found
+
+
+@jax.jit
+def summarize(trace: RoutingTrace) -> dict[tuple[str, ...], Array]:
+    """Reduces a trace on its device. It maps the metrics' names to one array of their values.
 
     A capsule is dead if it is short in every example. A channel is dead if it is constant, which
     also covers a dead ReLU with a batch norm after it. Uniform couplings have an entropy of 1.
     """
-    trace = jax.tree.map(lambda x: np.asarray(x, np.float32), trace)
-    lengths = trace.lengths
-    if (lowest := min(x.min() for x in (*trace.activations.values(), lengths))) < 0:
-        raise RunError(f"the routing gave an activation of {lowest:.3g}: they must be from 0 to 1")
+    trace = jax.tree.map(jnp.float32, trace)
+    lengths, layers = trace.lengths, trace.activations | {"classes": trace.lengths}
     found = {
+        "lowest": jnp.stack([x.min() for x in layers.values()]).min(),
         "primary_length": trace.activations["primary"].mean(),
         "longest_class_length": lengths.max(1).mean(),
         "class_length": lengths.mean(),
-        "dead_stem": (np.ptp(trace.stem.reshape(-1, trace.stem.shape[-1]), 0) == 0).mean(),
+        "dead_stem": (jnp.ptp(trace.stem.reshape(-1, trace.stem.shape[-1]), 0) == 0).mean(),
     }
-    for name, activations in (trace.activations | {"classes": lengths}).items():
+    for name, activations in layers.items():
         found[f"dead_{name}"] = (activations.max(0) < _DEAD_LENGTH).mean()
     if trace.couplings is not None:
         last = trace.couplings[-1]
-        entropy = -(last * np.log(np.where(last > 0, last, 1))).sum(-1).mean()
+        entropy = -(last * jnp.log(jnp.where(last > 0, last, 1))).sum(-1).mean()
         found["coupling_entropy"] = entropy / math.log(last.shape[-1])
     if trace.agreement_scale is not None:
         found["agreement_scale"] = trace.agreement_scale
-    return {name: float(x) for name, x in found.items()}
+    return {tuple(found): jnp.stack([*found.values()])}
 
 
 class Plateau(NamedTuple):
@@ -97,21 +110,26 @@ class Plateaus:
                 "labels, and try a lower --learning_rate",
             ),
         ]
-        self._recent: collections.deque[tuple[float, float]] = collections.deque(maxlen=2 * _WINDOW)
+        self._losses: collections.deque[float] = collections.deque(maxlen=2 * _WINDOW)
+        self._lengths: collections.deque[float] = collections.deque(maxlen=_WINDOW)
+        self._counted = 0
 
     def observe(self, step: int, metrics: dict[str, float]) -> str | None:
         """Takes one step's metrics, and returns a warning the first time a plateau is reached."""
         self._uncounted += min(1, step / (self._warmup_steps + 1))
-        if "margin_loss" in metrics and self._uncounted >= 1:
-            self._uncounted -= 1
-            self._recent.append((metrics["margin_loss"], metrics["mean_length"]))
-        if len(self._recent) < 2 * _WINDOW:
+        if "margin_loss" not in metrics or self._uncounted < 1:
             return None
-        losses, lengths = zip(*self._recent, strict=True)  # NumPy is slower on so few.
+        self._uncounted -= 1
+        self._counted += 1
+        self._losses.append(metrics["margin_loss"])
+        self._lengths.append(metrics["mean_length"])
+        if self._counted < 2 * _WINDOW or self._counted % _STEPS_BETWEEN_CHECKS:
+            return None
+        losses = list(self._losses)
         means = sum(losses[:_WINDOW]) / _WINDOW, sum(losses[_WINDOW:]) / _WINDOW
         for plateau in self._unseen:
             flat = max(abs(x - plateau.loss) for x in means) < _TOLERANCE * plateau.loss
-            if flat and plateau.shortest <= sum(lengths[_WINDOW:]) / _WINDOW < plateau.longest:
+            if flat and plateau.shortest <= sum(self._lengths) / _WINDOW < plateau.longest:
                 self._unseen.remove(plateau)
                 return f"The margin loss is stuck near {plateau.loss:.4g}: {plateau.advice}"
         return None

@@ -20,7 +20,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from caps_jax.kernels import backends
+from caps_jax.kernels import table
 from caps_jax.support.console import complain, say
 from caps_jax.support.errors import RunError, explained, one_line
 from caps_jax.support.settings import (
@@ -126,11 +126,13 @@ def check_same(value: object, what: str) -> None:
 
 def choose_back_end(implementation: str | None, dtype: str) -> tuple[str, str]:
     """Returns the routing's back end, and a line that tells the user what the command runs on."""
-    devices = jax.devices()
+    devices, platform = jax.devices(), table.current_platform()
     try:
-        name, reason = backends.choose(implementation, devices[0].platform, dtype)
+        default = table.back_ends(implementation, platform, dtype)[0]
     except ValueError as error:
         raise RunError(str(error)) from error
+    name = implementation or default.name
+    reason = None if implementation else table.fallback_reason(platform, dtype)
     processes = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
     line = f'Devices: {len(devices)} x {devices[0].device_kind}{processes}. Back end: "{name}"'
     return name, f"{line}, which is slower, because {reason}" if reason else line

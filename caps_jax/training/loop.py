@@ -86,17 +86,20 @@ def take_steps(run: Run, callback: Callback, signals: list[int]) -> Tracker:
 def _loop(tracker: Tracker, profiler: "_Profiler", signals: list[int]) -> None:
     run, config = tracker.run, tracker.run.config
     steps, step = run.steps, run.step
-    state, hyper = steps.place((run.last_state, run.hyper))
+    per_call = steps.feeding.steps
+    state, hyper = steps.group.copy_to_each((run.last_state, run.hyper))
     batches = Batches(run.inputs["train"], config.batch_size, config.seed, run.program.crop_size)
+    held = steps.hold(run.inputs["train"]) if steps.feeding.held else None
+    feed = batches.rows_after if steps.feeding.held else batches.after
     unread: collections.deque[tuple[int, int, MetricRows]] = collections.deque()
-    calls_ahead = max(1, _STEPS_AHEAD.get(jax.default_backend(), 1) // steps.per_call)
-    sync_every = max(1, _STEPS_BETWEEN_SYNCS // steps.per_call) if jax.process_count() > 1 else 1
+    calls_ahead = max(1, _STEPS_AHEAD.get(jax.default_backend(), 1) // per_call)
+    sync_every = max(1, _STEPS_BETWEEN_SYNCS // per_call) if jax.process_count() > 1 else 1
     due, clock = tracker.next_due(step), time.perf_counter()
 
     for call in itertools.count(1):
-        count = min(steps.per_call, due - step)
+        count = min(per_call, due - step)
         with profiler.annotate(step, count):
-            state, rows = steps.train(state, hyper, batches.after(step, steps.per_call), count)
+            state, rows = steps.train(state, hyper, feed(step, per_call), count, held)
         step += count
         unread.append((step, count, rows))
         stop, save = (False, False) if call % sync_every else _sync_stop_and_save(tracker, signals)

@@ -1,109 +1,116 @@
-"""Spreads a run's steps over the devices of all hosts. This is the one place that calls pmap."""
+"""Compiles a learner's steps for a group of devices, so that one call takes many batches."""
 
-import contextlib
 import functools
 import math
 import operator
-import sys
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from caps_jax.data.dataset import Split
 from caps_jax.data.tiles import Ragged, Tiles
 from caps_jax.models.classifier import RoutingTrace
 from caps_jax.tasks.task import Hyperparameters, Metrics
+from caps_jax.training.devices import AXIS, DeviceGroup
 from caps_jax.training.step import Learner, State
 
 # Maps the metrics' names to one array, which has a row of their values for each step of a call.
 MetricRows = dict[tuple[str, ...], Array]
 
-_AXIS = "devices"
-_tracing = threading.Lock()  # A thread that waits for this then finds the step already traced.
 
+class Feeding(NamedTuple):
+    """How the devices get their batches.
 
-def all_devices() -> list[Any]:
-    return sorted(jax.devices(), key=lambda device: device.process_index)
+    Attributes:
+        steps, eval_batches: The batches in one call, in training and in evaluation.
+        held: The number of training examples, if each device holds them all. The host then sends
+            only the rows of each batch. With 0 it sends the batches.
+    """
 
-
-def shard(batch: Split, devices: int) -> Split:
-    """Gives the batch a leading device axis."""
-    return Split(*(x.reshape(devices, -1, *x.shape[1:]) for x in batch))
+    steps: int = 1
+    eval_batches: int = 1
+    held: int = 0
 
 
 class Steps:
     """A learner's steps, compiled for devices that each take a part of every batch.
 
-    Every process that has some of the devices must make the same calls. `per_call` is the most
-    training steps that the devices take for one call from the host.
+    Every process that has some of the devices must make the same calls.
     """
 
-    def __init__(self, learner: Learner, devices: Sequence[Any], per_call: int = 1) -> None:
-        self.learner, self.devices, self.per_call = learner, list(devices), per_call
-        mesh = Mesh(self.devices, _AXIS)
-        self._replicated = NamedSharding(mesh, PartitionSpec())
-        self._sharded = NamedSharding(mesh, PartitionSpec(_AXIS))
+    def __init__(
+        self, learner: Learner, devices: Sequence[Any], feeding: Feeding | None = None
+    ) -> None:
+        self.learner, self.group, self.feeding = learner, DeviceGroup(devices), feeding or Feeding()
         self._train: Any = None
         self._evaluate: Any = None
 
-    @property
-    def local_device(self) -> Any:
-        """The first of the devices on this host."""
-        return next(x for x in self.devices if x.process_index == jax.process_index())
-
     def lower(self, state: State, hyper: Hyperparameters, batch: Split) -> Any:
-        """Lowers the training steps of one call. The arguments may be shapes."""
-        axis = _AXIS if len(self.devices) > 1 else None
+        """Lowers the training steps of one call. The state may be shapes."""
+        axis = AXIS if len(self.group) > 1 else None
+        length, _, held_size = self.feeding
+        example_shapes = [x.shape[1:] for x in batch]
 
-        def steps(state: State, hyper: Hyperparameters, batches: Split, count: Array) -> Any:
-            def step(n: Any, state: State) -> tuple[State, Metrics]:
-                return self.learner.jitted_train(state, hyper, batches.take(n), axis)
+        def steps(state: State, hyper: Hyperparameters, held: Any, fed: Any, count: Array) -> Any:
+            def step(state: State, inputs: tuple[Array, Any]) -> tuple[State, MetricRows]:
+                is_wanted, fed = inputs
+                examples = _gather(held, fed, example_shapes) if held_size else fed
+                after, metrics = self.learner.jitted_train(state, hyper, examples, axis)
+                if length > 1:
+                    # A loop to a traced count would make a GPU wait for the host at each step.
+                    after = jax.tree.map(functools.partial(jnp.where, is_wanted), after, state)
+                names = tuple(sorted(metrics))
+                return after, {names: jnp.stack([jnp.float32(metrics[x]) for x in names])}
 
-            names = tuple(sorted(jax.eval_shape(step, 0, state)[1]))
+            return _scan(step, state, (jnp.arange(length) < count, fed))
 
-            def recorded(n: Any, carry: tuple[State, Array]) -> tuple[State, Array]:
-                state, metrics = step(n, carry[0])
-                return state, carry[1].at[n].set(jnp.stack([metrics[name] for name in names]))
-
-            first = state, jnp.zeros((self.per_call, len(names)), jnp.float32)
-            loops = self.per_call > 1
-            state, rows = lax.fori_loop(0, count, recorded, first) if loops else recorded(0, first)
-            return state, {names: rows}
-
-        batches = Split(*(np.broadcast_to(x, (self.per_call, *x.shape)) for x in batch))
-        arguments = state, hyper, self._by_device(batches), np.int32(1)
-        return self._lower(steps, (None, None, 0, None), arguments, donate_argnums=0)
+        held: Split | None = None
+        fed: Any = _repeated(batch, length)
+        if held_size:
+            flat = [jax.ShapeDtypeStruct((held_size, x[0].size), x.dtype) for x in batch]
+            held, fed = Split(*flat), np.zeros((length, batch.size), np.int32)
+        arguments = state, hyper, held, self.group.by_device(fed), np.int32(1)
+        return self.group.lower(steps, (None, None, None, 0, None), arguments, donate_argnums=0)
 
     def lower_evaluation(self, state: State, hyper: Hyperparameters, batch: Split) -> Any:
-        def step(*args: Any) -> Any:
-            return lax.all_gather(self.learner.jitted_evaluate(*args), _AXIS, tiled=True)
+        def steps(state: State, hyper: Hyperparameters, batches: Split) -> Any:
+            def step(_: None, batch: Split) -> tuple[None, Any]:
+                return None, self.learner.jitted_evaluate(state, hyper, batch)
 
-        arguments = state, hyper, shard(batch, len(self.devices))
-        return self._lower(step, (None, None, 0), arguments)
+            results = lax.all_gather(_scan(step, None, batches)[1], AXIS, axis=1, tiled=True)
+            return jax.tree.map(lambda x: lax.collapse(x, 0, 2), results)
+
+        batches = self.group.by_device(_repeated(batch, self.feeding.eval_batches))
+        return self.group.lower(steps, (None, None, 0), (state, hyper, batches))
 
     def compile(self, state: State, hyper: Hyperparameters, batch: Split) -> Any:
         """Compiles the training steps now, so that the time is not counted as training."""
         self._train = self._train or self.lower(state, hyper, batch).compile()
         return self._train
 
-    def place(self, tree: Any) -> Any:
-        """Puts a copy of a pytree on each device."""
-        return jax.tree.map(functools.partial(_place, self._replicated), tree)
+    def hold(self, split: Split) -> Split:
+        """Puts the training split on each device. Examples are flat, so that no axis is padded."""
+        flat = Split(*(x.reshape(len(x), -1) for x in split.take(slice(None))))
+        return self.group.share_with_each(flat)
 
     def train(
-        self, state: State, hyper: Hyperparameters, batches: Split, count: int = 1
+        self,
+        state: State,
+        hyper: Hyperparameters,
+        fed: Split | np.ndarray,
+        count: int = 1,
+        held: Split | None = None,
     ) -> tuple[State, MetricRows]:
-        """Starts a step on each of the first `count` of `per_call` batches. `state` is donated."""
-        stacked = self._by_device(batches)
-        if len(self.devices) > 1:  # A host sends only what its own devices take.
-            stacked = jax.tree.map(functools.partial(_place, self._sharded), stacked)
-        state, rows = self._train(state, hyper, stacked, np.int32(count))
+        """Starts a step on each of the first `count` batches of a call. `state` is donated.
+
+        `fed` has all the call's batches or, if the examples are `held`, their rows.
+        """
+        dealt = self.group.deal(fed) if len(self.group) > 1 else self.group.by_device(fed)
+        state, rows = self._train(state, hyper, held, dealt, np.int32(count))
         jax.copy_to_host_async(rows)
         return state, rows
 
@@ -111,18 +118,18 @@ class Steps:
         """Returns this host's copy of the state, which the next step overwrites."""
         return jax.tree.map(operator.methodcaller("addressable_data", 0), state)
 
-    def trace(self, state: State, hyper: Hyperparameters, images: np.ndarray) -> RoutingTrace:
+    def trace(self, state: State, hyper: Hyperparameters, images: Any) -> RoutingTrace:
         """Traces the routing on one device, so a process may call it by itself."""
-        weights = jax.device_put(state._replace(optimizer=None), self.local_device)
-        return self.learner.jitted_trace(weights, hyper, images)
+        images = jax.device_put(images, self.group.local_device)
+        return self.learner.jitted_trace(state._replace(optimizer=None), hyper, images)
 
     def predict(self, state: State, hyper: Hyperparameters, split: Split) -> Any:
         """Returns the network's whole output for a few examples, or the masks of tiled ones."""
         if not isinstance(split.images, Ragged):
-            return _concatenate([output for _, output in self._in_batches(state, hyper, split)])
+            return _concatenate([output for _, output in self._in_calls(state, hyper, split)])
         tiles, masks = Tiles(*split), [np.zeros_like(x) for x in split.labels]
         each = (
-            x for _, output in self._in_batches(state, hyper, tiles) for x in output.probabilities
+            x for _, output in self._in_calls(state, hyper, tiles) for x in output.probabilities
         )
         for row, tile, probabilities in zip(tiles.rows, tiles.places, each, strict=True):
             masks[row][tile.owned] = probabilities[tile.within].argmax(-1)
@@ -134,17 +141,20 @@ class Steps:
         hyper: Hyperparameters,
         split: Split,
         own_masks: np.ndarray | None = None,
+        dealt: Iterable[Split] | None = None,
     ) -> tuple[dict[str, float], np.ndarray]:
         """Returns a split's scores with its count of "examples", and the task's `eval_outputs`.
 
-        A tiled image has the mean of its tiles' metrics, and the sum of their outputs.
+        A tiled image has the mean of its tiles' metrics, and the sum of their outputs. `dealt` is
+        what `deal` gave for the split, if the caller has kept that on the devices.
         """
         task, kept, done = self.learner.task, [], 0
         tiles = Tiles(*split) if isinstance(split.images, Ragged) else None
-        for metrics, output in self._in_batches(state, hyper, tiles or split):
-            rows = slice(done, done := done + len(metrics["loss"]))
-            masks = None if own_masks is None else own_masks[rows]
+        for metrics, output in self._in_calls(state, hyper, tiles or split, dealt):
+            count = len(metrics["loss"])
+            masks = None if own_masks is None else own_masks[done : done + count]
             kept.append((metrics, task.eval_outputs(output, masks)))
+            done += count
         metrics, outputs = _concatenate(kept)
         if tiles:
             _, firsts, counts = np.unique(tiles.rows, return_index=True, return_counts=True)
@@ -155,57 +165,37 @@ class Steps:
         overall = task.overall(outputs, split.labels) if np.isfinite(outputs).all() else {}
         return means | overall | {"examples": len(outputs)}, outputs
 
-    def _in_batches(
-        self, state: State, hyper: Hyperparameters, split: Split | Tiles
+    def deal(self, split: Split | Tiles) -> Iterator[Split]:
+        """Sends the devices the batches of each call of an evaluation. The last call is padded."""
+        shape = self.feeding.eval_batches, self._eval_batch_size
+        for first in range(0, split.size, math.prod(shape)):
+            arrays = split.take(np.arange(first, first + math.prod(shape)) % split.size)
+            yield self.group.deal(Split(*(x.reshape(*shape, *x.shape[1:]) for x in arrays)))
+
+    @property
+    def _eval_batch_size(self) -> int:
+        return math.ceil(self.learner.config.batch_size / len(self.group)) * len(self.group)
+
+    def _in_calls(
+        self,
+        state: State,
+        hyper: Hyperparameters,
+        split: Split | Tiles,
+        dealt: Iterable[Split] | None = None,
     ) -> Iterator[tuple[Metrics, Any]]:
-        """Yields each batch's metrics and output. The last is padded, and the padding dropped."""
-        size = math.ceil(self.learner.config.batch_size / len(self.devices)) * len(self.devices)
+        """Yields the metrics and the output of each call's examples, without the padding."""
         fixed = state._replace(optimizer=None), hyper
         if self._evaluate is None:
-            example = Split(*split.take(np.zeros(size, int)))
+            example = Split(*split.take(np.zeros(self._eval_batch_size, int)))
             self._evaluate = self.lower_evaluation(*fixed, example).compile()
-        fixed = self.place(fixed)
-
-        def start(first: int) -> Any:
-            rows = np.arange(first, first + size) % split.size
-            batch = shard(Split(*split.take(rows)), len(self.devices))
-            return self._evaluate(*fixed, Split(*(_place(self._sharded, x) for x in batch)))
-
-        following = start(0)
-        for first in range(0, split.size, size):
-            results = following
-            if first + size < split.size:  # The devices work on the next batch while this is read.
-                following = start(first + size)
+        fixed = self.group.share_with_each(fixed)
+        started = (self._evaluate(*fixed, batches) for batches in dealt or self.deal(split))
+        following = next(started)
+        for first in range(0, split.size, self.feeding.eval_batches * self._eval_batch_size):
+            # The devices work on the next call while this one is read.
+            results, following = following, next(started, None)
             without_padding = operator.itemgetter(slice(split.size - first))
             yield jax.tree.map(without_padding, jax.device_get(results))
-
-    def _by_device(self, batches: Split) -> Split:
-        """Reshapes `[steps, batch, ...]` to `[devices, steps, rows, ...]`."""
-        shape = self.per_call, len(self.devices), -1
-        return Split(*(x.reshape(*shape, *x.shape[2:]).swapaxes(0, 1) for x in batches))
-
-    def _lower(
-        self, step: Callable[..., Any], in_axes: tuple[int | None, ...], args: Any, **options: Any
-    ) -> Any:
-        """pmap is lowered for this host's shard of each array. The program takes global arrays."""
-        hosts = len({device.process_index for device in self.devices})
-
-        def share(axis: int | None, x: Any) -> np.ndarray:
-            shape = x.shape if axis is None else (x.shape[0] // hosts, *x.shape[1:])
-            return np.broadcast_to(np.zeros((), x.dtype), shape)
-
-        shares = [
-            jax.tree.map(functools.partial(share, axis), tree)
-            for axis, tree in zip(in_axes, args, strict=True)
-        ]
-        options |= {"in_axes": in_axes, "out_axes": None, "devices": self.devices}
-        with _tracing:
-            lowered = jax.pmap(step, _AXIS, **options).lower(*shares)
-        # pmap's cache would keep the step and its compiled program for ever, and JAX has no public
-        # way to drop one entry.
-        with contextlib.suppress(KeyError, AttributeError):
-            sys.modules["jax._src.pmap"]._cached_shard_map.evict_function(step)
-        return lowered
 
 
 def each_step(rows: MetricRows, count: int) -> list[dict[str, float]]:
@@ -214,8 +204,21 @@ def each_step(rows: MetricRows, count: int) -> list[dict[str, float]]:
     return [dict(zip(names, row, strict=True)) for row in np.asarray(values)[:count].tolist()]
 
 
-def _place(sharding: NamedSharding, x: Any) -> Any:
-    return jax.make_array_from_callback(x.shape, sharding, np.asarray(x).__getitem__)
+def _scan(step: Callable[..., Any], carry: Any, inputs: Any) -> tuple[Any, Any]:
+    """Like `lax.scan`, but a single step is no loop."""
+    if len(jax.tree.leaves(inputs)[0]) > 1:
+        return lax.scan(step, carry, inputs)
+    carry, outputs = step(carry, jax.tree.map(operator.itemgetter(0), inputs))
+    return carry, jax.tree.map(operator.itemgetter(None), outputs)
+
+
+def _gather(held: Split, rows: Array, shapes: list[tuple[int, ...]]) -> Split:
+    pairs = zip(held.take(rows), shapes, strict=True)
+    return Split(*(x.reshape(len(rows), *shape) for x, shape in pairs))
+
+
+def _repeated(batch: Split, count: int) -> Split:
+    return Split(*(np.broadcast_to(x, (count, *x.shape)) for x in batch))
 
 
 def _concatenate(trees: list[Any]) -> Any:

@@ -14,24 +14,29 @@ from caps_jax.config.networks import network_spec
 from caps_jax.config.parts import training_parts
 from caps_jax.config.settings import Config
 from caps_jax.data.dataset import Batches, Dataset
-from caps_jax.kernels import backends
+from caps_jax.kernels import table
+from caps_jax.kernels.layout import even_block
 from caps_jax.models.backbones import hub
 from caps_jax.support import console
 from caps_jax.support.console import format_shape
 from caps_jax.support.errors import RunError, as_run_error, some_of
-from caps_jax.support.memory import in_words, make_room, room_for_step
+from caps_jax.support.memory import device_bytes, in_words, make_room, room_for_step
 from caps_jax.tasks.task import Hyperparameters, Monitor, Task
-from caps_jax.training import autotune, features, health
-from caps_jax.training.hosts import choose_back_end
-from caps_jax.training.parallel import Steps, all_devices
+from caps_jax.training import autotune, features, health, hosts
+from caps_jax.training.devices import all_devices
+from caps_jax.training.parallel import Feeding, Steps
 from caps_jax.training.step import Learner, State, make_task, with_model
+from caps_jax.training.timetable import Timetable
 
 Say = Callable[..., None]
 
 _BYTES_PER_PARAMETER = 16  # at least: the weight, its gradient and Adam's two moments
-# A sweep's threads compete for Python's lock, so each gives its TPU several steps at once. A GPU
-# would gain nothing, since it asks the host after each step of a loop whether to go on.
-STEPS_PER_CALL = 16
+MAX_STEPS_PER_CALL = 64  # by default, on an accelerator
+
+# A call takes at most so many values of input. That bounds its memory, and the wait for a stop.
+_VALUES_PER_CALL = 2**25
+_MAX_EVAL_BATCHES = 16
+_HELD_SHARE = 1 / 4  # the most of a device's memory that the data may take
 
 
 class Program:
@@ -47,7 +52,11 @@ class Program:
         image_learner: The same steps, always with images as their input.
         crop_size: What images at their own sizes are cut to for a training step.
         shapes: The shapes and types of the training state.
+        feeding: How the devices get their batches.
     """
+
+    learner: Learner
+    _steps: dict[tuple[Any, ...], Steps]  # by their devices and their feeding
 
     def __init__(
         self,
@@ -59,10 +68,15 @@ class Program:
         self.config, self.dataset = config, dataset
         self.devices = jax.local_devices()[:1] if one_device else all_devices()
         _check_fit(config, dataset, len(self.devices))
-        shares_host = one_device and jax.local_device_count() > 1 and jax.default_backend() == "tpu"
-        self._per_call = config.steps_per_call or (STEPS_PER_CALL if shares_host else 1)
-        self.implementation, self.hardware = choose_back_end(config.implementation, config.dtype)
-        self.total_steps = config.total_steps(dataset.train.size)
+        self.implementation, self.hardware = hosts.choose_back_end(
+            config.implementation, config.dtype
+        )
+        # On a GPU each layer chooses by its sizes. Elsewhere, naming the back end spares tracing
+        # the others.
+        is_left_open = self.implementation == "gpu" and not config.implementation
+        self._named_implementation = None if is_left_open else self.implementation
+        self.timetable = Timetable(config, dataset.train.size, is_trial=one_device)
+        self.total_steps = self.timetable.total_steps
         self.task = make_task(config, dataset.class_names, dataset.class_counts, task_cls)
         self.task.check_data(dataset)
         self.monitor = Monitor(config.monitor)
@@ -80,13 +94,15 @@ class Program:
         self.parameters = sum(x.size for x in jax.tree.leaves(self.shapes.params))
         self.probe_size = health.probe_size(self._model, config)
         self.crop_size = self.task.crop_size(self._model)
+        self.feeding = self._plan_feeding()
         self._initial_state = jax.jit(lambda seed: self.learner.initial_state(self._build(seed)))
         self._lock, self._is_prepared, self._is_measured = threading.Lock(), False, False
         _check_memory(_BYTES_PER_PARAMETER * self.parameters, dataset)
 
     def steps_on(self, devices: Sequence[Any]) -> Steps:
-        if (key := tuple(devices)) not in self._steps:
-            self._steps[key] = Steps(self.learner, devices, self._per_call)
+        key = tuple(devices), self.feeding
+        if key not in self._steps:
+            self._steps[key] = Steps(self.learner, devices, self.feeding)
         return self._steps[key]
 
     def prepare(self, say: Say = console.say) -> None:
@@ -99,15 +115,12 @@ class Program:
 
     def compile(self, devices: Sequence[Any], say: Say = console.say) -> None:
         """Compiles the training step for these devices, and refuses one that would not fit."""
-        with jax.default_device(self.steps_on(devices).local_device):
+        with jax.default_device(self.steps_on(devices).group.local_device):
             self.prepare(say)
-        first = self.dataset.train.take(np.zeros(self.config.batch_size, int))
-        batch = Batches(first, first.size, 0, self.crop_size).after(0, 1).take(0)
-        if self.on_features:
-            batch = batch._replace(images=np.zeros((batch.size, *self._model.feature_shape), "f4"))
-        hyper = Hyperparameters.of(self.config)
-        memory = self.steps_on(devices).compile(self.shapes, hyper, batch).memory_analysis()
-        needed = memory.temp_size_in_bytes + memory.argument_size_in_bytes
+        needed = self._compile(devices)
+        if self.feeding.held and needed + self._held_bytes(["validation"]) > _room(self.dataset):
+            self.feeding = self.feeding._replace(held=0)
+            needed = self._compile(devices)
         with self._lock:
             if not self._is_measured:
                 say(f"Memory: the compiled step takes {in_words(needed)} on each device")
@@ -145,8 +158,48 @@ class Program:
             f"Training: {self.total_steps:,} steps of {batch_size}; {self.task.augmentation}{own}",
         ]
 
+    def _compile(self, devices: Sequence[Any]) -> int:
+        """Compiles the training steps, and returns the bytes that they take on each device."""
+        first = self.dataset.train.take(np.zeros(self.config.batch_size, int))
+        batch = Batches(first, first.size, 0, self.crop_size).after(0, 1).take(0)
+        if self.on_features:
+            batch = batch._replace(images=np.zeros((batch.size, *self._model.feature_shape), "f4"))
+        hyper = Hyperparameters.of(self.config)
+        memory = self.steps_on(devices).compile(self.shapes, hyper, batch).memory_analysis()
+        return memory.temp_size_in_bytes + memory.argument_size_in_bytes
+
+    def _plan_feeding(self) -> Feeding:
+        """Plans many batches a call, from data on the devices if it fits there.
+
+        A CPU would gain nothing by that, so by default it takes one batch a call from the host.
+        """
+        config, data = self.config, self.dataset
+        default = 1 if jax.default_backend() == "cpu" else MAX_STEPS_PER_CALL
+        most = config.steps_per_call or default
+        if most == 1:
+            return Feeding()
+        outputs = len(data.class_names) if data.has_masks else 1  # for each value of the input
+        fitting = max(1, _VALUES_PER_CALL // (config.batch_size * math.prod(data.image_shape)))
+        scored = min(data.validation.size or data.test.size, config.eval_limit or math.inf)
+        most_scored = min(most, _MAX_EVAL_BATCHES, fitting // outputs)
+        # The memory is counted in whole GiB, so that all hosts agree.
+        room = _HELD_SHARE * (device_bytes() // 2**30 * 2**30)
+        is_held = not data.decoding.is_tiled and self._held_bytes(["train", "validation"]) <= room
+        return Feeding(
+            steps=self.timetable.steps_per_call(min(most, fitting)),
+            eval_batches=even_block(math.ceil(scored / config.batch_size), most_scored),
+            held=data.train.size if is_held else 0,
+        )
+
+    def _held_bytes(self, names: list[str]) -> int:
+        """Returns the memory that some splits take on a device."""
+        splits = [self.dataset.splits[name] for name in names]
+        if self.on_features:
+            return 4 * math.prod(self._model.feature_shape) * sum(x.size for x in splits)
+        return sum(x.images.nbytes + x.labels.nbytes for x in splits)
+
     def _make_learners(self) -> None:
-        self._steps: dict[tuple[Any, ...], Steps] = {}
+        self._steps = {}
         self.image_learner = Learner.of(self._model, self.config, self.total_steps, self.task)
         self.learner = self.image_learner
         if self.on_features:
@@ -156,19 +209,38 @@ class Program:
 
     def _autotune(self, say: Say) -> None:
         rows = self.config.batch_size // len(self.devices)
+        if self.implementation == "gpu":
+            self._check_gpu_kernel(rows)
         if choices := autotune.tune(self._model, self.config, rows, self.total_steps):
             self._make_learners()
-            self.implementation = str(backends.parse_implementation(choices[-1].implementation)[0])
-            self.autotune_lines = [choice.outcome for choice in choices]
-            say(*self.autotune_lines)
+            self.implementation = table.back_end_of(choices[-1].implementation)
+            self.autotune_lines += [choice.outcome for choice in choices]
+        say(*self.autotune_lines)
+
+    def _check_gpu_kernel(self, rows: int) -> None:
+        """Moves the network to "xla" if the kernel is wrong on this device."""
+        fault = hosts.run_on_primary_and_broadcast(autotune.gpu_kernel_fault)
+        if fault and self.config.implementation:
+            raise RunError(f"{fault}: give --implementation=xla")
+        if fault:
+            self.implementation = self._named_implementation = "xla"
+            self.autotune_lines.append(f'Routing on "xla", which is slower, because {fault}')
+            self._model = nnx.eval_shape(self._build, np.uint32(0))
+            self._make_learners()
+        elif not self.config.implementation:
+            self.implementation = autotune.default_back_end(self._model, rows, self.config.dtype)
 
     def _build(self, seed: Array) -> Any:
-        rngs = nnx.Rngs(jax.random.key(seed))
-        return self._spec.build(rngs, self.config.finetune, implementation=self.implementation)
+        rngs, implementation = nnx.Rngs(jax.random.key(seed)), self._named_implementation
+        return self._spec.build(rngs, self.config.finetune, implementation=implementation)
+
+
+def _room(dataset: Dataset) -> int:
+    return room_for_step(sum(split.images.nbytes for split in dataset.splits.values()))
 
 
 def _check_memory(needed: int, dataset: Dataset) -> None:
-    room = room_for_step(sum(split.images.nbytes for split in dataset.splits.values()))
+    room = _room(dataset)
     make_room(needed, room)
     if needed > room:
         raise RunError(

@@ -23,7 +23,7 @@ from caps_jax.runs.folder import BackgroundWriter, RunFolder
 from caps_jax.support.errors import RunError
 from caps_jax.support.settings import values_of
 from caps_jax.tasks.task import Hyperparameters, Scores
-from caps_jax.training import features, hosts, predecessor
+from caps_jax.training import features, health, hosts, predecessor
 from caps_jax.training.parallel import Steps
 from caps_jax.training.program import Program
 from caps_jax.training.step import State, from_trees, to_trees, with_model
@@ -96,7 +96,7 @@ class Run:
         """The splits as the steps take them: images, or a frozen stem's features."""
         if not self.program.on_features:
             return self.dataset.splits
-        learner, device = self.program.image_learner, self.steps.local_device
+        learner, device = self.program.image_learner, self.steps.group.local_device
         splits = features.precompute(learner, self.tested_state, self.dataset, device)
         self.program.features = splits
         return splits
@@ -120,7 +120,8 @@ class Run:
         state, size = self.tested_state, self.program.probe_size
         self.steps.evaluate(state, self.hyper, self.inputs["test"].take(slice(1)))
         if size:
-            self.steps.trace(state, self.hyper, self.inputs["train"].images[np.zeros(size, int)])
+            images = self.inputs["train"].images[np.zeros(size, int)]
+            health.summarize(self.steps.trace(state, self.hyper, images))
 
     def write(self, job: Callable[..., object], *args: Any) -> None:
         """Queues a job that writes to the folder, behind all earlier ones."""
@@ -158,12 +159,19 @@ class Run:
         return self.inputs[split].take(self.scored_rows(split))
 
     def evaluate(
-        self, state: State, split: str, subset: np.ndarray | slice = slice(None)
+        self,
+        state: State,
+        split: str,
+        subset: np.ndarray | slice = slice(None),
+        dealt: list[Split] | None = None,
     ) -> tuple[Scores, np.ndarray]:
-        """Returns the scores and the task's `eval_outputs` for a `subset` of the scored rows."""
+        """Returns the scores and the task's `eval_outputs` for a `subset` of the scored rows.
+
+        `dealt` is as in `Steps.evaluate`.
+        """
         masks = self.dataset.own_masks.get(split)
         masks = None if masks is None else masks[self.scored_rows(split)][subset]
-        return self.steps.evaluate(state, self.hyper, self.scored(split).take(subset), masks)
+        return self.steps.evaluate(state, self.hyper, self.scored(split).take(subset), masks, dealt)
 
     def check_finite(self, value: float, what: str, step: int) -> None:
         if not math.isfinite(value):

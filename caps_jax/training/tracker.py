@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from caps_jax.data.dataset import Split
 from caps_jax.data.splits import in_proportion
 from caps_jax.runs.checkpoints import Best, Checkpoint
 from caps_jax.runs.tensorboard import EventFile
@@ -25,8 +26,8 @@ from caps_jax.training.step import State, model_of, to_trees
 CURVE_EXAMPLES = 1000
 
 Logger = Callable[[int, dict[str, Any]], object]  # A user's function of a step and its metrics.
+_Line = tuple[int, dict[str, Any]]  # A step, and what is logged for it.
 
-_STEPS_BETWEEN_VALIDATIONS = 200  # By default it is rounded up to whole epochs.
 _STEPS_AVERAGED = 20  # in the progress bar
 _FORMATS = {"loss": ".4f", "accuracy": ".1%"}
 _SECONDS_BETWEEN_UPDATES = 0.1
@@ -37,11 +38,9 @@ class Callback:
 
     Attributes:
         pruning_steps: Further steps after which the run is validated, and `should_prune` is asked.
-        curve_steps: Steps after which a sample of the validation split is scored, for a plot.
     """
 
     pruning_steps: tuple[int, ...] = ()
-    curve_steps: tuple[int, ...] = ()
 
     def on_steps(self, step: int, metrics: list[Scores], images_per_second: float) -> None:
         """Receives the metrics of each new step up to `step`."""
@@ -68,13 +67,15 @@ class Tracker:
         self.run, self.callback = run, callback
         self.total_steps, self.is_pruned = run.program.total_steps, False
         self.seconds, self._best = run.last.seconds, run.last.best
+        self._dealt_validation: list[Split] | None = None
+        if run.steps.feeding.held:
+            self._dealt_validation = list(run.steps.deal(run.scored("validation")))
         if self._best:  # Its saved scores may be from other settings, as after --continue_from.
             scores, _ = run.evaluate(run.tested_state, "validation")
             self._best = dataclasses.replace(self._best, scores=scores)
         config, train = run.config, run.dataset.train
         self._first_step, self._earlier_seconds = run.step, self.seconds
-        self._probe_every = config.probe_every or max(50, self.total_steps // 100)
-        self._save_every = [x for x in (config.checkpoint_every, config.keep_every) if x]
+        self._timetable = run.program.timetable
         self._saved_at = time.monotonic()
         self._probed = np.linspace(0, train.size - 1, run.program.probe_size, dtype=int)
         frequencies = run.program.task.class_frequencies(run.dataset)
@@ -83,6 +84,7 @@ class Tracker:
         self._events: EventFile | None = None
 
     def close(self) -> None:
+        self._dealt_validation = None
         self.run.writer.submit_cleanup(lambda: self._events.close() if self._events else None)
 
     def has_ended(self, step: int) -> bool:
@@ -91,9 +93,8 @@ class Tracker:
 
     def next_due(self, step: int) -> int:
         """Returns the next step after which `after_step` has work, apart from a timed save."""
-        periodic = [step - step % x + x for x in (self._probe_every, *self._save_every)]
-        further = [x for x in self.callback.pruning_steps + self.callback.curve_steps if x > step]
-        return min(self._next_validation(step), *periodic, *further)
+        further = [x for x in self.callback.pruning_steps if x > step]
+        return min([self._timetable.next_pause(step), *further])
 
     @property
     def is_time_to_save(self) -> bool:
@@ -102,46 +103,46 @@ class Tracker:
 
     def record(self, last: int, each: list[Scores]) -> None:
         """Logs and checks the metrics of consecutive steps, which end with step `last`."""
+        lines: list[_Line] = []
         for step, metrics in enumerate(each, last - len(each) + 1):
-            self.run.check_finite(metrics["loss"], "the loss", step)
+            if not math.isfinite(metrics["loss"]):
+                self._log_all(lines)
+                self.run.check_finite(metrics["loss"], "the loss", step)
             if step % self.run.config.log_every == 0 or step == self.total_steps:
-                self._log(step, metrics)
+                lines.append((step, metrics))
             if warning := self._plateaus.observe(step, metrics):
                 self.callback.say(f"Step {step:,}: {warning}")
-                self._log(step, {"warning": warning})
+                lines.append((step, {"warning": warning}))
+        self._log_all(lines)
         images = (last - self._first_step) * self.run.config.batch_size
         self.callback.on_steps(last, each, images / (self.seconds - self._earlier_seconds))
 
     def after_step(self, step: int, state: State, should_save: bool) -> None:
         """Does what is due after a step. Every earlier step must have been recorded."""
-        run, is_regular = self.run, self._next_validation(step - 1) == step
+        run, timetable = self.run, self._timetable
+        is_regular = timetable.next_validation(step - 1) == step
         if (is_regular or step in self.callback.pruning_steps) and run.dataset.validation.size:
             scores = self._validate(step, state)
             if is_regular and run.config.keeps_best:
                 self._update_best(step, state, scores)
             if step in self.callback.pruning_steps:
                 self.is_pruned = self.callback.should_prune(step, scores)
-        elif step in self.callback.curve_steps:
+        elif step in timetable.curve_steps:
             self._validate_sample(step, state)
-        is_probe_due = is_regular or step % self._probe_every == 0
+        is_probe_due = is_regular or step % timetable.probe_every == 0
         if is_probe_due and len(self._probed) and hosts.is_primary():
             trace = run.steps.trace(state, run.hyper, run.inputs["train"].images[self._probed])
             self._log(step, health.diagnostics(trace))
-        if should_save or self.has_ended(step) or any(step % x == 0 for x in self._save_every):
+        is_save_due = any(step % x == 0 for x in timetable.save_every)
+        if should_save or is_save_due or self.has_ended(step):
             run.save(Checkpoint(_on_host(to_trees(state)), self.seconds, self._best))
             self._saved_at = time.monotonic()
 
-    def _next_validation(self, step: int) -> int:
-        """Returns the next step to validate at. It counts examples, as epochs end within steps."""
-        size, batch_size = self.run.dataset.train.size, self.run.config.batch_size
-        epochs = math.ceil(_STEPS_BETWEEN_VALIDATIONS * batch_size / size)
-        examples = (self.run.config.eval_every or 0) * batch_size or epochs * size
-        next_multiple = (step * batch_size // examples + 1) * examples
-        return min(math.ceil(next_multiple / batch_size), self.total_steps)
-
     def _validate(self, step: int, state: State) -> Scores:
         run = self.run
-        scores, _ = run.last_validation = run.evaluate(state, "validation")
+        scores, _ = run.last_validation = run.evaluate(
+            state, "validation", dealt=self._dealt_validation
+        )
         run.check_finite(scores["loss"], "the validation loss", step)
         self._log(step, {f"validation_{name}": value for name, value in scores.items()})
         if (monitor := run.program.monitor).name not in scores:
@@ -166,14 +167,19 @@ class Tracker:
             self._best = Best(step, scores, _on_host(model_of(state)))
 
     def _log(self, step: int, record: dict[str, Any]) -> None:
-        if hosts.is_primary():
-            self.run.write(self._write, step, record)
-            self.callback.on_log(step, record.copy())
+        self._log_all([(step, record)])
 
-    def _write(self, step: int, record: dict[str, Any]) -> None:
+    def _log_all(self, lines: list[_Line]) -> None:
+        if lines and hosts.is_primary():
+            self.run.write(self._write, lines)
+            for step, record in lines:
+                self.callback.on_log(step, record.copy())
+
+    def _write(self, lines: list[_Line]) -> None:
         self._events = self._events or EventFile(self.run.folder.path, self._first_step)
-        self.run.folder.append_log({"step": step} | record)
-        self._events.write(step, record)
+        self.run.folder.append_log([{"step": step} | record for step, record in lines])
+        for step, record in lines:
+            self._events.write(step, record)
 
 
 def _on_host(tree: Any) -> Any:

@@ -100,7 +100,7 @@ def cases(network: Network, setup: Setup) -> list[Case]:
         learner = learner_cls.of(net, config, 1000, task)
         steps, first = Steps(learner, jax.local_devices()[:1]), learner.initial_state(net)
         scratch = measure.scratch_bytes(steps.compile(first, hyper, batch))
-        state, placed_hyper = steps.place((first, hyper))
+        state, placed_hyper = steps.group.copy_to_each((first, hyper))
 
         def run() -> Any:
             nonlocal state

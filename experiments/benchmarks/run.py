@@ -13,7 +13,6 @@ from types import ModuleType
 import jax
 
 from caps_jax.kernels import native
-from caps_jax.kernels.pallas import gpu
 from caps_jax.racing import layer, measure
 from caps_jax.racing.layer import Layer
 from caps_jax.reports.pictures import save_figure
@@ -63,7 +62,7 @@ def run_benchmark(settings: Settings, options: Options | None = None) -> None:
     setup = measure.Setup(
         implementations, pytorch, settings.dtype, settings.precision, textbook_routing
     )
-    report, races = _report_header(setup), {}
+    report, races = report_header(setup), {}
     say(f"Timing on {report['device']}")
     for name, variants in workloads.items():
         races[name] = _run(name, variants, setup, settings)
@@ -93,7 +92,7 @@ def run_benchmark(settings: Settings, options: Options | None = None) -> None:
         raise RunError(f"failed, and so not timed: {', '.join(failed)}")
 
 
-def _report_header(setup: measure.Setup) -> dict:
+def report_header(setup: measure.Setup) -> dict:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     info = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
     named = re.search(r"^model name\s*: (.+)", info, re.MULTILINE)
@@ -131,7 +130,7 @@ def _run(
             sizes = f"batch {workload.batch_size:,}, iterations {iters}, {setup.dtype}"
             say(f"{name}: {workload}; {sizes}")
             prefix = f"{routing}, " if len(variants) > 1 else ""
-            by_routing.append([_named(prefix, x) for x in _cases(workload, setup, settings)])
+            by_routing.append([_named(prefix, x) for x in cases_of(workload, setup, settings)])
         for cases in zip(*by_routing, strict=True):
             races.append(measure.race(cases, setup, settings.rounds))
             say(table(races[-1]))
@@ -145,7 +144,8 @@ def _named(prefix: str, case: measure.Case) -> measure.Case:
     return dataclasses.replace(case, builds={prefix + name: x for name, x in case.builds.items()})
 
 
-def _cases(workload: Workload, setup: measure.Setup, settings: Settings) -> list[measure.Case]:
+def cases_of(workload: Workload, setup: measure.Setup, settings: Settings) -> list[measure.Case]:
+    """Returns a workload's cases. The first contender of each is the default."""
     if not isinstance(workload, Layer):
         return network.cases(workload, setup)
     if isinstance(resolve_routing(workload.routing), VoteRouting):
@@ -157,10 +157,15 @@ def _cases(workload: Workload, setup: measure.Setup, settings: Settings) -> list
     if settings.baselines and not has_baselines:
         reason = "their votes would not fit in memory" if is_known else "none has this routing"
         say(f"The baselines are left out: {reason}")
-    forms = layer.available_forms(setup.dtype, workload) if settings.times_forms else []
-    names = [*dict.fromkeys([*setup.implementations, *forms])]
-    if "gpu" in names and (error := gpu.size_error(workload.sizes)):
-        say(f"The kernel is left out: {error}")
-        names.remove("gpu")
-    setup = dataclasses.replace(setup, implementations=tuple(names))
+    default = layer.chosen_layout(workload, None, setup.dtype).back_end.name
+    names = [default]
+    for name in setup.implementations:
+        try:
+            layer.chosen_layout(workload, name, setup.dtype)
+            names.append(name)
+        except ValueError as error:
+            say(f"The kernel is left out: {error}")
+    if settings.times_forms:
+        names += layer.available_forms(setup.dtype, workload)
+    setup = dataclasses.replace(setup, implementations=tuple(dict.fromkeys(names)))
     return layer.cases(workload, setup, settings.baselines and has_baselines, settings.forward)

@@ -12,8 +12,9 @@ from flax import nnx
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import caps_jax
+from caps_jax.kernels import table
 from tests.reference import relative_error
-from tests.ways import WAYS
+from tests.ways import LAYOUTS, WAYS
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 both_kinds = pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=str)
@@ -53,8 +54,8 @@ def check(kind, function, shared, *batched, mesh=((4,), ("x",)), spec=("x",), to
 @both_kinds
 @pytest.mark.parametrize("way", [None, *(pytest.param(x, marks=pytest.mark.slow) for x in WAYS)])
 def test_dynamic_routing(kind, way):
-    if way in ("gpu", "tpu") and kind == AxisType.Explicit:
-        pytest.skip("the interpreter's own loops fail shard_map's check; test_pallas.py lowers it")
+    if way == "tpu" and kind == AxisType.Explicit:
+        pytest.skip("the interpreter's own loops fail shard_map's check; test_tpu.py lowers it")
     mask = RNG.random((8, 6)) < 0.8
 
     def route(shared, u):
@@ -62,6 +63,7 @@ def test_dynamic_routing(kind, way):
 
     text = check(kind, route, (normal(3, 4, 3, 5), normal(4, 5)), normal(8, 6, 3))
     assert ('custom_call_target="caps_' in text) == (way or "cpu").startswith("cpu")
+    assert ('custom_call_target="emulated_launch' in text) == (way == "gpu")
 
 
 FUNCTIONS = {
@@ -84,7 +86,8 @@ def test_the_other_functions(kind, name):
 @both_kinds
 @pytest.mark.parametrize(("types", "in_dim"), [(1, 96), (40, 3)], ids=["wide", "few rows"])
 @pytest.mark.slow
-def test_the_kernels_other_layouts(kind, types, in_dim):
+def test_the_kernels_other_layouts(kind, types, in_dim, monkeypatch):
+    monkeypatch.setattr(table, "LAYOUTS", [LAYOUTS["wide"], LAYOUTS["few rows"]])
     arrays = normal(types, 4, in_dim, 5) / in_dim, normal(4, 40, in_dim)
     way = "cpu:projected" if types == 1 else "cpu:stored"
     text = check(kind, lambda w, u: caps_jax.dynamic_routing(u, w, implementation=way), *arrays)

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import json
 import os
+import re
 from types import SimpleNamespace
 
 import jax
@@ -12,14 +13,14 @@ import pytest
 import scipy.stats
 from PIL import Image
 
-from caps_jax.kernels.backends import implementations_of
+from caps_jax.kernels.table import implementations_of
 from caps_jax.racing import layer, measure
 from caps_jax.routing import fused
 from caps_jax.runs.folder import RunFolder
 from caps_jax.support import memory
 from caps_jax.support.errors import RunError
 from experiments import accelerator, benchmark
-from experiments.benchmarks import network, report, sweep, workloads
+from experiments.benchmarks import device_report, network, report, sweep, workloads
 from experiments.benchmarks.textbook import TEXTBOOK_ROUTINGS, textbook_routing
 from tests import reference
 
@@ -268,16 +269,24 @@ def test_a_contender_that_disagrees_is_not_timed(factor, tmp_path, monkeypatch):
     assert [[result["median_ms"] for result in race["results"]] for race in races] == [[None]] * 2
 
 
-def test_a_failed_stage_on_an_accelerator_does_not_stop_the_others(tmp_path, monkeypatch, capsys):
-    configs = []
-    monkeypatch.setattr(benchmark, "main", lambda settings: 1 / (settings.dtype == "float32"))
-    monkeypatch.setattr(accelerator, "train", lambda plan: configs.append(plan.config))
-    with pytest.raises(RunError, match=r"^failed: bfloat16$"):
+def test_a_failed_check_on_an_accelerator_does_not_stop_the_others(tmp_path, monkeypatch):
+    checks = {"first": lambda: 1 / 0, "second": lambda: device_report.Finding(False, "yes", "fast")}
+    monkeypatch.setattr(device_report, "checks", lambda _: checks)
+    with pytest.raises(RunError, match=r"^failed: first$"):
         accelerator.main(accelerator.Settings(workdir=str(tmp_path)))
-    assert [(x.implementation, x.autotune) for x in configs] == [(None, False), (None, True)]
-    output = capsys.readouterr().out
-    assert output.split()[:2] == ["==", "default"]
-    assert output.count("passed") == 4
+    text = (tmp_path / "report.md").read_text()
+    assert re.search(r"first +FAILED: ZeroDivisionError.*\nsecond +yes +fast", text)
+    assert f"jax {jax.__version__}" in text and "Devices: 4 x cpu" in text
+    accelerator.main(accelerator.Settings(workdir=str(tmp_path), minutes=1e-12))
+    assert (tmp_path / "report.md").read_text().count("not checked") == 2
+
+
+@pytest.mark.slow
+def test_an_accelerators_report_tells_right_from_wrong(monkeypatch):
+    check = device_report.checks(None)["odd, highest"]
+    assert re.fullmatch(r'"cpu" \S+ ms, "xla" \S+x, Textbook JAX \S+x', check().speed)
+    spoil(monkeypatch, a_child_dropped)
+    assert check().has_failed
 
 
 def test_pytorch_is_left_room_on_a_gpu_unless_the_user_has_chosen(monkeypatch):
@@ -300,5 +309,6 @@ def test_the_hosts_cost_in_a_sweep_covers_every_step_and_save(monkeypatch):
     monkeypatch.setattr(sweep, "STEPS", 40)
     small = {"conv_features": 4, "primary_types": 2, "decoder": "none"}
     cost = sweep.measure(workloads.Network(training=True, settings=tuple(small.items())))
-    assert saves == [0] * 8 + [40] * 8
-    assert 0 < cost["saves_ms"] < cost["host_ms"]
+    assert saves == [0] * 8 + [40] * 8 + [0] * 8 + [4] * 8
+    assert cost["steps_per_call"] == 40
+    assert min(cost["saves_ms"], cost["host_ms"], cost["one_step_a_call_ms"]) > 0

@@ -4,9 +4,9 @@ The symbols are those of kernels/passes.py. The votes' gradient is a sum of term
 times a probe: c times ds for each iteration, and db times g for each iteration after the first.
 """
 
-import dataclasses
 import functools
 import math
+from typing import NamedTuple
 
 import chex
 import jax.numpy as jnp
@@ -15,24 +15,17 @@ from jax import Array
 
 from caps_jax.kernels import native
 from caps_jax.kernels.contraction import einsum
-from caps_jax.kernels.forms import Sizes
 from caps_jax.kernels.passes import Gradients, Iteration, Passes, Residuals
 
 _TARGET_TASKS = 8
 _MIN_VALUES_IN_PART = 2**15
 
 
-@dataclasses.dataclass(frozen=True)
 class _AttentionPasses(Passes):
-    u: Array
-    w: Array
-    leaky: bool
-    logits: Array | None = None
-
     @property
     def children(self) -> Array:
         """The children as `[B, P, T, D]`: P positions of T types."""
-        return self.u.reshape(*Sizes.from_shapes(self.u.shape, self.w.shape)[:3], self.u.shape[2])
+        return self.u.reshape(*self.sizes[:3], self.sizes.in_dim)
 
     @property
     def uniform(self) -> float:
@@ -104,8 +97,9 @@ class Stored(_AttentionPasses):
     def input_grads(self, first: Residuals, ds: Array, later: list[Iteration]) -> Gradients:
         rows, children, parents, _ = first[0].shape
         terms = [jnp.full((rows, 1, parents, children), self.uniform, ds.dtype), ds]
-        for guide, ds, (couplings,), (dlogits,) in later:
-            terms += [couplings, ds, dlogits, guide]
+        for iteration in later:
+            (couplings,), (dlogits,) = iteration.forward, iteration.backward
+            terms += [couplings, iteration.ds, dlogits, iteration.guide]
         return self._with_logits(self._grads(terms), later)
 
     def input_grads_at_fixed_couplings(
@@ -121,11 +115,18 @@ class Stored(_AttentionPasses):
         return Gradients(du.reshape(self.u.shape), dw)
 
 
+class _Projections(NamedTuple):
+    """What a later pass of the projected form saves. The queries are the matrices times a probe."""
+
+    factors: Array  # [B, T, J, P]
+    queries: Array  # [B, T, J, D]
+    sums: Array  # [B, T, J, D], of the children under the factors
+
+
 class Projected(_AttentionPasses):
     """The projected form, for children with many components.
 
-    The first pass saves the children's uniformly weighted sum `[B, T, D]`. Each later pass saves
-    its factors, its queries (the matrices times the probe), and its weighted sums of the children.
+    The first pass saves the children's uniformly weighted sum `[B, T, D]`.
     """
 
     def first_pass(self) -> tuple[Array, Residuals]:
@@ -146,12 +147,13 @@ class Projected(_AttentionPasses):
             dtotal = einsum("bjo,tjdo->btd", self.uniform * ds, self.w)
             du = jnp.broadcast_to(dtotal[:, None], self.children.shape)
             return Gradients(du.reshape(self.u.shape), einsum("btd,bjo->tjdo", total, ds))
-        any_couplings, _, any_sums = later[0].forward
-        du_terms = [jnp.full_like(any_couplings, self.uniform), self._project(ds)]
-        dw_terms = [jnp.broadcast_to(total[:, :, None], any_sums.shape), ds]
-        for guide, ds, (c, guide_queries, c_sums), (db, ds_queries, db_sums) in later:
-            du_terms += [c, ds_queries, db, guide_queries]
-            dw_terms += [c_sums, ds, db_sums, guide]
+        example = _Projections(*later[0].forward)
+        du_terms = [jnp.full_like(example.factors, self.uniform), self._project(ds)]
+        dw_terms = [jnp.broadcast_to(total[:, :, None], example.sums.shape), ds]
+        for iteration in later:
+            forward, backward = _Projections(*iteration.forward), _Projections(*iteration.backward)
+            du_terms += [forward.factors, backward.queries, backward.factors, forward.queries]
+            dw_terms += [forward.sums, iteration.ds, backward.sums, iteration.guide]
         return self._with_logits(self._grads(du_terms, dw_terms), later)
 
     def input_grads_at_fixed_couplings(
@@ -166,7 +168,7 @@ class Projected(_AttentionPasses):
     def _pass(self, probe: Array, couplings: Array | None) -> tuple[Array, Residuals]:
         queries = self._project(probe)
         factors, sums = self._attend(self.children, queries, couplings, shared_keys=True)
-        return einsum("btjd,tjdo->bjo", sums, self.w), (factors, queries, sums)
+        return einsum("btjd,tjdo->bjo", sums, self.w), _Projections(factors, queries, sums)
 
     def _grads(self, du_terms: list[Array], dw_terms: list[Array]) -> Gradients:
         du = einsum("btjp,btjd->bptd", *du_terms)

@@ -1,7 +1,6 @@
 """Routing passes with an example, or in a very small batch a child, in each SIMD lane."""
 
 import dataclasses
-import functools
 import math
 from typing import Any
 
@@ -9,9 +8,11 @@ import chex
 import jax.numpy as jnp
 from jax import Array
 
-from caps_jax.kernels import forms, native
-from caps_jax.kernels.forms import Sizes
-from caps_jax.kernels.passes import Gradients, Iteration, RecomputingPasses, Residuals
+from caps_jax.kernels import native
+from caps_jax.kernels.layout import Inputs, Sizes
+from caps_jax.kernels.passes import CachingPasses, Gradients, RecomputingPasses, Residuals
+
+LANES = 16  # The floats in the widest SIMD vector, and kChildTile in cpp/kernels.h
 
 _MAX_PARTS = 16  # Each part of the work writes its own copy of the result.
 _MIN_CHILDREN_IN_PART = 64
@@ -19,23 +20,15 @@ _VOTES_IN_PART = 2**18  # A smaller part would finish before another thread coul
 _WEIGHTS_IN_PART = 2**19  # These stay in cache while the row blocks take turns.
 _TARGET_TASKS = 32
 _TYPE_TILE = 32  # kTypeTile in cpp/kernels.h
-_TILE = 16  # kChildTile in cpp/kernels.h, and the lanes in the widest vector
 
 
 @dataclasses.dataclass(frozen=True)
 class _LanePasses(RecomputingPasses):
-    u: Array
-    w: Array
-    leaky: bool
     votes: Residuals = ()  # Only the stored form has any.
 
     @property
-    def sizes(self) -> Sizes:
-        return Sizes.from_shapes(self.u.shape, self.w.shape)
-
-    @property
     def row_blocks(self) -> int:
-        return max(1, math.ceil(len(self.u) / _TILE))
+        return max(1, math.ceil(len(self.u) / LANES))
 
     def _stack(self, probes: list[Array]) -> Array:
         shape = len(self.u), self.w.shape[1], self.w.shape[3]
@@ -99,7 +92,7 @@ class Streamed(_LanePasses):
     @property
     def _band(self) -> int:
         """The number of rows whose factors lie side by side. It must match `RowsInBand`."""
-        return len(self.u) if len(self.u) % _TILE else _TILE
+        return len(self.u) if len(self.u) % LANES else LANES
 
     def _in_lanes(self, factors: list[Array]) -> list[Array]:
         """Lays out arrays `[B, I, J]` for the kernel. For a saved one, XLA makes no copy."""
@@ -110,10 +103,9 @@ class Streamed(_LanePasses):
 
 
 @dataclasses.dataclass(frozen=True)
-class Cached(Streamed):
+class Cached(CachingPasses, Streamed):
     """The cached form, which recomputes the votes but saves each iteration's c and db."""
 
-    logits: Array | None = None
     saves: bool = True
 
     def without_gradients(self) -> "Cached":
@@ -128,17 +120,8 @@ class Cached(Streamed):
     ) -> tuple[Array, Residuals]:
         return self._pass([ds], [*forward], backward=True, saves=True)
 
-    def input_grads(self, first: Residuals, ds: Array, later: list[Iteration]) -> Gradients:
-        probes = [x for iteration in later for x in (iteration.guide, iteration.ds)]
-        factors = [x for iteration in later for x in (*iteration.backward, *iteration.forward)]
-        gradients = self._from_factors(jnp.stack([*probes, ds]), factors)
-        dlogits = None if self.logits is None else functools.reduce(jnp.add, factors[::2])
-        return gradients._replace(logits=dlogits)
-
-    def input_grads_at_fixed_couplings(
-        self, first: Residuals, forward: Residuals, guide: Array, ds: Array
-    ) -> Gradients:
-        return self._from_factors(jnp.stack([ds, jnp.zeros_like(ds)]), [*forward])
+    def from_factors(self, probes: Array, factors: list[Array]) -> Gradients:
+        return self._from_factors(probes, factors)
 
 
 class Projected(_LanePasses):
@@ -147,7 +130,7 @@ class Projected(_LanePasses):
     @property
     def tiles(self) -> int:
         """The number of tiles of child types. It must match `TypesInLine` in cpp/kernels.h."""
-        return math.ceil(len(self.w) / math.ceil(_TILE / self.sizes.in_dim))
+        return math.ceil(len(self.w) / math.ceil(LANES / self.sizes.in_dim))
 
     @property
     def spans(self) -> int:
@@ -173,7 +156,7 @@ class Stored(_LanePasses):
 
     def first_pass(self) -> tuple[Array, Residuals]:
         types, parents, _, out_dim = self.w.shape
-        shape = (len(self.u), math.ceil(types / _TILE) * _TILE * parents * out_dim)
+        shape = (len(self.u), math.ceil(types / LANES) * LANES * parents * out_dim)
         votes = (*native.call("caps_store_votes", [shape], self.u, self.w, self._stack([])),)
         return self.with_residuals(votes).sums([]), votes
 
@@ -189,15 +172,20 @@ class Stored(_LanePasses):
         return Gradients(*self._call(handler, shapes, probes, fixed_couplings=fixed_couplings))
 
 
-def fold_batch(passes_cls: type[_LanePasses], u: Array, w: Array, leaky: bool) -> RecomputingPasses:
+def num_folds(sizes: Sizes) -> int:
+    """Returns the number of rows that each example is split into, to fill the SIMD lanes."""
+    return min(sizes.positions, LANES // math.gcd(sizes.rows, LANES)) if sizes.rows < LANES else 1
+
+
+def fold_batch(passes_cls: type[_LanePasses], inputs: Inputs) -> RecomputingPasses:
     """Makes the passes. If a small batch would leave lanes empty, each example is split up."""
-    sizes = Sizes.from_shapes(u.shape, w.shape)
-    (rows, positions, *_), folds = sizes, forms.num_folds(sizes)
+    sizes = inputs.sizes
+    folds = num_folds(sizes)
     if folds == 1:
-        return passes_cls(u, w, leaky)
-    folded = jnp.pad(u, [(0, 0), (0, -positions % folds * len(w)), (0, 0)])
-    folded = folded.reshape(rows * folds, -1, u.shape[2])
-    return _Folded(passes_cls(folded, w, leaky), folds, u.shape[1])
+        return passes_cls(inputs)
+    folded = jnp.pad(inputs.u, [(0, 0), (0, -sizes.positions % folds * sizes.types), (0, 0)])
+    folded = folded.reshape(sizes.rows * folds, -1, sizes.in_dim)
+    return _Folded(inputs, passes_cls(inputs._replace(u=folded)), folds)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -206,7 +194,6 @@ class _Folded(RecomputingPasses):
 
     inner: RecomputingPasses
     folds: int
-    children: int
 
     def sums(self, probes: list[Array]) -> Array:
         sums = self.inner.sums([probe.repeat(self.folds, 0) for probe in probes])
@@ -214,4 +201,5 @@ class _Folded(RecomputingPasses):
 
     def gradients(self, probes: Array, fixed_couplings: bool = False) -> Gradients:
         du, dw, _ = self.inner.gradients(probes.repeat(self.folds, 1), fixed_couplings)
-        return Gradients(du.reshape(probes.shape[1], -1, du.shape[2])[:, : self.children], dw)
+        du = du.reshape(self.sizes.rows, -1, self.sizes.in_dim)
+        return Gradients(du[:, : self.sizes.children], dw)

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from caps_jax.capsules import Precision, upcast
-from caps_jax.kernels.convolution import convolve
+from caps_jax.convolution.convolve import convolve
 from caps_jax.layers.options import zero_pad
 
 # A backbone's architecture, sizes and preprocessing, as read from its config.json.

@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 from caps_jax.data import splits
 from caps_jax.data.augment import Augmentation
 from caps_jax.data.dataset import Batches, Split, fingerprints
-from caps_jax.training.parallel import shard
+from caps_jax.training.devices import DeviceGroup
 from tests import shapes, tiny
 
 
@@ -111,8 +111,8 @@ def test_images_keep_their_labels_when_shuffled_resumed_sharded_and_augmented():
         crop=8, max_shift=3, fill="edge", flip=True, brightness=0.1, contrast=0.2
     )
     on_devices = jax.pmap(jax.vmap(augment))
-    for batch in map(Split, *Batches(split, 20, seed=1).after(7, 4)):
-        images, labels = shard(batch, 4)
+    batches = DeviceGroup(jax.devices()).by_device(Batches(split, 20, seed=1).after(7, 4))
+    for images, labels in zip(*(x.swapaxes(0, 1) for x in batches), strict=True):
         assert_array_equal(shapes.class_by_colour(on_devices(keys, images)), labels)
 
 

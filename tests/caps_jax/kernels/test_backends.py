@@ -1,4 +1,5 @@
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +8,7 @@ import pytest
 from flax import nnx
 
 from caps_jax import CapsNet, dynamic_routing
-from caps_jax.kernels import backends, native
+from caps_jax.kernels import native, table
 
 U, W = np.ones((8, 6, 3), np.float32), np.ones((6, 4, 3, 5), np.float32)
 
@@ -50,8 +51,8 @@ def test_a_named_form_is_what_runs(form, handler):
     assert "dot_general" not in text
 
 
-def test_the_default_on_a_gpu_is_plain_jax_in_a_loop():
-    assert "custom_call @caps_" not in program(None, "cuda")
+def test_the_default_on_a_tpu_is_plain_jax_in_a_loop():
+    assert "custom_call" not in program(None, "tpu")
     assert "scan[" in str(jax.make_jaxpr(lambda: dynamic_routing(U, W, implementation="xla"))())
 
 
@@ -66,6 +67,8 @@ def test_a_network_lowers_for_accelerators_without_the_cpu_forms(platform):
     traced = gradient.trace(model, jnp.ones((8, 28, 28, 1)))
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     assert "stablehlo.convolution" in text
+    windows = re.findall(r"stablehlo.convolution.*: \(tensor<\w+>, tensor<(\d+x\d+)", text)
+    assert ("9x9" in windows) == (platform == "tpu")
     assert "@caps_" not in text
 
 
@@ -73,7 +76,7 @@ def test_a_named_kernel_never_falls_back():
     with pytest.raises(ValueError, match="runs only on the cpu platform"):
         program("cpu", "tpu")
     with pytest.raises(ValueError, match="runs only on the cpu platform"):
-        backends.choose("cpu", "tpu", "float32")
+        table.back_ends("cpu", "tpu", "float32")
     with jax.enable_x64(), pytest.raises(ValueError, match='use "xla" for float64'):
         dynamic_routing(np.float64(U), W, implementation="cpu")
     for name in ("fast", "cpu:fast", "gpu:stored", "plain:stored"):
@@ -83,9 +86,7 @@ def test_a_named_kernel_never_falls_back():
 
 def test_without_a_build_only_the_default_falls_back(without_kernel):
     assert "@caps_" not in program(None)
-    name, reason = backends.choose(None, "cpu", "float32")
-    assert name == "xla"
-    assert "C++17 compiler" in reason
-    assert backends.choose(None, "gpu", "float32") == ("xla", None)
+    assert table.back_ends(None, "cpu", "float32")[0].name == "xla"
+    assert "C++17 compiler" in table.fallback_reason("cpu", "float32")
     with pytest.raises(ValueError, match="was not built"):
         dynamic_routing(U, W, implementation="cpu")

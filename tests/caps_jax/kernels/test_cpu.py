@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import caps_jax
-from caps_jax.kernels import cpu
-from caps_jax.kernels.backends import KERNELS
+from caps_jax.kernels import table
 from caps_jax.kernels.contraction import einsum
+from caps_jax.kernels.cpu import layouts as cpu
 from tests import reference, tiny
 from tests.reference import relative_error
 from tests.ways import LAYOUTS
@@ -42,12 +42,12 @@ def test_a_layout_matches_float64(layout, sizes, each_vector_width, monkeypatch)
 
     made = []
 
-    def make_passes(u, w, leaky, **_):
+    def make_passes(inputs):
         made.append(layout)
-        return LAYOUTS[layout](u, w, leaky)
+        return LAYOUTS[layout].make_passes(inputs)
 
-    kernel = dataclasses.replace(KERNELS["cpu"], forms={"streamed": make_passes})
-    monkeypatch.setitem(KERNELS, "cpu", kernel)
+    only = dataclasses.replace(cpu.STREAMED, make_passes=make_passes)
+    monkeypatch.setattr(table, "LAYOUTS", [only])
 
     def route(u, w):
         return caps_jax.dynamic_routing(u, w, iters, leaky=leaky, implementation="cpu:streamed")
@@ -94,7 +94,7 @@ def test_the_kernels_squash_is_the_librarys(scale, each_vector_width):
 
     expected = run(caps_jax.squash)
     for _ in each_vector_width():
-        for got, right in zip(run(cpu.squash), expected, strict=True):
+        for got, right in zip(run(cpu.BACK_END.squash), expected, strict=True):
             atol = max(1e-37, 1e-6 * np.abs(np.nan_to_num(right)).max())
             np.testing.assert_allclose(got, right, rtol=1e-5, atol=atol)
 

@@ -1,6 +1,6 @@
 """What every way of routing must do: each form of each back end.
 
-"gpu" and "tpu" run in Pallas's interpret mode.
+"gpu" is emulated, and "tpu" runs in Pallas's interpret mode.
 """
 
 import functools
@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from caps_jax import capsule_length, dynamic_routing, route_votes, votes
 from caps_jax.kernels import xla
+from caps_jax.kernels.layout import Inputs
 from tests import reference
 from tests.reference import CASE_U, relative_error
 from tests.ways import WAYS, WITHOUT_KERNEL
@@ -128,7 +129,7 @@ def test_matches_float64(way, seed, sizes, each_vector_width):
 def test_xla_blocks_that_do_not_divide_the_children(sizes):
     """At these sizes a block holds five or three children."""
     inputs = problem(*sizes, parents=32, out_dim=16)
-    assert np.prod(xla.to_blocks(*inputs[:2], None, False, None, on_cpu=True).u.shape[:2]) > 1
+    assert np.prod(xla.STREAMED_ON_CPU.make_passes(Inputs(*inputs[:2])).u.shape[:2]) > 1
     run = with_gradients(lambda u, w, b: route("xla:streamed", u, w, bias=b))
     assert_all_close(run(*inputs), reference.routing(*inputs, 3))
 
@@ -193,8 +194,8 @@ def under_shard_map(f, **options):
     "transform", [under_vmap, pytest.param(under_pmap, marks=pytest.mark.slow), under_shard_map]
 )
 def test_transformations(way, transform):
-    if way in ("gpu", "tpu") and transform is under_shard_map:
-        # The interpreter's own loops fail this check. test_pallas.py lowers the kernels with it.
+    if way == "tpu" and transform is under_shard_map:
+        # The interpreter's own loops fail this check. test_tpu.py lowers the kernels with it.
         transform = functools.partial(transform, check_vma=False)
     inputs = problem()
     run = with_gradients(transform(lambda u, w, b: route(way, u, w, bias=b)))

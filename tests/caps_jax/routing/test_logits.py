@@ -70,7 +70,7 @@ def test_initial_logits_and_both_masks_match_float64(way, matrices, iters, leaky
 
 
 @pytest.mark.parametrize(
-    "way", ["cpu:projected", "cpu:streamed", "tpu", "xla:streamed", "xla:stored"]
+    "way", ["cpu:projected", "cpu:streamed", "gpu", "tpu", "xla:streamed", "xla:stored"]
 )
 def test_a_stopped_gradient_takes_the_last_couplings_as_constants(way):
     u, w, _, scale, logits, dv = problem(1)

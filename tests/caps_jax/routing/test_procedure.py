@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import caps_jax
-from caps_jax.kernels.backends import implementations_of
+from caps_jax.kernels.table import implementations_of
 from caps_jax.routing.dynamic import procedure_1
 from tests import reference
 from tests.reference import relative_error

@@ -1,4 +1,4 @@
-"""The other rules of the fused pass. "gpu" and "tpu" run in Pallas's interpret mode."""
+"""The other rules of the fused pass. The accelerators' kernels run on the CPU."""
 
 import functools
 

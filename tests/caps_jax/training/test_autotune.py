@@ -7,12 +7,14 @@ import pytest
 from flax import nnx
 
 from caps_jax import DeepCaps
+from caps_jax.kernels import table
 from caps_jax.racing import layer, measure
 from caps_jax.support.errors import RunError
 from caps_jax.tasks.task import Hyperparameters
 from caps_jax.training import autotune
 from caps_jax.training.program import Program
 from tests import tiny
+from tests.reference import relative_error
 
 CANDIDATES = ["cpu:streamed", "cpu:stored", "cpu:projected"]
 
@@ -94,8 +96,12 @@ def test_a_cache_that_cannot_be_written_stops_nothing(monkeypatch, tmp_path):
     assert "not remembered" in choice.outcome
 
 
-def test_only_a_long_run_races_unasked(monkeypatch):
-    rig(monkeypatch, [1.0], streamed=broken, stored=broken)
+def test_only_a_long_run_on_a_tpu_races_unasked(monkeypatch):
+    monkeypatch.setattr(autotune, "_choose", lambda *_: autotune.Choice("xla", ""))
+    for platform in ("cpu", "gpu"):
+        monkeypatch.setattr(jax, "default_backend", lambda platform=platform: platform)
+        assert not tune(autotune=None, steps=10**6)
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
     assert tune(autotune=None, steps=10**6)
     assert not tune(autotune=None, steps=1000)
     assert not tune(autotune=None, steps=10**6, implementation="cpu")
@@ -149,3 +155,52 @@ def test_a_run_races_every_form_and_says_what_it_chose(tmp_path, capsys, finishe
     expected = json.loads((finished / "result.json").read_text())["test_loss"]
     assert result["test_loss"] == pytest.approx(expected, rel=1e-4)
     assert (tmp_path / "run/config.json").read_text() == (finished / "config.json").read_text()
+
+
+@pytest.fixture
+def on_emulated_gpu(interpreted, monkeypatch):
+    """The emulated kernel is the default."""
+    without_cpp = [x for x in table.LAYOUTS if x.back_end.precedence >= 2]
+    monkeypatch.setattr(table, "LAYOUTS", without_cpp)
+
+
+def prepared(**settings):
+    program, lines = Program(tiny.config(**settings), tiny.mnist()), []
+    program.prepare(lambda *said: lines.extend(said))
+    return program, "\n".join(lines)
+
+
+@pytest.mark.slow
+def test_a_gpus_kernel_is_checked_once_and_each_layer_then_chooses(on_emulated_gpu, capsys):
+    large, _ = prepared(primary_types=32, primary_dim=8, class_dim=16, batch_size=512)
+    small, _ = prepared()
+    assert (large.implementation, small.implementation) == ("gpu", "xla")
+    assert capsys.readouterr().out.count('Checking "gpu" against "xla"') == 1
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"), [(broken, "no such instruction"), (wrong_gradient, "differs")]
+)
+def test_a_kernel_that_fails_its_check_is_not_trained_on(
+    fault, words, on_emulated_gpu, monkeypatch
+):
+    right = layer.routing_fn
+
+    def routing_fn(sizes, name):
+        route = right(sizes, "xla")
+        return (lambda u, w: fault(route, u, w)) if name == "gpu" else route
+
+    monkeypatch.setattr(layer, "routing_fn", routing_fn)
+    program, said = prepared()
+    assert words in said
+    model = program.learner.model(program.shapes, Hyperparameters.of(program.config))
+    assert model.classes.implementation == program.implementation == "xla"
+    with pytest.raises(RunError, match="give --implementation=xla"):
+        prepared(implementation="gpu")
+
+
+@pytest.mark.slow
+def test_a_run_on_the_emulated_gpu_is_the_run_on_a_cpu(interpreted, finished, tmp_path):
+    result = tiny.train(tmp_path / "run", implementation="gpu", steps_per_call=3)
+    assert result["implementation"] == "gpu"
+    assert relative_error(tiny.weights(tmp_path / "run"), tiny.weights(finished)) < 1e-3

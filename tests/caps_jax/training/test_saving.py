@@ -22,8 +22,8 @@ def validated(monkeypatch, accuracies):
     evaluate, validation = Steps.evaluate, tiny.mnist().validation
     scored = validation.take(in_proportion(validation.labels, tiny.SETTINGS["eval_limit"]))
 
-    def replaced(steps, state, hyper, split, masks=None):
-        scores, outputs = evaluate(steps, state, hyper, split, masks)
+    def replaced(steps, state, hyper, split, *more):
+        scores, outputs = evaluate(steps, state, hyper, split, *more)
         if np.array_equal(split.images, scored.images):
             scores |= {"accuracy": accuracies[int(state.step)], "loss": 1.0}
         return scores, outputs

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from caps_jax import CapsNetOutput
 from caps_jax.data.dataset import Split
 from caps_jax.tasks.task import Hyperparameters
-from caps_jax.training.parallel import Steps, each_step, shard
+from caps_jax.training.parallel import Feeding, Steps, each_step
 from caps_jax.training.step import Learner, make_task
 from tests import tiny
 from tests.reference import relative_error
@@ -23,10 +23,14 @@ def set_up(model=None, **changes):
     return learner, state, Hyperparameters.of(config)
 
 
+def shard(batch, devices):
+    return Split(*(x.reshape(devices, -1, *x.shape[1:]) for x in batch))
+
+
 def take_steps(learner, state, hyper, batches, devices=4, per_call=1):
-    steps = Steps(learner, jax.devices()[:devices], per_call)
+    steps = Steps(learner, jax.devices()[:devices], Feeding(per_call))
     steps.compile(state, hyper, batches[0])
-    state, hyper, metrics = *steps.place((state, hyper)), []
+    state, hyper, metrics = *steps.group.copy_to_each((state, hyper)), []
     for start in range(0, len(batches), per_call):
         some, count = (batches * 2)[start : start + per_call], min(per_call, len(batches) - start)
         state, rows = steps.train(
@@ -39,9 +43,11 @@ def take_steps(learner, state, hyper, batches, devices=4, per_call=1):
 @pytest.mark.slow
 def test_evaluation_counts_every_example_once():
     split, results = tiny.mnist().test.take(slice(103)), []
-    for batch_size, devices in [(1, 1), (32, 1), (200, 1), (1, 4), (32, 4), (200, 4)]:
+    cases = [(1, 1, 1), (32, 1, 3), (200, 1, 1), (1, 4, 7), (32, 4, 1), (200, 4, 2)]
+    for batch_size, devices, per_call in cases:
         learner, state, hyper = set_up(batch_size=batch_size)
-        results.append(Steps(learner, jax.devices()[:devices]).evaluate(state, hyper, split)[0])
+        steps = Steps(learner, jax.devices()[:devices], Feeding(eval_batches=per_call))
+        results.append(steps.evaluate(state, hyper, split)[0])
     each, _ = jax.jit(learner.evaluate)(state, hyper, split)
     expected = {name: float(x.mean()) for name, x in each.items()} | {"examples": 103}
     assert [{name: x[name] for name in expected} for x in results] == [

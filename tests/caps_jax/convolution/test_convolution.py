@@ -1,15 +1,16 @@
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.sharding import Mesh, PartitionSpec
 
-from caps_jax.kernels import toom_cook
-from caps_jax.kernels.convolution import convolve
+from caps_jax.convolution import on_xla, toom_cook
+from caps_jax.convolution.convolve import convolve
 from tests import reference
 from tests.reference import relative_error
 
@@ -61,6 +62,30 @@ def test_the_forms_without_a_kernel(case):
     assert "@caps_" not in text
     assert ("stablehlo.convolution" in text) == (case is SMALL_FILTER)
     assert worst_error(run(*inputs), expected) < 1e-6
+
+
+@settings(max_examples=12)
+@given(st.sampled_from([on_xla.by_depth, on_xla.by_patches]), st.data())
+def test_a_gpus_forms_are_the_convolution(form, data):
+    kernel, stride, channels, more_rows, more_columns = (
+        data.draw(st.integers(*ends)) for ends in [(6, 11), (1, 7), (1, 5), (0, 9), (0, 9)]
+    )
+    x_shape = 2, kernel + more_rows, kernel + more_columns, channels
+    inputs, expected = problem(x_shape, kernel, 3, stride)
+    run = with_gradients(functools.partial(form, stride=stride))
+    assert worst_error(run(*inputs), expected) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("case", "filters"),
+    [(PAPER, ["5x5x1024x256"]), (FIRST_LAYER, []), (SMALL_FILTER, ["3x3x4x5"])],
+)
+def test_the_filters_that_cudnn_gets(case, filters):
+    (*_, channels), size, features, stride = case
+    x, w = jnp.zeros(case[0]), jnp.zeros((size, size, channels, features))
+    traced = jax.jit(functools.partial(convolve, stride=stride)).trace(x, w)
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert re.findall(r"stablehlo.convolution.*: \(tensor<\w+>, tensor<(\w+)xf32", text) == filters
 
 
 @pytest.mark.parametrize("case", [PAPER, FIRST_LAYER, SMALL_FILTER, THIN_FILTER, WIDE_STRIDE])

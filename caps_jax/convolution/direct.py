@@ -15,6 +15,7 @@ from jax import Array, lax
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
+from caps_jax.convolution.on_xla import by_lax
 from caps_jax.jax_utils import call_sharded, vary_like
 from caps_jax.kernels.contraction import contract, strides_of
 
@@ -30,17 +31,9 @@ class _Window(NamedTuple):
 def convolve(x: Array, w: Array, stride: int) -> Array:
     """Convolves float32 `x [B, H, W, C]` with `w [KH, KW, C, F]`, without padding."""
     if any(map(jax.export.is_symbolic_dim, x.shape)):
-        return lax_convolve(x, w, stride)
+        return by_lax(x, w, stride)
     window = _Window(x.shape[1:3], w.shape[:2], stride)
     return _bind(vary_like(x, w), vary_like(w, x), "xwy", window)
-
-
-def lax_convolve(x: Array, w: Array, stride: int, precision: Any = None) -> Array:
-    """Computes the same convolution with XLA's own operation."""
-    layout = ("NHWC", "HWIO", "NHWC")
-    return lax.conv_general_dilated(
-        x, w, (stride, stride), "VALID", dimension_numbers=layout, precision=precision
-    )
 
 
 def _shapes(a: Any, b: Any, roles: str, window: _Window) -> dict[str, tuple[int, ...]]:
@@ -84,11 +77,11 @@ def _bind(a: Array, b: Array, roles: str, window: _Window) -> Array:
 def _on_xla(a: Array, b: Array, *, roles: str, window: _Window) -> Array:
     given = {roles[0]: a, roles[1]: b}
     if roles[2] == "y":
-        return lax_convolve(given["x"], given["w"], window.stride)
+        return by_lax(given["x"], given["w"], window.stride)
 
     def linear(missing: Array) -> Array:
         arrays = given | {roles[2]: missing}
-        return lax_convolve(arrays["x"], arrays["w"], window.stride)
+        return by_lax(arrays["x"], arrays["w"], window.stride)
 
     result = jax.ShapeDtypeStruct(_shapes(a, b, roles, window)[roles[2]], a.dtype)
     return jax.linear_transpose(linear, result)(given["y"])[0]

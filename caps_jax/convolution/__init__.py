@@ -1,0 +1,1 @@
+"""Unpadded convolution, by whichever algorithm is fast on the platform."""

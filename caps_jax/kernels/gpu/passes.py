@@ -1,0 +1,199 @@
+"""The passes and the squash on the kernels of cuda/. The block sizes were tuned on an H100.
+
+Padding is zero, and a zero vote adds nothing to any sum. Shared matrices are treated as if each
+child had its own, and their gradient is added up afterwards.
+"""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple, Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from caps_jax.capsules import is_highest
+from caps_jax.kernels.gpu.launch import Kernel, launch
+from caps_jax.kernels.layout import Inputs, Sizes, round_up
+from caps_jax.kernels.passes import CachingPasses, Gradients, Residuals
+
+TILE = 16  # the examples in one product of a tensor core
+SHARED_BYTES = 48 * 1024  # the static shared memory of a block
+
+_MULTIPROCESSORS = 132  # of an H100
+_UNIFORM, _GUIDE, _GUIDE_GRADIENT = range(3)  # the values of PASS in cuda/pass.cu
+
+
+class Plan(NamedTuple):
+    """A layer's padded sizes, and how its work is cut into blocks.
+
+    Attributes:
+        tiles, chunk: The tiles of examples and the children that a block takes in a pass.
+        warps: The warps of such a block.
+        span: The examples over which one warp sums the matrices' gradient.
+    """
+
+    rows: int
+    children: int
+    parents: int
+    in_dim: int
+    out_dim: int
+    tiles: int
+    chunk: int
+    warps: int
+    span: int
+
+    @classmethod
+    def of(cls, sizes: Sizes) -> Self:
+        children, in_dim, out_dim = (
+            round_up(size, 8) for size in (sizes.children, sizes.in_dim, sizes.out_dim)
+        )
+        tiles = 2 if sizes.rows > TILE and out_dim <= 32 and in_dim <= 64 else 1
+        block_rows = TILE * tiles
+        rows = round_up(max(sizes.rows, 1), block_rows)
+
+        # Each multiprocessor gets one block, if that block's children fit in shared memory.
+        fitting = SHARED_BYTES // (4 * block_rows * in_dim) // 4 * 4
+        even_share = round_up(math.ceil(children * rows / block_rows / _MULTIPROCESSORS), 4)
+        # The warps take the parents in equal rounds. Wide parents need more registers.
+        rounds = math.ceil(sizes.parents / (20 if out_dim <= 16 else 8))
+        # The batch is cut into spans until each multiprocessor has about eight warps.
+        spans = math.ceil(8 * _MULTIPROCESSORS / (sizes.parents * (in_dim // 8) * (children // 8)))
+        return cls(
+            rows=rows,
+            children=children,
+            parents=sizes.parents,
+            in_dim=in_dim,
+            out_dim=out_dim,
+            tiles=tiles,
+            chunk=min(fitting, even_share),
+            warps=max(4, math.ceil(sizes.parents / rounds)),
+            span=round_up(math.ceil(rows / spans), TILE),
+        )
+
+    @property
+    def chunks(self) -> int:
+        return math.ceil(self.children / self.chunk)
+
+    @property
+    def spans(self) -> int:
+        return math.ceil(self.rows / self.span)
+
+
+def make_passes(inputs: Inputs) -> CachingPasses:
+    plan = Plan.of(inputs.sizes)
+    return _GpuPasses(
+        inputs,
+        plan=plan,
+        padded_u=_pad(inputs.u, plan.rows, plan.children, plan.in_dim),
+        padded_w=_pad(inputs.w, len(inputs.w), plan.parents, plan.in_dim, plan.out_dim),
+    )
+
+
+def squash(sums: Array, *dv: Array) -> Array:
+    """Squashes `sums [B, J, O]` or, given the result's gradient `dv`, returns that of the sums."""
+    if not sums.size:
+        return sums
+    count, warps = math.prod(sums.shape[:-1]), 2
+    constants = ("CAPSULES", count), ("SIZE", sums.shape[-1]), ("GRADIENT", len(dv))
+    kernel = Kernel("squash.cu", "squash", (math.ceil(count / (32 * warps)), 1), warps, constants)
+    return launch(kernel, [sums.shape], sums, *dv)[0]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _GpuPasses(CachingPasses):
+    """A saved factor is `[B, I, J]` to JAX, with I padded, so that it can be sharded by rows.
+
+    If the rows need no padding, XLA cancels the transposes to and from the kernels' layout.
+    """
+
+    plan: Plan
+    padded_u: Array
+    padded_w: Array
+
+    def first_pass(self) -> tuple[Array, Residuals]:
+        return self._pass(_UNIFORM)
+
+    def route_pass(self, first: Residuals, guide: Array) -> tuple[Array, Residuals]:
+        return self._pass(_GUIDE, guide, self.logits)
+
+    def guide_grad(
+        self, first: Residuals, forward: Residuals, guide: Array, ds: Array
+    ) -> tuple[Array, Residuals]:
+        return self._pass(_GUIDE_GRADIENT, ds, forward[0])
+
+    def as_logits(self, factor: Array) -> Array:
+        return factor[:, : self.sizes.children]
+
+    def from_factors(self, probes: Array, factors: list[Array]) -> Gradients:
+        plan, sizes = self.plan, self.sizes
+        probes = _pad(probes, len(probes), plan.rows, plan.parents, plan.out_dim)
+        terms = probes, *map(self._to_tiles, factors)
+        names = [f"f{n}," for n in range(len(factors))]
+        constants = {
+            "PAIRS": len(factors),
+            "FACTORS": " ".join(names),
+            "FACTOR_ARGUMENTS": " ".join(f"In {name}" for name in names),
+            "SPAN": plan.span,
+        }
+
+        tasks, warps = (plan.children // 4) * (plan.in_dim // 8) * (plan.rows // TILE), 4
+        grid = math.ceil(tasks / warps), 1
+        kernel = self._kernel("gradients.cu", "children_grad", grid, warps, **constants)
+        (du,) = launch(kernel, [self.padded_u.shape], self.padded_w, *terms)
+
+        tasks, warps = plan.parents * (plan.in_dim // 8) * (plan.children // 8), 2
+        grid = math.ceil(tasks / warps), plan.spans
+        kernel = self._kernel("gradients.cu", "weights_grad", grid, warps, **constants)
+        shape = plan.spans, plan.children, *self.padded_w.shape[1:]
+        (dw,) = launch(kernel, [shape], self.padded_u, *terms)
+
+        dw = dw[:, : sizes.children, :, : sizes.in_dim, : sizes.out_dim]
+        du = du[: sizes.rows, : sizes.children, : sizes.in_dim]
+        return Gradients(du, dw.reshape(-1, *self.w.shape).sum(0))
+
+    def _pass(
+        self, kind: int, probe: Array | None = None, given: Array | None = None
+    ) -> tuple[Array, Residuals]:
+        plan = self.plan
+        arrays = [self.padded_u, self.padded_w]
+        shapes = [(plan.chunks, plan.rows, plan.parents, plan.out_dim)]
+        if probe is not None:
+            arrays.append(_pad(probe, plan.rows, plan.parents, plan.out_dim))
+            shapes.append((plan.rows // TILE, plan.parents, plan.children, TILE))
+        if given is not None:
+            arrays.append(self._to_tiles(given))
+        grid = plan.rows // (TILE * plan.tiles), plan.chunks
+        constants = {"M": plan.tiles, "CHUNK": plan.chunk, "PASS": kind}
+        constants["GIVEN"] = int(given is not None)
+        kernel = self._kernel("pass.cu", "route_pass", grid, plan.warps, **constants)
+        by_chunk, *saved = launch(kernel, shapes, *arrays)
+        sums = by_chunk.sum(0)[: self.sizes.rows, :, : self.sizes.out_dim]
+        return sums, tuple(map(self._from_tiles, saved))
+
+    def _kernel(
+        self, file: str, name: str, grid: tuple[int, int], warps: int, **constants: Any
+    ) -> Kernel:
+        of_the_layer = {
+            "B": self.plan.rows,
+            "I": self.plan.children,
+            "T": self.sizes.types,
+            "J": self.plan.parents,
+            "D": self.plan.in_dim,
+            "O": self.plan.out_dim,
+            "LEAKY": int(self.leaky),
+            "EXACT": int(is_highest(self.inputs.precision)),
+        }
+        return Kernel(file, name, grid, warps, tuple((of_the_layer | constants).items()))
+
+    def _to_tiles(self, factor: Array) -> Array:
+        """Maps `[B, I, J]` to the kernels' `[B / 16, J, I, 16]`."""
+        factor = _pad(factor, self.plan.rows, self.plan.children, self.plan.parents)
+        return factor.reshape(-1, TILE, *factor.shape[1:]).transpose(0, 3, 2, 1)
+
+    def _from_tiles(self, factor: Array) -> Array:
+        by_row = factor.transpose(0, 3, 2, 1).reshape(self.plan.rows, self.plan.children, -1)
+        return by_row[: self.sizes.rows]
+
+
+def _pad(x: Array, *shape: int) -> Array:
+    return jnp.pad(x, [(0, padded - size) for padded, size in zip(shape, x.shape, strict=True)])

@@ -1,1 +1,0 @@
-"""The "gpu" and "tpu" back ends: one pair of Pallas kernels, and a plan for each platform."""

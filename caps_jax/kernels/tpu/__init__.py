@@ -1,0 +1,1 @@
+"""The "tpu" back end: two Pallas kernels, and the code that runs them over a grid."""

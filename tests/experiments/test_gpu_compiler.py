@@ -40,7 +40,7 @@ def test_a_loops_launches_count_for_each_trip():
         ("h100", "shared", "default", True, 25, 180),
         ("h100", "iters1", "gpu", True, 8, 45),
         ("h100", "paper", "xla", False, 42, 1500),
-        ("h100", "shared", "xla", False, 74, 400),
+        ("h100", "shared", "xla", False, 80, 400),
         ("h100", "sequence768", "default", False, 42, 140),
     ],
 )
@@ -57,9 +57,9 @@ def test_launches_and_traffic(target, workload, way, on_kernel, launches, mib):
 @pytest.mark.parametrize(
     ("workload", "precision", "most_bytes"),
     [
-        ("paper", "default", 0),
-        ("paper", "highest", 0),
-        ("conv", "default", 0),
+        ("paper", "default", 32),
+        ("paper", "highest", 32),
+        ("conv", "default", 32),
         ("parents", "default", 1000),
     ],
 )

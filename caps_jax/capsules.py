@@ -12,6 +12,10 @@ Precision = str | lax.Precision | None
 # Vectors `[..., D]`, or a pair of poses `[..., D]` and their activations `[...]`.
 Capsules = Array | tuple[Array, Array]
 
+# JAX's names for the precisions and the algorithms whose products are no more exact than TF32's.
+_UP_TO_TF32 = {"default", "fastest", "bfloat16", "high", "tensorfloat32"}
+_UP_TO_TF32 |= {"tf32_tf32_f32", "bf16_bf16_f32", "bf16_bf16_bf16", "f16_f16_f32", "f16_f16_f16"}
+
 
 def squash(s: ArrayLike, axis: int = -1) -> Array:
     """Shrinks each vector to a length below 1 and keeps its direction: s |s| / (1 + |s|^2).
@@ -127,10 +131,10 @@ def widen(*arrays: ArrayLike) -> tuple[list[Array], jnp.dtype]:
 
 
 def is_highest(precision: Precision) -> bool:
-    """Returns whether products must have float32's accuracy. None stands for JAX's setting."""
-    if precision is None:
-        precision = jax.default_matmul_precision.value
-    return precision in ("highest", "float32", lax.Precision.HIGHEST)
+    """Returns whether a precision asks for more than TF32. None stands for JAX's setting."""
+    chosen = precision or jax.default_matmul_precision.value or "default"
+    each = chosen if isinstance(chosen, tuple) else (chosen,)
+    return any(str(getattr(x, "name", x)).lower() not in _UP_TO_TF32 for x in each)
 
 
 def upcast(x: Array) -> Array:

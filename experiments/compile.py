@@ -17,6 +17,7 @@ from flax import nnx
 from jax.experimental import topologies
 
 from caps_jax.config.networks import network_spec
+from caps_jax.kernels.gpu import layouts as gpu
 from caps_jax.kernels.table import implementations_of
 from caps_jax.racing.layer import Layer, routing_fn, with_gradients
 from caps_jax.support.console import say
@@ -97,6 +98,9 @@ def main(settings: Settings) -> None:
         lower: Any = lower_layer if is_layer else lower_network
         variants = [*implementations_of("xla"), _TEXTBOOK] if is_layer else []
         for variant in ["default", kernel, *variants]:
+            if variant == "gpu" and (reason := _gpu_refusal(workload)):
+                say(f"{name:16}{variant:14}left out: {reason}")
+                continue
             try:
                 lowered = lower(workload, variant, settings.dtype, devices)
                 outcome = _describe(lowered.compile(), kernel, 1 if is_layer else _PER_CALL)
@@ -105,6 +109,10 @@ def main(settings: Settings) -> None:
             say(f"{name:16}{variant:14}{outcome}")
     if failures:
         raise RunError(f"{failures} of the programs did not compile")
+
+
+def _gpu_refusal(workload: Layer | Network) -> str | None:
+    return gpu.CACHED.refusal(workload.problem) if isinstance(workload, Layer) else None
 
 
 def compile_only_devices(target: str) -> list[Any]:
@@ -117,28 +125,28 @@ def compile_only_devices(target: str) -> list[Any]:
     return topology.devices
 
 
-def _target_config(gpu: _Gpu) -> str:
+def _target_config(card: _Gpu) -> str:
     """Returns a GPU's limits as the text of XLA's GpuTargetConfigProto."""
-    major, minor = gpu.capability.split(".")
+    major, minor = card.capability.split(".")
     features = "ACCELERATED_FEATURES" if major == "9" else "NONE"
     capability = f"major: {major} minor: {minor} feature_extension: {features}"
     limits = {
-        "name": f'"{gpu.name}"',
+        "name": f'"{card.name}"',
         "cuda_compute_capability": f"{{{capability}}}",
-        "core_count": gpu.multiprocessors,
-        "fpus_per_core": 64 if gpu.capability == "8.0" else 128,
-        "clock_rate_ghz": gpu.clock_ghz,
+        "core_count": card.multiprocessors,
+        "fpus_per_core": 64 if card.capability == "8.0" else 128,
+        "clock_rate_ghz": card.clock_ghz,
         "threads_per_warp": 32,
         "threads_per_block_limit": 1024,
-        "threads_per_core_limit": gpu.threads,
+        "threads_per_core_limit": card.threads,
         "registers_per_block_limit": 2**16,
         "registers_per_core_limit": 2**16,
         "shared_memory_per_block": 48 * 2**10,
-        "shared_memory_per_block_optin": (gpu.shared_kib - 1) * 2**10,
-        "shared_memory_per_core": gpu.shared_kib * 2**10,
-        "l2_cache_size": gpu.cache_mib * 2**20,
-        "device_memory_size": gpu.memory_gib * 2**30,
-        "memory_bandwidth": gpu.gigabytes_per_second * 10**9,
+        "shared_memory_per_block_optin": (card.shared_kib - 1) * 2**10,
+        "shared_memory_per_core": card.shared_kib * 2**10,
+        "l2_cache_size": card.cache_mib * 2**20,
+        "device_memory_size": card.memory_gib * 2**30,
+        "memory_bandwidth": card.gigabytes_per_second * 10**9,
         "block_dim_limit_x": 2**31 - 1,
         "block_dim_limit_y": 2**16 - 1,
         "block_dim_limit_z": 2**16 - 1,
@@ -146,7 +154,7 @@ def _target_config(gpu: _Gpu) -> str:
     fields = " ".join(f"{name}: {value}" for name, value in limits.items())
     return (
         f'gpu_device_info {{{fields}}} platform_name: "CUDA" '
-        f'device_description_str: "{gpu.name}" dnn_version_info {{major: 9 minor: 10}}'
+        f'device_description_str: "{card.name}" dnn_version_info {{major: 9 minor: 10}}'
     )
 
 

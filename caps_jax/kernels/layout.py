@@ -63,7 +63,7 @@ class Sizes(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """All that the choice of a layout depends on."""
+    """What a layout's cost and memory depend on."""
 
     sizes: Sizes
     iters: int

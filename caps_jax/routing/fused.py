@@ -43,6 +43,8 @@ def route(
 ) -> Array:
     """Returns the parents. Takes the arguments of `dynamic_routing` and the rule's parameters."""
     children, w, rule, dtype = _prepare(routing, u, w, iters, **options)
+    # A kernel's gradient is traced later, perhaps after the block that set JAX's precision.
+    precision = precision or jax.default_matmul_precision.value or "default"
 
     def route_batch(children: Children, w: Array, rule: RoutingRule) -> Array:
         if implementation == table.PLAIN:

@@ -45,6 +45,7 @@ from caps_jax.serving.predictions import (
 )
 from caps_jax.serving.settings import RunSettings
 from caps_jax.support.errors import RunError, opening, some_of
+from caps_jax.training import autotune
 
 NamedImage = tuple[str, Any]  # Where an image came from, and its path or its pixels.
 
@@ -80,6 +81,8 @@ class TrainedModel(nnx.Module):
     def of(cls, run: SavedRun, trust_code: bool, **options: Any) -> Self:
         """Loads a saved run's model. `options` are those of `SavedRun.load_network`."""
         description = run.description
+        if not options.get("implementation"):
+            options["implementation"] = autotune.checked_default()
         return cls(
             run.load_network({"trust_code": trust_code}, **options),
             description.network.class_names,

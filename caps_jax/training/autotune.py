@@ -27,8 +27,8 @@ from caps_jax.layers.dense import DenseCaps
 from caps_jax.layers.inspection import record_calls
 from caps_jax.racing import layer, measure
 from caps_jax.racing.layer import Layer
-from caps_jax.support.console import say
-from caps_jax.support.errors import RunError, one_line
+from caps_jax.support.console import complain, say
+from caps_jax.support.errors import RunError, as_run_error, one_line
 from caps_jax.support.writing import write_json
 from caps_jax.training import hosts
 
@@ -74,10 +74,22 @@ def tune(model: Any, config: Config, rows: int, steps: int) -> list[Choice]:
     return choices
 
 
-def default_back_end(model: Any, rows: int, dtype: str) -> str:
-    """Returns the back end that the network's last routing layer takes if none is named."""
-    layers = _routing_layers(model, rows)
-    return layer.chosen_layout(layers[-1][1], None, dtype).back_end.name if layers else "xla"
+def back_end_in_use(model: Any, config: Config, rows: int) -> str:
+    """Returns the back end that the network's last routing layer takes at its sizes."""
+    with as_run_error():  # A named kernel may refuse a layer.
+        layers = _routing_layers(model, rows)
+    if not layers:
+        return "xla"
+    return layer.chosen_layout(layers[-1][1], config.implementation, config.dtype).back_end.name
+
+
+def checked_default() -> str | None:
+    """Returns None, which leaves the choice to each layer, or "xla" if a GPU's kernel is wrong."""
+    is_on_kernel = layer.available_back_ends("float32")[0] == "gpu"
+    fault = gpu_kernel_fault() if is_on_kernel else None
+    if fault:
+        complain(f'Routing on "xla", which is slower, because {fault}')
+    return "xla" if fault else None
 
 
 def gpu_kernel_fault() -> str | None:
@@ -88,7 +100,7 @@ def gpu_kernel_fault() -> str | None:
     path = _cache_file("checked")
     if path.exists():
         return None
-    say(f'Checking "gpu" against "xla", once for this {jax.local_devices()[0].device_kind}')
+    complain(f'Checking "gpu" against "xla", once for this {jax.local_devices()[0].device_kind}')
     arrays = layer.random_inputs(_CHECKED_LAYER, "float32")
 
     def results(implementation: str, precision: str) -> list[np.ndarray]:

@@ -135,6 +135,8 @@ def choose_back_end(implementation: str | None, dtype: str) -> tuple[str, str]:
     reason = None if implementation else table.fallback_reason(platform, dtype)
     processes = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
     line = f'Devices: {len(devices)} x {devices[0].device_kind}{processes}. Back end: "{name}"'
+    if name == "gpu" and not implementation:
+        line += ' for the layers where it is faster, and otherwise "xla"'
     return name, f"{line}, which is slower, because {reason}" if reason else line
 
 

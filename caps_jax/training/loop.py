@@ -22,6 +22,7 @@ from caps_jax.training.parallel import MetricRows, each_step
 from caps_jax.training.planning import Plan
 from caps_jax.training.program import Program
 from caps_jax.training.run import Run
+from caps_jax.training.step import State
 from caps_jax.training.tracker import Callback, Logger, Progress, Tracker
 
 # How many steps are queued beyond those whose metrics are read. On a CPU a queue only takes memory.
@@ -98,7 +99,7 @@ def _loop(tracker: Tracker, profiler: "_Profiler", signals: list[int]) -> None:
 
     for call in itertools.count(1):
         count = min(per_call, due - step)
-        with profiler.annotate(step, count):
+        with profiler.annotate(step, count, state):
             state, rows = steps.train(state, hyper, feed(step, per_call), count, held)
         step += count
         unread.append((step, count, rows))
@@ -135,17 +136,26 @@ class _Profiler:
         first = run.step + max(0, skipped)
         self._steps = range(first, first + count)
         self._folder = run.folder.path / records.TENSORBOARD
-        self._trace, self._has_started = contextlib.ExitStack(), False
+        self._trace, self._is_recording = contextlib.ExitStack(), False
 
-    def annotate(self, done: int, count: int) -> contextlib.AbstractContextManager[Any]:
-        """Returns the context for a call that takes `count` steps after the first `done`."""
-        if not max(done, self._steps.start) < min(done + count, self._steps.stop):
+    def annotate(
+        self, done: int, count: int, state: State
+    ) -> contextlib.AbstractContextManager[Any]:
+        """Returns the context for a call that takes `count` steps after the first `done`.
+
+        `state` is the result of the call before, which a trace must wait for at its start and end.
+        """
+        is_wanted = max(done, self._steps.start) < min(done + count, self._steps.stop)
+        if self._is_recording and not is_wanted:
+            jax.block_until_ready(state)
             self.close()
-        elif not self._has_started and _profiling.acquire(blocking=False):
-            self._has_started = True
+        elif is_wanted and not self._is_recording and _profiling.acquire(blocking=False):
+            jax.block_until_ready(state)
+            self._is_recording = True
             self._trace.callback(_profiling.release)
             self._trace.enter_context(jax.profiler.trace(self._folder))
         return jax.profiler.StepTraceAnnotation("train", step_num=done + 1)
 
     def close(self) -> None:
+        self._is_recording = False
         self._trace.close()

@@ -124,6 +124,9 @@ class Program:
         with self._lock:
             if not self._is_measured:
                 say(f"Memory: the compiled step takes {in_words(needed)} on each device")
+                if self.feeding.steps > 1:
+                    source = "data on the device" if self.feeding.held else "batches that it sends"
+                    say(f"The host starts {self.feeding.steps} steps at a time, on {source}")
                 _check_memory(needed, self.dataset)
             self._is_measured = True
 
@@ -227,8 +230,8 @@ class Program:
             self.autotune_lines.append(f'Routing on "xla", which is slower, because {fault}')
             self._model = nnx.eval_shape(self._build, np.uint32(0))
             self._make_learners()
-        elif not self.config.implementation:
-            self.implementation = autotune.default_back_end(self._model, rows, self.config.dtype)
+        else:
+            self.implementation = autotune.back_end_in_use(self._model, self.config, rows)
 
     def _build(self, seed: Array) -> Any:
         rngs, implementation = nnx.Rngs(jax.random.key(seed)), self._named_implementation

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import jax
 
+from caps_jax.config.settings import Config
+from caps_jax.kernels.layout import round_up
 from caps_jax.racing import layer, measure
 from caps_jax.racing.layer import Layer
 from caps_jax.support import memory
@@ -109,7 +111,9 @@ def _train(steps: int | None) -> Finding:
     """Runs the main command in a new folder, so that no earlier result is recalled."""
     start = time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
-        result = train(plan_run({"dataset": "mnist", "workdir": folder, "steps": steps}))
+        flags = {"dataset": "mnist", "workdir": folder, "steps": steps}
+        batch_size = round_up(Config.batch_size, jax.device_count())
+        result = train(plan_run(flags | {"batch_size": batch_size}))
     accuracy = f"{result['test_accuracy']:.2%} after {result['steps']:,} steps"
     speed = (
         f'"{result["implementation"]}" {result["images_per_second"]:,.0f} images/s, '

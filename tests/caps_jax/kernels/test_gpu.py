@@ -128,3 +128,27 @@ def test_without_nvrtc_the_default_is_xla_and_says_why_once(monkeypatch, caplog)
     assert caplog.text.count("NVRTC") == 1
     with pytest.raises(ValueError, match="NVRTC, is missing"):
         route(jnp.ones((2, 3, 4)), jnp.ones((3, 2, 4, 4)))
+
+
+@pytest.mark.parametrize(
+    ("setting", "given", "is_exact"),
+    [
+        (None, None, False),
+        (None, "high", False),
+        ("highest", None, True),
+        ("F32_F32_F32", None, True),
+        (None, (jax.lax.Precision.HIGHEST,) * 2, True),
+    ],
+)
+def test_the_gradient_has_the_precision_of_the_call(
+    setting, given, is_exact, monkeypatch, with_nvrtc
+):
+    sources = []
+    monkeypatch.setattr(launch, "to_ptx", lambda source: sources.append(source) or "// PTX")
+
+    def function(u, w):
+        with jax.default_matmul_precision(setting):
+            return route(u, w, precision=given)
+
+    lowered_for_a_gpu(function)
+    assert {"EXACT 1" in x for x in sources if "EXACT" in x} == {is_exact}

@@ -6,6 +6,7 @@ import jax
 import pytest
 from flax import nnx
 
+import caps_jax
 from caps_jax import DeepCaps
 from caps_jax.kernels import table
 from caps_jax.racing import layer, measure
@@ -175,7 +176,7 @@ def test_a_gpus_kernel_is_checked_once_and_each_layer_then_chooses(on_emulated_g
     large, _ = prepared(primary_types=32, primary_dim=8, class_dim=16, batch_size=512)
     small, _ = prepared()
     assert (large.implementation, small.implementation) == ("gpu", "xla")
-    assert capsys.readouterr().out.count('Checking "gpu" against "xla"') == 1
+    assert capsys.readouterr().err.count('Checking "gpu" against "xla"') == 1
 
 
 @pytest.mark.parametrize(
@@ -195,6 +196,7 @@ def test_a_kernel_that_fails_its_check_is_not_trained_on(
     assert words in said
     model = program.learner.model(program.shapes, Hyperparameters.of(program.config))
     assert model.classes.implementation == program.implementation == "xla"
+    assert caps_jax.load("builtin:mnist").network.classes.implementation == "xla"
     with pytest.raises(RunError, match="give --implementation=xla"):
         prepared(implementation="gpu")
 
@@ -204,3 +206,9 @@ def test_a_run_on_the_emulated_gpu_is_the_run_on_a_cpu(interpreted, finished, tm
     result = tiny.train(tmp_path / "run", implementation="gpu", steps_per_call=3)
     assert result["implementation"] == "gpu"
     assert relative_error(tiny.weights(tmp_path / "run"), tiny.weights(finished)) < 1e-3
+
+
+@pytest.mark.slow
+def test_a_named_kernel_that_refuses_a_layer_says_so_in_one_line(on_emulated_gpu):
+    with pytest.raises(RunError, match="a child may have 192 numbers"):
+        prepared(implementation="gpu", primary_dim=200)

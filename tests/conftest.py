@@ -64,7 +64,7 @@ def without_kernel(monkeypatch):
 def interpreted(monkeypatch, compilation_cache):
     """Runs the accelerators' kernels on the CPU, which the library itself never does.
 
-    "gpu" is emulated, with float32's accuracy unless a precision is given. "tpu" is interpreted.
+    "gpu" is emulated, with float32's accuracy unless the precision is "high". "tpu" is interpreted.
     """
     emulator.install(monkeypatch, f"{compilation_cache}/emulated")
     monkeypatch.setattr(gpu, "BACK_END", ways.EMULATED_GPU.back_end)

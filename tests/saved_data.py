@@ -3,6 +3,7 @@
 import struct
 
 import numpy as np
+import tifffile
 from PIL import ExifTags, Image
 
 LABELS = np.arange(30) % 3
@@ -46,6 +47,30 @@ class Rows(nnx.Module):
         return caps_jax.capsule_length(self.classes(self.embed(images[..., 0])))
 """
 
+# More of it, in a file that imports another.
+MORE_PARTS = """\
+import jax.numpy as jnp
+from flax import nnx
+
+from parts import routing
+
+
+class Gated(nnx.Module):
+    def __init__(self, num_children, num_parents, in_dim, out_dim, *, rngs, sharpness=1.0):
+        self.gate = nnx.Linear(in_dim, num_parents, rngs=rngs)
+        self.sharpness = sharpness
+
+    def __call__(self, votes, iters, children, ops):
+        couplings = ops.softmax(self.sharpness * self.gate(children))
+        return routing(couplings[..., None] * votes, iters, slope=20.0)
+
+
+def loss(output, targets, power=2.0):
+    return (jnp.abs(output.lengths - targets) ** power).sum(-1)
+"""
+SERIES = np.sin(np.arange(20) * (1 + LABELS[:, None]) / 3 + np.arange(30)[:, None]) * 40 + 100
+BANDS = np.uint16(np.stack([GREY, GREY[:, ::-1], 255 - GREY, GREY // 2, GREY // 3], -1)) * 9
+
 
 def _folders(root, images, suffix=".png", rows=range(30), **options):
     for n in rows:
@@ -77,3 +102,15 @@ def write(root):
         (root / "pairs" / name).mkdir(parents=True)
         for n, image in enumerate(x):
             Image.fromarray(image).save(root / f"pairs/{name}/{n:02}.png")
+    (root / "more_parts.py").write_text(MORE_PARTS)
+    np.savez(root / "series.npz", images=np.float32(SERIES), labels=LABELS)
+    for n, (image, label) in enumerate(zip(BANDS, LABELS, strict=True)):
+        (folder := root / "bands" / "abc"[label]).mkdir(parents=True, exist_ok=True)
+        tifffile.imwrite(folder / f"{n:02}.tif", image, planarconfig="contig")
+    np.savez(root / "floats.npz", images=np.float32(GREY) / 256, labels=LABELS + 1)
+    for name, x in {"images": GREY, "masks": np.uint8(GREY > 150) * 255}.items():
+        (root / "tiles" / name).mkdir(parents=True)
+        for n, image in enumerate(x):
+            Image.fromarray(np.tile(image, (1, 2))[:, : 8 + n % 5]).save(
+                root / f"tiles/{name}/{n:02}.png"
+            )

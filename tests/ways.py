@@ -28,7 +28,8 @@ def _on_cpu(layout, make_passes):
 
 
 def _exact_by_default(inputs):
-    return gpu.CACHED.make_passes(inputs._replace(precision=inputs.precision or "highest"))
+    precision = "highest" if inputs.precision in (None, "default") else inputs.precision
+    return gpu.CACHED.make_passes(inputs._replace(precision=precision))
 
 
 EMULATED_GPU = _on_cpu(gpu.CACHED, _exact_by_default)

@@ -18,7 +18,6 @@ from caps_jax.models.backbones import hub
 from caps_jax.models.classifier import STEMS
 from caps_jax.models.network import Network
 from caps_jax.models.own import ADAPTERS, OwnModel
-from caps_jax.routing.of_votes import VoteRouting
 from caps_jax.support.errors import RunError, as_run_error
 from caps_jax.support.settings import Settings, values_of
 from caps_jax.tasks.registry import TASKS
@@ -82,7 +81,7 @@ def resolve(settings: Settings, dataset: Dataset) -> Config:
     named = parts.parts_of(so_far)
     routing = named.get("routing", "")
     defaults |= recipes.ROUTING_DEFAULTS.get(routing, {}) | recipe.by_routing.get(routing, {})
-    if routing and isinstance(parts.find_routing(routing), VoteRouting):
+    if routing and not parts.find_routing(routing).has_logits:
         defaults["routing_bias"] = False
     if dataset_name(given) in recipes.MNIST:
         defaults["epochs"] = max(recipe.mnist_epochs, recipes.ROUTING_MNIST_EPOCHS.get(routing, 0))

@@ -12,8 +12,8 @@ from caps_jax.config import user_code
 from caps_jax.config.recipes import MODELS, Option
 from caps_jax.config.settings import FIELDS, NETWORK, Config
 from caps_jax.config.user_code import NETWORK_ROLES, ROLES, TRAINING_ROLES, is_user_code
-from caps_jax.routing.of_votes import VoteRouting
-from caps_jax.routing.table import ROUTINGS, ResolvedRouting, resolve_routing
+from caps_jax.routing.resolved import ResolvedRouting
+from caps_jax.routing.table import ROUTINGS, resolve_routing
 from caps_jax.support.errors import RunError
 from caps_jax.support.settings import (
     Options,
@@ -83,8 +83,7 @@ def find_routing(name: str) -> ResolvedRouting:
         found = resolve_routing(routing)
     except ValueError as error:
         raise RunError(str(error)) from error
-    makes_modules = isinstance(found, VoteRouting) and found.is_module
-    if isinstance(routing, nnx.Module) or (not makes_modules and _has_weights(routing)):
+    if isinstance(routing, nnx.Module) or (not found.makes_modules and _has_weights(routing)):
         raise RunError(
             f"--routing={name} holds weights that would not be trained, since each layer makes its "
             "own: give the class of an NNX module that makes them in its __init__"
@@ -98,8 +97,7 @@ def ignored_by_routing(config: Config) -> set[str]:
         return set()
     routing = find_routing(config.routing)
     ignored = {"routing_iters"} if routing.passes else set()
-    has_no_logits = isinstance(routing, VoteRouting) or routing.passes == 1
-    if has_no_logits or "agreement_scale" in routing.options():
+    if not routing.has_logits or routing.passes == 1 or "agreement_scale" in routing.options():
         ignored |= UNSCALED.keys()
     return ignored
 

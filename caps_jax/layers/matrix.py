@@ -49,14 +49,14 @@ class _MatrixLayer(RoutedLayer):
         **options: Any,
     ) -> None:
         check_sizes(in_types=shape[-2], out_types=shape[-1])
-        std = getattr(resolve_routing(routing), "fixed_vote_std", None)
+        std = resolve_routing(routing).fixed_vote_std
         # An entry of a vote sums 4 products, so its spread is twice that of a matrix's entry.
         self.vote_spread = 2 * std if std else math.sqrt(children) / 4
         sizes, types = (children, shape[-1], 16, 16), math.prod(shape[:-1])
         super().__init__(
             sizes, types, rngs, routing=routing, vote_spread=self.vote_spread, **options
         )
-        if self.has_rule:
+        if not self.rule.takes_matrices:
             raise ValueError(
                 f"{routing_name(self.routing)} routing is for vectors: matrix capsules take em, "
                 "vb, self_routing, or another function or module of the votes"

@@ -9,10 +9,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from caps_jax.capsules import Precision
 from caps_jax.kernels.table import check_name
-from caps_jax.routing import fused
 from caps_jax.routing.inputs import as_scale, check_iters
-from caps_jax.routing.of_votes import VoteRouting
-from caps_jax.routing.table import ResolvedRouting, Routing, resolve_routing
+from caps_jax.routing.resolved import Request, ResolvedRouting
+from caps_jax.routing.table import Routing, resolve_routing
 
 
 class RoutedLayer(nnx.Module):
@@ -49,27 +48,27 @@ class RoutedLayer(nnx.Module):
         check_name(implementation)
         as_scale(agreement_scale, jnp.dtype(jnp.float32))
         rule, (_, parents, _, out_dim) = resolve_routing(routing), sizes
-        algorithm = None
-        if isinstance(rule, VoteRouting):
-            rule.check_unused(
-                leaky=leaky,
-                stop_gradient=stop_gradient,
-                bias=use_bias or None,
-                agreement_scale=agreement_scale,
-                learn_agreement_scale=learn_agreement_scale or None,
-            )
+        rule.check_arguments(
+            leaky=leaky,
+            stop_gradient=stop_gradient,
+            bias=use_bias or None,
+            agreement_scale=agreement_scale,
+            learn_agreement_scale=learn_agreement_scale or None,
+        )
+        algorithm: nnx.Module | None
+        if isinstance(routing, nnx.Module):
+            algorithm = routing
+        else:
             spread = vote_spread or rule.vote_std(sizes, iters) / 2  # for children of length 0.5
             about = {"num_types": num_types, "is_last": is_last, "vote_spread": spread}
-            is_built = isinstance(routing, nnx.Module)
-            algorithm = routing if is_built else rule.build(sizes, rngs, **about)
-            routing = rule if is_built else routing
+            algorithm = rule.build(sizes, rngs, **about)
         self.algorithm = algorithm
         self.bias = nnx.Param(jnp.zeros((parents, out_dim), param_dtype)) if use_bias else None
         params = rule.init_params(num_types, parents, out_dim)
         self.learnt = nnx.Dict({k: nnx.Param(x.astype(param_dtype)) for k, x in params.items()})
         self.log_gain = nnx.Param(jnp.zeros((), param_dtype)) if learn_agreement_scale else None
         self.agreement_scale: Any = agreement_scale
-        self.routing = routing
+        self.routing = routing if isinstance(routing, str) else rule
         self.iters = iters
         self.leaky = leaky
         self.stop_gradient = stop_gradient
@@ -82,11 +81,6 @@ class RoutedLayer(nnx.Module):
     def rule(self) -> ResolvedRouting:
         return resolve_routing(self.routing)
 
-    @property
-    def has_rule(self) -> bool:
-        """Whether the routing is a `RoutingRule`, which runs on the kernels of vector capsules."""
-        return not isinstance(self.rule, VoteRouting)
-
     def effective_scale(self) -> ArrayLike:
         """Returns the factor on the logits: `agreement_scale`, times the learnt gain if any."""
         scale = self.agreement_scale
@@ -95,9 +89,7 @@ class RoutedLayer(nnx.Module):
 
     def class_axes(self) -> dict[tuple[str, ...], int]:
         """Returns the axis over the parents of each of the routing's parameters that has one."""
-        holder = "learnt" if self.has_rule else "algorithm"
-        own = {(holder, *name.split(".")): axis for name, axis in self.rule.class_axes.items()}
-        return {("bias",): 0} | own
+        return {("bias",): 0} | self.rule.class_axes()
 
     def _route(
         self,
@@ -108,22 +100,30 @@ class RoutedLayer(nnx.Module):
         mask: ArrayLike | None = None,
         activations: ArrayLike | None = None,
         windows: Any = None,
-        **logits: ArrayLike | None,
+        logits: ArrayLike | None = None,
+        parent_mask: ArrayLike | None = None,
     ) -> Any:
-        """Returns the parents, or the `couplings`. A rule takes neither activations nor windows."""
-        rule, common = self.rule, dict[str, Any](mask=mask, precision=self.precision)
-        options: dict[str, Any] = {"leaky": self.leaky, "stop_gradient": self.stop_gradient}
-        options |= {"agreement_scale": self.effective_scale(), **logits}
-        options["bias"] = None if self.bias is None else self.bias[...]
-        if isinstance(rule, VoteRouting):
-            rule.check_unused(**options)
-            common |= {"activations": activations, "windows": windows, "couplings": couplings}
-            # A look at the couplings must leave the module's batch statistics as they are.
-            module = nnx.clone(self.algorithm) if couplings else self.algorithm
-            return rule.route(module, u, w, self.iters, **common)
+        """Returns the parents, or the `couplings`."""
+        arguments: dict[str, Any] = {
+            "leaky": self.leaky,
+            "stop_gradient": self.stop_gradient,
+            "agreement_scale": self.effective_scale(),
+            "bias": None if self.bias is None else self.bias[...],
+            "logits": logits,
+            "parent_mask": parent_mask,
+        }
         # vars() avoids the methods of nnx.Dict, which recurse forever under nnx.tabulate.
-        options |= {k: x[...] for k, x in vars(self.learnt).items() if isinstance(x, nnx.Variable)}
-        if couplings:
-            return fused.couplings(rule, u, w, self.iters, **common, **options)
-        common["implementation"] = self.implementation
-        return fused.route(rule, u, w, self.iters, **common, **options)
+        learnt = {k: x[...] for k, x in vars(self.learnt).items() if isinstance(x, nnx.Variable)}
+        request = Request(
+            u,
+            w,
+            self.iters,
+            mask=mask,
+            precision=self.precision,
+            implementation=self.implementation,
+            module=self.algorithm,
+            activations=activations,
+            windows=windows,
+            arguments=arguments | learnt,
+        )
+        return self.rule.couplings(request) if couplings else self.rule.parents(request)

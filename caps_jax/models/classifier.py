@@ -183,7 +183,9 @@ class CapsuleClassifier(Classifier):
             children=each[-1][:, :count].reshape(-1, *grid),
             couplings=couplings,
             lengths=self._score(last.parents).lengths,
-            agreement_scale=self.classes.effective_scale() if self.classes.has_rule else None,
+            agreement_scale=self.classes.effective_scale()
+            if self.classes.rule.has_logits
+            else None,
         )
 
     def class_axes(self) -> dict[ParamPath, int]:

@@ -18,8 +18,7 @@ from caps_jax.kernels import table
 from caps_jax.kernels.layout import Layout, Problem, Sizes, min_multiplications
 from caps_jax.racing import measure
 from caps_jax.racing.measure import Build, Case, Contender, Setup
-from caps_jax.routing import fused
-from caps_jax.routing.of_votes import VoteRouting
+from caps_jax.routing.resolved import Request
 from caps_jax.routing.table import Routing, resolve_routing, routing_name
 from caps_jax.support.errors import RunError
 from caps_jax.support.memory import device_bytes, host_bytes, in_words
@@ -130,25 +129,27 @@ def baselines_fit(layer: Layer) -> bool:
 
 def routing_fn(layer: Layer, implementation: str | None) -> Route:
     """Returns the library's routing for the layer, as a function of u and w."""
+    return functools.partial(_route, layer, implementation)
+
+
+def _route(layer: Layer, implementation: str | None, u: Array, w: Array) -> Array:
+    """Routes with any new module in evaluation mode. Activations become lengths."""
     routing = resolve_routing(layer.routing)
-    if isinstance(routing, VoteRouting):
-        return functools.partial(_route_votes, routing, layer)
-    options: dict[str, Any] = {"leaky": layer.leaky, "stop_gradient": layer.stop_gradient}
-    route = functools.partial(fused.route, mask=None, precision=None, implementation=implementation)
-    return lambda u, w: route(routing, u, w, layer.passes, **options)
-
-
-def _route_votes(routing: VoteRouting, layer: Layer, u: Array, w: Array) -> Array:
-    """Runs a function, or a new module in evaluation mode. Activations become lengths."""
     sizes = layer.children, layer.parents, layer.in_dim, layer.out_dim
-    with jax.enable_x64(False):  # The float64 reference must draw the same weights.
-        module = routing.build(sizes, nnx.Rngs(0), num_types=layer.types)
+    module = None
+    if routing.makes_modules:
+        with jax.enable_x64(False):  # The float64 reference must draw the same weights.
+            module = routing.build(sizes, nnx.Rngs(0), num_types=layer.types)
     if module is not None:
         module.eval()
         # Weights that seem to depend on w are not folded away, and their gradients are timed too.
         zero = lax.optimization_barrier(jnp.zeros((), w.dtype)) * w[0, 0, 0, 0]
         nnx.update(module, jax.tree.map(lambda x: x + zero, nnx.state(module, nnx.Param)))
-    return as_vectors(routing.route(module, u, w, layer.passes))
+    arguments = {"leaky": layer.leaky, "stop_gradient": layer.stop_gradient}
+    request = Request(
+        u, w, layer.passes, implementation=implementation, module=module, arguments=arguments
+    )
+    return as_vectors(routing.parents(request))
 
 
 def cases(layer: Layer, setup: Setup, baselines: bool, forward: bool = True) -> list[Case]:

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from caps_jax.capsules import Precision, widen
 from caps_jax.routing.inputs import array_or_default
 from caps_jax.routing.of_votes import VoteRouting
+from caps_jax.routing.resolved import Request
 from caps_jax.routing.ops import MatrixVotes, VoteOps
 
 _VARIANCE_FLOOR = 5e-4  # The authors' value. A parent with one child would have no variance.
@@ -132,6 +133,6 @@ def em_routing(
     places = array_or_default("coordinates", coordinates, jnp.zeros((children, 2), u.dtype))
     matrices = MatrixVotes.of(w, places, precision, implementation)
     routing = VoteRouting(functools.partial(_fit, *betas), "em")
-    inputs: dict[str, Any] = {"activations": a, "mask": mask}
-    poses, a = routing.route(None, u.reshape(*a.shape, 16), matrices, iters, **inputs)
+    request = Request(u.reshape(*a.shape, 16), matrices, iters, mask=mask, activations=a)
+    poses, a = routing.parents(request)
     return poses.reshape(*a.shape, 4, 4).astype(dtype), a.astype(dtype)

@@ -85,17 +85,19 @@ def _prepare(
     w: ArrayLike,
     iters: int,
     *,
-    leaky: bool,
     mask: ArrayLike | None,
+    leaky: bool = False,
     stop_gradient: bool = False,
     agreement_scale: ArrayLike = 1.0,
     logits: ArrayLike | None = None,
     parent_mask: ArrayLike | None = None,
+    array_options: dict[str, Array] | None = None,
     **params: ArrayLike | None,
 ) -> tuple[Children, Array, RoutingRule, jnp.dtype]:
     """Validates the arguments, and returns the children, `w`, a rule and the result's dtype.
 
     The arrays are cast to at least float32, and the masked children of `u` are zeroed.
+    `array_options` replace the rule's class attributes of their names.
     """
     (u, w), dtype = widen(u, broadcast_over_parents(w, logits))
     check_children_fit_weights(u, w)
@@ -110,6 +112,7 @@ def _prepare(
         stop_gradient=bool(stop_gradient),
         _agreement_scale=as_scale(agreement_scale, u.dtype),
         **arrays,
+        **(array_options or {}),
     )
     u = apply_mask(u, mask, 1)
     if logits is None and parent_mask is None:

@@ -1,13 +1,12 @@
 """Routings that are any function or NNX module of the votes. docs/extending.md has the contract."""
 
 import contextlib
-import dataclasses
 import functools
 import inspect
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,77 +18,35 @@ from caps_jax import capsules
 from caps_jax.capsules import Capsules, Precision
 from caps_jax.jax_utils import on_local_batch
 from caps_jax.routing.inputs import apply_mask, check_iters
-from caps_jax.routing.ops import MatrixOps, MatrixVotes, VoteOps, Windows
-from caps_jax.routing.rule import RoutingRule
+from caps_jax.routing.ops import MatrixOps, MatrixVotes, VoteOps
+from caps_jax.routing.resolved import LayerSizes, Request, ResolvedRouting
 from caps_jax.support.errors import RunError
 from caps_jax.support.settings import Options, keywords_of, options_of
 
 _SIZES = ("num_children", "num_parents", "in_dim", "out_dim")
 # A constructor is given these, and a call those, if it has arguments of these names.
 _ABOUT_THE_LAYER = ("num_types", "is_last", "vote_spread")
-_INPUTS = ("children", "activations", "ops")
+_INPUTS = ("children", "activations", "mask", "ops")
 _OF_THE_CLASS = ("passes", "vote_std", "class_axes", "activations_sum_to_one")
 
 
-@dataclasses.dataclass(frozen=True)
-class VoteRouting:
-    """Wraps a function of the votes, or what makes an NNX module that is one, for use in a layer.
+class VoteRouting(ResolvedRouting):
+    """A function of the votes, or the maker of an NNX module. Its options are its keywords."""
 
-    The wrapper has the attributes that a layer uses on a `RoutingRule` class. It takes `passes`,
-    `vote_std`, `class_axes` and `activations_sum_to_one` from the target if that has them.
-
-    Attributes:
-        target: The function, or the module's class.
-        name: The routing's name in messages.
-        bound_options: The keyword options that the target is called with.
-    """
-
-    target: Callable[..., Any]
-    name: str
-    bound_options: tuple[tuple[str, Any], ...] = ()
-
-    length_is_score = True
+    has_logits = False
+    takes_matrices = True
 
     @property
-    def is_module(self) -> bool:
+    def makes_modules(self) -> bool:
         is_class = isinstance(self.target, type) and issubclass(self.target, nnx.Module)
         return is_class or "rngs" in keywords_of(self.target)
 
-    @property
-    def passes(self) -> int | None:
-        return self._attribute("passes", None)
+    def class_axes(self) -> dict[tuple[str, ...], int]:
+        axes = self._attribute("class_axes", {})
+        return {("algorithm", *name.split(".")): axis for name, axis in axes.items()}
 
-    @property
-    def activations_sum_to_one(self) -> bool:
-        return self._attribute("activations_sum_to_one", False)
-
-    @property
-    def class_axes(self) -> dict[str, int]:
-        return self._attribute("class_axes", {})
-
-    @property
-    def fixed_vote_std(self) -> float | None:
-        """The standard deviation of the initial matrices, if the target gives it as a number."""
-        std = self._attribute("vote_std", None)
-        return None if callable(std) else std
-
-    def vote_std(self, shape: tuple[int, int, int, int], iters: int) -> float:
-        std = self._attribute("vote_std", RoutingRule.vote_std)
-        return std(shape, iters) if callable(std) else std
-
-    def init_params(self, types: int, parents: int, out_dim: int) -> dict[str, Array]:
-        return {}
-
-    def options(self) -> Options:
-        supplied = "iters", "rngs", *_SIZES, *_ABOUT_THE_LAYER, *_INPUTS
-        return options_of(self.target, *supplied) | dict(self.bound_options)
-
-    def with_options(self, **options: Any) -> Self:
-        return dataclasses.replace(self, bound_options=tuple(options.items()))
-
-    def build(self, sizes: tuple[int, int, int, int], rngs: nnx.Rngs, **about: Any) -> Any:
-        """Returns one layer's module, or None for a function. `sizes` is (I, J, D, O)."""
-        if not self.is_module:
+    def build(self, sizes: LayerSizes, rngs: nnx.Rngs, **about: Any) -> nnx.Module | None:
+        if not self.makes_modules:
             return None
         named = {name: x for name, x in about.items() if name in keywords_of(self.target)}
         kwargs = named | dict(self.bound_options) | {"rngs": rngs}
@@ -107,7 +64,7 @@ class VoteRouting:
                 raise RunError(f"{self.name} must set {name} on its class, and not in __init__")
         return module
 
-    def check_unused(
+    def check_arguments(
         self,
         *,
         leaky: bool = False,
@@ -115,7 +72,6 @@ class VoteRouting:
         agreement_scale: ArrayLike = 1.0,
         **arrays: Any,
     ) -> None:
-        """Raises ValueError if an argument that only a `RoutingRule` takes has been given."""
         given = {"leaky": leaky, "stop_gradient": stop_gradient}
         given |= {name: array is not None for name, array in arrays.items()}
         if not (isinstance(agreement_scale, numbers.Real) and agreement_scale == 1):
@@ -124,33 +80,25 @@ class VoteRouting:
             if is_given:
                 raise ValueError(f"{self.name} is a function of the votes, which has no {name}")
 
-    def route(
-        self,
-        module: Any,
-        u: ArrayLike,
-        w: ArrayLike | MatrixVotes,
-        iters: int,
-        *,
-        activations: ArrayLike | None = None,
-        mask: ArrayLike | None = None,
-        windows: Windows | None = None,
-        precision: Precision = None,
-        couplings: bool = False,
-    ) -> Any:
-        """Returns the parents, or their poses and activations, or else the `couplings`.
+    def parents(self, request: Request) -> Capsules:
+        parents, _, restore = self._run(request)
+        return jax.tree.map(restore, parents)
 
-        Args:
-            module: What `build` gave.
-            u: The children, `[..., I, D]`.
-            w: Matrices `[T, J, D, O]`, or those of matrix capsules.
-            iters, mask, precision: As in `dynamic_routing`.
-            activations: The children's, `[..., I]`. By default they are the lengths, up to 1.
-            windows: The windows that the rows are, if they share their children.
-            couplings: Asks for the results of `ops.softmax`, `[iters, ..., I, J]`, or None.
-        """
-        check_iters(iters)
-        (u, matrices), dtype = capsules.widen(u, w.w if isinstance(w, MatrixVotes) else w)
+    def couplings(self, request: Request) -> Array | None:
+        """Returns the results of `ops.softmax`, and leaves the module's statistics as they are."""
+        # Without jit a `fori_loop` is unrolled, so that its couplings can be read from outside.
+        with jax.disable_jit():
+            _, ops, restore = self._run(request._replace(module=nnx.clone(request.module)))
+        return jnp.stack([*map(restore, ops.history)]) if ops.history else None
+
+    def _run(self, request: Request) -> tuple[Capsules, VoteOps, Callable[[Array], Array]]:
+        """Returns the parents of a flat batch, `ops`, and what restores the batch and the dtype."""
+        w, mask = request.w, request.mask
+        check_iters(request.iters)
+        self.check_arguments(**request.arguments)
+        (u, matrices), dtype = capsules.widen(request.u, w.w if isinstance(w, MatrixVotes) else w)
         batch, u = u.shape[:-2], apply_mask(u, mask, 1)
+        activations = request.activations
         if activations is None:
             activations = jnp.minimum(capsules.capsule_length(u), 1)
         elif jnp.shape(activations) != u.shape[:-1]:
@@ -159,20 +107,26 @@ class VoteRouting:
         def flat(x: Array) -> Array:
             return x.reshape(math.prod(batch), *x.shape[len(batch) :])
 
-        a = apply_mask(jnp.asarray(activations, u.dtype), mask, 0)
-        present = None if mask is None else flat(apply_mask(jnp.ones_like(a), mask, 0))
+        def restore(x: Array) -> Array:
+            return x.reshape(*batch, *x.shape[1:]).astype(dtype)
+
+        activations = apply_mask(jnp.asarray(activations, u.dtype), mask, 0)
+        present = flat(apply_mask(jnp.ones_like(activations), mask, 0))
+        padding = None if mask is None else present
         if isinstance(w, MatrixVotes):
             votes = w.votes(flat(u))
-            ops: VoteOps = MatrixOps(votes, flat(u), w, present, windows)
+            ops: VoteOps = MatrixOps(votes, flat(u), w, padding, request.windows)
         else:
             capsules.check_children_fit_weights(u, matrices)
-            multiply = functools.partial(capsules.votes, precision=precision)
+            multiply = functools.partial(capsules.votes, precision=request.precision)
             votes = flat(on_local_batch(multiply, len(batch), u, matrices))
-            ops = VoteOps(votes, present)
+            ops = VoteOps(votes, padding)
 
-        function = module or functools.partial(self.target, **dict(self.bound_options))
-        inputs = {"children": flat(u), "activations": flat(a), "ops": ops}
+        function = request.module or functools.partial(self.target, **dict(self.bound_options))
+        inputs = {"children": flat(u), "activations": flat(activations), "ops": ops}
+        inputs["mask"] = present != 0
         named = {name: x for name, x in inputs.items() if name in keywords_of(function)}
+        iters = self.passes or request.iters
         try:
             inspect.signature(function).bind(votes, iters, **named)
         except TypeError as error:
@@ -180,22 +134,17 @@ class VoteRouting:
                 f"{self.name} must be called as (votes, iters), and may also name "
                 f"{', '.join(_INPUTS)}: {error}"
             ) from None
-        # Without jit a `fori_loop` is unrolled, so that its couplings can be read from outside.
-        with _with_precision(precision), jax.disable_jit() if couplings else _UNCHANGED:
-            parents = self._checked(function(votes, self.passes or iters, **named), votes)
-        if not couplings:
-            return jax.tree.map(lambda x: x.reshape(*batch, *x.shape[1:]).astype(dtype), parents)
-        history = [x.reshape(*batch, *x.shape[1:]) for x in ops.history]
-        return jnp.stack(history).astype(dtype) if history else None
+        with _with_precision(request.precision):
+            return self._checked(function(votes, iters, **named), votes), ops, restore
+
+    def _declared_options(self) -> Options:
+        return options_of(self.target, "iters", "rngs", *_SIZES, *_ABOUT_THE_LAYER, *_INPUTS)
 
     @property
     def _constructor(self) -> Callable[..., Any]:
         """The target, with the signature that a call of it has. A module's class hides that."""
         target: Any = self.target
         return functools.partial(target.__init__, None) if inspect.isclass(self.target) else target
-
-    def _attribute(self, name: str, default: Any) -> Any:
-        return getattr(getattr(self.target, "func", self.target), name, default)
 
     def _checked(self, parents: Any, votes: Array) -> Capsules:
         poses = votes.shape[0], *votes.shape[2:]
@@ -209,10 +158,7 @@ class VoteRouting:
         return parts if len(parts) == 2 else parts[0]
 
 
-_UNCHANGED = contextlib.nullcontext()
-
-
 def _with_precision(precision: Precision) -> contextlib.AbstractContextManager[Any]:
     if precision is None:
-        return _UNCHANGED
+        return contextlib.nullcontext()
     return jax.default_matmul_precision(str(getattr(precision, "name", precision)).lower())

@@ -10,7 +10,6 @@ import jax
 from jax import Array
 
 from caps_jax.capsules import Precision
-from caps_jax.support.settings import Options, frozen, is_plain
 
 _STATIC_FIELDS = ("iters", "leaky", "stop_gradient", "squash")
 
@@ -31,7 +30,7 @@ class RoutingRule:
         passes: A fixed number of iterations, which overrides `iters`, or None.
 
     Any other class attribute that is a number, a string, a bool, None or a tuple of these is an
-    option. The training commands have a flag for each option.
+    option. The training commands have a flag for each option, and `functools.partial` sets one.
 
     Example:
         >>> class Sharper(RoutingRule):
@@ -39,8 +38,12 @@ class RoutingRule:
         ...
         ...     def next_guide(self, guide, sums):
         ...         return guide + self.gain * self.output(sums)
-        >>> Sharper.options()
-        {'gain': 4.0}
+        >>> from caps_jax import DenseCaps
+        >>> from flax import nnx
+        >>> softer = functools.partial(Sharper, gain=0.5)
+        >>> layer = DenseCaps(6, 8, 10, 16, routing=softer, rngs=nnx.Rngs(0))
+        >>> layer(jax.numpy.ones((6, 8))).shape
+        (10, 16)
     """
 
     passes: ClassVar[int | None] = None
@@ -109,19 +112,6 @@ class RoutingRule:
         return length
 
     @classmethod
-    def options(cls) -> Options:
-        """Returns the subclass's options and their values."""
-        names = [name for name in dir(cls) if name[0] != "_" and not hasattr(RoutingRule, name)]
-        values = {name: getattr(cls, name) for name in names}
-        return {name: frozen(value) for name, value in values.items() if is_plain(value)}
-
-    @classmethod
-    def with_options(cls, **options: Any) -> type["RoutingRule"]:
-        """Returns a subclass with these options. It is cached, so that jit's cache is hit."""
-        base: Any = cls
-        return _with_options(base, tuple(options.items())) if options else cls
-
-    @classmethod
     def create(cls, **fields: Any) -> Self:
         """Returns an instance with these attributes. It is a pytree whose leaves are its arrays."""
         rule = object.__new__(cls)
@@ -133,11 +123,6 @@ class RoutingRule:
 
     def __init_subclass__(cls) -> None:
         _register_pytree(cls)
-
-
-@functools.cache
-def _with_options(cls: Any, options: tuple[Any, ...]) -> type[RoutingRule]:
-    return type(cls.__name__, (cls,), dict(options))
 
 
 def _register_pytree(cls: type[RoutingRule]) -> None:

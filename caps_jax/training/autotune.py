@@ -129,7 +129,9 @@ def _is_worth_a_race(layers: list[Layer], steps: int) -> bool:
 def _routing_layers(model: Any, rows: int) -> list[tuple[DenseCaps, Layer]]:
     """Returns each layer that has kernels, with the sizes that it has when the model is called."""
     layers = {
-        path: x for path, x in nnx.iter_graph(model) if isinstance(x, DenseCaps) and x.has_rule
+        path: x
+        for path, x in nnx.iter_graph(model)
+        if isinstance(x, DenseCaps) and x.rule.has_logits
     }
     shapes: dict[Any, tuple[int, ...]] = {}
 

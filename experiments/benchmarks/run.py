@@ -16,7 +16,6 @@ from caps_jax.kernels import native
 from caps_jax.racing import layer, measure
 from caps_jax.racing.layer import Layer
 from caps_jax.reports.pictures import save_figure
-from caps_jax.routing.of_votes import VoteRouting
 from caps_jax.routing.table import resolve_routing, routing_name
 from caps_jax.runs.folder import current_versions
 from caps_jax.support import memory
@@ -148,7 +147,7 @@ def cases_of(workload: Workload, setup: measure.Setup, settings: Settings) -> li
     """Returns a workload's cases. The first contender of each is the default."""
     if not isinstance(workload, Layer):
         return network.cases(workload, setup)
-    if isinstance(resolve_routing(workload.routing), VoteRouting):
+    if not resolve_routing(workload.routing).has_logits:
         say(f'{routing_name(workload.routing)} has no kernel and no peer, so it runs as "plain"')
         setup = dataclasses.replace(setup, implementations=("plain",))
         return layer.cases(workload, setup, False, settings.forward)

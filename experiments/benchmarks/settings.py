@@ -8,7 +8,6 @@ from caps_jax.config.settings import Config
 from caps_jax.config.user_code import one_of_or_user_code
 from caps_jax.models.classifier import Classifier
 from caps_jax.racing.layer import Layer
-from caps_jax.routing.of_votes import VoteRouting
 from caps_jax.routing.table import ROUTINGS
 from caps_jax.support.errors import RunError
 from caps_jax.support.settings import (
@@ -122,10 +121,7 @@ class Settings(Checked):
         if isinstance(workload, Layer):
             routing = routing or str(workload.routing)
             chosen = option_values(Config.of(options | {"routing": routing}), "routing")
-            rule = find_routing(routing).with_options(**chosen)
-            rule = (
-                dataclasses.replace(rule, name=routing) if isinstance(rule, VoteRouting) else rule
-            )
+            rule = dataclasses.replace(find_routing(routing), name=routing).with_options(**chosen)
             changes: Options = {"routing": routing if routing in TEXTBOOK_ROUTINGS else rule}
         else:
             given = {"model": self.model, "stem": self.stem, "routing": routing}

@@ -34,7 +34,7 @@ route = functools.partial(caps_jax.dynamic_routing, implementation="gpu")
 )
 def test_tf32_products_are_near_float64_and_unbiased(layer, interpreted):
     u, w, dv = random_inputs(layer, "float32")
-    run = with_gradients(functools.partial(route, iters=layer.passes, precision="default"))
+    run = with_gradients(functools.partial(route, iters=layer.passes, precision="high"))
     expected = reference.routing(u, w, 0 * dv[0], dv, layer.passes)
     for got, right in zip(jax.jit(run)(u, w, dv), expected, strict=False):
         assert 1e-5 < relative_error(got, right) < 2e-3

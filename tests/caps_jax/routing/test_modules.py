@@ -250,5 +250,5 @@ def test_mistakes_in_a_module_are_named():
     with pytest.raises(ValueError, match="must set passes on its class"):
         DenseCaps(6, 2, 3, 4, routing=Late, rngs=nnx.Rngs(0))
     layer = DenseCaps(6, 2, 3, 4, routing=lambda votes, iters, a_in: votes, rngs=nnx.Rngs(0))
-    with pytest.raises(ValueError, match="may also name children, activations, ops"):
+    with pytest.raises(ValueError, match="may also name children, activations, mask, ops"):
         layer(jnp.ones((1, 6, 2)))

@@ -36,7 +36,7 @@ from caps_jax.routing.self_attention import self_attention_routing
 from caps_jax.support.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from caps_jax.api import evaluate, fit
+    from caps_jax.api import evaluate, fit, sweep
     from caps_jax.serving.model import TrainedModel, load
 
 # These need Orbax, TensorStore and Pillow, so each is imported when it is first used.
@@ -45,6 +45,7 @@ _LAZY_MODULES = {
     "load": "caps_jax.serving.model",
     "evaluate": "caps_jax.api",
     "fit": "caps_jax.api",
+    "sweep": "caps_jax.api",
 }
 
 __all__ = [
@@ -80,6 +81,7 @@ __all__ = [
     "self_attention_routing",
     "spread_loss",
     "squash",
+    "sweep",
     "uniform_routing",
     "votes",
 ]

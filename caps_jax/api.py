@@ -1,12 +1,12 @@
-"""Training and evaluating from Python. The commands do the same from flags."""
+"""Training, sweeping and evaluating from Python. The commands do the same from flags."""
 
 import contextlib
 import dataclasses
 import numbers
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,18 +14,26 @@ from caps_jax.config import user_code
 from caps_jax.config.parts import option_flags
 from caps_jax.config.settings import FIELDS, Config
 from caps_jax.data.arrays import InMemory
+from caps_jax.runs import directories
 from caps_jax.serving.evaluation import evaluate_run
 from caps_jax.serving.model import TrainedModel, load
 from caps_jax.serving.settings import EvaluateSettings
 from caps_jax.support.errors import RunError
-from caps_jax.support.settings import Settings, is_address, names_of, type_of, unknown_setting
+from caps_jax.support.settings import Settings, names_of, type_of, unknown_setting
+from caps_jax.sweeps.queue import TrialLogger
+from caps_jax.sweeps.space import Machines, Space, grid_flag
 from caps_jax.training import hosts
 from caps_jax.training.loop import train
 from caps_jax.training.planning import plan_run
 from caps_jax.training.tracker import Logger
 
+if TYPE_CHECKING:
+    from caps_jax.sweeps.sweep import FinishedSweep
+
 _CLUSTER = set(names_of(hosts.Cluster))
 _FOR_EVALUATION = set(names_of(EvaluateSettings)) - {"workdir", "dataset", "json"}
+_FOR_SWEEPS = set(names_of(Space, Machines, hosts.Cluster)) - {"grid", "range"}
+_DECLARING: tuple[Any, ...] = Config, Space, Machines, hosts.Cluster
 _KINDS = {bool: bool, int: numbers.Integral, float: numbers.Real, str: str}
 
 
@@ -60,16 +68,8 @@ def fit(dataset: Any = None, *, callback: Logger | None = None, **settings: Any)
         ValueError: The data or a setting cannot be used, or the run diverged.
         KeyboardInterrupt: It was stopped, and has saved.
     """
-    if callback is not None and not callable(callback):
-        raise RunError(f"callback must be a function of the step and the metrics, got {callback!r}")
-    if hasattr(settings.get("optimizer"), "update"):
-        raise RunError(
-            "optimizer must be a function of the learning rate: give optax.radam, and not "
-            "optax.radam(0.001), and set learning_rate"
-        )
-    for role in user_code.ROLES:
-        if callable(settings.get(role)):
-            settings[role] = user_code.register(settings[role])
+    _check_callback(callback, "the step and the metrics")
+    settings = {name: _named(name, value) for name, value in settings.items()}
     flags = _as_flags(settings, [*FIELDS, *_CLUSTER, *option_flags(settings.items())])
     if dataset is not None:
         flags["dataset"] = _as_source(dataset)
@@ -77,10 +77,51 @@ def fit(dataset: Any = None, *, callback: Logger | None = None, **settings: Any)
     with _stops_as_interrupts(), cluster as flags:
         plan = plan_run(flags)
         result = train(plan, callback)
-    config, workdir = plan.config, str(plan.config.workdir)
-    path = workdir if is_address(workdir) else Path(workdir).expanduser().absolute()
-    model = load(path, implementation=config.implementation, trust_code=True)
+    path = directories.as_given(str(plan.config.workdir))
+    model = load(path, implementation=plan.config.implementation, trust_code=True)
     return FinishedRun(path, result, model)
+
+
+def sweep(
+    dataset: Any = None,
+    *,
+    grid: Mapping[str, Iterable[Any]] | None = None,
+    ranges: Mapping[str, str] | None = None,
+    callback: TrialLogger | None = None,
+    **settings: Any,
+) -> "FinishedSweep":
+    """Trains many runs and compares them, as `experiments.sweep` does. The same call resumes.
+
+    Args:
+        dataset: As in `fit`. By default it is MNIST.
+        grid: The values of each setting to vary. Where `fit` takes your function or class itself,
+            so does a grid.
+        ranges: For each setting to draw at random, "LOW:HIGH" or "LOW:HIGH:log".
+        callback: It is called as `callback(trial, step, metrics)` with each new line of a trial's
+            metrics.jsonl. `trial` is a dict of that trial's values of the grid and the ranges.
+        **settings: The command's other flags, such as `compare`, `confirm` and `workdir`.
+
+    Returns:
+        The sweep, with its `path`, its `conclusion`, and comparison.csv's rows as `comparison`.
+
+    Raises:
+        ValueError: The data or a setting cannot be used, or a trial failed with an error.
+        KeyboardInterrupt: It was stopped, and has saved.
+    """
+    from caps_jax.sweeps import sweep as sweeps  # It brings Optuna, which `fit` does without.
+
+    _check_callback(callback, "a trial's settings, the step and the metrics")
+    names: list[str] = []
+    settings = {name: _named(name, value, names) for name, value in settings.items()}
+    grids = {name: _grid_values(name, values, names) for name, values in (grid or {}).items()}
+    parts = [*settings.items(), *((name, x) for name, values in grids.items() for x in values)]
+    flags = _as_flags(settings, [*FIELDS, *_FOR_SWEEPS, *option_flags(parts)])
+    flags["grid"] = tuple(grid_flag(name, values) for name, values in grids.items())
+    flags["range"] = tuple(f"{name}={text}" for name, text in (ranges or {}).items())
+    if dataset is not None:
+        flags["dataset"] = _as_source(dataset)
+    with _stops_as_interrupts():
+        return sweeps.sweep(flags, callback)
 
 
 def evaluate(path: str | os.PathLike[str], dataset: Any = None, **settings: Any) -> dict[str, Any]:
@@ -104,6 +145,37 @@ def evaluate(path: str | os.PathLike[str], dataset: Any = None, **settings: Any)
     return evaluate_run(flags if dataset is None else flags | {"dataset": _as_source(dataset)})
 
 
+def _check_callback(callback: object, arguments: str) -> None:
+    if callback is not None and not callable(callback):
+        raise RunError(f"callback must be a function of {arguments}, got {callback!r}")
+
+
+def _named(setting: str, value: Any, taken: list[str] | None = None) -> Any:
+    """Returns the MODULE:NAME of a user's function or class, and any other value as it is."""
+    if setting == "optimizer" and hasattr(value, "update"):
+        raise RunError(
+            "optimizer must be a function of the learning rate: give optax.radam, and not "
+            "optax.radam(0.001), and set learning_rate"
+        )
+    if setting not in user_code.ROLES or not callable(value):
+        return value
+    name = user_code.register(value, taken or ())
+    if taken is not None:
+        taken.append(name)
+    return name
+
+
+def _grid_values(name: str, values: Any, taken: list[str]) -> list[Any]:
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        raise RunError(f"the grid of {name} must be a list of values, got {values!r}")
+    plain = [_plain(_named(name, value, taken)) for value in values]
+    return [_typed(name, value) for value in plain]
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value
+
+
 def _as_source(dataset: Any) -> str:
     if isinstance(dataset, str | os.PathLike):
         return os.fspath(dataset)
@@ -116,17 +188,21 @@ def _as_flags(settings: Settings, known: Any) -> Settings:
     """Returns the settings as a command line would give them, without those that are None."""
     if strange := [name for name in settings if name not in known]:
         raise unknown_setting(strange[0], known)
-    plain = {k: x.item() if isinstance(x, np.generic) else x for k, x in settings.items()}
-    return {k: _typed(k, x) if k in FIELDS else x for k, x in plain.items() if x is not None}
+    return {name: _typed(name, _plain(x)) for name, x in settings.items() if x is not None}
 
 
 def _typed(name: str, value: Any) -> Any:
-    if FIELDS[name].metadata.get("repeated"):
+    """Checks a value against its setting's type. An option of a part is checked later."""
+    owner = next((cls for cls in _DECLARING if name in names_of(cls)), None)
+    if owner is None:
+        return value
+    traits = owner.__dataclass_fields__[name].metadata
+    if traits.get("repeated"):
         return (value,) if isinstance(value, str) else tuple(value)
-    kind = type_of(Config, name)
+    kind = type_of(owner, name)
     if kind is str and isinstance(value, tuple | list):
         value = ",".join("x".join(map(str, np.ravel(x))) for x in value)
-    if FIELDS[name].metadata.get("numeric") and isinstance(value, int):
+    if traits.get("numeric") and isinstance(value, int):
         value = str(value)
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(value, _KINDS[kind]) or isinstance(value, bool) != (kind is bool):

@@ -7,6 +7,7 @@ python -m experiments.benchmark --routing=dynamic,my_file:my_routing --scan=batc
 PyTorch takes part if it is installed: pip install -e ".[benchmark]"
 """
 
+from caps_jax.support import memory
 from caps_jax.support.settings import Options, take
 from experiments import command
 from experiments.benchmarks.settings import Settings
@@ -19,4 +20,5 @@ def main(settings: Settings, options: Options | None = None) -> None:
 
 
 if __name__ == "__main__":
+    memory.share_gpu()  # A user's routing may start JAX as soon as it is imported.
     command.run_on_flags([Settings], lambda given: main(*take(Settings, given)), options=True)

@@ -106,22 +106,28 @@ def run_on_flags(
     main: Callable[[dict[str, Any]], object],
     only: Sequence[str] = (),
     options: bool = False,
+    set_up_jax: Callable[[dict[str, Any]], object] = lambda _: None,
 ) -> None:
     """Calls `main` with only the settings that were given, so that it can choose the others.
 
     If `only` names any settings, the others get no flag. With `options`, the keyword options of
-    a run's parts, such as its routing or its loss, are flags too.
+    a run's parts, such as its routing or its loss, are flags too. Finding those imports the user's
+    code, which may start JAX, so `set_up_jax` is first called with the other settings.
     """
     memory.keep_freed_blocks()
     fields = [field for cls in classes for field in dataclasses.fields(cls)]
     positional = [field.name for field in fields if field.metadata.get("positional")]
     defined = [flag for cls in classes for flag in flags_of(cls)]
-    with _exit_on_user_error():
-        arguments = flags.FLAGS.read_flags_from_files(sys.argv[1:])
-        if options:
-            defined += _option_flags(arguments, {*flags.FLAGS, *(x.name for x in defined)})
     defined = [flag for flag in defined if not only or flag.name in only]
-    if _HELP_FLAGS.intersection(arguments):
+    with _exit_on_user_error(), signals.raising_stops():
+        arguments = flags.FLAGS.read_flags_from_files(sys.argv[1:])
+        wants_help = bool(_HELP_FLAGS.intersection(arguments))
+        if not wants_help:
+            set_up_jax(_peek(defined, arguments))
+        if options:
+            found = _option_flags(arguments, {*flags.FLAGS, *(field.name for field in fields)})
+            defined += [flag for flag in found if not only or flag.name in only]
+    if wants_help:
         console.say(_help_text(sys.modules["__main__"].__doc__ or "", defined))
         sys.exit()
     for flag in defined:
@@ -136,12 +142,25 @@ def run_on_flags(
             logging.get_absl_handler().addFilter(lambda x: "orbax" not in Path(x.pathname).parts)
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
-        values = {x.name: flags.FLAGS[x.name].value for x in defined if flags.FLAGS[x.name].present}
-        given = {name: tuple(x) if isinstance(x, list) else x for name, x in values.items()}
+        given = _given(defined, flags.FLAGS)
         with _exit_on_user_error(), signals.raising_stops():
             main(given | dict.fromkeys(positional, tuple(argv[1:])))
 
     app.run(start, flags_parser=_parse)
+
+
+def _peek(known: Sequence[Flag], arguments: list[str]) -> dict[str, Any]:
+    """Returns the values of the known flags among the arguments, and passes over all others."""
+    values = flags.FlagValues()
+    for flag in known:
+        _DEFINE[flag.kind](flag.name, None, flag.doc, flag_values=values)
+    values([sys.argv[0], *arguments], known_only=True)
+    return _given(known, values)
+
+
+def _given(known: Sequence[Flag], values: flags.FlagValues) -> dict[str, Any]:
+    given = {flag.name: values[flag.name].value for flag in known if values[flag.name].present}
+    return {name: tuple(x) if isinstance(x, list) else x for name, x in given.items()}
 
 
 def _option_flags(arguments: list[str], taken: set[str]) -> list[Flag]:

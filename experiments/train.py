@@ -26,4 +26,4 @@ def main(given: dict[str, Any]) -> None:
 
 
 if __name__ == "__main__":
-    command.run_on_flags(FLAGS, main, options=True)
+    command.run_on_flags(FLAGS, main, options=True, set_up_jax=hosts.join_others)

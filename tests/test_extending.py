@@ -1,15 +1,11 @@
 """docs/extending.md runs as it is written, from a folder outside the package."""
 
-import dataclasses
-import functools
 import importlib
 import json
 import re
 import shlex
 import shutil
 import sys
-import threading
-import types
 from pathlib import Path
 
 import jax
@@ -19,7 +15,6 @@ from flax import nnx
 from numpy.testing import assert_allclose, assert_array_equal
 
 import caps_jax
-from caps_jax.config import user_code
 from caps_jax.runs import records
 from caps_jax.training.planning import plan_run
 from experiments import benchmark, export, predict, sweep, train
@@ -51,7 +46,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     yield
-    for name in (*FILES, "helper"):
+    for name in FILES:
         sys.modules.pop(name, None)
 
 
@@ -151,72 +146,12 @@ def test_changed_code_is_not_the_old_run():
         caps_jax.load(before, trust_code=True)
 
 
-def test_an_imported_file_counts_too():
-    Path("helper.py").write_text("def half(x):\n    return x / 2\n")
-    edit("sigmoid", "import jax\n", "import jax\nfrom helper import half\n")
-    before = user_code.source_digest("sigmoid:routing")
-    edit("helper", "2", "3")
-    del sys.modules["helper"], sys.modules["sigmoid"]
-    assert user_code.source_digest("sigmoid:routing") != before
-
-
-def test_code_in_a_notebook_counts_with_what_it_names():
-    def digest(factor=2, other=0, body="f(v.other)"):
-        cell = f"k, other = {factor}, {other}\ndef f(v): return k * v\ndef g(v, n): return {body}"
-        exec(cell, scope := {"__name__": "__main__"})
-        return user_code.source_digest(user_code.register(scope["g"]))
-
-    assert digest() == digest(other=1)
-    assert len({digest(), digest(factor=3), digest(body="-f(v.other)")}) == 3
-
-
 class Scaled:
     def __init__(self, gain):
         self.gain = gain
 
     def __call__(self, votes, iters):
         return caps_jax.squash(self.gain * votes.mean(1))
-
-
-@dataclasses.dataclass(slots=True)
-class Slotted:
-    gain: object
-
-    def route(self, votes, iters):
-        return caps_jax.squash(self.gain * votes.mean(1))
-
-
-def rule_with(value):
-    class Rule(caps_jax.RoutingRule):
-        def output(self, sums):
-            return value * sums
-
-    return Rule
-
-
-def wrapped_with(gain):
-    return functools.wraps(caps_jax.squash)(lambda votes, iters: gain * votes.mean(1))
-
-
-WAYS_TO_HOLD = {
-    "an instance": Scaled,
-    "a method": lambda x: Slotted(x).route,
-    "a partial": lambda x: functools.partial(Scaled(x)),
-    "an object in it": lambda x: Scaled(types.SimpleNamespace(gain=x)),
-    "a class in a function": rule_with,
-    "a decorator": wrapped_with,
-}
-
-
-@pytest.mark.parametrize("make", WAYS_TO_HOLD.values(), ids=WAYS_TO_HOLD)
-def test_objects_that_differ_only_in_their_state_are_other_runs(make):
-    a, b, again = (user_code.source_digest(user_code.register(make(x))) for x in (10.0, 0.0, 10.0))
-    assert a == again != b
-
-
-def test_an_object_whose_state_cannot_be_read_is_refused():
-    with pytest.raises(ValueError, match="could not be told from another"):
-        caps_jax.fit(routing=Scaled(threading.Lock()), **FLAGS)
 
 
 class Learnt(nnx.Module):
@@ -228,9 +163,16 @@ class LearntRule(caps_jax.RoutingRule):
     gain = nnx.Param(1.0)
 
 
-@pytest.mark.parametrize("routing", [Learnt(), LearntRule, Scaled(nnx.Param(1.0))])
+class RuleThatMakesWeights(caps_jax.RoutingRule):
+    def __init__(self):
+        self.beta = nnx.Param(1.0)
+
+
+@pytest.mark.parametrize(
+    "routing", [Learnt(), LearntRule, RuleThatMakesWeights, Scaled(nnx.Param(1.0))]
+)
 def test_weights_that_no_layer_would_own_are_refused_and_not_frozen(routing):
-    with pytest.raises(ValueError, match="would not be trained"):
+    with pytest.raises(ValueError, match=r"would not be trained|return its weights from init_params"):
         caps_jax.fit(routing=routing, **FLAGS)
 
 

@@ -138,7 +138,8 @@ def test_a_pipe_is_refused_and_not_waited_for():
 
 def test_a_file_that_shares_a_hard_link_stays_as_it_is():
     shutil.rmtree("run/checkpoints/2")
-    for name in ("result.json", "metrics.jsonl", "predictions.csv", "report.html", ".lock"):
+    Path("run/result.json").unlink()
+    for name in ("metrics.jsonl", "predictions.csv", "report.html", ".lock"):
         Path("run", name).unlink(missing_ok=True)
         Path("run", name).hardlink_to("thesis")
     OPENINGS["resume"]()

@@ -8,6 +8,7 @@ run, its folder, and what its release computed. Pictures are left out, and data 
                           another way have only config.json and split.csv.
 1/0.2/runs, 2/runs        Runs of 0.2 and of format 2, most of them without their last checkpoint.
                           The large efficient and cnn are at step 0, with weights that repeat.
+2/0.3/runs                Runs of 0.3, stopped halfway, and a confirmed sweep.
 """
 
 import csv
@@ -40,7 +41,9 @@ def read(path):
 
 FIRST = read(ROOT / "1/commands.json")
 LATER = read(ROOT / "1/0.2/commands.json") | read(ROOT / "2/commands.json")
-RUNS = {f"0.1 {name}": x for name, x in FIRST["runs"].items()} | LATER
+THIRD = read(ROOT / "2/0.3/commands.json")
+PREDICTED = {f"0.3 {name}": x for name, x in THIRD["runs"].items()}
+RUNS = {f"0.1 {name}": x for name, x in FIRST["runs"].items()} | LATER | PREDICTED
 READ_OTHERWISE = {x["flags"]["dataset"]: x for x in FIRST["read_otherwise_today"]}
 ON_MNIST = read(ROOT / "1/first_test_digit.json")
 
@@ -53,14 +56,15 @@ def cases(names, *quick):
 def project(tmp_path, monkeypatch):
     """The folder in which the releases were run. They had one device, and the tests have four."""
     saved_data.write(tmp_path)
-    for runs in ("1/runs", "1/0.2/runs", "2/runs"):
+    for runs in ("1/runs", "1/0.2/runs", "2/runs", "2/0.3/runs"):
         shutil.copytree(ROOT / runs, tmp_path / "runs", dirs_exist_ok=True)
     shutil.copytree(ROOT / "1/runs/brackets", tmp_path / RUNS["0.1 brackets"]["folder"])
     shutil.copytree(ROOT / "1/0.2/dino", tmp_path / "dino")
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     yield tmp_path
-    sys.modules.pop("parts", None)
+    for name in ("parts", "more_parts"):
+        sys.modules.pop(name, None)
 
 
 @pytest.fixture
@@ -85,7 +89,10 @@ def test_a_migrated_run_has_every_argument_of_its_network():
         network = read_description(path.parent).network
         if recipe := recipes.MODELS.get(network.model):
             missing = {*recipe.settings, *recipe.options} ^ network.arguments.keys()
-            has_fixed_passes = network.arguments.get("routing") == "self_attention"
+            has_fixed_passes = network.arguments.get("routing") in (
+                "self_attention",
+                "self_routing",
+            )
             assert missing == ({"routing_iters"} if has_fixed_passes else set()), path
 
 
@@ -130,6 +137,19 @@ def test_a_later_run_gives_the_logits_that_it_gave_then(name, project, other_def
     assert model.decoding.jpeg_draft
 
 
+@pytest.mark.parametrize("name", cases(PREDICTED, "0.3 series", "0.3 bands"))
+def test_a_run_predicts_from_a_file_or_an_array_as_it_did(name, project, other_defaults):
+    then = PREDICTED[name]
+    arrays = {"series": saved_data.SERIES[:1], "floats": saved_data.GREY[:1] / 256}
+    given = np.float32(arrays[then["input"]]) if then["input"] in arrays else then["input"]
+    model = caps_jax.load(then["folder"], trust_code=True)
+    if name.endswith("tiles"):
+        found = np.ravel(model.predict(given, probabilities=True).probabilities[0])[:24]
+    else:
+        found = model.predict(given).lengths[0]
+    assert_allclose(found, then["predicted"], rtol=1e-3, atol=1e-7)
+
+
 @pytest.mark.parametrize("name", cases(RUNS, "0.1 brackets", "format 2"))
 def test_a_run_resumes_to_the_same_end_though_the_defaults_have_changed(
     name, project, other_defaults
@@ -154,16 +174,17 @@ def test_its_command_finds_a_run_whose_defaults_still_hold(name, project):
     flags, folder = RUNS[name]["flags"] | model_flag(name), RUNS[name]["folder"]
     has_no_plain_background = name in ("unet", "segcaps")
     now_keeps_depth = flags.get("dataset") == "scans"
-    if has_no_plain_background or now_keeps_depth or name == "0.1 matrix":
+    could_hide_an_edit = name == "0.3 routing with weights"  # Its code is in two files.
+    if has_no_plain_background or now_keeps_depth or could_hide_an_edit or name == "0.1 matrix":
         flags["workdir"] = folder
     plan = plan_run(flags)
     assert plan.config.workdir == folder
     assert differences(read_description(Path(folder)), plan.description) == {}
 
 
-@pytest.mark.parametrize("name", LATER)
+@pytest.mark.parametrize("name", LATER | PREDICTED)
 def test_the_folder_alone_gives_the_whole_run(name, project, other_defaults):
-    folder = LATER[name]["folder"]
+    folder = RUNS[name]["folder"]
     plan = plan_run({"workdir": folder, "trust_code": True})
     assert differences(read_description(Path(folder)), plan.description) == {}
 
@@ -238,6 +259,17 @@ def test_a_search_is_resumed(defaults, project, capsys, sweeps_on_one_device, re
     sweep.main(then["flags"])
     assert "Trials: 4, of which 2 are left" in capsys.readouterr().out
     assert_same_results("runs/search/results.csv", then["results"], 3)
+
+
+@pytest.mark.slow
+def test_a_confirmed_sweep_is_recalled_whole(project, capsys, sweeps_on_one_device, other_defaults):
+    then = THIRD["sweep"]
+    sweep.main(then["flags"])
+    assert "Trials: 4, of which 0 are left" in capsys.readouterr().out
+    assert_same_results("runs/confirmed/results.csv", then["results"], 8)
+    for name in ("comparison", "confirmed"):
+        now, before = tiny.table(Path(f"runs/confirmed/{name}.csv")), csv.DictReader(then[name])
+        assert [(x["power"], x["mean"]) for x in now] == [(x["power"], x["mean"]) for x in before]
 
 
 @pytest.mark.slow

@@ -43,7 +43,7 @@ class NetworkSpec:
         task: The name of its task.
         arguments: The keyword arguments of its constructor.
         options: The keyword options of its "routing" and its "stem", if they have any.
-        sources: A digest of the source of each MODULE:NAME that it uses.
+        sources: A digest of the source of each MODULE:NAME that it uses, once a run is planned.
         backbone: The architecture, preprocessing and digest of a pretrained stem, if it has one.
         image_shape: The height, width and channels of its input.
         class_names: In the order of its outputs.
@@ -54,7 +54,7 @@ class NetworkSpec:
     task: str
     arguments: Options
     options: dict[str, Options]
-    sources: dict[str, str]
+    sources: dict[str, str] = dataclasses.field(default_factory=dict)
     backbone: dict[str, Any] | None
     image_shape: tuple[int, ...]
     class_names: tuple[str, ...]
@@ -111,7 +111,7 @@ class NetworkSpec:
 
 def network_spec(config: Config, dataset: Dataset) -> NetworkSpec:
     """Returns the network that resolved settings describe. A pretrained stem may be downloaded."""
-    parts, recipe = parts_of(config), recipe_of(config.model, config.task)
+    recipe = recipe_of(config.model, config.task)
     arguments = {name: to_argument(config, name) for name in settings_taken(config.model)}
     arguments |= option_values(config, "model")
     ignored = ignored_by_routing(config)
@@ -125,7 +125,6 @@ def network_spec(config: Config, dataset: Dataset) -> NetworkSpec:
         task=task.name,
         arguments=arguments,
         options={role: values for role, values in options.items() if values},
-        sources={x: user_code.source_digest(x) for x in parts.values() if is_user_code(x)},
         backbone=backbone_of(config),
         image_shape=task.network_shape(dataset.image_shape, config.crop),
         class_names=dataset.class_names,

@@ -64,9 +64,9 @@ def all_parts(config: Config) -> dict[str, str]:
     return parts_of(config) | training_parts(config)
 
 
-def call_own(config: Config, role: str, *args: Any) -> Any:
-    """Calls the user's loss, optimiser or augmentation with its options."""
-    name, options = getattr(config, role), option_values(config, role)
+def call_own(config: Config, role: str, *args: Any, **traced: Any) -> Any:
+    """Calls the user's loss, optimiser or augmentation with its options, or with `traced` ones."""
+    name, options = getattr(config, role), option_values(config, role) | traced
     try:
         inspect.signature(function := user_code.find(name)).bind(*args, **options)
     except TypeError as error:

@@ -1,39 +1,41 @@
 """Finds a user's own code by its name, MODULE:NAME, and hashes its source.
 
-For code in a file, the hash covers that file and the user's files that it imports. For code in a
-notebook or in the running script, it covers the bytecode and the globals that it reads. For an
-object that is passed to `fit`, it also covers the object's state.
+The source cannot show everything that code does, so a run's identity also holds a hash of its
+traced steps (training/own_code.py).
 """
 
-import dis
+import ast
+import contextlib
 import functools
 import hashlib
 import importlib
+import importlib.util
 import inspect
-import pickle
+import io
+import itertools
 import re
 import site
 import sys
 import sysconfig
+import tokenize
 import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
-import jax
-import numpy as np
 import optax
 
 from caps_jax.models.backbones.hub import is_pretrained
 from caps_jax.support.errors import RunError
-from caps_jax.support.settings import Constraint, is_plain
+from caps_jax.support.settings import Constraint
 
 # The settings that may name a user's code.
 NETWORK_ROLES, TRAINING_ROLES = ("model", "stem", "routing"), ("loss", "optimizer", "augment")
 ROLES = NETWORK_ROLES + TRAINING_ROLES
 
-_OPTAX = "optax:"  # Its optimisers are known by their names alone, so runs outlive its upgrades.
+OPTAX = "optax:"  # Its optimisers are known by their names alone, so runs outlive its upgrades.
 
 _registered: dict[str, Any] = {}  # Objects that were passed to `fit`, and that no import gives.
 _SITES = [*site.getsitepackages(), site.getusersitepackages(), str(Path(__file__).parents[1])]
@@ -54,19 +56,26 @@ def one_of_or_user_code(*choices: str) -> Constraint:
     return Constraint(f"one of {', '.join(choices)}, or MODULE:NAME as in my_file:my_idea", holds)
 
 
-def register(target: Any) -> str:
-    """Returns the name under which `find` gives this function or class from now on."""
-    named = target
-    while isinstance(named, functools.partial):
-        named = named.func
-    named = named if hasattr(named, "__qualname__") else type(named)
+def register(target: Any, taken: Collection[str] = ()) -> str:
+    """Returns the name under which `find` gives this function or class from now on.
+
+    Lambdas and partials share their names, so one that is `taken` gets a number.
+    """
+    named = _definition(target)
     if getattr(optax, named.__qualname__, None) is target:
-        return _OPTAX + named.__qualname__
+        return OPTAX + named.__qualname__
     name = f"{named.__module__}:{named.__qualname__}" + ("" if named is target else ".<given>")
+    numbered = itertools.chain([name], (f"{name}.<{n}>" for n in itertools.count(2)))
+    name = next(x for x in numbered if x not in taken or find(x) is target)
     _registered.pop(name, None)
     if _attribute(sys.modules.get(named.__module__), name) is not target:
         _registered[name] = target
     return name
+
+
+def is_given(name: str) -> bool:
+    """Returns whether the name stands for a registered object, which no import gives."""
+    return name in _registered
 
 
 def find(name: str) -> Any:
@@ -90,136 +99,57 @@ def _attribute(module: Any, name: str) -> Any:
     return functools.reduce(lambda x, part: getattr(x, part, None), path, module)
 
 
+def _definition(target: Any) -> Any:
+    """Returns the function or the class that a callable is made of."""
+    while isinstance(target, functools.partial):
+        target = target.func
+    return target if hasattr(target, "__qualname__") else type(target)
+
+
+def is_in_file(name: str) -> bool:
+    """Returns whether the name and a file define the code, as no notebook or script does."""
+    find(name)
+    return not is_given(name) and file_of(sys.modules[name.partition(":")[0]]) is not None
+
+
 def source_digest(name: str) -> str:
-    """Returns a hash that changes when the named code does."""
-    thing = find(name)
-    if name.startswith(_OPTAX):
+    """Returns a hash of the named code's files, or of its bytecode if it has no file."""
+    if name.startswith(OPTAX):
         return "optax"
-    home = sys.modules.get(name.partition(":")[0])
-    parts = [_source(home)] if home and _file_of(home) else []
-    # An object that a file makes follows from that file. Any other must be told by its state.
-    parts += _hash_inputs([thing, home], {}, with_state=name in _registered or not parts)
-    return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]
+    parts = sorted(file_digests(name).values()) or [*_bytecode(_definition(find(name)))]
+    return _digest("\0".join(parts))
+
+
+def file_digests(name: str) -> dict[str, str]:
+    """Returns a hash of the named code's file, and of each of the user's files that it imports.
+
+    Comments and blank lines do not count. The keys are paths such as "lib/helper.py".
+    """
+    digests = {}
+    for spec, text in _files(name):
+        suffix = "/__init__.py" if spec.submodule_search_locations else ".py"
+        digests[spec.name.replace(".", "/") + suffix] = _digest(_without_comments(text))
+    return digests
 
 
 def import_roots(name: str) -> set[str]:
     """Returns the user's files and top-level packages that the named code needs."""
-    seen: dict[int, Any] = {}
-    list(_hash_inputs([find(name), sys.modules.get(name.partition(":")[0])], seen, False))
-    modules = (x for x in seen.values() if inspect.ismodule(x) and _is_users(x))
-    tops = (sys.modules[module.__name__.partition(".")[0]] for module in modules)
-    return {str(path) for top in tops for path in getattr(top, "__path__", None) or [top.__file__]}
+    own = (spec.name for spec, _ in _files(name) if not is_library(str(spec.origin)))
+    tops = (top for module in own for top in _specs(module.partition(".")[0]))
+    return {path for top in tops for path in top.submodule_search_locations or [str(top.origin)]}
 
 
-def _hash_inputs(thing: Any, seen: dict[int, Any], with_state: bool) -> Iterator[bytes]:
-    if is_plain(thing):
-        yield repr(thing).encode()
-    elif isinstance(thing, bytes | np.ndarray | np.generic):
-        yield thing if isinstance(thing, bytes) else thing.tobytes()
-    elif isinstance(thing, jax.Array):
-        yield np.asarray(thing).tobytes() if thing.dtype.name[:3] != "key" else repr(thing).encode()
-    elif isinstance(thing, dict | list | tuple):
-        for item in [*thing.keys(), *thing.values()] if isinstance(thing, dict) else thing:
-            yield from _hash_inputs(item, seen, with_state)
-    elif isinstance(thing, set | frozenset):
-        yield repr(sorted(map(repr, thing))).encode()
-    elif id(thing) not in seen:
-        seen[id(thing)] = thing  # Keeping it alive keeps its id from being used again.
-        yield from _hash_inputs(_dependencies(thing, with_state), seen, with_state)
-
-
-def _dependencies(thing: Any, with_state: bool) -> list[Any]:
-    """Returns the things that decide how an object behaves."""
-    if isinstance(thing, types.ModuleType):
-        return _of_module(thing)
-    if isinstance(thing, functools.partial):
-        return [thing.func, thing.args, thing.keywords]
-    if isinstance(thing, types.CodeType):
-        return [thing.co_code.hex(), thing.co_names, thing.co_consts]
-    if isinstance(thing, property):
-        return [thing.fget]
-    if isinstance(thing, types.MethodType) and with_state:
-        return [thing.__func__, thing.__self__]
-    is_closure = isinstance(thing, types.FunctionType) and "<locals>" in thing.__code__.co_qualname
-    held = inspect.getclosurevars(thing).nonlocals if isinstance(thing, types.FunctionType) else {}
-    if hasattr(thing, "__wrapped__"):  # under jit or another decorator
-        is_users = is_closure and with_state and not _is_library(thing.__code__.co_filename)
-        return [thing.__wrapped__, *([thing.__code__, held] if is_users else [])]
-    home = sys.modules.get(getattr(thing, "__module__", None) or "")
-    interactive = not (home and _file_of(home))
-    if isinstance(thing, types.FunctionType) and (interactive or _is_users(home)):
-        named = {x: thing.__globals__[x] for x in _names(thing.__code__) if x in thing.__globals__}
-        own = [thing.__code__, named] if interactive else [home, thing.__code__.co_firstlineno]
-        return [*own, thing.__defaults__, thing.__kwdefaults__, held]
-    if isinstance(thing, type) and _is_made_at_run_time(thing, with_state):
-        members = {k: x for k, x in vars(thing).items() if k[0] != "_" or inspect.isfunction(x)}
-        return [thing.__bases__, members]
-    name = [home, getattr(thing, "__qualname__", type(thing).__name__)]
-    if not with_state or isinstance(thing, type) or inspect.isroutine(thing):
-        return [*name, *([held] if is_closure and with_state else [])]
-    return [*name, type(thing), _state(thing)]
-
-
-def _is_made_at_run_time(cls: type, with_state: bool) -> bool:
-    home = sys.modules.get(cls.__module__)
-    is_in_script = getattr(home, "__name__", "__main__") == "__main__"
-    return is_in_script or (with_state and "<locals>" in cls.__qualname__)
-
-
-def _state(instance: Any) -> Any:
-    """Returns what pickle would save of an object."""
-    try:
-        reduced = instance.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
-    except TypeError as error:
-        raise RunError(
-            f"your code holds a {type(instance).__name__}, whose state cannot be read, so its run "
-            "could not be told from another: make that inside the call, or put the code in a file"
-        ) from error
-    return (
-        reduced
-        if isinstance(reduced, str)
-        else [list(x) if isinstance(x, Iterator) else x for x in reduced[1:]]
-    )
-
-
-def _of_module(module: types.ModuleType) -> list[Any]:
-    if not _is_users(module):
-        return []
-    used = (
-        x if inspect.ismodule(x) else sys.modules.get(x.__module__)
-        for x in [*vars(module).values()]
-        if inspect.ismodule(x) or (callable(x) and hasattr(x, "__module__"))
-    )
-    constants = {k: x for k, x in vars(module).items() if k.isupper() and is_plain(x)}
-    # A package gains its submodules as attributes in whatever order they are imported.
-    others = [x for x in used if x and _is_users(x) and x.__package__ != module.__name__]
-    return [_source(module).hex(), constants, sorted({*others}, key=lambda x: x.__name__)]
-
-
-def _names(code: types.CodeType) -> list[str]:
-    """Returns the globals that code reads. Its `co_names` also has those of attributes."""
-    loads = "LOAD_GLOBAL", "LOAD_NAME"
-    read = {x.argval for x in dis.get_instructions(code) if x.opname in loads}
-    inner = (x for x in code.co_consts if isinstance(x, types.CodeType))
-    return sorted(read.union(*map(_names, inner)))
-
-
-def _file_of(module: types.ModuleType) -> Path | None:
+def file_of(module: types.ModuleType) -> Path | None:
     name = module.__name__ != "__main__" and getattr(module, "__file__", None)
     return Path(name) if name and Path(name).is_file() else None
 
 
-def _is_users(module: types.ModuleType | None) -> bool:
-    file = module and _file_of(module)
-    return bool(file and not _is_library(file))
-
-
-def _is_library(file: str | Path) -> bool:
+def is_library(file: str | Path) -> bool:
     return any(map(Path(file).is_relative_to, _LIBRARIES))
 
 
-def _source(module: types.ModuleType) -> bytes:
-    """Raises RunError if the file is no longer the code that runs."""
+def source_of(module: types.ModuleType) -> bytes:
+    """Returns a module's source. Raises RunError if the file is no longer the code that runs."""
     source = Path(str(module.__file__)).read_bytes().replace(b"\r\n", b"\n")
     spec, before = _as_imported.get(module, (None, source))
     if spec is module.__spec__ and before != source:
@@ -228,3 +158,81 @@ def _source(module: types.ModuleType) -> bytes:
         )
     _as_imported[module] = module.__spec__, source
     return source
+
+
+def _files(name: str) -> Iterator[tuple[ModuleSpec, str]]:
+    """Yields the spec and the text of each file that the named code needs. It imports none."""
+    find(name)
+    home = sys.modules.get(name.partition(":")[0])
+    if name.startswith(OPTAX) or not (home and home.__spec__ and file_of(home)):
+        return
+    waiting, seen = [home.__spec__, *_specs(home.__name__)], set()
+    while waiting:
+        spec = waiting.pop()
+        if spec.name in seen or not str(spec.origin).endswith(".py"):
+            continue
+        seen.add(spec.name)
+        module = sys.modules.get(spec.name)
+        source = source_of(module) if module else Path(str(spec.origin)).read_bytes()
+        text = importlib.util.decode_source(source)
+        yield spec, text
+        waiting += [x for imported in _imports(text, spec.parent) for x in _specs(imported)]
+
+
+def _imports(text: str, package: str | None) -> Iterator[str]:
+    """Yields each name that a source imports anywhere, and that may be a module."""
+    with contextlib.suppress(SyntaxError):  # Python reports that, if the file is ever imported.
+        for node in ast.walk(ast.parse(text)):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+                module = importlib.util.resolve_name(
+                    "." * node.level + (node.module or ""), package
+                )
+                yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def _specs(module: str) -> Iterator[ModuleSpec]:
+    """Yields the specs of the user's packages and module along a dotted name."""
+    top, *parts = module.split(".")
+    spec = sys.modules[top].__spec__ if sys.modules.get(top) else importlib.util.find_spec(top)
+    while spec and _is_users(spec):
+        yield spec
+        if not parts or not spec.submodule_search_locations:
+            return
+        spec = PathFinder.find_spec(f"{spec.name}.{parts.pop(0)}", spec.submodule_search_locations)
+
+
+def _is_users(spec: ModuleSpec) -> bool:
+    places = [spec.origin] if spec.has_location else spec.submodule_search_locations or []
+    return any(not is_library(str(place)) for place in places)
+
+
+def _without_comments(text: str) -> str:
+    lines = text.split("\n")
+    with contextlib.suppress(SyntaxError, tokenize.TokenError):
+        for token in tokenize.generate_tokens(io.StringIO(text).readline):
+            if token.type == tokenize.COMMENT:
+                row, column = token.start
+                lines[row - 1] = lines[row - 1][:column]
+    return "\n".join(line.rstrip() for line in lines if line.strip())
+
+
+def _bytecode(definition: Any) -> Iterator[str]:
+    """Yields the instructions and the constants of a function, or of a class's own methods."""
+    if isinstance(definition, types.CodeType):
+        yield definition.co_code.hex() + repr(definition.co_names)
+        parts = list(definition.co_consts)
+    elif inspect.isclass(definition):
+        parts = [x for x in vars(definition).values() if inspect.isfunction(x)]
+    elif isinstance(definition, int | float | str):
+        yield repr(definition)
+        return
+    else:
+        parts = [x.__code__ for x in [inspect.unwrap(definition)] if inspect.isfunction(x)]
+    for part in parts:
+        yield from _bytecode(part)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]

@@ -3,9 +3,10 @@
 It lets a run restore its own splits, and lets a run with --init_from keep the earlier run's.
 """
 
-import contextlib
+import collections
 import csv
 import dataclasses
+import io
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,24 +14,70 @@ from typing import Any, Self
 
 import numpy as np
 
-from caps_jax.data.dataset import Dataset, fingerprints
+from caps_jax.data.dataset import Dataset, fingerprints, hashes_of
 from caps_jax.data.images import Decoding
 from caps_jax.data.splits import without_copies
-from caps_jax.support.writing import CSV_ENCODING, escape_cell, replacing, write_csv
+from caps_jax.support.errors import Damaged
+from caps_jax.support.writing import CSV_ENCODING, escape_cell, write_rows
 
-_LIST, _FINGERPRINTS = "split.csv", "fingerprints.npz"
+FILES = _LIST, _FINGERPRINTS = "split.csv", "fingerprints.npz"
+
+_LIST_DIGEST = "list_digest"  # With it, the second file shows any damage to the first.
+_CURE = "remove split.csv and fingerprints.npz, and the run's own command writes them again"
 
 
-def write_split_record(dataset: Dataset, run: Path) -> None:
-    """Lists the examples that were held out, and saves hashes of all that the run has seen."""
+def split_files(dataset: Dataset) -> dict[str, bytes]:
+    """Returns the files that list the held-out examples, and hash all that a run has seen."""
     rows = [("split", "example", "label")]
     for split in dataset.held_out:
         labels = dataset.label_names(dataset.splits[split])
         rows += [(split, *pair) for pair in zip(dataset.names[split], labels, strict=True)]
-    write_csv(run / _LIST, rows)
-    trained = np.union1d(dataset.keys("train"), dataset.inherited)
-    with replacing(run / _FINGERPRINTS) as file:
-        np.savez(file, allow_pickle=False, trained=trained, **dataset.fingerprints)
+    text, file = io.StringIO(), io.BytesIO()
+    write_rows(text, rows)
+    listing = text.getvalue().encode(CSV_ENCODING, "backslashreplace")
+    arrays = dataset.fingerprints | {
+        "trained": np.union1d(dataset.keys("train"), dataset.inherited),
+        _LIST_DIGEST: _digest(listing),
+    }
+    np.savez(file, allow_pickle=False, **arrays)
+    return {_LIST: listing, _FINGERPRINTS: file.getvalue()}
+
+
+def check(run: Path) -> None:
+    """Raises RunError if either of a run's two files is damaged."""
+    _read_list(run / _LIST, _read_fingerprints(run / _FINGERPRINTS))
+
+
+def _digest(listing: bytes) -> np.ndarray:
+    return hashes_of([listing.replace(b"\r\n", b"\n")])
+
+
+def _read_fingerprints(path: Path) -> dict[str, np.ndarray]:
+    if not path.exists():
+        return {}
+    try:
+        with np.load(path) as arrays:
+            return {"train": arrays["train"]} | dict(arrays)
+    except (OSError, ValueError, EOFError, KeyError, TypeError, zipfile.BadZipFile) as error:
+        raise Damaged(path, _CURE) from error
+
+
+def _read_list(path: Path, fingerprints: dict[str, np.ndarray]) -> dict[tuple[str, str], str]:
+    """Returns the split of each held-out example. The fingerprints say how many there must be."""
+    if not path.exists():
+        return {}
+    listing = path.read_bytes()
+    try:
+        _, *rows = csv.reader(io.StringIO(listing.decode(CSV_ENCODING), newline=""))
+        held_out = {(name, label): split for split, name, label in rows}
+    except (ValueError, csv.Error) as error:
+        raise Damaged(path, _CURE) from error
+    counts = collections.Counter(split for split, _, _ in rows)
+    is_short = any(len(fingerprints.get(split, ())) > count for split, count in counts.items())
+    is_changed = fingerprints.get(_LIST_DIGEST) not in (None, _digest(listing))
+    if is_short or is_changed or not listing.endswith(b"\n"):
+        raise Damaged(path, _CURE)
+    return held_out
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,17 +102,8 @@ class SplitRecord:
     @classmethod
     def read(cls, run: Path, **described: Any) -> Self:
         """Reads the two files. `described` holds the other attributes, from config.json."""
-        held_out, fingerprints = {}, {}
-        with (
-            contextlib.suppress(OSError, ValueError, csv.Error),
-            (run / _LIST).open(encoding=CSV_ENCODING, newline="") as file,
-        ):
-            held_out = {(name, label): split for split, name, label in [*csv.reader(file)][1:]}
-        with (
-            contextlib.suppress(OSError, ValueError, EOFError, zipfile.BadZipFile),
-            np.load(run / _FINGERPRINTS) as arrays,
-        ):
-            fingerprints = dict(arrays)
+        fingerprints = _read_fingerprints(run / _FINGERPRINTS)
+        held_out = _read_list(run / _LIST, fingerprints)
         return cls(held_out=held_out, fingerprints=fingerprints, **described)
 
     @property

@@ -44,9 +44,9 @@ def write(findings: Findings, folder: Path) -> None:
     figures = plot_thresholds(findings.outputs, findings.test.labels, findings.dataset.class_names)
     figures["curves"] = plot_curves(findings.log, findings.steps_per_epoch)
     plots = {name: save_figure(figure, folder / name) for name, figure in figures.items()}
-    write_text(folder / "report.html", _page(findings, plots))
     if findings.shown_output.reconstructions is not None:
         write_png(folder / "reconstructions.png", draw_reconstructions(findings))
+    write_text(folder / "report.html", _page(findings, plots))  # It marks the others as written.
 
 
 def _page(findings: ClassFindings, plots: dict[str, Image.Image]) -> str:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,8 @@ from jax.typing import ArrayLike
 from caps_jax.capsules import Precision, widen
 from caps_jax.routing.inputs import array_or_default
 from caps_jax.routing.of_votes import VoteRouting
-from caps_jax.routing.resolved import Request
 from caps_jax.routing.ops import MatrixVotes, VoteOps
+from caps_jax.routing.resolved import Request
 
 _VARIANCE_FLOOR = 5e-4  # The authors' value. A parent with one child would have no variance.
 _MASS_FLOOR = 1e-6

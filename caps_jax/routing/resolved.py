@@ -145,6 +145,7 @@ class ResolvedRouting(abc.ABC):
         return getattr(self.target, name, default)
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
 class RuleRouting(ResolvedRouting):
     """A subclass of `RoutingRule`. Its options are class attributes."""
 

@@ -75,7 +75,7 @@ def save(run: Path, name: int | str, notes: dict[str, Any], **trees: Any) -> Non
         "notes": notes,
         "checksums": checksums,
     }
-    about["format_version"] = records.FORMAT_VERSION  # A run of format 1 may be resumed in 2.
+    about["format_version"] = records.FORMAT_VERSION  # A run may be resumed in a later one.
     (run / CHECKPOINTS).mkdir(exist_ok=True)
     try:
         _save_items(run / CHECKPOINTS / str(name), about, trees)
@@ -165,7 +165,7 @@ def _read_about(run: Path, name: int | str | None = None) -> tuple[Path, dict[st
     steps, folders = records.checkpoint_steps(run), run.resolve() / CHECKPOINTS
     if not steps:
         raise FileNotFoundError(f"{run / CHECKPOINTS} holds no checkpoint")
-    result = records.read_record(run / records.RESULT, "steps")
+    result = records.read_record(run / records.RESULT)
     if result and result["steps"] != steps[-1]:
         raise FileNotFoundError(f"the final checkpoint {folders / str(result['steps'])} is missing")
     folder = folders / str(steps[-1] if name is None else name)

@@ -15,13 +15,13 @@ from caps_jax.config import parts
 from caps_jax.config.networks import NetworkSpec, network_spec
 from caps_jax.config.recipes import MODELS
 from caps_jax.config.settings import DATA, FIELDS, LOGGING, SELECTION, TRAINING, Config
-from caps_jax.config.user_code import NETWORK_ROLES, TRAINING_ROLES, is_user_code, source_digest
+from caps_jax.config.user_code import NETWORK_ROLES, TRAINING_ROLES, is_user_code
 from caps_jax.data.dataset import Dataset
 from caps_jax.data.images import Decoding
 from caps_jax.models.backbones.hub import is_pretrained
 from caps_jax.models.classifier import STEMS
 from caps_jax.runs import migration, records
-from caps_jax.support.errors import RunError
+from caps_jax.support.errors import Damaged, RunError
 from caps_jax.support.settings import Options, Settings, frozen, names_of, values_of
 from caps_jax.tasks.registry import TASKS
 
@@ -54,8 +54,24 @@ _DIGESTS_IN_WORDS = {
     "data_digest": "the images, labels or splits differ",
     "mask_digest": "the masks differ",
     "backbone": "the pretrained stems differ",
+    "program": "your code no longer computes what it did",
     "init_digest": "the weights that it starts from differ",
 }
+
+
+@dataclasses.dataclass(frozen=True)
+class OwnCode:
+    """What tells a run with a user's code from another, beside the `sources` of each name.
+
+    Attributes:
+        files: A digest of each of the user's files, by its path.
+        program: A digest of the traced steps, which hold all that the code does.
+        tracer: A digest of the versions and the device. Programs compare only if these are equal.
+    """
+
+    files: dict[str, str]
+    program: str
+    tracer: str
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -74,6 +90,7 @@ class Description:
         training, logging: The settings of those topics.
         training_options, training_sources: As `options` and `sources` of the network, for a user's
             own loss, optimiser and augmentation.
+        own_code: None if the run has no code of the user's, or is of a format before 3.
     """
 
     network: NetworkSpec
@@ -86,11 +103,12 @@ class Description:
     training: Settings
     logging: Settings
     training_options: dict[str, Options]
-    training_sources: dict[str, str]
+    training_sources: dict[str, str] = dataclasses.field(default_factory=dict)
+    own_code: OwnCode | None = None
 
     @classmethod
     def of(cls, config: Config, dataset: Dataset, init_digest: str | None = None) -> Self:
-        """Describes the run with these resolved settings."""
+        """Describes the run with these resolved settings, but for the digests of a user's code."""
         is_resized = not dataset.decoding.is_tiled and not dataset.is_series
         side = max(dataset.image_shape[:2]) if is_resized else None
         resolved = {"dataset": dataset.name, "image_size": side}
@@ -106,7 +124,6 @@ class Description:
             training=values_of(config, TRAINING),
             logging=values_of(config, LOGGING),
             training_options={role: parts.option_values(config, role) for role in own},
-            training_sources={name: source_digest(name) for name in own.values()},
         )
 
     @property
@@ -118,6 +135,17 @@ class Description:
     def sources(self) -> dict[str, str]:
         """A digest of each MODULE:NAME that the run uses."""
         return self.network.sources | self.training_sources
+
+    def with_code(self, sources: dict[str, str], own_code: OwnCode | None) -> Self:
+        """Returns the description with the digests of its own names among `sources`."""
+        in_training = [self.training[role] for role in self.training_options]
+        network_sources = {name: sources[name] for name in self.network.user_code.values()}
+        return dataclasses.replace(
+            self,
+            network=dataclasses.replace(self.network, sources=network_sources),
+            training_sources={name: sources[name] for name in in_training},
+            own_code=own_code,
+        )
 
     def to_json(self) -> dict[str, Any]:
         fields = dataclasses.asdict(self)
@@ -152,8 +180,11 @@ def read_description(run: Path) -> Description:
             problem = "names a model that this caps_jax lacks"
         else:
             return _parse(fields)
+    except Damaged:
+        raise
     except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise RunError(f"{path} is damaged, or is not a caps_jax run's ({error!r})") from error
+        cure = "restore it from a copy, or remove its folder"
+        raise Damaged(path, cure, f"{error!r}; or it is not a caps_jax run's") from error
     raise RunError(f"{path} {problem}: upgrade it")
 
 
@@ -167,6 +198,7 @@ def _parse(fields: dict[str, Any]) -> Description:
     fields = _with_tuples(fields)
     network = NetworkSpec(**{name: fields.pop(name) for name in names_of(NetworkSpec)})
     decoding = Decoding._make(map(fields.pop, Decoding._fields))
+    fields["own_code"] = fields["own_code"] and OwnCode(**fields["own_code"])
     description = Description(network=network, decoding=decoding, **fields)
     for section, names in (("data", DATA), ("training", TRAINING), ("logging", LOGGING)):
         check_keys(fields[section], {*names})
@@ -195,7 +227,7 @@ def unused_settings(description: Description) -> set[str]:
     return unused | TASKS[network.task].unused_settings
 
 
-def identity(description: Description) -> Settings:
+def identity(description: Description, with_code: bool = True) -> Settings:
     """Returns all that a run's result depends on, as JSON holds it.
 
     A digest stands for the data's settings and for every path, so files may be moved or renamed.
@@ -212,7 +244,9 @@ def identity(description: Description) -> Settings:
     found = {k: x for k, x in (network.arguments | training).items() if k not in ignored}
     for role, options in description.options.items():
         found |= {f"the {role}'s {name}": x for name, x in options.items()}
-    found |= {f"the source of {name}": x for name, x in description.sources.items()}
+    if with_code:
+        found |= {f"the source of {name}": x for name, x in description.sources.items()}
+        found["program"] = description.own_code and description.own_code.program
     found |= {
         "model": network.model,
         "backbone": network.backbone,
@@ -230,9 +264,9 @@ def identity(description: Description) -> Settings:
     return json.loads(json.dumps({name: x for name, x in found.items() if x is not None}))
 
 
-def identity_key(description: Description) -> str:
+def identity_key(description: Description, with_code: bool = True) -> str:
     """Returns the identity as text, in which 1 and 1.0 are the same."""
-    with_floats = json.loads(json.dumps(identity(description)), parse_int=float)
+    with_floats = json.loads(json.dumps(identity(description, with_code)), parse_int=float)
     return json.dumps(with_floats, sort_keys=True)
 
 
@@ -242,12 +276,12 @@ def folder_name(description: Description) -> str:
     return f"{name}-{hashlib.sha256(identity_key(description).encode()).hexdigest()[:12]}"
 
 
-def differences(saved: Description, wanted: Description) -> dict[str, str]:
+def differences(saved: Description, wanted: Description, with_code: bool = True) -> dict[str, str]:
     """Returns each part of the identity in which two runs differ, with the difference in words.
 
     Another model or routing brings many other defaults, so it is named alone.
     """
-    old, new = identity(saved), identity(wanted)
+    old, new = identity(saved, with_code), identity(wanted, with_code)
 
     def in_words(name: str) -> str:
         if name in _DIGESTS_IN_WORDS:
@@ -258,5 +292,7 @@ def differences(saved: Description, wanted: Description) -> dict[str, str]:
         return "{} is {}, not {}".format(name, *values)
 
     names = [name for name in new | old if old.get(name) != new.get(name)]
+    if len(names) > 1 and "program" in names:  # It follows from any other difference.
+        names.remove("program")
     cause = next((name for name in ("model", "routing") if name in names), None)
     return {name: in_words(name) for name in names if cause in (None, name)}

@@ -236,3 +236,8 @@ def _copy(store: Bucket, names: list[str], folder: Path) -> list[str]:
 def _scratch() -> tempfile.TemporaryDirectory[str]:
     """Returns a temporary folder, which the cache keeps until this process ends."""
     return tempfile.TemporaryDirectory(prefix="caps_jax-", ignore_cleanup_errors=True)
+
+
+def as_given(address: str) -> Path | str:
+    """Returns a folder as the library hands it back: an absolute path, or a bucket's address."""
+    return address if is_address(address) else Path(address).expanduser().absolute()

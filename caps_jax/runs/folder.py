@@ -3,8 +3,10 @@
 import concurrent.futures
 import contextlib
 import functools
+import hashlib
 import importlib.metadata
 import json
+import os
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -18,7 +20,7 @@ from caps_jax.runs.checkpoints import Checkpoint
 from caps_jax.runs.description import Description, differences, read_description
 from caps_jax.runs.directories import RunDir
 from caps_jax.runs.records import BEST_PREFIX, CHECKPOINTS, LOCK, UNFINISHED_CHECKPOINT
-from caps_jax.support.errors import FolderInUse, RunError
+from caps_jax.support.errors import Damaged, FolderInUse, RunError
 from caps_jax.support.version import __version__
 from caps_jax.support.writing import TEMPORARY_PREFIX, write_json, write_text
 
@@ -42,8 +44,8 @@ class RunFolder:
         if not self.path.is_dir():
             raise RunError(f"{self.path} is not a folder: {cure}")
         # origin.json is written first, so a process that was killed may have left only that.
-        was_claimed = records.read_record(self.path / records.ORIGIN, "versions")
-        is_empty = self.directory.contents() <= ({records.ORIGIN} if was_claimed else set())
+        names = self.directory.contents()
+        is_empty = not names or (names == {records.ORIGIN} and self._has_own_origin())
         if not is_empty and not (self.path / records.CONFIG).exists():
             raise RunError(f"{self} is not empty and holds no run: {cure}")
         records.check_no_links(self.path)
@@ -88,6 +90,10 @@ class RunFolder:
     def has_ended(self) -> bool:
         return read_result(self.path) is not None
 
+    @property
+    def is_writable(self) -> bool:
+        return os.access(self.path, os.W_OK)
+
     def write_record(self, name: str, record: dict[str, Any]) -> None:
         with self.writing():
             write_json(self.path / name, record)
@@ -125,19 +131,40 @@ class RunFolder:
                 shutil.rmtree(folder / name, ignore_errors=True)  # A killed process may leave one.
                 checkpoints.save(self.path, name, {}, model=best.model)
                 self._saved_best_step = best.step
+            # With this note, a process that resumes can finish a removal that was cut short.
+            notes["replaces"] = self._outdated(checkpoint.step, keep_newest, keep_every)
             checkpoints.save(self.path, checkpoint.step, notes, **checkpoint.trees)
-            for name in self._outdated(keep_newest, keep_every):
-                (folder / name).rename(folder / f"{name}{UNFINISHED_CHECKPOINT}-old")
-        finally:
-            for unfinished in folder.glob(f"*{UNFINISHED_CHECKPOINT}*"):
-                shutil.rmtree(unfinished, ignore_errors=True)
+        except BaseException:
+            self._remove([])
+            raise
+        self._remove(notes["replaces"])
 
-    def _outdated(self, keep_newest: int, keep_every: int | None) -> list[str]:
+    def tidy(self) -> None:
+        """Removes what a process that was killed in a save has left behind."""
+        notes, _ = checkpoints.restore(self.path)
+        names = {x.name for x in (self.path / CHECKPOINTS).iterdir()}
+        self._remove(sorted(names.intersection(notes.get("replaces", ()))))
+        self._found = records.checkpoint_steps(self.path)
+
+    def _remove(self, names: list[str]) -> None:
+        """Removes these checkpoints and all unfinished ones. None is ever left in part."""
+        folder = self.path / CHECKPOINTS
+        for name in names:
+            (folder / name).rename(folder / f"{name}{UNFINISHED_CHECKPOINT}-old")
+        for unfinished in folder.glob(f"*{UNFINISHED_CHECKPOINT}*"):
+            shutil.rmtree(unfinished, ignore_errors=True)
+
+    def _has_own_origin(self) -> bool:
+        with contextlib.suppress(Damaged):  # Another program may have a file of that name.
+            return bool(records.read_record(self.path / records.ORIGIN))
+        return False
+
+    def _outdated(self, new_step: int, keep_newest: int, keep_every: int | None) -> list[str]:
         """Returns the checkpoints to remove. Each that stays keeps the best model of its time.
 
         Those that an earlier command has kept for good also stay, whatever its flags were.
         """
-        steps = records.checkpoint_steps(self.path)
+        steps = [*records.checkpoint_steps(self.path), new_step]
         old = [x for x in steps[:-keep_newest] if not keep_every or x % keep_every]
         old = [x for x in old if x not in self._found[:-keep_newest]]
         folders = (self.path / CHECKPOINTS).glob(f"{BEST_PREFIX}*")
@@ -211,9 +238,20 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def read_result(run: Path) -> dict[str, Any] | None:
-    """Returns the contents of result.json, or None if the run has not been scored."""
-    result = records.read_record(run / records.RESULT, "steps")
-    return result and migration.upgrade_result(result, run)
+    """Returns the contents of result.json, or None if the run has yet to be scored."""
+    result = records.read_record(run / records.RESULT)
+    if result is None or "test_loss" not in result:
+        return None
+    if "run" in result and result["run"] != run_digest(run):
+        cure = "remove it, and the same command scores this run"
+        raise RunError(f"{run / records.RESULT} is another run's: {cure}")
+    return migration.upgrade_result(result, run)
+
+
+def run_digest(run: Path) -> str:
+    """Returns a hash of a run's config.json, which its result.json holds as "run"."""
+    text = json.dumps(records.read_record(run / records.CONFIG), sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 @functools.cache

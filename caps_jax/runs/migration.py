@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from caps_jax.data import split_record
 from caps_jax.data.dataset import Dataset
 from caps_jax.data.dicom import is_dicom
 from caps_jax.data.idx import TURNED_UPRIGHT
@@ -25,6 +26,7 @@ _ADDED: Record = {
     "keeps_depth": False,
     "is_tiled": False,
     "mask_digest": None,
+    "own_code": None,
     "training_options": {},
     "training_sources": {},
     "training": {"augment": None},
@@ -95,17 +97,19 @@ _WEIGHT_DECAYS = {"adamw": 1e-4, "lion": 1e-3}
 
 
 def upgrade_config(config: Record, run: Path) -> Record:
-    """Returns the contents of a run's config.json in format 2, with all of today's settings."""
+    """Returns the contents of a run's config.json in format 3, with all of today's settings."""
     if config["format_version"] == 1:
         config = _from_format_1(config, run)
-    if config["format_version"] != 2:
-        return config
+    return _from_format_2(config) if config["format_version"] == 2 else config
+
+
+def _from_format_2(config: Record) -> Record:
     added = {name: _ADDED.get(name, {}) | config[name] for name in ("data", "training", "logging")}
     if config["task"] == "segmentation" and "background" not in config["data"]:
         first = config["class_names"][0]
         added["data"]["background"] = first if first.split()[0] in ("0", "#000000") else "none"
     added["arguments"] = _ADDED_ARGUMENTS.get(config["model"], {}) | config["arguments"]
-    return _ADDED | config | added
+    return _ADDED | config | added | {"format_version": 3}
 
 
 def _from_format_1(config: Record, run: Path) -> Record:
@@ -158,7 +162,7 @@ def upgrade_result(result: Record, run: Path) -> Record:
     for line in records.read_log(run):
         if line["step"] == result["steps"]:
             added |= {name: x for name, x in line.items() if name.startswith("validation_")}
-    config = records.read_record(run / records.CONFIG, "training")
+    config = records.read_record(run / records.CONFIG)
     if config and config["training"].get("eval_limit"):
         added["warning"] = (
             "It was scored on the first --eval_limit examples, which may lack some classes: "
@@ -168,10 +172,10 @@ def upgrade_result(result: Record, run: Path) -> Record:
 
 
 def upgrade_sweep(sweep: Record) -> Record:
-    """Returns the contents of sweep.json in format 2. Release 0.1 did not list the trials."""
-    if sweep["format_version"] != 1:
+    """Returns the contents of sweep.json in format 3. Release 0.1 did not list the trials."""
+    if sweep["format_version"] not in (1, 2):
         return sweep
-    return {"format_version": 2, "trials": sweep.get("trials", {})}
+    return {"trials": {}} | sweep | {"format_version": 3}
 
 
 def with_earlier_names(tree: Any) -> Any:
@@ -212,7 +216,7 @@ def upgraded_checkpoint(folder: Path) -> Iterator[Path]:
 
 def misreading(run: Path, dataset: Dataset) -> str | None:
     """Returns how the release that began a run misread data of this kind, if it did."""
-    is_format_1 = records.read_record(run / records.CONFIG, "dicom_scaled") is None
+    is_format_1 = "dicom_scaled" not in _stored_config(run)
     if is_format_1 and dataset.root and is_dicom(dataset.root / dataset.names["train"][0]):
         return "release 0.2 misread DICOM files that have padding, or an enhanced rescale"
     if not _is_of_release_0_1(run):
@@ -226,11 +230,20 @@ def misreading(run: Path, dataset: Dataset) -> str | None:
     return None
 
 
+def split_files(run: Path) -> tuple[str, ...]:
+    """Returns the files that a run must have on its splits. Format 1 could be without either."""
+    return () if _stored_config(run).get("format_version") == 1 else split_record.FILES
+
+
+def _stored_config(run: Path) -> Record:
+    return records.read_record(run / records.CONFIG) or {}
+
+
 def _origin(run: Path) -> Record:
-    return records.read_record(run / records.ORIGIN, "edition") or {}
+    origin = records.read_record(run / records.ORIGIN) or {}
+    return origin if "edition" in origin else {}
 
 
 def _is_of_release_0_1(run: Path) -> bool:
     """That release wrote no origin.json. When 0.2 read data in its way, it noted edition 1."""
-    config = records.read_record(run / records.CONFIG, "format_version") or {}
-    return config.get("format_version") == 1 and _origin(run).get("edition", 1) == 1
+    return _stored_config(run).get("format_version") == 1 and _origin(run).get("edition", 1) == 1

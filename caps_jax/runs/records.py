@@ -9,10 +9,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from caps_jax.support.errors import RunError
+from caps_jax.support.errors import Damaged, RunError
 from caps_jax.support.writing import is_special_file
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 CONFIG = "config.json"
 ORIGIN = "origin.json"
@@ -20,7 +20,8 @@ RESULT = "result.json"
 FAILURE = "failure.json"
 PRUNED = "pruned.json"
 SWEEP = "sweep.json"
-JSON_FILES = (CONFIG, ORIGIN, RESULT, FAILURE, PRUNED, SWEEP)
+JACKKNIFE = "jackknife.json"
+REPORT = "report.html"
 LOG = "metrics.jsonl"
 PREDICTIONS = "predictions.csv"
 FOLD_PREDICTIONS = "fold_predictions.csv"
@@ -30,16 +31,37 @@ CHECKPOINTS = "checkpoints"
 BEST_PREFIX = "best-"  # The weights that were best in validation are in checkpoints/best-STEP.
 UNFINISHED_CHECKPOINT = ".orbax-checkpoint-tmp"  # Orbax has this in the name while it writes.
 
+# For each JSON file, a key that it always has, and the cure if it is damaged.
+_RECORDS = {
+    CONFIG: ("format_version", "restore it from a copy, or remove its folder"),
+    ORIGIN: ("versions", "remove it, and give --dataset"),
+    RESULT: ("steps", "remove it, and the same command scores the run again"),
+    JACKKNIFE: ("monitor", "remove it, and the same command writes it again"),
+    FAILURE: ("reason", "remove it, and the trial is tried again"),
+    PRUNED: ("reason", "remove it, and the trial is judged again"),
+    SWEEP: ("format_version", "restore it from a copy, or give a new --workdir"),
+}
+JSON_FILES = tuple(_RECORDS)
 
-def read_record(path: Path, key: str) -> dict[str, Any] | None:
-    """Returns a JSON file's object if it has this key. A damaged file counts as a missing one."""
-    return _parse(path.read_bytes(), key) if path.is_file() else None
+
+def read_record(path: Path) -> dict[str, Any] | None:
+    """Returns the object in one of a folder's JSON files, or None if there is no such file."""
+    if not path.is_file():
+        return None
+    key, cure = _RECORDS[path.name]
+    record = _parse(path.read_bytes(), key)
+    if record is None:
+        raise Damaged(path, cure)
+    return record
 
 
 def read_log(run: Path) -> list[dict[str, Any]]:
-    """Returns the lines of metrics.jsonl, without any that a crash or a full disk has cut."""
+    """Returns the lines of metrics.jsonl, without a last one that a crash has cut."""
     lines = (run / LOG).read_bytes().splitlines() if (run / LOG).is_file() else []
-    return [record for line in lines if (record := _parse(line, "step"))]
+    parsed = [_parse(line, "step") for line in lines]
+    if None in parsed[:-1]:
+        raise Damaged(run / LOG, f"remove its line {parsed.index(None) + 1}")
+    return [record for record in parsed if record]
 
 
 def checkpoint_steps(run: Path) -> list[int]:

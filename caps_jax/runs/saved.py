@@ -1,6 +1,5 @@
 """Opens a saved run. It may come from someone else, so its code is imported only on trust."""
 
-import contextlib
 import dataclasses
 import os
 import re
@@ -11,7 +10,6 @@ from typing import Any, Self
 import jax
 from flax import nnx
 
-from caps_jax.config import user_code
 from caps_jax.config.user_code import ROLES, is_user_code
 from caps_jax.data.dataset import Dataset
 from caps_jax.data.load import is_named
@@ -19,6 +17,7 @@ from caps_jax.data.split_record import SplitRecord
 from caps_jax.models.network import reseeded
 from caps_jax.runs import checkpoints, directories, migration, records
 from caps_jax.runs.description import Description, check_keys, read_description
+from caps_jax.runs.old_digests import is_unchanged
 from caps_jax.support.errors import RunError
 from caps_jax.support.settings import Settings
 
@@ -80,12 +79,17 @@ class SavedRun:
 
     def warn_of_changed_code(self, *names: str) -> None:
         for name in filter(is_user_code, names):
-            if user_code.source_digest(name) != self.description.sources.get(name):
+            if not is_unchanged(self.description, name):
                 changed = f"{name} has changed since it trained {self}, so results may be wrong"
                 warnings.warn(changed, stacklevel=4)
 
     def split_record(self) -> SplitRecord:
+        """Reads the run's record of its splits. Raises RunError if that is damaged or missing."""
         description, network = self.description, self.description.network
+        for name in migration.split_files(self.path):
+            if not (self.path / name).exists():
+                cure = f"python -m experiments.train --workdir={self} writes it again"
+                raise RunError(f"{self} lacks its {name}: {cure}")
         return SplitRecord.read(
             self.path,
             image_shape=description.input_shape,
@@ -135,20 +139,11 @@ class SavedRun:
         return network
 
 
-def saved_runs(folder: Path) -> list[SavedRun]:
-    """Returns the readable runs in a folder that have a name like NAME-HASH."""
-    runs = []
-    for path in sorted(x for x in folder.glob("*") if re.search("-[0-9a-f]{12}$", x.name)):
-        with contextlib.suppress(OSError, ValueError):  # Training into a damaged run reports it.
-            runs.append(SavedRun.read(path))
-    return runs
-
-
 def _data_location(run: Path, description: Description) -> str | None:
     """Returns where origin.json says that the data is, or else the name of a named data set."""
-    origin = records.read_record(run / records.ORIGIN, "data") or {"data": {}}
+    origin = records.read_record(run / records.ORIGIN) or {}
     try:
-        data = migration.upgrade_origin(origin)["data"]
+        data = migration.upgrade_origin(origin).get("data", {})
         check_keys(data, {"dataset"})
         name = description.data["dataset"]
         location = data.get("dataset") or (name if is_named(name) else "")

@@ -21,10 +21,10 @@ from caps_jax.support.console import say
 from caps_jax.support.errors import RunError
 from caps_jax.support.settings import Settings, names_of
 from caps_jax.support.writing import writable, write_json
-from caps_jax.tasks.task import Hyperparameters, Result, Scores
-from caps_jax.training.parallel import Steps
+from caps_jax.tasks.task import Hyperparameters, Result
+from caps_jax.training.parallel import Evaluation, Steps
 from caps_jax.training.planning import reading_of
-from caps_jax.training.results import score_split
+from caps_jax.training.results import details, score_split
 from caps_jax.training.step import Learner, make_task
 
 # These say what the data means, so other data takes them from the run unless flags give them.
@@ -98,13 +98,14 @@ def evaluate_run(flags: Settings) -> Result:
     learner = Learner.of(model.network, config, 1, task)
     steps, state = Steps(learner, jax.local_devices()), learner.weights_of(model.network)
 
-    def evaluate(subset: np.ndarray | slice) -> tuple[Scores, np.ndarray]:
+    def evaluate(subset: np.ndarray | slice) -> Evaluation:
         examples = Split(images, labels).take(chosen := rows[subset])
         own = None if masks is None else masks[chosen]
         return steps.evaluate(state, Hyperparameters.of(config), examples, own)
 
     groups = None if groups is None else groups[rows]
-    result, _ = score_split(asked.split, evaluate, task, labels[rows], is_copy[rows], groups)
+    result, evaluation = score_split(asked.split, evaluate, task, is_copy[rows])
+    result |= details(asked.split, task, evaluation.outputs, labels[rows], groups)
     if is_copy.any() and not asked.keep_copies:
         result[f"{asked.split}_copies"] = int(is_copy.sum())
     return result

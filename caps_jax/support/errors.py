@@ -22,6 +22,16 @@ class FolderInUse(RunError):
     """Another process holds the folder, so this one may write nothing there."""
 
 
+class Damaged(RunError):
+    """A file of a run or a sweep cannot be what was written. It never counts as absent."""
+
+    def __init__(self, path: object, cure: str, cause: object = "") -> None:
+        super().__init__(f"{path} is damaged{f' ({cause})' if cause else ''}: {cure}")
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return RunError, (str(self),)  # It may be sent to another process.
+
+
 class Stopped(KeyboardInterrupt):
     """Raised on a stop signal. As with Ctrl-C, `except Exception` does not catch it."""
 
@@ -69,5 +79,7 @@ def as_run_error() -> Iterator[None]:
         yield
     except RunError:
         raise
+    except SystemExit as error:
+        raise RunError(f"your code called sys.exit({error.code!r})") from error
     except (ValueError, OverflowError) as error:
         raise RunError(f"the network does not fit the data: {error}") from error

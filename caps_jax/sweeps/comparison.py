@@ -1,14 +1,18 @@
-"""Compares each setting with the best, and says in words what the comparison shows."""
+"""Compares settings with the best, or methods with their baseline, and says what that shows."""
 
 import collections
 import math
 import statistics
 from typing import NamedTuple
 
+import numpy as np
+
 from caps_jax.config.settings import DATA
 from caps_jax.support.errors import some_of
-from caps_jax.support.intervals import Interval, t_interval
-from caps_jax.sweeps.results import Rank
+from caps_jax.support.intervals import Interval
+from caps_jax.sweeps import uncertainty
+from caps_jax.sweeps.results import Outcome, Rank
+from caps_jax.sweeps.space import label_of
 from caps_jax.sweeps.trials import FINISHED
 from caps_jax.tasks.task import Monitor
 
@@ -16,130 +20,187 @@ _NAMED = 4  # The most settings that a sentence lists.
 # The settings that decide which examples are scored.
 _CHOOSING_EXAMPLES = {*DATA, "eval_limit"} - {"image_size", "pixel_range", "keep_copies"}
 
+_ByUnit = dict[object, list[Outcome]]  # A setting's finished runs, by their seed or their fold.
+
 
 class Row(NamedTuple):
-    """One setting's scores, beside those of the best setting.
+    """One setting's scores, beside those of the first row.
 
     Attributes:
         scores: Those of its finished runs.
-        differences: Its score less the best setting's, for each seed or fold that both have.
+        differences: Its score less the first row's, for each seed or fold that both have.
+        interval: The interval on their mean (see uncertainty.py), if there is one.
     """
 
     rank: Rank
     scores: list[float]
     differences: list[float]
+    interval: Interval | None
 
     @property
     def mean(self) -> float | None:
         return statistics.fmean(self.scores) if self.scores else None
 
     @property
+    def spread(self) -> float | None:
+        return statistics.stdev(self.scores) if len(self.scores) > 1 else None
+
+    @property
     def difference(self) -> float | None:
         return statistics.fmean(self.differences) if self.differences else None
 
     @property
-    def interval(self) -> Interval | None:
-        """Scores move in steps, so a few differences can be equal by chance. They get none."""
-        interval = t_interval(self.differences)
-        is_point = interval and math.isclose(*interval, rel_tol=1e-6) and any(self.differences)
-        return None if is_point else interval
-
-    @property
     def differs(self) -> bool:
-        """Whether it can be told apart from the best setting."""
+        """Whether it can be told apart from the first row."""
         return bool(self.interval and not self.interval[0] <= 0 <= self.interval[1])
 
 
 class Comparison(NamedTuple):
-    """The settings of a sweep, with the one that was best in validation first.
+    """Some settings. The first is the one that was best in validation, or the baseline's best.
 
     Attributes:
         split: "validation" or "test".
         unit: What the scores are paired by: "seed" or "fold".
+        method: The flag of --compare, if each row is one of its values at its best setting.
+        comparisons: The number of comparisons that the intervals are widened for.
     """
 
     rows: list[Row]
     monitor: Monitor
     split: str
     unit: str
+    method: str | None
+    comparisons: int
 
     @classmethod
-    def of(cls, ranks: list[Rank], split: str = "validation") -> "Comparison":
-        """The seeds of one fold share its images, so they count as one score: their mean."""
-        first = ranks[0].outcomes[0]
-        unit = "fold" if split == "validation" and _has_folds(ranks) else "seed"
-        column, paired, rows = f"{split}_{first.monitor.name}", [], []
-        for rank in ranks:
+    def of(cls, ranks: list[Rank], method: str | None = None, tried: int = 0) -> "Comparison":
+        """Compares validation scores. The ranks were picked by those, from `tried` settings.
+
+        So any pair of the settings could have been the one that is claimed.
+        """
+        pairs = math.comb(max(tried, len(ranks)), 2)
+        folds = {x.varied.get("fold") for rank in ranks for x in rank.outcomes}
+        return cls._of(ranks, "validation", "fold" if len(folds) > 1 else "seed", method, pairs)
+
+    @classmethod
+    def on_test(cls, ranks: list[Rank], method: str | None = None) -> "Comparison":
+        """Compares test scores of new seeds, which have picked nothing."""
+        return cls._of(ranks, "test", "seed", method, len(ranks) - 1)
+
+    @classmethod
+    def _of(
+        cls, ranks: list[Rank], split: str, unit: str, method: str | None, comparisons: int
+    ) -> "Comparison":
+        monitor, comparisons = ranks[0].outcomes[0].monitor, max(1, comparisons)
+        column = f"{split}_{monitor.name}"
+
+        def finished(rank: Rank) -> _ByUnit:
             by_unit = collections.defaultdict(list)
             for outcome in rank.outcomes:
                 if outcome.status == FINISHED and column in outcome.scores:
-                    by_unit[outcome.varied.get(unit)].append(outcome.scores[column])
-            paired.append({key: statistics.fmean(x) for key, x in by_unit.items()})
-            differences = [x - paired[0][key] for key, x in paired[-1].items() if key in paired[0]]
-            rows.append(Row(rank, [x for scores in by_unit.values() for x in scores], differences))
-        return cls(rows, first.monitor, split, unit)
+                    by_unit[outcome.varied.get(unit)].append(outcome)
+            return by_unit
+
+        def score(outcomes: list[Outcome]) -> float:
+            """The seeds of one fold share its examples, so they count as one score."""
+            return statistics.fmean(x.scores[column] for x in outcomes)
+
+        first, rows = finished(ranks[0]), []
+        for rank in ranks:
+            own = finished(rank)
+            pairs = [(own[key], first[key]) for key in own if key in first]
+            differences = [score(ours) - score(theirs) for ours, theirs in pairs]
+            replicates = _paired_replicates(pairs, split, unit)
+            is_comparable = replicates and _share_examples(rank, ranks[0])
+            interval = uncertainty.interval(differences, replicates, comparisons)
+            scores = [x.scores[column] for outcomes in own.values() for x in outcomes]
+            rows.append(Row(rank, scores, differences, interval if is_comparable else None))
+        return cls(rows, monitor, split, unit, method, comparisons)
 
     @property
     def score_name(self) -> str:
         return f"{self.split} {self.monitor.name}"
 
-    @property
-    def missing_runs(self) -> int:
-        return sum(len(row.rank.outcomes) - len(row.scores) for row in self.rows if row.scores)
+    def name_of(self, row: Row) -> str:
+        """Names a row by its method, or else by all of its setting."""
+        if self.method:
+            return label_of({self.method: row.rank.settings[self.method]})
+        return row.rank.label
 
     def conclusion(self) -> str:
-        """Returns one sentence on what can be said of the settings."""
-        best, *others = self.rows
-        if best.mean is None:
-            return f"No trial of {best.rank.label} has finished."
-        count, score = len(best.differences), self.monitor.in_words(best.mean)
+        """Returns one sentence on what can be said of the rows."""
+        first, *others = self.rows
+        name = self.name_of(first)
+        if first.mean is None:
+            return f"No trial of {name} has finished."
+        count, score = len(first.differences), self.monitor.in_words(first.mean)
         if count < 2:
             claim = "which setting is better" if others else "how much it varies"
             return (
-                f"With one {self.unit}, {best.rank.label} has a {self.score_name} of {score}, "
-                f"but nothing can be said of {claim}."
+                f"With one {self.unit}, {name} has a {self.score_name} of {score}, but nothing "
+                f"can be said of {claim}."
             )
         units = f"{count} {'new ' if self.split == 'test' else ''}{self.unit}s"
-        if missing := self.missing_runs:
+        missing = sum(len(row.rank.outcomes) - len(row.scores) for row in self.rows if row.scores)
+        if missing:
             units += f", and without {missing} unfinished {'runs' if missing > 1 else 'run'}"
-        start = f"Over {units}, {best.rank.label} has a mean {self.score_name} of {score}"
+        subject = f"the baseline {name}" if self.method else name
+        start = f"Over {units}, {subject} has a mean {self.score_name} of {score}"
         others = [row for row in others if row.scores]
-        for name in _CHOOSING_EXAMPLES & best.rank.settings.keys():
-            if any(row.rank.settings[name] != best.rank.settings[name] for row in others):
-                return f"{start}, but the settings are scored on different data, so none can win."
+        if not all(_share_examples(row.rank, first.rank) for row in others):
+            return f"{start}, but the settings are scored on different data, so none can win."
+        if not others:
+            spread = self.monitor.difference_in_words(first.spread or 0)
+            return f"{start}, with a standard deviation of {spread}{self._points}."
+        if self.method:
+            return "; ".join([start, *map(self._against_baseline, others)]) + "."
         if len(others) == 1:
             return f"{start}{self._against(others[0])}."
-        if others:
-            return f"{start}; by the 95% intervals, {self._against_several(others)}."
-        deviation = self.monitor.difference_in_words(statistics.stdev(best.scores))
-        return f"{start}, with a standard deviation of {deviation}{self._points}."
+        return f"{start}; by the 95% intervals, {self._against_several(others)}."
 
     @property
     def _points(self) -> str:
         return " points" if self.monitor.sign > 0 else ""
 
     def _lead(self, difference: float) -> float:
-        """Returns by how much the first setting is better than one with this difference."""
+        """Returns by how much the first row is better than one with this difference."""
         return 0 - self.monitor.sign * difference
 
+    def _in_words(self, value: float, ends: Interval) -> str:
+        words = self.monitor.difference_in_words
+        low, high = map(words, sorted(ends))
+        return f"{words(value)}{self._points} (95% interval {low} to {high})"
+
+    def _shortage(self, row: Row) -> str:
+        """Says what a row without an interval needs more of."""
+        return f"{self.unit}s" if len(row.differences) < 2 else "scored examples or groups"
+
     def _against(self, other: Row) -> str:
-        words, score = self.monitor.difference_in_words, statistics.fmean(other.scores)
-        text = f" and {other.rank.label} has {self.monitor.in_words(score)}"
+        text = f" and {other.rank.label} has {self.monitor.in_words(other.mean or 0)}"
         if other.interval is None or other.difference is None:
-            return f"{text}, but it takes more {self.unit}s to compare them"
-        lead, (low, high) = self._lead(other.difference), sorted(map(self._lead, other.interval))
-        text += (
-            f": a lead of {words(lead)}{self._points} (95% interval {words(low)} to {words(high)})"
-        )
+            return f"{text}, but it takes more {self._shortage(other)} to compare them"
+        lead, (low, high) = self._lead(other.difference), other.interval
+        text += f": a lead of {self._in_words(lead, (self._lead(low), self._lead(high)))}"
         if not other.differs:
             return f"{text}, so the two cannot be told apart"
         return f"{text}, so {(self.rows[0] if lead > 0 else other).rank.label} is better"
+
+    def _against_baseline(self, row: Row) -> str:
+        name = self.name_of(row)
+        if row.interval is None or row.difference is None:
+            return f"it takes more {self._shortage(row)} to compare {name} with it"
+        verdict = "cannot be told apart from it"
+        if row.differs:
+            verdict = "is worse" if self._lead(row.difference) > 0 else "is better"
+        return (
+            f"{name} {verdict}, at a difference of {self._in_words(row.difference, row.interval)}"
+        )
 
     def _against_several(self, others: list[Row]) -> str:
         claims = collections.defaultdict(list)
         for row in others:
             if not row.interval:
-                claim = f"it takes more {self.unit}s to compare it with"
+                claim = f"it takes more {self._shortage(row)} to compare it with"
             elif not row.differs:
                 claim = "it cannot be told apart from"
             elif self._lead(sum(row.differences)) > 0:
@@ -150,5 +211,24 @@ class Comparison(NamedTuple):
         return ", and ".join(f"{claim} {some_of(x, _NAMED)}" for claim, x in claims.items())
 
 
-def _has_folds(ranks: list[Rank]) -> bool:
-    return len({x.varied.get("fold") for rank in ranks for x in rank.outcomes}) > 1
+def best_of_each_method(ranks: list[Rank], method: str, values: list[object]) -> list[Rank]:
+    """Returns each method's best setting, in the order of `values`. `ranks` has the best first."""
+    best = {rank.settings[method]: rank for rank in reversed(ranks)}
+    return [best[value] for value in values if value in best]
+
+
+def _share_examples(rank: Rank, other: Rank) -> bool:
+    return all(rank.settings.get(name) == other.settings.get(name) for name in _CHOOSING_EXAMPLES)
+
+
+def _paired_replicates(
+    pairs: list[tuple[list[Outcome], list[Outcome]]], split: str, unit: str
+) -> list[np.ndarray]:
+    """Returns the `replicates` of `uncertainty.interval`, or none if any run lacks its own."""
+    differences = []
+    for sides in pairs:
+        ours, theirs = ([x.replicates.get(split, ()) for x in side] for side in sides)
+        if len({len(x) for x in (*ours, *theirs)}) > 1 or not len(ours[0]):
+            return []
+        differences.append(np.mean(ours, 0) - np.mean(theirs, 0))
+    return differences if unit == "fold" or not differences else [np.mean(differences, 0)]

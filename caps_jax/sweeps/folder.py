@@ -60,7 +60,7 @@ def record_flags(directory: RunDir, flags: dict[str, Settings], confirm: bool = 
 
 
 def _read(path: Path) -> dict[str, Any]:
-    if not (sweep := records.read_record(path / records.SWEEP, "format_version")):
+    if not (sweep := records.read_record(path / records.SWEEP)):
         return {}
     sweep = migration.upgrade_sweep(sweep)
     if sweep["format_version"] != records.FORMAT_VERSION:

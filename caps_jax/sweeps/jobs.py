@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from caps_jax.config.settings import Config
 from caps_jax.runs.description import Description
@@ -10,7 +10,7 @@ from caps_jax.support.errors import FolderInUse, explained, one_line
 from caps_jax.sweeps.trials import FAILED, PRUNED, REASON_FILES
 from caps_jax.tasks.task import Scores
 from caps_jax.training.loop import take_steps
-from caps_jax.training.results import publish, score
+from caps_jax.training.results import finish
 from caps_jax.training.run import Diverged, Run
 from caps_jax.training.tracker import Callback
 
@@ -38,6 +38,7 @@ class Job(NamedTuple):
     Attributes:
         pruning_steps: The steps at which it is validated, and may be pruned.
         verdict: Why it is to be given up without being run, if it is.
+        is_followed: Whether the supervisor wants each line of its log.
     """
 
     name: str
@@ -45,6 +46,7 @@ class Job(NamedTuple):
     description: Description
     pruning_steps: tuple[int, ...]
     verdict: Verdict | None
+    is_followed: bool = False
 
 
 class Supervisor(Protocol):
@@ -53,6 +55,7 @@ class Supervisor(Protocol):
     stops: list[int]
 
     def should_prune(self, name: str, step: int, score: float) -> bool: ...
+    def log(self, name: str, step: int, metrics: dict[str, Any]) -> None: ...
     def set_fraction(self, name: str, fraction: float) -> None: ...
     def say(self, line: str, name: str | None = None) -> None: ...
     def say_once(self, *lines: str) -> None: ...
@@ -63,7 +66,6 @@ def run_job(
     run: Run,
     supervisor: Supervisor,
     free_device: Callable[[], None] = lambda: None,
-    pictures: bool = True,
 ) -> None:
     """Takes a trial to its end, unless the sweep stops. Its folder then says how it ended.
 
@@ -71,7 +73,6 @@ def run_job(
 
     Args:
         free_device: Called as soon as only files are left to write.
-        pictures: Whether the trial gets a report.
     """
     directory, verdict = run.folder.directory, job.verdict
     if verdict:
@@ -79,12 +80,12 @@ def run_job(
         directory.pull()
     else:
         try:
-            verdict = _train(job, run, supervisor, free_device, pictures)
+            verdict = _train(job, run, supervisor, free_device)
         except FolderInUse:
             raise
         except Diverged as error:
             verdict = Verdict(FAILED, str(error))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             verdict = Verdict.of(error)
             directory.pull()
         free_device()
@@ -94,7 +95,7 @@ def run_job(
 
 
 def _train(
-    job: Job, run: Run, supervisor: Supervisor, free_device: Callable[[], None], pictures: bool
+    job: Job, run: Run, supervisor: Supervisor, free_device: Callable[[], None]
 ) -> Verdict | None:
     with run.opened():
         if run.folder.has_ended():  # Its node was lost just after it had written the result.
@@ -106,19 +107,21 @@ def _train(
             free_device()
             return Verdict(PRUNED, f"it was behind at step {run.step:,}")
         if not supervisor.stops:
-            result, write_report = score(run)
-            free_device()
-            publish(run, result, write_report if pictures else None)
+            finish(run, is_trial=True, free_devices=free_device)
     return None
 
 
 class _TrialCallback(Callback):
     def __init__(self, job: Job, run: Run, supervisor: Supervisor) -> None:
         self._name, self._program, self._supervisor = job.name, run.program, supervisor
-        self.pruning_steps = job.pruning_steps
+        self.pruning_steps, self._is_followed = job.pruning_steps, job.is_followed
 
     def on_steps(self, step: int, metrics: list[Scores], images_per_second: float) -> None:
         self._supervisor.set_fraction(self._name, step / self._program.total_steps)
+
+    def on_log(self, step: int, record: dict[str, Any]) -> None:
+        if self._is_followed:
+            self._supervisor.log(self._name, step, record)
 
     def say(self, line: str) -> None:
         self._supervisor.say(line, self._name)

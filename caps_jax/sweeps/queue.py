@@ -3,24 +3,27 @@
 import math
 import threading
 from collections.abc import Callable, Collection, Hashable
+from typing import Any
 
 from caps_jax.support.errors import RunError
+from caps_jax.support.settings import Settings
 from caps_jax.sweeps.jobs import Job, Verdict
 from caps_jax.sweeps.trials import FAILED, PRUNED, UNFINISHED, Trial, status_of
 from caps_jax.training.tracker import Bar
+
+# A user's function of a trial's varied settings, a step, and a new line of its log.
+TrialLogger = Callable[[Settings, int, dict[str, Any]], object]
 
 
 class Search:
     """A strategy that may add trials and prune them. This base class does neither; `Study` does.
 
     Attributes:
-        is_pruning: Whether the sweep prunes, so that a pruned trial counts as done.
         proposed: The trials that it has added so far, also in earlier runs of the same command.
         notes: Lines that the user is told at the start.
     """
 
-    def __init__(self, is_pruning: bool = False) -> None:
-        self.is_pruning = is_pruning
+    def __init__(self) -> None:
         self.proposed: list[Trial] = []
         self.notes: list[str] = []
 
@@ -51,6 +54,9 @@ class Search:
         """Returns why the trial need not be run, or None if it must be."""
         return None
 
+    def is_done(self, trial: Trial) -> bool:
+        return trial.is_done(is_pruned=self.verdict(trial) is not None)
+
     def on_done(self, trial: Trial) -> None:
         """Records the outcome of a trial that is done."""
 
@@ -65,7 +71,10 @@ class Queue:
         errors: A line for each trial that has failed with an error, and did not just diverge.
     """
 
-    def __init__(self, trials: list[Trial], search: Search) -> None:
+    def __init__(
+        self, trials: list[Trial], search: Search, logger: TrialLogger | None = None
+    ) -> None:
+        self._logger = logger
         self.trials: dict[str, Trial] = {}
         self.stop_reason: BaseException | None = None
         self.stops: list[int] = []
@@ -130,6 +139,15 @@ class Queue:
     def should_prune(self, name: str, step: int, score: float) -> bool:
         return self._search.should_prune(self.trials[name], step, score)
 
+    def log(self, name: str, step: int, metrics: dict[str, Any]) -> None:
+        """Calls the user's logger, from one thread at a time. If that raises, the sweep stops."""
+        if self._logger and not self.stops:
+            try:
+                with self._lock:
+                    self._logger(self.trials[name].varied, step, metrics)
+            except Exception as error:
+                self.stop(error)
+
     def set_fraction(self, name: str, fraction: float) -> None:
         self._fractions[name] = fraction
 
@@ -158,13 +176,13 @@ class Queue:
     def _add(self, trials: list[Trial]) -> None:
         for trial in trials:
             is_new = self.trials.setdefault(trial.name, trial) is trial
-            if is_new and not trial.is_done(self._search.is_pruning):
+            if is_new and not self._search.is_done(trial):
                 self._waiting[trial.name] = trial
         for trial in trials:
             self._report_if_done(trial)
 
     def _report_if_done(self, trial: Trial) -> None:
-        if trial.name not in self._running and trial.is_done(self._search.is_pruning):
+        if trial.name not in self._running and self._search.is_done(trial):
             self._search.on_done(trial)
 
     def _priority(self, trial: Trial, device: Hashable) -> tuple[float, ...]:
@@ -179,7 +197,7 @@ class Queue:
         self._running[name] = device
         self._last_programs[device] = run.program
         steps, verdict = self._search.pruning_steps(trial), self._search.verdict(trial)
-        return Job(name, run.config, run.description, steps, verdict)
+        return Job(name, run.config, run.description, steps, verdict, self._logger is not None)
 
     def _progress(self) -> float:
         running = [self._fractions.get(name, 0) for name in [*self._running]]

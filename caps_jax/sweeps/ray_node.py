@@ -13,18 +13,19 @@ from typing import Any, NamedTuple
 import jax
 import ray
 
-from caps_jax.config.user_code import source_digest
 from caps_jax.data.dataset import Dataset
 from caps_jax.runs import directories
 from caps_jax.runs.directories import Claim
 from caps_jax.runs.folder import current_versions
+from caps_jax.runs.old_digests import is_unchanged
 from caps_jax.support import memory
-from caps_jax.support.errors import FolderInUse, RunError
+from caps_jax.support.errors import FolderInUse, RunError, one_line
 from caps_jax.sweeps.jobs import Job, run_job
 from caps_jax.training import hosts
 from caps_jax.training.program import Program
 from caps_jax.training.run import Run
 
+_SECONDS_TO_FREE_A_CHIP = 3  # Ray frees a killed worker's TPU about 2 s before the kernel does.
 _LOCK_SECONDS = 180  # A shared disk frees the lock of a lost node only when its lease has run out.
 _HEARTBEAT_SECONDS = 0.5
 
@@ -45,6 +46,10 @@ class Setup(NamedTuple):
     sources: str
     implementation: str | None
     compilation_cache: str | None
+
+
+class NotStarted(Exception):
+    """A trial could not open its device or build its program. A new process may well succeed."""
 
 
 class Relay:
@@ -79,6 +84,9 @@ class _RemoteQueue:
 
     def should_prune(self, name: str, step: int, score: float) -> bool:
         return ray.get(self._relay.call.remote("should_prune", name, step, score))[0]
+
+    def log(self, name: str, step: int, metrics: dict[str, Any]) -> None:
+        self._relay.call.remote("log", name, step, metrics)
 
     def set_fraction(self, name: str, fraction: float) -> None:
         self._fraction = fraction
@@ -124,12 +132,16 @@ def run_trial(job: Job, dataset: Dataset, resource: str, setup: Setup, relay: An
         memory.keep_freed_blocks()
     with contextlib.suppress(OSError):  # A relative --init_from may be on the shared disk.
         os.chdir(setup.cwd)
-    hosts.set_compilation_cache(setup.compilation_cache, is_sweep=True)
-    if jax.default_backend() != resource.lower():
-        queue.say_once(f"JAX finds no {resource} on {socket.gethostname()}, and uses its CPU")
-    if any(source_digest(name) != x for name, x in job.description.sources.items()):
+    try:
+        hosts.set_compilation_cache(setup.compilation_cache, is_sweep=True)
+        if jax.default_backend() != resource.lower():
+            queue.say_once(f"JAX finds no {resource} on {socket.gethostname()}, and uses its CPU")
+        program = Program(job.config, dataset, one_device=True)
+    except (Exception, SystemExit) as error:
+        time.sleep(_SECONDS_TO_FREE_A_CHIP)
+        raise NotStarted(one_line(error)) from error
+    if any(not is_unchanged(job.description, name) for name in job.description.sources):
         raise RunError(f"your code on the node {socket.gethostname()} differs from this machine's")
-    program = Program(job.config, dataset, one_device=True)
     queue.say_once(program.hardware)
 
     def run_when_free() -> None:

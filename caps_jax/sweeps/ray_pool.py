@@ -30,7 +30,7 @@ from caps_jax.support.errors import RunError, one_line
 from caps_jax.support.writing import TEMPORARY_PREFIX
 from caps_jax.sweeps.jobs import Job, Verdict
 from caps_jax.sweeps.queue import Queue
-from caps_jax.sweeps.ray_node import Relay, Setup, check_node, run_trial
+from caps_jax.sweeps.ray_node import NotStarted, Relay, Setup, check_node, run_trial
 from caps_jax.sweeps.trials import Trial
 from caps_jax.sweeps.workers import SECONDS_BETWEEN_POLLS
 from caps_jax.training.run import Run
@@ -45,7 +45,8 @@ _RETRIES = 5  # A trial that kills its own process, as by lack of memory, must n
 _CONNECT_SECONDS = 10
 
 # A process keeps the chip that it has opened, so it must end with its trial.
-_trial_task = ray.remote(max_calls=1, max_retries=_RETRIES)(run_trial)
+_TASK: dict[str, Any] = {"max_calls": 1, "max_retries": _RETRIES, "retry_exceptions": [NotStarted]}
+_trial_task = ray.remote(**_TASK)(run_trial)
 
 
 @contextlib.contextmanager
@@ -61,6 +62,8 @@ def connected(
     The sweep's folder must have been claimed.
     """
     names = {name for trial in trials for name in trial.run.description.sources}
+    if unreachable := sorted(name for name in names if not user_code.is_in_file(name)):
+        raise RunError(f"Ray's nodes cannot import {unreachable[0]}: define it in a module")
     code = sorted({root for name in names for root in user_code.import_roots(name)})
     options: dict[str, Any] = {"runtime_env": {"py_modules": code}} if code else {}
     try:
@@ -115,7 +118,7 @@ class RayPool:
             try:
                 ray.get(reference)
             except ray.exceptions.RayTaskError as error:
-                raise _refusal(error) from error
+                raise _refusal(error.cause) from error
             except ray.exceptions.RayError:
                 continue  # The node has been lost in the meantime.
 
@@ -198,12 +201,13 @@ class RayPool:
         """Raises a task's error, or records that Ray has given the task up."""
         try:
             ray.get(reference)
-        except ray.exceptions.RayTaskError as error:
-            raise _refusal(error) from error
         except ray.exceptions.RayError as error:
+            cause = error.cause if isinstance(error, ray.exceptions.RayTaskError) else None
+            if cause and not isinstance(cause, NotStarted):
+                raise _refusal(cause) from error
             (directory := self._directory / job.name).pull()
             program = queue.trials[job.name].run.program
-            Verdict.of(error).record(Run(job.config, job.description, program, directory))
+            Verdict.of(cause or error).record(Run(job.config, job.description, program, directory))
             directory.release()
 
 
@@ -211,6 +215,5 @@ def _on_node(node: str) -> dict[str, Any]:
     return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
 
 
-def _refusal(error: ray.exceptions.RayTaskError) -> RunError:
-    cause = error.cause
+def _refusal(cause: BaseException) -> RunError:
     return cause if isinstance(cause, RunError) else RunError(f"on a node: {one_line(cause)}")

@@ -5,9 +5,10 @@ import statistics
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from caps_jax.runs import records
 from caps_jax.runs.folder import read_result
-from caps_jax.support.errors import RunError
 from caps_jax.support.settings import Settings
 from caps_jax.sweeps.space import label_of, without_repeats
 from caps_jax.sweeps.trials import FAILED, FINISHED, Trial, status_of
@@ -22,6 +23,8 @@ class Outcome:
         scores: Its result.json or, if it is pruned or unfinished, its last validation and `steps`.
         curve: Pairs of a step and the monitored validation score at that step.
         reason: Why it failed or was pruned.
+        replicates: By split, the monitored score without each block of the examples.
+        step_seconds: The time of one training step, if it has finished.
     """
 
     name: str
@@ -31,16 +34,21 @@ class Outcome:
     curve: list[tuple[int, float]]
     monitor: Monitor
     reason: str | None = None
+    replicates: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    step_seconds: float | None = None
 
     @classmethod
     def of(cls, trial: Trial) -> "Outcome":
-        outcome = cls.read(trial.run.folder.path, trial.varied, trial.run.program.monitor)
-        if outcome.status == FINISHED and not outcome.has_score:
-            raise RunError(
-                f"{trial.run.folder} lacks its {outcome.monitor.column}: remove that trial's "
-                "result.json, and it is scored again"
-            )
-        return outcome
+        path, monitor = trial.run.folder.path, trial.run.program.monitor
+        outcome = cls.read(path, trial.varied, monitor)
+        record = records.read_record(path / records.JACKKNIFE) or {"monitor": None}
+        is_current = record.pop("monitor") == monitor.name
+        rate = outcome.scores.get("images_per_second")
+        return dataclasses.replace(
+            outcome,
+            replicates={split: np.array(x, float) for split, x in record.items() if is_current},
+            step_seconds=rate and trial.run.config.batch_size / rate,
+        )
 
     @classmethod
     def read(cls, path: Path, varied: Settings, monitor: Monitor) -> "Outcome":
@@ -77,18 +85,31 @@ class Outcome:
 
 @dataclasses.dataclass(frozen=True)
 class Rank:
-    """A row of the ranking: the trials that differ only in their seed or their fold."""
+    """A row of the ranking: the trials that differ only in their seed or their fold.
+
+    Its `settings` have only the flags that act on it.
+    """
 
     settings: Settings
     outcomes: list[Outcome]
 
     @property
     def scores(self) -> list[float]:
-        return [x.score for x in self.outcomes if x.status == FINISHED]
+        return [x.score for x in self.outcomes if x.status == FINISHED and x.has_score]
 
     @property
     def label(self) -> str:
         return label_of(self.settings) or "the setting"
+
+    @property
+    def parameters(self) -> int | None:
+        return next(filter(None, (x.scores.get("parameters") for x in self.outcomes)), None)
+
+    @property
+    def step_seconds(self) -> float | None:
+        """The median over its runs."""
+        seconds = [x.step_seconds for x in self.outcomes if x.step_seconds]
+        return statistics.median(seconds) if seconds else None
 
     def count(self, status: str) -> int:
         return sum(x.status == status for x in self.outcomes)
@@ -110,5 +131,5 @@ def by_setting(outcomes: list[Outcome]) -> list[Rank]:
     ranks: dict[tuple[Any, ...], Rank] = {}
     for outcome in outcomes:
         settings = without_repeats(outcome.varied)
-        ranks.setdefault(tuple(settings.values()), Rank(settings, [])).outcomes.append(outcome)
+        ranks.setdefault(tuple(settings.items()), Rank(settings, [])).outcomes.append(outcome)
     return [*ranks.values()]

@@ -2,11 +2,13 @@
 
 import csv
 import dataclasses
+import io
 import itertools
 import math
 import random
 from typing import Any, NamedTuple
 
+import jax
 from absl import flags
 
 from caps_jax.config.parts import option_flags
@@ -64,7 +66,12 @@ def without_repeats(settings: Settings) -> Settings:
 
 def label_of(settings: Settings) -> str:
     """Names a trial or a setting by its values, such as "routing_iters=3 seed=0"."""
-    return " ".join(f"{name}={x}" for name, x in settings.items())
+    return " ".join(f"{name}={shown(x)}" for name, x in settings.items())
+
+
+def shown(value: object) -> str:
+    """Returns a setting's value as text. Code in a script or a notebook needs no module's name."""
+    return str(value).removeprefix("__main__:")
 
 
 def sweepable(given: Settings) -> Settings:
@@ -138,11 +145,16 @@ class Space(Checked):
     prune: bool = setting(
         False, "Stops trials early if their validation score is behind the others'.", common=True
     )
-
+    compare: str | None = setting(
+        None,
+        "A grid's flag whose values are methods, such as routing. Each is tuned over the other "
+        "flags, and compared at its best with the first, which is the baseline.",
+        common=True,
+    )
     confirm: int | None = setting(
         None,
-        "Afterwards, trains the best setting and the runner-up with this many new seeds, and "
-        "compares them on the test split.",
+        "Afterwards, trains the best setting and the runner-up, or each method's best, with this "
+        "many new seeds, and compares them on the test split.",
         between(2, 100),
         common=True,
     )
@@ -167,10 +179,19 @@ class Space(Checked):
                 raise RunError(f"{name} is set twice: keep one flag, grid or range for it")
         values = {name: _parse_grid(name, text, options) for name, text in grids}
         axes = Axes(values, {name: _parse_range(name, text, options) for name, text in ranges})
+        if self.compare and len(without_repeats(axes.grids).get(self.compare, ())) < 2:
+            raise RunError(
+                f"--compare={self.compare} needs a grid of two or more methods, with the baseline "
+                "first, as in --compare=routing --grid=routing=dynamic,uniform"
+            )
         for name, (low, high, _) in axes.ranges.items():
             for end in (low, high):
                 Config.of(fixed | {name: end})
         return axes
+
+    def methods(self, axes: Axes) -> list[Settings]:
+        """Returns the flag of each method, the baseline's first. Without --compare there is one."""
+        return [{self.compare: x} for x in axes.grids[self.compare]] if self.compare else [{}]
 
     def trials(self, fixed: Settings) -> list[Settings]:
         """Returns every point of the grid, with every draw. More draws or values only add trials.
@@ -179,14 +200,17 @@ class Space(Checked):
         """
         grids, ranges = axes = self.axes(fixed)
         if self.search == "tpe":
-            if ranges.keys() & {*REPEATS} or not without_repeats(axes.by_name):
+            methods = self.methods(axes)
+            if ranges.keys() & {*REPEATS} or not axes.by_name.keys() - {*REPEATS, self.compare}:
                 raise RunError(
-                    "TPE does not search for a seed: give seeds as a --grid, beside more"
+                    "TPE searches neither for a seed nor for a method: give those as a --grid, "
+                    "beside a further grid or range"
                 )
-            _check_count(self.draws * len(axes.repeats))
+            _check_count(self.draws * len(axes.repeats) * len(methods))
             extremes = grids | {name: [x.low, x.high] for name, x in ranges.items()}
             middle = {k: x[0] for k, x in grids.items()} | {k: x.at(0.5) for k, x in ranges.items()}
-            return [middle | {name: x} for name, values in extremes.items() for x in values]
+            points = [middle | {name: x} for name, values in extremes.items() for x in values]
+            return [point | method for method in methods for point in points]
         draws = self.draws if ranges else 1
         _check_count(math.prod(map(len, grids.values())) * draws)
         drawn = [[x.at(self._uniform(name, n)) for name, x in ranges.items()] for n in range(draws)]
@@ -206,6 +230,13 @@ def _check_count(count: int) -> None:
 def _split_name(text: str) -> tuple[str, str]:
     name, _, values = (part.strip() for part in text.partition("="))
     return name, values
+
+
+def grid_flag(name: str, values: list[Any]) -> str:
+    """Returns the value of --grid that gives these values."""
+    text = io.StringIO()
+    csv.writer(text, lineterminator="").writerow(map(str, values))
+    return f"{name}={text.getvalue()}"
 
 
 def _split_values(name: str, text: str) -> list[str]:
@@ -251,3 +282,8 @@ class Machines(Checked):
         "this machine belongs to.",
         Constraint("auto or HOST:PORT", lambda x: x == "auto" or hosts.ADDRESS.holds(x)),
     )
+
+    def choose_platform(self) -> None:
+        """With Ray, this process leaves the chips to the trials. JAX must not have started."""
+        if self.ray:
+            jax.config.update("jax_platforms", "cpu")

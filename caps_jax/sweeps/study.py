@@ -1,15 +1,11 @@
 """Optuna's sampler and pruner. One Optuna trial is one setting, with all its seeds and folds."""
 
 import collections
-import hashlib
 import json
 import math
 import statistics
-import tempfile
 import threading
-import warnings
 from collections.abc import Callable, Collection
-from pathlib import Path
 
 import optuna
 from optuna.distributions import (
@@ -18,182 +14,249 @@ from optuna.distributions import (
     FloatDistribution,
     IntDistribution,
 )
-from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, JournalStorage
-from optuna.trial import TrialState
+from optuna.trial import FrozenTrial, TrialState
 
-from caps_jax.support.errors import RunError
+from caps_jax.runs import records
+from caps_jax.support import console
+from caps_jax.support.errors import Damaged, RunError
 from caps_jax.support.settings import Settings, frozen
-from caps_jax.support.writing import write_together
 from caps_jax.sweeps.jobs import Verdict
+from caps_jax.sweeps.journal import FILE_NAME, Journal
 from caps_jax.sweeps.queue import Search
 from caps_jax.sweeps.results import Outcome
-from caps_jax.sweeps.space import Axes, Space, sweepable, without_repeats
+from caps_jax.sweeps.space import Axes, Space, label_of, sweepable, without_repeats
 from caps_jax.sweeps.trials import FAILED, PRUNED, Trial, TrialPlanner
-
-_JOURNAL = "optuna.log"
 
 # Successive halving lets a setting past a rung if it is in the best 1 / _FACTOR of those there.
 _FACTOR, _RUNGS = 2, (15, 30, 60)  # The rungs are in percent of a run.
 _RANDOM_PROPOSALS = 10
 
 
-class Study(Search):
-    """A search that Optuna guides. Its journal is in the sweep's folder, which must be claimed.
+class Studies(Search):
+    """A search that Optuna guides. Each method has a study of its own, with the same budget.
 
-    If the folder is `read_only`, a temporary copy of the journal is used.
+    The sweep's folder must have been claimed, unless it is `read_only`.
     """
 
     def __init__(
         self, space: Space, planner: TrialPlanner, planned: list[Trial], read_only: bool = False
     ) -> None:
-        super().__init__(space.prune)
-        self._scratch = tempfile.TemporaryDirectory() if read_only else None
-        self._space, self._planner = space, planner
-        self._axes, self._is_tpe = space.axes(planner.fixed), space.search == "tpe"
-        self._monitor, self._lock = planned[0].run.program.monitor, threading.RLock()
-        self._trials: dict[int, list[Trial]] = {}  # By the number of Optuna's trial.
-        self._numbers: dict[str, list[int]] = collections.defaultdict(list)  # By trial name.
-        self._open(planned[0].run.dataset.digest)
-        known = {}
-        for trial in self._study.get_trials(deepcopy=False):
-            if "setting" in trial.user_attrs:
-                known[trial.number] = {k: frozen(x) for k, x in trial.user_attrs["setting"].items()}
-            elif trial.state == TrialState.RUNNING:  # A kill came in the middle of a proposal.
-                self._study.tell(trial.number, state=TrialState.FAIL)
-        self._drawn = len(known)
-        if self._is_tpe:
+        super().__init__()
+        self._journal, self._compare = Journal(planner.directory.path, read_only), space.compare
+        self._lock = threading.RLock()
+        self._ready: list[_Study] = []  # Those that `can_propose` has last found ready.
+        self._studies: dict[object, _Study] = {}  # By the method.
+        for method in space.methods(space.axes(planner.fixed)):
+            own = [trial for trial in planned if method.items() <= trial.point.items()]
+            study = _Study(space, planner, self._journal, method, own)
+            self._studies[self._method(own[0])] = study
+            self.proposed += study.proposed
+        if space.search == "tpe":
             self.notes = [_note_on_tpe(space.draws)]
-            if not known and len(self._storage.get_all_studies()) > 1:
-                self.notes.append("This is a new search, since the folder's others had other flags")
-            for number, setting in known.items():
-                _check_within(self._axes, setting)
-                self._plan(number, setting, lambda _: None)
-        else:
-            self._register(planned, {_to_json(x): number for number, x in known.items()})
+            if not self._journal.was_empty and not any(x.drawn for x in self._studies.values()):
+                self.notes.append("This is a new search, since the flags or your code have changed")
 
     @property
     def trials_to_come(self) -> int:
-        draws = max(0, self._space.draws - self._drawn) if self._is_tpe else 0
+        return sum(study.trials_to_come for study in self._studies.values())
+
+    def can_propose(self, running: Collection[str]) -> bool:
+        with self._lock:
+            self._ready = [x for x in self._studies.values() if x.can_propose(running)]
+        return bool(self._ready)
+
+    def propose(self, say: Callable[[str], None]) -> list[Trial]:
+        with self._lock:
+            study = min(self._ready, key=lambda study: study.drawn)
+            count = len(study.proposed)
+            trials = study.propose(say)
+            self.proposed += study.proposed[count:]
+            return trials
+
+    def priority(self, trial: Trial) -> int:
+        return self._studies[self._method(trial)].priority(trial)
+
+    def pruning_steps(self, trial: Trial) -> tuple[int, ...]:
+        return tuple(self._studies[self._method(trial)].rungs(trial))
+
+    def should_prune(self, trial: Trial, step: int, score: float) -> bool:
+        with self._lock:
+            self._studies[self._method(trial)].report(trial, step, score)
+            return self.verdict(trial) is not None
+
+    def verdict(self, trial: Trial) -> Verdict | None:
+        is_pruned = self._studies[self._method(trial)].is_pruned(trial)
+        return Verdict(PRUNED, "its setting was behind") if is_pruned else None
+
+    def on_done(self, trial: Trial) -> None:
+        with self._lock:
+            self._studies[self._method(trial)].on_done(trial)
+
+    def _method(self, trial: Trial) -> object:
+        return trial.point[self._compare] if self._compare else None
+
+
+class _Study:
+    """One method's study. Changing a fixed flag, a TPE range or the user's code starts a new one.
+
+    Attributes:
+        proposed: The trials that TPE has added, also in earlier runs of the same command.
+        drawn: The number of settings that TPE has proposed.
+    """
+
+    def __init__(
+        self,
+        space: Space,
+        planner: TrialPlanner,
+        journal: Journal,
+        method: Settings,
+        planned: list[Trial],
+    ) -> None:
+        self._space, self._planner, self._storage = space, planner, journal.storage
+        self._is_tpe, self._monitor = space.search == "tpe", planned[0].run.program.monitor
+        axes = space.axes(planner.fixed)
+        self._axes = axes._replace(grids=axes.grids | {k: [x] for k, x in method.items()})
+        self._direction = "maximize" if self._monitor.sign > 0 else "minimize"
+        self._planned = collections.defaultdict(list)  # The trials of each setting, by its JSON.
+        for trial in () if self._is_tpe else planned:
+            self._planned[_to_json(without_repeats(trial.point))].append(trial)
+        fixed = sweepable(planner.fixed) | method | {"dataset": planned[0].run.dataset.digest}
+        searched = _distributions(self._axes) if self._is_tpe else without_repeats(axes.by_name)
+        key = fixed, self._monitor.name, {k: self._is_tpe and repr(x) for k, x in searched.items()}
+        pruner = optuna.pruners.SuccessiveHalvingPruner(_RUNGS[0], _FACTOR)
+        self._study = journal.study(
+            space.search, key, self._is_current, direction=self._direction, pruner=pruner
+        )
+        self._study_id = self._storage.get_study_id_from_name(self._study.study_name)
+
+        self.proposed: list[Trial] = []
+        self._trials: dict[int, list[Trial]] = {}  # By the number of Optuna's trial.
+        self._numbers: dict[str, list[int]] = collections.defaultdict(list)  # By trial name.
+        known = _settings_in(self._study)
+        self.drawn = len(known)
+        if self._is_tpe:
+            for number, setting in known.items():
+                self._add(number, self._trials_of(setting))
+        else:
+            numbers = {_to_json(setting): number for number, setting in known.items()}
+            for text, trials in self._planned.items():
+                setting = without_repeats(trials[0].point)
+                self._add(numbers[text] if text in numbers else self._new(setting, trials), trials)
+
+    @property
+    def trials_to_come(self) -> int:
+        draws = max(0, self._space.draws - self.drawn) if self._is_tpe else 0
         return draws * len(self._axes.repeats)
 
     def can_propose(self, running: Collection[str]) -> bool:
         """TPE needs scores to go by, so it waits until half of its proposals have ended."""
-        if not self.trials_to_come:
-            return False
-        with self._lock:
-            pending = {self._numbers[name][0] for name in running}
-        return self._drawn < _RANDOM_PROPOSALS or 2 * len(pending) <= self._drawn
+        pending = {self._numbers[name][0] for name in running if name in self._numbers}
+        is_informed = self.drawn < _RANDOM_PROPOSALS or 2 * len(pending) <= self.drawn
+        return is_informed and self.trials_to_come > 0
 
     def propose(self, say: Callable[[str], None]) -> list[Trial]:
-        with self._lock:
-            # Seeded by the count, or a sweep that is resumed would draw its first values again.
-            seed = (1_000_003 * self._space.draw_seed + self._drawn) % 2**32
-            # Optuna would count only finished trials, of which there are few on many devices.
-            startup = _RANDOM_PROPOSALS if self._drawn < _RANDOM_PROPOSALS else 0
-            self._study.sampler = optuna.samplers.TPESampler(
-                n_startup_trials=startup, seed=seed, constant_liar=True
-            )
-            asked = self._study.ask(_distributions(self._axes))
-            setting = _setting(self._axes, asked.params)
-            asked.set_user_attr("setting", setting)
-            self._drawn += 1
-        trials = self._plan(asked.number, setting, say)
+        # Seeded by the count, or a sweep that is resumed would draw its first values again.
+        seed = (1_000_003 * self._space.draw_seed + self.drawn) % 2**32
+        history = self._study.get_trials(deepcopy=False)
+        params = next_params(history, _distributions(self._axes), self._direction, seed, self.drawn)
+        setting = _setting(self._axes, params)
+        trials = self._trials_of(setting, say)
         self._planner.record_flags(trials)
+        self._add(self._new(setting, trials), trials)
+        self.drawn += 1
         return trials
 
     def priority(self, trial: Trial) -> int:
         """A setting's other seeds start later, since its first seed may be pruned."""
-        return self.is_pruning and self._trials[self._number(trial)][0].name != trial.name
+        return self._space.prune and self._trials[self._number(trial)][0].name != trial.name
 
-    def pruning_steps(self, trial: Trial) -> tuple[int, ...]:
-        return tuple(self._rungs(trial)) if self.is_pruning else ()
-
-    def should_prune(self, trial: Trial, step: int, score: float) -> bool:
-        with self._lock:
-            number, rung = self._number(trial), self._rungs(trial)[step]
-            known = self._storage.get_trial(self._id(number))
-            if known.state == TrialState.RUNNING and rung not in known.intermediate_values:
-                live = optuna.Trial(self._study, self._id(number))
-                live.report(score, rung)
-                if live.should_prune():
-                    self._study.tell(number, state=TrialState.PRUNED)
-            return self.verdict(trial) is not None
-
-    def verdict(self, trial: Trial) -> Verdict | None:
-        is_pruned = self.is_pruning and self._state(self._number(trial)) == TrialState.PRUNED
-        return Verdict(PRUNED, "its setting was behind") if is_pruned else None
-
-    def on_done(self, trial: Trial) -> None:
-        """A setting that diverges counts as the worst, so that the sampler moves away from it."""
-        with self._lock:
-            for number in self._numbers[trial.name]:
-                runs = self._trials[number]
-                is_done = all(x.is_done(self.is_pruning) for x in runs)
-                if not is_done or self._state(number) != TrialState.RUNNING:
-                    continue
-                outcomes = [*map(Outcome.of, runs)]
-                statuses = {x.status for x in outcomes}
-                if FAILED in statuses:
-                    self._study.tell(number, -self._monitor.sign * math.inf)
-                elif PRUNED in statuses:
-                    self._study.tell(number, state=TrialState.PRUNED)
-                else:
-                    self._study.tell(number, statistics.fmean(x.score for x in outcomes))
-
-    def _open(self, data_digest: str) -> None:
-        """Changing a fixed flag, or a TPE range, starts a new Optuna study in the same journal."""
-        stored = self._planner.directory.path / _JOURNAL
-        path = Path(self._scratch.name, _JOURNAL) if self._scratch else stored
-        if stored.exists():  # A kill may have cut the last line, and the file may have a hard link.
-            content = stored.read_bytes()
-            write_together({path: content[: content.rfind(b"\n") + 1]})
-        fixed = sweepable(self._planner.fixed) | {"dataset": data_digest}
-        axes = _distributions(self._axes) if self._is_tpe else without_repeats(self._axes.by_name)
-        key = fixed, self._monitor.name, {k: self._is_tpe and repr(x) for k, x in axes.items()}
-        digest = hashlib.sha256(_to_json(key).encode()).hexdigest()[:12]
-        silence_optuna()
-        self._storage = JournalStorage(JournalFileBackend(str(path), _NoLock(str(path))))
-        self._study = optuna.create_study(
-            storage=self._storage,
-            study_name=f"{self._space.search}-{digest}",
-            direction="maximize" if self._monitor.sign > 0 else "minimize",
-            pruner=optuna.pruners.SuccessiveHalvingPruner(_RUNGS[0], _FACTOR),
-            load_if_exists=True,
-        )
-        self._study_id = self._storage.get_study_id_from_name(self._study.study_name)
-
-    def _register(self, planned: list[Trial], numbers: dict[str, int]) -> None:
-        """Gives each planned setting an Optuna trial, unless `numbers` already has one for it."""
-        for trial in planned:
-            setting = without_repeats(trial.varied)
-            if (key := _to_json(setting)) not in numbers:
-                numbers[key] = len(self._study.get_trials(deepcopy=False))
-                self._study.add_trial(_running_trial(self._axes, setting))
-            self._add(numbers[key], trial)
-
-    def _plan(self, number: int, setting: Settings, say: Callable[[str], None]) -> list[Trial]:
-        points = [{k: (setting | x)[k] for k in self._axes.by_name} for x in self._axes.repeats]
-        try:
-            trials = self._planner.plan(points)
-        except RunError as error:
-            say(f"The proposal {setting} cannot run: {error}")
-            self._study.tell(number, state=TrialState.FAIL, skip_if_finished=True)
-            return []
-        self.proposed += [trial for trial in trials if trial.name not in self._numbers]
-        for trial in trials:
-            self._add(number, trial)
-        return trials
-
-    def _add(self, number: int, trial: Trial) -> None:
-        with self._lock:
-            self._trials.setdefault(number, []).append(trial)
-            self._numbers[trial.name].append(number)
-
-    def _rungs(self, trial: Trial) -> dict[int, int]:
+    def rungs(self, trial: Trial) -> dict[int, int]:
         """Returns the rungs by their steps. A run of very few steps may have fewer rungs."""
         total = trial.run.program.total_steps
-        rungs = {total * rung // 100: rung for rung in _RUNGS}
+        rungs = {total * rung // 100: rung for rung in _RUNGS if self._space.prune}
         return {step: rung for step, rung in rungs.items() if 0 < step < total}
+
+    def report(self, trial: Trial, step: int, score: float) -> None:
+        """Gives the pruner a setting's score at a rung, unless another of its seeds has."""
+        number, rung = self._number(trial), self.rungs(trial)[step]
+        known = self._storage.get_trial(self._id(number))
+        if known.state == TrialState.RUNNING and rung not in known.intermediate_values:
+            optuna.Trial(self._study, self._id(number)).report(score, rung)
+            self._judge(number)
+
+    def is_pruned(self, trial: Trial) -> bool:
+        return self._space.prune and self._state(self._number(trial)) == TrialState.PRUNED
+
+    def on_done(self, trial: Trial) -> None:
+        for number in self._numbers[trial.name]:
+            runs = self._trials[number]
+            if self._state(number) != TrialState.RUNNING or not all(x.is_done() for x in runs):
+                continue
+            outcomes = [*map(Outcome.of, runs)]
+            if any(x.status == FAILED for x in outcomes):
+                self._study.tell(number, state=TrialState.FAIL)
+            elif all(x.has_score for x in outcomes):
+                self._study.tell(number, statistics.fmean(x.score for x in outcomes))
+
+    def _judge(self, number: int) -> None:
+        if optuna.Trial(self._study, self._id(number)).should_prune():
+            self._study.tell(number, state=TrialState.PRUNED)
+
+    def _is_current(self, study: optuna.Study) -> bool:
+        """Returns whether a study's trials are the runs that its settings give today."""
+        trials = study.get_trials(deepcopy=False)
+        for number, setting in _settings_in(study).items():
+            if self._is_tpe:
+                _check_within(self._axes, setting)
+            now = {trial.name for trial in self._trials_of(setting)}
+            then = trials[number].user_attrs.get("trials")  # Release 0.3 did not list them.
+            is_outdated = self._planner.outdated if then is None else then and not now & {*then}
+            if now and is_outdated:
+                return False
+        return True
+
+    def _trials_of(
+        self, setting: Settings, say: Callable[[str], None] = console.say
+    ) -> list[Trial]:
+        """Returns a setting's trials. There are none if it cannot run, or is not in this grid."""
+        text = _to_json(setting)
+        if self._is_tpe and text not in self._planned:
+            points = [{k: (setting | x)[k] for k in self._axes.by_name} for x in self._axes.repeats]
+            try:
+                self._planned[text] = self._planner.plan(points)
+            except Damaged:
+                raise
+            except RunError as error:
+                say(f"The proposal {label_of(setting)} cannot run: {error}")
+                self._planned[text] = []
+        return self._planned.get(text, [])
+
+    def _new(self, setting: Settings, trials: list[Trial]) -> int:
+        """Adds an Optuna trial in one write. Its parameters are what a dashboard shows."""
+        params = {k: str(x) if k in self._axes.grids else x for k, x in setting.items()}
+        new = optuna.trial.create_trial(
+            state=TrialState.RUNNING if trials else TrialState.FAIL,
+            params=params,
+            distributions={k: x for k, x in _distributions(self._axes).items() if k in params},
+            user_attrs={"setting": setting, "trials": [trial.name for trial in trials]},
+        )
+        trial_id = self._storage.create_new_trial(self._study_id, new)
+        return self._storage.get_trial_number_from_id(trial_id)
+
+    def _add(self, number: int, trials: list[Trial]) -> None:
+        """Ties trials to an Optuna trial, and tells the pruner what they have already logged."""
+        self._trials[number] = trials
+        for trial in trials:
+            if self._is_tpe and trial.name not in self._numbers:
+                self.proposed.append(trial)
+            self._numbers[trial.name].append(number)
+        if not self._space.prune or self._state(number) != TrialState.RUNNING:
+            return
+        self._judge(number)  # A kill may have come between a report and its verdict.
+        for trial in trials:
+            for line in records.read_log(trial.run.folder.path):
+                if self._monitor.column in line and line["step"] in self.rungs(trial):
+                    self.report(trial, line["step"], line[self._monitor.column])
 
     def _number(self, trial: Trial) -> int:
         """Returns the number of its Optuna trial: the first, if several gave the same run."""
@@ -206,19 +269,39 @@ class Study(Search):
         return self._storage.get_trial(self._id(number)).state
 
 
-class _NoLock(JournalFileOpenLock):
-    """Replaces Optuna's lock file, which a kill would leave behind. The sweep has its own lock."""
+def next_params(
+    history: list[FrozenTrial],
+    distributions: dict[str, BaseDistribution],
+    direction: str,
+    seed: int,
+    drawn: int,
+) -> Settings:
+    """Returns TPE's next proposal, after `drawn` others.
 
-    def acquire(self) -> bool:
-        return True
+    TPE moves towards its best trials, even if all of them have diverged, and ignores failed ones.
+    It does move away from running ones. So it is shown a copy in which failed trials still run.
+    """
 
-    def release(self) -> None:
-        pass
+    def as_shown(trial: FrozenTrial) -> FrozenTrial:
+        has_diverged = trial.state == TrialState.COMPLETE and not math.isfinite(trial.value or 0)
+        if trial.state != TrialState.FAIL and not has_diverged:  # Release 0.3 stored infinity.
+            return trial
+        return optuna.trial.create_trial(
+            state=TrialState.RUNNING, params=trial.params, distributions=trial.distributions
+        )
+
+    # Optuna would count only finished trials, of which there are few on many devices.
+    startup = _RANDOM_PROPOSALS if drawn < _RANDOM_PROPOSALS else 0
+    sampler = optuna.samplers.TPESampler(n_startup_trials=startup, seed=seed, constant_liar=True)
+    copy = optuna.create_study(direction=direction, sampler=sampler)
+    copy.add_trials([as_shown(trial) for trial in history if trial.params])
+    return copy.ask(distributions).params
 
 
-def silence_optuna() -> None:
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
+def _settings_in(study: optuna.Study) -> dict[int, Settings]:
+    """Returns the setting of each of a study's trials, by its number."""
+    trials = (x for x in study.get_trials(deepcopy=False) if "setting" in x.user_attrs)
+    return {x.number: {k: frozen(y) for k, y in x.user_attrs["setting"].items()} for x in trials}
 
 
 def _note_on_tpe(draws: int) -> str:
@@ -244,17 +327,6 @@ def _distributions(axes: Axes) -> dict[str, BaseDistribution]:
     return result
 
 
-def _running_trial(axes: Axes, setting: Settings) -> optuna.trial.FrozenTrial:
-    """Returns a trial with the setting's values as its parameters, which a dashboard shows."""
-    params = {name: str(x) if name in axes.grids else x for name, x in setting.items()}
-    return optuna.trial.create_trial(
-        state=TrialState.RUNNING,
-        params=params,
-        distributions={name: x for name, x in _distributions(axes).items() if name in params},
-        user_attrs={"setting": setting},
-    )
-
-
 def _setting(axes: Axes, params: Settings) -> Settings:
     grids = without_repeats(axes.grids)
     chosen = {name: {str(x): x for x in values}[params[name]] for name, values in grids.items()}
@@ -266,7 +338,7 @@ def _check_within(axes: Axes, setting: Settings) -> None:
     for name, values in without_repeats(axes.grids).items():
         if setting.get(name) not in values:
             raise RunError(
-                f"{_JOURNAL} holds a {name} that is not in the grid: {setting.get(name)!r}"
+                f"{FILE_NAME} holds a {name} that is not in the grid: {setting.get(name)!r}"
             )
 
 

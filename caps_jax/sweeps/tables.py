@@ -1,39 +1,49 @@
 """A sweep's tables, for the terminal, the report and CSV files."""
 
 import csv
-import statistics
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from caps_jax.runs import records
-from caps_jax.runs.saved import saved_runs
+from caps_jax.runs.matching import saved_runs
 from caps_jax.support.console import aligned
 from caps_jax.support.settings import frozen
 from caps_jax.support.writing import CSV_ENCODING, escape_cell, replacing, write_csv
 from caps_jax.sweeps import folder
 from caps_jax.sweeps.comparison import Comparison
 from caps_jax.sweeps.results import Outcome, Rank
-from caps_jax.sweeps.space import sweepable
+from caps_jax.sweeps.space import shown, sweepable
 from caps_jax.sweeps.trials import FAILED, FINISHED, PRUNED, UNFINISHED, Trial
+
+
+def flag_names(comparison: Comparison) -> list[str]:
+    """Returns the flags that act on any row, with that of the methods first."""
+    names = dict.fromkeys(name for row in comparison.rows for name in row.rank.settings)
+    return sorted(names, key=lambda name: name != comparison.method)
 
 
 def cells(comparison: Comparison) -> list[list[str]]:
     """Returns a header, and a row for each setting. The spread is the standard deviation."""
-    monitor, ranks = comparison.monitor, [row.rank for row in comparison.rows]
+    monitor, names = comparison.monitor, flag_names(comparison)
     words = monitor.difference_in_words
-    statuses = [x for x in (FAILED, PRUNED, UNFINISHED) if any(rank.count(x) for rank in ranks)]
+    statuses = [
+        status
+        for status in (FAILED, PRUNED, UNFINISHED)
+        if any(row.rank.count(status) for row in comparison.rows)
+    ]
     header = [comparison.score_name, "spread", "difference", "95% interval", "runs", *statuses]
-    table = [[*ranks[0].settings, *header]]
+    table = [[*names, *header]]
     for row in comparison.rows:
         mean = "-" if row.mean is None else monitor.in_words(row.mean)
-        spread = words(statistics.stdev(row.scores)) if len(row.scores) > 1 else "-"
+        spread = "-" if row.spread is None else words(row.spread)
         difference = "-" if row.difference is None else words(row.difference)
         interval = " to ".join(map(words, row.interval)) if row.interval else "-"
         if row is comparison.rows[0]:
             difference = interval = "-"
-        counts = len(row.scores), *map(row.rank.count, statuses)
-        values = *row.rank.settings.values(), mean, spread, difference, interval, *counts
-        table.append([*map(str, values)])
+        flags = [shown(row.rank.settings.get(name, "-")) for name in names]
+        counts = [str(count) for count in (len(row.scores), *map(row.rank.count, statuses))]
+        table.append([*flags, mean, spread, difference, interval, *counts])
     return table
 
 
@@ -44,37 +54,38 @@ def as_text(comparison: Comparison) -> str:
     return "\n".join(f"{x}  {names}" for x, names in zip(lines, ["folders", *folders], strict=True))
 
 
+def as_records(comparison: Comparison) -> list[dict[str, Any]]:
+    """Returns the rows of comparison.csv. A flag that does not act on a row is None there."""
+    rows = []
+    for row in comparison.rows:
+        flags = {name: row.rank.settings.get(name) for name in flag_names(comparison)}
+        low, high = row.interval or (None, None)
+        scores = {"runs": len(row.scores), "mean": row.mean, "difference": row.difference}
+        rows.append(flags | scores | {"low": low, "high": high})
+    return rows
+
+
 def write_comparison(path: Path, comparison: Comparison) -> None:
-    header = [*comparison.rows[0].rank.settings, "runs", "mean", "difference", "low", "high"]
-    rows = (
-        [
-            *x.rank.settings.values(),
-            len(x.scores),
-            x.mean,
-            x.difference,
-            *(x.interval or [None] * 2),
-        ]
-        for x in comparison.rows
-    )
-    write_csv(path, [header, *rows])
+    rows = as_records(comparison)
+    write_csv(path, [rows[0].keys(), *(row.values() for row in rows)])
 
 
-def write_spreadsheet(path: Path, trials: list[Trial]) -> None:
-    """Writes results.csv, with every trial in the folder, also those of other commands.
+def write_spreadsheet(path: Path, trials: list[Trial], left_out: Collection[str]) -> None:
+    """Writes results.csv, with the folder's trials of any command, but for those `left_out`.
 
     There is a column for each setting that `trials` vary, or in which the folder's trials differ.
     """
     program, recorded = trials[0].run.program, folder.recorded_flags(path)
     reference = trials[0].run.description.settings()
-    settings, flag_names = {}, set[str]()
-    for run in saved_runs(path):
+    settings, given = {}, set[str]()
+    for run in (x for x in saved_runs(path) if x.path.name not in left_out):
         stored = sweepable(run.description.settings())
         differing = {k: x for k, x in stored.items() if x != reference.get(k, x)}
         flags = recorded.get(run.path.name, differing)
         settings[run.path.name] = stored | {k: frozen(x) for k, x in flags.items()}
-        flag_names |= flags.keys()
-    varying = [k for k in sorted(flag_names) if len({x.get(k) for x in settings.values()}) > 1]
-    columns = list(dict.fromkeys([*trials[0].varied, *varying]))
+        given |= flags.keys()
+    varying = [k for k in sorted(given) if len({x.get(k) for x in settings.values()}) > 1]
+    columns = list(dict.fromkeys([*trials[0].point, *varying]))
     scores = [f"{x}_{name}" for x in ("validation", "test") for name in program.task.scores]
 
     last_columns = "failure", "steps_taken", "confirmation"
@@ -91,13 +102,13 @@ def write_spreadsheet(path: Path, trials: list[Trial]) -> None:
 def write_out_of_fold(path: Path, ranks: list[Rank]) -> None:
     """Joins each fold's predictions for its own validation images, if the trials have folds."""
     rows: list[list[Any]] = []
-    for outcome in (x for rank in ranks for x in rank.outcomes if x.status == FINISHED):
+    outcomes = [x for rank in ranks for x in rank.outcomes if x.status == FINISHED]
+    names = list(dict.fromkeys(name for outcome in outcomes for name in outcome.varied))
+    for outcome in outcomes:
         if (file := path / outcome.name / records.FOLD_PREDICTIONS).exists():
             with file.open(encoding=CSV_ENCODING, newline="") as lines:
                 header, *own = csv.reader(lines)
-            names, values = (
-                [*map(escape_cell, x)] for x in zip(*outcome.varied.items(), strict=True)
-            )
+            values = [escape_cell(outcome.varied.get(name)) for name in names]
             rows = rows or [[*names, *header]]
             rows += [[*values, *row] for row in own]
     if rows:  # The cells have been escaped once already.

@@ -2,23 +2,27 @@
 
 import contextlib
 import dataclasses
+import functools
+from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from caps_jax.config.defaults import DECIDING
-from caps_jax.config.settings import LOGGING, SELECTION, Config, LossSettings
+from caps_jax.config.settings import LOGGING, SELECTION, LossSettings
 from caps_jax.data.dataset import Dataset
-from caps_jax.runs import records
-from caps_jax.runs.description import folder_name, identity_key, unused_settings
+from caps_jax.runs import matching, records
+from caps_jax.runs.description import Description, folder_name, unused_settings
 from caps_jax.runs.directories import RunDir
 from caps_jax.runs.folder import read_result
-from caps_jax.runs.saved import SavedRun, saved_runs
+from caps_jax.runs.saved import SavedRun
 from caps_jax.support.errors import RunError
 from caps_jax.support.settings import Settings, frozen, names_of, values_of
 from caps_jax.sweeps import folder
 from caps_jax.sweeps.space import label_of, sweepable, without_repeats
 from caps_jax.tasks.task import Task
 from caps_jax.training import results
-from caps_jax.training.planning import Plan, RunPlanner, folders_by_identity
+from caps_jax.training.own_code import program_key
+from caps_jax.training.planning import Plan, RunPlanner
 from caps_jax.training.program import Program
 from caps_jax.training.run import Run
 from caps_jax.training.step import without_traced_settings
@@ -30,21 +34,32 @@ REASON_FILES = {FAILED: records.FAILURE, PRUNED: records.PRUNED}
 
 def status_of(path: Path) -> tuple[str, str | None]:
     """Returns a trial's status, and the reason if it was given up."""
-    if records.read_record(path / records.RESULT, "steps"):
+    if read_result(path):
         return FINISHED, None
     for status, name in REASON_FILES.items():
-        if record := records.read_record(path / name, "reason"):
+        if record := records.read_record(path / name):
             return status, record["reason"]
     return UNFINISHED, None
 
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    """One run of a sweep. `varied` holds its values of the settings that the sweep varies."""
+    """One run of a sweep.
 
-    varied: Settings
+    Attributes:
+        point: Its values of the settings that the sweep varies.
+        notes, unused: As in its `Plan`.
+    """
+
+    point: Settings
     run: Run
     notes: list[str]
+    unused: Collection[str] = ()
+
+    @property
+    def varied(self) -> Settings:
+        """The values of `point` that act on it."""
+        return {name: x for name, x in self.point.items() if name not in self.unused}
 
     @property
     def name(self) -> str:
@@ -54,25 +69,30 @@ class Trial:
     def label(self) -> str:
         return label_of(self.varied) or self.name
 
-    def is_done(self, is_pruning: bool = False) -> bool:
-        """Returns whether it need not run.
+    def is_done(self, is_pruned: bool = False) -> bool:
+        """Returns whether it need not run. `is_pruned` says whether this sweep has pruned it.
 
-        A sweep that does not prune finishes pruned trials. A trial that failed with an error is
-        tried again, but one that diverged would only do so again.
+        One that another sweep has pruned goes on. A trial that failed with an error is tried again,
+        but one that diverged would only do so again.
         """
         status, _ = status_of(path := self.run.folder.path)
         if status == FAILED:
-            return not records.read_record(path / records.FAILURE, "traceback")
-        return status == FINISHED or (status == PRUNED and is_pruning)
+            return "traceback" not in (records.read_record(path / records.FAILURE) or {})
+        return status == FINISHED or (status == PRUNED and is_pruned)
 
 
 class TrialPlanner:
     """Makes a sweep's trials, and keeps the data and the programs that they share.
 
+    It reads the folder's trials once, so planning takes the same time however many there are.
+
     Args:
         fixed: The flags that all trials have.
         directory: The sweep's folder.
         dataset, task_cls: If given, they replace what the flags name.
+
+    Attributes:
+        outdated: For each trial in the folder whose user's code has changed since, what has.
     """
 
     def __init__(
@@ -83,70 +103,100 @@ class TrialPlanner:
         task_cls: type[Task] | None = None,
     ) -> None:
         self.fixed, self.directory, self._task_cls = fixed, directory, task_cls
+        self.outdated: dict[str, list[str]] = {}
         self._runs = RunPlanner(dataset)
         # experiments/studies bring their own data, and keep unrelated trials in one folder.
         self._inherits_defaults = dataset is None
         self._datasets: dict[str, Dataset] = {}  # By digest.
-        self._programs: dict[tuple[Config, str], Program] = {}
+        self._programs: dict[Any, Program] = {}
+        self._checked_code: set[str] = set()
+
+    @functools.cached_property
+    def saved(self) -> list[SavedRun]:
+        """The trials that were in the folder when the first were planned."""
+        return matching.saved_runs(self.directory.path)
 
     def plan(self, points: list[Settings]) -> list[Trial]:
         """Returns a trial for each point, but only one for points that give the same run.
 
         It raises RunError if a trial cannot run, and it writes nothing.
         """
-        saved = saved_runs(self.directory.path)
-        recorded = folder.recorded_flags(self.directory.path)
-        by_identity = folders_by_identity(saved)
-        siblings = saved if self._inherits_defaults else []
         trials: dict[str, Trial] = {}
         for point in points:
-            sibling = _sibling(self.fixed, point, siblings, recorded)
-            try:
-                plan = self._runs.plan(self.fixed | point)
-            except RunError:  # A sweep that has begun goes on, though a new one is refused.
-                if not (inherited := self._with_defaults_of(sibling, point, {})):
-                    raise
-                plan = inherited
-            if identity_key(plan.description) not in by_identity:
-                not_recorded = values_of(plan.config, ("exclude", *SELECTION, *LOGGING))
-                plan = self._with_defaults_of(sibling, point, not_recorded) or plan
-            key = identity_key(plan.description)
-            if key in trials:
-                trials[key].notes.extend(plan.notes)
+            plan = self._plan(point)
+            existing = self._index.find(plan.description)
+            self._note_outdated(plan.description, existing)
+            name = existing.path.name if existing else folder_name(plan.description)
+            if name in trials:
+                trials[name].notes.extend(plan.notes)
             else:
-                existing = by_identity.get(key)
-                name = existing.name if existing else folder_name(plan.description)
-                trials[key] = Trial(point, self._run(plan, self.directory / name), plan.notes)
+                run = self._run(plan.as_saved(existing), self.directory / name, point)
+                trials[name] = Trial(point, run, plan.notes, plan.unused)
         _check_comparable([trial.run for trial in trials.values()])
         return list(trials.values())
 
     def record_flags(self, trials: list[Trial], confirm: bool = False) -> None:
-        """Adds the trials' flags to sweep.json. The folder must have been claimed."""
-        flags = {trial.name: sweepable(self.fixed) | trial.varied for trial in trials}
+        """Adds the trials' flags to sweep.json. A varied one that has no effect there is None."""
+        flags = {x.name: sweepable(self.fixed) | dict.fromkeys(x.point) | x.varied for x in trials}
         folder.record_flags(self.directory, flags, confirm)
 
-    def _run(self, plan: Plan, directory: RunDir) -> Run:
+    @functools.cached_property
+    def _index(self) -> matching.RunIndex:
+        return matching.RunIndex(self.saved, is_named=True)
+
+    @functools.cached_property
+    def _recorded(self) -> dict[str, Settings]:
+        return folder.recorded_flags(self.directory.path)
+
+    def _plan(self, point: Settings) -> Plan:
+        try:
+            plan = self._runs.plan(self.fixed | point)
+        except RunError:  # A sweep that has begun goes on, though a new one is refused.
+            inherited = self._with_first_defaults(point, {})
+            if not inherited:
+                raise
+            return inherited
+        if self._index.find(plan.description):
+            return plan
+        not_recorded = values_of(plan.config, ("exclude", *SELECTION, *LOGGING))
+        return self._with_first_defaults(point, not_recorded) or plan
+
+    def _note_outdated(self, wanted: Description, existing: SavedRun | None) -> None:
+        runs = [x for x in self._index.with_settings_of(wanted) if x is not existing]
+        if wanted.sources.keys() - self._checked_code:
+            self._checked_code |= wanted.sources.keys()
+            runs += [x for x in self.saved if matching.changed_names(x.description, wanted)]
+        for run in runs:
+            self.outdated[run.path.name] = matching.changes(run.description, wanted)
+
+    def _run(self, plan: Plan, directory: RunDir, point: Settings) -> Run:
+        config = plan.config
         if not plan.dataset.validation.size:
             raise RunError("a sweep ranks by validation, so --validation_size cannot be 0")
         dataset = self._datasets.setdefault(plan.dataset.digest, plan.dataset)
-        if (key := (without_traced_settings(plan.config), dataset.digest)) not in self._programs:
-            self._programs[key] = Program(key[0], dataset, True, self._task_cls)
-        run = Run(plan.config, plan.description, self._programs[key], directory)
+        traceable = self._runs.tracer.traceable_options(config, dataset)
+        traced = tuple((role, name) for role, name in traceable if name in point)
+        key = program_key(config, dataset, traced)
+        if key not in self._programs:
+            shared = without_traced_settings(config)
+            self._programs[key] = Program(shared, dataset, True, self._task_cls, traced)
+        run = Run(config, plan.description, self._programs[key], directory)
         run.check()
         return run
 
-    def _with_defaults_of(
-        self, sibling: SavedRun | None, point: Settings, further: Settings
-    ) -> Plan | None:
+    def _with_first_defaults(self, point: Settings, further: Settings) -> Plan | None:
         """Plans a trial with the defaults that its sweep began with, in case one has changed.
 
         It returns None if the data or the user's code has changed too, since the trial is then new.
         """
+        siblings = self.saved if self._inherits_defaults else []
+        sibling = _sibling(self.fixed, point, siblings, self._recorded)
         if not sibling:
             return None
         with contextlib.suppress(RunError):
             plan = self._runs.plan(further | self.fixed | point, sibling)
-            if plan.description.sources == sibling.description.sources:
+            then, now = sibling.description, plan.description
+            if then.sources.keys() == now.sources.keys() and not matching.changed_names(then, now):
                 return plan
         return None
 
@@ -195,6 +245,6 @@ def _sibling(
             theirs = flags | run.description.settings()
         elif without_repeats(theirs).keys() != flags.keys():
             continue
-        if all(frozen(theirs[name]) == x for name, x in shared.items()):
+        if all(frozen(theirs[name]) in (x, None) for name, x in shared.items()):
             return run
     return None

@@ -12,7 +12,7 @@ import jax
 from caps_jax.support.errors import RunError
 from caps_jax.support.signals import deferred_stops
 from caps_jax.sweeps.jobs import run_job
-from caps_jax.sweeps.queue import Queue, Search
+from caps_jax.sweeps.queue import Queue, Search, TrialLogger
 from caps_jax.sweeps.trials import Trial, TrialPlanner
 from caps_jax.training import hosts
 from caps_jax.training.run import Run
@@ -47,6 +47,7 @@ def run_all(
     pool: Pool,
     search: Search | None = None,
     on_poll: Callable[[], object] = lambda: None,
+    logger: TrialLogger | None = None,
 ) -> list[str]:
     """Runs the trials that are not done, and any that the search adds.
 
@@ -56,12 +57,12 @@ def run_all(
     Raises:
         RunError: A signal, or a fault outside any one trial, stopped all trials. They saved.
     """
-    with contextlib.closing(Queue(trials, search or Search())) as queue:
+    with contextlib.closing(Queue(trials, search or Search(), logger)) as queue:
 
         def stopping_all_on_errors(work: Callable[[], object]) -> None:
             try:
                 work()
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 queue.stop(error)
 
         if not queue.has_more:
@@ -89,8 +90,8 @@ def _stopped(number: int) -> RunError:
 class Devices:
     """This machine's devices. Their trials run in threads, and share data and traced steps."""
 
-    def __init__(self, planner: TrialPlanner, pictures: bool = True) -> None:
-        self._planner, self._pictures = planner, pictures
+    def __init__(self, planner: TrialPlanner) -> None:
+        self._planner = planner
 
     def prepare(self, queue: Queue) -> None:
         """Races the routing's implementations, which needs a quiet machine."""
@@ -111,5 +112,5 @@ class Devices:
                 program = queue.trials[job.name].run.program
                 directory = self._planner.directory / job.name
                 run = Run(job.config, job.description, program, directory, [device])
-                run_job(job, run, queue, device_held.close, self._pictures)
+                run_job(job, run, queue, device_held.close)
             queue.done(job.name)

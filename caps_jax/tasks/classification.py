@@ -19,7 +19,7 @@ from caps_jax.models.classifier import CapsNetOutput
 from caps_jax.support.errors import RunError, some_of
 from caps_jax.support.settings import Settings
 from caps_jax.tasks import class_scores
-from caps_jax.tasks.task import Hyperparameters, Metrics, Result, Scores, Task
+from caps_jax.tasks.task import Hyperparameters, Metrics, Result, Task
 
 _CLASSES_LISTED = 20
 _UNEVEN_RATIO = 2  # of the commonest class's examples to the rarest's
@@ -81,7 +81,7 @@ class Classification(Task):
         """Returns each example's loss, its two terms, its mean length, and whether it is right."""
         is_right = class_scores.predicted_labels(output.lengths, labels.ndim == 2) == labels
         if "loss" in self.own:
-            class_loss = self.own_loss(output, multi_hot(labels, output.lengths.shape[-1]))
+            class_loss = self.own_loss(output, multi_hot(labels, output.lengths.shape[-1]), hyper)
         else:
             class_loss = _class_loss(output, labels, hyper, self.loss, progress)
         if output.reconstructions is None:
@@ -117,14 +117,16 @@ class Classification(Task):
                     f"{some_of(absent.tolist()) or 'a class'}: give a larger --validation_size"
                 )
 
-    def overall(self, outputs: np.ndarray, labels: np.ndarray) -> Scores:
+    def weighted(
+        self, outputs: np.ndarray, labels: np.ndarray, weights: np.ndarray
+    ) -> dict[str, np.ndarray]:
         """A class that is never answered has a precision of 0, as in scikit-learn."""
-        known = class_scores.point_estimates(outputs, labels)
+        known = class_scores.weighted(outputs, labels, weights)
         known["class_precision"] = np.nan_to_num(known["class_precision"])
         found = {name: known[name] for name in class_scores.OVERALL}
         for name, (kind, index) in self._monitored_class().items():
-            found[name] = known[f"class_{kind}"][index]
-        return {name: float(x) for name, x in found.items() if not np.isnan(x)}
+            found[name] = known[f"class_{kind}"][:, index]
+        return found
 
     def details(self, outputs: np.ndarray, labels: np.ndarray, groups: np.ndarray | None) -> Result:
         return class_scores.details(outputs, labels, groups, self.class_names)

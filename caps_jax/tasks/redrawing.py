@@ -37,6 +37,7 @@ class Redrawing(Task):
     """The labels are not used, except to show an example of each class."""
 
     name = "redrawing"
+    has_predictions = False
     default_model = "transforming_autoencoder"
     scores = ("loss",)
     examples_shown = 10

@@ -17,7 +17,7 @@ from caps_jax.support.errors import RunError, some_of
 from caps_jax.support.settings import Settings
 from caps_jax.tasks import mask_scores
 from caps_jax.tasks.bootstrap import float_or_none
-from caps_jax.tasks.task import Hyperparameters, Metrics, Result, Scores, Task
+from caps_jax.tasks.task import Hyperparameters, Metrics, Result, Task
 
 _EXAMPLES_IN_A_RUN, _SMALLEST_CROP, _LARGEST_CROP = 32_000, 48, 64
 _CLASSES_LISTED = 20
@@ -108,7 +108,7 @@ class Segmentation(Task):
         weighted = surprise * jnp.broadcast_to(jnp.float32(class_weights), surprise.shape)
         loss = weighted.sum(-1) / jnp.maximum(true.sum(-1), 1)
         if "loss" in self.own:
-            loss = self.own_loss(output, targets)
+            loss = self.own_loss(output, targets, hyper)
         elif self.loss == "dice":
             both, found = ((output.probabilities * x).sum((1, 2)) for x in (targets, labelled))
             dice = (2 * both + 1) / (true + found + 1)
@@ -134,10 +134,12 @@ class Segmentation(Task):
         rows = zip(*(scores[x] for x in mask_scores.PER_IMAGE), strict=True)
         return [[*mask_scores.PER_IMAGE], *([*map(float_or_none, row)] for row in rows)]
 
-    def overall(self, outputs: np.ndarray, labels: np.ndarray) -> Scores:
+    def weighted(
+        self, outputs: np.ndarray, labels: np.ndarray, weights: np.ndarray
+    ) -> dict[str, np.ndarray]:
         """If the masks have no object, and none is predicted, nothing has been found."""
-        scores = mask_scores.point_estimates(outputs, self.has_background)
-        return {name: float(np.nan_to_num(scores[name])) for name in mask_scores.SCORES}
+        scores = mask_scores.weighted(outputs, self.has_background, weights)
+        return {name: np.nan_to_num(scores[name]) for name in mask_scores.SCORES}
 
     def details(self, outputs: np.ndarray, labels: np.ndarray, groups: np.ndarray | None) -> Result:
         about = mask_scores.details(outputs, groups, self.class_names, self.has_background)

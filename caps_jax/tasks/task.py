@@ -22,7 +22,10 @@ Result = dict[str, Any]  # The contents of result.json, or a part of them.
 
 
 class Hyperparameters(NamedTuple):
-    """The settings that a step takes as arrays, so that changing them compiles nothing again."""
+    """The settings that a step takes as arrays, so that changing them compiles nothing again.
+
+    `options` has any traced options of a user's "routing" and "loss".
+    """
 
     learning_rate: Array
     weight_decay: Array
@@ -35,12 +38,17 @@ class Hyperparameters(NamedTuple):
     reconstruction_weight: Array
     agreement_scale: Array
     seed: Array
+    options: dict[str, dict[str, Any]]
 
     @classmethod
-    def of(cls, config: Any) -> Self:
+    def of(cls, config: Any, options: dict[str, dict[str, Any]] | None = None) -> Self:
         """Takes the settings of these names from a resolved `Config`."""
-        types = dict.fromkeys(cls._fields, np.float32) | {"seed": np.uint32}
-        return cls._make(dtype(getattr(config, name)) for name, dtype in types.items())
+        values: dict[str, Any] = {x: np.float32(getattr(config, x)) for x in TRACED_SETTINGS}
+        values["seed"] = np.uint32(config.seed)
+        return cls(**values, options=jax.tree.map(np.float32, options or {}))
+
+
+TRACED_SETTINGS = tuple(name for name in Hyperparameters._fields if name != "options")
 
 
 class Monitor(NamedTuple):
@@ -88,6 +96,7 @@ class Task(abc.ABC):
     default_model: ClassVar[str]
     losses: ClassVar[tuple[str, ...]] = ("margin", "spread", "cross_entropy")  # for --loss
     reads_masks: ClassVar[bool] = False  # Whether a label is a mask, and not a class.
+    has_predictions: ClassVar[bool] = True  # Whether a run writes predictions.csv.
     examples_shown: ClassVar[int] = 30
     unused_settings: ClassVar[frozenset[str]] = frozenset()
 
@@ -105,9 +114,9 @@ class Task(abc.ABC):
             if (value := getattr(self, flag)) not in choices and flag not in self.own:
                 raise RunError(f"--{flag} must be one of {', '.join(choices)}, got {value!r}")
 
-    def own_loss(self, output: Any, targets: Array) -> Array:
+    def own_loss(self, output: Any, targets: Array, hyper: Hyperparameters) -> Array:
         """Returns the user's loss of each example."""
-        loss = self.own["loss"](output, targets)
+        loss = self.own["loss"](output, targets, **hyper.options.get("loss", {}))
         if (found := getattr(loss, "shape", type(loss).__name__)) != targets.shape[:1]:
             raise RunError(
                 f"--loss={self.loss} must return a loss for each example, "
@@ -186,6 +195,13 @@ class Task(abc.ABC):
 
     def overall(self, outputs: np.ndarray, labels: np.ndarray) -> Scores:
         """Returns the scores that are not means of `evaluate`'s metrics, from `eval_outputs`."""
+        found = self.weighted(outputs, labels, np.ones((len(labels), 1)))
+        return {name: float(x[0]) for name, x in found.items() if not np.isnan(x[0])}
+
+    def weighted(
+        self, outputs: np.ndarray, labels: np.ndarray, weights: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        """Returns the scores of `overall`, `[R]`, if examples count as `weights [N, R]` says."""
         return {}
 
     def details(self, outputs: np.ndarray, labels: np.ndarray, groups: np.ndarray | None) -> Result:

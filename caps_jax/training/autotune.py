@@ -51,8 +51,8 @@ class Choice:
     outcome: str
 
 
-def tune(model: Any, config: Config, rows: int, steps: int) -> list[Choice]:
-    """Sets the implementation of each routing layer, if the run is to race, in all processes.
+def tune(model: Any, config: Config, rows: int, steps: int) -> dict[Any, Choice]:
+    """Returns the winner for each routing layer by its path, if the run is to race at all.
 
     Args:
         model: The network, whose weights may be shapes.
@@ -63,24 +63,21 @@ def tune(model: Any, config: Config, rows: int, steps: int) -> list[Choice]:
     may_race = config.autotune
     if may_race is None:
         may_race = jax.default_backend() == "tpu" and config.implementation is None
-    layers = _routing_layers(model, rows) if may_race else []
-    if not layers or not (config.autotune or _is_worth_a_race([x for _, x in layers], steps)):
-        return []
-    choices = hosts.run_on_primary_and_broadcast(
-        lambda: [_choose(sizes, config) for _, sizes in layers]
+    layers = _routing_layers(model, rows) if may_race else {}
+    if not layers or not (config.autotune or _is_worth_a_race([*layers.values()], steps)):
+        return {}
+    return hosts.run_on_primary_and_broadcast(
+        lambda: {path: _choose(sizes, config) for path, sizes in layers.items()}
     )
-    for (module, _), choice in zip(layers, choices, strict=True):
-        module.implementation = choice.implementation
-    return choices
 
 
 def back_end_in_use(model: Any, config: Config, rows: int) -> str:
     """Returns the back end that the network's last routing layer takes at its sizes."""
     with as_run_error():  # A named kernel may refuse a layer.
-        layers = _routing_layers(model, rows)
+        layers = [*_routing_layers(model, rows).values()]
     if not layers:
         return "xla"
-    return layer.chosen_layout(layers[-1][1], config.implementation, config.dtype).back_end.name
+    return layer.chosen_layout(layers[-1], config.implementation, config.dtype).back_end.name
 
 
 def checked_default() -> str | None:
@@ -126,8 +123,8 @@ def _is_worth_a_race(layers: list[Layer], steps: int) -> bool:
     return steps * sum(each) >= _WORTH_A_RACE_SECONDS
 
 
-def _routing_layers(model: Any, rows: int) -> list[tuple[DenseCaps, Layer]]:
-    """Returns each layer that has kernels, with the sizes that it has when the model is called."""
+def _routing_layers(model: Any, rows: int) -> dict[Any, Layer]:
+    """Returns the sizes of each layer that has kernels when the model is called, by its path."""
     layers = {
         path: x
         for path, x in nnx.iter_graph(model)
@@ -142,7 +139,7 @@ def _routing_layers(model: Any, rows: int) -> list[tuple[DenseCaps, Layer]]:
 
     if layers:
         jax.eval_shape(call, nnx.split(model))
-    return [(layers[path], _sizes(layers[path], shape)) for path, shape in shapes.items()]
+    return {path: _sizes(layers[path], shape) for path, shape in shapes.items()}
 
 
 def _sizes(module: DenseCaps, children_shape: tuple[int, ...]) -> Layer:

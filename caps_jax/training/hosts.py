@@ -75,12 +75,18 @@ class Cluster(Checked):
         return self.distributed or self.coordinator is not None
 
 
+def join_others(flags: Settings) -> None:
+    """Joins any other processes, unless that has been done. JAX must not have started."""
+    cluster, _ = take(Cluster, flags)
+    if cluster.joins_others and not jax.distributed.is_initialized():
+        _connect(cluster)
+
+
 @contextlib.contextmanager
 def connected(flags: Settings) -> Iterator[Settings]:
     """Joins any other processes as the flags of `Cluster` say, and yields the remaining flags."""
+    join_others(flags)
     cluster, others = take(Cluster, flags)
-    if cluster.joins_others:
-        _connect(cluster)
     set_compilation_cache(cluster.compilation_cache)
     with contextlib.ExitStack() as stack:
         if jax.process_count() > 1:

@@ -50,10 +50,14 @@ def _complete(run: Run, logger: Logger | None) -> Result:
     say(program.hardware)
     if not hosts.run_on_primary_and_broadcast(run.folder.has_ended):
         program.compile(run.devices)
-    with run.opened():
+    with run.opened(lambda _: bool(results.missing_files(run, is_trial=False))):
         if result := hosts.run_on_primary_and_broadcast(lambda: read_result(run.folder.path)):
             say(*run.dataset.notes, *results.notes_on_finished(result))
-            return result
+            missing = hosts.run_on_primary_and_broadcast(lambda: results.missing_files(run, False))
+            if not missing:
+                return result
+            say(f"Writing {', '.join(sorted(missing))}, which the folder lacks")
+            return results.finish(run, is_trial=False)
         run.warm_up()
         verb = "Resuming" if run.step else "Starting"
         source = f", from {run.config.continue_from}" if run.config.continue_from else ""
@@ -66,7 +70,7 @@ def _complete(run: Run, logger: Logger | None) -> Result:
                 message = f"stopped and saved at step {run.step}: the same command resumes"
                 raise RunError(message, exit_code=128 + stop)
         say("Scoring the test images")
-        return results.publish(run, *results.score(run))
+        return results.finish(run, is_trial=False)
 
 
 def take_steps(run: Run, callback: Callback, signals: list[int]) -> Tracker:

@@ -14,7 +14,7 @@ from jax import Array, lax
 from caps_jax.data.dataset import Split
 from caps_jax.data.tiles import Ragged, Tiles
 from caps_jax.models.classifier import RoutingTrace
-from caps_jax.tasks.task import Hyperparameters, Metrics
+from caps_jax.tasks.task import Hyperparameters, Metrics, Scores
 from caps_jax.training.devices import AXIS, DeviceGroup
 from caps_jax.training.step import Learner, State
 
@@ -34,6 +34,19 @@ class Feeding(NamedTuple):
     steps: int = 1
     eval_batches: int = 1
     held: int = 0
+
+
+class Evaluation(NamedTuple):
+    """A split's scores with its count of "examples", and each example's values.
+
+    Attributes:
+        outputs: The task's `eval_outputs`.
+        metrics: The values whose means are among the scores, such as the loss.
+    """
+
+    scores: Scores
+    outputs: np.ndarray
+    metrics: dict[str, np.ndarray]
 
 
 class Steps:
@@ -142,8 +155,8 @@ class Steps:
         split: Split,
         own_masks: np.ndarray | None = None,
         dealt: Iterable[Split] | None = None,
-    ) -> tuple[dict[str, float], np.ndarray]:
-        """Returns a split's scores with its count of "examples", and the task's `eval_outputs`.
+    ) -> Evaluation:
+        """Scores a split.
 
         A tiled image has the mean of its tiles' metrics, and the sum of their outputs. `dealt` is
         what `deal` gave for the split, if the caller has kept that on the devices.
@@ -155,15 +168,15 @@ class Steps:
             masks = None if own_masks is None else own_masks[done : done + count]
             kept.append((metrics, task.eval_outputs(output, masks)))
             done += count
-        metrics, outputs = _concatenate(kept)
+        each, outputs = _concatenate(kept)
         if tiles:
             _, firsts, counts = np.unique(tiles.rows, return_index=True, return_counts=True)
-            metrics = {name: np.add.reduceat(x, firsts) / counts for name, x in metrics.items()}
+            each = {name: np.add.reduceat(x, firsts) / counts for name, x in each.items()}
             outputs = np.add.reduceat(outputs, firsts)
-        means = {name: float(values.mean(dtype=np.float64)) for name, values in metrics.items()}
+        means = {name: float(values.mean(dtype=np.float64)) for name, values in each.items()}
         outputs = outputs.astype(np.float32)
         overall = task.overall(outputs, split.labels) if np.isfinite(outputs).all() else {}
-        return means | overall | {"examples": len(outputs)}, outputs
+        return Evaluation(means | overall | {"examples": len(outputs)}, outputs, each)
 
     def deal(self, split: Split | Tiles) -> Iterator[Split]:
         """Sends the devices the batches of each call of an evaluation. The last call is padded."""

@@ -12,28 +12,41 @@ from caps_jax.data.images import Decoding
 from caps_jax.data.load import is_at_hand, load, load_whole
 from caps_jax.data.source import Reading
 from caps_jax.data.split_record import SplitRecord
-from caps_jax.runs import directories, records
-from caps_jax.runs.description import Description, folder_name, identity_key, unused_settings
-from caps_jax.runs.saved import SavedRun, saved_runs
+from caps_jax.runs import directories, matching, records
+from caps_jax.runs.description import Description, folder_name, unused_settings
+from caps_jax.runs.saved import SavedRun
 from caps_jax.support.errors import RunError
 from caps_jax.support.settings import Settings, as_arguments, names_of, values_of
 from caps_jax.tasks.registry import TASKS
 from caps_jax.training import hosts
+from caps_jax.training.own_code import CodeTracer
 from caps_jax.training.predecessor import Predecessor, check_continuation, open_predecessor
 
 RUNS = Path("runs")
 
 
 class Plan(NamedTuple):
-    """A run that is ready to be trained. `notes` tell the user of flags that have no effect."""
+    """A run that is ready to be trained.
+
+    Attributes:
+        notes: What the user should know of how the flags were taken.
+        unused: The flags that have no effect on this run.
+    """
 
     config: Config
     dataset: Dataset
     description: Description
     notes: list[str]
+    unused: list[str]
 
     def at(self, folder: Path) -> "Plan":
         return self._replace(config=dataclasses.replace(self.config, workdir=str(folder)))
+
+    def as_saved(self, saved: SavedRun | None) -> "Plan":
+        """Takes over the digests of a saved run whose user's code is known to be the same."""
+        if not saved:
+            return self
+        return self._replace(description=matching.as_saved(self.description, saved.description))
 
 
 def plan_run(flags: Settings, dataset: Dataset | None = None) -> Plan:
@@ -49,15 +62,19 @@ def plan_run(flags: Settings, dataset: Dataset | None = None) -> Plan:
         start = f"{workdir} holds no run, so give" if workdir else "give"
         raise RunError(f"{start} --dataset: mnist, tfds:NAME, a folder, a .csv or an .npz")
     plan = RunPlanner(dataset).plan(flags, saved)
-    if not workdir:
-        known = hosts.run_on_primary_and_broadcast(lambda: folders_by_identity(saved_runs(RUNS)))
-        new = RUNS / folder_name(plan.description)
-        plan = plan.at(known.get(identity_key(plan.description), new))
-    return plan
 
+    def find() -> SavedRun | None:
+        if saved:
+            is_same = matching.same_code(saved.description, plan.description, is_named=True)
+            return saved if is_same else None
+        # A damaged run is reported if it is the one that is trained into.
+        runs = [] if workdir else matching.saved_runs(RUNS, skip_damaged=True)
+        return matching.RunIndex(runs, is_named=False).find(plan.description)
 
-def folders_by_identity(runs: list[SavedRun]) -> dict[str, Path]:
-    return {identity_key(run.description): run.path for run in reversed(runs)}
+    found = hosts.run_on_primary_and_broadcast(find)
+    if workdir:
+        return plan.as_saved(found)
+    return plan.as_saved(found).at(found.path if found else RUNS / folder_name(plan.description))
 
 
 def reading_of(config: Config) -> Reading:
@@ -73,6 +90,7 @@ class RunPlanner:
     """
 
     def __init__(self, dataset: Dataset | None = None) -> None:
+        self.tracer = CodeTracer()
         self._fixed_dataset = dataset
         self._datasets: dict[Any, Dataset] = {}
         self._restored: dict[Any, Dataset | None] = {}
@@ -101,15 +119,17 @@ class RunPlanner:
         if saved and not (earlier and saved.description.init_digest):
             init_digest = saved.description.init_digest
         description = Description.of(config, dataset, init_digest)
+        description = self.tracer.with_digests(description, config, dataset)
         if saved and not saved.description.mask_digest:
             description = dataclasses.replace(description, mask_digest=None)
         if earlier and config.continue_from:
             check_continuation(earlier, description, config.total_steps(dataset.train.size))
-        notes = _note_unused_flags(flags, config, description, dataset)
+        unused = _unused_flags(flags, config, description, dataset)
+        notes = _note_unused_flags(unused, config, description)
         notes += [f"A new run would be refused, since {x}" for x in dataset.all_doubts]
         if saved:
             notes += _note_inherited_settings(flags, config, dataset, saved)
-        return Plan(config, dataset, description, notes)
+        return Plan(config, dataset, description, notes, unused)
 
     def _predecessor(self, flags: Settings) -> Predecessor | None:
         key = flags.get("init_from"), flags.get("continue_from")
@@ -206,21 +226,26 @@ def _run_in(workdir: str) -> SavedRun | None:
     return SavedRun.read(directory.path, directory.address)
 
 
-def _note_unused_flags(
+def _unused_flags(
     flags: Settings, config: Config, description: Description, dataset: Dataset
 ) -> list[str]:
-    """Returns a line on the flags that this run has no use for. A sweep over models has some."""
+    """Returns the flags that this run has no use for. A sweep over models has some."""
     network, recipe = description.network, networks.recipe_of(config.model, config.task)
     used = network.arguments.keys() - parts.ignored_by_routing(config)
     if "parameters" in recipe.settings and "parameters" not in flags:
         used |= defaults.used_by_match(flags, dataset)
     unused = ({*NETWORK, "match", *dict(config.options)} - used) | unused_settings(description)
     unused -= {name for options in description.options.values() for name in options}
-    if not (names := [f"--{name}" for name in flags if name in unused]):
+    return [name for name in flags if name in unused]
+
+
+def _note_unused_flags(unused: list[str], config: Config, description: Description) -> list[str]:
+    if not unused:
         return []
-    routing = f" and --routing={config.routing}" if "routing" in network.arguments else ""
-    named = f"--model={config.model}{routing}"
-    return [f"Without effect under {named}, with these settings: {', '.join(names)}"]
+    has_routing = "routing" in description.network.arguments
+    named = f"--model={config.model}" + (f" and --routing={config.routing}" if has_routing else "")
+    flags = ", ".join(f"--{name}" for name in unused)
+    return [f"Without effect under {named}, with these settings: {flags}"]
 
 
 def _note_inherited_settings(

@@ -18,6 +18,7 @@ from caps_jax.runs import checkpoints, records
 from caps_jax.runs.checkpoints import Checkpoint
 from caps_jax.runs.description import Description, differences
 from caps_jax.runs.directories import BUILTIN
+from caps_jax.runs.matching import changed_names
 from caps_jax.runs.saved import SavedRun
 from caps_jax.support.console import say
 from caps_jax.support.errors import RunError, opening, some_of
@@ -73,10 +74,13 @@ def check_continuation(earlier: Predecessor, description: Description, total_ste
     """Refuses a run that is no longer than its --continue_from run, or cannot use its state."""
     saved = earlier.run.description
     old, new = saved.training, description.training
-    free = ["training", "training_options", "training_sources", "init_digest", "mask_digest"]
+    free = ["training", "training_options", "init_digest", "mask_digest"]
     alike = dataclasses.replace(saved, **values_of(description, free))
-    changes, name = [*differences(alike, description).values()], old["optimizer"]
-    if name != new["optimizer"] or saved.sources.get(name) != description.sources.get(name):
+    changes = [*differences(alike, description, with_code=False).values()]
+    fixed = [*saved.network.sources, old["optimizer"]]
+    edited = [name for name in changed_names(saved, description) if name in fixed]
+    changes += [f"the source of {name} has changed" for name in edited]
+    if old["optimizer"] != new["optimizer"]:
         changes.append("--optimizer differs")
     if bool(old["average"]) != bool(new["average"]):
         changes.append("only one of them has --average")
@@ -107,7 +111,7 @@ def first_checkpoint(config: Config, program: Program) -> Checkpoint:
         if best and config.patience and best.misses >= config.patience:
             say(f"{run} has run out of patience, so no step is taken: give a larger --patience")
         return checkpoint._replace(best=best)
-    state = program.initial_state(config.seed)
+    state = program.initial_state(config)
     if config.init_from:
         state = _with_earlier_weights(state, config, program.dataset.class_names)
     return Checkpoint(to_trees(state))

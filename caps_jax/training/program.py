@@ -1,19 +1,23 @@
 """A run's network and compiled steps. Trials that differ only in traced settings share one."""
 
+import dataclasses
+import functools
 import math
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import Array
+from jax.typing import ArrayLike
 
 from caps_jax.config.networks import network_spec
-from caps_jax.config.parts import training_parts
+from caps_jax.config.parts import option_values, training_parts
 from caps_jax.config.settings import Config
-from caps_jax.data.dataset import Batches, Dataset
+from caps_jax.data import split_record
+from caps_jax.data.dataset import Batches, Dataset, Split
 from caps_jax.kernels import table
 from caps_jax.kernels.layout import even_block
 from caps_jax.models.backbones import hub
@@ -21,11 +25,12 @@ from caps_jax.support import console
 from caps_jax.support.console import format_shape
 from caps_jax.support.errors import RunError, as_run_error, some_of
 from caps_jax.support.memory import device_bytes, in_words, make_room, room_for_step
+from caps_jax.support.settings import Options
 from caps_jax.tasks.task import Hyperparameters, Monitor, Task
 from caps_jax.training import autotune, features, health, hosts
 from caps_jax.training.devices import all_devices
 from caps_jax.training.parallel import Feeding, Steps
-from caps_jax.training.step import Learner, State, make_task, with_model
+from caps_jax.training.step import Learner, State, TracedOptions, make_task, with_model
 from caps_jax.training.timetable import Timetable
 
 Say = Callable[..., None]
@@ -35,7 +40,7 @@ MAX_STEPS_PER_CALL = 64  # by default, on an accelerator
 
 # A call takes at most so many values of input. That bounds its memory, and the wait for a stop.
 _VALUES_PER_CALL = 2**25
-_MAX_EVAL_BATCHES = 16
+_MAX_EVAL_BATCHES, _CPU_EVAL_EXAMPLES = 16, 128
 _HELD_SHARE = 1 / 4  # the most of a device's memory that the data may take
 
 
@@ -46,6 +51,7 @@ class Program:
         config, dataset: The resolved settings, and the data.
         one_device: Whether each run takes one device, as in a sweep, and not all of them.
         task_cls: A class to use in place of the one that --task names.
+        traced: Options of a user's code that the steps take as arrays, as they do `config.seed`.
 
     Attributes:
         learner: The steps that train. If `on_features`, their input is a frozen stem's features.
@@ -64,8 +70,10 @@ class Program:
         dataset: Dataset,
         one_device: bool = False,
         task_cls: type[Task] | None = None,
+        traced: TracedOptions = (),
     ) -> None:
-        self.config, self.dataset = config, dataset
+        self.config, self.dataset, self._traced = config, dataset, traced
+        self._raced: dict[Any, str] = {}  # The winner for each layer, by its path.
         self.devices = jax.local_devices()[:1] if one_device else all_devices()
         _check_fit(config, dataset, len(self.devices))
         self.implementation, self.hardware = hosts.choose_back_end(
@@ -95,9 +103,19 @@ class Program:
         self.probe_size = health.probe_size(self._model, config)
         self.crop_size = self.task.crop_size(self._model)
         self.feeding = self._plan_feeding()
-        self._initial_state = jax.jit(lambda seed: self.learner.initial_state(self._build(seed)))
+        self._initial_state = jax.jit(self._new_state)
         self._lock, self._is_prepared, self._is_measured = threading.Lock(), False, False
         _check_memory(_BYTES_PER_PARAMETER * self.parameters, dataset)
+
+    @functools.cached_property
+    def split_files(self) -> dict[str, bytes]:
+        """The contents of each run's record of its splits, by the files' names."""
+        return split_record.split_files(self.dataset)
+
+    @functools.cached_property
+    def test_copies(self) -> np.ndarray:
+        """Which test images have trained the run, or a run that it starts from."""
+        return self.dataset.copied("test")
 
     def steps_on(self, devices: Sequence[Any]) -> Steps:
         key = tuple(devices), self.feeding
@@ -130,11 +148,30 @@ class Program:
                 _check_memory(needed, self.dataset)
             self._is_measured = True
 
-    def initial_state(self, seed: int) -> State:
-        """Returns the state before the first step, on the host."""
+    def hyperparameters(self, config: Config) -> Hyperparameters:
+        """Returns what the steps take as arrays, for one of the runs that share them."""
+        options: dict[str, Options] = {}
+        for role, name in self._traced:
+            options.setdefault(role, {})[name] = option_values(config, role)[name]
+        return Hyperparameters.of(config, options)
+
+    def as_text(self) -> str:
+        """Returns the StableHLO of the initial state, and of a step of training and evaluation."""
+        steps, hyper = Steps(self.image_learner, self.devices), self.hyperparameters(self.config)
+        batch = self._example_batch(self.crop_size)
+        scored = self._example_batch(self.dataset.image_shape)
+        programs = (
+            self._initial_state.lower(hyper),
+            steps.lower(self.shapes, hyper, batch),
+            steps.lower_evaluation(self.shapes._replace(optimizer=None), hyper, scored),
+        )
+        return "".join(program.as_text() for program in programs)
+
+    def initial_state(self, config: Config) -> State:
+        """Returns the state of a run before its first step, on the host."""
         # Always on the same device, so that it is compiled once.
         with self._lock, jax.default_device(jax.local_devices()[0]):
-            state = jax.device_get(self._initial_state(np.uint32(seed)))
+            state = jax.device_get(self._initial_state(self.hyperparameters(config)))
         if not self._spec.backbone:
             return state
         weights = hub.weights(self.config.stem, self._model.stem)
@@ -163,34 +200,47 @@ class Program:
 
     def _compile(self, devices: Sequence[Any]) -> int:
         """Compiles the training steps, and returns the bytes that they take on each device."""
-        first = self.dataset.train.take(np.zeros(self.config.batch_size, int))
-        batch = Batches(first, first.size, 0, self.crop_size).after(0, 1).take(0)
+        batch = self._example_batch(self.crop_size)
         if self.on_features:
             batch = batch._replace(images=np.zeros((batch.size, *self._model.feature_shape), "f4"))
-        hyper = Hyperparameters.of(self.config)
+        hyper = self.hyperparameters(self.config)
         memory = self.steps_on(devices).compile(self.shapes, hyper, batch).memory_analysis()
         return memory.temp_size_in_bytes + memory.argument_size_in_bytes
+
+    def _example_batch(self, crop_size: Sequence[int]) -> Split:
+        first = self.dataset.train.take(np.zeros(self.config.batch_size, int))
+        return Batches(first, first.size, 0, crop_size).after(0, 1).take(0)
+
+    def _new_state(self, hyper: Hyperparameters) -> State:
+        model = self._build(hyper.seed, hyper.options.get("routing"))
+        # A module that keeps a traced option holds an array that its plain self does not.
+        known = {path for path, _ in nnx.to_flat_state(self.shapes.variables)}
+        variables = nnx.state(model, lambda path, _: path in known)
+        return self.learner.initial_state(model)._replace(variables=variables)
 
     def _plan_feeding(self) -> Feeding:
         """Plans many batches a call, from data on the devices if it fits there.
 
-        A CPU would gain nothing by that, so by default it takes one batch a call from the host.
+        A CPU would gain nothing by that in training, so by default it takes one batch a call from
+        the host. It scores several small batches a call.
         """
         config, data = self.config, self.dataset
-        default = 1 if jax.default_backend() == "cpu" else MAX_STEPS_PER_CALL
-        most = config.steps_per_call or default
-        if most == 1:
-            return Feeding()
+        is_cpu = jax.default_backend() == "cpu" and not config.steps_per_call
+        most = _CPU_EVAL_EXAMPLES // config.batch_size if is_cpu else MAX_STEPS_PER_CALL
+        most = config.steps_per_call or most
         outputs = len(data.class_names) if data.has_masks else 1  # for each value of the input
         fitting = max(1, _VALUES_PER_CALL // (config.batch_size * math.prod(data.image_shape)))
         scored = min(data.validation.size or data.test.size, config.eval_limit or math.inf)
         most_scored = min(most, _MAX_EVAL_BATCHES, fitting // outputs)
+        eval_batches = even_block(math.ceil(scored / config.batch_size), most_scored)
+        if is_cpu or most == 1:
+            return Feeding(eval_batches=eval_batches)
         # The memory is counted in whole GiB, so that all hosts agree.
         room = _HELD_SHARE * (device_bytes() // 2**30 * 2**30)
         is_held = not data.decoding.is_tiled and self._held_bytes(["train", "validation"]) <= room
         return Feeding(
             steps=self.timetable.steps_per_call(min(most, fitting)),
-            eval_batches=even_block(math.ceil(scored / config.batch_size), most_scored),
+            eval_batches=eval_batches,
             held=data.train.size if is_held else 0,
         )
 
@@ -203,21 +253,36 @@ class Program:
 
     def _make_learners(self) -> None:
         self._steps = {}
-        self.image_learner = Learner.of(self._model, self.config, self.total_steps, self.task)
-        self.learner = self.image_learner
+        self.learner = self.image_learner = self._learner(takes_features=False)
         if self.on_features:
-            head = nnx.clone(self._model)
-            head.take_features()
-            self.learner = Learner.of(head, self.config, self.total_steps, self.task)
+            self.learner = self._learner(takes_features=True)
+
+    def _learner(self, takes_features: bool) -> Learner:
+        def arranged(model: Any) -> Any:
+            for path, layer in nnx.iter_graph(model):
+                if path in self._raced:
+                    layer.implementation = self._raced[path]
+            if takes_features:
+                model.take_features()
+            return model
+
+        def rebuild(options: Options) -> Any:
+            return arranged(self._build(np.uint32(0), options))
+
+        model = arranged(nnx.clone(self._model))
+        return Learner.of(model, self.config, self.total_steps, self.task, rebuild)
 
     def _autotune(self, say: Say) -> None:
         rows = self.config.batch_size // len(self.devices)
         if self.implementation == "gpu":
             self._check_gpu_kernel(rows)
-        if choices := autotune.tune(self._model, self.config, rows, self.total_steps):
+        choices = autotune.tune(self._model, self.config, rows, self.total_steps)
+        for path, choice in choices.items():
+            self._raced[path] = choice.implementation
+            self.implementation = table.back_end_of(choice.implementation)
+            self.autotune_lines.append(choice.outcome)
+        if choices:
             self._make_learners()
-            self.implementation = table.back_end_of(choices[-1].implementation)
-            self.autotune_lines += [choice.outcome for choice in choices]
         say(*self.autotune_lines)
 
     def _check_gpu_kernel(self, rows: int) -> None:
@@ -233,9 +298,14 @@ class Program:
         else:
             self.implementation = autotune.back_end_in_use(self._model, self.config, rows)
 
-    def _build(self, seed: Array) -> Any:
-        rngs, implementation = nnx.Rngs(jax.random.key(seed)), self._named_implementation
-        return self._spec.build(rngs, self.config.finetune, implementation=implementation)
+    def _build(self, seed: ArrayLike, routing_options: Options | None = None) -> Any:
+        spec = self._spec
+        if routing_options:
+            arrays = jax.tree.map(jnp.asarray, routing_options)
+            options = spec.options | {"routing": spec.options["routing"] | arrays}
+            spec = dataclasses.replace(spec, options=options)
+        rngs = nnx.Rngs(jax.random.key(seed))
+        return spec.build(rngs, self.config.finetune, implementation=self._named_implementation)
 
 
 def _room(dataset: Dataset) -> int:

@@ -1,4 +1,8 @@
-"""Scores a trained run on its test split, and writes result.json and the report."""
+"""Scores a trained run, and writes the files that it ends with. It writes only what is missing.
+
+A sweep's trial gets only what the sweep reads. The command of a lone run adds the rest to any
+folder: the intervals in result.json, predictions.csv and the report.
+"""
 
 import functools
 from collections.abc import Callable
@@ -12,64 +16,129 @@ from caps_jax.reports.findings import Findings
 from caps_jax.reports.pictures import drawing
 from caps_jax.reports.registry import REPORTS
 from caps_jax.reports.score_tables import score_lines
-from caps_jax.runs import records
-from caps_jax.runs.folder import current_versions
+from caps_jax.runs import migration, records
+from caps_jax.runs.folder import current_versions, read_result, run_digest
 from caps_jax.support.console import complain
 from caps_jax.support.errors import one_line
 from caps_jax.support.signals import deferred_stops
 from caps_jax.support.writing import write_csv
-from caps_jax.tasks.task import Monitor, Result, Scores, Task
+from caps_jax.tasks import jackknife
+from caps_jax.tasks.task import Monitor, Result, Task
 from caps_jax.training import hosts
+from caps_jax.training.parallel import Evaluation
 from caps_jax.training.run import Run
 
 
 def score_split(
-    name: str,
-    evaluate: Callable[[np.ndarray | slice], tuple[Scores, np.ndarray]],
-    task: Task,
-    labels: np.ndarray,
-    is_copy: np.ndarray,
-    groups: np.ndarray | None,
-) -> tuple[Result, np.ndarray]:
-    """Returns a split's scores under their names in result.json, and its `eval_outputs`.
+    name: str, evaluate: Callable[[np.ndarray | slice], Evaluation], task: Task, is_copy: np.ndarray
+) -> tuple[Result, Evaluation]:
+    """Returns a split's scores under their names in result.json, and the evaluation behind them.
 
     `evaluate` scores some of the rows. `is_copy` marks the images that have been trained on, which
     only --keep_copies leaves in. If there are any, it also scores without them.
     """
-    scores, outputs = evaluate(slice(None))
-    result: Result = {f"{name}_{x}": scores.get(x) for x in (*task.scores, "examples")}
+    evaluation = evaluate(slice(None))
+    result: Result = {f"{name}_{x}": evaluation.scores.get(x) for x in (*task.scores, "examples")}
     if is_copy.any():
         result[f"{name}_copies"] = int(is_copy.sum())
     if is_copy.any() and not is_copy.all():
-        others, _ = evaluate(~is_copy)
+        others = evaluate(~is_copy).scores
         result |= {f"{name}_{x}_without_copies": others.get(x) for x in task.scores}
-    if np.isfinite(outputs).all():
-        details = task.details(outputs, labels, groups)
-        result |= {f"{name}_{key}": x for key, x in details.items()}
-    return result, outputs
+    return result, evaluation
 
 
-def score(run: Run) -> tuple[Result, Callable[[], None]]:
-    """Returns the contents of result.json, and a function that writes the report.
+def details(
+    name: str, task: Task, outputs: np.ndarray, labels: np.ndarray, groups: np.ndarray | None
+) -> Result:
+    """Returns a split's intervals and its scores by class, under their names in result.json."""
+    found = task.details(outputs, labels, groups) if np.isfinite(outputs).all() else {}
+    return {f"{name}_{key}": x for key, x in found.items()}
 
-    All processes must call this, since it uses all of the run's devices.
+
+def missing_files(run: Run, is_trial: bool) -> set[str]:
+    """Returns the files that a run with a result still lacks. A read-only folder lacks none."""
+    path, result = run.folder.path, read_result(run.folder.path) or {}
+    # A result with a warning was scored in another way, so new files would contradict it.
+    if not run.folder.is_writable or "warning" in result:
+        return set()
+    wanted = _wanted_files(run, is_trial)
+    # The record of a run that started from another covers that one, which need not be at hand.
+    if not run.description.init_digest or run.dataset.inherited.size:
+        wanted |= {*migration.split_files(path)}
+    missing = {name for name in wanted if not (path / name).exists()}
+    replicates = is_trial and records.read_record(path / records.JACKKNIFE)
+    if replicates and replicates["monitor"] != run.program.monitor.name:
+        missing.add(records.JACKKNIFE)
+    return missing
+
+
+def _wanted_files(run: Run, is_trial: bool) -> set[str]:
+    has_table = run.program.task.has_predictions
+    wanted = {
+        records.JACKKNIFE: is_trial,
+        records.FOLD_PREDICTIONS: has_table and run.config.folds,
+        records.PREDICTIONS: has_table and not is_trial,
+        records.REPORT: not is_trial,
+    }
+    return {name for name, is_wanted in wanted.items() if is_wanted}
+
+
+def finish(run: Run, is_trial: bool, free_devices: Callable[[], None] = lambda: None) -> Result:
+    """Scores an open run that has taken its last step, writes its files, and returns its result.
+
+    All processes must call this, since it uses all of the run's devices. It calls `free_devices`
+    as soon as only files are left to write.
     """
-    program, task, best, state = run.program, run.program.task, run.last.best, run.tested_state
+    task, wanted = run.program.task, _wanted_files(run, is_trial)
+    result, evaluations = _score(run)
+    shown_outputs = evaluations["test"].outputs
+    if "validation" in evaluations:
+        shown_outputs, calibration = task.calibrate(
+            shown_outputs, evaluations["validation"].outputs
+        )
+        result |= calibration
+    draw = _prepare_report(run, shown_outputs) if records.REPORT in wanted else None
+    free_devices()
+    if not is_trial:
+        test = evaluations["test"].outputs, run.scored("test").labels, _groups(run, "test")
+        result |= details("test", task, *test)
+
+    def write() -> Result:
+        """The tables precede the result, and the report follows it and cannot lose it."""
+        path = run.folder.path
+        with deferred_stops():
+            earlier = read_result(path) or {}
+            with run.folder.writing():
+                for name in () if earlier else wanted:  # They are those of an earlier scoring.
+                    (path / name).unlink(missing_ok=True)
+                missing = missing_files(run, is_trial)
+                _write_tables(run, missing, evaluations)
+            whole = result | {"run": run_digest(path)} | earlier
+            if result.keys() - earlier.keys():
+                run.folder.write_record(records.RESULT, whole)
+            if draw and records.REPORT in missing:
+                draw(whole)
+            run.folder.directory.push()
+        return whole
+
+    run.wait()
+    return hosts.run_on_primary_and_broadcast(write)
+
+
+def _score(run: Run) -> tuple[Result, dict[str, Evaluation]]:
+    """Returns the scores that every run has, and the evaluation of each split that is scored."""
+    program, best, state = run.program, run.last.best, run.tested_state
     evaluate = functools.partial(run.evaluate, state, "test")
-    test, is_copy = run.scored("test"), run.dataset.copied("test")[run.scored_rows("test")]
-    result, outputs = score_split("test", evaluate, task, test.labels, is_copy, _test_groups(run))
+    is_copy = program.test_copies[run.scored_rows("test")]
+    result, test = score_split("test", evaluate, program.task, is_copy)
     run.check_finite(result["test_loss"], "the test loss", run.step)
-    tables = {records.PREDICTIONS: ("test", outputs)}
+    evaluations = {"test": test}
     if run.dataset.validation.size:
         known = None if best else run.last_validation
-        scores, validation_outputs = known or run.evaluate(state, "validation")
-        scores = best.scores if best else scores
-        result |= {f"validation_{x}": scores.get(x) for x in task.scores}
-        outputs, calibration = task.calibrate(outputs, validation_outputs)
-        result |= calibration
-        if run.config.folds:
-            tables[records.FOLD_PREDICTIONS] = "validation", validation_outputs
-    result |= {
+        evaluations["validation"] = known or run.evaluate(state, "validation")
+        scores = evaluations["validation"].scores | (best.scores if best else {})
+        result |= {f"validation_{x}": scores.get(x) for x in program.task.scores}
+    return result | {
         "steps": run.step,
         **({"best_step": best.step} if best else {}),
         "parameters": program.parameters,
@@ -77,40 +146,47 @@ def score(run: Run) -> tuple[Result, Callable[[], None]]:
         "implementation": program.implementation,
         "devices": len(run.devices),
         "versions": current_versions(),
-    }
+    }, evaluations
+
+
+def _write_tables(run: Run, names: set[str], evaluations: dict[str, Evaluation]) -> None:
+    task, monitor = run.program.task, run.program.monitor.name
+    if names & {*migration.split_files(run.folder.path)}:
+        run.write_split_files()
+    for name, split in {
+        records.PREDICTIONS: "test",
+        records.FOLD_PREDICTIONS: "validation",
+    }.items():
+        if name in names:
+            table = task.predictions(evaluations[split].outputs, run.scored(split).labels)
+            rows = zip(["example", *_names(run, split).tolist()], table, strict=True)
+            write_csv(run.folder.path / name, ([example, *row] for example, row in rows))
+    if records.JACKKNIFE in names:
+        record: dict[str, Any] = {"monitor": monitor}
+        for split, (_, outputs, metrics) in evaluations.items():
+            labels, groups = run.scored(split).labels, _groups(run, split)
+            record[split] = jackknife.replicates(task, monitor, metrics, outputs, labels, groups)
+        run.folder.write_record(records.JACKKNIFE, record)
+
+
+def _prepare_report(run: Run, outputs: np.ndarray) -> Callable[[Result], None]:
+    """Does the devices' part of the report, and returns the function that draws and writes it."""
+    task, test = run.program.task, run.scored("test")
     shown = task.rows_to_show(outputs, test.labels)
-    shown_output = run.steps.predict(state, run.hyper, test.take(shown))
+    shown_output = run.steps.predict(run.tested_state, run.hyper, test.take(shown))
 
-    def write_report() -> None:
-        for name, (split, split_outputs) in tables.items():
-            if table := task.predictions(split_outputs, run.scored(split).labels):
-                rows = zip(["example", *_names(run, split).tolist()], table, strict=True)
-                write_csv(run.folder.path / name, ([example, *row] for example, row in rows))
-        REPORTS[task.name](_findings(run, result, outputs, shown, shown_output), run.folder.path)
+    def draw(result: Result) -> None:
+        try:
+            with drawing():
+                findings = _findings(run, result, outputs, shown, shown_output)
+                REPORTS[task.name](findings, run.folder.path)
+        except Exception as error:  # Fonts, plots and memory fail in many ways.
+            complain(
+                f"The result is saved, but its pictures failed ({one_line(error)}). The same "
+                "command tries them again"
+            )
 
-    return result, write_report
-
-
-def publish(run: Run, result: Result, write_report: Callable[[], None] | None) -> Result:
-    """Writes the result before the report, so that a failed picture cannot lose it."""
-
-    def write() -> None:
-        with deferred_stops():
-            run.folder.write_record(records.RESULT, result)
-            try:
-                if write_report:
-                    with drawing():
-                        write_report()
-            except Exception as error:  # Fonts, plots and memory fail in many ways.
-                complain(
-                    f"The result is saved, but its pictures failed ({one_line(error)}). To try "
-                    f"again, remove {run.folder}/{records.RESULT} and run the same command"
-                )
-            run.folder.directory.push()
-
-    run.wait()
-    hosts.run_on_primary_and_broadcast(write)
-    return result
+    return draw
 
 
 def summary(run: Run, result: Result) -> list[str]:
@@ -151,9 +227,9 @@ def _names(run: Run, split: str) -> np.ndarray:
     return names[run.scored_rows(split)]
 
 
-def _test_groups(run: Run) -> np.ndarray | None:
-    groups = run.dataset.groups.get("test")
-    return None if groups is None else groups[run.scored_rows("test")]
+def _groups(run: Run, split: str) -> np.ndarray | None:
+    groups = run.dataset.groups.get(split)
+    return None if groups is None else groups[run.scored_rows(split)]
 
 
 def _findings(
@@ -178,7 +254,7 @@ def _findings(
         dataset=dataset,
         test=Split(images, test.labels),
         names=_names(run, "test"),
-        groups=_test_groups(run),
+        groups=_groups(run, "test"),
         outputs=outputs,
         shown=shown,
         shown_output=shown_output,

@@ -11,9 +11,9 @@ import jax
 import numpy as np
 
 from caps_jax.config.settings import Config
+from caps_jax.data import split_record
 from caps_jax.data.dataset import Split
 from caps_jax.data.load import address
-from caps_jax.data.split_record import write_split_record
 from caps_jax.data.splits import in_proportion
 from caps_jax.runs import checkpoints, directories, records
 from caps_jax.runs.checkpoints import Checkpoint
@@ -22,9 +22,9 @@ from caps_jax.runs.directories import RunDir
 from caps_jax.runs.folder import BackgroundWriter, RunFolder
 from caps_jax.support.errors import RunError
 from caps_jax.support.settings import values_of
-from caps_jax.tasks.task import Hyperparameters, Scores
+from caps_jax.support.writing import write_together
 from caps_jax.training import features, health, hosts, predecessor
-from caps_jax.training.parallel import Steps
+from caps_jax.training.parallel import Evaluation, Steps
 from caps_jax.training.program import Program
 from caps_jax.training.step import State, from_trees, to_trees, with_model
 
@@ -58,8 +58,8 @@ class Run:
         self.program, self.dataset = program, program.dataset
         self.folder = RunFolder(directory, description)
         self.devices = list(devices) or program.devices
-        self.hyper = Hyperparameters.of(config)
-        self.last_validation: tuple[Scores, np.ndarray] | None = None
+        self.hyper = program.hyperparameters(config)
+        self.last_validation: Evaluation | None = None
         self._saving: Future[None] | None = None
 
     def check(self) -> None:
@@ -106,12 +106,15 @@ class Run:
         return self._saving is not None and not self._saving.done()
 
     @contextlib.contextmanager
-    def opened(self) -> Iterator[None]:
-        """Restores the newest checkpoint, or saves the first. A finished run is only read."""
+    def opened(self, lacks_files: Callable[["Run"], bool] = lambda _: False) -> Iterator[None]:
+        """Restores the newest checkpoint, or saves the first.
+
+        A finished run is only read, unless it `lacks_files`.
+        """
         with contextlib.ExitStack() as stack:
             claims = stack.enter_context(contextlib.ExitStack())
             self.writer = stack.enter_context(contextlib.closing(BackgroundWriter()))
-            self.last = hosts.run_on_primary_and_broadcast(lambda: self._open(claims))
+            self.last = hosts.run_on_primary_and_broadcast(lambda: self._open(claims, lacks_files))
             yield
             self.wait()
 
@@ -144,6 +147,10 @@ class Run:
         """Returns when all queued writes are done, or raises why one failed."""
         hosts.run_on_primary_and_broadcast(self.writer.wait)
 
+    def write_split_files(self) -> None:
+        files = self.program.split_files
+        write_together({self.folder.path / name: content for name, content in files.items()})
+
     def give_up(self, file_name: str, record: dict[str, Any]) -> None:
         """Records why a sweep takes the run no further. Call it outside `opened`, after a pull."""
         with self.folder.writing(), self.folder.claimed(address(self.config.dataset)):
@@ -164,8 +171,8 @@ class Run:
         split: str,
         subset: np.ndarray | slice = slice(None),
         dealt: list[Split] | None = None,
-    ) -> tuple[Scores, np.ndarray]:
-        """Returns the scores and the task's `eval_outputs` for a `subset` of the scored rows.
+    ) -> Evaluation:
+        """Scores a `subset` of a split's scored rows.
 
         `dealt` is as in `Steps.evaluate`.
         """
@@ -183,19 +190,25 @@ class Run:
         kept = f"; the checkpoint of step {steps[-1]} is kept" if steps else ""
         return Diverged(f"{what} is not finite at step {step}{kept}: try a lower --learning_rate")
 
-    def _open(self, claims: contextlib.ExitStack) -> Checkpoint:
+    def _open(
+        self, claims: contextlib.ExitStack, lacks_files: Callable[["Run"], bool]
+    ) -> Checkpoint:
         folder, first = self.folder, None
         folder.directory.pull()
         if not folder.has_begun():  # This may be refused, so it comes before anything is written.
             first = predecessor.first_checkpoint(self.config, self.program)
         with folder.writing():
-            if not (has_ended := folder.has_ended()):
+            has_ended = folder.has_ended()
+            if not has_ended or lacks_files(self):
                 claims.enter_context(folder.claimed(address(self.config.dataset)))
             if first and not folder.has_begun():
-                self.write(write_split_record, self.dataset, folder.path)
+                self.write(self.write_split_files)
                 self.save(first)
             else:
                 self.last = folder.restore(to_trees(self.program.shapes))
+                split_record.check(folder.path)
+                if not has_ended:
+                    self.write(folder.tidy)
             if not has_ended:
                 self.write(folder.remove_verdicts)
                 self.write(self._rewind_log, self.step)

@@ -27,8 +27,10 @@ from caps_jax.models.network import reseeded
 from caps_jax.support.errors import RunError
 from caps_jax.support.settings import names_of, values_of
 from caps_jax.tasks.registry import TASKS
-from caps_jax.tasks.task import Hyperparameters, Metrics, Task
+from caps_jax.tasks.task import TRACED_SETTINGS, Hyperparameters, Metrics, Task
 from caps_jax.training.optimizers import optimizer, schedule, trained_weights
+
+TracedOptions = tuple[tuple[str, str], ...]  # The role of each option's part, and its name.
 
 
 class State(NamedTuple):
@@ -112,7 +114,7 @@ def make_task(
 
 def without_traced_settings(config: Config) -> Config:
     """Resets the settings that a compiled step does not depend on, so that trials can share one."""
-    defaults = values_of(Config, (*Hyperparameters._fields, "workdir"))
+    defaults = values_of(Config, (*TRACED_SETTINGS, "workdir"))
     defaults["clip_norm"] = float(config.clip_norm > 0)  # Whether there is clipping is compiled in.
     if not _traces_agreement_scale(config):
         del defaults["agreement_scale"]
@@ -146,6 +148,7 @@ class Learner:
 
     Attributes:
         graph, rng_state: The network's structure, and the shapes of its `nnx.RngState`.
+        rebuild: Builds the network anew, with some options of its routing replaced by arrays.
     """
 
     graph: nnx.GraphDef
@@ -153,10 +156,14 @@ class Learner:
     config: Config
     total_steps: int
     task: Task
+    rebuild: Any = None
 
     @classmethod
-    def of(cls, model: Any, config: Config, total_steps: int, task: Task) -> Self:
-        return cls(nnx.graphdef(model), nnx.state(model, nnx.RngState), config, total_steps, task)
+    def of(
+        cls, model: Any, config: Config, total_steps: int, task: Task, rebuild: Any = None
+    ) -> Self:
+        rng_state = nnx.state(model, nnx.RngState)
+        return cls(nnx.graphdef(model), rng_state, config, total_steps, task, rebuild)
 
     def __post_init__(self) -> None:
         # Each step has one `jit`, so that it is traced once for all of a sweep's devices.
@@ -246,6 +253,9 @@ class Learner:
     def _merged(self, state: State, hyper: Hyperparameters, key: Array) -> Any:
         rng_state = reseeded(self.rng_state, key)
         model = nnx.merge(self.graph, state.params, state.variables, rng_state, copy=True)
+        if "routing" in hyper.options:  # A constructor may have done anything with an option.
+            merged, model = model, self.rebuild(hyper.options["routing"])
+            nnx.update(model, nnx.state(merged))
         if _traces_agreement_scale(self.config):
             for _, layer in nnx.iter_graph(model):
                 if isinstance(layer, RoutedLayer):

@@ -6,7 +6,7 @@ import math
 from caps_jax.config.settings import Config
 
 _STEPS_BETWEEN_VALIDATIONS = 200  # By default it is rounded up to whole epochs.
-_CURVE_POINTS = 10
+_CURVE_POINTS, _STEPS_BETWEEN_POINTS = 10, 10
 _CALL_IN_STEPS = 4  # A call takes the host about as long as so many steps of a small network.
 _PAUSES_PLANNED = 100
 
@@ -22,8 +22,9 @@ class Timetable:
         self.total_steps = config.total_steps(train_size)
         self.probe_every = config.probe_every or max(50, self.total_steps // 100)
         self.save_every = [x for x in (config.checkpoint_every, config.keep_every) if x]
-        points = range(1, _CURVE_POINTS) if is_trial and not config.eval_every else ()
-        self.curve_steps = tuple(self.total_steps * n // _CURVE_POINTS for n in points)
+        has_curve = is_trial and not config.eval_every
+        points = min(_CURVE_POINTS, self.total_steps // _STEPS_BETWEEN_POINTS) if has_curve else 0
+        self.curve_steps = tuple(self.total_steps * n // points for n in range(1, points))
         # Validations are counted in examples, since epochs end within steps.
         self._batch_size = config.batch_size
         epochs = math.ceil(_STEPS_BETWEEN_VALIDATIONS * config.batch_size / train_size)

@@ -71,7 +71,7 @@ class Tracker:
         if run.steps.feeding.held:
             self._dealt_validation = list(run.steps.deal(run.scored("validation")))
         if self._best:  # Its saved scores may be from other settings, as after --continue_from.
-            scores, _ = run.evaluate(run.tested_state, "validation")
+            scores = run.evaluate(run.tested_state, "validation").scores
             self._best = dataclasses.replace(self._best, scores=scores)
         config, train = run.config, run.dataset.train
         self._first_step, self._earlier_seconds = run.step, self.seconds
@@ -140,9 +140,8 @@ class Tracker:
 
     def _validate(self, step: int, state: State) -> Scores:
         run = self.run
-        scores, _ = run.last_validation = run.evaluate(
-            state, "validation", dealt=self._dealt_validation
-        )
+        run.last_validation = run.evaluate(state, "validation", dealt=self._dealt_validation)
+        scores = run.last_validation.scores
         run.check_finite(scores["loss"], "the validation loss", step)
         self._log(step, {f"validation_{name}": value for name, value in scores.items()})
         if (monitor := run.program.monitor).name not in scores:
@@ -155,7 +154,7 @@ class Tracker:
 
     def _validate_sample(self, step: int, state: State) -> None:
         rows = in_proportion(self.run.scored("validation").labels, CURVE_EXAMPLES)
-        scores, _ = self.run.evaluate(state, "validation", rows)
+        scores = self.run.evaluate(state, "validation", rows).scores
         if math.isfinite(scores.get((monitor := self.run.program.monitor).name, math.nan)):
             self._log(step, {monitor.sample_column: scores[monitor.name]})
 

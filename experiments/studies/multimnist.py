@@ -53,7 +53,7 @@ def main(settings: Settings) -> None:
         for group in heads.groups(settings, study.network, ARMS, heads.HEADS | routed):
             runs = study.compare(group.arms, shared, data, Overlapping, group.trunk)
             for arm, run in runs:
-                scores, _ = run.steps.evaluate(run.saved_state(), run.hyper, data.test)
+                scores = run.steps.evaluate(run.saved_state(), run.hyper, data.test).scores
                 table = study.table(f"Test error{group.title_suffix}")
                 table.add(arm, "exact pair", 1 - scores["accuracy"])
                 table.add(arm, "each digit", 1 - scores["digit_accuracy"])

@@ -45,7 +45,7 @@ def tune_rate(
 
 
 def accuracy(run: Run, state: State, split: Split) -> float:
-    return run.steps.evaluate(state, run.hyper, split)[0]["accuracy"]
+    return run.steps.evaluate(state, run.hyper, split).scores["accuracy"]
 
 
 def error_on_test(run: Run) -> float:
@@ -92,7 +92,7 @@ def _search_rates(planner: trials.TrialPlanner, by_rate: list[trials.Trial]) -> 
 
 
 def _run_unfinished(planner: trials.TrialPlanner, group: list[trials.Trial]) -> None:
-    if errors := workers.run_all(group, workers.Devices(planner, pictures=False)):
+    if errors := workers.run_all(group, workers.Devices(planner)):
         raise RunError(errors[0])
 
 

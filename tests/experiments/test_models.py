@@ -48,7 +48,7 @@ def test_the_table_is_whole():
 @pytest.mark.parametrize("model", MODELS)
 def test_it_sweeps_resumes_predicts_and_exports(model, data, tmp_path, sweeps_on_one_device):
     flags = SMALL | MODELS[model] | {"model": model, "dataset": data, "steps": 4, "log_every": 1}
-    flags |= {"checkpoint_every": 2}
+    flags |= {"checkpoint_every": 2, "keep_checkpoints": 2}
     sweep.main(flags | {"grid": ("seed=0,1",), "workdir": str(tmp_path / "sweep")})
     with (tmp_path / "sweep/results.csv").open(encoding="utf-8-sig") as file:
         first, second = sorted(csv.DictReader(file), key=lambda row: row["seed"])

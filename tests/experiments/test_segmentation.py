@@ -164,6 +164,7 @@ def test_it_sweeps_resumes_and_exports(model, data, tmp_path, sweeps_on_one_devi
     # Then the larger maps form their votes again for the gradient, as those of large images do.
     monkeypatch.setattr(shared_conv_caps, "_REMAT_THRESHOLD", 3000)
     flags = model | {"dataset": str(data), "steps": 4, "log_every": 1, "checkpoint_every": 2}
+    flags |= {"keep_checkpoints": 2}
     sweep.main(flags | {"grid": ("seed=0,1",), "workdir": str(tmp_path / "sweep")})
     with (tmp_path / "sweep/results.csv").open(encoding="utf-8-sig") as file:
         first, second = sorted(csv.DictReader(file), key=lambda row: row["seed"])

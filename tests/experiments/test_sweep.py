@@ -83,9 +83,6 @@ def test_trials_match_lone_runs_beside_one_that_diverges(finished, tmp_path, cap
     assert "not finite" in (tmp_path / "report.html").read_text()
     assert lines[-1].startswith("With one seed, learning_rate=0.003 has a validation accuracy of")
     assert any("20 of 5,000 validation, 20 of 10,000 test" in line for line in lines)
-    assert [
-        x["step"] for x in tiny.metrics(tmp_path / first["trial"]) if "sample_accuracy" in x
-    ] == [*range(1, 6)]
 
     before = [tiny.contents(tmp_path / row["trial"]) for row in (first, failed)]
     rows = run(tmp_path, "seed=0,1")
@@ -166,6 +163,8 @@ def test_a_setting_that_is_behind_is_pruned_with_all_its_seeds(
     (tmp_path / rows[-1]["trial"] / "failure.json").write_text(json.dumps(error))
     assert run(tmp_path, *grids, prune=True, **flags) == rows
     assert [x["status"] for x in run(tmp_path, *grids, **flags)] == ["finished"] * 4
+    log = tiny.metrics(tmp_path / rows[-1]["trial"])
+    assert [x["step"] for x in log if "sample_loss" in x] == [10]
 
 
 @pytest.mark.slow
@@ -180,7 +179,8 @@ def test_tpe_goes_on_from_its_study_and_learns_of_divergence(tmp_path, capsys, n
     assert len({x["m_plus"] for x in rows}) == 5
     assert all(row in rows for row in first)
     told = {x.user_attrs["setting"]["m_plus"]: x.value for x in study_of(tmp_path).trials}
-    assert told == {float(x["m_plus"]): float(x["validation_accuracy"] or "-inf") for x in rows}
+    scores = {float(x["m_plus"]): x["validation_accuracy"] for x in rows}
+    assert told == {m_plus: float(x) if x else None for m_plus, x in scores.items()}
     assert {x["status"] for x in rows} == {"finished", "failed"}
 
 
@@ -201,7 +201,8 @@ def test_tpe_goes_on_from_its_study_and_learns_of_divergence(tmp_path, capsys, n
         ({"range": ["learning_rate=0:1:log"]}, "above 0"),
         ({"range": ["stem=a:b"]}, "of a number"),
         ({"range": ["seed=0:9"], "draws": 10**9}, "the limit"),
-        ({"range": ["seed=0:9"], "search": "tpe"}, "does not search for a seed"),
+        ({"range": ["seed=0:9"], "search": "tpe"}, "neither for a seed"),
+        ({"grid": ["seed=0,1"], "compare": "routing"}, "needs a grid of two or more methods"),
         ({"range": ["crop=16:20"], "search": "tpe"}, "17x17"),
         ({"grid": ["seed=0"], "monitor": "f1"}, "must be one of accuracy"),
         ({"grid": ["down_weight=0,0.5"], "monitor": "loss"}, "differ in down_weight, so each"),
@@ -328,6 +329,9 @@ def test_damaged_trials_are_scored_again_and_a_read_only_sweep_is_shown(
 ):
     rows = run(tmp_path, "seed=0,1")
     (tmp_path / rows[0]["trial"] / "result.json").write_text("")
+    with pytest.raises(RunError, match=r"result.json is damaged.*remove it"):
+        run(tmp_path, "seed=0,1")
+    (tmp_path / rows[0]["trial"] / "result.json").unlink()
     (tmp_path / rows[1]["trial"] / "metrics.jsonl").write_text('{"step": 1, "lo')
     assert run(tmp_path, "seed=0,1") == rows
     monkeypatch.setattr("os.access", lambda *_: False)

@@ -15,7 +15,7 @@ from caps_jax.data.arrays import InMemory
 from caps_jax.data.load import load, load_whole
 from caps_jax.data.pixels import to_uint8
 from caps_jax.data.source import Reading
-from caps_jax.data.split_record import SplitRecord, write_split_record
+from caps_jax.data.split_record import SplitRecord, split_files
 from caps_jax.support.errors import RunError
 from caps_jax.training.planning import plan_run
 from tests import shapes
@@ -28,7 +28,8 @@ def noise(ids, side=8):
 
 def record_of(data):
     with tempfile.TemporaryDirectory() as folder:
-        write_split_record(data, Path(folder))
+        for name, content in split_files(data).items():
+            Path(folder, name).write_bytes(content)
         names = "image_shape", "decoding", "class_names", "multi_label", "digest"
         return SplitRecord.read(Path(folder), **{x: getattr(data, x) for x in names})
 

@@ -118,7 +118,7 @@ def test_smallnorb_is_a_stereo_pair_with_the_papers_preprocessing(url, monkeypat
         return {"train": examples(), "test": examples()}
 
     monkeypatch.setattr(tfds.builder_cls("smallnorb"), "_split_generators", splits)
-    config, data, description, _ = plan_run({"dataset": "tfds:smallnorb", "keep_copies": True})
+    config, data, description, *_ = plan_run({"dataset": "tfds:smallnorb", "keep_copies": True})
     assert (data.image_shape, description.network.image_shape) == ((48, 48, 2), (32, 32, 2))
     assert (config.stem, config.standardize, data.class_names[2]) == ("paper", True, "airplanes")
     left, right = data.test.images[:, 0, 0].T

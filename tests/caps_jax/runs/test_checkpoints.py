@@ -17,7 +17,7 @@ from caps_jax.config.settings import Config
 from caps_jax.data.dataset import Dataset, Split
 from caps_jax.models.network import Network
 from caps_jax.runs import checkpoints
-from caps_jax.runs.description import Description
+from caps_jax.runs.description import Description, OwnCode
 
 ODD = st.lists(
     st.sampled_from([*"[]*?{}%#&:;'\"\\ ~$.\r\n\x1bé猫\udcff", "a", "[v2]", "%20", "gs:"]),
@@ -35,7 +35,9 @@ class Tiny(Network):
 def save(run, names=("a", "b")):
     split = Split(np.zeros((2, 2, 2, 1), np.uint8), np.arange(2))
     data = Dataset("blank", tuple(names), split, split, split)
-    description = Description.of(Config(model=user_code.register(Tiny)), data)
+    name = user_code.register(Tiny)
+    code = {name: user_code.source_digest(name)}, OwnCode({}, "", "")
+    description = Description.of(Config(model=name), data).with_code(*code)
     run.mkdir(parents=True)
     (run / "config.json").write_text(json.dumps(description.to_json()))
     checkpoints.save(run, 1, {"training_seconds": 1.5}, model=WEIGHTS)

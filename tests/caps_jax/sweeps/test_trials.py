@@ -6,7 +6,7 @@ import pytest
 
 from caps_jax.config.recipes import MODELS
 from caps_jax.runs.directories import RunDir
-from caps_jax.runs.saved import saved_runs
+from caps_jax.runs.matching import saved_runs
 from caps_jax.sweeps.trials import TrialPlanner
 from experiments import sweep
 from tests import tiny

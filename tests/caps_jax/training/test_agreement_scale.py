@@ -23,7 +23,7 @@ def own_rule(votes, iters, agreement_scale=2.0):
 def test_trials_share_a_step_and_each_has_its_own_scale(tmp_path, sweeps_on_one_device):
     planner = trials.TrialPlanner(tiny.SETTINGS | STRONG, RunDir(tmp_path))
     planned = planner.plan([{"agreement_scale": 1.0}, {"agreement_scale": 30.0}])
-    assert workers.run_all(planned, workers.Devices(planner, pictures=False)) == []
+    assert workers.run_all(planned, workers.Devices(planner)) == []
     plain, scaled = (trial.run for trial in planned)
     assert plain.program is scaled.program
     assert [x.description.network.arguments["agreement_scale"] for x in (plain, scaled)] == [1, 30]

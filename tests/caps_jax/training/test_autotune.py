@@ -46,8 +46,8 @@ def tune(**settings):
     config = tiny.config(**{"autotune": True} | settings)
     model = nnx.eval_shape(lambda: tiny.network(config))
     choices = autotune.tune(model, config, 8, config.steps)
-    assert model.classes.implementation == (choices[0].implementation if choices else None)
-    return choices
+    assert choices.keys() <= {("classes",)}
+    return [*choices.values()]
 
 
 def broken(route, u, w):

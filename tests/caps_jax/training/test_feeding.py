@@ -103,7 +103,7 @@ def test_validation_is_sent_once_and_takes_many_batches_a_call(tmp_path, monkeyp
 @pytest.mark.parametrize("in_sweep", [False, True])
 def test_it_is_the_default_on_an_accelerator(platform, in_sweep, monkeypatch):
     config = tiny.config(steps=5000, checkpoint_every=None, eval_limit=None, implementation="xla")
-    assert Program(config, tiny.mnist(), in_sweep).feeding == (1, 1, 0)
+    assert Program(config, tiny.mnist(), in_sweep).feeding == (1, 16, 0)
     monkeypatch.setattr(jax, "default_backend", lambda: platform)
     assert Program(config, tiny.mnist(), in_sweep).feeding == (50, 16, 55_000)
 

@@ -74,7 +74,7 @@ def test_the_weights_of_init_from_are_part_of_a_run(run):
         train.main(flags | {"workdir": "second"})
 
 
-@pytest.mark.parametrize("known_by", ["pixels", "name", "name in release 0.1"])
+@pytest.mark.parametrize("known_by", ["pixels", "name"])
 def test_images_keep_their_split_under_init_from(known_by, run):
     before = plan_run({"dataset": "."}).dataset
     images, _ = shapes.coloured(20, (8, 8), seed=1)
@@ -82,8 +82,6 @@ def test_images_keep_their_split_under_init_from(known_by, run):
     shapes.write_folders(Path(), images, [0] * 20, ["new class"])
     if known_by == "pixels":
         Path("green/002.png").rename("green/renamed.png")
-    if "release" in known_by:
-        (run / "fingerprints.npz").unlink()
     size = {"image_size": 6} if known_by == "name" else {}
     after = plan_run({"dataset": ".", "init_from": str(run)} | size).dataset
     for split, names in before.names.items():
@@ -115,3 +113,38 @@ def test_settings_that_are_called_idle_change_nothing(settings, idle, tmp_path):
     tiny.train(tmp_path / "a", steps=2, **settings)
     tiny.train(tmp_path / "b", steps=2, **settings | idle)
     assert_array_equal(tiny.weights(tmp_path / "a"), tiny.weights(tmp_path / "b"))
+
+
+def cut(path):
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+
+
+@pytest.mark.parametrize("name", ["fingerprints.npz", "split.csv", "result.json", "config.json"])
+def test_a_damaged_file_is_refused_by_name_and_never_counts_as_absent(name, run):
+    cut(run / name)
+    for flags in ({"workdir": str(run)}, {"init_from": str(run), "workdir": "next"}):
+        with pytest.raises(RunError, match=f"{name} is damaged"):
+            train.main(FLAGS | {"dataset": "."} | flags)
+
+
+@pytest.mark.parametrize("name", ["fingerprints.npz", "split.csv", "predictions.csv"])
+def test_the_same_command_writes_a_missing_file_again(name, run):
+    before = tiny.contents(run)
+    (run / name).unlink()
+    if name != "predictions.csv":
+        with pytest.raises(RunError, match=f"lacks its {name}: .*--workdir={run}"):
+            plan_run({"dataset": ".", "init_from": str(run)})
+    train.main({"workdir": str(run)})
+    assert tiny.contents(run) == before
+
+
+def test_another_runs_result_is_refused_and_one_without_a_test_loss_is_scored_again(run, finished):
+    result = json.loads((run / "result.json").read_text())
+    (run / "result.json").write_text(
+        json.dumps(json.loads((finished / "result.json").read_text()) | {"steps": 2})
+    )
+    with pytest.raises(RunError, match=r"result.json is another run's"):
+        train.main({"workdir": str(run)})
+    (run / "result.json").write_text(json.dumps({"steps": 2}))
+    train.main({"workdir": str(run)})
+    assert json.loads((run / "result.json").read_text()) == result

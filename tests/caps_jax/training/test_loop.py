@@ -30,7 +30,7 @@ def after_step(monkeypatch, step, action):
 
 
 def test_the_run_folder(finished):
-    assert json.loads((finished / "config.json").read_text())["format_version"] == 2
+    assert json.loads((finished / "config.json").read_text())["format_version"] == 3
     result = json.loads((finished / "result.json").read_text())
     model, test = caps_jax.load(finished), tiny.mnist().test
     test = test.take(in_proportion(test.labels, 20))
@@ -44,7 +44,7 @@ def test_the_run_folder(finished):
         assert low <= result.pop(f"test_{name}") <= high
     assert result.pop("test_baseline")["accuracy"] == 0.1
     assert [x["examples"] for x in result.pop("test_classes").values()] == [2] * 10
-    del result["test_intervals"]
+    del result["test_intervals"], result["run"]
     assert result == {
         "test_accuracy": np.mean(
             np.argmax(np.asarray(model(test.images).lengths), -1) == test.labels

@@ -30,7 +30,7 @@ def dataset(test=None):
 
 
 def test_eval_limit_takes_each_class_in_proportion(tmp_path):
-    config, data, description, _ = tiny.plan(dataset(), stem="downsampling", eval_limit=24)
+    config, data, description, *_ = tiny.plan(dataset(), stem="downsampling", eval_limit=24)
     run = Run(config, description, Program(config, data), RunDir(tmp_path))
     for split in ("validation", "test"):
         assert np.bincount(run.scored(split).labels).tolist() == [2] * 12

@@ -11,7 +11,7 @@ import caps_jax
 from caps_jax.data.splits import in_proportion
 from caps_jax.runs import checkpoints, records
 from caps_jax.support.errors import RunError
-from caps_jax.training.parallel import Steps
+from caps_jax.training.parallel import Evaluation, Steps
 from caps_jax.training.run import Run
 from caps_jax.training.tracker import Tracker
 from tests import tiny
@@ -23,10 +23,10 @@ def validated(monkeypatch, accuracies):
     scored = validation.take(in_proportion(validation.labels, tiny.SETTINGS["eval_limit"]))
 
     def replaced(steps, state, hyper, split, *more):
-        scores, outputs = evaluate(steps, state, hyper, split, *more)
+        scores, *others = evaluate(steps, state, hyper, split, *more)
         if np.array_equal(split.images, scored.images):
             scores |= {"accuracy": accuracies[int(state.step)], "loss": 1.0}
-        return scores, outputs
+        return Evaluation(scores, *others)
 
     monkeypatch.setattr(Steps, "evaluate", replaced)
 

@@ -128,8 +128,7 @@ def test_only_a_finished_run_opens_in_a_read_only_folder(copy, monkeypatch):
 
 @pytest.mark.parametrize("kept", [0, 150])
 @pytest.mark.slow
-def test_a_cut_log_and_an_empty_result(kept, halfway, finished):
+def test_a_cut_log(kept, halfway, finished):
     os.truncate(halfway / "metrics.jsonl", kept)
-    (halfway / "result.json").write_text("")
     tiny.train(halfway)
     assert tiny.metrics(halfway)[-5:] == tiny.metrics(finished)[-5:]

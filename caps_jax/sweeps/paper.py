@@ -1,0 +1,115 @@
+"""Writes a sweep's result as a table for a paper, in Markdown and in LaTeX."""
+
+import re
+from pathlib import Path
+
+from caps_jax.support.console import printable
+from caps_jax.support.writing import write_text
+from caps_jax.sweeps.comparison import Comparison, Row
+from caps_jax.sweeps.space import shown
+from caps_jax.sweeps.tables import flag_names
+
+_MINUS, _PLUS_MINUS, _NONE = "\N{MINUS SIGN}", "\N{PLUS-MINUS SIGN}", "\N{EN DASH}"
+_LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",  # After the end of a row, it would start an optional argument.
+    "*": "{*}",
+    _MINUS: "$-$",
+    _PLUS_MINUS: r"$\pm$",
+    _NONE: "--",
+}
+
+
+def write_tables(folder: Path, comparison: Comparison) -> None:
+    """Writes table.md and table.tex."""
+    rows = [_header(comparison), *(_cells(comparison, row) for row in comparison.rows)]
+    flags, caption = len(flag_names(comparison)), _caption(comparison)
+    write_text(folder / "table.md", _as_markdown(rows, flags, caption))
+    write_text(folder / "table.tex", _as_latex(rows, flags, caption))
+
+
+def _header(comparison: Comparison) -> list[str]:
+    names = [name.replace("_", " ").capitalize() for name in flag_names(comparison)]
+    kind, colon, of_class = comparison.monitor.name.partition(":")
+    score = f"{comparison.split.capitalize()} {kind.replace('_', ' ')}{colon}{of_class}"
+    score += " (%)" if comparison.monitor.sign > 0 else ""
+    return [*names, score, "Difference (95% interval)", "Parameters", "Step (ms)"]
+
+
+def _cells(comparison: Comparison, row: Row) -> list[str]:
+    def number(value: float, sign: str = "") -> str:
+        text = comparison.monitor.difference_in_words(abs(value))
+        return text if not float(text) else (_MINUS if value < 0 else sign) + text
+
+    rank, score, difference = row.rank, _NONE, _NONE
+    if row.mean is not None:
+        score = number(row.mean)
+        score += "" if row.spread is None else f" {_PLUS_MINUS} {number(row.spread)}"
+        if len(row.scores) < len(rank.outcomes):
+            score += f" ({len(row.scores)} of {len(rank.outcomes)} runs)"
+    if row.difference is not None and row is not comparison.rows[0]:
+        difference = number(row.difference, "+")
+        if row.interval:
+            difference += " ({}, {})".format(*(number(end, "+") for end in row.interval))
+    flags = [shown(rank.settings.get(name, _NONE)) for name in flag_names(comparison)]
+    parameters = f"{rank.parameters:,}" if rank.parameters else _NONE
+    milliseconds = 1e3 * (rank.step_seconds or 0)
+    step = f"{milliseconds:,.{1 if milliseconds >= 10 else 2}f}" if milliseconds else _NONE
+    return [*flags, score, difference, parameters, step]
+
+
+def _caption(comparison: Comparison) -> str:
+    count = max(len(row.differences) for row in comparison.rows)
+    units = f"{count} {'new ' if comparison.split == 'test' else ''}{comparison.unit}"
+    sentences = [f"Mean and standard deviation over {units}{'s' if count != 1 else ''}."]
+    if comparison.method:
+        sentences.append("Each method is at the setting that was best for it in validation.")
+    if comparison.split == "validation" and len(comparison.rows) > 1:
+        sentences.append("These scores also chose the settings, so the best are too high.")
+    if any(row.interval for row in comparison.rows[1:]):
+        sentences.append("Differences are from the first row.")
+        sentences.append(f"Intervals cover the {comparison.unit}s and the scored examples.")
+        if comparison.comparisons > 1:
+            sentences.append(f"They are widened for {comparison.comparisons:,} comparisons.")
+    return " ".join(sentences)
+
+
+def _as_markdown(rows: list[list[str]], flags: int, caption: str) -> str:
+    def escaped(text: str) -> str:
+        return re.sub(r"([\\`*_<>\[\]|$~&])", r"\\\1", _one_line(text))
+
+    header, *body = ([escaped(cell) for cell in row] for row in rows)
+    rule = ["---" if column < flags else "--:" for column in range(len(header))]
+    lines = [f"| {' | '.join(row)} |" for row in (header, rule, *body)]
+    return "\n".join([*lines, "", caption, ""])
+
+
+def _as_latex(rows: list[list[str]], flags: int, caption: str) -> str:
+    def escaped(text: str) -> str:
+        return "".join(_LATEX.get(character, character) for character in _one_line(text))
+
+    header, *body = (" & ".join(map(escaped, row)) + r" \\" for row in rows)
+    lines = [
+        r"% This needs \usepackage{booktabs}.",
+        r"\begin{table}",
+        r"\centering\small",
+        rf"\caption{{{escaped(caption)}}}",
+        rf"\begin{{tabular}}{{{'l' * flags}{'r' * (len(rows[0]) - flags)}}}",
+        r"\toprule",
+        header,
+        r"\midrule",
+        *body,
+        r"\bottomrule",
+        r"\end{tabular}",
+        r"\end{table}",
+    ]
+    return "\n".join([*lines, ""])
+
+
+def _one_line(text: str) -> str:
+    return " ".join(printable(text).split())

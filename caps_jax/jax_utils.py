@@ -1,4 +1,4 @@
-"""JAX helpers that are not specific to capsules: sharding and safe maxima."""
+"""JAX helpers that are not specific to capsules: sharding, loops and safe maxima."""
 
 import functools
 import math
@@ -13,6 +13,8 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding, PartitionSpec
 
 Axes = Any  # As `in_axes` of `jax.vmap`: a prefix of a pytree, with an int or None for each leaf.
+
+_MOST_UNROLLED = 4
 
 
 def on_local_batch(
@@ -137,3 +139,19 @@ def max_pool(x: Array) -> Array:
         even, odd = (lax.slice_in_dim(x, start, None, 2, axis) for start in (0, 1))
         x = jnp.where(even < odd, odd, even)
     return x
+
+
+def repeat(step: Callable[[Any, Any], Any], count: int, state: Any) -> Any:
+    """Applies `step(t, state)` for t below `count`, in a way that compiles quickly for any count.
+
+    A few steps are unrolled, which runs fastest. More are a loop, whose gradient computes each step
+    again, or else it would save that step's votes.
+    """
+    unrolled = count if count <= _MOST_UNROLLED else 1
+    for t in range(unrolled):
+        state = step(t, state)
+    if unrolled == count:
+        return state
+    # Without jit, `jax.checkpoint` alone would keep the steps' values from the caller.
+    step = step if jax.config.values["jax_disable_jit"] else jax.checkpoint(step)
+    return lax.fori_loop(unrolled, count, step, state)

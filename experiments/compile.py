@@ -13,7 +13,6 @@ import re
 from typing import Any, NamedTuple
 
 import jax
-from flax import nnx
 from jax.experimental import topologies
 
 from caps_jax.config.networks import network_spec
@@ -185,7 +184,7 @@ def lower_network(network: Network, variant: str, dtype: str, devices: list[Any]
     config, dataset = config_and_dataset(whole, dtype=dtype, precision=precision)
     implementation = None if variant == "default" else variant
     spec = network_spec(config, dataset)
-    model = nnx.eval_shape(lambda: spec.build(nnx.Rngs(0), implementation=implementation))
+    model = spec.shapes(implementation=implementation)
     learner = Learner.of(model, config, 1000, make_task(config, dataset.class_names))
     batch = dataset.train.take(slice(config.batch_size))
     state = jax.eval_shape(learner.initial_state, model)

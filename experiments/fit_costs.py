@@ -20,9 +20,10 @@ from caps_jax.kernels.cpu import costs
 from caps_jax.kernels.layout import Layout
 from caps_jax.racing import measure
 from caps_jax.racing.layer import Layer, random_inputs, routing_fn, with_gradients
+from caps_jax.runs.outputs import json_keys, writable
 from caps_jax.support.console import progress_bar, say
 from caps_jax.support.settings import POSITIVE, Checked, ending_in, setting
-from caps_jax.support.writing import writable, write_json
+from caps_jax.support.writing import write_json
 from experiments import command
 from experiments.benchmarks.workloads import WORKLOADS, random_layer
 
@@ -40,7 +41,7 @@ class Settings(Checked):
 
 
 def main(settings: Settings) -> None:
-    path = writable(settings.output)
+    path = writable(settings.output, lambda x: json_keys(x) & _cpu_layouts().keys())
     layers: list[Any] = [WORKLOADS[name] for name in _NAMED]
     layers += [random_layer(_FIRST_SEED + n) for n in range(settings.layers)]
     times = {}

@@ -172,7 +172,9 @@ class RuleThatMakesWeights(caps_jax.RoutingRule):
     "routing", [Learnt(), LearntRule, RuleThatMakesWeights, Scaled(nnx.Param(1.0))]
 )
 def test_weights_that_no_layer_would_own_are_refused_and_not_frozen(routing):
-    with pytest.raises(ValueError, match=r"would not be trained|return its weights from init_params"):
+    with pytest.raises(
+        ValueError, match=r"would not be trained|return its weights from init_params"
+    ):
         caps_jax.fit(routing=routing, **FLAGS)
 
 

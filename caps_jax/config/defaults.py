@@ -206,4 +206,4 @@ def _matched_config(settings: Settings, dataset: Dataset) -> Config:
 def _shapes(config: Config, dataset: Dataset) -> Any:
     """Returns the network with shapes in place of its weights."""
     with as_run_error():
-        return nnx.eval_shape(lambda: networks.network_spec(config, dataset).build(nnx.Rngs(0)))
+        return networks.network_spec(config, dataset).shapes()

@@ -1,8 +1,11 @@
 """Turns settings into the arguments of a network, and builds the network from those."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
+import jax
+import numpy as np
 from flax import nnx
 
 from caps_jax.config import user_code
@@ -21,6 +24,7 @@ from caps_jax.config.settings import Config
 from caps_jax.config.user_code import NETWORK_ROLES, is_user_code
 from caps_jax.data.dataset import Dataset
 from caps_jax.losses import AuxLoss
+from caps_jax.mode import ignoring_sown_values, keep_arrays_as_data
 from caps_jax.models.backbones import hub
 from caps_jax.models.backbones.backbone import Backbone
 from caps_jax.models.network import Network, Supervised
@@ -71,6 +75,16 @@ class NetworkSpec:
         shared = settings_of_options([self.arguments, *self.options.values()])
         return shared | {"model": self.model, "task": self.task}
 
+    def shapes(self, finetune: bool = False, **overrides: Any) -> Any:
+        """Returns the network that `build` gives, with shapes in place of its arrays."""
+
+        def build(seed: jax.Array) -> Any:
+            # A user's constructor may keep a constant in a closure, where no tracer may stay.
+            with jax.ensure_compile_time_eval() if self.user_code else contextlib.nullcontext():
+                return self.build(nnx.Rngs(jax.random.key(seed)), finetune, **overrides)
+
+        return nnx.eval_shape(build, np.uint32(0))
+
     def build(self, rngs: nnx.Rngs, finetune: bool = False, **overrides: Any) -> Any:
         """Returns the network, with new weights.
 
@@ -102,6 +116,8 @@ class NetworkSpec:
         if not isinstance(network, Network):
             network = cls(network, *sizes, multi_label=self.multi_label)
         nnx.pop(network, AuxLoss)  # A constructor may have called its modules.
+        ignoring_sown_values(network)
+        keep_arrays_as_data(network)
         if self.user_code and (implementation := overrides.get("implementation")):
             network.set_attributes(
                 _is_library_layer, implementation=implementation, raise_if_not_found=False

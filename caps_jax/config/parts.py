@@ -144,7 +144,7 @@ def settings_of_options(parts: Iterable[Options]) -> Settings:
     """Returns the settings that give several parts these options again."""
     options = [item for part in parts for item in part.items()]
     # Two parts can differ in an option of one name only if each has its own default.
-    return to_settings({k: x for k, x in options if all(y == x for n, y in options if n == k)})
+    return to_settings({k: x for k, x in options if all([y] == [x] for n, y in options if n == k)})
 
 
 def option_flags(flags: Iterable[tuple[str, object]]) -> dict[str, Option]:

@@ -148,7 +148,7 @@ def _run_grads(votes: Votes, weights: Array, centre: Array, linear: Array, squar
     def local(votes: Votes, weights: Array, affine: list[Array]) -> list[Array]:
         return _call("caps_em_grads", [votes.u.shape, votes.w.shape], votes, [weights], affine)
 
-    affine = [2 * square, linear - 2 * square * centre]  # dF/dV = weights (slope V + intercept)
+    affine = [centre, 2 * square, linear]  # dF/dV = weights (2 square D + linear)
     du, dw = call_sharded(local, (_ROW_AXES, 2, 2), [2, None], votes, weights, affine)
     return Votes(du, dw, 0 * votes.offsets)
 

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from caps_jax.capsules import Precision
 from caps_jax.kernels.table import check_name
+from caps_jax.mode import Mode
 from caps_jax.routing.inputs import as_scale, check_iters
 from caps_jax.routing.resolved import Request, ResolvedRouting
 from caps_jax.routing.table import Routing, resolve_routing
@@ -63,6 +64,7 @@ class RoutedLayer(nnx.Module):
             about = {"num_types": num_types, "is_last": is_last, "vote_spread": spread}
             algorithm = rule.build(sizes, rngs, **about)
         self.algorithm = algorithm
+        self.mode = Mode(None if rule.has_logits else algorithm or rule.target)
         self.bias = nnx.Param(jnp.zeros((parents, out_dim), param_dtype)) if use_bias else None
         params = rule.init_params(num_types, parents, out_dim)
         self.learnt = nnx.Dict({k: nnx.Param(x.astype(param_dtype)) for k, x in params.items()})
@@ -124,6 +126,7 @@ class RoutedLayer(nnx.Module):
             module=self.algorithm,
             activations=activations,
             windows=windows,
+            mode=self.mode.arguments(),
             arguments=arguments | learnt,
         )
         return self.rule.couplings(request) if couplings else self.rule.parents(request)

@@ -17,6 +17,7 @@ from caps_jax.capsules import Capsules, poses_and_activations, upcast
 from caps_jax.layers.inspection import record_calls, routed_paths
 from caps_jax.layers.options import flatten_images, zero_pad
 from caps_jax.layers.stems import DownsamplingStem, PaperStem, ResidualStem, SeriesStem
+from caps_jax.mode import Mode, ignoring_sown_values
 from caps_jax.models.network import ParamPath, Supervised, standardized
 from caps_jax.routing.table import in_words
 
@@ -202,6 +203,18 @@ def call_on_input(module: Callable[..., Any], x: Array, **kwargs: Any) -> Any:
     return module(jnp.where(mask[..., None], x, 0), **named, **kwargs)
 
 
+def output_shapes(module: Callable[..., Any], input_shape: Sequence[int]) -> Any:
+    """Returns what `jax.eval_shape` gives for a stem or a model, and leaves that as it is."""
+
+    def call(x: Array) -> Any:
+        copy = ignoring_sown_values(nnx.clone(module))
+        if isinstance(copy, nnx.Module):
+            copy.eval()
+        return call_on_input(copy, x, **Mode(copy).arguments())
+
+    return jax.eval_shape(call, jax.ShapeDtypeStruct(tuple(input_shape), jnp.float32))
+
+
 def pad_to_side(x: Array, side: int) -> Array:
     """Pads `[B, H, W, C]` evenly with zeros, to a height and width of at least `side`."""
     missing = [max(0, side - n) for n in x.shape[1:3]]
@@ -226,9 +239,9 @@ class Stemmed(Classifier):
         return self._features(self._input(images))
 
     def _features(self, x: Array) -> Array:
-        return (
-            x.astype(self.dtype or x.dtype) if self.takes_features else call_on_input(self.stem, x)
-        )
+        if self.takes_features:
+            return x.astype(self.dtype or x.dtype)
+        return call_on_input(self.stem, x, **self.stem_mode.arguments())
 
     def _mask(self, x: Array) -> Array | None:
         """Returns which steps of the stem's output stand for no padding, or None for images."""
@@ -261,10 +274,8 @@ class Stemmed(Classifier):
             if stem not in _STRIDED_STEMS:
                 raise ValueError(f"stem must be one of {STEMS} or a module, got {stem!r}")
             stem = _STRIDED_STEMS[stem](self.image_shape, features, **self._layer_options(rngs))
-        self.stem = stem
-        images = jax.ShapeDtypeStruct((1, *self.image_shape), jnp.float32)
-        # The copy takes any updates of batch statistics and random streams.
-        shape = jax.eval_shape(lambda x: call_on_input(nnx.clone(self.stem), x), images).shape
+        self.stem, self.stem_mode = stem, Mode(stem)
+        shape = output_shapes(stem, (1, *self.image_shape)).shape
         if len(shape) != axes + 2 or min(shape[1:-1]) < min_side:
             sides, least = "L'" if axes == 1 else "H', W'", "x".join([str(min_side)] * axes)
             raise ValueError(

@@ -10,7 +10,8 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
-from caps_jax.models.classifier import CapsNetOutput, Classifier, call_on_input
+from caps_jax.mode import Mode
+from caps_jax.models.classifier import CapsNetOutput, Classifier, call_on_input, output_shapes
 from caps_jax.models.network import Network
 from caps_jax.models.segmenter import Segmenter
 from caps_jax.support.errors import RunError
@@ -30,7 +31,7 @@ class OwnModel(Classifier):
     ) -> None:
         super().__init__(image_shape, num_classes, **options)
         output = _output_shapes(module, image_shape)
-        self.module = module
+        self.module, self.mode = module, Mode(module)
         self.takes_targets = "targets" in inspect.signature(module).parameters
         self.gives_logits = not isinstance(output, CapsNetOutput)
         scores = output if self.gives_logits else output.lengths
@@ -44,9 +45,9 @@ class OwnModel(Classifier):
         self, images: ArrayLike, targets: ArrayLike | None = None, *, keys: Array | None = None
     ) -> CapsNetOutput:
         images = jnp.asarray(images)
-        x, kwargs = self._input(images), {}
+        x, kwargs = self._input(images), self.mode.arguments()
         if self.takes_targets and targets is not None:
-            kwargs = {"targets": jnp.reshape(targets, (x.shape[0], self.num_classes))}
+            kwargs |= {"targets": jnp.reshape(targets, (x.shape[0], self.num_classes))}
         output = call_on_input(self.module, x, **kwargs)
         output = self._from_logits(output[..., None], output) if self.gives_logits else output
         return jax.tree.map(lambda y: y.reshape(*self._batch_shape(images), *y.shape[1:]), output)
@@ -68,10 +69,10 @@ class OwnSegmenter(Segmenter):
         expected = 2, self.multiple, self.multiple, num_classes
         if (shape := getattr(output, "shape", type(output).__name__)) != expected:
             raise RunError(f"a model must give logits for each pixel, {expected}, got {shape}")
-        self.module = module
+        self.module, self.mode = module, Mode(module)
 
     def _features(self, x: Array) -> Array:
-        return self.module(x)
+        return self.module(x, **self.mode.arguments())
 
     def outline(self) -> list[str]:
         return [type(self.module).__name__, f"{self.num_classes} classes at each pixel"]
@@ -85,6 +86,4 @@ def _output_shapes(module: Any, image_shape: Sequence[int]) -> Any:
     """Returns the module's output for two images, as `jax.eval_shape` gives it."""
     if not isinstance(module, nnx.Module) or not callable(module):
         raise RunError(f"a model must be an NNX module that can be called, got {module!r}")
-    images = jax.ShapeDtypeStruct((2, *image_shape), jnp.float32)
-    # The copy takes any updates of batch statistics and random streams.
-    return jax.eval_shape(lambda x: call_on_input(nnx.clone(module), x), images)
+    return output_shapes(module, (2, *image_shape))

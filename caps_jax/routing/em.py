@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from caps_jax.capsules import Precision, widen
+from caps_jax.jax_utils import repeat
 from caps_jax.routing.inputs import array_or_default
 from caps_jax.routing.of_votes import VoteRouting
 from caps_jax.routing.ops import MatrixVotes, VoteOps
@@ -62,19 +63,22 @@ class EM(nnx.Module):
 def _fit(
     beta_a: Array, beta_u: Array, votes: Array, iters: int, activations: Array, ops: VoteOps
 ) -> tuple[Array, Array]:
-    """The loop is unrolled, because a `fori_loop` would save stored votes for every iteration."""
-    assignments = ops.softmax()
-    for t in range(iters):
+    def fit_parents(t: Any, assignments: Array) -> tuple[Array, Array, Array, Array]:
         r = assignments * activations[..., None]
         mass = r.sum(1)
         mean, variance = ops.moments(r / (mass + _MASS_FLOOR)[:, None])
         variance += _VARIANCE_FLOOR
         log_std = 0.5 * jnp.log(variance).sum(2)
         cost = mass / ops.even_share * (votes.shape[3] * beta_u[None] + log_std)
-        logits = (1 - _COOLING ** (t + 1)) * (beta_a[None] - cost)
-        if t + 1 < iters:
-            log_prior = jax.nn.log_sigmoid(logits) - log_std
-            assignments = ops.softmax(log_prior[:, None] - ops.distances(mean, 0.5 / variance))
+        inverse_temperature = 1 - _COOLING ** (jnp.asarray(t, votes.dtype) + 1)
+        return mean, variance, log_std, inverse_temperature * (beta_a[None] - cost)
+
+    def reassign(t: Any, assignments: Array) -> Array:
+        mean, variance, log_std, logits = fit_parents(t, assignments)
+        log_prior = jax.nn.log_sigmoid(logits) - log_std
+        return ops.softmax(log_prior[:, None] - ops.distances(mean, 0.5 / variance))
+
+    mean, _, _, logits = fit_parents(iters - 1, repeat(reassign, iters - 1, ops.softmax()))
     return mean, jax.nn.sigmoid(logits)
 
 

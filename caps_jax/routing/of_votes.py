@@ -17,6 +17,7 @@ from jax.typing import ArrayLike
 from caps_jax import capsules
 from caps_jax.capsules import Capsules, Precision
 from caps_jax.jax_utils import on_local_batch
+from caps_jax.mode import MODE_ARGUMENTS
 from caps_jax.routing.inputs import apply_mask, check_iters
 from caps_jax.routing.ops import MatrixOps, MatrixVotes, VoteOps
 from caps_jax.routing.resolved import LayerSizes, Request, ResolvedRouting
@@ -88,7 +89,8 @@ class VoteRouting(ResolvedRouting):
         """Returns the results of `ops.softmax`, and leaves the module's statistics as they are."""
         # Without jit a `fori_loop` is unrolled, so that its couplings can be read from outside.
         with jax.disable_jit():
-            _, ops, restore = self._run(request._replace(module=nnx.clone(request.module)))
+            module, mode = nnx.clone((request.module, request.mode))
+            _, ops, restore = self._run(request._replace(module=module, mode=mode))
         return jnp.stack([*map(restore, ops.history)]) if ops.history else None
 
     def _run(self, request: Request) -> tuple[Capsules, VoteOps, Callable[[Array], Array]]:
@@ -126,6 +128,7 @@ class VoteRouting(ResolvedRouting):
         inputs = {"children": flat(u), "activations": flat(activations), "ops": ops}
         inputs["mask"] = present != 0
         named = {name: x for name, x in inputs.items() if name in keywords_of(function)}
+        named |= request.mode
         iters = self.passes or request.iters
         try:
             inspect.signature(function).bind(votes, iters, **named)
@@ -138,7 +141,8 @@ class VoteRouting(ResolvedRouting):
             return self._checked(function(votes, iters, **named), votes), ops, restore
 
     def _declared_options(self) -> Options:
-        return options_of(self.target, "iters", "rngs", *_SIZES, *_ABOUT_THE_LAYER, *_INPUTS)
+        supplied = "iters", "rngs", *_SIZES, *_ABOUT_THE_LAYER, *_INPUTS
+        return options_of(self.target, *supplied, *(() if self.makes_modules else MODE_ARGUMENTS))
 
     @property
     def _constructor(self) -> Callable[..., Any]:

@@ -31,6 +31,7 @@ class Request(NamedTuple):
         module: What `ResolvedRouting.build` gave for this layer.
         activations: The children's, `[..., I]`. By default they are the lengths, up to 1.
         windows: The windows that the rows are, if they share their children.
+        mode: The arguments of the routing's call that say whether it trains, and any `rngs`.
         arguments: The other arguments of `dynamic_routing`, and the arrays of `init_params`.
     """
 
@@ -43,6 +44,7 @@ class Request(NamedTuple):
     module: Any = None
     activations: ArrayLike | None = None
     windows: Windows | None = None
+    mode: Mapping[str, Any] = {}
     arguments: Mapping[str, Any] = {}
 
 

@@ -1,6 +1,7 @@
 """Variational-Bayes routing (De Sousa Ribeiro, Leontidis and Kollias, 2020), in diagonal form."""
 
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +9,20 @@ from flax import nnx
 from jax import Array
 from jax.scipy.special import digamma
 
+from caps_jax.jax_utils import repeat
 from caps_jax.routing.ops import VoteOps
 
 _MASS_FLOOR = 1e-6
+
+
+class _Posterior(NamedTuple):
+    """The parents' m and nu / Q, both `[B, J, O]`, and their k, P and L, all `[B, J, 1]`."""
+
+    mean: Array
+    precision: Array
+    kappa: Array
+    log_weight: Array
+    log_precision: Array
 
 
 class VariationalBayes(nnx.Module):
@@ -43,19 +55,25 @@ class VariationalBayes(nnx.Module):
         self, votes: Array, iters: int, activations: Array, ops: VoteOps
     ) -> tuple[Array, Array]:
         rows, _, parents, dim = votes.shape
-        responsibilities = ops.softmax()
-        for t in range(iters):
+
+        def fit_parents(responsibilities: Array) -> _Posterior:
             r = responsibilities * activations[..., None]
-            mass = r.sum(1)[..., None]  # This and all that follow from it are [B, J, 1].
+            mass = r.sum(1)[..., None]
             mu, variance = ops.moments(r / (mass.mT + _MASS_FLOOR))
             kappa, nu = 1 + mass, dim + 1 + mass
             mean = mass / kappa * mu
             q = 1 + mass * variance + mean * mu
             log_weight = digamma(kappa) - digamma(kappa.sum(1, keepdims=True))
             log_precision = _digammas(1 + mass / 2, dim) - jnp.log(q / 2).sum(2, keepdims=True)
-            if t + 1 < iters:
-                log_prior = log_weight + log_precision / 2 - dim / (2 * kappa)
-                responsibilities = ops.softmax(log_prior.mT - ops.distances(mean, nu / (2 * q)))
+            return _Posterior(mean, nu / q, kappa, log_weight, log_precision)
+
+        def reassign(_: object, responsibilities: Array) -> Array:
+            mean, precision, kappa, log_weight, log_precision = fit_parents(responsibilities)
+            log_prior = log_weight + log_precision / 2 - dim / (2 * kappa)
+            return ops.softmax(log_prior.mT - ops.distances(mean, precision / 2))
+
+        responsibilities = repeat(reassign, iters - 1, ops.softmax())
+        mean, _, _, log_weight, log_precision = fit_parents(responsibilities)
         entropy = dim / 2 * math.log(2 * math.pi * math.e) - log_precision / 2
         logits = self.activation_norm(-(jnp.exp(log_weight) * entropy)[..., 0])
         poses = self.pose_norm(mean.reshape(rows, parents * dim)).reshape(mean.shape)

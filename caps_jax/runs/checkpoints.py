@@ -124,9 +124,10 @@ def restore(
         trees = jax.tree.unflatten(jax.tree.structure(like), leaves)
         found = {item: checksum(tree) for item, tree in trees.items()}
         found["notes"] = _crc(about["notes"])
-        if about.get("checksums") and not found.items() <= about["checksums"].items():
-            raise ValueError("its checksum is wrong")
-        if not all(np.isfinite(x).all() for x in jax.tree.leaves(trees)):
+        if about.get("checksums"):
+            if not found.items() <= about["checksums"].items():
+                raise ValueError("its checksum is wrong")
+        elif not all(np.isfinite(x).all() for x in jax.tree.leaves(trees)):
             raise ValueError("it holds values that are not finite")
     return about["notes"], trees
 
@@ -201,7 +202,8 @@ def _cause(error: Exception) -> str:
 
 def _save_items(folder: Path, about: dict[str, Any], trees: dict[str, Any]) -> None:
     """Writes JSON and pytrees of arrays as a new folder, whose parent must exist."""
-    items = {name: ocp.args.PyTreeSave(jax.tree.map(np.asarray, x)) for name, x in trees.items()}
+    trees = jax.tree.map(lambda x: _not_empty(np.asarray(x)), trees)
+    items = {name: ocp.args.PyTreeSave(tree) for name, tree in trees.items()}
     contents = ocp.args.Composite(about=ocp.args.JsonSave(about), **items)
     with _plainly_named(folder.parent) as parent, _checkpointer() as checkpointer:
         checkpointer.save(parent / folder.name, contents)
@@ -211,8 +213,18 @@ def _restore_trees(folder: Path, like: dict[str, Any]) -> dict[str, Any]:
     """Returns each pytree for which `like` has an example."""
     # Naming a device makes the checkpoint independent of the devices that wrote it.
     here = jax.NamedSharding(jax.sharding.Mesh(jax.local_devices()[:1], "device"), jax.P())
-    like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here), like)
-    return _restore_items(folder, **{name: ocp.args.StandardRestore(x) for name, x in like.items()})
+
+    def as_stored(x: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(_not_empty(x).shape, x.dtype, sharding=here)
+
+    items = {name: ocp.args.StandardRestore(jax.tree.map(as_stored, x)) for name, x in like.items()}
+    trees = _restore_items(folder, **items)
+    return jax.tree.map(lambda x, y: y if x.size else np.zeros(x.shape, x.dtype), like, trees)
+
+
+def _not_empty(array: Any) -> Any:
+    """TensorStore cannot hold an empty array, so a zero stands in for one."""
+    return array if array.size else np.zeros((), array.dtype)
 
 
 def _restore_items(folder: Path, **items: Any) -> dict[str, Any]:

@@ -291,7 +291,7 @@ def differences(saved: Description, wanted: Description, with_code: bool = True)
         values = ("unset" if x.get(name) is None else x[name] for x in (old, new))
         return "{} is {}, not {}".format(name, *values)
 
-    names = [name for name in new | old if old.get(name) != new.get(name)]
+    names = [name for name in new | old if [old.get(name)] != [new.get(name)]]  # for NaN
     if len(names) > 1 and "program" in names:  # It follows from any other difference.
         names.remove("program")
     cause = next((name for name in ("model", "routing") if name in names), None)

@@ -127,8 +127,7 @@ class SavedRun:
             if "routing_iters" not in spec.arguments:
                 raise RunError(f"the network of {self} has no routing iterations to change")
             overrides["routing_iters"] = routing_iters
-        shapes = nnx.eval_shape(lambda: spec.build(nnx.Rngs(0), finetune, **overrides))
-        graph, everything = nnx.split(shapes)
+        graph, everything = nnx.split(spec.shapes(finetune, **overrides))
         rng_state, state = nnx.split_state(everything, nnx.RngState, ...)
         name = checkpoints.choose(self.path, checkpoint)
         _, trees = checkpoints.restore(self.path, name, model=nnx.to_pure_dict(state))

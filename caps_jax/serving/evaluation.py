@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -13,14 +14,14 @@ from caps_jax.data.load import load_whole, name_of_source
 from caps_jax.data.split_record import SplitRecord
 from caps_jax.data.splits import in_proportion, pooled
 from caps_jax.reports.score_tables import score_lines
-from caps_jax.runs import records
+from caps_jax.runs.outputs import json_keys, writable
 from caps_jax.runs.saved import SavedRun
 from caps_jax.serving.model import model_of
 from caps_jax.serving.settings import EvaluateSettings, RunSettings
 from caps_jax.support.console import say
 from caps_jax.support.errors import RunError
 from caps_jax.support.settings import Settings, names_of
-from caps_jax.support.writing import writable, write_json
+from caps_jax.support.writing import write_json
 from caps_jax.tasks.task import Hyperparameters, Result
 from caps_jax.training.parallel import Evaluation, Steps
 from caps_jax.training.planning import reading_of
@@ -34,9 +35,7 @@ _MEANING = ("input", "ignore_value", "mask_threshold", "label_separator")
 def print_scores(flags: Settings) -> None:
     """Prints the scores, and writes them to --json."""
     asked = EvaluateSettings(**flags)
-    path = writable(asked.json) if asked.json else None
-    if path and path.name in records.JSON_FILES and path.with_name(records.CONFIG).exists():
-        raise RunError(f"{path} is one of a run's own files: give --json another name")
+    path = writable(asked.json, _are_our_scores) if asked.json else None
     try:
         scores = evaluate_run(flags)
     except ValueError as error:
@@ -46,6 +45,14 @@ def print_scores(flags: Settings) -> None:
     say(*score_lines(scores, asked.split))
     if path:
         write_json(path, scores)
+
+
+def _are_our_scores(path: Path) -> bool:
+    keys = json_keys(path)
+    return any(
+        {f"{split}_loss", f"{split}_examples"} <= keys and all(x.startswith(split) for x in keys)
+        for split in ("test", "validation")
+    )
 
 
 def evaluate_run(flags: Settings) -> Result:

@@ -6,6 +6,7 @@ import json
 import logging
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,12 +15,12 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from caps_jax.models.network import Network
-from caps_jax.runs import records
+from caps_jax.runs.outputs import json_keys, writable
 from caps_jax.serving.model import TrainedModel, open_workdir, served_outputs
 from caps_jax.serving.settings import ExportSettings
 from caps_jax.support.console import say
 from caps_jax.support.errors import RunError, one_line
-from caps_jax.support.writing import writable, write_together
+from caps_jax.support.writing import write_together
 
 _TOLERANCE = 1e-3
 _EXACT: dict[str, Any] = {"dtype": "float32", "precision": "highest"}
@@ -29,9 +30,10 @@ Function = Callable[[Any], Any]
 
 
 def export(settings: ExportSettings) -> None:
-    path = writable(str(settings.output))
-    if f"{path.name}.json" in records.JSON_FILES or path.suffix in (".json", ".jsonl"):
+    if str(settings.output).endswith((".json", ".jsonl")):
         raise RunError("--output must name a model's file, such as model.onnx or model.jax")
+    metadata_path = writable(f"{settings.output}.json", _is_our_metadata)
+    path = writable(str(settings.output), lambda _: _is_our_metadata(metadata_path))
     model = open_workdir(settings, **_EXACT)
     plain = open_workdir(settings, **_EXACT, implementation="plain")
     plain.network.set_attributes(Network, decoder=None, raise_if_not_found=False)
@@ -49,9 +51,12 @@ def export(settings: ExportSettings) -> None:
         "pixel_range": model.pixel_range,
         "outputs": [f"{name}: [batch, {axes}]" for name, axes in outputs.items()],
     }
-    metadata_path = writable(f"{path}.json")
-    write_together({metadata_path: json.dumps(metadata, indent=2).encode() + b"\n", path: content})
+    write_together({path: content, metadata_path: json.dumps(metadata, indent=2).encode() + b"\n"})
     say(f"Wrote {path} and {path}.json. Its scores are within {difference:.0e} of the model's")
+
+
+def _is_our_metadata(path: Path) -> bool:
+    return json_keys(path) >= {"class_names", "image_shape", "input", "outputs"}
 
 
 def _about_input(model: TrainedModel) -> dict[str, str]:

@@ -5,6 +5,7 @@ A file that cannot be read does not stop the others. Such files are named at the
 
 import collections
 import contextlib
+import csv
 import dataclasses
 import itertools
 import re
@@ -18,16 +19,17 @@ from PIL import PngImagePlugin
 
 from caps_jax.data import images
 from caps_jax.data.mask_values import as_picture
+from caps_jax.runs.outputs import recognises, writable
 from caps_jax.serving import regions
 from caps_jax.serving.model import TrainedModel, files_at, images_in, open_workdir
 from caps_jax.serving.predictions import Prepared, Scored
 from caps_jax.serving.settings import PredictSettings
 from caps_jax.support.console import complain, say
 from caps_jax.support.errors import RunError, some_of
-from caps_jax.support.writing import CSV_ENCODING, replacing, writable, write_png, write_rows
+from caps_jax.support.writing import CSV_ENCODING, replacing, write_png, write_rows
 
 _MOST_REGION_PICTURES = 1000
-_PROBABILITIES = ".probabilities.npy"
+_PROBABILITIES, _REGIONS = ".probabilities.npy", ".regions.png"
 _PNG_KEY, _PNG_MAKER = "Software", "caps_jax"  # Only a mask with this text is ever overwritten.
 
 
@@ -79,10 +81,8 @@ class _Reader:
 def _write_table(model: TrainedModel, files: list[Path], settings: PredictSettings) -> None:
     if settings.output and Path(settings.output).suffix.lower() != ".csv":
         raise RunError(f"--output must be a file name that ends in .csv, got {settings.output!r}")
-    output = writable(settings.output) if settings.output else None
-    poses_file = writable(settings.poses) if settings.poses else None
-    if poses_file and poses_file.resolve() in [path.resolve() for path in files]:
-        raise RunError(f"--poses would overwrite the input {poses_file}")
+    output = writable(settings.output, _is_our_table) if settings.output else None
+    poses_file = writable(settings.poses, _are_our_poses) if settings.poses else None
     predictor = model.predictor
     if settings.probabilities:
         raise RunError("--probabilities is for segmentation: the CSV has every class's score")
@@ -123,7 +123,8 @@ def _draw_regions(model: TrainedModel, files: list[Path], settings: PredictSetti
         number = f"-{taken[stem]}" if taken[stem] > 1 else ""
         image = model.decoding.read(name) if Path(name).is_file() else pixels
         picture = regions.draw(image, regions.evidence(model, pixels, settings.batch_size))
-        write_png(writable(f"{settings.regions}/{stem}{number}.regions.png"), picture)
+        path = f"{settings.regions}/{stem}{number}{_REGIONS}"
+        write_png(writable(path, lambda x: x.name.endswith(_REGIONS)), picture)
     complain(f"Drew the regions of {taken.total():,} images in {settings.regions}")
 
 
@@ -139,7 +140,7 @@ def _write_masks(model: TrainedModel, files: list[Path], settings: PredictSettin
     text.add_text(_PNG_KEY, _PNG_MAKER)
     reader, count = _Reader(model), 0
     for name, (mask, probabilities), _ in reader.scored([*map(Path, targets)], settings):
-        with replacing(writable(str(targets[name]))) as file:
+        with replacing(targets[name]) as file:
             as_picture(mask, model.class_names).save(file, "PNG", pnginfo=text)
         if settings.probabilities:
             with replacing(targets[name].with_suffix(_PROBABILITIES)) as file:
@@ -155,20 +156,41 @@ def _mask_paths(files: list[Path], settings: PredictSettings) -> dict[str, Path]
     roots = [x for text in settings.paths if (x := Path(text).expanduser()).is_dir()]
     sources = collections.defaultdict(list)
     for path in dict.fromkeys(files):
-        if not (path.resolve().is_relative_to(output.resolve()) and _is_our_mask(path)):
+        is_in_output = path.resolve().is_relative_to(output.resolve())
+        if not (is_in_output and recognises(_is_our_mask, path)):
             root = next((x for x in roots if path.is_relative_to(x)), path.parent)
             sources[output / path.relative_to(root).with_suffix(".png")].append(str(path))
     if clashes := [" and ".join(x) for x in sources.values() if x[1:]]:
         raise RunError(f"these would share a mask, so give them apart: {some_of(clashes, 3, '; ')}")
-    if others := [str(x) for x in sources if x.exists() and not _is_our_mask(x)]:
-        raise RunError(f"--output would overwrite {some_of(others)}: give another folder")
+    for target in sources:
+        writable(target, _is_our_mask)
+        if settings.probabilities:
+            writable(target.with_suffix(_PROBABILITIES), _are_our_probabilities)
     return {name: target for target, (name,) in sources.items()}
 
 
+def _is_our_table(path: Path) -> bool:
+    """A user's own list of labels may have the same headings, but has no such scores."""
+    with path.open(encoding=CSV_ENCODING, newline="") as file:
+        header, *rows = csv.reader(file)
+    first_score = 2 if header[:2] == ["path", "label"] else 1
+    scores = [cell for row in rows for cell in row[first_score:]]
+    are_ours = bool(scores) and all(re.fullmatch(r"-?\d+\.\d{6}", x) for x in scores)
+    return are_ours and header[0] == "path" and (first_score == 2 or header[1] == "presence 0")
+
+
+def _are_our_poses(path: Path) -> bool:
+    with np.load(path) as arrays:
+        return set(arrays) == {"paths", "poses", "class_names"}
+
+
 def _is_our_mask(path: Path) -> bool:
-    with contextlib.suppress(ValueError), images.opened(path) as image:
+    with images.opened(path) as image:
         return image.info.get(_PNG_KEY) == _PNG_MAKER
-    return False
+
+
+def _are_our_probabilities(path: Path) -> bool:
+    return _is_our_mask(path.with_name(path.name.removesuffix(_PROBABILITIES) + ".png"))
 
 
 _WRITERS = {"classification": _write_table, "segmentation": _write_masks, "redrawing": _write_table}

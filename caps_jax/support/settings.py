@@ -161,7 +161,12 @@ def options_of(function: Callable[..., Any], *supplied: str) -> Options:
 
 
 def frozen(value: Any) -> Any:
-    """Returns the value with tuples in place of lists, so that it can be hashed."""
+    """Returns the value with tuples in place of lists, so that it can be hashed.
+
+    Every NaN becomes the same object, which a tuple or a dict then finds equal to itself.
+    """
+    if isinstance(value, float) and math.isnan(value):
+        return math.nan
     return tuple(map(frozen, value)) if isinstance(value, tuple | list) else value
 
 

@@ -11,26 +11,12 @@ from pathlib import Path
 from typing import IO, Any
 
 from caps_jax.support.console import printable
-from caps_jax.support.errors import RunError
-from caps_jax.support.settings import is_address
 
 TEMPORARY_PREFIX = ".unfinished"  # A file has such a name until it is completely written.
 CSV_ENCODING = "utf-8-sig"  # Without a byte-order mark, Excel garbles accents.
 
 # The apostrophe is among these so that the escaping can be undone.
 _FORMULA_STARTS = ("=", "+", "-", "@", "'")
-
-
-def writable(name: str) -> Path:
-    """Checks that a command will be able to write this file at its end, and makes its folder."""
-    if is_address(name):
-        raise RunError(f"{name} is no local file, and only run folders can live at an address")
-    path = Path(name).expanduser()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    needed = [path] if is_special_file(path) else [path, path.resolve().parent]
-    if path.is_dir() or not all(os.access(x, os.W_OK) for x in needed if x.exists()):
-        raise RunError(f"{path} is no file that can be written")
-    return path
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Builds the optax optimiser and the learning-rate schedule that a run's settings describe."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,42 +13,51 @@ from jax.typing import ArrayLike
 from caps_jax.config.parts import call_own, option_values
 from caps_jax.config.settings import Config
 from caps_jax.models.backbones.backbone import Pretrained
-from caps_jax.support.errors import RunError
+from caps_jax.support.errors import RunError, one_line
 from caps_jax.tasks.task import Hyperparameters
+
+_BUILT_IN: dict[str, Callable[..., optax.GradientTransformation]] = {
+    "adam": lambda rate, b1, b2, decay: _with_l2_penalty(decay, optax.adam(rate, b1, b2)),
+    "adamw": lambda rate, b1, b2, decay: optax.adamw(rate, b1, b2, weight_decay=decay),
+    "sgd": lambda rate, b1, b2, decay: _with_l2_penalty(decay, optax.sgd(rate, momentum=b1)),
+    "lion": lambda rate, b1, b2, decay: optax.lion(rate, b1, b2, weight_decay=decay),
+}
+# The states of optimisers whose weights are at times not the ones to evaluate.
+_DETOURING = {optax.LookaheadState: "lookahead", optax.contrib.SAMState: "sam"}
 
 
 def optimizer(
     config: Config, total_steps: int, hyper: Hyperparameters, step: ArrayLike = 0
 ) -> optax.GradientTransformation:
     """Returns the run's optimiser at a step. `hyper` and `step` may be traced."""
-
-    def rate_at(step: ArrayLike) -> Array:
-        return hyper.learning_rate * schedule(config, total_steps)(step)
-
-    rate, b1, b2, decay = rate_at(step), config.adam_b1, config.adam_b2, hyper.weight_decay
-    l2_penalty = optax.add_decayed_weights(decay)
-    tx = {
-        "adam": optax.chain(l2_penalty, optax.adam(rate, b1, b2)),
-        "adamw": optax.adamw(rate, b1, b2, weight_decay=decay),
-        "sgd": optax.chain(l2_penalty, optax.sgd(rate, momentum=b1)),
-        "lion": optax.lion(rate, b1, b2, weight_decay=decay),
-    }.get(config.optimizer)
-    if tx is None:
-        tx = _own_optimizer(config, rate_at)
+    rate = hyper.learning_rate * schedule(config, total_steps)(step)
+    if config.optimizer in _BUILT_IN:
+        tx = _BUILT_IN[config.optimizer](rate, config.adam_b1, config.adam_b2, hyper.weight_decay)
+    else:
+        tx = _own_optimizer(config, rate)
         if "weight_decay" not in option_values(config, "optimizer"):
-            tx = optax.chain(l2_penalty, tx)
+            tx = _with_l2_penalty(hyper.weight_decay, tx)
     if config.clip_norm:
         tx = optax.chain(optax.clip_by_global_norm(hyper.clip_norm), tx)
     if config.finetune:
         tx = optax.chain(tx, optax.masked(optax.scale(config.finetune_rate), _is_pretrained))
-    return averaged(tx, config.average) if config.average else tx
+    return averaged(tx, config.average) if config.average else _at_evaluation_weights(tx)
 
 
-def _own_optimizer(config: Config, rate: optax.Schedule) -> optax.GradientTransformation:
-    """Wraps a user's optimiser so that its state holds any random keys as integers, to be saved."""
-    tx = call_own(config, "optimizer", rate)
+def _with_l2_penalty(
+    decay: ArrayLike, tx: optax.GradientTransformation
+) -> optax.GradientTransformation:
+    return optax.chain(optax.add_decayed_weights(decay), tx)
+
+
+def _own_optimizer(config: Config, rate: ArrayLike) -> optax.GradientTransformation:
+    """Wraps a user's optimiser so that its state holds any random keys as integers, to be saved.
+
+    Its schedule ignores the optimiser's own count, which `optax.MultiSteps` lets fall behind.
+    """
+    tx, name = call_own(config, "optimizer", lambda _: rate), f"--optimizer={config.optimizer}"
     if not hasattr(tx, "init") or not hasattr(tx, "update"):
-        raise RunError(f"--optimizer={config.optimizer} must return an optax transformation")
+        raise RunError(f"{name} must return an optax transformation")
 
     def is_key(x: Any) -> bool:
         return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
@@ -59,12 +69,56 @@ def _own_optimizer(config: Config, rate: optax.Schedule) -> optax.GradientTransf
     def restored(x: Array, like: Any) -> Array:
         return jax.random.wrap_key_data(x) if is_key(like) else x
 
+    def init(params: Any) -> Any:
+        state = tx.init(params)
+        _check_state(config, state, params)
+        return stored(state)
+
     def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         state = jax.tree.map(restored, state, jax.eval_shape(tx.init, params))
-        updates, state = tx.update(grads, state, params)
+        try:
+            updates, state = tx.update(grads, state, params)
+        except (TypeError, ValueError) as error:
+            raise RunError(
+                f"{name} failed ({one_line(error)}). Its update is given the gradients, its state "
+                "and the weights: choose one that needs no loss, as a line search does"
+            ) from error
         return updates, stored(state)
 
-    return optax.GradientTransformation(lambda params: stored(tx.init(params)), update)
+    return optax.GradientTransformation(init, update)
+
+
+def _check_state(config: Config, state: Any, params: Any) -> None:
+    """Refuses an optimiser under which the wrong weights would be tested and saved."""
+    name = f"--optimizer={config.optimizer}"
+    for kind, method in _DETOURING.items():
+        if _parts_of(state, kind):
+            raise RunError(f"{name} uses {method}, which the runner cannot: leave that out")
+    for part in _parts_of(state, optax.contrib.ScheduleFreeState):
+        is_partial = len(jax.tree.leaves(part.z)) < len(jax.tree.leaves(params))
+        if is_partial or config.average or config.finetune:
+            raise RunError(
+                f"{name} is schedule-free, so it must train all weights by itself, with neither "
+                "--average nor --finetune"
+            )
+
+
+def _parts_of(state: Any, kind: type) -> list[Any]:
+    return [x for x in jax.tree.leaves(state, lambda x: isinstance(x, kind)) if isinstance(x, kind)]
+
+
+def _at_evaluation_weights(tx: optax.GradientTransformation) -> optax.GradientTransformation:
+    """Keeps the parameters at the weights to evaluate, which a schedule-free optimiser does not."""
+
+    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        weights = trained_weights(params, state)
+        updates, state = tx.update(grads, state, weights)
+        for part in _parts_of(state, optax.contrib.ScheduleFreeState):
+            weights = optax.apply_updates(weights, updates)
+            updates = optax.tree.sub(optax.contrib.schedule_free_eval_params(part, weights), params)
+        return updates, state
+
+    return optax.GradientTransformation(tx.init, update)
 
 
 def warmup_steps(config: Config, total_steps: int) -> int:
@@ -86,7 +140,12 @@ def schedule(config: Config, total_steps: int) -> optax.Schedule:
 
 
 class AveragedState(NamedTuple):
-    """`inner` is the wrapped optimiser's state. `lead` is the trained weights less their mean."""
+    """The state of `averaged`.
+
+    Attributes:
+        inner: The state of the optimiser that it wraps.
+        lead: The difference between the trained and the averaged weights.
+    """
 
     inner: Any
     steps: Array
@@ -115,8 +174,11 @@ def averaged(tx: optax.GradientTransformation, fraction: float) -> optax.Gradien
 
 def trained_weights(params: Any, optimizer_state: Any) -> Any:
     """Returns the weights at which the next gradient is taken."""
-    is_averaged = isinstance(optimizer_state, AveragedState)
-    return optax.tree.add(params, optimizer_state.lead) if is_averaged else params
+    if isinstance(optimizer_state, AveragedState):
+        return optax.tree.add(params, optimizer_state.lead)
+    for part in _parts_of(optimizer_state, optax.contrib.ScheduleFreeState):
+        return optax.incremental_update(params, part.z, part.b1)
+    return params
 
 
 def _is_pretrained(params: Any) -> Any:

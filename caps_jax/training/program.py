@@ -90,7 +90,7 @@ class Program:
         self.monitor = Monitor(config.monitor)
         self._spec = network_spec(config, dataset)
         with as_run_error():
-            self._model = nnx.eval_shape(self._build, np.uint32(0))
+            self._model = self._model_shapes()
         self.on_features, self._lines_on_stem = False, list[str]()
         if self._spec.backbone and not config.finetune:
             self.on_features, line = features.can_precompute(self._model, self.task, dataset)
@@ -293,10 +293,13 @@ class Program:
         if fault:
             self.implementation = self._named_implementation = "xla"
             self.autotune_lines.append(f'Routing on "xla", which is slower, because {fault}')
-            self._model = nnx.eval_shape(self._build, np.uint32(0))
+            self._model = self._model_shapes()
             self._make_learners()
         else:
             self.implementation = autotune.back_end_in_use(self._model, self.config, rows)
+
+    def _model_shapes(self) -> Any:
+        return self._spec.shapes(self.config.finetune, implementation=self._named_implementation)
 
     def _build(self, seed: ArrayLike, routing_options: Options | None = None) -> Any:
         spec = self._spec

@@ -222,7 +222,9 @@ class Run:
         self.folder.replace_log([x for x in records.read_log(source) if x["step"] <= step])
 
     def _save(self, checkpoint: Checkpoint) -> None:
-        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(checkpoint.trees)):
+        # A module's other variables, and an optimiser's state, may be infinite by design.
+        params = from_trees(checkpoint.trees, self.program.shapes).params
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(params)):
             raise self._diverged("a weight", checkpoint.step)
         with self.folder.writing():
             self.folder.save(checkpoint, self.config.keep_checkpoints, self.config.keep_every)

@@ -20,7 +20,7 @@ from caps_jax.data.dataset import Split
 from caps_jax.data.images import centre_crop
 from caps_jax.data.pixels import to_unit_range
 from caps_jax.layers.routed import RoutedLayer
-from caps_jax.losses import AuxLoss
+from caps_jax.mode import with_aux_losses
 from caps_jax.models.backbones.backbone import Frozen
 from caps_jax.models.classifier import RoutingTrace
 from caps_jax.models.network import reseeded
@@ -131,7 +131,7 @@ def _traces_agreement_scale(config: Config) -> bool:
     return "agreement_scale" in taken
 
 
-def _with_aux_losses(metrics: Metrics, sown: nnx.State) -> Metrics:
+def _plus_aux_losses(metrics: Metrics, sown: nnx.State) -> Metrics:
     """Adds the mean of each array that was sown as an `AuxLoss` to the loss, and under its name."""
     terms: Metrics = {}
     for (*_, name), variable in nnx.to_flat_state(sown):
@@ -209,10 +209,10 @@ class Learner:
             model.train()
             # Statistics of the whole batch make the result independent of the devices.
             model.set_attributes(nnx.BatchNorm, axis_name=axis_name, raise_if_not_found=False)
-            each = self.task.train_loss(model, hyper, batch, keys, progress)
-            # Flax prefers `nnx.capture`, but that adds an item to each `nnx.Dict` of a user's.
-            metrics = _with_aux_losses(jax.tree.map(jnp.mean, each), nnx.state(model, AuxLoss))
-            # What a module sows during the call is no part of the state.
+            loss = functools.partial(self.task.train_loss, model, hyper, batch, keys, progress)
+            each, sown = with_aux_losses(model, loss)
+            metrics = _plus_aux_losses(jax.tree.map(jnp.mean, each), sown)
+            # What a module adds to itself during the call is no part of the state.
             known = {path for path, _ in nnx.to_flat_state(state.variables)}
             return metrics["loss"], (nnx.state(model, lambda path, _: path in known), metrics)
 

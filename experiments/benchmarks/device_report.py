@@ -13,10 +13,11 @@ from caps_jax.config.settings import Config
 from caps_jax.kernels.layout import round_up
 from caps_jax.racing import layer, measure
 from caps_jax.racing.layer import Layer
+from caps_jax.runs.outputs import writable
 from caps_jax.support import memory
 from caps_jax.support.console import aligned, say
 from caps_jax.support.errors import RunError, one_line
-from caps_jax.support.writing import writable, write_text
+from caps_jax.support.writing import write_text
 from caps_jax.training.hosts import choose_back_end
 from caps_jax.training.loop import train
 from caps_jax.training.planning import plan_run
@@ -55,7 +56,9 @@ def checks(steps: int | None) -> dict[str, Callable[[], Finding]]:
 def report_on_device(workdir: str, steps: int | None, seconds: float) -> None:
     """Runs the checks that start within `seconds`, and prints and writes their table."""
     memory.share_gpu()
-    path, start, findings = writable(f"{workdir}/report.md"), time.perf_counter(), {}
+    legend = "An error is relative to float64. A ratio is a time over the default's time."
+    path = writable(f"{workdir}/report.md", lambda x: legend in x.read_text("utf-8"))
+    start, findings = time.perf_counter(), {}
     for name, check in checks(steps).items():
         if time.perf_counter() > start + seconds:
             findings[name] = Finding(False, "not checked: give more --minutes")
@@ -69,7 +72,7 @@ def report_on_device(workdir: str, steps: int | None, seconds: float) -> None:
             findings[name] = Finding(True, f"FAILED: {one_line(error)}")
     rows = [(name, x.right, x.speed) for name, x in findings.items()]
     lines = [*_machine(), "", *aligned([("Check", "Right?", "Speed"), *rows])]
-    lines += ["", "An error is relative to float64. A ratio is a time over the default's time."]
+    lines += ["", legend]
     lines += [f"The checks took {time.perf_counter() - start:.0f} s."]
     text = "\n".join(["```", *lines, "```"])
     write_text(path, f"{text}\n")

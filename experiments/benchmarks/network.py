@@ -71,7 +71,7 @@ def cases(network: Network, setup: Setup) -> list[Case]:
     weights = jax.device_get(jax.jit(lambda: nnx.state(spec.build(nnx.Rngs(0))))())
 
     def model(**options: Any) -> Any:
-        shapes = nnx.eval_shape(lambda: spec.build(nnx.Rngs(0), **options))
+        shapes = spec.shapes(**options)
         return nnx.merge(nnx.graphdef(shapes), weights, copy=True)
 
     def exact_results(checked: list[Any], net: Any, images: Any, targets: Any) -> Any:

@@ -18,13 +18,14 @@ from caps_jax.racing.layer import Layer
 from caps_jax.reports.pictures import save_figure
 from caps_jax.routing.table import resolve_routing, routing_name
 from caps_jax.runs.folder import current_versions
+from caps_jax.runs.outputs import json_keys, writable
 from caps_jax.support import memory
 from caps_jax.support.console import say
 from caps_jax.support.errors import RunError
 from caps_jax.support.settings import (
     Options,
 )
-from caps_jax.support.writing import writable, write_json
+from caps_jax.support.writing import write_json
 from caps_jax.training.hosts import choose_back_end
 from experiments.benchmarks import network, sweep
 from experiments.benchmarks.report import plot_scan, plot_timings, summary, table
@@ -44,10 +45,16 @@ def find_pytorch() -> ModuleType | None:
     return pytorch if pytorch.DEVICE else None
 
 
+def _is_our_report(path: Path) -> bool:
+    return json_keys(path) >= {"device", "workloads"}
+
+
 def run_benchmark(settings: Settings, options: Options | None = None) -> None:
     """Runs the benchmark. `options` are the keyword options of the model, stem or routing."""
     memory.share_gpu()
-    workloads, path = settings.workloads(options or {}), writable(settings.json)
+    workloads, path = settings.workloads(options or {}), writable(settings.json, _is_our_report)
+    for suffix in (".png", ".pdf"):
+        writable(path.with_suffix(suffix), lambda _: _is_our_report(path))
     for workload in (x for variants in workloads.values() for x in variants.values()):
         if isinstance(workload, Layer):
             layer.check_fits(workload)

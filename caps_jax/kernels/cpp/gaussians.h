@@ -87,9 +87,9 @@ void Scores(const Poses& p, Index row_block, const float* centre, const float* l
   }
 }
 
-// Computes du and dw for a tile of children, from dV_ij = weights_ij (slope_j V_ij + intercept_j).
-void PoseGrads(const Poses& p, Index tile, const float* weights, const float* slope,
-               const float* intercept, float* du, float* dw) {
+// Computes du and dw for a tile of children, from dV_ij = weights_ij (slope_j D_ij + intercept_j).
+void PoseGrads(const Poses& p, Index tile, const float* weights, const float* centre,
+               const float* slope, const float* intercept, float* du, float* dw) {
   const Index begin = tile * kPoseTile, count = std::min(kPoseTile, p.children - begin);
   const Scratch sums(count * p.parents * kPose), u(count * kPose), grads(count * kPose);
   sums.Zero();
@@ -98,8 +98,9 @@ void PoseGrads(const Poses& p, Index tile, const float* weights, const float* sl
     for (Index n = 0; n < count * kPose; ++n) u[n] = rows.Get(p.u, begin * kPose + n);
     grads.Zero();
     for (Index j = 0; j < p.parents; ++j) {
-      Vec slopes[kPose], intercepts[kPose];
+      Vec middle[kPose], slopes[kPose], intercepts[kPose];
       for (int h = 0; h < kPose; ++h) {
+        middle[h] = rows.Get(centre, j * kPose + h);
         slopes[h] = rows.Get(slope, j * kPose + h);
         intercepts[h] = rows.Get(intercept, j * kPose + h);
       }
@@ -115,7 +116,8 @@ void PoseGrads(const Poses& p, Index tile, const float* weights, const float* sl
           Vec dv[4];
           CAPS_UNROLL for (int c = 0; c < 4; ++c) {
             const int h = 4 * line + c;
-            dv[c] = weight * (slopes[h] * Vote(p, i, j, line, c, pose) + intercepts[h]);
+            const Vec d = Vote(p, i, j, line, c, pose) - middle[h];
+            dv[c] = weight * (slopes[h] * d + intercepts[h]);
           }
           CAPS_UNROLL for (int k = 0; k < 4; ++k) {
             Vec grad = grads[n * kPose + 4 * line + k];

@@ -284,12 +284,12 @@ ffi::Error EmScores(ffi::ThreadPool pool, In u, In w, In offsets, In centre, In 
   });
 }
 
-ffi::Error EmGrads(ffi::ThreadPool pool, In u, In w, In offsets, In weights, In slope, In intercept,
-                   Out du, Out dw) {
+ffi::Error EmGrads(ffi::ThreadPool pool, In u, In w, In offsets, In weights, In centre, In slope,
+                   In intercept, Out du, Out dw) {
   const Poses p = AsPoses(u, w, offsets);
   return RunTasks(pool, 1, CeilDiv(p.children, kPoseTile), [&](Index, Index tile) {
-    kernels->pose_grads(p, tile, weights.typed_data(), slope.typed_data(), intercept.typed_data(),
-                        du->typed_data(), dw->typed_data());
+    kernels->pose_grads(p, tile, weights.typed_data(), centre.typed_data(), slope.typed_data(),
+                        intercept.typed_data(), du->typed_data(), dw->typed_data());
   });
 }
 
@@ -333,7 +333,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_conv_weight_grad, ConvWeightGrad,
                               ThreeInputs().Arg<In>().Ret<In>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_em_moments, EmMoments, FiveInputs().Ret<In>().Ret<In>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_em_scores, EmScores, FiveInputs().Arg<In>().Ret<In>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_em_grads, EmGrads, FiveInputs().Arg<In>().Ret<In>().Ret<In>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_em_grads, EmGrads,
+                              FiveInputs().Arg<In>().Arg<In>().Ret<In>().Ret<In>());
 
 // Returns the number of float32 lanes in a vector of the kernels in use.
 extern "C" int caps_lanes() { return kernels->lanes; }

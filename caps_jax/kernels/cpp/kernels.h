@@ -143,8 +143,8 @@ struct Kernels {
                   float* first, float* second);
   void (*scores)(const Poses&, Index row_block, const float* centre, const float* linear,
                  const float* square, float* scores);
-  void (*pose_grads)(const Poses&, Index tile, const float* weights, const float* slope,
-                     const float* intercept, float* du, float* dw);
+  void (*pose_grads)(const Poses&, Index tile, const float* weights, const float* centre,
+                     const float* slope, const float* intercept, float* du, float* dw);
 };
 
 extern const Kernels kBaseline;  // SSE2 on x86-64, NEON on aarch64

@@ -153,3 +153,35 @@ def test_refusals():
         em_routing(u[:, :5], a[:, :5], w)
     with pytest.raises(ValueError, match='no "gpu" kernel'):
         em_routing(u, a, w, implementation="gpu")
+
+
+@pytest.mark.parametrize("size", [1, 100, 1000])
+def test_the_kernels_gradient_is_as_exact_as_xlas_for_a_few_large_poses(size):
+    """A parent that has only one child has the least variance, however large its votes are."""
+    errors = {"cpu": [], "xla": []}
+    for seed in range(5):
+        u, *others = problem((4, 6), (6, 3), seed)
+        inputs = [size * u, *others]
+        dys = cotangents(route_dense("xla"), inputs)
+        with jax.enable_x64():
+            wide = jax.tree.map(np.float64, (inputs, dys))
+            expected = jax.device_get(with_gradients(route_dense("xla"), *wide))
+        for way, found in errors.items():
+            results = with_gradients(route_dense(way), inputs, dys)
+            found.append(max(map(relative_error, results, expected)))
+    assert np.median(errors["cpu"]) < 3 * np.median(errors["xla"]) + 1e-5, errors
+
+
+@every_way
+def test_many_iterations_are_a_loop_with_the_same_result(way, monkeypatch):
+    inputs = problem((3, 6), (6, 3))
+    dys = cotangents(route_dense(way), inputs)
+
+    def lines(iters):
+        gradient = jax.grad(lambda *x: route_dense(way, iters)(*x)[1].sum())
+        return len(jax.jit(gradient).lower(*inputs).as_text().splitlines())
+
+    assert lines(100) == lines(10)
+    rolled = with_gradients(route_dense(way, 6), inputs, dys)
+    monkeypatch.setattr("caps_jax.jax_utils._MOST_UNROLLED", 9)
+    assert_all_close(rolled, with_gradients(route_dense(way, 6), inputs, dys), 1e-3)

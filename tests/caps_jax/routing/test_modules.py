@@ -252,3 +252,41 @@ def test_mistakes_in_a_module_are_named():
     layer = DenseCaps(6, 2, 3, 4, routing=lambda votes, iters, a_in: votes, rngs=nnx.Rngs(0))
     with pytest.raises(ValueError, match="may also name children, activations, mask, ops"):
         layer(jnp.ones((1, 6, 2)))
+
+
+def test_a_function_may_name_the_mask_so_that_padding_changes_nothing():
+    def mean(votes, iters, mask):
+        return votes.sum(1) / mask.sum(1)[:, None, None]
+
+    layer = caps_jax.DenseCaps(4, 3, 2, 5, num_types=1, routing=mean, rngs=nnx.Rngs(0))
+    u = np.float32(np.random.default_rng(0).normal(size=(2, 6, 3)))
+    assert_allclose(layer(u, mask=np.tile(np.arange(6) < 4, (2, 1))), layer(u[:, :4]), atol=1e-6)
+
+
+def scaled_function(votes, iters, gain=1.0):
+    return gain * votes.sum(1)
+
+
+class ScaledModule(nnx.Module):
+    def __init__(self, num_children, num_parents, in_dim, out_dim, *, rngs, gain=1.0):
+        self.gain = gain
+
+    def __call__(self, votes, iters):
+        return self.gain * votes.sum(1)
+
+
+class ScaledRule(caps_jax.RoutingRule):
+    gain = 1.0
+
+    def output(self, sums):
+        return self.gain * sums
+
+
+@pytest.mark.parametrize("routing", [scaled_function, ScaledModule, ScaledRule])
+def test_partial_sets_an_option_of_any_kind_of_routing(routing):
+    u = np.float32(np.random.default_rng(0).normal(size=(2, 4, 3)))
+    plain, tripled = (
+        caps_jax.DenseCaps(4, 3, 2, 5, iters=1, routing=x, rngs=nnx.Rngs(0))(u)
+        for x in (routing, functools.partial(routing, gain=3.0))
+    )
+    assert_allclose(tripled, 3 * plain, rtol=1e-5)

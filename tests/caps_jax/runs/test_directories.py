@@ -15,9 +15,9 @@ from numpy.testing import assert_array_equal
 
 import caps_jax
 from caps_jax.runs import directories, stores
+from caps_jax.runs.outputs import writable
 from caps_jax.runs.stores import in_stages
 from caps_jax.support.errors import RunError
-from caps_jax.support.writing import writable
 from caps_jax.training.tracker import Tracker
 from experiments import sweep
 from tests import tiny
@@ -123,7 +123,7 @@ def test_other_addresses_are_refused_at_once(tmp_path, monkeypatch):
         with pytest.raises(ValueError, match="gs://BUCKET/FOLDER or s3://BUCKET/FOLDER"):
             call()
     with pytest.raises(RunError, match="no local file"):
-        writable("gs://bucket/scores.json")
+        writable("gs://bucket/scores.json", bool)
     assert not [*tmp_path.iterdir()]
 
 

@@ -141,3 +141,10 @@ def test_the_guide_to_ones_own_images(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(blocks("runs.md", "python"), {})
     assert capsys.readouterr().out == "crack\n"
+
+
+@pytest.mark.slow
+def test_the_guide_to_sweeps(tmp_path, monkeypatch, capsys, sweeps_on_one_device):
+    monkeypatch.chdir(tmp_path)
+    exec(blocks("sweeps.md", "python").replace("steps=200", f"**{tiny.SETTINGS}"), {})
+    assert "Over 3 seeds, the baseline routing=dynamic" in capsys.readouterr().out.splitlines()[-1]

@@ -113,6 +113,8 @@ class Comparison(NamedTuple):
             replicates = _paired_replicates(pairs, split, unit)
             is_comparable = replicates and _share_examples(rank, ranks[0])
             interval = uncertainty.interval(differences, replicates, comparisons)
+            if interval and monitor.sign > 0:  # Such a score lies between 0 and 1.
+                interval = max(interval[0], -1), min(interval[1], 1)
             scores = [x.scores[column] for outcomes in own.values() for x in outcomes]
             rows.append(Row(rank, scores, differences, interval if is_comparable else None))
         return cls(rows, monitor, split, unit, method, comparisons)

@@ -93,13 +93,21 @@ def _as_latex(rows: list[list[str]], flags: int, caption: str) -> str:
     def escaped(text: str) -> str:
         return "".join(_LATEX.get(character, character) for character in _one_line(text))
 
-    header, *body = (" & ".join(map(escaped, row)) + r" \\" for row in rows)
+    def heading(text: str, alignment: str) -> str:
+        """A heading takes two lines, so that the table fits a page."""
+        lines = re.split(r" (?=\()" if " (" in text else " ", text, maxsplit=1)
+        stacked = r"\\".join(rf"\strut {escaped(line)}" for line in lines)
+        return rf"\shortstack[{alignment}]{{{stacked}}}"
+
+    alignments = "l" * flags + "r" * (len(rows[0]) - flags)
+    header = " & ".join(map(heading, rows[0], alignments)) + r" \\"
+    body = [" & ".join(map(escaped, row)) + r" \\" for row in rows[1:]]
     lines = [
         r"% This needs \usepackage{booktabs}.",
         r"\begin{table}",
-        r"\centering\small",
-        rf"\caption{{{escaped(caption)}}}",
-        rf"\begin{{tabular}}{{{'l' * flags}{'r' * (len(rows[0]) - flags)}}}",
+        r"\centering\footnotesize\setlength{\tabcolsep}{3pt}",
+        rf"\caption{{{escaped(caption)}}}\smallskip",
+        rf"\begin{{tabular}}{{@{{}}{alignments}@{{}}}}",
         r"\toprule",
         header,
         r"\midrule",

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from caps_jax.support.console import printable
-from caps_jax.sweeps.comparison import Comparison
+from caps_jax.sweeps.comparison import Comparison, Row
 from caps_jax.sweeps.journal import silence_optuna
 from caps_jax.sweeps.results import Rank
 from caps_jax.sweeps.space import shown
@@ -32,7 +32,7 @@ _LABEL_LETTERS, _LEGEND_LETTERS = 36, 80
 def differences(comparison: Comparison) -> Figure:
     """Plots each row's difference from the first, with its interval."""
     rows = [(n, row) for n, row in enumerate(comparison.rows) if row.differences][:_MAX_DIFFERENCES]
-    labels = [_wrapped(comparison.name_of(row), _LABEL_LETTERS) for _, row in rows]
+    labels = [_wrapped(_label(comparison, row), _LABEL_LETTERS) for _, row in rows]
     figure = Figure(figsize=(_WIDTH, 0.8 + _height_of(labels)), layout="constrained")
     axes, scale = figure.add_subplot(), 100 if comparison.monitor.sign > 0 else 1
     axes.axvline(0, color="0.3", linewidth=0.8)
@@ -53,7 +53,7 @@ def curves(comparison: Comparison) -> Figure:
     """Plots each setting's mean validation score by step, in a band of one standard deviation."""
     rows = [(n, row) for n, row in enumerate(comparison.rows) if _mean_curve(row.rank).size]
     labels = {
-        n: _wrapped(comparison.name_of(row), _LEGEND_LETTERS) for n, row in rows[: len(_MARKERS)]
+        n: _wrapped(_label(comparison, row), _LEGEND_LETTERS) for n, row in rows[: len(_MARKERS)]
     }
     columns = max(1, _LEGEND_LETTERS // (10 + max(map(len, labels.values()))))
     legend_height = 0.7 * _height_of([*labels.values()]) / columns
@@ -148,6 +148,10 @@ def importances(ranks: list[Rank]) -> dict[str, float]:
     is_new = "target_quantile" in inspect.signature(method).parameters
     quantile = "target_quantile" if is_new else "baseline_quantile"  # Optuna 4
     return optuna.importance.get_param_importances(study, evaluator=method(**{quantile: 0.5}))
+
+
+def _label(comparison: Comparison, row: Row) -> str:
+    return shown(row.rank.settings[comparison.method]) if comparison.method else row.rank.label
 
 
 def _mean_curve(rank: Rank) -> np.ndarray:

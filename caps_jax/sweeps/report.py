@@ -86,11 +86,11 @@ def _plots(path: Path, found: Comparisons) -> list[Html]:
     if any(outcome.curve for row in shown.rows for outcome in row.rank.outcomes):
         caption = (
             "A line is the mean of a setting's runs, in a band of one standard deviation. A dotted "
-            f"one was pruned. Between validations, at most {CURVE_EXAMPLES:,} examples are scored."
+            f"one was pruned. Without --eval_every, at most {CURVE_EXAMPLES:,} examples are scored."
         )
         body += section("Scores by step", caption, "curves", plots.curves(shown))
     if any(rank.scores and rank.settings for rank in ranks):
-        caption = "Each point is a trial. A cross marks one that was pruned, at its last score."
+        caption = "Each point is a trial, with its setting's marker. A cross marks a pruned one."
         body += section("Scores by flag", caption, "scores", plots.scores_by_flag(found.ranking))
     if shares := plots.importances(ranks):
         caption = (

@@ -59,10 +59,11 @@ class Outcome:
         if lines and status not in (FINISHED, FAILED):
             scores = lines[-1] | {"steps": lines[-1]["step"]}
         scores = {name: x for name, x in scores.items() if x is not None}
-        curve = {x["step"]: x[monitor.sample_column] for x in log if monitor.sample_column in x}
-        curve |= {line["step"]: line[monitor.column] for line in lines}
+        curve = {line["step"]: line[monitor.column] for line in lines}
         if monitor.column in scores:
             curve[scores.get("best_step", scores["steps"])] = scores[monitor.column]
+        samples = {x["step"]: x[monitor.sample_column] for x in log if monitor.sample_column in x}
+        curve = samples or curve
         return cls(path.name, varied, status, scores, sorted(curve.items()), monitor, reason)
 
     @property

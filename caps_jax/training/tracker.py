@@ -127,7 +127,8 @@ class Tracker:
                 self._update_best(step, state, scores)
             if step in self.callback.pruning_steps:
                 self.is_pruned = self.callback.should_prune(step, scores)
-        elif step in timetable.curve_steps:
+        # A curve would jump if its last point were on more examples than the others.
+        if step in timetable.curve_steps or (timetable.curve_steps and step == self.total_steps):
             self._validate_sample(step, state)
         is_probe_due = is_regular or step % timetable.probe_every == 0
         if is_probe_due and len(self._probed) and hosts.is_primary():

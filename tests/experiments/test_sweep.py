@@ -164,7 +164,7 @@ def test_a_setting_that_is_behind_is_pruned_with_all_its_seeds(
     assert run(tmp_path, *grids, prune=True, **flags) == rows
     assert [x["status"] for x in run(tmp_path, *grids, **flags)] == ["finished"] * 4
     log = tiny.metrics(tmp_path / rows[-1]["trial"])
-    assert [x["step"] for x in log if "sample_loss" in x] == [10]
+    assert [x["step"] for x in log if "sample_loss" in x] == [10, 20]
 
 
 @pytest.mark.slow

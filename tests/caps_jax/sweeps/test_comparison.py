@@ -37,7 +37,8 @@ def test_three_settings_get_paired_intervals_that_are_widened_for_three_pairs(se
     assert best.rank.settings == {"iters": scores.mean(1).argmax()}
     for row in others:
         test = stats.ttest_rel(*(scores[x.rank.settings["iters"]] for x in (row, best)))
-        assert row.interval == pytest.approx(tuple(test.confidence_interval(1 - 0.05 / 3)))
+        expected = np.clip(test.confidence_interval(1 - 0.05 / 3), -1, 1)
+        assert row.interval == pytest.approx(tuple(expected))
         assert row.differs == (test.pvalue < 0.05 / 3)
 
 
@@ -86,7 +87,7 @@ def test_a_failed_seed_does_not_flatter_its_setting():
     assert tables.cells(compared({1: [0.5, 0.7], 2: [0.99, None], 3: [0.8, 0.8]})) == [
         ["iters", "validation accuracy", "spread", "difference", "95% interval", "runs", "failed"],
         ["3", "80.00%", "0.00", "-", "-", "2", "0"],
-        ["1", "60.00%", "14.14", "-20.00", "-401.88 to 361.88", "2", "0"],
+        ["1", "60.00%", "14.14", "-20.00", "-100.00 to 100.00", "2", "0"],
         ["2", "99.00%", "-", "19.00", "-", "1", "1"],
     ]
 

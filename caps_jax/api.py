@@ -13,7 +13,7 @@ import numpy as np
 from caps_jax.config import user_code
 from caps_jax.config.parts import option_flags
 from caps_jax.config.settings import FIELDS, Config
-from caps_jax.data.arrays import InMemory
+from caps_jax.data.sources.arrays import InMemory
 from caps_jax.runs import directories
 from caps_jax.serving.evaluation import evaluate_run
 from caps_jax.serving.model import TrainedModel, load
@@ -111,6 +111,8 @@ def sweep(
     from caps_jax.sweeps import sweep as sweeps  # It brings Optuna, which `fit` does without.
 
     _check_callback(callback, "a trial's settings, the step and the metrics")
+    if "range" in settings:
+        raise RunError('give ranges={NAME: "LOW:HIGH"} in place of range')
     names: list[str] = []
     settings = {name: _named(name, value, names) for name, value in settings.items()}
     grids = {name: _grid_values(name, values, names) for name, values in (grid or {}).items()}

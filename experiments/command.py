@@ -120,7 +120,7 @@ def run_on_flags(
     defined = [flag for cls in classes for flag in flags_of(cls)]
     defined = [flag for flag in defined if not only or flag.name in only]
     with _exit_on_user_error(), signals.raising_stops():
-        arguments = flags.FLAGS.read_flags_from_files(sys.argv[1:])
+        arguments = _with_flag_files(sys.argv[1:])
         wants_help = bool(_HELP_FLAGS.intersection(arguments))
         if not wants_help:
             set_up_jax(_peek(defined, arguments))
@@ -146,7 +146,19 @@ def run_on_flags(
         with _exit_on_user_error(), signals.raising_stops():
             main(given | dict.fromkeys(positional, tuple(argv[1:])))
 
-    app.run(start, flags_parser=_parse)
+    app.run(start, [sys.argv[0], *arguments], flags_parser=_parse)
+
+
+def _with_flag_files(arguments: list[str]) -> list[str]:
+    """Replaces each --flagfile by its lines. absl takes a byte-order mark for part of the first."""
+    result = []
+    for argument in flags.FLAGS.read_flags_from_files(arguments):
+        line = argument.removeprefix("\ufeff").strip()
+        if not argument.startswith("\ufeff"):
+            result.append(argument)
+        elif line and not line.startswith(("#", "//")):
+            result += _with_flag_files([line])
+    return result
 
 
 def _peek(known: Sequence[Flag], arguments: list[str]) -> dict[str, Any]:

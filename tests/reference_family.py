@@ -133,14 +133,20 @@ def _digamma(x):
     return series - sum(1 / (x + n) for n in range(20))
 
 
-def vb_before_norms(votes, a, linked, iters):
+def vb_before_norms(votes, a, linked, iters, share_among_windows=False):
     """Returns each parent's posterior mean, and its expected weight times minus its entropy.
 
     `linked [I, P, J]` says which votes `[B, I, P J, O]` exist. Each of the P places is a mixture.
     """
     (batch, *_, dim), places = votes.shape, linked.shape[1]
     linked = linked.reshape(len(linked), -1)
-    shares = linked / np.maximum(linked.sum(1, keepdims=True), 1)
+
+    def normalized(odds):
+        by_window = odds.reshape(*odds.shape[:-1], 1 if share_among_windows else places, -1)
+        total = by_window.sum(-1, keepdims=True)
+        return (by_window / np.where(total == 0, 1, total)).reshape(odds.shape)
+
+    shares = normalized(linked)
     for _ in range(iters):
         r = (shares * a[:, :, None])[..., None]
         mass = r.sum(1)
@@ -154,26 +160,31 @@ def vb_before_norms(votes, a, linked, iters):
         log_det = log_det - np.log(q).sum(-1, keepdims=True)
         squares = (nu[:, None] * (votes - m[:, None]) ** 2 / q[:, None]).sum(-1)
         odds = np.exp((p + log_det / 2 - dim / kappa / 2)[:, None, :, 0] - squares / 2) * linked
-        shares = odds / np.where(linked.any(1)[:, None], odds.sum(2, keepdims=True), 1)
+        shares = normalized(odds)
     entropy = dim / 2 * np.log(2 * np.pi * np.e) - log_det / 2
     return m, -(np.exp(p) * entropy)[..., 0]
 
 
-def _vb_norms(m, logits):
-    poses = _standardized(m.reshape(*logits.shape[:-1], -1)).reshape(m.shape)
+def _vb_norms(m, logits, norm_each_entry):
+    if norm_each_entry:
+        poses = _standardized(m.reshape(*logits.shape[:-1], -1)).reshape(m.shape)
+    else:
+        by_entry = m.reshape(*logits.shape, -1).swapaxes(-1, -2)
+        poses = _standardized(by_entry).swapaxes(-1, -2).reshape(m.shape)
     return [poses, 1 / (1 + np.exp(-_standardized(logits)))]
 
 
-def vb(u, a, w, iters):
+def vb(u, a, w, iters, norm_each_entry=False):
     linked = np.ones((u.shape[1], 1, w.shape[1]), bool)
-    return _vb_norms(*vb_before_norms(_votes(u, w), a, linked, iters))
+    return _vb_norms(*vb_before_norms(_votes(u, w), a, linked, iters), norm_each_entry)
 
 
-def convolutional_vb(u, a, w, stride, iters):
+def convolutional_vb(u, a, w, stride, iters, share_among_windows=False, norm_each_entry=False):
     def route(votes, a, linked):
-        return vb_before_norms(votes, a, linked.reshape(len(linked), -1, w.shape[3]), iters)
+        linked = linked.reshape(len(linked), -1, w.shape[3])
+        return vb_before_norms(votes, a, linked, iters, share_among_windows)
 
-    return _vb_norms(*on_map(route, u, a, w, stride))
+    return _vb_norms(*on_map(route, u, a, w, stride), norm_each_entry)
 
 
 def self_routing(u, a, w, gate, gate_bias, is_last):

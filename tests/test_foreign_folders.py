@@ -122,7 +122,7 @@ def test_a_link_is_refused(name):
     link.symlink_to(".." if name == "tensorboard" else "../thesis")
     before = sorted(Path().iterdir())
     for opening in OPENINGS.values():
-        with pytest.raises(ValueError, match=f"{name} is a link"):
+        with pytest.raises(ValueError, match=f"{name}( is a link|, which is no earlier output)"):
             opening()
     assert Path("thesis").read_text() == "years of work\n"
     assert sorted(Path().iterdir()) == before

@@ -9,6 +9,7 @@ run, its folder, and what its release computed. Pictures are left out, and data 
 1/0.2/runs, 2/runs        Runs of 0.2 and of format 2, most of them without their last checkpoint.
                           The large efficient and cnn are at step 0, with weights that repeat.
 2/0.3/runs                Runs of 0.3, stopped halfway, and a confirmed sweep.
+3/runs                    Runs of format 3, stopped halfway.
 """
 
 import csv
@@ -43,6 +44,7 @@ FIRST = read(ROOT / "1/commands.json")
 LATER = read(ROOT / "1/0.2/commands.json") | read(ROOT / "2/commands.json")
 THIRD = read(ROOT / "2/0.3/commands.json")
 PREDICTED = {f"0.3 {name}": x for name, x in THIRD["runs"].items()}
+PREDICTED |= read(ROOT / "3/commands.json")
 RUNS = {f"0.1 {name}": x for name, x in FIRST["runs"].items()} | LATER | PREDICTED
 READ_OTHERWISE = {x["flags"]["dataset"]: x for x in FIRST["read_otherwise_today"]}
 ON_MNIST = read(ROOT / "1/first_test_digit.json")
@@ -56,7 +58,7 @@ def cases(names, *quick):
 def project(tmp_path, monkeypatch):
     """The folder in which the releases were run. They had one device, and the tests have four."""
     saved_data.write(tmp_path)
-    for runs in ("1/runs", "1/0.2/runs", "2/runs", "2/0.3/runs"):
+    for runs in ("1/runs", "1/0.2/runs", "2/runs", "2/0.3/runs", "3/runs"):
         shutil.copytree(ROOT / runs, tmp_path / "runs", dirs_exist_ok=True)
     shutil.copytree(ROOT / "1/runs/brackets", tmp_path / RUNS["0.1 brackets"]["folder"])
     shutil.copytree(ROOT / "1/0.2/dino", tmp_path / "dino")
@@ -170,12 +172,16 @@ def model_flag(name):
 
 
 @pytest.mark.parametrize("name", [x for x in RUNS if x != "0.1 scans"])
-def test_its_command_finds_a_run_whose_defaults_still_hold(name, project):
+def test_its_command_finds_a_run_given_the_defaults_of_its_release(name, project):
     flags, folder = RUNS[name]["flags"] | model_flag(name), RUNS[name]["folder"]
+    then = read_description(Path(folder))
+    flags |= {x: then.training[x] for x in ("scale_input", "flip", "brightness", "contrast")}
+    flags |= {"stem": "series"} if name == "0.3 series" else {}
     has_no_plain_background = name in ("unet", "segcaps")
     now_keeps_depth = flags.get("dataset") == "scans"
     could_hide_an_edit = name == "0.3 routing with weights"  # Its code is in two files.
-    if has_no_plain_background or now_keeps_depth or could_hide_an_edit or name == "0.1 matrix":
+    has_other_formula = name in ("0.1 matrix", "0.3 vb")
+    if has_no_plain_background or now_keeps_depth or could_hide_an_edit or has_other_formula:
         flags["workdir"] = folder
     plan = plan_run(flags)
     assert plan.config.workdir == folder
@@ -300,4 +306,4 @@ def test_a_run_gets_its_data_though_a_new_run_would_be_refused(project):
         plan_run(then["flags"])
     plan = plan_run({"workdir": then["folder"]})
     assert differences(read_description(Path(then["folder"])), plan.description) == {}
-    assert "A new run would be refused, since images in" in plan.notes[0]
+    assert "A new run would be refused, since some examples share their patient" in plan.notes[0]

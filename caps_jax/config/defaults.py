@@ -11,9 +11,10 @@ from flax import nnx
 from caps_jax.config import networks, parts, recipes
 from caps_jax.config.recipes import MODELS, Recipe
 from caps_jax.config.settings import DATA, FIELDS, STEM_NAMES, Config
-from caps_jax.data.augment import Augmentation
+from caps_jax.data.augmentation.augment import Augmentation
+from caps_jax.data.colour import is_colourful
 from caps_jax.data.dataset import Dataset
-from caps_jax.data.diagnostics import is_colourful
+from caps_jax.data.kind import Kind
 from caps_jax.models.backbones import hub
 from caps_jax.models.classifier import STEMS
 from caps_jax.models.network import Network
@@ -86,7 +87,7 @@ def resolve(settings: Settings, dataset: Dataset) -> Config:
     if dataset_name(given) in recipes.MNIST:
         defaults["epochs"] = max(recipe.mnist_epochs, recipes.ROUTING_MNIST_EPOCHS.get(routing, 0))
     if hub.is_pretrained(named.get("stem")):
-        if dataset.is_series:
+        if dataset.kind is Kind.SERIES:
             raise RunError("a pretrained --stem is for images")
         defaults |= _defaults_for_backbone(given.finetune, dataset)
     for role, name in named.items():
@@ -99,9 +100,10 @@ def resolve(settings: Settings, dataset: Dataset) -> Config:
 
     task = TASKS[recipe.network.task]
     defaults = task.defaults(defaults, settings, dataset)
-    if not dataset.decoding.is_tiled:  # Of such an image, a batch may hold several crops.
+    if not dataset.kind.is_tiled:  # Of such an image, a batch may hold several crops.
         largest_batch = 2 ** int(math.log2(dataset.train.size))
         defaults["batch_size"] = min(defaults.get("batch_size", Config.batch_size), largest_batch)
+    defaults["scale_input"] = dataset_name(given) not in recipes.DATASETS
     defaults["weight_decay"] = recipes.WEIGHT_DECAYS.get(given.optimizer, 0.0)
     for role, name in parts.training_parts(given).items():
         defaults |= _defaults_in_user_code(role, name)
@@ -137,9 +139,9 @@ def _defaults_for_data(given: Config, recipe: Recipe, dataset: Dataset) -> Setti
     """Returns the defaults for the decoder, the epochs and the augmentation on this data."""
     if dataset_name(given) in recipes.DATASETS:
         return recipes.DATASETS[dataset_name(given)] | recipe.defaults
-    if dataset.is_series:
+    if dataset.kind is Kind.SERIES:
         return _defaults_for_series(given, recipe, dataset)
-    photos = not dataset.is_deep and is_colourful(dataset.train.images)
+    photos = is_colourful(dataset.train.images)
     hidden, last = (128, 256) if photos else map(int, Config.decoder_hidden.split(","))
     pixels = math.prod(TASKS[recipe.network.task].network_shape(dataset.image_shape, given.crop))
     last = min(last, max(_MOST_LAST_DECODER_WEIGHTS // pixels, _NARROWEST_DECODER))
@@ -150,11 +152,8 @@ def _defaults_for_data(given: Config, recipe: Recipe, dataset: Dataset) -> Setti
         "max_shift": min(dataset.image_shape[:2]) // (8 if photos else 16),
         "fill": "edge",
     }
-    if photos:
-        flip = dataset_name(given) not in recipes.NEVER_FLIPPED
-        defaults |= {"flip": flip, "brightness": 0.1, "contrast": 0.2}
     # Tiles of a scene are alike all over. A matrix for each position would saturate on them.
-    is_scene = photos or (dataset.is_deep and dataset.image_shape[2] > 1)
+    is_scene = photos or dataset.image_shape[2] not in (1, 3)
     return (
         defaults | recipe.defaults | (recipe.photo_defaults if is_scene else recipe.grey_defaults)
     )

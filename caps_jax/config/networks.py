@@ -23,6 +23,7 @@ from caps_jax.config.recipes import MODELS, Recipe
 from caps_jax.config.settings import Config
 from caps_jax.config.user_code import NETWORK_ROLES, is_user_code
 from caps_jax.data.dataset import Dataset
+from caps_jax.data.decoding.scale import Scale
 from caps_jax.losses import AuxLoss
 from caps_jax.mode import ignoring_sown_values, keep_arrays_as_data
 from caps_jax.models.backbones import hub
@@ -50,6 +51,7 @@ class NetworkSpec:
         sources: A digest of the source of each MODULE:NAME that it uses, once a run is planned.
         backbone: The architecture, preprocessing and digest of a pretrained stem, if it has one.
         image_shape: The height, width and channels of its input.
+        input_scale: The scale of the training split, if the network's input is scaled by that.
         class_names: In the order of its outputs.
         multi_label: Whether an image may have any number of classes.
     """
@@ -61,6 +63,7 @@ class NetworkSpec:
     sources: dict[str, str] = dataclasses.field(default_factory=dict)
     backbone: dict[str, Any] | None
     image_shape: tuple[int, ...]
+    input_scale: Scale | None = None
     class_names: tuple[str, ...]
     multi_label: bool
 
@@ -115,6 +118,8 @@ class NetworkSpec:
         network = constructor(*sizes, **arguments, rngs=rngs)
         if not isinstance(network, Network):
             network = cls(network, *sizes, multi_label=self.multi_label)
+        if (scale := self.input_scale) and isinstance(network, Supervised):
+            network.scale_input(scale.low, scale.high, scale.mean, scale.std)
         nnx.pop(network, AuxLoss)  # A constructor may have called its modules.
         ignoring_sown_values(network)
         keep_arrays_as_data(network)
@@ -143,6 +148,7 @@ def network_spec(config: Config, dataset: Dataset) -> NetworkSpec:
         options={role: values for role, values in options.items() if values},
         backbone=backbone_of(config),
         image_shape=task.network_shape(dataset.image_shape, config.crop),
+        input_scale=dataset.scale if config.scale_input else None,
         class_names=dataset.class_names,
         multi_label=dataset.multi_label,
     )

@@ -76,7 +76,7 @@ _SMALL_PRIMARY = _SMALL_STEM | {"primary_types": 16}
 
 LOGIT_DEFAULTS = {"loss": "cross_entropy", "learning_rate": 1e-3}  # Adam's usual rate
 
-SERIES_DEFAULTS: Settings = {"stem": "series", "conv_features": 64, "primary_types": 8}
+SERIES_DEFAULTS: Settings = {"stem": "timed_series", "conv_features": 64, "primary_types": 8}
 SERIES_DEFAULTS |= {"share_weights": True, "primary_gain": 1.0, "decoder": "none"}
 
 MODELS = {
@@ -189,6 +189,5 @@ DATASETS: dict[str, Settings] = {
         "epochs": 5.0,
     },
 }
-NEVER_FLIPPED = ("tfds:svhn_cropped",)
 
 WEIGHT_DECAYS = {"adam": 0.0, "adamw": 1e-4, "sgd": 0.0, "lion": 1e-3}  # as in optax

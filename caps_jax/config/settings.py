@@ -204,6 +204,11 @@ class TrainingSettings:
     epochs: float = setting(
         1.0, "The number of passes over the training split.", POSITIVE, common=True, varies=True
     )
+    scale_input: bool = setting(
+        False,
+        "Centres and scales the input by the training split, unless that is a paper's data set.",
+        varies=True,
+    )
     steps: int | None = setting(None, "The number of steps, in place of --epochs.", POSITIVE)
     batch_size: int = setting(
         64, "The examples in one step, over all devices.", POSITIVE, common=True, varies=True

@@ -11,7 +11,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from caps_jax.data.images import Decoding
+from caps_jax.data.decoding.images import Decoding
+from caps_jax.data.decoding.scale import Scale
+from caps_jax.data.kind import Kind
 from caps_jax.data.tiles import Crops, Ragged, pixel_counts
 
 # The attributes of `Dataset` that have an array for each split, with an entry for each example.
@@ -49,7 +51,9 @@ class Dataset:
         origins: For each split, a hash of each example's file, or of its pixels before resizing.
         own_masks: For each split, its masks at their own size as `PackedMask`, if any was resized.
         held_out: The splits that were held out from the source's training images.
-        notes, doubts, group_doubt: As in `Source`.
+        notes, doubts, label_values: As in `Source`.
+        group_doubts: The doubts about groups, which matter only where splits are made.
+        clipped: For a sample of each of the source's splits, whether the pixel range spoils them.
         decoding: How the examples were made from the source's values.
         root: The folder that `names` are relative to, if they are file names.
         inherited: The `keys` of all that trained the runs which this data's run starts from.
@@ -67,7 +71,9 @@ class Dataset:
     held_out: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     doubts: tuple[str, ...] = ()
-    group_doubt: str | None = None
+    group_doubts: tuple[str, ...] = ()
+    label_values: dict[str, int] = dataclasses.field(default_factory=dict)
+    clipped: dict[str, list[bool]] = dataclasses.field(default_factory=dict)
     decoding: Decoding = dataclasses.field(default_factory=Decoding)
     root: Path | None = None
     inherited: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, "<u8"))
@@ -77,8 +83,12 @@ class Dataset:
         return {"train": self.train, "validation": self.validation, "test": self.test}
 
     @property
-    def all_doubts(self) -> list[str]:
-        return [*self.doubts, *filter(None, [self.group_doubt])]
+    def kind(self) -> Kind:
+        return self.decoding.kind
+
+    @functools.cached_property
+    def scale(self) -> Scale:
+        return Scale.of(self.train.images, self.kind)
 
     @property
     def multi_label(self) -> bool:
@@ -144,7 +154,7 @@ class Dataset:
         changes: dict[str, Any] = {}
         for split in sorted(picks, key=lambda split: split == "train"):
             source, rows = self.splits[picks[split][0]], picks[split][1]
-            in_place = overwrite and split == "train" and not self.decoding.is_tiled
+            in_place = overwrite and split == "train" and not self.kind.is_tiled
             changes[split] = _keep_in_place(source, rows) if in_place else source.take(rows)
         for name in COLUMNS:
             column = getattr(self, name)
@@ -155,15 +165,6 @@ class Dataset:
     def image_shape(self) -> tuple[int, ...]:
         """The shape of an example or, for images at their own sizes, of a tile."""
         return self.train.images.shape[1:]
-
-    @property
-    def is_deep(self) -> bool:
-        """Whether the examples have bands or over 8 bits. Floats in 0..1 count as pictures."""
-        return self.decoding.keeps_depth and bool(self.root or self.decoding.pixel_range)
-
-    @property
-    def is_series(self) -> bool:
-        return len(self.image_shape) == 2
 
 
 def label_name(label: np.ndarray, class_names: Sequence[str]) -> str:

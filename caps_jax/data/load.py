@@ -1,34 +1,33 @@
 """Loads the data that --dataset names: it picks a reader, resizes the images and splits them."""
 
 import dataclasses
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from caps_jax.data import series, splits, tfds
-from caps_jax.data.arrays import InMemory, source_of_arrays
-from caps_jax.data.csv_files import read_listing
 from caps_jax.data.dataset import Dataset
-from caps_jax.data.files import Tree, is_volume
-from caps_jax.data.folders import read_folders
-from caps_jax.data.idx import idx_files, read_idx
-from caps_jax.data.images import NO_VOLUMES, Decoding, allowing_large_images
-from caps_jax.data.labels import check_class_count
-from caps_jax.data.mask_files import read_mask_folders, read_mask_listing
-from caps_jax.data.npz import read_npz
-from caps_jax.data.pixels import (
-    PixelRange,
-    check_range_fits,
-    choose_scaling,
-    is_near,
-    parse_range,
-)
+from caps_jax.data.decoding import series
+from caps_jax.data.decoding.images import NO_VOLUMES, Decoding, allowing_large_images
+from caps_jax.data.decoding.pixels import Ends, PixelRange, choose_scaling, is_near, with_gaps
+from caps_jax.data.decoding.scale import ADVICE, Scale
+from caps_jax.data.kind import Kind
 from caps_jax.data.reading import check_fits, read_all
-from caps_jax.data.settings import DEFAULT_SIDE, MAX_SIDE, TILE_SIDE
-from caps_jax.data.source import Reading, Source
-from caps_jax.data.split_record import SplitRecord
+from caps_jax.data.settings import DEFAULT_SIDE, MAX_SIDE, TILE_SIDE, Reading, parse_range
+from caps_jax.data.sources import tfds
+from caps_jax.data.sources.arrays import InMemory, source_of_arrays
+from caps_jax.data.sources.csv_files import read_listing
+from caps_jax.data.sources.files import Tree, is_volume
+from caps_jax.data.sources.folders import read_folders
+from caps_jax.data.sources.idx import idx_files, read_idx
+from caps_jax.data.sources.labels import check_class_count
+from caps_jax.data.sources.mask_files import read_mask_folders, read_mask_listing
+from caps_jax.data.sources.npz import read_npz
+from caps_jax.data.sources.source import Source
+from caps_jax.data.splits import holding_out
+from caps_jax.data.splits.record import SplitRecord
+from caps_jax.data.splits.suspects import doubt_about_groups
 from caps_jax.support.console import format_shape
 from caps_jax.support.errors import RunError, some_of
 from caps_jax.support.settings import names_of
@@ -59,44 +58,32 @@ def load(
     Images keep the splits that they had in the `earlier` run.
     """
     with allowing_large_images():
-        source = _open(dataset, reading)
-        if doubts := [*source.doubts, *filter(None, [source.group_doubt])]:
-            raise RunError(doubts[0])
-        is_tiled = bool(earlier and earlier.decoding.is_tiled) if image_shape else not image_size
-        decoding = decoding._replace(is_tiled=reading.masks and is_tiled)
-        shape, notes = _choose_shape(source, image_size, multiple, image_shape, decoding.is_tiled)
+        source = _tested_on_what_was_held_out(_open(dataset, reading))
+        for doubt in (*source.doubts, *_doubts_about_groups(source, reading)):
+            raise RunError(doubt)
+        is_tiled = (
+            bool(earlier and earlier.decoding.kind.is_tiled) if image_shape else not image_size
+        )
+        is_tiled &= reading.masks
+        shape, notes = _choose_shape(source, image_size, multiple, image_shape, is_tiled)
         _check_names(source)
         if reading.masks and len(source.class_names) < 2:
             value = some_of(source.class_names) or "to ignore"
             raise RunError(f"the masks have only the value {value}, so there is nothing to learn")
         check_class_count(len(source.class_names))
-        counts = splits.counts_to_hold_out(source, validation_size, reading)
-        check_fits(source, shape, decoding._replace(keeps_depth=False))
+        counts = holding_out.counts_to_hold_out(source, validation_size, reading)
+        decoding = decoding._replace(kind=Kind.of_image(is_deep=False, is_tiled=is_tiled))
+        check_fits(source, shape, decoding)
         inherited = earlier.decoding.pixel_range if earlier else None
         decoding, range_notes = _choose_scaling(source, decoding, reading, inherited)
-
-        def read_and_split(decoding: Decoding) -> Dataset:
-            data = read_all(
-                name_of_source(dataset), source, shape, decoding, may_be_grey=image_shape is None
-            )
-            check_class_count(len(data.class_names))
-            data = dataclasses.replace(data, notes=(*data.notes, *notes, *range_notes))
-            return _split(data, counts, validation_size is not None, earlier, reading)
-
-        data = read_and_split(decoding)
-    if data.is_series and reading.layout != "literal" and (split := _in_other_units(data)):
-        raise RunError(
-            f"the {split} series seem to be in other units than most of the training series: save "
-            "all in the same, or give --layout=literal"
-        )
-    if not data.is_series or decoding.pixel_range == inherited:
-        return data
-    # Only now is it known which series are trained on, and they alone decide the scale.
-    origins: Any = source.parts["train"].origins
-    is_trained = np.isin(origins(), data.origins["train"])
-    del data
-    measured = series.measure_range(source.raw_images(decoding), is_trained)
-    return read_and_split(decoding._replace(pixel_range=measured))
+        data = _read(dataset, source, shape, decoding, may_be_grey=image_shape is None)
+    check_class_count(len(data.class_names))
+    data = dataclasses.replace(data, notes=(*data.notes, *notes, *range_notes))
+    data = _split(data, counts, validation_size is not None, earlier, reading)
+    for split in ("test", "validation") if reading.check_scale else ():
+        if split not in data.held_out:
+            check_scale(data, split, data.scale)
+    return data
 
 
 def load_whole(
@@ -110,29 +97,51 @@ def load_whole(
     `size` is the longer side of the images, or their shape. No pixel range is measured. What would
     stop `load` is left in the data's `doubts`, since a saved run may have been trained despite it.
     """
-    decoding = _with_requested_range(decoding, reading)
     with allowing_large_images():
         source = _open(dataset, reading)
         shape = _scaled(source.shape, size) if isinstance(size, int) else tuple(size)
         _check_kind(source, shape)
         _check_names(source)
-        doubts = [*source.doubts]
-        try:
-            if not reading.pixel_range and len(shape) == 3:
-                check_range_fits(source.raw_images(decoding), source.white, decoding.pixel_range)
-        except RunError as error:
-            doubts.append(str(error))
-        data = read_all(name_of_source(dataset), source, shape, decoding, may_be_grey=False)
-    if data.is_series and reading.layout != "literal" and _in_other_units(data):
-        doubts.append("these series seem to be in other units than those that trained the run")
-    data = dataclasses.replace(data, doubts=tuple(doubts), group_doubt=source.group_doubt)
-    return splits.pooled(data) if reading.folds else data
+        data = _read(dataset, source, shape, _as_requested(decoding, reading), may_be_grey=False)
+    group_doubts = _doubts_about_groups(source, reading)
+    data = dataclasses.replace(data, doubts=source.doubts, group_doubts=group_doubts)
+    return data
 
 
-def _in_other_units(data: Dataset) -> str | None:
-    """Returns a split of the source's own whose scaled series are far from 0, or all but flat."""
-    own = {k: x for k, x in data.splits.items() if x.size and k not in data.held_out}
-    return next((name for name, x in own.items() if series.is_far_off(x.images)), None)
+def check_scale(data: Dataset, split: str, scale: Scale) -> None:
+    """Refuses a split that seems to be on another scale than a run's training examples."""
+    images, clipped = data.splits[split].images, data.clipped.get(split, data.clipped["train"])
+    if len(images) and (misfit := scale.misfit(images, clipped)):
+        raise RunError(f"of the {split} examples, {misfit}: {ADVICE}")
+
+
+def _read(
+    dataset: str, source: Source, shape: tuple[int, ...], decoding: Decoding, may_be_grey: bool
+) -> Dataset:
+    """Reads a source, and notes how much of each part the pixel range spoils."""
+    clipped = {}
+    for split, part in source.parts.items():
+        chunks = part.raw(decoding)
+        clipped[split] = [x for chunk in chunks for x in decoding.clips(chunk, source.white)]
+    data = read_all(name_of_source(dataset), source, shape, decoding, may_be_grey)
+    return dataclasses.replace(data, clipped=clipped)
+
+
+def _tested_on_what_was_held_out(source: Source) -> Source:
+    """Makes a validation split the test split, if there is none. A new one might flatter."""
+    if "test" in source.parts or "validation" not in source.parts:
+        return source
+    parts = {"train": source.parts["train"], "test": source.parts["validation"]}
+    note = "The data has no test split, so its validation split is tested, and a new one is made"
+    return dataclasses.replace(source, parts=parts, notes=(*source.notes, note))
+
+
+def _doubts_about_groups(source: Source, reading: Reading) -> tuple[str, ...]:
+    if not reading.groups or reading.group_column is not None or reading.group_pattern is not None:
+        return ()
+    divided = [] if len(source.parts) == 3 else ["train"]
+    doubt = doubt_about_groups(source, ["train", "validation"] if reading.folds else divided)
+    return (doubt,) if doubt else ()
 
 
 def address(dataset: str) -> str | None:
@@ -192,21 +201,25 @@ def _open(dataset: str, reading: Reading) -> Source:
             f"--dataset must be mnist, tfds:NAME, a folder, a .csv or an .npz, and {path} {problem}"
         )
     if path.is_dir() or not source.root:
-        unused += _CSV_SETTINGS
+        unused += [x for x in _CSV_SETTINGS if x != "group_column" or path.suffix != ".npz"]
+    if reading.group_pattern and not source.root:
+        raise RunError(f"--group_pattern is for paths, and {dataset} has none: give --group_column")
     unused += ["pixel_range"] if reading.input == "series" else []
     unused += [x for x in (_LABEL_SETTINGS if reading.masks else _MASK_SETTINGS) if x not in unused]
     if not reading.groups:
         parts = {k: dataclasses.replace(x, groups=None) for k, x in source.parts.items()}
-        source = dataclasses.replace(source, parts=parts, group_doubt=None)
+        source = dataclasses.replace(source, parts=parts)
     flags = ", ".join(f"--{x}" for x in unused if getattr(reading, x) != getattr(_DEFAULT, x))
     notes = [f"Without effect on this kind of data: {flags}"] if flags else []
     return dataclasses.replace(source, notes=(*source.notes, *notes))
 
 
-def _with_requested_range(decoding: Decoding, reading: Reading) -> Decoding:
-    """--pixel_range is in the units of a DICOM file."""
+def _as_requested(decoding: Decoding, reading: Reading) -> Decoding:
+    """Applies --nodata and --pixel_range. The latter is in the units of a DICOM file."""
+    if reading.nodata is not None:
+        decoding = decoding._replace(nodata=reading.nodata)
     if reading.input != "series" and (requested := parse_range(reading.pixel_range)):
-        return decoding._replace(pixel_range=requested, dicom_scaled=False)
+        return decoding._replace(pixel_range=requested, is_window=True, dicom_scaled=False)
     return decoding
 
 
@@ -221,8 +234,12 @@ def _choose_shape(
         return (max(source.shape[0], given[0] if given else 0), source.shape[1]), []
     if is_tiled:
         return tuple(given or (*(min(n, TILE_SIDE) for n in source.shape[:2]), source.shape[2])), []
-    longer = side or min(max(source.shape[:2]), DEFAULT_SIDE)
-    shape = tuple(given or _scaled(source.shape, longer, multiple))
+    shorter, longer = sorted(source.shape[:2])
+    # A long image gets the area of a square one, so that its shorter side does not vanish.
+    usual = DEFAULT_SIDE * (math.sqrt(longer / shorter) if longer > 2 * shorter else 1)
+    shape = tuple(
+        given or _scaled(source.shape, side or min(longer, round(usual), MAX_SIDE), multiple)
+    )
     return shape, _note_resizing(source, shape, is_asked_for=side is not None)
 
 
@@ -236,18 +253,22 @@ def _choose_scaling(
     source: Source, decoding: Decoding, reading: Reading, inherited: PixelRange | None
 ) -> tuple[Decoding, list[str]]:
     """Returns the decoding with its range and depth, and any notes on those."""
-    decoding = _with_requested_range(decoding._replace(pixel_range=None), reading)
-    raw = source.raw_images(decoding)
-    chosen: PixelRange | None
+    decoding = _as_requested(decoding._replace(pixel_range=None, is_window=False), reading)
+
+    def raw() -> Iterator[np.ma.MaskedArray]:
+        return (with_gaps(x, decoding.nodata) for x in source.parts["train"].raw(decoding))
+
     if len(source.shape) == 2:
-        measured = series.measure_range(raw)
-        if reading.layout != "literal":
-            series.check_no_channel_is_flat(next(iter(source.raw_images(decoding))), measured)
+        if reading.check_scale:
+            Ends.joined([*map(Ends.of, raw())]).check_no_mark()
+        measured = series.measure_range(raw())
         chosen = inherited if inherited and is_near(measured, inherited) else measured
-        return decoding._replace(pixel_range=chosen, keeps_depth=True), []
-    chosen, is_deep, notes = choose_scaling(raw, source.white, decoding.pixel_range, inherited)
-    keeps_depth = is_deep and source.may_keep_depth
-    return decoding._replace(pixel_range=chosen, keeps_depth=keeps_depth), notes
+        return decoding._replace(kind=Kind.SERIES, pixel_range=chosen), []
+    found = choose_scaling(
+        raw(), source.white, decoding.pixel_range, inherited, reading.check_scale
+    )
+    kind = Kind.of_image(found.is_deep and source.may_keep_depth, decoding.kind.is_tiled)
+    return decoding._replace(kind=kind, pixel_range=found.pixel_range), found.notes
 
 
 def _note_resizing(source: Source, shape: tuple[int, ...], is_asked_for: bool) -> list[str]:
@@ -255,7 +276,8 @@ def _note_resizing(source: Source, shape: tuple[int, ...], is_asked_for: bool) -
     if source.shape[:2] == shape[:2]:
         return []
     shorter, longer = sorted(source.shape[:2])
-    is_picture = source.root or (shorter >= _MIN_PICTURE_SIDE and longer <= _MAX_ASPECT * shorter)
+    is_compact = source.shape[2] == 3 or longer <= _MAX_ASPECT * shorter
+    is_picture = source.root or (shorter >= _MIN_PICTURE_SIDE and is_compact)
     before, after = format_shape(source.shape[:2]), format_shape(shape[:2])
     if not is_picture and not is_asked_for:
         raise RunError(
@@ -274,7 +296,7 @@ def _split(
     reading: Reading,
 ) -> Dataset:
     """Makes the splits that the data lacks, and checks them all."""
-    num_own, data = data.train.size, splits.pooled(data) if reading.folds else data
+    num_own, data = data.train.size, holding_out.pooled(data) if reading.folds else data
     previous = np.full(data.train.size, "", object)
     if earlier:
         previous = earlier.splits_of(data)
@@ -283,15 +305,15 @@ def _split(
         note = f"{known:,} images are known from the --init_from run, and keep their split"
         notes = (*data.notes, note) if counts else data.notes
         data = dataclasses.replace(data, inherited=inherited, notes=notes)
-    data = splits.make_splits(data, num_own, counts, exact_validation, previous, reading)
+    data = holding_out.make_splits(data, num_own, counts, exact_validation, previous, reading)
     validated = data.validation.size and "validation" not in data.held_out
-    data = data if reading.keep_copies else splits.without_copies(data)
+    data = data if reading.keep_copies else holding_out.without_copies(data)
     if validated and not data.validation.size:
         raise RunError(
             "all validation images are copies of test images: remove or --exclude that split, and "
             "a new one is made. --keep_copies keeps them"
         )
-    splits.check_splits(data, reading)
+    holding_out.check_splits(data, reading)
     return data
 
 

@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from caps_jax.data import diagnostics, mask_values
-from caps_jax.data.arrays import reading_errors
+from caps_jax.data import colour
 from caps_jax.data.dataset import Dataset, PackedMask, Split, fingerprints, hashes_of
-from caps_jax.data.images import Decoding, conform
-from caps_jax.data.labels import without_unused
-from caps_jax.data.source import Source, check_memory
+from caps_jax.data.decoding import mask_values
+from caps_jax.data.decoding.images import Decoding, conform
+from caps_jax.data.sources.arrays import reading_errors
+from caps_jax.data.sources.labels import without_unused
+from caps_jax.data.sources.source import Source, check_memory
 from caps_jax.data.tiles import Ragged
 from caps_jax.support.console import format_shape, progress_bar
 
@@ -25,7 +26,7 @@ def read_all(
     read = {"train": _read(source, "train", decoding, shape, may_be_grey)}
     train = read["train"].examples
     if may_be_grey and train.images.shape[3:] == (3,):
-        is_grey, colour_notes = diagnostics.has_stray_colour(train, names["train"])
+        is_grey, colour_notes = colour.has_stray_colour(train, names["train"])
         notes += colour_notes
         if is_grey:
             train = train._replace(images=_conformed(train.images, (*shape[:2], 1)))
@@ -47,6 +48,7 @@ def read_all(
         origins={split: x.origins for split, x in read.items()},
         own_masks={split: x.masks for split, x in read.items() if is_resized},
         notes=(*notes, *classes.notes),
+        label_values={k: x for k, x in source.label_values.items() if k in classes.names},
         decoding=decoding,
         root=source.root,
     )
@@ -55,9 +57,9 @@ def read_all(
 def check_fits(source: Source, shape: tuple[int, ...], decoding: Decoding) -> None:
     count = sum(len(part.names) for part in source.parts.values())
     pixels, size = count * math.prod(shape[:-1]), f"to {format_shape(shape)}"
-    if decoding.is_tiled:
+    if decoding.kind.is_tiled:
         pixels, size = source.pixels or count * math.prod(source.shape[:2]), "at their own size"
-    needed = pixels * (shape[-1] * (4 if decoding.keeps_depth else 1) + decoding.is_tiled)
+    needed = pixels * (shape[-1] * decoding.kind.dtype.itemsize + decoding.kind.is_tiled)
     cure = "give a lower --image_size, or use fewer or smaller images"
     check_memory(needed + source.working_bytes, f"reading {count:,} images {size}", cure)
 
@@ -79,10 +81,10 @@ def _read(
 ) -> _Read:
     """Reads one split. If `may_be_grey`, it keeps one channel until a coloured image turns up."""
     part, grey = source.parts[split], may_be_grey and shape[2:] == (3,)
-    dtype = np.float32 if decoding.keeps_depth else np.uint8
+    dtype = decoding.kind.dtype
     stored = (*shape[:-1], 1) if grey else shape
-    size = None if decoding.is_tiled else (shape[0], shape[1])
-    images: Any = [] if decoding.is_tiled else np.zeros((len(part.names), *stored), dtype)
+    size = None if decoding.kind.is_tiled else (shape[0], shape[1])
+    images: Any = [] if decoding.kind.is_tiled else np.zeros((len(part.names), *stored), dtype)
     labels, origins, masks, done = [], [], list[PackedMask](), 0
     with progress_bar(len(part.names), desc="Reading images", delay=3, leave=False) as bar:
         for pixels, chunk_labels in part.read(decoding, size):
@@ -94,22 +96,22 @@ def _read(
             if grey and (pixels != pixels[..., :1]).any():
                 images, grey, stored = _with_colour(images, done), False, shape
             pixels = pixels[..., :1] if grey else pixels
-            if decoding.is_tiled:
+            if decoding.kind.is_tiled:
                 images += [*_conformed(pixels, (*pixels.shape[1:3], stored[2]))]
             else:
                 images[done : done + len(pixels)] = _conformed(pixels, stored)
-            if chunk_labels.ndim == 3 and not decoding.is_tiled:
+            if chunk_labels.ndim == 3 and not decoding.kind.is_tiled:
                 masks += map(PackedMask, chunk_labels)
                 chunk_labels = np.array([mask_values.resized(x, shape) for x in chunk_labels])
             labels.append(chunk_labels)
             done += len(pixels)
             bar.update(len(pixels))
-    if decoding.is_tiled:
+    if decoding.kind.is_tiled:
         own_masks = Ragged([x for chunk in labels for x in chunk], shape[:2], np.uint8)
         examples = Split(Ragged(images, stored, dtype), own_masks)
     else:
         examples = Split(images, np.concatenate(labels))
-    raw = part.origins if decoding.keeps_depth else None
+    raw = None if dtype == np.uint8 else part.origins
     return _Read(examples, raw() if raw else np.concatenate(origins), np.array(masks, object))
 
 

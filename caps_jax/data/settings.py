@@ -1,8 +1,9 @@
 """The settings that say how data is read, split and augmented. `Config` inherits them."""
 
 import dataclasses
+import math
+import re
 
-from caps_jax.data.pixels import parse_range
 from caps_jax.support.settings import (
     BELOW_ONE,
     FRACTION,
@@ -15,6 +16,24 @@ from caps_jax.support.settings import (
 )
 
 DEFAULT_SIDE, TILE_SIDE, MAX_SIDE = 64, 256, 512
+
+
+def parse_range(text: str | None) -> tuple[float, float] | None:
+    """Returns the ends of "LOW:HIGH", or None if the text is no such range."""
+    try:
+        low, high = map(float, re.split("[:,]", text or ""))
+    except ValueError:
+        return None
+    return (low, high) if -math.inf < low < high < math.inf else None
+
+
+def _is_pattern(text: str) -> bool:
+    try:
+        re.compile(text)
+    except re.error:
+        return False
+    return True
+
 
 _PIXEL_RANGE = Constraint("LOW:HIGH, as in 0:4095", lambda x: parse_range(x) is not None)
 
@@ -33,9 +52,9 @@ class FileSettings:
     )
     layout: str = setting(
         "auto",
-        "How class folders are read. With literal, the top folders are the classes, unless they "
-        "are all named train, val or test, and every image in them is an example. In masks, "
-        "every value is then a class, and an array's last axis is always its channels.",
+        "With literal, no layout is inferred. The top folders are the classes, unless all are "
+        "named train, val or test, and each image in them is an example. An array's last axis is "
+        "its channels, and each value in a mask is a class.",
         one_of("auto", "literal"),
     )
     label: str | None = setting(None, "The feature of a TFDS data set that holds the class.")
@@ -62,8 +81,15 @@ class FileSettings:
     )
     group_column: str | None = setting(
         None,
-        "The CSV column with the patient or specimen. By default it is named group.",
+        "The CSV column, or the array of an .npz, with the patient or the recording. By default it "
+        "is named group or groups.",
         numeric=True,
+    )
+    group_pattern: str | None = setting(
+        None,
+        "Its first match in an image's path, or that match's group, names the image's group, as "
+        "'P[0-9]+' does.",
+        Constraint("a regular expression", _is_pattern),
     )
     split_column: str | None = setting(
         None,
@@ -76,6 +102,10 @@ class FileSettings:
         "for each band.",
         _PIXEL_RANGE,
     )
+    nodata: float | None = setting(
+        None, "The raw value that marks a place without data, as NaN and a GeoTIFF's tag do."
+    )
+    check_scale: bool = setting(True, "Refuses examples that seem to be on another scale.")
     mask_folder: str | None = setting(
         None,
         "The name of the folder with the masks, such as 1st_manual or trainannot. By default "
@@ -114,6 +144,13 @@ class SplitSettings:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class Reading(FileSettings, SplitSettings):
+    """How a source is read. `masks` says whether the labels have a class for each pixel."""
+
+    masks: bool = False
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class AugmentationSettings:
     topic = "Augmentation of training images"
 
@@ -138,7 +175,7 @@ class AugmentationSettings:
         POSITIVE,
         varies=True,
     )
-    flip: bool = setting(False, "Mirrors half of the images from left to right.", varies=True)
+    flip: bool = setting(False, "Mirrors half of the images from left to right.")
     brightness: float = setting(
         0.0, "The largest random change of brightness, where white is 1.", FRACTION, varies=True
     )

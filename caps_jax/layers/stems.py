@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
@@ -16,11 +17,14 @@ from caps_jax.layers.options import check_sizes
 
 _MAX_GRID, _MAX_RESIDUAL_GRID = 8, 6
 _MAX_STEPS, _SERIES_LAYERS, _TAPS = 48, 5, 7
+_WAVES, _TIMING_GAIN = 8, 3.0  # The gain makes the timing learn faster under Adam.
 _MIN_FEATURES, _MIN_RESIDUAL_FEATURES = 32, 16
 
 
 class PaperStem(nnx.Module):
     """One unpadded 9x9 convolution and a ReLU. Its output grows with the image."""
+
+    input_centre = 0.0
 
     def __init__(self, in_features: int, features: int, **options: Any) -> None:
         self.conv = Conv(in_features, features, kernel_size=9, **options)
@@ -91,6 +95,8 @@ class DownsamplingStem(nnx.Module):
     Each example is normalised separately, so results do not depend on the batch or the devices.
     """
 
+    input_centre = 0.5
+
     def __init__(self, image_shape: tuple[int, ...], features: int, **options: Any) -> None:
         check_sizes(in_features=image_shape[2], features=features)
         halvings = max(0, math.ceil(math.log2(max(image_shape[:2]) / _MAX_GRID)))
@@ -157,12 +163,32 @@ class SeriesStem(nnx.Module):
         return x
 
 
+class TimedSeriesStem(SeriesStem):
+    """Also multiplies each feature by a learnt, smooth function of time, which starts as 1.
+
+    Layers that treat all positions alike can then tell when something happens. Where that does
+    not matter, it costs next to nothing.
+    """
+
+    def __init__(self, shape: tuple[int, ...], features: int, **options: Any) -> None:
+        super().__init__(shape, features, **options)
+        self.timing = nnx.Param(jnp.zeros((_WAVES, features), options["param_dtype"]))
+
+    def __call__(self, x: Array, mask: Array) -> Array:
+        x = super().__call__(x, mask)
+        times = (np.arange(x.shape[1]) + 0.5) / x.shape[1]
+        waves = np.cos(np.pi * np.outer(times, 1 + np.arange(_WAVES)), dtype=np.float32)
+        return x * (1 + _TIMING_GAIN * waves @ self.timing[...])[None].astype(x.dtype)
+
+
 class ResidualStem(nnx.Module):
     """A 3x3 convolution, and then residual stages until the map is at most 6x6.
 
     A stage has a convolution that halves the map and widens the channels, and then two convolutions
     with a skip connection. Every convolution has a batch norm.
     """
+
+    input_centre = 0.5
 
     def __init__(self, image_shape: tuple[int, ...], features: int, **options: Any) -> None:
         check_sizes(in_features=image_shape[2], features=features)

@@ -57,6 +57,7 @@ class CapsNet(Stemmed, VectorClassifier):
             most 8x8, which bounds the number of children. "residual" is deeper, has batch norms,
             and ends at 6x6 or less. Any module from `[B, H, W, C]` to `[B, H', W', C']` serves too.
             "series" takes `[..., L, C]` with NaN as padding, and needs `decoder=None`.
+            "timed_series" also sees when things happen.
         conv_features: The number of channels that a named stem outputs.
         conv_gain: The `gain` of the "paper" stem, as in `PrimaryCaps`. Above 1, it learns faster.
         primary_kernel_size, primary_stride: The filter size and stride of `PrimaryCaps`. By default

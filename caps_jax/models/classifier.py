@@ -16,7 +16,13 @@ from jax.typing import ArrayLike
 from caps_jax.capsules import Capsules, poses_and_activations, upcast
 from caps_jax.layers.inspection import record_calls, routed_paths
 from caps_jax.layers.options import flatten_images, zero_pad
-from caps_jax.layers.stems import DownsamplingStem, PaperStem, ResidualStem, SeriesStem
+from caps_jax.layers.stems import (
+    DownsamplingStem,
+    PaperStem,
+    ResidualStem,
+    SeriesStem,
+    TimedSeriesStem,
+)
 from caps_jax.mode import Mode, ignoring_sown_values
 from caps_jax.models.network import ParamPath, Supervised, standardized
 from caps_jax.routing.table import in_words
@@ -28,6 +34,7 @@ _STRIDED_STEMS: dict[str, Any] = {
     "downsampling": DownsamplingStem,
     "residual": ResidualStem,
     "series": SeriesStem,
+    "timed_series": TimedSeriesStem,
 }
 STEMS = ("paper", *_STRIDED_STEMS)
 
@@ -121,7 +128,7 @@ class Classifier(Supervised):
         raise NotImplementedError
 
     def _input(self, images: Array) -> Array:
-        x = flatten_images(images, self.image_shape)
+        x = self._scaled(flatten_images(images, self.image_shape))
         if not self.standardize:
             return x
         if x.ndim == 4:
@@ -233,6 +240,7 @@ class Stemmed(Classifier):
     def take_features(self) -> None:
         """Makes the network skip its stem, and take precomputed `features` as its input."""
         self.takes_features, self.image_shape, self.standardize = True, self.feature_shape, False
+        self.scaling = None
 
     def features(self, images: Array) -> Array:
         """Returns the stem's output for images `[B, H, W, C]`."""
@@ -242,6 +250,9 @@ class Stemmed(Classifier):
         if self.takes_features:
             return x.astype(self.dtype or x.dtype)
         return call_on_input(self.stem, x, **self.stem_mode.arguments())
+
+    def _input_centre(self) -> float | None:
+        return getattr(self.stem, "input_centre", None)
 
     def _mask(self, x: Array) -> Array | None:
         """Returns which steps of the stem's output stand for no padding, or None for images."""
@@ -258,7 +269,7 @@ class Stemmed(Classifier):
     ) -> None:
         """Builds the stem, and checks that its output is at least `min_side` high and wide."""
         axes = len(self.image_shape) - 1
-        if isinstance(stem, str) and stem in STEMS and (stem == "series") != (axes == 1):
+        if isinstance(stem, str) and stem in STEMS and stem.endswith("series") != (axes == 1):
             kind = "series" if axes == 1 else "images"
             raise ValueError(f"the {stem} stem does not take {kind}")
         smallest = min_side + _PAPER_STEM_TRIM if stem == "paper" else 1

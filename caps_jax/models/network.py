@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
@@ -14,6 +15,20 @@ from caps_jax.capsules import Precision
 from caps_jax.layers.options import check_image_shape, check_sizes
 
 ParamPath = tuple[str | int, ...]
+
+_INPUT_STD = 0.25  # That of photos and of MNIST is about the same, so the same rates suit.
+
+
+class Affine(NamedTuple):
+    """Maps each channel's values x to `(x - origin) * factor + centre`."""
+
+    origin: tuple[float, ...]
+    factor: tuple[float, ...]
+    centre: float = 0.0
+
+    def __call__(self, x: Array) -> Array:
+        origin, factor = (np.array(y, np.float32, ndmin=x.ndim) for y in (self.origin, self.factor))
+        return ((x - origin) * factor + self.centre).astype(x.dtype)
 
 
 class Network(nnx.Module):
@@ -62,6 +77,9 @@ class Supervised(Network):
         implementation, dtype, param_dtype, precision: Given to every layer.
     """
 
+    stretch: Affine | None = None
+    scaling: Affine | None = None
+
     def __init__(
         self,
         image_shape: Sequence[int],
@@ -83,6 +101,31 @@ class Supervised(Network):
         self.dtype = dtype
         self.param_dtype = param_dtype
         self.precision = precision
+
+    def scale_input(self, low: Any, high: Any, mean: Any, std: Any) -> None:
+        """Makes the network independent of its input's units, given each channel's measures.
+
+        A series gets a mean of 0 and a standard deviation of 1. An image is centred too, unless
+        the first layers expect 0..1: then it is stretched to fill that. A decoder draws it so.
+        """
+        self.stretch = nnx.static(Affine(low, tuple(1 / np.subtract(high, low))))
+        centre = self._input_centre()
+        if len(self.image_shape) == 2:
+            self.scaling = nnx.static(Affine(mean, tuple(1 / np.array(std))))
+        elif centre is None:
+            self.scaling = self.stretch
+        else:
+            self.scaling = nnx.static(Affine(mean, tuple(_INPUT_STD / np.array(std)), centre))
+
+    def stretched(self, images: Array) -> Array:
+        return self.stretch(images) if self.stretch else images
+
+    def _scaled(self, x: Array) -> Array:
+        return self.scaling(x) if self.scaling else x
+
+    def _input_centre(self) -> float | None:
+        """Returns the value that the first layers take for 0, or None if they expect 0..1."""
+        return 0.0
 
     def _flax_options(self, rngs: nnx.Rngs) -> dict[str, Any]:
         """Returns the keyword arguments that Flax's layers share."""

@@ -52,6 +52,9 @@ class OwnModel(Classifier):
         output = self._from_logits(output[..., None], output) if self.gives_logits else output
         return jax.tree.map(lambda y: y.reshape(*self._batch_shape(images), *y.shape[1:]), output)
 
+    def _input_centre(self) -> None:
+        return None
+
     def outline(self) -> list[str]:
         scores = "logits" if self.gives_logits else "class capsules"
         return [type(self.module).__name__, f"{self.num_classes} {scores}"]
@@ -73,6 +76,9 @@ class OwnSegmenter(Segmenter):
 
     def _features(self, x: Array) -> Array:
         return self.module(x, **self.mode.arguments())
+
+    def _input_centre(self) -> None:
+        return None
 
     def outline(self) -> list[str]:
         return [type(self.module).__name__, f"{self.num_classes} classes at each pixel"]

@@ -50,8 +50,9 @@ class Segmenter(Supervised):
         images = jnp.asarray(images)
         sides = images.shape[-3:-1] if images.ndim > 2 else self.image_shape[:2]
         x, (height, width) = flatten_images(images, (*sides, self.image_shape[2])), sides
+        x = self._scaled(x)
         if self.standardize:
-            x = standardized(x, x if whole is None else whole)
+            x = standardized(x, x if whole is None else self._scaled(whole))
         margins = [(0, -side % self.multiple) for side in sides]
         features = self._features(zero_pad(x, margins))[:, :height, :width]
         logits = upcast(self._logits(features))

@@ -10,7 +10,8 @@ import numpy as np
 from PIL import Image
 
 from caps_jax.data.dataset import fingerprints
-from caps_jax.data.images import allowing_large_images
+from caps_jax.data.decoding.images import allowing_large_images
+from caps_jax.data.kind import Kind
 from caps_jax.models.classifier import RoutingTrace
 from caps_jax.reports.curves import plot_curves, plot_thresholds
 from caps_jax.reports.findings import ClassFindings, Findings
@@ -122,10 +123,12 @@ def _errors(findings: ClassFindings, errors: np.ndarray) -> list[Html]:
             _figure(
                 findings,
                 row,
-                picture(image, findings.truth(row), is_photo=not findings.dataset.is_series),
+                picture(
+                    image, findings.truth(row), is_photo=findings.dataset.kind is not Kind.SERIES
+                ),
             )
         )
-    kind = "series" if findings.dataset.is_series else "images"
+    kind = "series" if findings.dataset.kind is Kind.SERIES else "images"
     text = f"{len(errors):,} test {kind} are wrong. The most confident errors come first"
     if findings.groups is not None:
         text += ", one from each group in turn"

@@ -35,7 +35,7 @@ class _Example(NamedTuple):
 def write(findings: Findings, folder: Path) -> None:
     dice = mask_scores.per_image(findings.outputs, findings.task.has_background)["dice"]
     output = findings.shown_output
-    masks = output if findings.dataset.decoding.is_tiled else output.probabilities.argmax(-1)
+    masks = output if findings.dataset.kind.is_tiled else output.probabilities.argmax(-1)
     examples = [
         _Example(str(findings.names[row]), dice[row], *findings.test.take(row), mask)
         for row, mask in zip(findings.shown, masks, strict=True)
@@ -51,7 +51,7 @@ def _page(findings: Findings, examples: list[_Example], plot: Image.Image) -> st
         "Dice and IoU are means over the images, of the mean over each one's classes without any "
         "background. Pooled Dice and mIoU count all pixels together, and mIoU includes the "
         "background. All are measured at each mask's own size. The network saw "
-        f"{'tiles of' if findings.dataset.decoding.is_tiled else 'the images at'} "
+        f"{'tiles of' if findings.dataset.kind.is_tiled else 'the images at'} "
         f"{format_shape(findings.result['test_size'])}."
     )
     shown = {"The worst": examples[:half], "The best": examples[half:]}

@@ -40,7 +40,8 @@ class VoteRouting(ResolvedRouting):
     @property
     def makes_modules(self) -> bool:
         is_class = isinstance(self.target, type) and issubclass(self.target, nnx.Module)
-        return is_class or "rngs" in keywords_of(self.target)
+        arguments = keywords_of(self.target)
+        return is_class or ("rngs" in arguments and not arguments.keys() & {"votes", "iters"})
 
     def class_axes(self) -> dict[tuple[str, ...], int]:
         axes = self._attribute("class_axes", {})

@@ -99,15 +99,17 @@ class VoteOps:
         count = self._windows.children_per_row if self._windows else children
         return jnp.full((self._votes.shape[0], 1), count / parents, self._votes.dtype)
 
-    def softmax(self, logits: Array | None = None) -> Array:
+    def softmax(self, logits: Array | None = None, *, among_windows: bool = True) -> Array:
         """Returns couplings `[B, I, J]` that sum to 1 over all of a child's parents.
 
         Without logits they are uniform. Padding gets couplings of 0. In a convolutional layer of
-        matrix capsules, a child's parents are those of all the windows that contain it.
+        matrix capsules, a child's parents are those of all the windows that contain it or,
+        without `among_windows`, those of one window.
         """
         local = _uniform if logits is None else _softmax
         given = self._votes[..., 0] if logits is None else self._for_each_vote(logits)
-        couplings = on_local_batch(lambda x, _: local(x, self._windows), 1, given, ())
+        windows = self._windows if among_windows else None
+        couplings = on_local_batch(lambda x, _: local(x, windows), 1, given, ())
         couplings = couplings if self._present is None else couplings * self._present[..., None]
         # A value from within a user's transformation, such as jax.checkpoint, cannot leave it.
         if get_opaque_trace_state() == self._trace:

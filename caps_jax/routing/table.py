@@ -59,4 +59,5 @@ def routing_name(routing: Routing) -> str:
 
 def in_words(routing: Routing) -> str:
     """Returns a phrase such as "self attention routing"."""
-    return routing_name(routing).removesuffix("_routing").replace("_", " ") + " routing"
+    name = routing_name(routing).removesuffix("routing").replace("_", " ").strip()
+    return f"{name or 'your'} routing"

@@ -1,5 +1,6 @@
 """Variational-Bayes routing (De Sousa Ribeiro, Leontidis and Kollias, 2020), in diagonal form."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -38,14 +39,25 @@ class VariationalBayes(nnx.Module):
 
     The poses are batch_norm(m_j), and the activations are sigmoid(batch_norm(-exp(P_j) H_j)), with
     the entropy H_j = O / 2 ln(2 pi e) - L_j / 2. The norm would cancel the paper's two costs, so it
-    learns a scale and an offset for the activations in their place.
+    learns a scale and an offset for the activations in their place. As in the authors' code, a
+    child's R sum to 1 in each window of a convolutional layer, and the entries of a pose share
+    their batch statistics. `share_among_windows` and `norm_each_entry` do otherwise.
     """
 
     vote_std = 0.02  # Large votes make the responsibilities hard at once, and learning slow.
 
     def __init__(
-        self, num_children: int, num_parents: int, in_dim: int, out_dim: int, *, rngs: nnx.Rngs
+        self,
+        num_children: int,
+        num_parents: int,
+        in_dim: int,
+        out_dim: int,
+        *,
+        rngs: nnx.Rngs,
+        share_among_windows: bool = False,
+        norm_each_entry: bool = False,
     ) -> None:
+        self.share_among_windows, self.norm_each_entry = share_among_windows, norm_each_entry
         self.activation_norm = nnx.BatchNorm(num_parents, momentum=0.9, rngs=rngs)
         self.pose_norm = nnx.BatchNorm(
             num_parents * out_dim, momentum=0.9, use_scale=False, use_bias=False, rngs=rngs
@@ -54,7 +66,8 @@ class VariationalBayes(nnx.Module):
     def __call__(
         self, votes: Array, iters: int, activations: Array, ops: VoteOps
     ) -> tuple[Array, Array]:
-        rows, _, parents, dim = votes.shape
+        dim = votes.shape[3]
+        softmax = functools.partial(ops.softmax, among_windows=self.share_among_windows)
 
         def fit_parents(responsibilities: Array) -> _Posterior:
             r = responsibilities * activations[..., None]
@@ -70,14 +83,20 @@ class VariationalBayes(nnx.Module):
         def reassign(_: object, responsibilities: Array) -> Array:
             mean, precision, kappa, log_weight, log_precision = fit_parents(responsibilities)
             log_prior = log_weight + log_precision / 2 - dim / (2 * kappa)
-            return ops.softmax(log_prior.mT - ops.distances(mean, precision / 2))
+            return softmax(log_prior.mT - ops.distances(mean, precision / 2))
 
-        responsibilities = repeat(reassign, iters - 1, ops.softmax())
+        responsibilities = repeat(reassign, iters - 1, softmax())
         mean, _, _, log_weight, log_precision = fit_parents(responsibilities)
         entropy = dim / 2 * math.log(2 * math.pi * math.e) - log_precision / 2
         logits = self.activation_norm(-(jnp.exp(log_weight) * entropy)[..., 0])
-        poses = self.pose_norm(mean.reshape(rows, parents * dim)).reshape(mean.shape)
-        return poses, jax.nn.sigmoid(logits)
+        return self._normalized(mean), jax.nn.sigmoid(logits)
+
+    def _normalized(self, poses: Array) -> Array:
+        """The norm has a feature for each entry. To pool them, each is shown all of its pose."""
+        rows, parents, dim = poses.shape
+        if self.norm_each_entry or self.pose_norm.use_running_average:
+            return self.pose_norm(poses.reshape(rows, parents * dim)).reshape(poses.shape)
+        return self.pose_norm(poses.mT.repeat(dim, 2))[..., ::dim].mT
 
 
 def _digammas(x: Array, count: int) -> Array:

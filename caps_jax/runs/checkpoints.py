@@ -165,7 +165,9 @@ def _read_about(run: Path, name: int | str | None = None) -> tuple[Path, dict[st
     """Returns a checkpoint's folder, and all that it holds besides its arrays."""
     steps, folders = records.checkpoint_steps(run), run.resolve() / CHECKPOINTS
     if not steps:
-        raise FileNotFoundError(f"{run / CHECKPOINTS} holds no checkpoint")
+        raise FileNotFoundError(
+            f"{run / CHECKPOINTS} holds no checkpoint. To train again, remove {run}"
+        )
     result = records.read_record(run / records.RESULT)
     if result and result["steps"] != steps[-1]:
         raise FileNotFoundError(f"the final checkpoint {folders / str(result['steps'])} is missing")

@@ -17,7 +17,9 @@ from caps_jax.config.recipes import MODELS
 from caps_jax.config.settings import DATA, FIELDS, LOGGING, SELECTION, TRAINING, Config
 from caps_jax.config.user_code import NETWORK_ROLES, TRAINING_ROLES, is_user_code
 from caps_jax.data.dataset import Dataset
-from caps_jax.data.images import Decoding
+from caps_jax.data.decoding.images import Decoding
+from caps_jax.data.decoding.scale import Scale
+from caps_jax.data.kind import Kind
 from caps_jax.models.backbones.hub import is_pretrained
 from caps_jax.models.classifier import STEMS
 from caps_jax.runs import migration, records
@@ -54,7 +56,7 @@ _DIGESTS_IN_WORDS = {
     "data_digest": "the images, labels or splits differ",
     "mask_digest": "the masks differ",
     "backbone": "the pretrained stems differ",
-    "program": "your code no longer computes what it did",
+    "program": "your code no longer computes what it did, or draws numbers without a seed",
     "init_digest": "the weights that it starts from differ",
 }
 
@@ -67,11 +69,13 @@ class OwnCode:
         files: A digest of each of the user's files, by its path.
         program: A digest of the traced steps, which hold all that the code does.
         tracer: A digest of the versions and the device. Programs compare only if these are equal.
+        network: A digest of the traced network alone, which needs no data, if it is the user's.
     """
 
     files: dict[str, str]
     program: str
     tracer: str
+    network: str | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -83,6 +87,7 @@ class Description:
         input_shape: What images are resized to, of which the network sees the middle. Or the shape
             of a tile, or of a padded series.
         decoding: How files and arrays become examples.
+        label_values: The number that stood for each class in the labels. None if that is unknown.
         data: The settings of the data. Its "dataset" is the data's name, and not its path.
         data_digest: A hash of the images, the labels and the splits.
         mask_digest: A hash of the masks at their own size, if the run resizes any.
@@ -96,6 +101,7 @@ class Description:
     network: NetworkSpec
     input_shape: tuple[int, ...]
     decoding: Decoding
+    label_values: dict[str, int] | None
     data: Settings
     data_digest: str
     mask_digest: str | None
@@ -109,7 +115,7 @@ class Description:
     @classmethod
     def of(cls, config: Config, dataset: Dataset, init_digest: str | None = None) -> Self:
         """Describes the run with these resolved settings, but for the digests of a user's code."""
-        is_resized = not dataset.decoding.is_tiled and not dataset.is_series
+        is_resized = dataset.kind in (Kind.PICTURE, Kind.DEEP_IMAGE)
         side = max(dataset.image_shape[:2]) if is_resized else None
         resolved = {"dataset": dataset.name, "image_size": side}
         own = parts.training_parts(config)
@@ -117,6 +123,7 @@ class Description:
             network=network_spec(config, dataset),
             input_shape=dataset.image_shape,
             decoding=dataset.decoding,
+            label_values=dataset.label_values,
             data=values_of(config, DATA) | resolved,
             data_digest=dataset.digest,
             mask_digest=dataset.mask_digest,
@@ -130,6 +137,11 @@ class Description:
     def options(self) -> dict[str, Options]:
         """The options of each part, by its role."""
         return self.network.options | self.training_options
+
+    @property
+    def scale(self) -> Scale:
+        """What later examples are checked against."""
+        return self.network.input_scale or Scale.assumed(self.decoding.kind)
 
     @property
     def sources(self) -> dict[str, str]:
@@ -150,6 +162,7 @@ class Description:
     def to_json(self) -> dict[str, Any]:
         fields = dataclasses.asdict(self)
         top = fields.pop("network") | fields.pop("decoding")._asdict()
+        top["input_scale"] = top["input_scale"] and top["input_scale"]._asdict()
         return {"format_version": records.FORMAT_VERSION} | top | fields
 
     def settings(self) -> Settings:
@@ -196,6 +209,8 @@ def check_keys(stored: Settings, allowed: set[str]) -> None:
 
 def _parse(fields: dict[str, Any]) -> Description:
     fields = _with_tuples(fields)
+    fields["input_scale"] = fields["input_scale"] and Scale(**fields["input_scale"])
+    fields["kind"] = Kind(fields["kind"])
     network = NetworkSpec(**{name: fields.pop(name) for name in names_of(NetworkSpec)})
     decoding = Decoding._make(map(fields.pop, Decoding._fields))
     fields["own_code"] = fields["own_code"] and OwnCode(**fields["own_code"])
@@ -255,7 +270,8 @@ def identity(description: Description, with_code: bool = True) -> Settings:
         "image_shape": network.image_shape,
         "input_shape": description.input_shape,
         "pixel_range": description.decoding.pixel_range,
-        "training at full size": description.decoding.is_tiled or None,
+        "training at full size": description.decoding.kind.is_tiled or None,
+        "scale_input": training["scale_input"] or None,
         "scoring every class": description.data["background"] == "none",
         "data_digest": description.data_digest,
         "mask_digest": description.mask_digest,

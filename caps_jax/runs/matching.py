@@ -62,7 +62,7 @@ def same_code(saved: Description, wanted: Description, is_named: bool) -> bool:
     then, now = saved.own_code, wanted.own_code
     if then and now and then.tracer == now.tracer:
         return then.program == now.program
-    # The digests of earlier formats are sure only of code that is all in one file.
+    # The digests of earlier formats could miss an edit, unless the code is all in one file.
     return is_named or all(
         user_code.is_in_file(name) and (then or len(user_code.file_digests(name)) <= 1)
         for name in saved.sources

@@ -13,25 +13,28 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from caps_jax.data import split_record
 from caps_jax.data.dataset import Dataset
-from caps_jax.data.dicom import is_dicom
-from caps_jax.data.idx import TURNED_UPRIGHT
+from caps_jax.data.decoding.dicom import is_dicom
+from caps_jax.data.kind import Kind
+from caps_jax.data.sources.idx import TURNED_UPRIGHT
+from caps_jax.data.splits import record as split_record
 from caps_jax.runs import records
 
 Record = dict[str, Any]
 
 _ADDED: Record = {
     "dicom_scaled": False,
-    "keeps_depth": False,
-    "is_tiled": False,
+    "nodata": None,
+    "reads_gaps": False,
+    "input_scale": None,
+    "label_values": None,
     "mask_digest": None,
     "own_code": None,
     "training_options": {},
     "training_sources": {},
-    "training": {"augment": None},
+    "training": {"augment": None, "scale_input": False},
     "data": {"multi_label": False, "mask_folder": None, "background": None, "keep_copies": True}
-    | {"input": "images"},
+    | {"input": "images", "group_pattern": None, "nodata": None, "check_scale": True},
 }
 _ADDED_ARGUMENTS: dict[str, Record] = {
     "matrix": {"routing": "em", "batch_norm": False},
@@ -109,7 +112,14 @@ def _from_format_2(config: Record) -> Record:
         first = config["class_names"][0]
         added["data"]["background"] = first if first.split()[0] in ("0", "#000000") else "none"
     added["arguments"] = _ADDED_ARGUMENTS.get(config["model"], {}) | config["arguments"]
-    return _ADDED | config | added | {"format_version": 3}
+    if added["arguments"].get("routing") == "vb":
+        was_on_windows = config["model"] == "matrix" or ":" in config["model"]
+        options = {"share_among_windows": was_on_windows, "norm_each_entry": True}
+        added["options"] = config["options"] | {"routing": options}
+    config = _ADDED | config | added | {"format_version": 3}
+    kind = Kind.of_image(config.pop("keeps_depth", False), config.pop("is_tiled", False))
+    kind = Kind.SERIES if len(config["input_shape"]) == 2 else kind
+    return config | {"kind": kind, "is_window": config["data"]["pixel_range"] is not None}
 
 
 def _from_format_1(config: Record, run: Path) -> Record:
@@ -216,18 +226,20 @@ def upgraded_checkpoint(folder: Path) -> Iterator[Path]:
 
 def misreading(run: Path, dataset: Dataset) -> str | None:
     """Returns how the release that began a run misread data of this kind, if it did."""
-    is_format_1 = "dicom_scaled" not in _stored_config(run)
-    if is_format_1 and dataset.root and is_dicom(dataset.root / dataset.names["train"][0]):
-        return "release 0.2 misread DICOM files that have padding, or an enhanced rescale"
-    if not _is_of_release_0_1(run):
+    if _stored_config(run).get("format_version", 0) > 2:
         return None
+    if dataset.root and is_dicom(dataset.root / dataset.names["train"][0]):
+        return "its release misread some DICOM files with padding, a rescale or a VOI table"
+    has_tiffs = any(
+        str(name).lower().endswith((".tif", ".tiff")) for name in dataset.names["train"]
+    )
+    if not _is_of_release_0_1(run):
+        return "its release misread some kinds of TIFF file" if has_tiffs else None
     if TURNED_UPRIGHT in dataset.notes:
         return "release 0.1 read EMNIST's images transposed"
     if dataset.name.startswith("tfds:"):
         return "release 0.1 misread the image modes of some TFDS data sets, and COIL-100's label"
-    if any(str(name).lower().endswith((".tif", ".tiff")) for name in dataset.names["train"]):
-        return "release 0.1 scrambled TIFF files that have an orientation"
-    return None
+    return "release 0.1 scrambled TIFF files that have an orientation" if has_tiffs else None
 
 
 def split_files(run: Path) -> tuple[str, ...]:

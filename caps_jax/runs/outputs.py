@@ -1,13 +1,14 @@
 """Decides whether a command may write a file. It replaces only its own kind of output."""
 
 import csv
+import hashlib
 import json
 import os
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
 
-from caps_jax.data import split_record
+from caps_jax.data.splits import record as split_record
 from caps_jax.runs import records
 from caps_jax.support.errors import RunError
 from caps_jax.support.settings import is_address
@@ -16,6 +17,7 @@ from caps_jax.support.writing import is_special_file
 # Says whether an existing file is an earlier output of the same kind. It may fail to read it.
 IsOwn = Callable[[Path], object]
 
+_HASHES = "sha256"
 _FILES_OF_A_RUN = (
     *records.JSON_FILES,
     *split_record.FILES,
@@ -54,6 +56,21 @@ def json_keys(path: Path) -> set[str]:
     """Returns the keys of the object in a JSON file, by which an `IsOwn` may know it."""
     content = json.loads(path.read_bytes())
     return set(content) if isinstance(content, dict) else set()
+
+
+def listing(contents: dict[Path, bytes]) -> dict[str, dict[str, str]]:
+    """Returns the entry by which a JSON output vouches for the files that are written beside it."""
+    return {_HASHES: {path.name: hashlib.sha256(x).hexdigest() for path, x in contents.items()}}
+
+
+def listed_in(record: Path) -> IsOwn:
+    """Recognises a file by the `listing` in a JSON output, or by that output if it has none."""
+
+    def is_own(path: Path) -> bool:
+        hashes = json.loads(record.read_bytes()).get(_HASHES)
+        return hashes is None or hashlib.sha256(path.read_bytes()).hexdigest() in hashes.values()
+
+    return is_own
 
 
 def _belongs_to_a_run(path: Path) -> bool:

@@ -1,6 +1,6 @@
 """The names of the files in a run's or a sweep's folder, and readers for the small ones.
 
-docs/runs.md and docs/sweeps.md describe the files.
+docs/reference.md describes the files.
 """
 
 import contextlib

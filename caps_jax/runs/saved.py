@@ -13,11 +13,12 @@ from flax import nnx
 from caps_jax.config.user_code import ROLES, is_user_code
 from caps_jax.data.dataset import Dataset
 from caps_jax.data.load import is_named
-from caps_jax.data.split_record import SplitRecord
+from caps_jax.data.splits.record import SplitRecord
 from caps_jax.models.network import reseeded
 from caps_jax.runs import checkpoints, directories, migration, records
 from caps_jax.runs.description import Description, check_keys, read_description
 from caps_jax.runs.old_digests import is_unchanged
+from caps_jax.runs.tracing import network_digest, tracer_digest
 from caps_jax.support.errors import RunError
 from caps_jax.support.settings import Settings
 
@@ -78,10 +79,21 @@ class SavedRun:
         return self.description.settings() | ({"dataset": self.dataset} if self.dataset else {})
 
     def warn_of_changed_code(self, *names: str) -> None:
-        for name in filter(is_user_code, names):
-            if not is_unchanged(self.description, name):
-                changed = f"{name} has changed since it trained {self}, so results may be wrong"
-                warnings.warn(changed, stacklevel=4)
+        names = tuple(filter(is_user_code, names))
+        changed = [name for name in names if not is_unchanged(self.description, name)]
+        own, spec = self.description.own_code, self.description.network
+        is_traced = own and own.tracer == tracer_digest() and {*names} & {*spec.user_code.values()}
+        if (
+            not changed
+            and own
+            and own.network
+            and is_traced
+            and own.network != network_digest(spec)
+        ):
+            changed = [f"a value that {' or '.join(names)} reads"]
+        for what in changed:
+            message = f"{what} has changed since it trained {self}, so results may be wrong"
+            warnings.warn(message, stacklevel=4)
 
     def split_record(self) -> SplitRecord:
         """Reads the run's record of its splits. Raises RunError if that is damaged or missing."""

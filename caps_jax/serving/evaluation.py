@@ -10,9 +10,9 @@ import numpy as np
 from caps_jax.config import defaults
 from caps_jax.config.settings import DATA, FIELDS, Config
 from caps_jax.data.dataset import Dataset, PackedMask, Split
-from caps_jax.data.load import load_whole, name_of_source
-from caps_jax.data.split_record import SplitRecord
-from caps_jax.data.splits import in_proportion, pooled
+from caps_jax.data.load import check_scale, load_whole, name_of_source
+from caps_jax.data.splits.holding_out import in_proportion, pooled
+from caps_jax.data.splits.record import SplitRecord
 from caps_jax.reports.score_tables import score_lines
 from caps_jax.runs.outputs import json_keys, writable
 from caps_jax.runs.saved import SavedRun
@@ -65,7 +65,7 @@ def evaluate_run(flags: Settings) -> Result:
     if "dataset" in flags:  # Its classes are matched by name, and the run's background holds.
         reading = dataclasses.replace(reading, background="none")
     whole = load_whole(config.dataset, record.image_shape, reading, record.decoding)
-    restored = record.restore(whole, run.description.data["keep_copies"])
+    restored = record.restore(whole, run.description.data["keep_copies"], bool(config.folds))
     data = restored or _with_split(whole, record, asked.split)
     if not data.splits[asked.split].size:
         raise RunError(
@@ -79,6 +79,8 @@ def evaluate_run(flags: Settings) -> Result:
             )
         if whole.doubts:
             raise RunError(whole.doubts[0])
+        if asked.check_scale:
+            check_scale(data, asked.split, run.description.scale)
         if not record.fingerprints and not asked.keep_copies:
             raise RunError(
                 f"{run} keeps no record of its training images, and any among these would flatter "
@@ -87,7 +89,12 @@ def evaluate_run(flags: Settings) -> Result:
 
     run.warn_of_changed_code(config.loss)
     task = make_task(config, model.class_names)
-    relabel = functools.partial(task.relabel, names=data.class_names, multi_label=model.multi_label)
+    relabel = functools.partial(
+        task.relabel,
+        names=data.class_names,
+        multi_label=model.multi_label,
+        values=run.description.label_values,
+    )
     trained = np.concatenate([record.trained, *([data.fingerprints["train"]] if restored else [])])
     is_copy = np.isin(data.keys(asked.split), trained).any(0)
     images, labels = data.splits[asked.split].images, relabel(data.splits[asked.split].labels)

@@ -14,8 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
+from caps_jax.data.kind import Kind
 from caps_jax.models.network import Network
-from caps_jax.runs.outputs import json_keys, writable
+from caps_jax.runs.outputs import json_keys, listed_in, listing, writable
 from caps_jax.serving.model import TrainedModel, open_workdir, served_outputs
 from caps_jax.serving.settings import ExportSettings
 from caps_jax.support.console import say
@@ -33,7 +34,7 @@ def export(settings: ExportSettings) -> None:
     if str(settings.output).endswith((".json", ".jsonl")):
         raise RunError("--output must name a model's file, such as model.onnx or model.jax")
     metadata_path = writable(f"{settings.output}.json", _is_our_metadata)
-    path = writable(str(settings.output), lambda _: _is_our_metadata(metadata_path))
+    path = writable(str(settings.output), listed_in(metadata_path))
     model = open_workdir(settings, **_EXACT)
     plain = open_workdir(settings, **_EXACT, implementation="plain")
     plain.network.set_attributes(Network, decoder=None, raise_if_not_found=False)
@@ -49,8 +50,9 @@ def export(settings: ExportSettings) -> None:
         "image_shape": model.image_shape,
         **_about_input(model),
         "pixel_range": model.pixel_range,
+        "nodata": model.decoding.nodata,
         "outputs": [f"{name}: [batch, {axes}]" for name, axes in outputs.items()],
-    }
+    } | listing({path: content})
     write_together({path: content, metadata_path: json.dumps(metadata, indent=2).encode() + b"\n"})
     say(f"Wrote {path} and {path}.json. Its scores are within {difference:.0e} of the model's")
 
@@ -60,17 +62,17 @@ def _is_our_metadata(path: Path) -> bool:
 
 
 def _about_input(model: TrainedModel) -> dict[str, str]:
-    if model.is_series:
+    if model.kind is Kind.SERIES:
         return {
             "input": "images: float32 series in their own units, [batch, length, channels]",
             "resize": "pad the end with NaN to image_shape. The model applies pixel_range itself",
         }
     size = "stretch to image_shape with Pillow's BICUBIC filter"
-    size = "cut into overlapping tiles of image_shape" if model.decoding.is_tiled else size
+    size = "cut into overlapping tiles of image_shape" if model.kind.is_tiled else size
     scale = "bring the ends of pixel_range to 0 and 1, or else divide by the value of white"
     return {
         "input": "images: float32 in 0..1, [batch, height, width, channels]",
-        "resize": f"{size}, then {scale if model.decoding.keeps_depth else 'divide by 255'}",
+        "resize": f"{size}, then {scale}. Pixels without a value are 0",
     }
 
 
@@ -107,9 +109,10 @@ def _to_onnx(
     try:
         names = {"input_names": ["images"], "output_names": outputs}
         content = jax2onnx.to_onnx(batched, [("batch", *shape)], **names).SerializeToString()
-    except Exception as error:  # The converter raises many types.
-        raise RunError(f"jax2onnx cannot convert the model: {one_line(error)}") from error
-    session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
+        session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    except Exception as error:  # The converter and the runtime raise many types.
+        cure = "give an --output that ends in .jax"
+        raise RunError(f"ONNX cannot hold the model ({one_line(error)}): {cure}") from error
     return content, lambda images: session.run(None, {"images": images})
 
 
@@ -117,7 +120,7 @@ def _checked_error(model: TrainedModel, exported: Function) -> float:
     """Returns the export's largest error on noise, at two batch sizes. Raises if it is large."""
     images = np.random.default_rng(0).random((5, *model.image_shape))
     images = (images.T * np.linspace(1, 0, len(images))).T
-    if model.is_series:
+    if model.kind is Kind.SERIES:
         low, high = np.array(model.pixel_range)
         images = low + (high - low) * images
         images[1, 1 + images.shape[1] // 2 :] = np.nan
@@ -129,6 +132,6 @@ def _checked_error(model: TrainedModel, exported: Function) -> float:
         cause = ". Its input is float32, which may be too coarse for these series' offset"
         raise RunError(
             f"the export differs from the model by {difference:.1e}, so none is written"
-            + (cause if model.is_series else "")
+            + (cause if model.kind is Kind.SERIES else "")
         )
     return difference

@@ -17,11 +17,9 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
-from caps_jax.data import arrays, npz, pixels, series
-from caps_jax.data.files import Tree, is_picture
-from caps_jax.data.images import (
+from caps_jax.data.decoding import pixels, series
+from caps_jax.data.decoding.images import (
     DIM,
-    MAX_16_BIT,
     Decoding,
     allowing_large_images,
     centre_crop,
@@ -30,7 +28,11 @@ from caps_jax.data.images import (
     naming_errors,
     read_header,
 )
-from caps_jax.data.source import Reading
+from caps_jax.data.decoding.scale import ADVICE, Scale
+from caps_jax.data.kind import Kind
+from caps_jax.data.settings import Reading
+from caps_jax.data.sources import arrays, npz
+from caps_jax.data.sources.files import Tree, is_picture
 from caps_jax.layers.decoder import DeconvDecoder, DenseDecoder
 from caps_jax.layers.inspection import CapsuleLayer, capsule_layers
 from caps_jax.layers.options import check_sizes
@@ -47,6 +49,8 @@ from caps_jax.serving.settings import RunSettings
 from caps_jax.support.errors import RunError, opening, some_of
 from caps_jax.training import autotune
 
+_CHECKED, _TILED_CHECKED = 256, 8  # the inputs whose scale is checked
+
 NamedImage = tuple[str, Any]  # Where an image came from, and its path or its pixels.
 
 
@@ -60,6 +64,7 @@ class TrainedModel(nnx.Module):
         image_shape: Height, width and channels of the images, or tiles, that it takes. For series
             it is the greatest length and the channels.
         decoding: How the run turned files and arrays into examples.
+        scale: What later examples are checked against.
     """
 
     def __init__(
@@ -70,12 +75,14 @@ class TrainedModel(nnx.Module):
         multi_label: bool = False,
         image_shape: Sequence[int] | None = None,
         decoding: Decoding | None = None,
+        scale: Scale | None = None,
     ) -> None:
         self.network = network
         self.class_names = tuple(class_names)
         self.multi_label = multi_label
         self.image_shape = tuple(image_shape or network.image_shape)
         self.decoding = nnx.static(decoding or Decoding())
+        self.scale = nnx.static(scale or Scale.assumed(self.kind))
 
     @classmethod
     def of(cls, run: SavedRun, trust_code: bool, **options: Any) -> Self:
@@ -89,6 +96,7 @@ class TrainedModel(nnx.Module):
             multi_label=description.network.multi_label,
             image_shape=description.input_shape,
             decoding=description.decoding,
+            scale=description.scale,
         )
 
     @property
@@ -97,13 +105,13 @@ class TrainedModel(nnx.Module):
         return self.decoding.pixel_range
 
     @property
-    def is_series(self) -> bool:
-        return len(self.image_shape) == 2
+    def kind(self) -> Kind:
+        return self.decoding.kind
 
     @property
     def predictor(self) -> ClassPredictor:
         cls = PREDICTORS[self.network.task]
-        return cls(self.network, self.class_names, self.multi_label, self.decoding.is_tiled)
+        return cls(self.network, self.class_names, self.multi_label, self.kind.is_tiled)
 
     def prepare(self, image: str | os.PathLike[str] | ArrayLike) -> np.ndarray:
         """Returns one image, scaled and resized as the training images were, or one padded series.
@@ -119,47 +127,65 @@ class TrainedModel(nnx.Module):
         Raises:
             ValueError: It cannot be read, or its pixels or channels do not fit.
         """
-        return self.prepare_named("", image).pixels
+        prepared = self.prepare_named("", image)
+        if misfit := self._misfit([prepared]):
+            warnings.warn(misfit, stacklevel=2)
+        return prepared.pixels
 
     def prepare_named(self, name: str, image: str | os.PathLike[str] | ArrayLike) -> Prepared:
         """As `prepare`, and also keeps the image's name and its own size."""
-        if self.is_series:
+        if self.kind is Kind.SERIES:
             return Prepared(name, (), self._prepare_series(image))
         if isinstance(image, str | os.PathLike):
             with allowing_large_images():
                 header = read_header(Path(image))
-                side = None if self.decoding.is_tiled else max(self.image_shape[:2])
+                side = None if self.kind.is_tiled else max(self.image_shape[:2])
                 raw = self.decoding.raw(Path(image), side)
-            is_cut = not self.decoding.keeps_depth and is_dim(raw)
+            is_cut = self.kind.dtype == np.uint8 and is_dim(raw)
             if header.loss or is_cut:
                 raise ValueError(f"{image} {header.loss or DIM}")
             size: tuple[int, ...] = header.size
             with naming_errors(image):
-                scaled, white = self.decoding.scaled(raw), MAX_16_BIT
+                scaled = self.decoding.scaled(raw)
+            is_clipped = self.decoding.clips(raw[None])[0]
         elif (raw := arrays.unmasked(image)).ndim in (2, 3):
-            size = raw.shape[:2]
-            scaled, white = self.decoding.scaled(np.atleast_3d(raw), 255), 255
+            size, raw = raw.shape[:2], np.atleast_3d(raw)
+            scaled = self.decoding.scaled(raw, 255)
+            is_clipped = self.decoding.clips(raw[None], 255)[0]
         else:
             raise ValueError(f"an image must be [H, W] or [H, W, C], got {raw.shape}")
-        if reason := pixels.scale_warning(raw, self.pixel_range, white):
-            warnings.warn(reason, stacklevel=3)
-        shape = (*size, self.image_shape[2]) if self.decoding.is_tiled else self.image_shape
-        return Prepared(name, size, conform(scaled, shape))
+        shape = (*size, self.image_shape[2]) if self.kind.is_tiled else self.image_shape
+        return Prepared(name, size, conform(scaled, shape), is_clipped)
 
     def _prepare_series(self, values: Any) -> np.ndarray:
         if isinstance(values, str | os.PathLike) or np.ndim(values) not in (1, 2):
             raise ValueError("this model takes series: arrays [L] or [L, C], or an .npz of them")
         x = arrays.unmasked(values).reshape(len(values), -1)
+        x = series.with_nan(pixels.with_gaps(x, self.decoding.nodata))
         series.lengths_of(x[None])
-        x = series.with_length(x.astype(np.float64), self.image_shape)
-        if series.is_far_off(series.scaled(x, self.pixel_range or (0, 1))):
-            warnings.warn(
-                "a series seems to be in other units than the training data", stacklevel=4
-            )
-        return x
+        return series.with_length(x, self.image_shape)
+
+    def checked(self, images: Iterator[Prepared]) -> Iterator[Prepared]:
+        """Returns the same images, or raises RunError if the first seem to be on another scale."""
+        first = list(itertools.islice(images, _TILED_CHECKED if self.kind.is_tiled else _CHECKED))
+        if first and (misfit := self._misfit(first)):
+            raise RunError(misfit)
+        return itertools.chain(first, images)
+
+    def _misfit(self, images: list[Prepared]) -> str | None:
+        examples = [x.pixels for x in images]
+        if self.kind is Kind.SERIES:
+            examples = [self.decoding.scaled(x) for x in examples]
+        misfit = self.scale.misfit(examples, [x.is_clipped for x in images])
+        return misfit and f"of these examples, {misfit}: {ADVICE}"
 
     def predict(
-        self, inputs: Any, *, batch_size: int = 32, probabilities: bool = False
+        self,
+        inputs: Any,
+        *,
+        batch_size: int = 32,
+        probabilities: bool = False,
+        check_scale: bool = True,
     ) -> Predictions | Masks:
         """Scores images of any size, as `experiments.predict` does.
 
@@ -169,23 +195,25 @@ class TrainedModel(nnx.Module):
                 series, two axes are one series if the last has the model's channels.
             batch_size: Images that are scored at once.
             probabilities: Whether a model that segments also gives its `probabilities`.
+            check_scale: Whether to refuse inputs that seem to be on another scale.
 
         Returns:
             `paths`, `labels`, `lengths [N, J]` and `capsules [N, J, O]`, with a row for each image.
             A model that segments gives `paths` and `masks`: class numbers at each image's own size.
 
         Raises:
-            ValueError: An input cannot be read.
+            ValueError: An input cannot be read, or the inputs are refused.
         """
         check_sizes(batch_size=batch_size)
         found = enumerate(each_image(inputs, self.image_shape))
         images = (self.prepare_named(name or f"image {n}", image) for n, (name, image) in found)
-        if not (first := next(images, None)):
-            raise RunError("there are no images to score")
         predictor = dataclasses.replace(self.predictor, probabilities=probabilities)
-        return predictor.collect(
-            self.score(itertools.chain([first], images), batch_size, predictor)
-        )
+        scored = [
+            *self.score(self.checked(images) if check_scale else images, batch_size, predictor)
+        ]
+        if not scored:
+            raise RunError("there are no images to score")
+        return predictor.collect(scored)
 
     def inspect(self, image: str | os.PathLike[str] | ArrayLike) -> dict[str, CapsuleLayer]:
         """Returns each layer's `poses`, `activations` and `couplings` for what `prepare` takes.
@@ -244,11 +272,11 @@ class TrainedModel(nnx.Module):
 
     def preprocess(self, images: ArrayLike) -> Array:
         """Converts what `prepare` gives, with any batch axes, to the network's input."""
-        if self.is_series:
+        if self.kind is Kind.SERIES:
             return self._scaled_series(images)
         pixels.check_unit_range(images)
         images = pixels.to_unit_range(images)
-        if self.decoding.is_tiled:
+        if self.kind.is_tiled:
             return images
         if images.shape[-3:] != self.image_shape:
             raise ValueError(

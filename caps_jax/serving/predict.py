@@ -10,15 +10,15 @@ import dataclasses
 import itertools
 import re
 import sys
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 from PIL import PngImagePlugin
 
-from caps_jax.data import images
-from caps_jax.data.mask_values import as_picture
+from caps_jax.data.decoding import images
+from caps_jax.data.decoding.mask_values import as_picture
+from caps_jax.data.kind import Kind
 from caps_jax.runs.outputs import recognises, writable
 from caps_jax.serving import regions
 from caps_jax.serving.model import TrainedModel, files_at, images_in, open_workdir
@@ -37,42 +37,38 @@ def predict(settings: PredictSettings) -> None:
     if not settings.paths:
         raise RunError("name at least one image, folder or .npz after the flags")
     paths = [Path(text).expanduser() for text in settings.paths]
-    files = [x for path in paths for x in files_at(path, settings.exclude)]
+    files = [x for path in paths for x in files_at(path, (*settings.exclude, f"*{_REGIONS}"))]
     model = open_workdir(settings)
     _WRITERS[model.network.task](model, files, settings)
 
 
 class _Reader:
-    """Reads and scores files, and collects the failures and the warnings on the way."""
+    """Reads and scores files, and collects the failures on the way."""
 
     def __init__(self, model: TrainedModel) -> None:
         self._model = model
         self._failures: list[str] = []
-        self._warned: dict[str, list[str]] = {}  # The images' names, by the warning.
 
     def prepared(self, files: list[Path]) -> Iterator[Prepared]:
         for path in files:
             try:
                 for name, image in images_in(path, self._model.image_shape):
-                    with warnings.catch_warnings(record=True, action="always") as caught:
-                        ready = self._model.prepare_named(name, image)
-                    for warning in caught or ():
-                        self._warned.setdefault(str(warning.message), []).append(name)
-                    yield ready
+                    yield self._model.prepare_named(name, image)
             except ValueError as error:
                 self._failures.append(str(error) if str(path) in str(error) else f"{path}: {error}")
 
     def scored(self, files: list[Path], settings: PredictSettings) -> Iterator[Scored]:
         predictor = dataclasses.replace(self._model.predictor, probabilities=settings.probabilities)
-        for image in self._model.score(self.prepared(files), settings.batch_size, predictor):
+        images = self.prepared(files)
+        images = self._model.checked(images) if settings.check_scale else images
+        for image in self._model.score(images, settings.batch_size, predictor):
             if image.is_finite:
                 yield image
             else:
                 self._failures.append(f"{image.name}: the model's output is not finite")
 
     def report(self) -> None:
-        """Prints the warnings, and raises RunError if any file has failed."""
-        complain(*(f"Warning: {reason}: {some_of(x, 3)}" for reason, x in self._warned.items()))
+        """Raises RunError if any file has failed."""
         if self._failures:
             count = f"{len(self._failures)} of the files could not be scored"
             raise RunError("\n".join([*self._failures, count]))
@@ -86,7 +82,7 @@ def _write_table(model: TrainedModel, files: list[Path], settings: PredictSettin
     predictor = model.predictor
     if settings.probabilities:
         raise RunError("--probabilities is for segmentation: the CSV has every class's score")
-    if settings.regions and model.is_series:
+    if settings.regions and model.kind is Kind.SERIES:
         raise RunError("--regions is for images, and this model takes series")
     if settings.regions and not predictor.has_labels:
         raise RunError("--regions shows what made an answer, and this model gives none")
@@ -117,7 +113,9 @@ def _write_table(model: TrainedModel, files: list[Path], settings: PredictSettin
 def _draw_regions(model: TrainedModel, files: list[Path], settings: PredictSettings) -> None:
     """Each picture is named after its image, with a number if that name is taken."""
     taken: collections.Counter[str] = collections.Counter()
-    for name, _, pixels in itertools.islice(_Reader(model).prepared(files), _MOST_REGION_PICTURES):
+    for name, _, pixels, _ in itertools.islice(
+        _Reader(model).prepared(files), _MOST_REGION_PICTURES
+    ):
         stem = re.sub(r"[^\w.-]+", "_", Path(name).name)[:100]
         taken[stem] += 1
         number = f"-{taken[stem]}" if taken[stem] > 1 else ""
@@ -170,13 +168,22 @@ def _mask_paths(files: list[Path], settings: PredictSettings) -> dict[str, Path]
 
 
 def _is_our_table(path: Path) -> bool:
-    """A user's own list of labels may have the same headings, but has no such scores."""
+    """A user's list of labels lacks the scores, and a corrected table disagrees with them."""
     with path.open(encoding=CSV_ENCODING, newline="") as file:
-        header, *rows = csv.reader(file)
-    first_score = 2 if header[:2] == ["path", "label"] else 1
-    scores = [cell for row in rows for cell in row[first_score:]]
-    are_ours = bool(scores) and all(re.fullmatch(r"-?\d+\.\d{6}", x) for x in scores)
-    return are_ours and header[0] == "path" and (first_score == 2 or header[1] == "presence 0")
+        header, *rows = ([cell.lstrip("'") for cell in row] for row in csv.reader(file))
+    has_labels = header[:2] == ["path", "label"]
+    if not rows or not (has_labels or header[:2] == ["path", "presence 0"]):
+        return False
+    for row in rows:
+        scores = dict(zip(header[1 + has_labels :], row[1 + has_labels :], strict=True))
+        if not scores or not all(re.fullmatch(r"-?\d+\.\d{6}", x) for x in scores.values()):
+            return False
+        best = max(map(float, scores.values()))
+        answers = [name for name, x in scores.items() if float(x) == best]
+        answers.append("|".join(name for name, x in scores.items() if float(x) > 0.5))
+        if has_labels and row[1] not in answers:
+            return False
+    return True
 
 
 def _are_our_poses(path: Path) -> bool:

@@ -24,11 +24,15 @@ class Scored(NamedTuple):
 
 
 class Prepared(NamedTuple):
-    """An image's name, its height and width before any resizing, and its pixels after that."""
+    """An image's name, its height and width before any resizing, and its pixels after that.
+
+    `is_clipped` says whether the run's pixel range has spoilt it.
+    """
 
     name: str
     size: tuple[int, ...]
     pixels: np.ndarray
+    is_clipped: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

@@ -72,6 +72,7 @@ class PredictSettings(RunSettings):
     probabilities: bool = setting(
         False, "For segmentation, also writes NAME.probabilities.npy, of [height, width, classes]."
     )
+    check_scale: bool = setting(True, FIELDS["check_scale"].metadata["doc"])
     batch_size: int = setting(32, "The number of images that are scored at once.", POSITIVE)
     exclude: tuple[str, ...] = setting(
         (), "A pattern of files to leave out when a folder is searched.", repeated=True

@@ -82,4 +82,4 @@ def as_run_error() -> Iterator[None]:
     except SystemExit as error:
         raise RunError(f"your code called sys.exit({error.code!r})") from error
     except (ValueError, OverflowError) as error:
-        raise RunError(f"the network does not fit the data: {error}") from error
+        raise RunError(f"the network cannot be built for this data: {error}") from error

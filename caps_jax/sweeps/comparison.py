@@ -19,6 +19,7 @@ from caps_jax.tasks.task import Monitor
 _NAMED = 4  # The most settings that a sentence lists.
 # The settings that decide which examples are scored.
 _CHOOSING_EXAMPLES = {*DATA, "eval_limit"} - {"image_size", "pixel_range", "keep_copies"}
+_CHOOSING_EXAMPLES -= {"nodata", "check_scale"}
 
 _ByUnit = dict[object, list[Outcome]]  # A setting's finished runs, by their seed or their fold.
 
@@ -113,8 +114,9 @@ class Comparison(NamedTuple):
             replicates = _paired_replicates(pairs, split, unit)
             is_comparable = replicates and _share_examples(rank, ranks[0])
             interval = uncertainty.interval(differences, replicates, comparisons)
-            if interval and monitor.sign > 0:  # Such a score lies between 0 and 1.
+            if interval and monitor.is_fraction:
                 interval = max(interval[0], -1), min(interval[1], 1)
+                interval = None if interval == (-1, 1) else interval  # That would say nothing.
             scores = [x.scores[column] for outcomes in own.values() for x in outcomes]
             rows.append(Row(rank, scores, differences, interval if is_comparable else None))
         return cls(rows, monitor, split, unit, method, comparisons)
@@ -162,7 +164,7 @@ class Comparison(NamedTuple):
 
     @property
     def _points(self) -> str:
-        return " points" if self.monitor.sign > 0 else ""
+        return " points" if self.monitor.is_fraction else ""
 
     def _lead(self, difference: float) -> float:
         """Returns by how much the first row is better than one with this difference."""
@@ -175,7 +177,7 @@ class Comparison(NamedTuple):
 
     def _shortage(self, row: Row) -> str:
         """Says what a row without an interval needs more of."""
-        return f"{self.unit}s" if len(row.differences) < 2 else "scored examples or groups"
+        return f"{self.unit}s" if len(row.differences) < 2 else f"{self.unit}s, examples or groups"
 
     def _against(self, other: Row) -> str:
         text = f" and {other.rank.label} has {self.monitor.in_words(other.mean or 0)}"
@@ -233,4 +235,6 @@ def _paired_replicates(
         if len({len(x) for x in (*ours, *theirs)}) > 1 or not len(ours[0]):
             return []
         differences.append(np.mean(ours, 0) - np.mean(theirs, 0))
-    return differences if unit == "fold" or not differences else [np.mean(differences, 0)]
+    if unit == "fold":
+        return [x[None] for x in differences]
+    return [np.array(differences)] if differences else []

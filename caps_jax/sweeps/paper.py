@@ -37,7 +37,7 @@ def _header(comparison: Comparison) -> list[str]:
     names = [name.replace("_", " ").capitalize() for name in flag_names(comparison)]
     kind, colon, of_class = comparison.monitor.name.partition(":")
     score = f"{comparison.split.capitalize()} {kind.replace('_', ' ')}{colon}{of_class}"
-    score += " (%)" if comparison.monitor.sign > 0 else ""
+    score += " (%)" if comparison.monitor.is_fraction else ""
     return [*names, score, "Difference (95% interval)", "Parameters", "Step (ms)"]
 
 

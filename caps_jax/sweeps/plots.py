@@ -34,7 +34,7 @@ def differences(comparison: Comparison) -> Figure:
     rows = [(n, row) for n, row in enumerate(comparison.rows) if row.differences][:_MAX_DIFFERENCES]
     labels = [_wrapped(_label(comparison, row), _LABEL_LETTERS) for _, row in rows]
     figure = Figure(figsize=(_WIDTH, 0.8 + _height_of(labels)), layout="constrained")
-    axes, scale = figure.add_subplot(), 100 if comparison.monitor.sign > 0 else 1
+    axes, scale = figure.add_subplot(), 100 if comparison.monitor.is_fraction else 1
     axes.axvline(0, color="0.3", linewidth=0.8)
     for y, (place, row) in enumerate(rows):
         if row.interval:
@@ -79,13 +79,13 @@ def curves(comparison: Comparison) -> Figure:
 def scores_by_flag(comparison: Comparison) -> Figure:
     """Plots each trial's validation score against each flag that acts on it."""
     ended = [
-        (place, outcome)
-        for place, row in reversed([*enumerate(comparison.rows)])
+        outcome
+        for row in comparison.rows
         for outcome in row.rank.outcomes
         if outcome.status in (FINISHED, PRUNED) and outcome.has_score
     ]
     values = {
-        name: _distinct([x.varied[name] for _, x in ended if name in x.varied])
+        name: _distinct([x.varied[name] for x in ended if name in x.varied])
         for name in flag_names(comparison)
     }
     values = {name: distinct for name, distinct in values.items() if distinct}
@@ -96,12 +96,12 @@ def scores_by_flag(comparison: Comparison) -> Figure:
     figure = Figure(figsize=(_WIDTH, 0.6 + sum(heights) + 0.3 * len(heights)), layout="constrained")
     panels = figure.subplots(len(values), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
     for axes, (name, distinct) in zip(panels, values.items(), strict=True):
-        for place, outcome in ended:
+        for outcome in ended:
             if name in outcome.varied:
                 value = outcome.varied[name]
                 y = value if _is_scale(distinct) else distinct.index(value)
-                marker = {"marker": "x"} if outcome.status == PRUNED else {}
-                axes.plot(outcome.score, y, **_style(place) | marker)
+                marker = "x" if outcome.status == PRUNED else "o"
+                axes.plot(outcome.score, y, marker, color="0.25", markersize=4, alpha=0.6)
         if not _is_scale(distinct):
             _name_rows(axes, labels[name])
         elif 0 < 10 * distinct[0] <= distinct[-1]:
@@ -114,7 +114,7 @@ def scores_by_flag(comparison: Comparison) -> Figure:
 
 def importance_bars(shares: dict[str, float]) -> Figure:
     figure = Figure(figsize=(_WIDTH, 0.7 + 0.35 * len(shares)), layout="constrained")
-    axes = figure.add_subplot(xlim=(0, 1.1), xticks=[])
+    axes = figure.add_subplot(xlim=(0, 1.1), xticks=[], xlabel="share of the importance")
     bars = axes.barh([*shares][::-1], [*shares.values()][::-1])
     axes.bar_label(bars, fmt="{:.0%}", padding=3)
     return figure
@@ -181,7 +181,7 @@ def _style(place: int) -> dict[str, Any]:
 def _label_score(axis: Axis, comparison: Comparison) -> None:
     axis.set_label_text(_plain(f"validation {comparison.monitor.name}"))
     axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
-    if comparison.monitor.sign > 0:
+    if comparison.monitor.is_fraction:
         axis.set_major_formatter(PercentFormatter(1))
 
 

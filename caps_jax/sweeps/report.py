@@ -90,13 +90,13 @@ def _plots(path: Path, found: Comparisons) -> list[Html]:
         )
         body += section("Scores by step", caption, "curves", plots.curves(shown))
     if any(rank.scores and rank.settings for rank in ranks):
-        caption = "Each point is a trial, with its setting's marker. A cross marks a pruned one."
+        caption = "Each point is a trial. A cross marks one that was pruned, at its last score."
         body += section("Scores by flag", caption, "scores", plots.scores_by_flag(found.ranking))
     if shares := plots.importances(ranks):
         caption = (
             "These are Optuna's PED-ANOVA importances: how much each flag sets the better half of "
             "the settings apart from all of them. They sum to 100%, even if the differences are "
-            "only noise."
+            "only noise. A flag that does not act on every setting is left out."
         )
         body += section("Which flags matter", caption, "importances", plots.importance_bars(shares))
     return body

@@ -71,7 +71,7 @@ def label_of(settings: Settings) -> str:
 
 def shown(value: object) -> str:
     """Returns a setting's value as text. Code in a script or a notebook needs no module's name."""
-    return str(value).removeprefix("__main__:")
+    return str(value).removeprefix("__main__:").replace(".<given>", "")
 
 
 def sweepable(given: Settings) -> Settings:

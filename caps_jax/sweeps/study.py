@@ -121,8 +121,11 @@ class _Study:
         for trial in () if self._is_tpe else planned:
             self._planned[_to_json(without_repeats(trial.point))].append(trial)
         fixed = sweepable(planner.fixed) | method | {"dataset": planned[0].run.dataset.digest}
-        searched = _distributions(self._axes) if self._is_tpe else without_repeats(axes.by_name)
-        key = fixed, self._monitor.name, {k: self._is_tpe and repr(x) for k, x in searched.items()}
+        # A grid's values may change within one study, and TPE's may not.
+        searched: Settings = dict.fromkeys(without_repeats(axes.by_name), False)
+        if self._is_tpe:
+            searched = {name: repr(x) for name, x in _distributions(self._axes).items()}
+        key = fixed, self._monitor.name, searched
         pruner = optuna.pruners.SuccessiveHalvingPruner(_RUNGS[0], _FACTOR)
         self._study = journal.study(
             space.search, key, self._is_current, direction=self._direction, pruner=pruner
@@ -209,8 +212,11 @@ class _Study:
             if self._is_tpe:
                 _check_within(self._axes, setting)
             now = {trial.name for trial in self._trials_of(setting)}
-            then = trials[number].user_attrs.get("trials")  # Release 0.3 did not list them.
-            is_outdated = self._planner.outdated if then is None else then and not now & {*then}
+            then = trials[number].user_attrs.get("trials")
+            if then is None:  # Format 2 did not list them.
+                is_outdated = bool(self._planner.outdated)
+            else:
+                is_outdated = bool(then) and now.isdisjoint(then)
             if now and is_outdated:
                 return False
         return True

@@ -265,6 +265,8 @@ def _conclude(state: _State, errors: list[str]) -> FinishedSweep:
         raise RunError("every trial diverged or was pruned: try lower learning rates")
     if "folds" in fixed:
         say("To train the best setting without folds:", _train_command(fixed | best.rank.settings))
+    if all(results.NOT_LEARNT in x.scores for x in best.rank.outcomes):
+        say("Even the best setting is no better than a constant answer.")
     names = tables.flag_names(found.ranking)
     for role in ROLES:
         if role in names and len(names) > 1 and not found.methods:

@@ -204,9 +204,8 @@ class TrialPlanner:
 def notes_on_finished(trials: list[Trial]) -> list[str]:
     """Returns the notes on trials that had finished before this command, each note once."""
     finished = filter(None, (read_result(trial.run.folder.path) for trial in trials))
-    return list(
-        dict.fromkeys(line for result in finished for line in results.notes_on_finished(result))
-    )
+    notes = (results.notes_on_finished(result, "finished trials") for result in finished)
+    return list(dict.fromkeys(line for lines in notes for line in lines))
 
 
 def _check_comparable(runs: list[Run]) -> None:

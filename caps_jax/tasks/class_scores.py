@@ -71,6 +71,18 @@ def details(
     return as_result(scores, bounds, truth, groups, names, _baseline(labels, names))
 
 
+def agreement_beyond_chance(lengths: np.ndarray, labels: np.ndarray) -> float:
+    """Returns by how many standard deviations the right answers exceed those of shuffled labels.
+
+    The classes are taken to be independent, which with two makes it too high by the root of 2.
+    """
+    truth, answers = _multi_hot_pair(lengths, labels)
+    p, q = truth.mean(0), answers.mean(0)
+    variance = len(labels) * (p * (1 - p) * q * (1 - q)).sum()
+    excess = (truth & answers).sum() - len(labels) * p @ q
+    return float(excess / np.sqrt(variance)) if variance else 0.0
+
+
 class Curve(NamedTuple):
     """One class against the rest, with a point for each threshold from the highest down."""
 

@@ -12,8 +12,8 @@ from jax.typing import ArrayLike
 
 from caps_jax.capsules import upcast
 from caps_jax.data.dataset import Dataset, Split, label_name
-from caps_jax.data.images import centre_crop
-from caps_jax.data.pixels import to_unit_range
+from caps_jax.data.decoding.images import centre_crop
+from caps_jax.data.decoding.pixels import to_unit_range
 from caps_jax.losses import margin_loss, reconstruction_loss, spread_loss
 from caps_jax.models.classifier import CapsNetOutput
 from caps_jax.support.errors import RunError, some_of
@@ -22,6 +22,7 @@ from caps_jax.tasks import class_scores
 from caps_jax.tasks.task import Hyperparameters, Metrics, Result, Task
 
 _CLASSES_LISTED = 20
+_BEYOND_CHANCE = 2.33  # in standard deviations
 _UNEVEN_RATIO = 2  # of the commonest class's examples to the rarest's
 
 
@@ -55,7 +56,7 @@ class Classification(Task):
         images = self.own_augmented(keys, jax.vmap(self.augmentation)(keys, batch.images))
         for_dropout = jax.vmap(jax.random.fold_in, (0, None))(keys, 2)
         output = model(images, multi_hot(batch.labels, model.num_classes), keys=for_dropout)
-        metrics = self.score(output, images, batch.labels, hyper, progress)
+        metrics = self.score(output, model.stretched(images), batch.labels, hyper, progress)
         if self.class_weights == "none":
             return metrics
         extra = balancing_weights(batch.labels, self.class_counts) - 1
@@ -64,7 +65,7 @@ class Classification(Task):
     def evaluate(self, model: Any, hyper: Hyperparameters, batch: Split) -> tuple[Metrics, Any]:
         images = to_unit_range(centre_crop(batch.images, model.image_shape))
         output = model(images)
-        return self.score(output, images, batch.labels, hyper), output
+        return self.score(output, model.stretched(images), batch.labels, hyper), output
 
     @property
     def _loss_name(self) -> str:
@@ -131,10 +132,17 @@ class Classification(Task):
     def details(self, outputs: np.ndarray, labels: np.ndarray, groups: np.ndarray | None) -> Result:
         return class_scores.details(outputs, labels, groups, self.class_names)
 
-    def relabel(self, labels: np.ndarray, names: tuple[str, ...], multi_label: bool) -> np.ndarray:
-        """Classes are matched by name. If the run has no numeric names, numbers count from 0."""
+    def beats_constant(self, outputs: np.ndarray, labels: np.ndarray) -> bool:
+        return class_scores.agreement_beyond_chance(outputs, labels) > _BEYOND_CHANCE
+
+    def relabel(
+        self, labels: Any, names: tuple[str, ...], multi_label: bool, values: dict[str, int] | None
+    ) -> Any:
+        """Classes are matched by name. A number keeps its meaning, or else counts from 0."""
         index = {name: n for n, name in enumerate(self.class_names)}
-        if not any(name.isdecimal() for name in index):
+        if values:
+            index = {str(value): index[name] for name, value in values.items()} | index
+        elif not any(name.isdecimal() for name in index) and (values == {} or "0" in names):
             index |= {str(n): n for n in range(len(self.class_names))}
         if unknown := [name for name in names if name not in index]:
             raise RunError(f"the run knows {some_of(self.class_names)}, and not {some_of(unknown)}")

@@ -77,11 +77,10 @@ def details(
     """Returns the intervals, the baseline and each class's scores, as result.json holds them."""
     bounds = intervals(functools.partial(weighted, counts, has_background), counts.shape, groups)
     scores, true = point_estimates(counts, has_background), counts[..., 1]
-    baseline = _baseline(true, names, has_background)
-    return as_result(scores, bounds, true > 0, groups, names, baseline)
+    return as_result(scores, bounds, true > 0, groups, names, baseline(true, names, has_background))
 
 
-def _baseline(true: np.ndarray, names: Sequence[str], has_background: bool) -> dict[str, Any]:
+def baseline(true: np.ndarray, names: Sequence[str], has_background: bool) -> dict[str, Any]:
     """Returns the scores of predicting one class for every pixel: the class with the best Dice."""
 
     def always(n: int) -> dict[str, Any]:

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from caps_jax.data.augmentation.warps import inverse, like_affnist, place, product
 from caps_jax.data.dataset import Dataset, Split
-from caps_jax.data.pixels import to_unit_range
-from caps_jax.data.warps import inverse, like_affnist, place, product
+from caps_jax.data.decoding.pixels import to_unit_range
 from caps_jax.losses import reconstruction_loss
 from caps_jax.support.errors import RunError
 from caps_jax.support.settings import Settings

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 
 from caps_jax.data.dataset import Dataset, Split
-from caps_jax.data.mask_values import renumbered
-from caps_jax.data.pixels import to_unit_range
+from caps_jax.data.decoding.mask_values import renumbered
+from caps_jax.data.decoding.pixels import to_unit_range
 from caps_jax.data.tiles import Ragged
 from caps_jax.models.segmenter import SegmentationOutput
 from caps_jax.support.errors import RunError, some_of
@@ -21,6 +21,7 @@ from caps_jax.tasks.task import Hyperparameters, Metrics, Result, Task
 
 _EXAMPLES_IN_A_RUN, _SMALLEST_CROP, _LARGEST_CROP = 32_000, 48, 64
 _CLASSES_LISTED = 20
+_LEAST_GAIN = 0.01  # in Dice
 
 
 class Segmented(NamedTuple):
@@ -55,10 +56,6 @@ class Segmentation(Task):
             "loss": "dice",
             "monitor": "dice",
             "background": dataset.class_names[0],
-            # With more than two classes, one may be the mirror image of another.
-            "flip": len(dataset.class_names) == 2,
-            "brightness": 0.0,
-            "contrast": 0.0 if dataset.is_deep else 0.2,
         }
         if (side := min(dataset.image_shape[:2])) > _SMALLEST_CROP:
             crop = int(np.clip(side // 3, _SMALLEST_CROP, _LARGEST_CROP))
@@ -116,7 +113,8 @@ class Segmentation(Task):
         if output.reconstructions is None:
             return loss
         foreground = targets[..., 1:].sum(-1, keepdims=True)
-        error = (foreground * jnp.square(output.reconstructions - images)).mean((1, 2, 3))
+        errors = jnp.square(output.reconstructions - model.stretched(images))
+        error = (foreground * errors).mean((1, 2, 3))
         # A crop's errors count as a whole image's would.
         return loss + hyper.reconstruction_weight * math.prod(model.image_shape) * error
 
@@ -145,7 +143,13 @@ class Segmentation(Task):
         about = mask_scores.details(outputs, groups, self.class_names, self.has_background)
         return about | {"size": list(labels.shape[1:])}
 
-    def relabel(self, labels: Any, names: tuple[str, ...], multi_label: bool) -> Any:
+    def beats_constant(self, outputs: np.ndarray, labels: np.ndarray) -> bool:
+        constant = mask_scores.baseline(outputs[..., 1], self.class_names, self.has_background)
+        return self.overall(outputs, labels)["dice"] > (constant["dice"] or 0) + _LEAST_GAIN
+
+    def relabel(
+        self, labels: Any, names: tuple[str, ...], multi_label: bool, values: dict[str, int] | None
+    ) -> Any:
         table: Any = renumbered(names, self.class_names)
         return (
             labels.like(table[x] for x in labels) if isinstance(labels, Ragged) else table[labels]

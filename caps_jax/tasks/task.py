@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from caps_jax.data.augment import Augmentation
+from caps_jax.data.augmentation.augment import Augmentation
 from caps_jax.data.dataset import Dataset, Split
-from caps_jax.data.splits import each_class_in_turn
+from caps_jax.data.splits.holding_out import each_class_in_turn
 from caps_jax.support.errors import RunError
 from caps_jax.support.settings import Settings
 
@@ -59,6 +59,11 @@ class Monitor(NamedTuple):
     @property
     def sign(self) -> int:
         return -1 if self.name.endswith("loss") else 1
+
+    @property
+    def is_fraction(self) -> bool:
+        """Whether the score lies in 0..1, and so is shown in percent."""
+        return self.sign > 0
 
     @property
     def column(self) -> str:
@@ -208,14 +213,20 @@ class Task(abc.ABC):
         """Returns what else result.json holds on a split, such as intervals."""
         return {}
 
+    def beats_constant(self, outputs: np.ndarray, labels: np.ndarray) -> bool:
+        """Returns whether the answers are better than one that ignores the input would be."""
+        return True
+
     def calibrate(self, outputs: np.ndarray, validation: np.ndarray) -> tuple[np.ndarray, Result]:
         """Returns the test outputs after any fit on validation data, and the scores of the fit."""
         return outputs, {}
 
-    def relabel(self, labels: np.ndarray, names: tuple[str, ...], multi_label: bool) -> np.ndarray:
+    def relabel(
+        self, labels: Any, names: tuple[str, ...], multi_label: bool, values: dict[str, int] | None
+    ) -> Any:
         """Converts the labels of other data, whose classes are `names`, to this task's classes.
 
-        `multi_label` says whether the run was trained on several classes for each image.
+        `multi_label` and `values` are the run's `multi_label` and `label_values`.
         """
         return labels
 

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from caps_jax.data.augment import Augmentation
+from caps_jax.data.augmentation.augment import Augmentation
 from caps_jax.data.dataset import Dataset, Split
 from caps_jax.runs.checkpoints import checksum
 from caps_jax.support.console import progress_bar
@@ -59,6 +59,7 @@ def precompute(learner: Learner, state: State, dataset: Dataset, device: Any) ->
     prints = np.concatenate([*dataset.fingerprints.values()])
     known, firsts = np.unique(prints, return_index=True)
     arithmetic = [getattr(learner.config, x) for x in ("dtype", "precision", "standardize")]
+    arithmetic.append(learner.config.scale_input and (dataset.scale.low, dataset.scale.high))
     key = checksum(state.variables), known.tobytes(), dataset.image_shape, *arithmetic
     with _computing:
         if (table := _tables.get(key)) is None:

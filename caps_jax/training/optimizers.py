@@ -55,7 +55,12 @@ def _own_optimizer(config: Config, rate: ArrayLike) -> optax.GradientTransformat
 
     Its schedule ignores the optimiser's own count, which `optax.MultiSteps` lets fall behind.
     """
-    tx, name = call_own(config, "optimizer", lambda _: rate), f"--optimizer={config.optimizer}"
+    name = f"--optimizer={config.optimizer}"
+    try:
+        tx = call_own(config, "optimizer", lambda _: rate)
+    except TypeError as error:
+        hint = "Its learning rate is a schedule, which is a function of the step"
+        raise RunError(f"{name} failed ({one_line(error)}). {hint}") from error
     if not hasattr(tx, "init") or not hasattr(tx, "update"):
         raise RunError(f"{name} must return an optax transformation")
 
@@ -81,7 +86,7 @@ def _own_optimizer(config: Config, rate: ArrayLike) -> optax.GradientTransformat
         except (TypeError, ValueError) as error:
             raise RunError(
                 f"{name} failed ({one_line(error)}). Its update is given the gradients, its state "
-                "and the weights: choose one that needs no loss, as a line search does"
+                "and the weights, and never the loss: choose one that needs no loss"
             ) from error
         return updates, stored(state)
 

@@ -3,18 +3,13 @@
 import contextlib
 import dataclasses
 import functools
-import hashlib
-import platform
 from typing import Any
 
-import jax
-
 from caps_jax.config import parts, user_code
-from caps_jax.config.settings import FIELDS, LOGGING, SELECTION, CommandSettings, Config
+from caps_jax.config.settings import FIELDS, LOGGING, CommandSettings, Config
 from caps_jax.data.dataset import Dataset
-from caps_jax.kernels import native
 from caps_jax.runs.description import Description, OwnCode
-from caps_jax.runs.folder import current_versions
+from caps_jax.runs.tracing import digest, network_digest, tracer_digest
 from caps_jax.support.settings import names_of, values_of
 from caps_jax.training import hosts
 from caps_jax.training.program import Program
@@ -30,6 +25,7 @@ class CodeTracer:
         self._source_digest = functools.cache(user_code.source_digest)
         self._file_digests = functools.cache(user_code.file_digests)
         self._programs: dict[Any, str] = {}
+        self._networks: dict[str, str | None] = {}
 
     def with_digests(
         self, description: Description, config: Config, dataset: Dataset
@@ -43,7 +39,9 @@ class CodeTracer:
         def own_code() -> OwnCode:
             files = {k: x for name in names for k, x in self._file_digests(name).items()}
             traced = self.traceable_options(config, dataset)
-            return OwnCode(files, self._program_digest(config, dataset, traced), _tracer())
+            program = self._program_digest(config, dataset, traced)
+            network = None if program == _NOT_TRACEABLE else self._network_digest(description)
+            return OwnCode(files, program, tracer_digest(), network)
 
         return description.with_code(sources, hosts.run_on_primary_and_broadcast(own_code))
 
@@ -65,9 +63,15 @@ class CodeTracer:
                 found += (option,)
         return found
 
+    def _network_digest(self, description: Description) -> str | None:
+        key = repr(description.network)
+        if key not in self._networks:
+            self._networks[key] = network_digest(description.network)
+        return self._networks[key]
+
     def _program_digest(self, config: Config, dataset: Dataset, traced: TracedOptions) -> str:
         """Returns a hash of the steps, which is the same for all values of what they trace."""
-        incidental = values_of(Config, (*names_of(CommandSettings), *LOGGING, *SELECTION[:1]))
+        incidental = values_of(Config, (*names_of(CommandSettings), *LOGGING, "eval_every"))
         config = dataclasses.replace(config, **incidental)
         config = dataclasses.replace(config, implementation="xla")
         key = program_key(config, dataset, traced)
@@ -75,7 +79,7 @@ class CodeTracer:
             self._programs[key] = _NOT_TRACEABLE
             with contextlib.suppress(Exception, SystemExit):
                 program = Program(without_traced_settings(config), dataset, True, traced=traced)
-                self._programs[key] = _digest(program.as_text())
+                self._programs[key] = digest(program.as_text())
         return self._programs[key]
 
 
@@ -98,14 +102,3 @@ def _float_options(config: Config) -> TracedOptions:
         for name, value in values[role].items()
         if isinstance(value, float) and all_names.count(name) == 1
     )
-
-
-def _tracer() -> str:
-    """Returns a hash of all else that a traced program's text depends on."""
-    machine = jax.local_devices()[0].device_kind, native.load_error(), platform.python_version()
-    settings = jax.enable_x64.value, jax.default_matmul_precision.value
-    return _digest(repr((current_versions(), machine, settings)))
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from caps_jax.config import defaults, networks, parts, recipes
 from caps_jax.config.settings import DATA, NETWORK, TRAINING, Config
 from caps_jax.data.dataset import Dataset
-from caps_jax.data.images import Decoding
+from caps_jax.data.decoding.images import Decoding
 from caps_jax.data.load import is_at_hand, load, load_whole
-from caps_jax.data.source import Reading
-from caps_jax.data.split_record import SplitRecord
+from caps_jax.data.settings import Reading
+from caps_jax.data.splits.record import SplitRecord
 from caps_jax.runs import directories, matching, records
 from caps_jax.runs.description import Description, folder_name, unused_settings
 from caps_jax.runs.saved import SavedRun
@@ -126,7 +126,8 @@ class RunPlanner:
             check_continuation(earlier, description, config.total_steps(dataset.train.size))
         unused = _unused_flags(flags, config, description, dataset)
         notes = _note_unused_flags(unused, config, description)
-        notes += [f"A new run would be refused, since {x}" for x in dataset.all_doubts]
+        doubts = *dataset.doubts, *dataset.group_doubts
+        notes += [f"A new run would be refused, since {x}" for x in doubts]
         if saved:
             notes += _note_inherited_settings(flags, config, dataset, saved)
         return Plan(config, dataset, description, notes, unused)
@@ -166,12 +167,12 @@ class RunPlanner:
 
         stored = saved.description
         if any(getattr(config, name) != stored.data[name] for name in DATA if name != "dataset"):
-            return self._load(config, record, shape, stored.decoding)
+            return self._load(config, record, shape, stored.decoding._replace(nodata=None))
         # A normal load comes first, for its notes. If it is refused or gives other data, as after a
         # change of a default, the splits are rebuilt from the run's own record.
         with contextlib.suppress(RunError):
             dataset = self._load(config, record, shape, stored.decoding)
-            if dataset.digest == stored.data_digest:
+            if (dataset.digest, dataset.decoding) == (stored.data_digest, stored.decoding):
                 return dataset
         return self._restore(
             config,
@@ -209,7 +210,7 @@ class RunPlanner:
         key = config.dataset, reading_of(config), splits.digest
         if key not in self._restored:
             whole = load_whole(config.dataset, splits.image_shape, key[1], splits.decoding)
-            self._restored[key] = splits.restore(whole, config.keep_copies)
+            self._restored[key] = splits.restore(whole, config.keep_copies, bool(config.folds))
             if not self._restored[key]:
                 run.check_not_misread(whole)
         if not (dataset := self._restored[key]):

@@ -13,7 +13,7 @@ import numpy as np
 from flax import nnx
 
 from caps_jax.config.settings import Config
-from caps_jax.data.split_record import SplitRecord
+from caps_jax.data.splits.record import SplitRecord
 from caps_jax.runs import checkpoints, records
 from caps_jax.runs.checkpoints import Checkpoint
 from caps_jax.runs.description import Description, differences
@@ -65,7 +65,8 @@ def open_predecessor(flags: Settings) -> Predecessor:
         run = SavedRun.open(flags["init_from"])
         weights = jax.tree.leaves(nnx.state(run.load_network(flags), nnx.Not(nnx.RngState)))
     digest = hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in weights)).hexdigest()
-    settings = run.description.network.settings() | {"crop": run.description.training["crop"]}
+    settings = run.description.network.settings()
+    settings |= {name: run.description.training[name] for name in ("crop", "scale_input")}
     settings["input"] = run.description.data["input"]
     return Predecessor(run, run.split_record(), settings, digest[:16], 0)
 

@@ -16,8 +16,9 @@ from jax.typing import ArrayLike
 from caps_jax.config.networks import network_spec
 from caps_jax.config.parts import option_values, training_parts
 from caps_jax.config.settings import Config
-from caps_jax.data import split_record
 from caps_jax.data.dataset import Batches, Dataset, Split
+from caps_jax.data.kind import Kind
+from caps_jax.data.splits import record as split_record
 from caps_jax.kernels import table
 from caps_jax.kernels.layout import even_block
 from caps_jax.models.backbones import hub
@@ -185,8 +186,8 @@ class Program:
             scored = f"{limit:,} of " if name != "train" and limit < split.size else ""
             counts.append(f"{scored}{split.size:,} {name}")
         sizes = ", ".join(counts)
-        kind = "series of" if data.is_series else "images of"
-        kind = "images at their own size, scored in tiles of" if data.decoding.is_tiled else kind
+        kind = "series of" if data.kind is Kind.SERIES else "images of"
+        kind = "images at their own size, scored in tiles of" if data.kind.is_tiled else kind
         own = "".join(f"; --{k}={x}" for k, x in training_parts(self.config).items())
         stages = " -> ".join([format_shape(model.image_shape), *model.outline()])
         return [
@@ -237,7 +238,7 @@ class Program:
             return Feeding(eval_batches=eval_batches)
         # The memory is counted in whole GiB, so that all hosts agree.
         room = _HELD_SHARE * (device_bytes() // 2**30 * 2**30)
-        is_held = not data.decoding.is_tiled and self._held_bytes(["train", "validation"]) <= room
+        is_held = not data.kind.is_tiled and self._held_bytes(["train", "validation"]) <= room
         return Feeding(
             steps=self.timetable.steps_per_call(min(most, fitting)),
             eval_batches=eval_batches,
@@ -331,12 +332,12 @@ def _check_fit(config: Config, dataset: Dataset, devices: int) -> None:
             f"--batch_size={config.batch_size} does not divide over {devices} devices: "
             f"try {math.ceil(config.batch_size / devices) * devices}"
         )
-    if config.batch_size > dataset.train.size and not dataset.decoding.is_tiled:
+    if config.batch_size > dataset.train.size and not dataset.kind.is_tiled:
         raise RunError(f"--batch_size must be at most the {dataset.train.size} training images")
     if config.keeps_best and not dataset.validation.size:
         raise RunError("--keep_best and --patience choose by validation: --validation_size is 0")
     side = min(dataset.image_shape[:2])
     if config.max_shift >= side:
         raise RunError(f"--max_shift must be below the images' side of {side} pixels")
-    if (config.crop or 0) > side and (config.standardize or not dataset.decoding.is_tiled):
+    if (config.crop or 0) > side and (config.standardize or not dataset.kind.is_tiled):
         raise RunError(f"--crop must be at most the images' side of {side} pixels")

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from caps_jax.data.dataset import Split
-from caps_jax.data.images import centre_crop
+from caps_jax.data.decoding.images import centre_crop
 from caps_jax.reports.findings import Findings
 from caps_jax.reports.pictures import drawing
 from caps_jax.reports.registry import REPORTS
@@ -27,6 +27,8 @@ from caps_jax.tasks.task import Monitor, Result, Task
 from caps_jax.training import hosts
 from caps_jax.training.parallel import Evaluation
 from caps_jax.training.run import Run
+
+NOT_LEARNT = "not_learnt"  # The key in result.json of the warning on such a run.
 
 
 def score_split(
@@ -133,6 +135,10 @@ def _score(run: Run) -> tuple[Result, dict[str, Evaluation]]:
     result, test = score_split("test", evaluate, program.task, is_copy)
     run.check_finite(result["test_loss"], "the test loss", run.step)
     evaluations = {"test": test}
+    if not program.task.beats_constant(test.outputs, run.scored("test").labels):
+        result[NOT_LEARNT] = (
+            "This run is no better than a constant answer, within the luck of its test examples"
+        )
     if run.dataset.validation.size:
         known = None if best else run.last_validation
         evaluations["validation"] = known or run.evaluate(state, "validation")
@@ -192,15 +198,15 @@ def _prepare_report(run: Run, outputs: np.ndarray) -> Callable[[Result], None]:
 def summary(run: Run, result: Result) -> list[str]:
     """Returns the lines with which a command ends."""
     last = f"{run.program.task.summary(result)}. Files are in {run.folder}"
-    return [*_caveats(result), *score_lines(result, "test"), last]
+    return [*score_lines(result, "test"), *_caveats(result), last]
 
 
-def notes_on_finished(result: Result) -> list[str]:
+def notes_on_finished(result: Result, what: str = "a finished run") -> list[str]:
     """Returns what the user should know of a result that was computed earlier."""
     versions = ", ".join(f"{name} {version}" for name, version in result["versions"].items())
     if result["versions"] != current_versions():
         versions += ", which is not the code that runs now"
-    line = f"Recalling a finished run, from {versions}. To train again, give a new --workdir"
+    line = f"Recalling {what}, from {versions}. To train again, give a new --workdir"
     return [line, result["warning"]] if "warning" in result else [line]
 
 
@@ -219,6 +225,8 @@ def _caveats(result: Result) -> list[str]:
             )
         else:
             lines.append("Every test image is a copy of a training image, so the score says little")
+    if NOT_LEARNT in result:
+        lines.append(f'{result[NOT_LEARNT]}: see "When it does not learn" in docs/training.md')
     return lines
 
 
@@ -241,7 +249,7 @@ def _findings(
     if size := program.probe_size:  # A batch of the probe's size needs no further compiling.
         trace = run.steps.trace(state, run.hyper, run.scored("test").images[np.resize(shown, size)])
     images = test.images
-    if not dataset.decoding.is_tiled:
+    if not dataset.kind.is_tiled:
         images = centre_crop(images, run.description.network.image_shape)
     return Findings(
         title=f"{network.title} on {dataset.name}",

@@ -11,10 +11,10 @@ import jax
 import numpy as np
 
 from caps_jax.config.settings import Config
-from caps_jax.data import split_record
 from caps_jax.data.dataset import Split
 from caps_jax.data.load import address
-from caps_jax.data.splits import in_proportion
+from caps_jax.data.splits import record as split_record
+from caps_jax.data.splits.holding_out import in_proportion
 from caps_jax.runs import checkpoints, directories, records
 from caps_jax.runs.checkpoints import Checkpoint
 from caps_jax.runs.description import Description, identity_key

@@ -15,10 +15,10 @@ from jax import Array, lax
 from caps_jax.config import parts
 from caps_jax.config.settings import Config
 from caps_jax.config.user_code import is_user_code
-from caps_jax.data.augment import Augmentation
+from caps_jax.data.augmentation.augment import Augmentation
 from caps_jax.data.dataset import Split
-from caps_jax.data.images import centre_crop
-from caps_jax.data.pixels import to_unit_range
+from caps_jax.data.decoding.images import centre_crop
+from caps_jax.data.decoding.pixels import to_unit_range
 from caps_jax.layers.routed import RoutedLayer
 from caps_jax.mode import with_aux_losses
 from caps_jax.models.backbones.backbone import Frozen

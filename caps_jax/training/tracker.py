@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from caps_jax.data.dataset import Split
-from caps_jax.data.splits import in_proportion
+from caps_jax.data.splits.holding_out import in_proportion
 from caps_jax.runs.checkpoints import Best, Checkpoint
 from caps_jax.runs.tensorboard import EventFile
 from caps_jax.support import console

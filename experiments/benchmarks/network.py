@@ -13,8 +13,8 @@ from caps_jax.config import defaults
 from caps_jax.config.networks import network_spec
 from caps_jax.config.settings import Config
 from caps_jax.data.dataset import Dataset, Split
+from caps_jax.data.decoding.pixels import to_unit_range
 from caps_jax.data.load import load
-from caps_jax.data.pixels import to_unit_range
 from caps_jax.racing import measure
 from caps_jax.racing.measure import Build, Case, Contender, Setup
 from caps_jax.tasks.task import Hyperparameters, Metrics

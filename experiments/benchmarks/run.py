@@ -18,7 +18,7 @@ from caps_jax.racing.layer import Layer
 from caps_jax.reports.pictures import save_figure
 from caps_jax.routing.table import resolve_routing, routing_name
 from caps_jax.runs.folder import current_versions
-from caps_jax.runs.outputs import json_keys, writable
+from caps_jax.runs.outputs import json_keys, listed_in, listing, writable
 from caps_jax.support import memory
 from caps_jax.support.console import say
 from caps_jax.support.errors import RunError
@@ -53,8 +53,7 @@ def run_benchmark(settings: Settings, options: Options | None = None) -> None:
     """Runs the benchmark. `options` are the keyword options of the model, stem or routing."""
     memory.share_gpu()
     workloads, path = settings.workloads(options or {}), writable(settings.json, _is_our_report)
-    for suffix in (".png", ".pdf"):
-        writable(path.with_suffix(suffix), lambda _: _is_our_report(path))
+    plots = [writable(path.with_suffix(x), listed_in(path)) for x in (".png", ".pdf")]
     for workload in (x for variants in workloads.values() for x in variants.values()):
         if isinstance(workload, Layer):
             layer.check_fits(workload)
@@ -92,6 +91,7 @@ def run_benchmark(settings: Settings, options: Options | None = None) -> None:
     else:
         figure = plot_timings(races, title)
     save_figure(figure, path)
+    write_json(path, report | listing({plot: plot.read_bytes() for plot in plots}))
     say(f"\nWrote {path}, and its plot as {path.stem}.png and {path.stem}.pdf")
     results = (result for group in races.values() for race in group for result in race.results)
     if failed := sorted({result.name for result in results if result.failure}):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from caps_jax.data import warps
+from caps_jax.data.augmentation import warps
 from caps_jax.data.dataset import Split
 from caps_jax.support.settings import PATH, setting
 from experiments import command

@@ -13,8 +13,8 @@ import numpy as np
 import scipy.io
 from jax import Array, lax
 
-from caps_jax.data import warps
-from caps_jax.data.augment import Augmentation
+from caps_jax.data.augmentation import warps
+from caps_jax.data.augmentation.augment import Augmentation
 from caps_jax.data.dataset import Dataset, Split
 from caps_jax.data.load import load
 from caps_jax.support.errors import RunError, one_line

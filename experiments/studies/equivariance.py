@@ -14,9 +14,9 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from caps_jax.data import warps
+from caps_jax.data.augmentation import warps
 from caps_jax.data.dataset import Split
-from caps_jax.data.pixels import to_unit_range
+from caps_jax.data.decoding.pixels import to_unit_range
 from caps_jax.models.classifier import Classifier
 from caps_jax.training.run import Run
 from experiments import command

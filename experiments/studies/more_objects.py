@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from caps_jax.data.dataset import Split
-from caps_jax.data.pixels import to_unit_range
+from caps_jax.data.decoding.pixels import to_unit_range
 from caps_jax.tasks.task import Hyperparameters
 from caps_jax.training.program import Program
 from caps_jax.training.run import Run

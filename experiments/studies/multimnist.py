@@ -16,7 +16,7 @@ from jax import Array, lax
 
 from caps_jax import CapsNetOutput, reconstruction_loss
 from caps_jax.data.dataset import Dataset, Split
-from caps_jax.data.pixels import to_unit_range
+from caps_jax.data.decoding.pixels import to_unit_range
 from caps_jax.support.settings import setting
 from caps_jax.tasks.classification import Classification
 from caps_jax.tasks.task import Hyperparameters, Metrics, Task

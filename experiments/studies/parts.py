@@ -18,7 +18,7 @@ from scipy.stats import mannwhitneyu
 
 from caps_jax import CapsNetOutput, reconstruction_loss
 from caps_jax.data.dataset import Dataset, Split
-from caps_jax.data.pixels import to_unit_range
+from caps_jax.data.decoding.pixels import to_unit_range
 from experiments import command
 from experiments.studies.study import ARMS, Settings, open_study
 

@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from caps_jax.data import npz, tfds
 from caps_jax.data.dataset import Dataset, Split
 from caps_jax.data.load import load_whole
+from caps_jax.data.sources import npz, tfds
 from caps_jax.support.errors import RunError
 from caps_jax.support.settings import PATH, setting
 from experiments import command
@@ -129,7 +129,8 @@ def _smallnorb_metadata(split: str) -> list[np.ndarray]:
 
 
 def _npz_metadata(dataset: str, split: str, size: int) -> list[np.ndarray]:
-    stored = npz.find_arrays(Path(dataset).expanduser(), _METADATA)
+    path = Path(dataset).expanduser()
+    stored = {(k, role): x for role in _METADATA for k, x in npz.arrays_named(path, role).items()}
     found = {role: stored[split, role].read() for role in _METADATA if (split, role) in stored}
     for role, x in found.items():
         numeric = x.dtype.kind in "iuf" and np.isfinite(x).all()

@@ -66,3 +66,10 @@ def test_a_bad_flag_gets_one_line(flag, tmp_path):
     assert "routing_iters" in line
     assert (process.returncode, process.stdout) == (1, "")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("first", ["", "# A comment\r\n"])
+def test_a_flag_file_may_begin_with_a_byte_order_mark(first, tmp_path):
+    (tmp_path / "a.flags").write_text(f"{first}--routing_iters=0\r\n", encoding="utf-8-sig")
+    process = tiny.python("-m", "experiments.mnist", "--flagfile=a.flags", cwd=tmp_path)
+    assert process.stderr.count("\n") == 1 and "routing_iters must" in process.stderr

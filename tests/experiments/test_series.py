@@ -11,9 +11,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import caps_jax
 from caps_jax.config.networks import network_spec
-from caps_jax.data.arrays import InMemory
 from caps_jax.data.load import load
-from caps_jax.data.source import Reading
+from caps_jax.data.settings import Reading
+from caps_jax.data.sources.arrays import InMemory
 from caps_jax.training.planning import plan_run
 from experiments import export, predict, sweep
 from tests import tiny
@@ -41,13 +41,17 @@ def folder(tmp_path, monkeypatch):
 
 
 def test_each_channel_is_scaled_by_the_training_split_alone():
+    def networks_input(x):
+        plan = plan_run(SMALL | {"dataset": InMemory.of(x, labels), "workdir": "unused"})
+        network = network_spec(plan.config, plan.dataset).shapes()
+        return network.scaling(plan.dataset.train.images), plan.dataset.names["test"]
+
     x, labels = waves(offset=1e9)
-    data = load(InMemory.of(x, labels), reading=SERIES)
-    assert_allclose(np.nanmean(data.train.images, (0, 1)), 0, atol=1e-4)
-    assert_allclose(np.nanstd(data.train.images, (0, 1)), 1, 1e-4)
-    x[data.names["test"]] *= 3
-    changed = load(InMemory.of(x, labels), reading=Reading(input="series", layout="literal"))
-    assert_array_equal(changed.train.images, data.train.images)
+    scaled, test_rows = networks_input(x)
+    assert_allclose(np.nanmean(scaled, (0, 1)), 0, atol=1e-4)
+    assert_allclose(np.nanstd(scaled, (0, 1)), 1, 1e-4)
+    x[test_rows] += 2 * (x[test_rows] - np.nanmean(x, (0, 1)))
+    assert_allclose(networks_input(x)[0], scaled, atol=1e-5)
 
 
 def test_further_padding_and_a_lone_channel_axis_change_nothing():
@@ -71,7 +75,11 @@ def test_padding_has_no_effect_in_training(flags):
 
     @nnx.jit
     def step(model, x):
-        loss, grads = nnx.value_and_grad(lambda m: (m(x).lengths[:, 0] ** 3).sum())(model)
+        # The timing spans the network's own length.
+        weights = nnx.DiffState(0, nnx.All(nnx.Param, nnx.Not(nnx.PathContains("timing"))))
+        loss, grads = nnx.value_and_grad(
+            lambda m: (m(x).lengths[:, 0] ** 3).sum(), argnums=weights
+        )(model)
         return loss, grads, nnx.state(model, nnx.BatchStat)
 
     results = step(short, batch), step(long, padded(batch, 8))
@@ -96,7 +104,7 @@ def test_what_a_masked_array_hides_is_padding():
 def test_a_test_split_in_other_units_is_refused(factor):
     (x, labels), (other, _) = waves(), waves(seed=1)
     np.savez("a.npz", x_train=x, y_train=labels, x_test=other * [[[1, factor]]], y_test=labels)
-    with pytest.raises(ValueError, match="the test series seem to be in other units"):
+    with pytest.raises(ValueError, match=r"of the test examples, 100% .* the training data"):
         load("a.npz", reading=SERIES)
 
 
@@ -118,7 +126,7 @@ def with_value(index, value):
         (with_value((7, 3, 0), np.nan), {}, "series 7 has NaN that is not at the end"),
         (with_value(5, np.nan), {}, "series 5 is all NaN"),
         (with_value((2, 0), np.inf), {}, "series 2 has an infinite value"),
-        (with_value((3, 5, 0), -9.97e36), {}, "marks missing data"),
+        (with_value((3, 5, 0), -9.97e36), {}, r"give --nodata=-9\.97e\+36"),
         ([np.zeros(20 + n) for n in range(60)], {}, "pad series with NaN"),
         (np.zeros((60, 8, 8, 3)), {}, "if these are images, drop --input"),
         (np.zeros((60, 80)), {"input": "images"}, "if these are signals, give --input=series"),

@@ -63,8 +63,9 @@ def test_labels_may_count_from_one_or_be_multi_hot(npz):
 @pytest.mark.parametrize(
     ("contents", "names"),
     [
-        ({"labels": np.array([-1, 0, 1])[Y]}, ("-1", "0", "1")),
-        ({"labels": np.array([-1, 1, 10**12])[Y]}, ("-1", "1", "1000000000000")),
+        ({"labels": np.array([-2, -1, 1])[Y]}, ("-2", "-1", "1")),
+        ({"labels": Y - 1, "class_names": list("abc")}, tuple("abc")),
+        ({"labels": np.array([-5, 1, 10**12])[Y]}, ("-5", "1", "1000000000000")),
         ({"labels": 2 * Y}, ("0", "2", "4")),
         ({"labels": Y + 1, "class_names": list("abc")}, tuple("abc")),
         ({"labels": 2 * Y, "class_names": list("abcdef")}, tuple("ace")),
@@ -86,15 +87,13 @@ def spoilt(array, value):
 @pytest.mark.parametrize(
     ("contents", "message"),
     [
-        ({"images": spoilt(X / 255, np.nan)}, "NaN"),
-        ({"images": X.astype(float)}, "floats in 0..1"),
-        ({"images": X // 128}, "only 0 and 1"),
+        ({"images": spoilt(X / 255, np.inf)}, "must be finite"),
         ({"images": X.reshape(36, -1)}, "reshape"),
         ({"images": COLOUR.transpose(0, 3, 1, 2)}, "transpose"),
         ({"images": np.zeros((36, 5, 5, 513))}, "512 channels"),
         ({"images": X[:0], "labels": Y[:0]}, r"is \(0, 12, 16\)"),
         ({"images": X[:2], "labels": Y[:2]}, "too few"),
-        ({"labels": spoilt(Y, -1)}, "the label -1"),
+        ({"labels": spoilt(Y, -1)}, "the label '-1'"),
         ({"labels": spoilt(Y, 7), "class_names": list("abcdefg")}, "the label 7"),
         ({"labels": spoilt(Y, 0.5)}, "the label 0.5"),
         ({"labels": spoilt(Y, np.nan)}, "the label nan"),

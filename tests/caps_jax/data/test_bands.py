@@ -7,11 +7,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 import caps_jax
-from caps_jax.data.arrays import InMemory
-from caps_jax.data.images import Decoding
+from caps_jax.data.decoding.images import Decoding
 from caps_jax.data.load import load
-from caps_jax.data.pixels import scale_warning
-from caps_jax.data.source import Reading
+from caps_jax.data.settings import Reading
+from caps_jax.data.sources.arrays import InMemory
 from caps_jax.training.planning import plan_run
 
 RNG = np.random.default_rng(0)
@@ -179,4 +178,6 @@ def test_masks_of_volumes_are_refused():
 
 @pytest.mark.parametrize("dtype", ["u1", "u2"])
 def test_an_image_below_the_range_is_noticed(dtype):
-    assert "becomes black" in scale_warning(bands(6, "u1")[0].astype(dtype), (500, 3000), 255)
+    images = bands(6, "u1").astype(dtype)
+    assert Decoding(pixel_range=(500, 3000)).clips(images).all()
+    assert not Decoding(pixel_range=(0, 300)).clips(images).any()

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from caps_jax.data import splits
-from caps_jax.data.augment import Augmentation
+from caps_jax.data.augmentation.augment import Augmentation
 from caps_jax.data.dataset import Batches, Split, fingerprints
+from caps_jax.data.splits import holding_out as splits
 from caps_jax.training.devices import DeviceGroup
 from tests import shapes, tiny
 

@@ -11,10 +11,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from pydicom.data import get_testdata_file
 
 from caps_jax import TrainedModel
-from caps_jax.data import dicom
-from caps_jax.data.images import Decoding
+from caps_jax.data.decoding import dicom
+from caps_jax.data.decoding.images import Decoding
 from caps_jax.data.load import load, load_whole
-from caps_jax.data.source import Reading
+from caps_jax.data.settings import Reading
 from caps_jax.support.errors import RunError
 from tests import shapes
 from tests.shapes import write_dicom
@@ -69,7 +69,7 @@ def test_radiographs_of_any_depth_and_polarity_are_alike(kinds, tmp_path):
 
 def test_files_whose_scales_differ_without_saying_so_are_refused(tmp_path):
     source = radiographs(tmp_path, [(4095, f"MONOCHROME{n}", 16, {}) for n in (1, 2)])
-    with pytest.raises(RunError, match=r"may be on another scale.*--pixel_range"):
+    with pytest.raises(RunError, match=r"may be on another scale.*--nocheck_scale"):
         load(source)
 
 
@@ -97,7 +97,7 @@ RESCALE = item(PixelValueTransformationSequence=item(RescaleSlope=1, RescaleInte
 )
 def test_ct_keeps_its_units(stored, tags, tmp_path):
     path = write_dicom(tmp_path / "scan.DCM", stored, Modality="CT", **tags)
-    assert Decoding((0, 1000)).read(path)[0, :, 0].tolist() == [0, 128, 255]
+    assert Decoding(pixel_range=(0, 1000)).read(path)[0, :, 0].tolist() == [0, 128, 255]
 
 
 @pytest.mark.parametrize(("padding", "tag"), [(-32768, -32768), (-2000, 63536), (32767, 32767)])
@@ -158,3 +158,22 @@ def test_a_damaged_file_and_a_volume_are_named(tmp_path):
     write_dicom(tmp_path / "0/cut.dcm", np.uint16(4095 * SHADES[:5]))
     with pytest.raises(RunError, match=r"cut\.dcm has 5 frames, and volumes are not taken"):
         load(source)
+
+
+def test_a_long_table_of_8_bits_gives_its_values(tmp_path):
+    table = np.uint8(np.arange(4096) // 16)
+    sequence = item(LUTDescriptor=[4096, 0, 8])
+    sequence[0].add_new("LUTData", "US", table.tolist())
+    path = write_dicom(
+        tmp_path / "a.dcm", np.uint16([[0, 300, 2000, 4095]]), VOILUTSequence=sequence
+    )
+    assert Decoding().read(path)[0, :, 0].tolist() == [0, 18, 125, 255]
+
+
+def test_pet_files_in_different_units_are_refused(tmp_path):
+    for n, shades in enumerate(SHADES):
+        units = "BQML" if n % 3 else "CNTS"
+        path = tmp_path / f"{'ab'[n % 2]}/{n}.dcm"
+        write_dicom(path, np.uint16(4095 * shades), Modality="PT", Units=units)
+    with pytest.raises(RunError, match=r"BQML.*CNTS|CNTS.*BQML"):
+        load(str(tmp_path))

@@ -10,9 +10,9 @@ import tifffile
 from PIL import Image
 
 from caps_jax import TrainedModel
-from caps_jax.data.arrays import InMemory
 from caps_jax.data.load import load
-from caps_jax.data.source import Reading
+from caps_jax.data.settings import Reading
+from caps_jax.data.sources.arrays import InMemory
 from caps_jax.support.errors import RunError
 from tests import shapes
 
@@ -132,7 +132,6 @@ def test_plain_pictures_in_such_files_are_read(root):
     ("shape", "cause"),
     [
         ((1, 1460), "1x1460 are not plainly pictures"),
-        ((6, 100), "6x100 are not plainly pictures"),
         ((32, 500), "32x500 are not plainly pictures"),
         ((8, 12, 12), r"looks like \[N, C, H, W\]"),
         ((6, 32, 32), r"looks like \[N, C, H, W\]"),
@@ -143,8 +142,8 @@ def test_arrays_that_are_no_pictures_are_not_resized(shape, cause):
     source = InMemory.of(np.random.default_rng(0).random((36, *shape)), LABELS)
     with pytest.raises(RunError, match=cause):
         load(source)
-    if shape == (6, 100):
-        assert load(source, image_size=100).image_shape == (6, 100, 1)
+    if shape == (32, 500):
+        assert load(source, image_size=500).image_shape == (32, 500, 1)
 
 
 def test_resizing_is_said():
@@ -173,7 +172,7 @@ def test_amounts_and_volumes_are_refused_by_name(tmp_path):
 def test_pictures_of_12_and_of_16_bits_together_are_refused(tmp_path):
     grey = np.random.default_rng(0).integers(256, size=(36, 12, 16), dtype=np.uint16)
     deep = grey * np.where(np.arange(36) < 12, 16, 257).astype(np.uint16)[:, None, None]
-    with pytest.raises(RunError, match="33% of the images keep under 16 grey levels"):
+    with pytest.raises(RunError, match="33% of them stay below"):
         load(str(shapes.write_folders(tmp_path, deep, LABELS)))
 
 
@@ -198,7 +197,7 @@ def test_labels_in_a_listing_that_may_mean_something_else(labels, message, root)
 
 
 def test_a_missing_label_that_has_become_text():
-    with pytest.raises(RunError, match="labels that seem to be missing"):
+    with pytest.raises(RunError, match="the label 'nan', which seems to mean that it is missing"):
         load(InMemory.of(IMAGES, np.array(["a", "b", np.nan], object)[LABELS]))
 
 

@@ -6,8 +6,9 @@ import pytest
 from numpy.testing import assert_array_equal
 from PIL import Image
 
-from caps_jax.data import source
 from caps_jax.data.load import load
+from caps_jax.data.settings import Reading
+from caps_jax.data.sources import source
 from caps_jax.support.errors import RunError
 from tests import shapes
 
@@ -53,11 +54,8 @@ def test_given_splits_are_kept_and_missing_ones_made(tmp_path):
     shapes.write_folders(tmp_path / "Training", IMAGES[:30], LABELS[:30])
     shapes.write_folders(tmp_path / "val", IMAGES[31::3], LABELS[31::3])
     data = load(str(tmp_path))
-    assert (data.held_out, data.test.size, data.validation.labels.tolist()) == (
-        ("test",),
-        5,
-        [1, 1],
-    )
+    assert (data.held_out, data.test.labels.tolist()) == (("validation",), [1, 1])
+    shapes.write_folders(tmp_path / "test", IMAGES[32:33], LABELS[32:33])
     with pytest.raises(RunError, match="has a validation split"):
         load(str(tmp_path), validation_size=3)
     shapes.write_folders(tmp_path / "test", IMAGES[:2], [0, 1], ["other", "green"])
@@ -78,7 +76,7 @@ def test_the_shape_follows_the_data(tmp_path):
     assert load(str(tmp_path)).image_shape == (32, 64, 1)
     for n in range(50):
         Image.fromarray(IMAGES[2]).save(tmp_path / f"green/z{n}.png")
-    data = load(str(tmp_path), image_size=10, reading=source.Reading(keep_copies=True))
+    data = load(str(tmp_path), image_size=10, reading=Reading(keep_copies=True))
     assert data.image_shape == (5, 10, 3)
     corners = np.concatenate([split.images[:, 0, 0] for split in data.splits.values()])
     assert sorted(a for a, b, c in corners if a == b == c) == sorted([*range(0, 240, 20)] * 50)
@@ -101,7 +99,8 @@ def test_faults_are_named(root):
 
 
 def test_limits_come_before_reading(root, monkeypatch):
-    (root / "green/broken.png").write_bytes(b"")
+    whole = (root / "green/002.png").read_bytes()
+    (root / "green/broken.png").write_bytes(whole[:90])
     monkeypatch.setattr(source, "host_bytes", lambda: 37 * 12 * 16 * 3 * 2 - 1)
     with pytest.raises(RunError, match="lower --image_size"):
         load(str(root))

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from caps_jax.data.arrays import InMemory
 from caps_jax.data.load import load
-from caps_jax.data.source import Reading
-from caps_jax.data.splits import apportion
+from caps_jax.data.settings import Reading
+from caps_jax.data.sources.arrays import InMemory
+from caps_jax.data.splits.holding_out import apportion
 from caps_jax.support.errors import RunError
 from tests import shapes
 
@@ -88,9 +88,9 @@ def test_folds_share_the_lone_runs_test_and_validate_all_the_rest_once(groups):
 
 
 def test_a_given_validation_split_joins_the_folds(tmp_path):
-    arrays = {"x": IMAGES[:90], "y": LABELS[:90], "x_val": IMAGES[90:], "y_val": LABELS[90:]}
-    np.savez(path := tmp_path / "a.npz", **arrays)
+    arrays = {"x": IMAGES[:90], "y": LABELS[:90], "x_val": IMAGES[90:106], "y_val": LABELS[90:106]}
+    np.savez(path := tmp_path / "a.npz", **arrays, x_test=IMAGES[106:], y_test=LABELS[106:])
     fold = load(str(path), reading=Reading(folds=2, fold=1))
-    assert (fold.test.images == load(str(path)).test.images).all()
+    assert (fold.test.images == IMAGES[106:]).all()
     assert (fold.train.size, fold.validation.size) == (53, 53)
     assert (fold.validation.images == IMAGES[fold.names["validation"]]).all()

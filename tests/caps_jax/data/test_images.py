@@ -11,8 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import ExifTags, Image
 
 from caps_jax import TrainedModel
-from caps_jax.data import images
-from caps_jax.data.pixels import to_uint8
+from caps_jax.data.decoding import images
+from caps_jax.data.decoding.pixels import to_uint8
 
 RGB = np.random.default_rng(0).integers(0, 256, (6, 9, 3), np.uint8)
 GREY = RGB[..., :1].repeat(3, 2)
@@ -63,15 +63,16 @@ def test_unreadable_files_are_named(tmp_path, monkeypatch):
 @given(arrays(np.uint8, array_shapes()), st.sampled_from(["f2", "f4", "f8", "i8", ">u2"]))
 def test_floats_and_wide_integers_give_the_same_bytes(pixels, dtype):
     stored = (pixels / 255 if "f" in dtype else pixels).astype(dtype)
-    assert_array_equal(to_uint8(stored), pixels, strict=True)
+    assert_array_equal(to_uint8(stored, None, 255), pixels, strict=True)
 
 
 @pytest.mark.parametrize(
-    ("value", "named"), [(np.nan, "NaN"), (255.0, "255"), (-0.5, "-0.5"), (256, "256"), ("a", "U1")]
+    ("value", "named"),
+    [(np.inf, "finite"), (255.0, "255"), (-0.5, "-0.5"), (256, "256"), ("a", "U1")],
 )
 def test_pixels_out_of_range_are_refused(value, named):
     with pytest.raises(ValueError, match=named):
-        to_uint8(np.array([value]))
+        images.Decoding().scaled(np.array([[value]]), 255)
 
 
 def test_resizing_is_pillows_and_grey_survives_colour():
@@ -124,8 +125,8 @@ def test_a_trained_model_refuses_floats_outside_0_to_1(scaled):
 @pytest.mark.parametrize(
     ("pixel_range", "stored", "message"),
     [
-        (None, np.uint16(GREY[..., 0]) * 16, "nearly black"),
-        ((0, 4095), np.uint16(GREY[..., 0]) * 257, "far brighter"),
+        (None, np.uint16(GREY[..., 0]), "left blank"),
+        ((0, 4095), np.uint16(GREY[..., 0]) * 257, "cut off"),
     ],
 )
 def test_an_image_on_another_scale_warns(pixel_range, stored, message, tmp_path):
@@ -134,6 +135,6 @@ def test_an_image_on_another_scale_warns(pixel_range, stored, message, tmp_path)
         model(pixel_range=pixel_range).prepare(tmp_path / "a.tif")
 
 
-def test_an_image_in_0_to_1_is_refused_by_a_model_of_raw_values():
-    with pytest.raises(ValueError, match="far narrower"):
+def test_an_image_in_0_to_1_is_noticed_by_a_model_of_raw_values():
+    with pytest.warns(UserWarning, match="left blank"):
         model(pixel_range=(0, 4095)).prepare(GREY / 255)

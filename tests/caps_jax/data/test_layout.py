@@ -5,7 +5,7 @@ import json
 import pytest
 
 from caps_jax.data.load import load
-from caps_jax.data.source import Reading
+from caps_jax.data.settings import Reading
 from caps_jax.support.errors import RunError
 from tests import shapes
 

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import caps_jax
-from caps_jax.data.arrays import InMemory
+from caps_jax.data.decoding.pixels import to_uint8
 from caps_jax.data.load import load, load_whole
-from caps_jax.data.pixels import to_uint8
-from caps_jax.data.source import Reading
-from caps_jax.data.split_record import SplitRecord, split_files
+from caps_jax.data.settings import Reading
+from caps_jax.data.sources.arrays import InMemory
+from caps_jax.data.splits.record import SplitRecord, split_files
 from caps_jax.support.errors import RunError
 from caps_jax.training.planning import plan_run
 from tests import shapes
@@ -89,9 +89,11 @@ def test_no_image_and_no_patient_is_on_both_sides(save, seed, has_groups, given_
         source = str(save(Path(folder), noise(ids), patients % 2, patients, splits))
         data = load(source, reading=reading)
         whole = load_whole(source, data.image_shape, reading, data.decoding)
-        again = record_of(data).restore(whole, False)
+        again = record_of(data).restore(whole, False, bool(folds))
     shapes.assert_same_data(again, data)
-    pixels = [{to_uint8(x).tobytes() for x in split.images} for split in data.splits.values()]
+    pixels = [
+        {to_uint8(x, None, 255).tobytes() for x in split.images} for split in data.splits.values()
+    ]
     assert all(pixels) and not any(a & b for a, b in itertools.combinations(pixels, 2))
     assert set().union(*pixels) == {x.tobytes() for x in noise(ids)}
     if "test" in given_splits:
@@ -177,9 +179,9 @@ def test_a_column_that_seems_to_name_patients_needs_a_flag(heading, tmp_path):
     n = np.arange(60)
     path = as_listing(tmp_path, noise(n), n // 3 % 2, n // 3, np.array(["train"] * 60))
     path.write_text(path.read_text().replace("group", heading))
-    with pytest.raises(RunError, match=r"--group_column=\w+, or --nogroups") as refusal:
+    with pytest.raises(RunError, match=r"--group_column=\w+ or, .* --nogroups") as refusal:
         load(str(path))
-    column = str(refusal.value).split("--group_column=")[1].split(",")[0]
+    column = str(refusal.value).split("--group_column=")[1].split()[0]
     data = load(str(path), reading=Reading(group_column=column))
     assert sum(len({int(x[:-4]) // 3 for x in names}) for names in data.names.values()) == 20
     assert not load(str(path), reading=Reading(groups=False)).groups
@@ -247,13 +249,13 @@ def test_a_patient_that_the_paths_name_stays_in_one_split(path, tmp_path):
 
 def test_the_widest_of_several_columns_is_the_one_to_group_by(tmp_path):
     columns = {"study_id": lambda n: n // 2, "age_group": lambda n: n % 2, "PtID": lambda n: n // 3}
-    with pytest.raises(RunError, match=r"share their ptid and study_id, .*--group_column=ptid"):
+    with pytest.raises(RunError, match=r"share their ptid, .*--group_column=ptid"):
         load(listing(tmp_path, "{}.png".format, **columns))
 
 
 def test_groups_that_part_a_patient_need_a_flag(tmp_path):
     csv = listing(tmp_path, "{}.png".format, group=lambda n: n % 7, patient=lambda n: n // 3)
-    with pytest.raises(RunError, match="--group_column=patient, or --group_column=group"):
+    with pytest.raises(RunError, match=r"--group_column=patient or, .* --group_pattern= to keep"):
         load(csv)
     assert len({*load(csv, reading=Reading(group_column="patient")).groups["test"]}) < 5
 

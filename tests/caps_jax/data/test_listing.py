@@ -4,7 +4,7 @@ import pytest
 from PIL import Image
 
 from caps_jax.data.load import load, load_whole
-from caps_jax.data.source import Reading
+from caps_jax.data.settings import Reading
 from caps_jax.support.errors import RunError
 from tests import shapes
 
@@ -69,8 +69,11 @@ def test_a_file_as_it_is_saved_gives_the_same_data(text, folder):
         ("path,label\n", "no rows"),
         (CLEAN.replace("001.png", "x.png"), r"not found in line 3 \(café/x.png\)"),
         (CLEAN.replace(",café,p0", ",,p0"), "no label in line 3"),
-        (CLEAN.replace(",café,p0", ",#N/A,p0"), "seems to be missing in line 3"),
-        (CLEAN.replace(",café,p0", ",Café,p0"), "two spellings of a label in line 3"),
+        (CLEAN.replace(",café,p0", ",#N/A,p0"), "that it is missing, in line 3"),
+        (
+            CLEAN.replace(",café,p0", ",Café,p0"),
+            "two spellings of a class, 'café' and 'Café', in line 3",
+        ),
         (CLEAN.replace(",café,p0", ",café;green,p0"), "--label_separator=';'"),
         (CLEAN.replace(",café,p0", ",café,green,p0"), "more cells than headings in line 3"),
         (CLEAN.replace(",café,p0", ",café,"), "no group in line 3"),
@@ -125,7 +128,7 @@ def test_given_splits_are_kept_and_an_unlabelled_test_is_left_out(folder):
 
 @pytest.mark.parametrize("spelling", ["green.", "ｇｒｅｅｎ", "green\u200b", "'green'", "Green"])  # noqa: RUF001
 def test_another_spelling_is_no_new_class(spelling, folder):
-    with pytest.raises(RunError, match="two spellings of a label in line 4"):
+    with pytest.raises(RunError, match=r"two spellings of a class, .* in line 4"):
         read(folder, CLEAN.replace(",green,p0", f",{spelling},p0"))
 
 

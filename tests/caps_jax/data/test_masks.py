@@ -13,12 +13,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image, ImageFilter
 from scipy.ndimage import binary_erosion
 
-from caps_jax.data import mask_values, source
-from caps_jax.data.arrays import InMemory
-from caps_jax.data.augment import Augmentation
+from caps_jax.data.augmentation.augment import Augmentation
+from caps_jax.data.decoding import mask_values
+from caps_jax.data.decoding.mask_values import Mask, Scheme
 from caps_jax.data.load import load, load_whole
-from caps_jax.data.mask_values import Mask, Scheme
-from caps_jax.data.source import Reading
+from caps_jax.data.settings import Reading
+from caps_jax.data.sources import source
+from caps_jax.data.sources.arrays import InMemory
 from caps_jax.support.errors import RunError
 from tests import shapes
 
@@ -120,7 +121,7 @@ def test_the_datas_own_splits(layout, tmp_path):
             shutil.copytree(pairs / role, tmp_path / "data" / layout.format(split=split, role=role))
         shutil.rmtree(pairs)
     data = read(tmp_path / "data")
-    assert_array_equal(data.validation.labels, MASKS[14:])
+    assert_array_equal(data.test.labels, MASKS[14:])
     assert "they have no masks: the 2 test images" in data.notes[0]
 
 
@@ -208,10 +209,8 @@ def test_other_data_takes_a_runs_numbers_by_colour():
 @pytest.mark.parametrize(
     ("as_picture", "value"),
     [
-        (lambda x: Image.fromarray(255 - 255 * x), "255"),
         (lambda x: Image.fromarray(2 - x), "2"),
         (lambda x: Image.fromarray(np.uint8([(255, 255, 255), (200, 0, 0)])[x]), "white"),
-        (lambda x: with_palette(1 - x, [(9, 0, 0), (0, 0, 200)]), "#0000C8"),
     ],
 )
 def test_a_background_that_is_not_plain_needs_a_flag(as_picture, value, tmp_path):

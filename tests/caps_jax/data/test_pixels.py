@@ -5,9 +5,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import ExifTags, Image, JpegImagePlugin, TiffImagePlugin
 
-from caps_jax.data.images import Decoding
+from caps_jax.data.decoding.images import Decoding
 from caps_jax.data.load import load
-from caps_jax.data.source import Reading
+from caps_jax.data.settings import Reading
 from caps_jax.training.planning import plan_run
 from tests import shapes
 
@@ -76,7 +76,8 @@ def test_outliers_cost_one_bit_at_most(where, tmp_path):
 def test_the_test_images_have_no_say_in_the_range(tmp_path):
     write(tmp_path / "train", np.uint16(GREY) * 16)
     write(tmp_path / "test", np.uint16(GREY[:6]) * 200)
-    assert load(str(tmp_path)).decoding.pixel_range == (0, 4080)
+    data = load(str(tmp_path), reading=Reading(check_scale=False))
+    assert data.decoding.pixel_range == (0, 4080)
 
 
 def test_one_coloured_pixel_leaves_the_data_grey(tmp_path):

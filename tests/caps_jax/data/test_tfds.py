@@ -14,7 +14,7 @@ from numpy.testing import assert_array_equal
 from PIL import Image
 
 from caps_jax.data.load import load
-from caps_jax.data.source import Reading
+from caps_jax.data.settings import Reading
 from caps_jax.support.errors import RunError
 from caps_jax.training.planning import plan_run
 from experiments.studies.viewpoint import read_views

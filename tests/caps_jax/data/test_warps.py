@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.ndimage import map_coordinates
 
-from caps_jax.data import warps
-from caps_jax.data.augment import Augmentation
+from caps_jax.data.augmentation import warps
+from caps_jax.data.augmentation.augment import Augmentation
 
 IMAGE = np.random.default_rng(0).random((9, 7, 2), np.float32)
 WINDOW = jax.jit(functools.partial(warps.window_by_product, size=(4, 5)))

@@ -14,6 +14,7 @@ import caps_jax
 from caps_jax import ConvCaps, DenseCaps, SharedConvCaps
 from caps_jax.layers.inspection import capsule_layers
 from caps_jax.layers.matrix import ConvMatrixCaps
+from caps_jax.routing.vb import VariationalBayes
 from tests import reference_family
 from tests.caps_jax.routing.test_em import assert_all_close, cotangents, with_gradients
 
@@ -43,16 +44,24 @@ def test_vb_matches_float64(iters, dim):
 
 
 @pytest.mark.parametrize("way", ["xla", "cpu"])
-def test_vb_in_a_layer_of_matrices_shares_a_child_among_its_windows(way):
+@pytest.mark.parametrize("options", [{}, {"share_among_windows": True, "norm_each_entry": True}])
+def test_vb_in_a_layer_of_matrices(way, options):
     def route(u, a, w):
-        layer = ConvMatrixCaps(1, 2, 1, routing="vb", iters=2, implementation=way, rngs=nnx.Rngs(0))
+        routing = functools.partial(VariationalBayes, **options)
+        layer = ConvMatrixCaps(
+            1, 2, 1, routing=routing, iters=2, implementation=way, rngs=nnx.Rngs(0)
+        )
         layer.kernel[...] = w / (2 * layer.vote_spread)
         poses, activations = layer((u.reshape(*a.shape, 16), a))
         return poses.reshape(*activations.shape, 4, 4), activations
 
     u, a, w = draw((2, 4, 3, 1, 4, 4), (2, 4, 3, 1), (3, 3, 1, 2, 4, 4))
     inputs = [u, nnx.sigmoid(a), w / 8]
-    check(route, functools.partial(reference_family.convolutional_vb, stride=1, iters=2), inputs)
+    check(
+        route,
+        functools.partial(reference_family.convolutional_vb, stride=1, iters=2, **options),
+        inputs,
+    )
     assert ("caps_em_moments" in jax.jit(route).lower(*inputs).as_text()) == (way == "cpu")
 
 

@@ -43,6 +43,7 @@ COMMANDS = {
 USERS_FILES = [
     b"path,label\ndigit.png,7\n",
     b"path,label,weight\ndigit.png,7,0.5\n",
+    b"path,label,1,7\ndigit.png,7,0.900000,0.100000\n",
     b'{"test_loss": 1, "notes": "mine"}',
     b"[1, 2]",
     b"\xff\xfe\x00",
@@ -72,6 +73,10 @@ def test_its_own_earlier_output_is_replaced(name):
         Path(f"link {n}").hardlink_to(path)
     command(paths[0])
     assert all(Path(x).stat().st_ino not in before for x in paths)
+    for path in (Path(x) for x in paths if not x.endswith(".json")):
+        path.write_text("Now it is mine")
+        with pytest.raises(RunError, match="would overwrite"):
+            command(paths[0])
 
 
 def test_the_rarer_commands_keep_a_users_file_too():

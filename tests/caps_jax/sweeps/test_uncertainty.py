@@ -17,6 +17,7 @@ SWEEPS = 200
 WORLDS = {
     "identical settings": (0.0, 0.1, 1.0),
     "noise, to which each setting has its own answers": (1.0, 0.0, 0.1),
+    "runs that differ by a few examples": (0.0, 0.1, 0.1),
     "some of both": (0.7, 0.1, 0.7),
 }
 
@@ -77,7 +78,7 @@ def is_at_most_5_percent(share):
 @pytest.mark.slow
 @pytest.mark.parametrize("world", WORLDS)
 @pytest.mark.parametrize(
-    ("examples", "group_size"), [(50, 1), (50, 10), (50, 3), (5000, 1), (5000, 200)]
+    ("examples", "group_size"), [(50, 1), (50, 10), (50, 3), (300, 1), (5000, 200)]
 )
 def test_equal_settings_are_told_apart_in_at_most_one_sweep_of_twenty(examples, group_size, world):
     sizes = itertools.product((2, 8, 32), (2, 10))
@@ -90,6 +91,13 @@ def test_equal_settings_are_told_apart_in_at_most_one_sweep_of_twenty(examples, 
 @pytest.mark.parametrize("world", WORLDS)
 def test_that_holds_for_methods_and_confirmations(compare, world):
     assert is_at_most_5_percent(share_of_claims(compare, 4, 5, 200, world=world))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("world", WORLDS)
+def test_that_holds_for_5000_examples(world):
+    assert is_at_most_5_percent(share_of_claims(ranked, 32, 2, 5000, world=world))
+    assert is_at_most_5_percent(share_of_claims(ranked, 2, 10, 5000, world=world))
 
 
 def test_an_interval_over_the_seeds_alone_would_fail_these_tests(monkeypatch):
@@ -116,7 +124,7 @@ def test_without_luck_in_the_examples_it_is_a_paired_t_interval():
     differences = [0.1, 0.25, 0.3]
     for comparisons in (1, 6):
         expected = stats.ttest_1samp(differences, 0).confidence_interval(1 - 0.05 / comparisons)
-        found = uncertainty.interval(differences, [np.zeros(99)], comparisons)
+        found = uncertainty.interval(differences, [np.zeros((3, 99))], comparisons)
         assert found == pytest.approx(tuple(expected))
 
 
@@ -124,12 +132,14 @@ def test_without_luck_in_the_seeds_a_claim_is_that_of_mcnemars_test():
     kept = jackknife.weights(40, None)
     for wins, losses in itertools.product(range(1, 20), range(20)):
         each = np.repeat([1.0, -1, 0], [wins, losses, 40 - wins - losses])
-        low, high = uncertainty.interval([each.mean()] * 3, [each @ kept / kept.sum(0)], 1)
+        low, high = uncertainty.interval(
+            [each.mean()] * 3, [np.tile(each @ kept / kept.sum(0), (3, 1))], 1
+        )
         p = stats.chi2.sf((wins - losses) ** 2 / (wins + losses), 1)
         assert (not low <= 0 <= high) == (p < 0.05)
 
 
 def test_too_few_groups_give_no_interval():
-    assert uncertainty.interval([0.1, 0.2], [np.zeros(3)], 1) is None
-    assert uncertainty.interval([0.1, 0.2], [np.zeros(4)], 1)
-    assert uncertainty.interval([0.1, 0.2], [np.zeros(4)], 10) is None
+    assert uncertainty.interval([0.1, 0.2], [np.zeros((2, 3))], 1) is None
+    assert uncertainty.interval([0.1, 0.2], [np.zeros((2, 4))], 1)
+    assert uncertainty.interval([0.1, 0.2], [np.zeros((2, 4))], 10) is None

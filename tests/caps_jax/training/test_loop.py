@@ -12,7 +12,7 @@ from PIL import Image
 
 import caps_jax
 from caps_jax.data.dataset import Dataset, Split
-from caps_jax.data.splits import in_proportion
+from caps_jax.data.splits.holding_out import in_proportion
 from caps_jax.support.errors import RunError
 from caps_jax.training.parallel import Steps
 from tests import tiny
@@ -44,6 +44,7 @@ def test_the_run_folder(finished):
         assert low <= result.pop(f"test_{name}") <= high
     assert result.pop("test_baseline")["accuracy"] == 0.1
     assert [x["examples"] for x in result.pop("test_classes").values()] == [2] * 10
+    assert "no better than a constant answer" in result.pop("not_learnt")
     del result["test_intervals"], result["run"]
     assert result == {
         "test_accuracy": np.mean(

@@ -248,3 +248,24 @@ def test_an_optimiser_that_would_be_wrong_is_refused(settings, message, tmp_path
     with pytest.raises(ValueError, match=message):
         caps_jax.fit(DATA, model=Linear, **STEPS | settings)
     assert not [*tmp_path.glob("runs/*")]
+
+
+class HiddenLayer(nnx.Module):
+    def __init__(self, image_shape, num_classes, *, rngs):
+        layer = Linear(image_shape, num_classes, rngs=rngs)
+        self.bias, self.function = nnx.Param(jnp.zeros(())), lambda x: layer(x)
+
+    def __call__(self, x):
+        return self.function(x) + self.bias[...]
+
+
+def test_a_layer_that_only_a_closure_holds_is_refused():
+    with pytest.raises(ValueError, match="make that an attribute"):
+        caps_jax.fit(DATA, model=HiddenLayer, **STEPS)
+
+
+def test_a_routing_function_may_draw_numbers():
+    def noisy(votes, iters, rngs, train):
+        return caps_jax.squash(votes.sum(1) + train * rngs.normal(votes[:, 0].shape))
+
+    resumes(routing=noisy, **CAPSULES)

@@ -5,6 +5,7 @@ import functools
 import sys
 import threading
 import types
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -139,3 +140,20 @@ def test_a_new_process_finds_the_same_run(restart):
     script = "from tests import tiny; print(tiny.plan(routing='mine:routing').config.workdir)"
     printed = {tiny.python("-c", script, devices=count).stdout for count in (1, 4)}
     assert printed == {f"{tiny.plan(routing='mine:routing').config.workdir}\n"}
+
+
+@pytest.mark.slow
+def test_opening_a_run_warns_if_an_array_that_its_network_reads_has_changed(restart):
+    text = FILE.format(
+        imports="import numpy as np; G = np.load('g.npy')", inner_import="", gain="G"
+    )
+    Path("mine.py").write_text(text)
+    np.save("g.npy", np.float32(2))
+    tiny.train("run", routing="mine:routing")
+    restart()
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        caps_jax.load("run", trust_code=True, routing_iters=1)
+    np.save("g.npy", np.float32(3))
+    restart()
+    with pytest.warns(UserWarning, match="a value that mine:routing reads has changed"):
+        caps_jax.load("run", trust_code=True)

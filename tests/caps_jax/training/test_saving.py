@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import caps_jax
-from caps_jax.data.splits import in_proportion
+from caps_jax.data.splits.holding_out import in_proportion
 from caps_jax.runs import checkpoints, records
 from caps_jax.support.errors import RunError
 from caps_jax.training.parallel import Evaluation, Steps

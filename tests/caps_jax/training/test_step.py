@@ -105,6 +105,9 @@ def test_batch_statistics_are_carried_and_averaged():
         def __init__(self):
             self.norm = nnx.BatchNorm(1, momentum=0.0, rngs=nnx.Rngs(0))
 
+        def stretched(self, images):
+            return images
+
         def __call__(self, images, targets=None, keys=None):
             x = self.norm(images)[:, 14, 9:19]
             return CapsNetOutput(capsules=x, lengths=x[..., 0], logits=x[..., 0])

@@ -6,7 +6,7 @@ import pytest
 import scipy.io
 from numpy.testing import assert_allclose, assert_array_equal
 
-from caps_jax.data import warps
+from caps_jax.data.augmentation import warps
 from caps_jax.support.errors import RunError
 from experiments.studies import digits, parts
 

@@ -10,8 +10,8 @@ from PIL import Image
 import caps_jax
 from caps_jax import TransformingAutoencoder
 from caps_jax.config.settings import Config
+from caps_jax.data.augmentation.warps import place
 from caps_jax.data.dataset import Split
-from caps_jax.data.warps import place
 from caps_jax.support.errors import RunError
 from caps_jax.tasks.redrawing import explained_variance
 from caps_jax.tasks.task import Hyperparameters

@@ -1,0 +1,1 @@
+"""Varies the training images, on the device."""

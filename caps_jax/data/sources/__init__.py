@@ -1,0 +1,1 @@
+"""Finds the examples and the labels in each kind of source."""

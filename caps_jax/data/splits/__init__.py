@@ -1,0 +1,1 @@
+"""Makes the splits that a source lacks, and checks that none leaks."""

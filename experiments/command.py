@@ -4,8 +4,10 @@ A command imports the code that does its work inside `main`, so that --help and 
 not wait for Orbax, Optuna and Matplotlib.
 """
 
+import atexit
 import contextlib
 import dataclasses
+import gc
 import inspect
 import io
 import re
@@ -27,6 +29,7 @@ from caps_jax.support.settings import PATH, type_of
 _COMMON_TOPIC, _HELP_WIDTH = "Common", 100
 Settings = TypeVar("Settings")
 
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000  # Importing and tracing make many, and few are garbage.
 _HELP_FLAGS = {"--help", "-help", "-h", "-?", "--helpshort"}
 _DEFINE: dict[type, Callable[..., object]] = {
     bool: flags.DEFINE_bool,
@@ -115,6 +118,8 @@ def run_on_flags(
     code, which may start JAX, so `set_up_jax` is first called with the other settings.
     """
     memory.keep_freed_blocks()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)  # Python would otherwise search all objects again as it exits.
     fields = [field for cls in classes for field in dataclasses.fields(cls)]
     positional = [field.name for field in fields if field.metadata.get("positional")]
     defined = [flag for cls in classes for flag in flags_of(cls)]

@@ -159,7 +159,11 @@ class Dataset:
         for name in COLUMNS:
             column = getattr(self, name)
             changes[name] = column | {k: column[x][r] for k, (x, r) in picks.items() if x in column}
-        return dataclasses.replace(self, **changes)
+        selected = dataclasses.replace(self, **changes)
+        if known := vars(self).get("fingerprints"):  # This spares hashing them again.
+            picked = {split: known[source][rows] for split, (source, rows) in picks.items()}
+            vars(selected)["fingerprints"] = known | picked
+        return selected
 
     @property
     def image_shape(self) -> tuple[int, ...]:

@@ -137,13 +137,19 @@ def race(cases: Sequence[Case], setup: Setup, rounds: int) -> Timings:
 def paired_ratio(
     times: Sequence[float], others: Sequence[float]
 ) -> tuple[float, tuple[float, float] | None]:
-    """Returns the geometric mean of each round's ratio, and its 95% interval by Student's t.
+    """Returns the ratio of the medians, and a 95% interval.
 
-    Either side may have a single time, which then stands for every round.
+    That is Student's interval for the logs of each round's ratio. Stalled rounds can move it away
+    from the medians, so it is widened to hold their ratio. Either side may have a single time,
+    which then stands for every round.
     """
+    ratio = statistics.median(times) / statistics.median(others)
     logs = np.log(times) - np.log(others)
     interval = t_interval(logs.tolist()) if len(times) > 1 else None
-    return math.exp(logs.mean()), interval and (math.exp(interval[0]), math.exp(interval[1]))
+    if interval is None:
+        return ratio, None
+    low, high = map(math.exp, interval)
+    return ratio, (min(low, ratio), max(high, ratio))
 
 
 def time_in_turns(contenders: list[Contender], rounds: int) -> list[list[float]]:

@@ -38,7 +38,7 @@ def plot_curves(log: list[dict[str, Any]], steps_per_epoch: float) -> Figure:
     of_steps = {name for line in log if "loss" in line for name in line}
     found["Auxiliary losses"] = sorted(of_steps - _NOISY_METRICS - _OTHER_METRICS_OF_A_STEP)
     panels = {title: names for title, names in found.items() if names}
-    rows = math.ceil(len(panels) / _COLUMNS)
+    rows = max(1, math.ceil(len(panels) / _COLUMNS))  # The log may have been lost.
     figure = Figure(figsize=(12, 3.2 * rows))  # An automatic layout would double the time.
     figure.subplots_adjust(0.055, 0.15 / rows, 0.99, 1 - 0.1 / rows, wspace=0.24, hspace=0.36)
     for n, (title, names) in enumerate(panels.items()):

@@ -54,15 +54,13 @@ def _as_lines(series: np.ndarray, width: int) -> Image.Image:
     axes = figure.add_axes((0.01, 0.02, 0.98, 0.96), xticks=[], yticks=[])
     axes.plot(series[:, :_MAX_LINES], linewidth=1)
     axes.set_xlim(0, max(1, len(series) - 1))
+    return figure_to_picture(figure, dpi=100)
+
+
+def figure_to_picture(figure: Figure, dpi: int = 130) -> Image.Image:
     file = io.BytesIO()
-    figure.savefig(file, format="png")
+    figure.savefig(file, format="png", dpi=dpi, pil_kwargs={"compress_level": 0})
     return Image.open(file).convert("RGB")
-
-
-def figure_to_picture(figure: Figure) -> Image.Image:
-    file = io.BytesIO()
-    figure.savefig(file, dpi=130)
-    return Image.open(file)
 
 
 def save_figure(figure: Figure, path: Path) -> Image.Image:

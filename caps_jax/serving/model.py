@@ -49,6 +49,7 @@ from caps_jax.serving.settings import RunSettings
 from caps_jax.support.errors import RunError, opening, some_of
 from caps_jax.training import autotune
 
+_SMALL_BATCHES = 1, 8
 _CHECKED, _TILED_CHECKED = 256, 8  # the inputs whose scale is checked
 
 NamedImage = tuple[str, Any]  # Where an image came from, and its path or its pixels.
@@ -262,10 +263,10 @@ class TrainedModel(nnx.Module):
         return (predictor.joined(image, outputs) for image in behind)
 
     def _outputs(self, pieces: Iterator[np.ndarray], batch_size: int) -> Iterator[tuple[Any, ...]]:
-        """Yields each input's outputs. Every batch is padded to the first one's size."""
+        """Yields each input's outputs. Batches are padded to a few sizes, as each is compiled."""
         size = 0
         while batch := list(itertools.islice(pieces, batch_size)):
-            size = size or len(batch)
+            size = size or min(x for x in (*_SMALL_BATCHES, batch_size) if x >= len(batch))
             padded = self.preprocess(np.resize(batch, (size, *self.image_shape)))
             outputs = _jitted_outputs(self.network, padded, tuple(self.predictor.outputs))
             yield from zip(*(np.asarray(x, np.float32)[: len(batch)] for x in outputs), strict=True)

@@ -28,7 +28,7 @@ def intervals(
     samples = collections.defaultdict(list)
     for _ in range(resamples // _BATCH):
         draws = [np.bincount(rng.randint(count, size=count), None, count) for _ in range(_BATCH)]
-        for name, x in score_fn(np.array(draws, np.float32).T[units]).items():
+        for name, x in score_fn(np.ascontiguousarray(np.array(draws, np.float32).T[units])).items():
             samples[name].append(x)
     return {k: np.apply_along_axis(_interval, 0, np.concatenate(x)) for k, x in samples.items()}
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy  # It imports each subpackage on first use, which keeps --help quick.
 
 from caps_jax.data.dataset import label_name
 from caps_jax.tasks.bootstrap import as_result, float_or_none, intervals, nanmean
@@ -39,7 +40,8 @@ def weighted(lengths: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> di
         weights: How often each example counts in each of R resamples, `[N, R]`.
     """
     truth, predictions = _multi_hot_pair(lengths, labels)
-    hits, present, predicted = (weights.T @ x for x in (truth & predictions, truth, predictions))
+    marks = np.hstack([truth & predictions, truth, predictions]).astype(weights.dtype)
+    hits, present, predicted = np.hsplit(weights.T @ marks, 3)
     ranked = _ranked(lengths, labels)
     total = weights.sum(0)[:, None]
     with np.errstate(invalid="ignore"):
@@ -131,12 +133,16 @@ def _multi_hot_pair(lengths: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray
 
 def _auroc(lengths: np.ndarray, truth: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Returns the chance that a positive example scores above a negative one. Ties count half."""
+    # The negatives are summed in bins: below the lowest positive, equal to it, above it, and so on.
+    levels, ranks = np.unique(lengths[truth], return_inverse=True)
     (negatives,) = np.nonzero(~truth)
-    negatives = negatives[np.argsort(lengths[negatives])]
-    below = np.concatenate([np.zeros_like(weights[:1]), weights[negatives]]).cumsum(0)
-    first, last = (lengths[negatives].searchsorted(lengths[truth], x) for x in ("left", "right"))
-    wins = (weights[truth] * (below[first] + below[last])).sum(0, dtype=np.float64) / 2
-    return wins / (weights[truth].sum(0, dtype=np.float64) * below[-1])
+    bins = sum(levels.searchsorted(lengths[negatives], side) for side in ("left", "right"))
+    ones, shape = np.ones(len(negatives), weights.dtype), (2 * len(levels) + 1, len(truth))
+    binned = scipy.sparse.coo_array((ones, (bins, negatives)), shape) @ weights
+    up_to = binned.cumsum(0)
+    beaten = (up_to[:-1:2] + up_to[1::2])[ranks] / 2
+    wins = (weights[truth] * beaten).sum(0, dtype=np.float64)
+    return wins / (weights[truth].sum(0, dtype=np.float64) * up_to[-1])
 
 
 def _wilson_interval(proportion: np.ndarray, count: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 import caps_jax
+from caps_jax.serving import model as serving
 from caps_jax.training.tracker import Progress, Tracker
 from tests import shapes, tiny
 
@@ -88,6 +89,15 @@ def test_predict_takes_files_folders_and_arrays(run, photos):
     assert len(run.model.predict(IMAGES[:5, ..., 0]).labels) == 5
     with pytest.raises(ValueError, match="does not exist"):
         run.model.predict("absent")
+
+
+def test_predict_compiles_for_a_few_batch_sizes(run, monkeypatch):
+    sizes, outputs = set(), serving._jitted_outputs
+    monkeypatch.setattr(serving, "_jitted_outputs", lambda *x: sizes.add(len(x[1])) or outputs(*x))
+    whole = run.model.predict(IMAGES[:40]).lengths
+    for count in (1, 2, 5, 8, 9, 31):
+        assert_allclose(run.model.predict(IMAGES[:count]).lengths, whole[:count], atol=1e-5)
+    assert sizes == {1, 8, 32}
 
 
 @pytest.mark.slow

@@ -128,6 +128,11 @@ def test_a_ratios_interval_is_students_for_paired_rounds():
     assert measure.paired_ratio([3.0], others)[1] is None
 
 
+def test_a_ratio_is_that_of_the_medians_though_some_rounds_stall():
+    ratio, (low, high) = measure.paired_ratio([4.3] * 4 + [1000.0] * 3, [1.0] * 7)
+    assert ratio == 4.3 and low <= ratio < high
+
+
 def test_only_an_unsteady_time_is_called_noisy(calls):
     seconds = {"steady": itertools.cycle([1.0, 1.01]), "unsteady": itertools.cycle([1.0, 2.0])}
     builds = {

@@ -142,7 +142,7 @@ def test_a_run_learns_from_its_last_band_and_predicts_from_files_and_arrays(tmp_
 def test_a_mark_for_no_data_does_not_flatten_the_bands(tmp_path, mark):
     x = 0.05 + RNG.random((40, 9, 10, 6), "f4") / 4
     x[:4, :4] = mark
-    with pytest.raises(ValueError, match="marks pixels without data"):
+    with pytest.raises(ValueError, match="give --nodata="):
         load(write(tmp_path, x))
     assert (
         load(str(tmp_path), reading=Reading(pixel_range="0:0.3")).train.images[..., 5].std() > 0.2

@@ -37,6 +37,10 @@ def test_perturbations_do_not_grow_with_the_capsule_or_the_image():
     assert (drawn.shape, drawn.dtype) == ((32, 11, 48, 24, 3), np.uint8)
 
 
+def test_a_lost_log_gives_an_empty_plot():
+    assert curves.plot_curves([], 100).axes == []
+
+
 def test_curves_are_smoothed_and_by_epoch():
     log = [{"step": 10 * n, "loss": n % 2, "learning_rate": n % 2} for n in range(1, 201)]
     losses, rates = curves.plot_curves(log, 100).axes

@@ -24,7 +24,7 @@ from experiments import command, train
 project = "caps_jax"
 release = caps_jax.__version__
 root_doc = "README"
-_NOT_IN_MENU = ("docs/results/tables", "caps_jax/data/mnist_files/CREDIT")
+_NOT_IN_MENU = ("caps_jax/data/mnist_files/CREDIT",)
 include_patterns = ["*.md", "docs/*.md", "docs/*.ipynb", *(f"{x}.md" for x in _NOT_IN_MENU)]
 exclude_patterns = [".*", "build", "runs", "site"]  # These are not even searched.
 extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+import statistics
 from pathlib import Path
 
 import jax
@@ -13,7 +14,6 @@ import pytest
 import caps_jax
 from caps_jax.runs.description import differences, read_description
 from caps_jax.training.planning import plan_run
-from experiments.studies.report import Table, budget_table
 from tests import shapes, tiny
 
 ROOT = Path(__file__).parents[1]
@@ -40,25 +40,66 @@ def test_the_readme_is_short():
     assert len(page("../README.md").split()) <= 700
 
 
+def anchors(path):
+    prose = re.sub(r"```.*?```", "", path.read_text(encoding="utf-8"), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.+)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings}
+
+
 def test_links_lead_somewhere():
-    for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]:
-        for target in re.findall(r"\]\(([\w./-]+)[#)]", path.read_text(encoding="utf-8")):
-            assert (path.parent / target).exists(), (path, target)
+    for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        text = path.read_text(encoding="utf-8")
+        for name, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", text):
+            target = path.parent / name if name else path
+            assert target.exists(), (path, name)
+            assert not anchor or anchor in anchors(target), (path, name, anchor)
 
 
-@pytest.mark.parametrize(("folder", "seeds"), [("", 3), ("own/", 3), ("longer/", 1), ("deep/", 1)])
-def test_the_tables_are_what_the_studies_wrote(folder, seeds):
-    """Curves are left to the pictures."""
-    text, files = page("results/tables.md"), sorted(RESULTS.glob(f"{folder}*.json"))
-    pictures = re.findall(rf"!\[.*\]\({folder}(\w+)\.png\)", text)
-    assert [x.stem for x in files] == sorted(pictures)
-    assert files
-    for path in files:
-        result = json.loads(path.read_bytes())
-        assert (result["study"], result["size"], result["seeds"]) == (path.stem, "small", seeds)
-        assert budget_table(result["networks"]) in text
-        for table in result["tables"]:
-            assert table["axis"] or Table(**table).as_markdown() in text
+def test_the_build_notes_name_files_that_exist():
+    for name in re.findall(r"`([\w./]+(?:\.py|/))`", page("../BUILD_NOTES.md")):
+        folders = ROOT, ROOT / "caps_jax", ROOT / "caps_jax/data"
+        assert name == "wheelhouse/" or any((x / name).exists() for x in folders), name
+
+
+def mean_in_study(study, table, row, column):
+    """Returns the mean over the seeds of one cell in a study's stored result."""
+    tables = json.loads((RESULTS / f"{study}.json").read_bytes())["tables"]
+    (found,) = (x for x in tables if x["title"] == table and not x["axis"])
+    return statistics.fmean(found["rows"][row][column])
+
+
+_MATCHED = "Accuracy when matched, on the paper's trunk"
+_SHUFFLED = "AUROC of intact against shuffled"
+_SHIFT = "Variance of the shift that poses explain"
+
+
+@pytest.mark.parametrize(
+    ("cell", "claim"),
+    [
+        (("table", "Test error", "3 iterations, reconstruction", "MNIST"), "{:.2f}% with it"),
+        (("table", "Test error", "3 iterations", "MNIST"), "{:.2f}% without it"),
+        (("table", "Test error", "CNN", "MNIST"), "{:.2f}% for a CNN"),
+        (
+            ("deep/multimnist", "Test error, on the deep trunk", "dynamic", "exact pair"),
+            "{:.2f}% of pairs wrong",
+        ),
+        (("longer/multimnist", "Test error", "capsules", "exact pair"), "{:.2f}% of pairs wrong"),
+        (("longer/multimnist", "Test error", "uniform", "exact pair"), "{:.2f}% with equal"),
+        (("longer/multimnist", "Test error", "CNN", "exact pair"), "CNN gets {:.2f}%"),
+        (
+            ("more_objects", "All digits right, on the deep trunk", "dynamic", "two"),
+            "{:.0f}% right, against",
+        ),
+        (("affine", _MATCHED, "dynamic", "affNIST-style"), "{:.0f}% right against"),
+        (("affine", _MATCHED, "plain", "affNIST-style"), "{:.0f}% on the paper's trunk"),
+        (("parts", _SHUFFLED, "capsules", "lead"), "AUROC of {:.1f}%"),
+        (("parts", _SHUFFLED, "CNN", "lead"), "a CNN, with {:.1f}%"),
+        (("equivariance", _SHIFT, "capsules", "16 numbers"), "{:.0f}% of a shift"),
+        (("equivariance", _SHIFT, "CNN", "16 numbers"), "features explain {:.0f}%"),
+    ],
+)
+def test_a_claim_is_what_its_study_wrote(cell, claim):
+    assert claim.format(mean_in_study(*cell)) in page("results.md")
 
 
 @pytest.mark.parametrize(
@@ -82,9 +123,12 @@ def test_a_headline_run_is_what_its_command_gave(name, place, more, pages):
 
 def test_the_run_on_cifar_is_what_its_command_gave():
     folder, command = RESULTS / "cifar10", blocks("results.md", "bash").split("--dataset=cifar/")[1]
-    flags = dict(re.findall(r"--(\w+)=(\S+)", command.split("python -m ")[0]))
+    command = command.split("python -m ")[0]
+    flags = dict(re.findall(r"--(\w+)=(\S+)", command))
     then = read_description(folder).settings()
     assert flags and all(x == str(then[k]).removesuffix(".0") for k, x in flags.items())
+    assert "--flip --" in command and then["flip"]
+    assert "--noscale_input" in command and not then["scale_input"]
     error = 1 - json.loads((folder / "result.json").read_bytes())["test_accuracy"]
     assert f"{error:.2%} test error" in page("results.md")
 

@@ -23,8 +23,11 @@ from caps_jax.support.errors import RunError, as_run_error
 from caps_jax.support.settings import Settings, values_of
 from caps_jax.tasks.registry import TASKS
 
+# By default a run sees about this many images or series, within the bounds on its epochs.
 _EXAMPLES_IN_A_RUN, _SERIES_IN_A_RUN = 100_000, 24_000
 _FEWEST_EPOCHS, _MOST_EPOCHS, _MOST_FINETUNING_EPOCHS = 3, 100, 5
+_PHOTO_DECODER = 128, 256  # The widths of its hidden layers.
+# The decoder's last layer has weights for each pixel, so it is narrowed on large images.
 _MOST_LAST_DECODER_WEIGHTS, _NARROWEST_DECODER = 2**22, 8
 _RECONSTRUCTION_WEIGHT_OF_A_MEAN = 0.0005 * 784  # The paper weighs a sum over MNIST's 784 pixels.
 # The flags that decide the size of the model that matched_cnn is matched to.
@@ -53,9 +56,9 @@ def choose_model(flags: Settings, inherited: Settings) -> Settings:
     model = flags.get("model", default)
     settings = inherited.copy() if inherited.get("model") == model else {}
     if flags.keys() & {"steps", "epochs"}:
-        settings |= {"steps": None, "epochs": Config.epochs}
+        settings |= {"steps": None, "epochs": Config.epochs}  # Either flag replaces the old length.
     if flags.keys() & _MATCH_FLAGS:
-        settings.pop("parameters", None)
+        settings.pop("parameters", None)  # The matched model's size must be counted again.
     settings |= flags | {"model": model}
     settings["task"] = networks.recipe_of(str(model), settings.get("task")).network.task
     if task not in (None, settings["task"]):
@@ -78,6 +81,7 @@ def resolve(settings: Settings, dataset: Dataset) -> Config:
     in_model_code = _defaults_in_user_code("model", given.model)
     defaults = in_model_code | _defaults_for_data(given, recipe, dataset)
 
+    # The default of --epochs is left out here, since `Config` refuses one beside --steps.
     so_far = Config.of(defaults | settings | {"epochs": Config.epochs})
     named = parts.parts_of(so_far)
     routing = named.get("routing", "")
@@ -91,11 +95,12 @@ def resolve(settings: Settings, dataset: Dataset) -> Config:
             raise RunError("a pretrained --stem is for images")
         defaults |= _defaults_for_backbone(given.finetune, dataset)
     for role, name in named.items():
+        # A subclass of a built-in network inherits its defaults, which must not replace the data's.
         if role != "model" or is_wrapped:
             defaults |= _defaults_in_user_code(role, name)
     if recipe.network is OwnModel and getattr(_shapes(so_far, dataset), "gives_logits", False):
         defaults |= recipes.LOGIT_DEFAULTS
-    if "parameters" in recipe.settings:
+    if recipe.is_matched:
         defaults |= _defaults_to_match(settings, dataset)
 
     task = TASKS[recipe.network.task]
@@ -142,10 +147,11 @@ def _defaults_for_data(given: Config, recipe: Recipe, dataset: Dataset) -> Setti
     if dataset.kind is Kind.SERIES:
         return _defaults_for_series(given, recipe, dataset)
     photos = is_colourful(dataset.train.images)
-    hidden, last = (128, 256) if photos else map(int, Config.decoder_hidden.split(","))
+    hidden, last = _PHOTO_DECODER if photos else map(int, Config.decoder_hidden.split(","))
     pixels = math.prod(TASKS[recipe.network.task].network_shape(dataset.image_shape, given.crop))
     last = min(last, max(_MOST_LAST_DECODER_WEIGHTS // pixels, _NARROWEST_DECODER))
-    epochs = min(max(_EXAMPLES_IN_A_RUN // dataset.train.size, _FEWEST_EPOCHS), _MOST_EPOCHS)
+    epochs = _EXAMPLES_IN_A_RUN // dataset.train.size
+    epochs = min(max(epochs, _FEWEST_EPOCHS), _MOST_EPOCHS)
     defaults = {
         "decoder_hidden": f"{hidden},{last}",
         "epochs": float(epochs),
@@ -154,9 +160,8 @@ def _defaults_for_data(given: Config, recipe: Recipe, dataset: Dataset) -> Setti
     }
     # Tiles of a scene are alike all over. A matrix for each position would saturate on them.
     is_scene = photos or dataset.image_shape[2] not in (1, 3)
-    return (
-        defaults | recipe.defaults | (recipe.photo_defaults if is_scene else recipe.grey_defaults)
-    )
+    of_kind = recipe.photo_defaults if is_scene else recipe.grey_defaults
+    return defaults | recipe.defaults | of_kind
 
 
 def _defaults_for_series(given: Config, recipe: Recipe, dataset: Dataset) -> Settings:

@@ -19,7 +19,7 @@ from caps_jax.config.parts import (
     settings_taken,
     to_argument,
 )
-from caps_jax.config.recipes import MODELS, Recipe
+from caps_jax.config.recipes import MODELS, Recipe, argument_names
 from caps_jax.config.settings import Config
 from caps_jax.config.user_code import NETWORK_ROLES, is_user_code
 from caps_jax.data.dataset import Dataset
@@ -29,13 +29,9 @@ from caps_jax.mode import ignoring_sown_values, keep_arrays_as_data
 from caps_jax.models.backbones import hub
 from caps_jax.models.backbones.backbone import Backbone
 from caps_jax.models.network import Network, Supervised
-from caps_jax.models.own import ADAPTERS
+from caps_jax.models.own import ADAPTERS, OwnModel
 from caps_jax.support.errors import RunError
-from caps_jax.support.settings import (
-    Options,
-    Settings,
-    keywords_of,
-)
+from caps_jax.support.settings import Options, Settings
 from caps_jax.tasks.registry import TASKS
 
 
@@ -96,55 +92,57 @@ class NetworkSpec:
             finetune: Whether a pretrained stem's weights are parameters, and not frozen.
             **overrides: Arguments such as `implementation`, for the networks that take them.
         """
-        constructor = _constructor(self.model)
-        accepted = keywords_of(constructor)
-        overrides |= {"multi_label": self.multi_label}
-        arguments = self.arguments | {k: x for k, x in overrides.items() if k in accepted}
-        routing, stem = arguments.get("routing"), arguments.get("stem")
-        if is_user_code(routing) or "routing" in self.options:
-            options = self.options.get("routing", {})
-            arguments["routing"] = find_routing(str(routing)).with_options(**options)
-        if is_user_code(stem):
-            options = self.options.get("stem", {})
-            arguments["stem"] = user_code.find(str(stem))(self.image_shape, rngs=rngs, **options)
-        if self.backbone:
-            options = {x: arguments.get(x) for x in ("implementation", "dtype", "precision")}
-            arguments["stem"] = Backbone(self.backbone, self.image_shape, finetune, **options)
-
         cls: Any = recipe_of(self.model, self.task).network
+        constructor = cls if self.model in MODELS else user_code.find(self.model)
+        accepted = argument_names(constructor)
+        overrides["multi_label"] = self.multi_label
+        arguments = self.arguments | {name: x for name, x in overrides.items() if name in accepted}
+        arguments |= self._routing_and_stem(arguments, finetune, rngs)
+
         sizes: list[Any] = [self.image_shape]
         if issubclass(cls, Supervised):
             sizes.append(len(self.class_names))
         network = constructor(*sizes, **arguments, rngs=rngs)
-        if not isinstance(network, Network):
-            network = cls(network, *sizes, multi_label=self.multi_label)
-        if (scale := self.input_scale) and isinstance(network, Supervised):
+        if not isinstance(network, Network):  # A user's plain module is wrapped.
+            labels = {"multi_label": self.multi_label} if cls is OwnModel else {}
+            network = cls(network, *sizes, **labels)
+        scale = self.input_scale
+        if scale and isinstance(network, Supervised):
             network.scale_input(scale.low, scale.high, scale.mean, scale.std)
         nnx.pop(network, AuxLoss)  # A constructor may have called its modules.
         ignoring_sown_values(network)
         keep_arrays_as_data(network)
-        if self.user_code and (implementation := overrides.get("implementation")):
+        implementation = overrides.get("implementation")
+        if self.user_code and implementation:  # Such code need not pass it on to its layers.
             network.set_attributes(
                 _is_library_layer, implementation=implementation, raise_if_not_found=False
             )
         return network
 
+    def _routing_and_stem(self, arguments: Options, finetune: bool, rngs: nnx.Rngs) -> Options:
+        """Returns objects for the routing and the stem, where a name does not do."""
+        built: Options = {}
+        routing, stem = arguments.get("routing"), arguments.get("stem")
+        if is_user_code(routing) or "routing" in self.options:
+            options = self.options.get("routing", {})
+            built["routing"] = find_routing(str(routing)).with_options(**options)
+        if is_user_code(stem):
+            options = self.options.get("stem", {})
+            built["stem"] = user_code.find(str(stem))(self.image_shape, rngs=rngs, **options)
+        if self.backbone:
+            options = {x: arguments.get(x) for x in ("implementation", "dtype", "precision")}
+            built["stem"] = Backbone(self.backbone, self.image_shape, finetune, **options)
+        return built
+
 
 def network_spec(config: Config, dataset: Dataset) -> NetworkSpec:
     """Returns the network that resolved settings describe. A pretrained stem may be downloaded."""
-    recipe = recipe_of(config.model, config.task)
-    arguments = {name: to_argument(config, name) for name in settings_taken(config.model)}
-    arguments |= option_values(config, "model")
-    ignored = ignored_by_routing(config)
-    arguments = {name: x for name, x in arguments.items() if name not in ignored}
-    if config.model in MODELS:
-        arguments |= {k: x for k, x in UNSCALED.items() if k in ignored and k in recipe.settings}
     options = {role: option_values(config, role) for role in ("stem", "routing")}
-    task = TASKS[recipe.network.task]
+    task = TASKS[recipe_of(config.model, config.task).network.task]
     return NetworkSpec(
         model=config.model,
         task=task.name,
-        arguments=arguments,
+        arguments=_arguments(config),
         options={role: values for role, values in options.items() if values},
         backbone=backbone_of(config),
         image_shape=task.network_shape(dataset.image_shape, config.crop),
@@ -165,7 +163,8 @@ def recipe_of(model: str, task: str | None) -> Recipe:
     if isinstance(cls, type) and issubclass(cls, Network):
         base = next((x for x in MODELS.values() if issubclass(cls, x.network)), Recipe(cls))
         return dataclasses.replace(base, network=cls)
-    if (task := task or Network.task) not in ADAPTERS:
+    task = task or Network.task
+    if task not in ADAPTERS:
         raise RunError(f"a model of your own takes --task={' or '.join(ADAPTERS)}, not {task}")
     return Recipe(ADAPTERS[task])
 
@@ -175,8 +174,19 @@ def backbone_of(config: Config) -> dict[str, Any] | None:
     return hub.describe(config.stem) if hub.is_pretrained(parts_of(config).get("stem")) else None
 
 
-def _constructor(model: str) -> Any:
-    return MODELS[model].network if model in MODELS else user_code.find(model)
+def _arguments(config: Config) -> Options:
+    """Returns the arguments of the model's constructor, without those that its routing ignores."""
+    given = {name: to_argument(config, name) for name in settings_taken(config.model)}
+    given |= option_values(config, "model")
+    ignored = ignored_by_routing(config)
+    arguments = {}
+    for name, value in given.items():
+        if name not in ignored:
+            arguments[name] = value
+        elif name in UNSCALED and config.model in MODELS:
+            # Saved runs of the built-in models hold these, and so do the hashes in their names.
+            arguments[name] = UNSCALED[name]
+    return arguments
 
 
 def _is_library_layer(_: Any, module: Any) -> bool:

@@ -9,7 +9,7 @@ import jax
 from flax import nnx
 
 from caps_jax.config import user_code
-from caps_jax.config.recipes import MODELS, Option
+from caps_jax.config.recipes import MODELS, SUPPLIED, Option, argument_names
 from caps_jax.config.settings import FIELDS, NETWORK, Config
 from caps_jax.config.user_code import NETWORK_ROLES, ROLES, TRAINING_ROLES, is_user_code
 from caps_jax.routing.resolved import ResolvedRouting
@@ -32,8 +32,7 @@ SHARED_SETTINGS = dict.fromkeys(NETWORK_ROLES, NETWORK) | {
     "optimizer": ("weight_decay", "adam_b1", "adam_b2", "seed"),
     "augment": (),
 }
-# The arguments that the runner itself passes: by name to a model or stem, and first to the others.
-_SUPPLIED = ("image_shape", "num_classes", "multi_label", "implementation", "rngs")
+# The arguments that the runner itself passes first to these parts.
 _POSITIONAL = {
     "loss": ("output", "targets"),
     "optimizer": ("learning_rate",),
@@ -45,7 +44,7 @@ def settings_taken(model: str) -> tuple[str, ...]:
     """Returns the network settings that a model's constructor takes."""
     if model in MODELS:
         return MODELS[model].settings
-    return tuple(name for name in keywords_of(user_code.find(model)) if name in NETWORK)
+    return tuple(name for name in argument_names(user_code.find(model)) if name in NETWORK)
 
 
 def parts_of(config: Config) -> dict[str, str]:
@@ -66,9 +65,11 @@ def all_parts(config: Config) -> dict[str, str]:
 
 def call_own(config: Config, role: str, *args: Any, **traced: Any) -> Any:
     """Calls the user's loss, optimiser or augmentation with its options, or with `traced` ones."""
-    name, options = getattr(config, role), option_values(config, role) | traced
+    name = getattr(config, role)
+    function = user_code.find(name)
+    options = option_values(config, role) | traced
     try:
-        inspect.signature(function := user_code.find(name)).bind(*args, **options)
+        inspect.signature(function).bind(*args, **options)
     except TypeError as error:
         raise RunError(
             f"--{role}={name} must take ({', '.join(_POSITIONAL[role])}), and have a default for "
@@ -108,27 +109,32 @@ def option_defaults(role: str, name: str) -> Options:
         found = find_routing(name).options()
     elif role in TRAINING_ROLES:
         function = user_code.find(name)
-        found = options_of(function, *[*keywords_of(function)][: len(_POSITIONAL[role])])
+        positional = list(keywords_of(function))[: len(_POSITIONAL[role])]
+        found = options_of(function, *positional)
     elif is_user_code(name):
-        found = options_of(user_code.find(name), *_SUPPLIED)
+        found = options_of(user_code.find(name), *SUPPLIED)
     elif role == "model":
         found = {option: x.default for option, x in MODELS[name].options.items()}
     else:
         found = {}
-    if clashes := sorted(found.keys() & FIELDS.keys() - {*SHARED_SETTINGS[role]}):
-        raise RunError(f"the option {clashes[0]} of {name} is a setting of the runner's: rename it")
+    for option in sorted(found):
+        if option in FIELDS and option not in SHARED_SETTINGS[role]:
+            raise RunError(f"the option {option} of {name} is a setting of the runner's: rename it")
     return found
 
 
 def option_values(config: Config, role: str) -> Options:
     """Returns the value of each option of one of the run's parts."""
-    name, given = all_parts(config).get(role), dict(config.options)
-    return {
-        option: to_argument(config, option)
-        if option in FIELDS
-        else parse_option(option, given.get(option, default), default)
-        for option, default in (option_defaults(role, name) if name else {}).items()
-    }
+    name = all_parts(config).get(role)
+    if not name:
+        return {}
+    given, values = dict(config.options), {}
+    for option, default in option_defaults(role, name).items():
+        if option in FIELDS:
+            values[option] = to_argument(config, option)
+        else:
+            values[option] = parse_option(option, given.get(option, default), default)
+    return values
 
 
 def check_unambiguous(flags: Settings, config: Config) -> None:
@@ -136,15 +142,21 @@ def check_unambiguous(flags: Settings, config: Config) -> None:
     options = {role: option_defaults(role, name) for role, name in all_parts(config).items()}
     for flag in flags.keys() - FIELDS.keys():
         roles = [role for role in options if flag in options[role]]
-        if len(roles) > 1 and {*roles} & {*TRAINING_ROLES}:
+        if len(roles) > 1 and any(role in TRAINING_ROLES for role in roles):
             raise RunError(f"--{flag} is an option of --{' and of --'.join(roles)}: rename one")
 
 
 def settings_of_options(parts: Iterable[Options]) -> Settings:
     """Returns the settings that give several parts these options again."""
-    options = [item for part in parts for item in part.items()]
-    # Two parts can differ in an option of one name only if each has its own default.
-    return to_settings({k: x for k, x in options if all([y] == [x] for n, y in options if n == k)})
+    values: Options = {}
+    conflicting = set()
+    for part in parts:
+        for name, value in part.items():
+            if name in values and value is not values[name] and value != values[name]:
+                conflicting.add(name)
+            values[name] = value
+    # Two parts can differ in an option only if no flag gave it, so that each has its own default.
+    return to_settings({name: x for name, x in values.items() if name not in conflicting})
 
 
 def option_flags(flags: Iterable[tuple[str, object]]) -> dict[str, Option]:
@@ -179,7 +191,7 @@ def to_argument(config: Config, name: str) -> Any:
         return tuple((int(count), int(dim)) for count, dim in layers) or None
     if name == "decoder_hidden":
         return tuple(int(width) for width in value.split(","))
-    return None if (name, value) == ("decoder", "none") else value
+    return None if name == "decoder" and value == "none" else value
 
 
 def _has_weights(routing: Any, depth: int = 3) -> bool:

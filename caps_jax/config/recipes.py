@@ -1,11 +1,13 @@
-"""The built-in models, with the settings that each takes and the defaults that suit it.
+"""The built-in models, with the options that each takes and the defaults that suit it.
 
 `defaults.py` and each task add defaults for the data. Any other is the one in `settings.py`. A
 saved run holds all of its settings, so these defaults may change.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+import functools
+import inspect
+from typing import Any, NamedTuple, Unpack
 
 from caps_jax.models.autoencoder import TransformingAutoencoder
 from caps_jax.models.baselines import BaselineCNN, LinearHead, MatchedCNN, TwinCNN
@@ -14,9 +16,13 @@ from caps_jax.models.deep import DeepCaps
 from caps_jax.models.efficient import EfficientCapsNet
 from caps_jax.models.matrix import MatrixCapsNet
 from caps_jax.models.network import Network
+from caps_jax.models.routing_options import RoutingOptions
 from caps_jax.models.segcaps import SegCaps
 from caps_jax.models.unet import UNet
-from caps_jax.support.settings import Settings
+from caps_jax.support.settings import Settings, keywords_of
+
+# The arguments that the runner itself passes to a model or a stem.
+SUPPLIED = ("image_shape", "num_classes", "multi_label", "implementation", "rngs")
 
 
 class Option(NamedTuple):
@@ -32,8 +38,7 @@ class Recipe:
 
     Attributes:
         network: The model's class.
-        settings: The settings that its constructor is given, as arguments of the same names.
-        options: Its constructor's other arguments, each of which becomes a flag.
+        options: The arguments of its constructor that are no settings. Each becomes a flag.
         defaults: Its defaults on any data.
         grey_defaults, photo_defaults: Further defaults on data that has no recipe in `DATASETS`.
             Images of several bands get those of photos.
@@ -42,7 +47,6 @@ class Recipe:
     """
 
     network: type[Network]
-    settings: tuple[str, ...] = ()
     options: dict[str, Option] = dataclasses.field(default_factory=dict)
     defaults: Settings = dataclasses.field(default_factory=dict)
     grey_defaults: Settings = dataclasses.field(default_factory=dict)
@@ -50,16 +54,30 @@ class Recipe:
     by_routing: dict[str, Settings] = dataclasses.field(default_factory=dict)
     mnist_epochs: float = 1.0
 
+    @functools.cached_property
+    def settings(self) -> tuple[str, ...]:
+        """The settings that a built-in constructor is given, as arguments of the same names."""
+        others = {*SUPPLIED, *self.options, "param_dtype"}  # A run's weights are always float32.
+        return tuple(name for name in argument_names(self.network) if name not in others)
 
-_INPUT = ("standardize", "dtype", "precision")
-_STEM = ("stem", "conv_features", "conv_gain")
-_SIZES = ("primary_types", "primary_dim", "class_dim")
-_STEM_AND_PRIMARY = (*_STEM, "primary_gain", "share_weights")
-_ROUTING = (
-    *("routing", "routing_iters", "routing_bias", "leaky", "stop_gradient"),
-    *("agreement_scale", "learn_agreement_scale"),
-)
-_CAPSULES = (*_INPUT, *_SIZES, *_ROUTING, "decoder", "decoder_hidden")
+    @property
+    def is_matched(self) -> bool:
+        """Whether the network takes its size from the model of --match."""
+        return issubclass(self.network, MatchedCNN)
+
+
+def argument_names(constructor: Any) -> list[str]:
+    """Returns a model's arguments, with the routing options if it or a base class takes those."""
+    names = list(keywords_of(constructor))
+    for cls in getattr(constructor, "__mro__", ()):
+        signature = inspect.getfullargspec(cls.__init__)
+        if not signature.varkw:  # It passes nothing on to its base class.
+            break
+        if signature.annotations.get(signature.varkw) == Unpack[RoutingOptions]:
+            return names + [name for name in RoutingOptions.__annotations__ if name not in names]
+    return names
+
+
 _PRIMARY_WINDOW = {
     "primary_kernel_size": Option(
         None, "The primary capsules' filter size. It is 9 after the paper's stem, and otherwise 1."
@@ -76,34 +94,36 @@ _SMALL_PRIMARY = _SMALL_STEM | {"primary_types": 16}
 
 LOGIT_DEFAULTS = {"loss": "cross_entropy", "learning_rate": 1e-3}  # Adam's usual rate
 
-SERIES_DEFAULTS: Settings = {"stem": "timed_series", "conv_features": 64, "primary_types": 8}
-SERIES_DEFAULTS |= {"share_weights": True, "primary_gain": 1.0, "decoder": "none"}
+SERIES_DEFAULTS = {
+    "stem": "timed_series",
+    "conv_features": 64,
+    "primary_types": 8,
+    "share_weights": True,
+    "primary_gain": 1.0,
+    "decoder": "none",
+}
 
 MODELS = {
     "capsnet": Recipe(
         CapsNet,
-        settings=(*_CAPSULES, *_STEM_AND_PRIMARY, "hidden_caps", "vote_scale"),
         options=_PRIMARY_WINDOW,
         grey_defaults=_SMALL_PRIMARY,
         photo_defaults=_SMALL_PRIMARY | {"share_weights": True},
     ),
     "efficient": Recipe(
         EfficientCapsNet,
-        settings=(*_CAPSULES, "vote_scale"),
         defaults={"routing": "self_attention", "primary_types": 16, "vote_scale": 1.0}
         | {"batch_size": 32},
         mnist_epochs=6.0,
     ),
     "deep": Recipe(
         DeepCaps,
-        settings=(*_CAPSULES, "vote_scale"),
         defaults={"primary_types": 8, "class_dim": 32, "routing_bias": True, "vote_scale": 1.0}
         | {"decoder": "deconv", "batch_size": 32},
         mnist_epochs=3.0,
     ),
     "matrix": Recipe(
         MatrixCapsNet,
-        settings=(*_INPUT, "conv_features", "primary_types", "hidden_types", *_ROUTING[:2]),
         options={"batch_norm": _BATCH_NORM},
         defaults={"conv_features": 64, "primary_types": 8, "routing": "self_routing"}
         | {"batch_size": 16, "learning_rate": 1e-2},
@@ -116,15 +136,10 @@ MODELS = {
         },
         mnist_epochs=6.0,
     ),
-    "cnn": Recipe(
-        BaselineCNN, settings=(*_INPUT, "conv_features", "dropout"), defaults=LOGIT_DEFAULTS
-    ),
-    "matched_cnn": Recipe(
-        MatchedCNN, settings=(*_INPUT, "parameters", "dropout"), defaults=LOGIT_DEFAULTS
-    ),
+    "cnn": Recipe(BaselineCNN, defaults=LOGIT_DEFAULTS),
+    "matched_cnn": Recipe(MatchedCNN, defaults=LOGIT_DEFAULTS),
     "twin_cnn": Recipe(
         TwinCNN,
-        settings=(*_INPUT, *_STEM_AND_PRIMARY, *_SIZES),
         options=_PRIMARY_WINDOW
         | {"pooling": Option("mean", "How twin_cnn pools under --share_weights: mean or max.")},
         defaults={"loss": "cross_entropy"},
@@ -133,14 +148,12 @@ MODELS = {
     ),
     "linear": Recipe(
         LinearHead,
-        settings=(*_INPUT, *_STEM),
         defaults={"loss": "cross_entropy"},
         grey_defaults=_SMALL_STEM,
         photo_defaults=_SMALL_STEM,
     ),
     "segcaps": Recipe(
         SegCaps,
-        settings=(*_CAPSULES, "conv_features"),
         options={
             "conv_layers": Option(3, "The number of convolutions before segcaps's capsules."),
             "kernel_size": Option(3, "The filter size of segcaps."),
@@ -149,10 +162,9 @@ MODELS = {
         defaults={"conv_features": 16, "primary_types": 1, "class_dim": 8, "routing_bias": True}
         | {"decoder": "none", "decoder_hidden": "64,128", "learning_rate": 1e-2},
     ),
-    "unet": Recipe(UNet, settings=(*_INPUT, "conv_features"), defaults={"conv_features": 48}),
+    "unet": Recipe(UNet, defaults={"conv_features": 48}),
     "transforming_autoencoder": Recipe(
         TransformingAutoencoder,
-        settings=("dtype", "precision"),
         options={
             "transform": Option("shift", "The auto-encoder's transformation: shift or affine."),
             "num_capsules": Option(None, "The auto-encoder's capsules. By default as published."),

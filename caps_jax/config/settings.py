@@ -413,8 +413,9 @@ class Config(
     @classmethod
     def of(cls, settings: Settings) -> Self:
         """Returns the config with these values, and the declared default for every other."""
-        options = tuple((k, frozen(x)) for k, x in sorted(settings.items()) if k not in FIELDS)
-        return cls(options=options, **{k: x for k, x in settings.items() if k in FIELDS})
+        fields = {name: x for name, x in settings.items() if name in FIELDS}
+        options = [(name, frozen(x)) for name, x in sorted(settings.items()) if name not in FIELDS]
+        return cls(**fields, options=tuple(options))
 
     def __post_init__(self) -> None:
         super().__post_init__()

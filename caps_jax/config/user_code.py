@@ -12,7 +12,6 @@ import importlib
 import importlib.util
 import inspect
 import io
-import itertools
 import re
 import site
 import sys
@@ -32,7 +31,8 @@ from caps_jax.support.errors import RunError
 from caps_jax.support.settings import Constraint
 
 # The settings that may name a user's code.
-NETWORK_ROLES, TRAINING_ROLES = ("model", "stem", "routing"), ("loss", "optimizer", "augment")
+NETWORK_ROLES = ("model", "stem", "routing")
+TRAINING_ROLES = ("loss", "optimizer", "augment")
 ROLES = NETWORK_ROLES + TRAINING_ROLES
 
 OPTAX = "optax:"  # Its optimisers are known by their names alone, so runs outlive its upgrades.
@@ -64,9 +64,11 @@ def register(target: Any, taken: Collection[str] = ()) -> str:
     named = _definition(target)
     if getattr(optax, named.__qualname__, None) is target:
         return OPTAX + named.__qualname__
-    name = f"{named.__module__}:{named.__qualname__}" + ("" if named is target else ".<given>")
-    numbered = itertools.chain([name], (f"{name}.<{n}>" for n in itertools.count(2)))
-    name = next(x for x in numbered if x not in taken or find(x) is target)
+    base = f"{named.__module__}:{named.__qualname__}" + ("" if named is target else ".<given>")
+    name, number = base, 1
+    while name in taken and find(name) is not target:
+        number += 1
+        name = f"{base}.<{number}>"
     _registered.pop(name, None)
     if _attribute(sys.modules.get(named.__module__), name) is not target:
         _registered[name] = target
@@ -95,8 +97,11 @@ def find(name: str) -> Any:
 
 
 def _attribute(module: Any, name: str) -> Any:
-    path = name.partition(":")[2].split(".")
-    return functools.reduce(lambda x, part: getattr(x, part, None), path, module)
+    """Returns what the NAME of MODULE:NAME stands for in a module, or None."""
+    found = module
+    for part in name.partition(":")[2].split("."):
+        found = getattr(found, part, None)
+    return found
 
 
 def _definition(target: Any) -> Any:
@@ -134,18 +139,23 @@ def file_digests(name: str) -> dict[str, str]:
 
 def import_roots(name: str) -> set[str]:
     """Returns the user's files and top-level packages that the named code needs."""
-    own = (spec.name for spec, _ in _files(name) if not is_library(str(spec.origin)))
-    tops = (top for module in own for top in _specs(module.partition(".")[0]))
-    return {path for top in tops for path in top.submodule_search_locations or [str(top.origin)]}
+    roots: set[str] = set()
+    for spec, _ in _files(name):
+        if not is_library(str(spec.origin)):
+            for top in _specs(spec.name.partition(".")[0]):
+                roots.update(top.submodule_search_locations or [str(top.origin)])
+    return roots
 
 
 def file_of(module: types.ModuleType) -> Path | None:
-    name = module.__name__ != "__main__" and getattr(module, "__file__", None)
-    return Path(name) if name and Path(name).is_file() else None
+    """Returns a module's file. A script has none, since no other process can import it."""
+    name = getattr(module, "__file__", None)
+    is_importable = name and module.__name__ != "__main__" and Path(name).is_file()
+    return Path(str(name)) if is_importable else None
 
 
 def is_library(file: str | Path) -> bool:
-    return any(map(Path(file).is_relative_to, _LIBRARIES))
+    return any(Path(file).is_relative_to(folder) for folder in _LIBRARIES)
 
 
 def source_of(module: types.ModuleType) -> bytes:
@@ -186,9 +196,8 @@ def _imports(text: str, package: str | None) -> Iterator[str]:
             if isinstance(node, ast.Import):
                 yield from (alias.name for alias in node.names)
             elif isinstance(node, ast.ImportFrom) and (package or not node.level):
-                module = importlib.util.resolve_name(
-                    "." * node.level + (node.module or ""), package
-                )
+                relative = "." * node.level + (node.module or "")
+                module = importlib.util.resolve_name(relative, package)
                 yield from (f"{module}.{alias.name}" for alias in node.names)
 
 
@@ -229,7 +238,8 @@ def _bytecode(definition: Any) -> Iterator[str]:
         yield repr(definition)
         return
     else:
-        parts = [x.__code__ for x in [inspect.unwrap(definition)] if inspect.isfunction(x)]
+        function = inspect.unwrap(definition)
+        parts = [function.__code__] if inspect.isfunction(function) else []
     for part in parts:
         yield from _bytecode(part)
 

@@ -1,7 +1,7 @@
 """A convolution and a transposed convolution that are fast on a CPU too."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Unpack
 
 import jax.numpy as jnp
 from flax import nnx
@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from caps_jax.capsules import Precision
 from caps_jax.convolution.convolve import convolve_axes
 from caps_jax.kernels.table import check_name
-from caps_jax.layers.options import check_padding, check_sizes, pad, promote, zero_pad
+from caps_jax.layers.options import LayerOptions, check_padding, check_sizes, pad, promote, zero_pad
 
 
 class Conv(nnx.Module):
@@ -75,14 +75,30 @@ class Upsampling(nnx.Module):
     """A 4x4 transposed convolution of stride 2, from `[B, H, W, C]` to `[B, 2 H, 2 W, F]`.
 
     An output pixel sees 2x2 inputs, through one of four filters. So the layer is a 2x2 `Conv` with
-    four times the channels and no bias. `options` are passed to that `Conv`.
+    four times the channels and no bias.
     """
 
-    def __init__(self, in_features: int, features: int, **options: Any) -> None:
-        self.phases = Conv(in_features, 4 * features, kernel_size=2, use_bias=False, **options)
+    def __init__(
+        self,
+        in_features: int,
+        features: int,
+        *,
+        kernel_init: Initializer | None = None,
+        **options: Unpack[LayerOptions],
+    ) -> None:
+        self.phases = Conv(
+            in_features,
+            4 * features,
+            kernel_size=2,
+            use_bias=False,
+            kernel_init=kernel_init,
+            **options,
+        )
 
     def __call__(self, x: Array) -> Array:
         y = self.phases(zero_pad(x, [(1, 1), (1, 1)]))
-        rows, height, width, channels = y.shape
-        y = y.reshape(rows, height, width, 2, 2 * channels // 4).swapaxes(2, 3)
-        return y.reshape(rows, 2 * height, 2 * width, channels // 4)[:, 1:-1, 1:-1]
+        batch, height, width, channels = y.shape
+        features = channels // 4
+        # Each position's four phases become a block of 2x2 pixels.
+        y = y.reshape(batch, height, width, 2, 2 * features).swapaxes(2, 3)
+        return y.reshape(batch, 2 * height, 2 * width, features)[:, 1:-1, 1:-1]

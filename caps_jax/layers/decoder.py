@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
@@ -11,7 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from caps_jax.capsules import Precision, capsule_length, check_targets
-from caps_jax.layers.options import check_image_shape, check_sizes
+from caps_jax.layers.options import FlaxOptions, check_image_shape, check_sizes
 
 _MAX_SEED_SIDE, _SEED_FEATURES = 8, 16  # The seed is DeconvDecoder's first feature map.
 _FEATURES = (64, 32, 16, 8)
@@ -99,14 +98,15 @@ class DeconvDecoder(nnx.Module):
         self.image_shape = tuple(image_shape)
         doublings = max(0, math.ceil(math.log2(max(image_shape[:2]) / _MAX_SEED_SIDE)))
         self.seed_shape = (*(math.ceil(n / 2**doublings) for n in image_shape[:2]), _SEED_FEATURES)
-        options: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
-        options |= {"precision": precision, "kernel_init": nnx.initializers.he_normal()}
-        self.seed = nnx.Linear(in_dim, math.prod(self.seed_shape), **options)
+        options = FlaxOptions(dtype=dtype, param_dtype=param_dtype, precision=precision, rngs=rngs)
+        he = nnx.initializers.he_normal()
+        self.seed = nnx.Linear(in_dim, math.prod(self.seed_shape), kernel_init=he, **options)
         hidden = [_FEATURES[min(n, len(_FEATURES) - 1)] for n in range(doublings + 1)]
         pairs = itertools.pairwise((_SEED_FEATURES, *hidden, image_shape[2]))
+        strides = [1] + [2] * doublings + [1]
         self.layers = nnx.List(
-            nnx.ConvTranspose(m, n, (3, 3), (stride, stride), **options)
-            for (m, n), stride in zip(pairs, (1, *[2] * doublings, 1), strict=True)
+            nnx.ConvTranspose(m, n, (3, 3), (stride, stride), kernel_init=he, **options)
+            for (m, n), stride in zip(pairs, strides, strict=True)
         )
 
     def __call__(self, capsules: ArrayLike, targets: ArrayLike | None = None) -> Array:

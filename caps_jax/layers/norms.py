@@ -5,6 +5,7 @@ in one step. With `(x - mean) * scale + bias`, XLA stores three more arrays of t
 `options` is the enclosing layer's options, of which `dtype`, `param_dtype` and `rngs` are used.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -20,7 +21,7 @@ _MOMENTUM = 0.9
 class BatchNorm(nnx.BatchNorm):
     """Normalises each channel over the batch and the positions. `scale` is the initial scale."""
 
-    def __init__(self, features: int, options: dict[str, Any], scale: float = 1.0) -> None:
+    def __init__(self, features: int, options: Mapping[str, Any], scale: float = 1.0) -> None:
         init = nnx.initializers.constant(scale)
         super().__init__(features, momentum=_MOMENTUM, scale_init=init, **_norm_options(options))
 
@@ -38,14 +39,14 @@ class BatchNorm(nnx.BatchNorm):
 class LayerNorm(nnx.LayerNorm):
     """Normalises each example over its positions and channels."""
 
-    def __init__(self, features: int, options: dict[str, Any]) -> None:
+    def __init__(self, features: int, options: Mapping[str, Any]) -> None:
         super().__init__(features, reduction_axes=(-3, -2, -1), **_norm_options(options))
 
     def __call__(self, x: Array) -> Array:  # type: ignore[override]
         return _normalize(self, x, *_moments(x, (-3, -2, -1)))
 
 
-def _norm_options(options: dict[str, Any]) -> dict[str, Any]:
+def _norm_options(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: options[name] for name in ("dtype", "param_dtype", "rngs") if name in options}
 
 
@@ -55,6 +56,7 @@ def _moments(
     x = upcast(x if mask is None else jnp.where(mask[..., None], x, 0))
     powers = jnp.stack([x.mean(axes, keepdims=True), jnp.square(x).mean(axes, keepdims=True)])
     if mask is not None:
+        # The padding has counted as zeros, so the means are too small by this factor.
         share = mask.mean(dtype=x.dtype)
         powers /= lax.pmean(share, axis_name) if axis_name else share
     mean, square = lax.pmean(powers, axis_name) if axis_name else powers

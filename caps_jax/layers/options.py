@@ -1,14 +1,32 @@
-"""Helpers that the layers share: checks of their arguments, padding and dtype promotion."""
+"""What the layers share: their common arguments, checks of those, padding and dtype promotion."""
 
 import math
 import numbers
 from collections.abc import Sequence
+from typing import Required, TypedDict
 
 import jax.numpy as jnp
+from flax import nnx
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from caps_jax.capsules import Precision
 from caps_jax.jax_utils import on_local_batch
+
+
+class FlaxOptions(TypedDict, total=False):
+    """The keyword arguments that Flax's layers share, as in `nnx.Linear`."""
+
+    dtype: DTypeLike | None
+    param_dtype: DTypeLike
+    precision: Precision
+    rngs: Required[nnx.Rngs]
+
+
+class LayerOptions(FlaxOptions, total=False):
+    """The keyword arguments that this package's layers share, as in `PrimaryCaps`."""
+
+    implementation: str | None
 
 
 def check_sizes(**sizes: int) -> None:
@@ -55,9 +73,8 @@ def zero_pad(x: Array, margins: Sequence[tuple[int, int]]) -> Array:
 
     def local(x: Array, _: object) -> Array:
         for axis, sizes in enumerate(margins, x.ndim - 3):
-            before, after = (
-                jnp.zeros((*x.shape[:axis], n, *x.shape[axis + 1 :]), x.dtype) for n in sizes
-            )
+            shapes = [(*x.shape[:axis], size, *x.shape[axis + 1 :]) for size in sizes]
+            before, after = (jnp.zeros(shape, x.dtype) for shape in shapes)
             parts = [part for part in (before, x, after) if part is x or part.shape[axis]]
             x = jnp.concatenate(parts, axis)
         return x

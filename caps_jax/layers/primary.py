@@ -96,6 +96,7 @@ class PrimaryCaps(nnx.Module):
             present = apply_mask(jnp.ones((*x.shape[:-1], 1), jnp.float32), mask, 1)
             batch = (1,) * (x.ndim - len(window) - 1)
             steps = (*batch, *[self.conv.stride] * len(window), 1)
+            # The minimum over a window is 1 only if the window holds no padding.
             whole = lax.reduce_window(present, jnp.inf, lax.min, (*batch, *window, 1), steps)
             s *= whole.astype(s.dtype)
         return squash(s.reshape(*s.shape[:-1], self.num_types, self.dim))

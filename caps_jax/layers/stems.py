@@ -3,17 +3,18 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Unpack
 
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
+from caps_jax.capsules import Precision
 from caps_jax.layers.conv import Conv
 from caps_jax.layers.norms import BatchNorm, LayerNorm
-from caps_jax.layers.options import check_sizes
+from caps_jax.layers.options import LayerOptions, check_sizes
 
 _MAX_GRID, _MAX_RESIDUAL_GRID = 8, 6
 _MAX_STEPS, _SERIES_LAYERS, _TAPS = 48, 5, 7
@@ -26,8 +27,10 @@ class PaperStem(nnx.Module):
 
     input_centre = 0.0
 
-    def __init__(self, in_features: int, features: int, **options: Any) -> None:
-        self.conv = Conv(in_features, features, kernel_size=9, **options)
+    def __init__(
+        self, in_features: int, features: int, gain: float, **options: Unpack[LayerOptions]
+    ) -> None:
+        self.conv = Conv(in_features, features, kernel_size=9, gain=gain, **options)
 
     def __call__(self, images: Array) -> Array:
         return nnx.relu(self.conv(images))
@@ -44,8 +47,7 @@ class ConvStem(nnx.Module):
         kernel_sizes, strides: One integer for all convolutions, or one for each.
         padding: "VALID" or "SAME", as in `nnx.Conv`.
         batch_norm: False leaves the batch norms out. Their momentum is 0.9.
-        **options: `implementation`, `dtype`, `param_dtype`, `precision` and `rngs`, as in
-            `PrimaryCaps`.
+        implementation, dtype, param_dtype, precision, rngs: As in `PrimaryCaps`.
 
     Example:
         >>> stem = ConvStem(3, (8, 16), strides=(1, 2), rngs=nnx.Rngs(0))
@@ -62,22 +64,27 @@ class ConvStem(nnx.Module):
         strides: int | Sequence[int] = 1,
         padding: str = "VALID",
         batch_norm: bool = True,
-        **options: Any,
+        implementation: str | None = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: Precision = None,
+        rngs: nnx.Rngs,
     ) -> None:
-        sizes, steps = (
-            x if isinstance(x, Sequence) else [x] * len(features) for x in (kernel_sizes, strides)
-        )
-        if not 0 < len(features) == len(sizes) == len(steps):
+        count = len(features)
+        sizes = kernel_sizes if isinstance(kernel_sizes, Sequence) else [kernel_sizes] * count
+        steps = strides if isinstance(strides, Sequence) else [strides] * count
+        if count == 0 or len(sizes) != count or len(steps) != count:
             raise ValueError(
                 "features, kernel_sizes and strides must have an entry for each convolution, "
                 f"got {features}, {kernel_sizes} and {strides}"
             )
+        options = LayerOptions(dtype=dtype, param_dtype=param_dtype, precision=precision, rngs=rngs)
+        options["implementation"] = implementation
         he = nnx.initializers.he_normal()
+        widths = itertools.pairwise((in_features, *features))
         self.convs = nnx.List(
             Conv(m, n, kernel_size=size, stride=step, padding=padding, kernel_init=he, **options)
-            for m, n, size, step in zip(
-                (in_features, *features), features, sizes, steps, strict=False
-            )
+            for (m, n), size, step in zip(widths, sizes, steps, strict=True)
         )
         self.norms = nnx.List(BatchNorm(n, options) for n in features if batch_norm)
 
@@ -97,12 +104,14 @@ class DownsamplingStem(nnx.Module):
 
     input_centre = 0.5
 
-    def __init__(self, image_shape: tuple[int, ...], features: int, **options: Any) -> None:
+    def __init__(
+        self, image_shape: tuple[int, ...], features: int, **options: Unpack[LayerOptions]
+    ) -> None:
         check_sizes(in_features=image_shape[2], features=features)
         halvings = max(0, math.ceil(math.log2(max(image_shape[:2]) / _MAX_GRID)))
         layers, channels = [], image_shape[2]
         for stages_left in reversed(range(max(1, halvings))):
-            width = max(features >> stages_left, min(features, _MIN_FEATURES))
+            width = max(features // 2**stages_left, min(features, _MIN_FEATURES))
             layers += [
                 _ConvLayerNorm(channels, width, 2 if halvings else 1, **options),
                 _ConvLayerNorm(width, width, 1, **options),
@@ -118,9 +127,12 @@ class DownsamplingStem(nnx.Module):
 
 
 class _ConvLayerNorm(nnx.Module):
-    def __init__(self, in_features: int, features: int, stride: int, **options: Any) -> None:
+    def __init__(
+        self, in_features: int, features: int, stride: int, **options: Unpack[LayerOptions]
+    ) -> None:
         self.conv = Conv(in_features, features, stride=stride, padding="SAME", **options)
-        options["rngs"].params()  # Skips a key, as nnx.Conv's bias would. Saved seeds rely on it.
+        # A key is skipped, as `nnx.Conv` would for its bias. A saved run's seed relies on that.
+        options["rngs"].params()
         self.norm = LayerNorm(features, options)
 
     def __call__(self, x: Array) -> Array:
@@ -134,30 +146,24 @@ class SeriesStem(nnx.Module):
     They do not count in the batch norms. So padding has no effect.
     """
 
-    def __init__(self, shape: tuple[int, ...], features: int, **options: Any) -> None:
+    def __init__(
+        self, shape: tuple[int, ...], features: int, **options: Unpack[LayerOptions]
+    ) -> None:
         check_sizes(in_features=shape[1], features=features)
         halvings = max(0, math.ceil(math.log2(shape[0] / _MAX_STEPS)))
-        count, first = max(_SERIES_LAYERS, halvings + 1), min(features, _MIN_FEATURES)
-        widths = itertools.pairwise((shape[1], first, *[features] * (count - 1)))
+        count = max(_SERIES_LAYERS, halvings + 1)
+        widths = [shape[1], min(features, _MIN_FEATURES)] + [features] * (count - 1)
+        strides = [1] + [2] * halvings + [1] * (count - 1 - halvings)
         self.convs = nnx.List(
-            Conv(
-                m,
-                n,
-                kernel_size=(_TAPS,),
-                stride=1 + (0 < k <= halvings),
-                use_bias=False,
-                **options,
-            )
-            for k, (m, n) in enumerate(widths)
+            Conv(m, n, kernel_size=(_TAPS,), stride=stride, use_bias=False, **options)
+            for (m, n), stride in zip(itertools.pairwise(widths), strides, strict=True)
         )
-        self.norms = nnx.List(BatchNorm(x.kernel.shape[2], options) for x in self.convs)
+        self.norms = nnx.List(BatchNorm(width, options) for width in widths[1:])
 
     def __call__(self, x: Array, mask: Array) -> Array:
         for conv, norm in zip(self.convs, self.norms, strict=True):
-            margin, mask = (
-                jnp.zeros_like(x, shape=(x.shape[0], _TAPS // 2, x.shape[2])),
-                mask[:, :: conv.stride],
-            )
+            margin = jnp.zeros_like(x, shape=(x.shape[0], _TAPS // 2, x.shape[2]))
+            mask = mask[:, :: conv.stride]
             x = nnx.relu(norm(conv(jnp.concatenate([margin, x, margin], 1)), mask))
             x = jnp.where(mask[..., None], x, 0)
         return x
@@ -170,7 +176,9 @@ class TimedSeriesStem(SeriesStem):
     not matter, it costs next to nothing.
     """
 
-    def __init__(self, shape: tuple[int, ...], features: int, **options: Any) -> None:
+    def __init__(
+        self, shape: tuple[int, ...], features: int, **options: Unpack[LayerOptions]
+    ) -> None:
         super().__init__(shape, features, **options)
         self.timing = nnx.Param(jnp.zeros((_WAVES, features), options["param_dtype"]))
 
@@ -190,11 +198,13 @@ class ResidualStem(nnx.Module):
 
     input_centre = 0.5
 
-    def __init__(self, image_shape: tuple[int, ...], features: int, **options: Any) -> None:
+    def __init__(
+        self, image_shape: tuple[int, ...], features: int, **options: Unpack[LayerOptions]
+    ) -> None:
         check_sizes(in_features=image_shape[2], features=features)
         count = max(1, math.ceil(math.log2(max(image_shape[:2]) / _MAX_RESIDUAL_GRID)))
         min_width = min(features, _MIN_RESIDUAL_FEATURES)
-        widths = [max(features >> stages_left, min_width) for stages_left in range(count, -1, -1)]
+        widths = [max(features // 2**n, min_width) for n in reversed(range(count + 1))]
         self.entry = _ConvBatchNorm(image_shape[2], widths[0], 1, **options)
         self.stages = nnx.List(_Stage(m, n, **options) for m, n in itertools.pairwise(widths))
 
@@ -206,7 +216,7 @@ class ResidualStem(nnx.Module):
 
 
 class _Stage(nnx.Module):
-    def __init__(self, in_features: int, features: int, **options: Any) -> None:
+    def __init__(self, in_features: int, features: int, **options: Unpack[LayerOptions]) -> None:
         self.halving = _ConvBatchNorm(in_features, features, 2, **options)
         self.first = _ConvBatchNorm(features, features, 1, **options)
         self.second = _ConvBatchNorm(features, features, 1, **options)
@@ -217,7 +227,9 @@ class _Stage(nnx.Module):
 
 
 class _ConvBatchNorm(nnx.Module):
-    def __init__(self, in_features: int, features: int, stride: int, **options: Any) -> None:
+    def __init__(
+        self, in_features: int, features: int, stride: int, **options: Unpack[LayerOptions]
+    ) -> None:
         self.conv = Conv(
             in_features, features, stride=stride, padding="SAME", use_bias=False, **options
         )

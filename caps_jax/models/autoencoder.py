@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +15,20 @@ from caps_jax.capsules import Precision
 from caps_jax.layers.options import check_image_shape, check_sizes, flatten_images, promote
 from caps_jax.models.network import Network
 
-# For each transform: a pose's shape, and the paper's numbers of capsules, recognition units and
-# generation units.
-TRANSFORMS = {"shift": ((2,), (30, 10, 20)), "affine": ((2, 3), (25, 40, 40))}
+
+class _Transform(NamedTuple):
+    """The shape of a pose, and the paper's sizes for it."""
+
+    pose_shape: tuple[int, ...]
+    capsules: int
+    recognition_units: int
+    generation_units: int
+
+
+TRANSFORMS = {
+    "shift": _Transform((2,), capsules=30, recognition_units=10, generation_units=20),
+    "affine": _Transform((2, 3), capsules=25, recognition_units=40, generation_units=40),
+}
 
 
 @jax.tree_util.register_dataclass
@@ -74,10 +86,11 @@ class TransformingAutoencoder(Network):
         check_image_shape(image_shape)
         if transform not in TRANSFORMS:
             raise ValueError(f"transform must be one of {tuple(TRANSFORMS)}, got {transform!r}")
-        self.pose_shape, defaults = TRANSFORMS[transform]
-        given = num_capsules, recognition_units, generation_units
-        sizes = [default if n is None else n for n, default in zip(given, defaults, strict=True)]
-        count, recognition, generation = sizes
+        paper = TRANSFORMS[transform]
+        self.pose_shape = paper.pose_shape
+        count = paper.capsules if num_capsules is None else num_capsules
+        recognition = paper.recognition_units if recognition_units is None else recognition_units
+        generation = paper.generation_units if generation_units is None else generation_units
         check_sizes(num_capsules=count, recognition_units=recognition, generation_units=generation)
         self.image_shape, self.transform = tuple(image_shape), transform
         pixels, pose = math.prod(image_shape), math.prod(self.pose_shape)
@@ -103,8 +116,9 @@ class TransformingAutoencoder(Network):
         if self.transform == "affine":  # Poses start near the identity, so all of a move counts.
             poses = moved = poses + jnp.eye(2, 3, dtype=poses.dtype)[None, None]
         if moves is not None:
-            if (shape := jnp.shape(moves)) != (*batch, *self.pose_shape):
-                raise ValueError(f"moves must be {(*batch, *self.pose_shape)}, got {shape}")
+            expected = *batch, *self.pose_shape
+            if jnp.shape(moves) != expected:
+                raise ValueError(f"moves must be {expected}, got {jnp.shape(moves)}")
             moves = jnp.asarray(moves, poses.dtype).reshape(-1, 1, *self.pose_shape)
             moved = self._move(poses, moves)
         units = nnx.sigmoid(self.generate(moved.reshape(recognised[..., :-1].shape)))

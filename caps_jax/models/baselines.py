@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from caps_jax.layers.conv import Conv
 from caps_jax.layers.options import check_sizes
 from caps_jax.layers.stems import ConvStem
 from caps_jax.models.capsnet import PrimaryWindow
-from caps_jax.models.classifier import CapsNetOutput, Classifier, Stem, Stemmed
+from caps_jax.models.classifier import CapsNetOutput, Classifier, ClassifierOptions, Stem, Stemmed
 from caps_jax.models.network import ParamPath
 from caps_jax.support.console import format_shape
 
@@ -35,20 +35,18 @@ class _Baseline(Classifier):
 class _Convolutional(_Baseline):
     """A CNN that ends with dense ReLU layers, dropout and a linear read-out."""
 
-    def __init__(
-        self, image_shape: Sequence[int], num_classes: int, *, dropout: float, **options: Any
-    ) -> None:
-        super().__init__(image_shape, num_classes, **options)
-        if not 0 <= dropout < 1:
-            raise ValueError(f"dropout must be at least 0 and below 1, got {dropout}")
-        self.dropout = dropout
-
     def _maps(self, x: Array) -> list[Array]:
         """Returns the output of each convolutional stage."""
         raise NotImplementedError
 
-    def _add_head(self, shape: Sequence[int], widths: Sequence[int], rngs: nnx.Rngs) -> None:
-        options, self.feature_shape = self._flax_options(rngs), tuple(shape)
+    def _add_head(
+        self, shape: Sequence[int], widths: Sequence[int], dropout: float, rngs: nnx.Rngs
+    ) -> None:
+        if not 0 <= dropout < 1:
+            raise ValueError(f"dropout must be at least 0 and below 1, got {dropout}")
+        self.dropout = dropout
+        self.feature_shape = tuple(shape)
+        options = self._flax_options(rngs)
         pairs = itertools.pairwise((math.prod(shape), *widths))
         self.hidden = nnx.List(nnx.Linear(m, n, **options) for m, n in pairs)
         self.read_out = nnx.Linear(widths[-1], self.num_classes, **options)
@@ -91,12 +89,13 @@ class BaselineCNN(_Convolutional):
         num_classes: int,
         *,
         conv_features: int,
+        dropout: float,
         rngs: nnx.Rngs,
-        **options: Any,
+        **options: Unpack[ClassifierOptions],
     ) -> None:
         super().__init__(image_shape, num_classes, **options)
         features = conv_features, conv_features, math.ceil(conv_features / 2)
-        strides = [1 + (max(image_shape[:2]) > _MAX_UNSTRIDED_SIDE * 2**n) for n in range(3)]
+        strides = [2 if max(image_shape[:2]) > _MAX_UNSTRIDED_SIDE * 2**n else 1 for n in range(3)]
         self.stem = ConvStem(
             image_shape[2],
             features,
@@ -107,7 +106,7 @@ class BaselineCNN(_Convolutional):
             **self._layer_options(rngs),
         )
         grid = [math.ceil(side / math.prod(strides)) for side in image_shape[:2]]
-        self._add_head((*grid, features[-1]), (328, 192), rngs)
+        self._add_head((*grid, features[-1]), (328, 192), dropout, rngs)
 
     def _maps(self, x: Array) -> list[Array]:
         return [self.stem(x)]
@@ -126,29 +125,35 @@ class MatchedCNN(_Convolutional):
         num_classes: int,
         *,
         parameters: int,
+        dropout: float,
         rngs: nnx.Rngs,
-        **options: Any,
+        **options: Unpack[ClassifierOptions],
     ) -> None:
         super().__init__(image_shape, num_classes, **options)
         check_sizes(parameters=parameters)
         count = max(1, math.ceil(math.log2(max(image_shape[:2]) / _LAST_GRID)))
 
-        def stages(width: int) -> list[tuple[int, int]]:
-            widths = (width << min(n, _MAX_DOUBLINGS) for n in range(count))
-            return list(itertools.pairwise((image_shape[2], *widths)))
+        def channels(first_width: int) -> list[int]:
+            widths = [first_width * 2 ** min(n, _MAX_DOUBLINGS) for n in range(count)]
+            return [image_shape[2], *widths]
 
-        def size(width: int) -> int:
-            return sum(9 * n * (m + n) + 6 * n for m, n in stages(width))
+        def size(first_width: int) -> int:
+            """A stage has two 3x3 filters, and each has a bias, a norm's scale and its offset."""
+            pairs = itertools.pairwise(channels(first_width))
+            return sum(9 * m * n + 9 * n * n + 6 * n for m, n in pairs)
 
-        fitting = (n for n in range(1, _MAX_FIRST_WIDTH + 1) if size(n) <= 2 / 3 * parameters)
-        width, common = max(fitting, default=1), self._layer_options(rngs)
+        fitting = [n for n in range(1, _MAX_FIRST_WIDTH + 1) if size(n) <= 2 / 3 * parameters]
+        width = max(fitting, default=1)
         self.stages = nnx.List(
-            ConvStem(m, (n, n), padding="SAME", **common) for m, n in stages(width)
+            ConvStem(m, (n, n), padding="SAME", **self._layer_options(rngs))
+            for m, n in itertools.pairwise(channels(width))
         )
-        shape = (*(math.ceil(side / 2**count) for side in image_shape[:2]), stages(width)[-1][1])
+        grid = [math.ceil(side / 2**count) for side in image_shape[:2]]
+        shape = *grid, channels(width)[-1]
+        # A hidden unit has a weight for each feature, a bias, and a weight for each class.
         remaining = parameters - size(width) - num_classes
         hidden = round(remaining / (math.prod(shape) + 1 + num_classes))
-        self._add_head(shape, [max(1, hidden)], rngs)
+        self._add_head(shape, [max(1, hidden)], dropout, rngs)
 
     def _maps(self, x: Array) -> list[Array]:
         maps = [x]
@@ -161,8 +166,9 @@ def _pooled(x: Array, mask: Array | None, by_max: bool = False) -> Array:
     """Returns the mean or the maximum of `[B, N, F]` over the positions that are no padding."""
     if mask is None:
         return safe_max(x, 1)[:, 0] if by_max else x.mean(1)
-    mask = mask[..., None] | (jnp.arange(mask.shape[1]) == 0)[None, :, None]  # One always counts.
-    return _pooled(jnp.where(mask, x, -jnp.inf), None, True) if by_max else x.mean(1, where=mask)
+    # The first position always counts, so that a very short series has a finite result.
+    mask = mask[..., None] | (jnp.arange(mask.shape[1]) == 0)[None, :, None]
+    return safe_max(jnp.where(mask, x, -jnp.inf), 1)[:, 0] if by_max else x.mean(1, where=mask)
 
 
 class TwinCNN(Stemmed, _Baseline):
@@ -190,7 +196,7 @@ class TwinCNN(Stemmed, _Baseline):
         share_weights: bool,
         pooling: str,
         rngs: nnx.Rngs,
-        **options: Any,
+        **options: Unpack[ClassifierOptions],
     ) -> None:
         super().__init__(image_shape, num_classes, **options)
         check_sizes(primary_types=primary_types, primary_dim=primary_dim, class_dim=class_dim)
@@ -219,7 +225,7 @@ class TwinCNN(Stemmed, _Baseline):
         positions = math.prod(x.shape[1:-1]) if self.pooling else 1
         x = x.reshape(x.shape[0], positions, self.hidden.in_features)
         unpooled = self.read_out(nnx.relu(self.hidden(x)))
-        logits = _pooled(unpooled, mask if self.pooling else None, self.pooling == "max")
+        logits = _pooled(unpooled, mask if self.pooling else None, by_max=self.pooling == "max")
         return self._from_logits(logits[..., None], logits)
 
     def outline(self) -> list[str]:
@@ -246,7 +252,7 @@ class LinearHead(Stemmed, _Baseline):
         conv_features: int,
         conv_gain: float,
         rngs: nnx.Rngs,
-        **options: Any,
+        **options: Unpack[ClassifierOptions],
     ) -> None:
         super().__init__(image_shape, num_classes, **options)
         self._add_stem(stem, conv_features, conv_gain, 1, rngs)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, Unpack
 
 import jax.numpy as jnp
 from flax import nnx
@@ -13,6 +13,7 @@ from caps_jax.capsules import Capsules, Precision
 from caps_jax.layers.dense import DenseCaps
 from caps_jax.layers.primary import PrimaryCaps
 from caps_jax.models.classifier import CapsNetOutput, Stemmed
+from caps_jax.models.routing_options import RoutingOptions, routing_arguments
 from caps_jax.models.vector import VectorClassifier
 from caps_jax.routing.table import Routing
 from caps_jax.support.console import format_shape
@@ -70,8 +71,6 @@ class CapsNet(Stemmed, VectorClassifier):
             primary and the class capsules, as in `[(32, 8), (16, 12)]`.
         routing: As in `DenseCaps`. Under "inverted_attention", one linear read-out scores all
             class capsules.
-        routing_iters, leaky, stop_gradient: As in `DenseCaps`.
-        agreement_scale, learn_agreement_scale: As in `DenseCaps`.
         routing_bias: Whether to learn a bias for each class capsule, as the authors' code does.
         class_dim: The size of a class capsule, O.
         vote_scale: Multiplies the initial vote matrices of `DenseCaps`. Starting with short class
@@ -81,6 +80,9 @@ class CapsNet(Stemmed, VectorClassifier):
         standardize: Whether each image is first scaled to zero mean and unit variance.
         multi_label: Whether a linear read-out, if there is one, uses sigmoids and not a softmax.
         implementation, dtype, param_dtype, precision, rngs: Given to every layer.
+        **routing_options: Given to every routed layer. `routing_iters` is the `iters` of
+            `DenseCaps`, and is 3 by default. The others, such as `leaky`, `stop_gradient`,
+            `agreement_scale` and `learn_agreement_scale`, are as in `DenseCaps`.
 
     Example:
         >>> model = CapsNet((28, 28, 1), 10, conv_features=8, primary_types=2, rngs=nnx.Rngs(0))
@@ -105,12 +107,7 @@ class CapsNet(Stemmed, VectorClassifier):
         share_weights: bool = False,
         hidden_caps: Sequence[tuple[int, int]] | None = None,
         routing: Routing = "dynamic",
-        routing_iters: int = 3,
         routing_bias: bool = False,
-        leaky: bool = False,
-        stop_gradient: bool = False,
-        agreement_scale: float = 1.0,
-        learn_agreement_scale: bool = False,
         class_dim: int = 16,
         vote_scale: float = 0.1,
         decoder: str | None = "dense",
@@ -122,6 +119,7 @@ class CapsNet(Stemmed, VectorClassifier):
         param_dtype: DTypeLike = jnp.float32,
         precision: Precision = None,
         rngs: nnx.Rngs,
+        **routing_options: Unpack[RoutingOptions],
     ) -> None:
         super().__init__(
             image_shape,
@@ -133,6 +131,8 @@ class CapsNet(Stemmed, VectorClassifier):
             param_dtype=param_dtype,
             precision=precision,
         )
+        routed = routing_arguments(routing, routing_bias, routing_options)
+        options = self._layer_options(rngs)
         window = PrimaryWindow.after(stem, primary_kernel_size, primary_stride)
         self.window = nnx.static(window)
         self._add_stem(stem, conv_features, conv_gain, window.kernel_size, rngs)
@@ -142,32 +142,24 @@ class CapsNet(Stemmed, VectorClassifier):
             primary_dim,
             gain=primary_gain,
             **window.options(self.feature_shape),
-            **self._layer_options(rngs),
+            **options,
         )
         grid = window.grid(self.feature_shape)
-        # A series is a map of one row.
-        self.primary_shape = (*[1] * (2 - len(grid)), *grid, primary_types, primary_dim)
-        routing_options: dict[str, Any] = {
-            "routing": routing,
-            "iters": routing_iters,
-            "use_bias": routing_bias,
-            "leaky": leaky,
-            "stop_gradient": stop_gradient,
-            "agreement_scale": agreement_scale,
-            "learn_agreement_scale": learn_agreement_scale,
-        }
-        children = math.prod(grid) * primary_types, primary_dim
+        rows_and_columns = grid if len(grid) == 2 else [1, *grid]  # A series is a map of one row.
+        self.primary_shape = (*rows_and_columns, primary_types, primary_dim)
+
+        count, dim = math.prod(grid) * primary_types, primary_dim
         num_types = primary_types if share_weights else None
         self.hidden = nnx.List[DenseCaps]()
-        for count, dim in hidden_caps or ():
-            options = routing_options | self._layer_options(rngs)
-            self.hidden.append(DenseCaps(*children, count, dim, num_types=num_types, **options))
-            children, num_types = (count, dim), None
-        self._add_classes(
-            children, class_dim, vote_scale, rngs, num_types=num_types, **routing_options
-        )
+        for out_count, out_dim in hidden_caps or ():
+            self.hidden.append(
+                DenseCaps(count, dim, out_count, out_dim, num_types=num_types, **routed, **options)
+            )
+            count, dim = out_count, out_dim
+            num_types = None  # Only the primary capsules have positions to share matrices among.
+        self._add_classes((count, dim), class_dim, vote_scale, routed, rngs, num_types)
         if self.hidden:
-            self.children_grid = 1, 1, children[0]
+            self.children_grid = 1, 1, count
         self._add_decoder(decoder, decoder_hidden, rngs)
 
     def primary_capsules(self, images: ArrayLike) -> Array:
@@ -187,10 +179,12 @@ class CapsNet(Stemmed, VectorClassifier):
         """Makes the primary capsules, and routes them through some layers."""
         x = self.primary(features)
         capsules = x.reshape(x.shape[0], math.prod(x.shape[1:-1]), self.primary.dim)
-        if (mask := self.window.mask(mask)) is not None:
+        mask = self.window.mask(mask)
+        if mask is not None:
             mask = mask.repeat(self.primary.num_types, 1)
         for layer in layers:
-            capsules, mask = layer(capsules, mask), None
+            capsules = layer(capsules, mask)
+            mask = None  # No parent stands for padding.
         return capsules
 
     def outline(self) -> list[str]:

@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ from caps_jax.layers.stems import (
     TimedSeriesStem,
 )
 from caps_jax.mode import Mode, ignoring_sown_values
-from caps_jax.models.network import ParamPath, Supervised, standardized
+from caps_jax.models.network import NetworkOptions, ParamPath, Supervised, standardized
 from caps_jax.routing.table import in_words
 
 Stem = Callable[[Array], Array]
@@ -80,6 +80,12 @@ class RoutingTrace(NamedTuple):
     agreement_scale: ArrayLike | None = None
 
 
+class ClassifierOptions(NetworkOptions, total=False):
+    """The keyword arguments of `Classifier`."""
+
+    multi_label: bool
+
+
 class Classifier(Supervised):
     """Maps images to a `CapsNetOutput`.
 
@@ -94,7 +100,7 @@ class Classifier(Supervised):
         num_classes: int,
         *,
         multi_label: bool = False,
-        **options: Any,
+        **options: Unpack[NetworkOptions],
     ) -> None:
         super().__init__(image_shape, num_classes, **options)
         self.multi_label = multi_label
@@ -133,7 +139,7 @@ class Classifier(Supervised):
             return x
         if x.ndim == 4:
             return standardized(x, x)
-        centred = x - jnp.nanmean(x, 1, keepdims=True)
+        centred = x - jnp.nanmean(x, 1, keepdims=True)  # A series has NaN as its padding.
         return centred / jnp.sqrt(jnp.nanmean(jnp.square(centred), 1, keepdims=True) + 1e-12)
 
     def _batch_shape(self, images: Array) -> tuple[int, ...]:
@@ -163,7 +169,7 @@ class CapsuleClassifier(Classifier):
 
     def _score(self, capsules: Capsules) -> CapsNetOutput:
         poses, lengths = poses_and_activations(capsules)
-        p = upcast(lengths).clip(1e-6, 1 - 1e-6)
+        p = upcast(lengths).clip(1e-6, 1 - 1e-6)  # A score of 0 or 1 has no finite logit.
         logits = jnp.log(p if self.classes.rule.activations_sum_to_one else p / (1 - p))
         return CapsNetOutput(capsules=poses, lengths=lengths, logits=logits.astype(lengths.dtype))
 
@@ -175,25 +181,30 @@ class CapsuleClassifier(Classifier):
             )
 
     def trace(self, images: Array) -> RoutingTrace:
-        features, grid = self._features(self._input(images)), self.children_grid
+        features = self._features(self._input(images))
         calls, _ = record_calls(
-            self, routed_paths(self), lambda x: x._classify(x._input(images), None)
+            self, routed_paths(self), lambda model: model._classify(model._input(images), None)
         )
-        each = [poses_and_activations(x.children)[1] for x in calls.values()]
-        each = [x.reshape(len(images), -1) for x in each]
-        names = ["primary", *(f"hidden_{n}" for n in range(1, len(each)))]
-        last, count = calls["classes",], math.prod(grid)
-        if (couplings := last.couplings()) is not None:
+        activations = {}
+        for n, call in enumerate(calls.values()):
+            _, of_children = poses_and_activations(call.children)
+            activations[f"hidden_{n}" if n else "primary"] = of_children.reshape(len(images), -1)
+        last_children = list(activations.values())[-1]
+
+        # If the last layer's children come from several maps, only the first map is shown.
+        grid, count = self.children_grid, math.prod(self.children_grid)
+        last_call = calls[("classes",)]
+        couplings = last_call.couplings()
+        if couplings is not None:
             couplings = couplings[:, :, :count].reshape(-1, len(images), *grid, self.num_classes)
+        has_logits = self.classes.rule.has_logits
         return RoutingTrace(
             stem=features,
-            activations=dict(zip(names, each, strict=True)),
-            children=each[-1][:, :count].reshape(-1, *grid),
+            activations=activations,
+            children=last_children[:, :count].reshape(-1, *grid),
             couplings=couplings,
-            lengths=self._score(last.parents).lengths,
-            agreement_scale=self.classes.effective_scale()
-            if self.classes.rule.has_logits
-            else None,
+            lengths=self._score(last_call.parents).lengths,
+            agreement_scale=self.classes.effective_scale() if has_logits else None,
         )
 
     def class_axes(self) -> dict[ParamPath, int]:
@@ -239,7 +250,9 @@ class Stemmed(Classifier):
 
     def take_features(self) -> None:
         """Makes the network skip its stem, and take precomputed `features` as its input."""
-        self.takes_features, self.image_shape, self.standardize = True, self.feature_shape, False
+        self.takes_features = True
+        self.image_shape = self.feature_shape
+        self.standardize = False
         self.scaling = None
 
     def features(self, images: Array) -> Array:
@@ -259,7 +272,8 @@ class Stemmed(Classifier):
         if x.ndim == 4:
             return None
         if isinstance(self.stem, SeriesStem):
-            return ~jnp.isnan(x[:, :: math.prod(conv.stride for conv in self.stem.convs), 0])
+            stride = math.prod(conv.stride for conv in self.stem.convs)
+            return ~jnp.isnan(x[:, ::stride, 0])
         # The steps of a user's stem are taken to be spread evenly over the series.
         starts = np.arange(self.feature_shape[0]) * x.shape[1] // self.feature_shape[0]
         return ~jnp.isnan(x[:, starts, 0])
@@ -269,9 +283,9 @@ class Stemmed(Classifier):
     ) -> None:
         """Builds the stem, and checks that its output is at least `min_side` high and wide."""
         axes = len(self.image_shape) - 1
-        if isinstance(stem, str) and stem in STEMS and stem.endswith("series") != (axes == 1):
-            kind = "series" if axes == 1 else "images"
-            raise ValueError(f"the {stem} stem does not take {kind}")
+        is_series = axes == 1
+        if stem in STEMS and str(stem).endswith("series") != is_series:
+            raise ValueError(f"the {stem} stem does not take {'series' if is_series else 'images'}")
         smallest = min_side + _PAPER_STEM_TRIM if stem == "paper" else 1
         if min(self.image_shape[:2]) < smallest:
             raise ValueError(
@@ -288,7 +302,8 @@ class Stemmed(Classifier):
         self.stem, self.stem_mode = stem, Mode(stem)
         shape = output_shapes(stem, (1, *self.image_shape)).shape
         if len(shape) != axes + 2 or min(shape[1:-1]) < min_side:
-            sides, least = "L'" if axes == 1 else "H', W'", "x".join([str(min_side)] * axes)
+            sides = "L'" if is_series else "H', W'"
+            least = min_side if is_series else f"{min_side}x{min_side}"
             raise ValueError(
                 f"the stem must give [B, {sides}, C'] of at least {least}, got {shape}"
             )

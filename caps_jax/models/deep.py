@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Unpack
 
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax.typing import DTypeLike
 
+from caps_jax.capsules import Precision
 from caps_jax.layers.conv_caps import Cell
 from caps_jax.layers.options import check_sizes
 from caps_jax.layers.stems import ConvStem
+from caps_jax.models.routing_options import RoutingOptions, routing_arguments
 from caps_jax.models.vector import VectorClassifier
 from caps_jax.routing.table import Routing
 from caps_jax.support.console import format_shape
@@ -27,9 +30,8 @@ class DeepCaps(VectorClassifier):
     Args:
         primary_types: The number of capsules at each position of each layer. The paper has 32.
         primary_dim: The size of those capsules. In the first cell it is halved.
-        **options: standardize, multi_label, implementation, dtype, param_dtype and precision.
 
-    The options and the other arguments are as in `CapsNet`.
+    The other arguments are as in `CapsNet`.
 
     Example:
         >>> model = DeepCaps((28, 28, 1), 10, primary_types=2, rngs=nnx.Rngs(0))
@@ -45,45 +47,46 @@ class DeepCaps(VectorClassifier):
         primary_types: int = 8,
         primary_dim: int = 8,
         routing: Routing = "dynamic",
-        routing_iters: int = 3,
         routing_bias: bool = True,
-        leaky: bool = False,
-        stop_gradient: bool = False,
-        agreement_scale: float = 1.0,
-        learn_agreement_scale: bool = False,
         class_dim: int = 32,
         vote_scale: float = 1.0,
         decoder: str | None = "deconv",
         decoder_hidden: Sequence[int] = (512, 1024),
+        standardize: bool = False,
+        multi_label: bool = False,
+        implementation: str | None = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: Precision = None,
         rngs: nnx.Rngs,
-        **options: Any,
+        **routing_options: Unpack[RoutingOptions],
     ) -> None:
-        super().__init__(image_shape, num_classes, **options)
+        super().__init__(
+            image_shape,
+            num_classes,
+            standardize=standardize,
+            multi_label=multi_label,
+            implementation=implementation,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            precision=precision,
+        )
         check_sizes(primary_types=primary_types, primary_dim=primary_dim)
-        sides, common = image_shape[:2], self._layer_options(rngs)
+        routed = routing_arguments(routing, routing_bias, routing_options)
+        options = self._layer_options(rngs)
+        sides = image_shape[:2]
         count = max(_MIN_CELLS, math.ceil(math.log2(max(sides) / _MAX_LAST_GRID)))
+        # Cell n maps capsules of dims[n] to capsules of dims[n + 1].
         dims = [math.ceil(primary_dim / 2)] * 2 + [primary_dim] * (count - 1)
-        self.stem = ConvStem(image_shape[2], [primary_types * dims[0]], padding="SAME", **common)
-        routing_options: dict[str, Any] = {
-            "routing": routing,
-            "iters": routing_iters,
-            "use_bias": routing_bias,
-            "leaky": leaky,
-            "stop_gradient": stop_gradient,
-            "agreement_scale": agreement_scale,
-            "learn_agreement_scale": learn_agreement_scale,
-        }
-        routings = [*[None] * (count - 1), routing_options]
+        self.stem = ConvStem(image_shape[2], [primary_types * dims[0]], padding="SAME", **options)
         self.cells = nnx.List(
-            Cell(primary_types, dims[n], dims[n + 1], routing, **common)
-            for n, routing in enumerate(routings)
+            Cell(primary_types, dims[n], dims[n + 1], routed if n == count - 1 else None, **options)
+            for n in range(count)
         )
-        grids = [[math.ceil(side / 2**n) for side in sides] for n in (count - 1, count)]
-        self.primary_shape = (*grids[0], primary_types, primary_dim)
-        num_children = sum(map(math.prod, grids)) * primary_types
-        self._add_classes(
-            (num_children, primary_dim), class_dim, vote_scale, rngs, **routing_options
-        )
+        last_two_grids = [[math.ceil(side / 2**n) for side in sides] for n in (count - 1, count)]
+        self.primary_shape = (*last_two_grids[0], primary_types, primary_dim)
+        num_children = sum(math.prod(grid) for grid in last_two_grids) * primary_types
+        self._add_classes((num_children, primary_dim), class_dim, vote_scale, routed, rngs)
         self._add_decoder(decoder, decoder_hidden, rngs)
 
     def _features(self, x: Array) -> Array:

@@ -1,16 +1,18 @@
 """The network of Mazzia, Salvetti and Chiaberge (2021), "Efficient-CapsNet"."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Unpack
 
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax.typing import DTypeLike
 
-from caps_jax.capsules import exponential_squash
+from caps_jax.capsules import Precision, exponential_squash
 from caps_jax.layers.options import check_sizes, promote
 from caps_jax.layers.stems import ConvStem
 from caps_jax.models.classifier import pad_to_side
+from caps_jax.models.routing_options import RoutingOptions, routing_arguments
 from caps_jax.models.vector import VectorClassifier
 from caps_jax.routing.table import Routing
 from caps_jax.support.console import format_shape
@@ -27,9 +29,8 @@ class EfficientCapsNet(VectorClassifier):
 
     Args:
         primary_types, primary_dim: The number and size of the primary capsules.
-        **options: standardize, multi_label, implementation, dtype, param_dtype and precision.
 
-    The options and the other arguments are as in `CapsNet`.
+    The other arguments are as in `CapsNet`.
 
     Example:
         >>> model = EfficientCapsNet((28, 28, 1), 10, decoder=None, rngs=nnx.Rngs(0))
@@ -45,20 +46,30 @@ class EfficientCapsNet(VectorClassifier):
         primary_types: int = 16,
         primary_dim: int = 8,
         routing: Routing = "self_attention",
-        routing_iters: int = 3,
         routing_bias: bool = False,
-        leaky: bool = False,
-        stop_gradient: bool = False,
-        agreement_scale: float = 1.0,
-        learn_agreement_scale: bool = False,
         class_dim: int = 16,
         vote_scale: float = 1.0,
         decoder: str | None = "dense",
         decoder_hidden: Sequence[int] = (512, 1024),
+        standardize: bool = False,
+        multi_label: bool = False,
+        implementation: str | None = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: Precision = None,
         rngs: nnx.Rngs,
-        **options: Any,
+        **routing_options: Unpack[RoutingOptions],
     ) -> None:
-        super().__init__(image_shape, num_classes, **options)
+        super().__init__(
+            image_shape,
+            num_classes,
+            standardize=standardize,
+            multi_label=multi_label,
+            implementation=implementation,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            precision=precision,
+        )
         check_sizes(primary_types=primary_types, primary_dim=primary_dim)
         features = primary_types * primary_dim
         strides, grid = _strides([max(side, _MIN_IMAGE_SIDE) for side in image_shape[:2]])
@@ -69,24 +80,13 @@ class EfficientCapsNet(VectorClassifier):
             strides=strides,
             **self._layer_options(rngs),
         )
-        # A depthwise filter as large as the map. Before squashing, capsules start at length 1.
+        # The depthwise filter covers the map. Its scale gives a length of 1 before the squash.
         normal = nnx.initializers.normal((grid[0] * grid[1] * primary_dim) ** -0.5)
         self.kernel = nnx.Param(normal(rngs.params(), (*grid, features), self.param_dtype))
         self.bias = nnx.Param(jnp.zeros(features, self.param_dtype))
         self.primary_shape = (1, 1, primary_types, primary_dim)
-        self._add_classes(
-            (primary_types, primary_dim),
-            class_dim,
-            vote_scale,
-            rngs,
-            routing=routing,
-            iters=routing_iters,
-            use_bias=routing_bias,
-            leaky=leaky,
-            stop_gradient=stop_gradient,
-            agreement_scale=agreement_scale,
-            learn_agreement_scale=learn_agreement_scale,
-        )
+        routed = routing_arguments(routing, routing_bias, routing_options)
+        self._add_classes((primary_types, primary_dim), class_dim, vote_scale, routed, rngs)
         self._add_decoder(decoder, decoder_hidden, rngs)
 
     def _features(self, x: Array) -> Array:

@@ -4,10 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax.typing import DTypeLike
 
-from caps_jax.capsules import Capsules
+from caps_jax.capsules import Capsules, Precision
 from caps_jax.layers.conv import Conv
 from caps_jax.layers.matrix import ClassMatrixCaps, ConvMatrixCaps, PrimaryMatrixCaps
 from caps_jax.layers.norms import BatchNorm
@@ -33,12 +35,10 @@ class MatrixCapsNet(CapsuleClassifier):
         batch_norm: Whether a batch norm follows the first convolution. The paper has none.
         routing: "em", "vb", "self_routing", or your own function or module of the votes.
         routing_iters: The iterations of all three routed layers.
-        **options: standardize, multi_label, implementation, dtype, param_dtype and precision.
 
-    The options and the other arguments are as in `CapsNet`.
+    The other arguments are as in `CapsNet`.
 
     Example:
-        >>> import jax.numpy as jnp
         >>> model = MatrixCapsNet((28, 28, 1), 10, rngs=nnx.Rngs(0))
         >>> nnx.eval_shape(lambda model: model(jnp.ones((2, 28, 28, 1))), model).capsules.shape
         (2, 10, 16)
@@ -55,15 +55,31 @@ class MatrixCapsNet(CapsuleClassifier):
         batch_norm: bool = False,
         routing: Routing = "em",
         routing_iters: int = 3,
+        standardize: bool = False,
+        multi_label: bool = False,
+        implementation: str | None = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: Precision = None,
         rngs: nnx.Rngs,
-        **options: Any,
     ) -> None:
-        super().__init__(image_shape, num_classes, **options)
+        super().__init__(
+            image_shape,
+            num_classes,
+            standardize=standardize,
+            multi_label=multi_label,
+            implementation=implementation,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            precision=precision,
+        )
         stride = max(2, math.ceil(max(image_shape[:2]) / _MAX_GRID))
         size = max(_FIRST_KERNEL_SIZE, stride)
         self.min_side = size + (_MIN_GRID - 1) * stride
         grid = [(max(side, self.min_side) - size) // stride + 1 for side in image_shape[:2]]
-        self.grids = tuple(grid), tuple((side - 3) // 2 - 1 for side in grid)
+        self.primary_grid = tuple(grid)
+        # Two unpadded 3x3 layers follow, with strides of 2 and 1.
+        last_grid = tuple((side - 3) // 2 - 1 for side in grid)
         common = self._layer_options(rngs)
         # Pixels in 0..1 then give poses with a spread of about 1.
         init = nnx.initializers.variance_scaling(16, "fan_in", "truncated_normal")
@@ -77,11 +93,11 @@ class MatrixCapsNet(CapsuleClassifier):
         )
         self.norm = BatchNorm(conv_features, common) if batch_norm else None
         self.primary = PrimaryMatrixCaps(conv_features, primary_types, **self._flax_options(rngs))
-        common |= {"routing": routing, "iters": routing_iters}
-        self.first = ConvMatrixCaps(primary_types, hidden_types, 2, **common)
-        self.second = ConvMatrixCaps(hidden_types, hidden_types, 1, **common)
-        self.classes = ClassMatrixCaps(self.grids[1], hidden_types, num_classes, **common)
-        self.children_grid = *self.grids[1], hidden_types
+        routed: dict[str, Any] = {"routing": routing, "iters": routing_iters, **common}
+        self.first = ConvMatrixCaps(primary_types, hidden_types, stride=2, **routed)
+        self.second = ConvMatrixCaps(hidden_types, hidden_types, stride=1, **routed)
+        self.classes = ClassMatrixCaps(last_grid, hidden_types, num_classes, **routed)
+        self.children_grid = *last_grid, hidden_types
         self._check_routing()
 
     def _features(self, x: Array) -> Array:
@@ -92,12 +108,13 @@ class MatrixCapsNet(CapsuleClassifier):
         return self.second(self.first(self.primary(features)))
 
     def stored_votes(self) -> int:
-        return math.prod(self.grids[0]) * self.first.kernel.size // 4
+        # The first layer has the most votes. Its stride of 2 leaves a quarter of the positions.
+        return math.prod(self.primary_grid) * self.first.kernel.size // 4
 
     def outline(self) -> list[str]:
         primary = self.first.kernel.shape[2]
         return [
-            f"{format_shape((*self.grids[0], primary))} primary capsules of 4x4",
+            f"{format_shape((*self.primary_grid, primary))} primary capsules of 4x4",
             f"2 layers of {in_words(self.first.routing)} to {format_shape(self.children_grid)}",
             f"{self.num_classes} class capsules",
         ]

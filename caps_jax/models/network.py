@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +12,22 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from caps_jax.capsules import Precision
-from caps_jax.layers.options import check_image_shape, check_sizes
+from caps_jax.layers.options import FlaxOptions, LayerOptions, check_image_shape, check_sizes
 
 ParamPath = tuple[str | int, ...]
 
-_INPUT_STD = 0.25  # That of photos and of MNIST is about the same, so the same rates suit.
+# Photos and MNIST have about this standard deviation, so their learning rates suit scaled images.
+_INPUT_STD = 0.25
+
+
+class NetworkOptions(TypedDict, total=False):
+    """The keyword arguments of `Supervised`."""
+
+    standardize: bool
+    implementation: str | None
+    dtype: DTypeLike | None
+    param_dtype: DTypeLike
+    precision: Precision
 
 
 class Affine(NamedTuple):
@@ -27,7 +38,8 @@ class Affine(NamedTuple):
     centre: float = 0.0
 
     def __call__(self, x: Array) -> Array:
-        origin, factor = (np.array(y, np.float32, ndmin=x.ndim) for y in (self.origin, self.factor))
+        origin = np.array(self.origin, np.float32, ndmin=x.ndim)
+        factor = np.array(self.factor, np.float32, ndmin=x.ndim)
         return ((x - origin) * factor + self.centre).astype(x.dtype)
 
 
@@ -75,6 +87,10 @@ class Supervised(Network):
         num_classes: The number of classes, J.
         standardize: Whether each image is first scaled to zero mean and unit variance.
         implementation, dtype, param_dtype, precision: Given to every layer.
+
+    Attributes:
+        stretch: Maps the range of the training split to 0..1, in which a decoder draws.
+        scaling: Maps the input to what the first layers expect.
     """
 
     stretch: Affine | None = None
@@ -106,7 +122,7 @@ class Supervised(Network):
         """Makes the network independent of its input's units, given each channel's measures.
 
         A series gets a mean of 0 and a standard deviation of 1. An image is centred too, unless
-        the first layers expect 0..1: then it is stretched to fill that. A decoder draws it so.
+        the first layers expect 0..1: then it is stretched to fill that range.
         """
         self.stretch = nnx.static(Affine(low, tuple(1 / np.subtract(high, low))))
         centre = self._input_centre()
@@ -127,14 +143,13 @@ class Supervised(Network):
         """Returns the value that the first layers take for 0, or None if they expect 0..1."""
         return 0.0
 
-    def _flax_options(self, rngs: nnx.Rngs) -> dict[str, Any]:
-        """Returns the keyword arguments that Flax's layers share."""
-        types = {"dtype": self.dtype, "param_dtype": self.param_dtype}
-        return types | {"precision": self.precision, "rngs": rngs}
+    def _flax_options(self, rngs: nnx.Rngs) -> FlaxOptions:
+        return FlaxOptions(
+            dtype=self.dtype, param_dtype=self.param_dtype, precision=self.precision, rngs=rngs
+        )
 
-    def _layer_options(self, rngs: nnx.Rngs) -> dict[str, Any]:
-        """Returns the keyword arguments that this package's layers share."""
-        return self._flax_options(rngs) | {"implementation": self.implementation}
+    def _layer_options(self, rngs: nnx.Rngs) -> LayerOptions:
+        return LayerOptions(**self._flax_options(rngs), implementation=self.implementation)
 
 
 def standardized(x: Array, uncropped: Array) -> Array:

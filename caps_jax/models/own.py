@@ -27,15 +27,16 @@ class OwnModel(Classifier):
     takes_series = True
 
     def __init__(
-        self, module: Any, image_shape: Sequence[int], num_classes: int, **options: Any
+        self, module: Any, image_shape: Sequence[int], num_classes: int, multi_label: bool = False
     ) -> None:
-        super().__init__(image_shape, num_classes, **options)
+        super().__init__(image_shape, num_classes, multi_label=multi_label)
         output = _output_shapes(module, image_shape)
         self.module, self.mode = module, Mode(module)
         self.takes_targets = "targets" in inspect.signature(module).parameters
         self.gives_logits = not isinstance(output, CapsNetOutput)
         scores = output if self.gives_logits else output.lengths
-        if (shape := getattr(scores, "shape", type(scores).__name__)) != (2, num_classes):
+        shape = getattr(scores, "shape", type(scores).__name__)
+        if shape != (2, num_classes):
             raise RunError(
                 f"a model must give logits or a CapsNetOutput of [B, {num_classes}], and for 2 "
                 f"images this gives {shape}"
@@ -66,11 +67,12 @@ class OwnSegmenter(Segmenter):
     title = "Own model"
     multiple = 32
 
-    def __init__(self, module: Any, image_shape: Sequence[int], num_classes: int, **_: Any) -> None:
+    def __init__(self, module: Any, image_shape: Sequence[int], num_classes: int) -> None:
         super().__init__(image_shape, num_classes)
         output = _output_shapes(module, (self.multiple, self.multiple, image_shape[2]))
         expected = 2, self.multiple, self.multiple, num_classes
-        if (shape := getattr(output, "shape", type(output).__name__)) != expected:
+        shape = getattr(output, "shape", type(output).__name__)
+        if shape != expected:
             raise RunError(f"a model must give logits for each pixel, {expected}, got {shape}")
         self.module, self.mode = module, Mode(module)
 

@@ -2,23 +2,26 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax.typing import DTypeLike
 
-from caps_jax.capsules import capsule_length, squash
+from caps_jax.capsules import Precision, capsule_length, squash
 from caps_jax.layers.conv import Conv
 from caps_jax.layers.options import check_sizes
 from caps_jax.layers.shared_conv_caps import SharedConvCaps
 from caps_jax.layers.stems import ConvStem
+from caps_jax.models.routing_options import RoutingOptions, routing_arguments
 from caps_jax.models.segmenter import Segmenter
 from caps_jax.routing.table import Routing, in_words
 
 # The (types, size) of each layer's capsules, in multiples of the primary capsules'. The first layer
-# of each pair halves or doubles the map.
+# of each pair halves or doubles the map. None stands for the class capsules.
 _DOWN = (((1, 1), (2, 1)), ((2, 2), (4, 2)), ((4, 4), (4, 2)))
 _UP = (((4, 2), (2, 2)), ((2, 1), (2, 1)), ((1, 1), None))
 _SLOPE = 12  # The initial slope of a logit as a function of its capsule's length.
@@ -41,13 +44,11 @@ class SegCaps(Segmenter):
         class_dim: The size of a class's capsule.
         kernel_size: The filter size of all layers but the upsampling ones and the last.
         batch_norm: Whether to normalise the convolutions and all votes. The paper does not.
-        routing, routing_iters, leaky, stop_gradient, agreement_scale, learn_agreement_scale: As in
-            `DenseCaps`. The first routed layer has one iteration.
+        routing, **routing_options: As in `CapsNet`. The first routed layer has one iteration.
         routing_bias: Whether to learn a bias for each parent type.
         decoder: "dense" redraws the foreground from its capsules, a pixel at a time.
         decoder_hidden: The widths of the decoder's hidden layers.
-        rngs: The random streams for the initial weights.
-        **options: standardize, implementation, dtype, param_dtype and precision, as in `CapsNet`.
+        standardize, implementation, dtype, param_dtype, precision, rngs: As in `CapsNet`.
 
     Example:
         >>> model = SegCaps((20, 30, 1), 3, rngs=nnx.Rngs(0))
@@ -70,18 +71,26 @@ class SegCaps(Segmenter):
         kernel_size: int = 3,
         batch_norm: bool = True,
         routing: Routing = "dynamic",
-        routing_iters: int = 3,
         routing_bias: bool = True,
-        leaky: bool = False,
-        stop_gradient: bool = False,
-        agreement_scale: float = 1.0,
-        learn_agreement_scale: bool = False,
         decoder: str | None = None,
         decoder_hidden: Sequence[int] = (64, 128),
+        standardize: bool = False,
+        implementation: str | None = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: Precision = None,
         rngs: nnx.Rngs,
-        **options: Any,
+        **routing_options: Unpack[RoutingOptions],
     ) -> None:
-        super().__init__(image_shape, num_classes, **options)
+        super().__init__(
+            image_shape,
+            num_classes,
+            standardize=standardize,
+            implementation=implementation,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            precision=precision,
+        )
         check_sizes(conv_layers=conv_layers, primary_types=primary_types, primary_dim=primary_dim)
         if conv_features % primary_dim:
             raise ValueError(
@@ -92,52 +101,49 @@ class SegCaps(Segmenter):
         if decoder not in ("dense", None):
             raise ValueError(f'decoder must be "dense" or None, got {decoder!r}')
         common = self._layer_options(rngs)
-        layer: Any = functools.partial(
-            SharedConvCaps,
-            batch_norm=batch_norm,
-            routing=routing,
-            iters=routing_iters,
-            use_bias=routing_bias,
-            leaky=leaky,
-            stop_gradient=stop_gradient,
-            agreement_scale=agreement_scale,
-            learn_agreement_scale=learn_agreement_scale,
-            **common,
-        )
+        routed = routing_arguments(routing, routing_bias, routing_options)
+        layer: Any = functools.partial(SharedConvCaps, batch_norm=batch_norm, **routed, **common)
 
         def scaled(units: tuple[int, int]) -> tuple[int, int]:
             return units[0] * primary_types, units[1] * primary_dim
 
-        stem_options: dict[str, Any] = {"kernel_sizes": kernel_size, "batch_norm": batch_norm}
-        features = [conv_features] * conv_layers
-        self.stem = ConvStem(image_shape[2], features, padding="SAME", **stem_options, **common)
-        shapes, down, up = [(conv_features // primary_dim, primary_dim)], list[Any](), []
+        self.stem = ConvStem(
+            image_shape[2],
+            [conv_features] * conv_layers,
+            kernel_sizes=kernel_size,
+            padding="SAME",
+            batch_norm=batch_norm,
+            **common,
+        )
+        shape = conv_features // primary_dim, primary_dim  # The (types, size) of the newest map.
+        skip_types = []
+        self.down, self.up = nnx.List[Any](), nnx.List[Any]()
         for halved, kept in _DOWN:
-            first = {} if down else {"iters": 1}
-            down += [
-                layer(*shapes[-1], *scaled(halved), kernel_size=kernel_size, stride=2, **first),
-                layer(*scaled(halved), *scaled(kept), kernel_size=kernel_size),
-            ]
-            shapes.append(scaled(kept))
-        shape = shapes.pop()
+            skip_types.append(shape[0])
+            iters = {} if self.down else {"iters": 1}
+            self.down.append(
+                layer(*shape, *scaled(halved), kernel_size=kernel_size, stride=2, **iters)
+            )
+            shape = scaled(kept)
+            self.down.append(layer(*scaled(halved), *shape, kernel_size=kernel_size))
         for doubled, following in _UP:
-            (types, dim), skip = scaled(doubled), shapes.pop()
-            after = scaled(following) if following else (num_classes - 1, class_dim)
-            up += [
-                layer(*shape, types, dim, upsample=True),
-                layer(types + skip[0], dim, *after, kernel_size=kernel_size if following else 1),
-            ]
-            shape = after
-        self.gain, self.offset = (nnx.Param(jnp.full((), x, self.param_dtype)) for x in (1, -0.5))
-        self.down, self.up = nnx.List(down), nnx.List(up)
-        widths = itertools.pairwise((shape[0] * class_dim, *decoder_hidden, image_shape[2]))
+            types, dim = scaled(doubled)
+            self.up.append(layer(*shape, types, dim, upsample=True))
+            shape = scaled(following) if following else (num_classes - 1, class_dim)
+            size = kernel_size if following else 1
+            self.up.append(layer(types + skip_types.pop(), dim, *shape, kernel_size=size))
+        self.gain = nnx.Param(jnp.full((), 1, param_dtype))
+        self.offset = nnx.Param(jnp.full((), -0.5, param_dtype))
+        widths = itertools.pairwise((math.prod(shape), *decoder_hidden, image_shape[2]))
         self.decoder = (
             nnx.List(Conv(m, n, kernel_size=1, **common) for m, n in widths) if decoder else None
         )
 
     def _features(self, x: Array) -> Array:
         types, dim = self.down[0].child_shape
-        u, skips = squash(self.stem(x).reshape(*x.shape[:3], types, dim) * dim**-0.5), []
+        # The factor gives vectors of about length 1, which the squash does not saturate.
+        u = squash(self.stem(x).reshape(*x.shape[:3], types, dim) * dim**-0.5)
+        skips = []
         for downsample, refine in _pairs(self.down):
             skips.append(u)
             u = refine(downsample(u))
@@ -147,6 +153,7 @@ class SegCaps(Segmenter):
 
     def _logits(self, features: Array) -> Array:
         is_length = self.up[-1].rule.length_is_score
+        # Where a length says nothing, a capsule's first number starts as the logit.
         scores = capsule_length(features) if is_length else features[..., 0] / _SLOPE + 0.5
         logits = _SLOPE * self.gain[...] * (scores + self.offset[...])
         return jnp.concatenate([jnp.zeros_like(logits[..., :1]), logits], -1)

@@ -49,8 +49,8 @@ class Segmenter(Supervised):
         """
         images = jnp.asarray(images)
         sides = images.shape[-3:-1] if images.ndim > 2 else self.image_shape[:2]
-        x, (height, width) = flatten_images(images, (*sides, self.image_shape[2])), sides
-        x = self._scaled(x)
+        height, width = sides
+        x = self._scaled(flatten_images(images, (height, width, self.image_shape[2])))
         if self.standardize:
             x = standardized(x, x if whole is None else self._scaled(whole))
         margins = [(0, -side % self.multiple) for side in sides]

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Unpack
 
 import jax.numpy as jnp
 from flax import nnx
@@ -11,7 +11,7 @@ from jax import Array
 
 from caps_jax.layers.conv import Conv, Upsampling
 from caps_jax.layers.stems import ConvStem
-from caps_jax.models.network import ParamPath
+from caps_jax.models.network import NetworkOptions, ParamPath
 from caps_jax.models.segmenter import Segmenter
 
 _HALVINGS = 3
@@ -35,7 +35,7 @@ class UNet(Segmenter):
         *,
         conv_features: int = 48,
         rngs: nnx.Rngs,
-        **options: Any,
+        **options: Unpack[NetworkOptions],
     ) -> None:
         super().__init__(image_shape, num_classes, **options)
         widths = [math.ceil(conv_features / 2**n) for n in range(_HALVINGS, -1, -1)]
@@ -44,9 +44,9 @@ class UNet(Segmenter):
         def pair(m: int, n: int, stride: int = 1) -> ConvStem:
             return ConvStem(m, (n, n), strides=(stride, 1), padding="SAME", **common)
 
-        steps = [*itertools.pairwise(widths)]
+        steps = list(itertools.pairwise(widths))
         self.stem = pair(image_shape[2], widths[0])
-        self.down = nnx.List(pair(m, n, 2) for m, n in steps)
+        self.down = nnx.List(pair(m, n, stride=2) for m, n in steps)
         self.doubling = nnx.List(Upsampling(n, m, **common) for m, n in steps[::-1])
         self.up = nnx.List(pair(2 * m, m) for m, _ in steps[::-1])
         self.read_out = Conv(widths[0], num_classes, kernel_size=1, **common)

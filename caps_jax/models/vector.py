@@ -30,14 +30,16 @@ class VectorClassifier(CapsuleClassifier):
         children: tuple[int, int],
         class_dim: int,
         vote_scale: float,
+        routed: dict[str, Any],
         rngs: nnx.Rngs,
-        **routing: Any,
+        num_types: int | None = None,
     ) -> None:
-        """Makes the class capsules of (I, D) children. `routing` holds options of `DenseCaps`."""
+        """Makes the class capsules of (I, D) children. `routed` is from `routing_arguments`."""
         self.class_dim = class_dim
         self.children_grid = self.primary_shape[:3]
-        options: dict[str, Any] = routing | self._layer_options(rngs) | {"is_last": True}
-        self.classes = DenseCaps(*children, self.num_classes, class_dim, **options)
+        sizes = *children, self.num_classes, class_dim
+        options = self._layer_options(rngs)
+        self.classes = DenseCaps(*sizes, num_types=num_types, is_last=True, **routed, **options)
         self._check_routing()
         self.classes.kernel[...] *= vote_scale
         is_length = self.classes.rule.length_is_score
@@ -81,5 +83,7 @@ class VectorClassifier(CapsuleClassifier):
         return [in_words(self.classes.routing), classes]
 
     def class_axes(self) -> dict[ParamPath, int]:
-        is_dense = isinstance(self.decoder, DenseDecoder)
-        return super().class_axes() | ({("decoder", "layers", 0, "kernel"): 0} if is_dense else {})
+        axes = super().class_axes()
+        if isinstance(self.decoder, DenseDecoder):
+            axes["decoder", "layers", 0, "kernel"] = 0
+        return axes

@@ -233,7 +233,7 @@ def _unused_flags(
     """Returns the flags that this run has no use for. A sweep over models has some."""
     network, recipe = description.network, networks.recipe_of(config.model, config.task)
     used = network.arguments.keys() - parts.ignored_by_routing(config)
-    if "parameters" in recipe.settings and "parameters" not in flags:
+    if recipe.is_matched and "parameters" not in flags:
         used |= defaults.used_by_match(flags, dataset)
     unused = ({*NETWORK, "match", *dict(config.options)} - used) | unused_settings(description)
     unused -= {name for options in description.options.values() for name in options}

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
+from jax.typing import DTypeLike
 
+from caps_jax.capsules import Precision
 from caps_jax.models.backbones import dinov2, resnet
 from caps_jax.models.backbones.parts import BackboneConfig, TorchLayers
 from caps_jax.support.settings import frozen
@@ -33,7 +35,7 @@ class Backbone(nnx.Module):
         spec: The architecture, sizes and preprocessing, as `hub.describe` returns them.
         image_shape: Height, width, and one or three channels.
         is_trained: Whether its weights are `Pretrained` parameters, or else `Frozen`.
-        **options: `implementation`, `dtype` and `precision`, as in `PrimaryCaps`.
+        implementation, dtype, precision: As in `PrimaryCaps`.
     """
 
     def __init__(
@@ -41,14 +43,18 @@ class Backbone(nnx.Module):
         spec: BackboneConfig,
         image_shape: Sequence[int],
         is_trained: bool = False,
-        **options: Any,
+        *,
+        implementation: str | None = None,
+        dtype: DTypeLike | None = None,
+        precision: Precision = None,
     ) -> None:
         if image_shape[2] not in (1, 3):
             raise ValueError(f"a pretrained stem takes 1 or 3 channels, got {image_shape[2]}")
         if min(image_shape[:2]) < spec["multiple"]:
             raise ValueError(f"this stem needs a side of {spec['multiple']}, got {image_shape}")
         self.title = spec["title"]
-        self._spec, self._options = _hashable(spec), _hashable(options)
+        self._spec = tuple((name, frozen(x)) for name, x in spec.items())  # NNX must hash it.
+        self._arithmetic = implementation, dtype, precision
         shapes: dict[str, tuple[int, ...]] = {}
 
         def record_shape(name: str, *shape: int) -> Array:
@@ -56,14 +62,17 @@ class Backbone(nnx.Module):
 
         jax.eval_shape(lambda x: self._forward(record_shape, x), jnp.zeros((1, *image_shape)))
         self.names = tuple(shapes)
-        kinds = {x: Pretrained if is_trained and "running_" not in x else Frozen for x in shapes}
-        self.weights = nnx.Dict({key_of(x): kinds[x](jnp.zeros(shapes[x])) for x in shapes})
+        weights = {}
+        for name, shape in shapes.items():
+            kind = Pretrained if is_trained and "running_" not in name else Frozen
+            weights[key_of(name)] = kind(jnp.zeros(shape))
+        self.weights = nnx.Dict(weights)
 
     def __call__(self, images: Array) -> Array:
         return self._forward(lambda name, *_: self.weights[key_of(name)][...], images)
 
     def _forward(self, weight: Any, images: Array) -> Array:
-        spec, parts = dict(self._spec), TorchLayers(weight, **dict(self._options))
+        spec, parts = dict(self._spec), TorchLayers(weight, *self._arithmetic)
         mean, std = (np.array(spec[x], np.float32, ndmin=4) for x in ("mean", "std"))
         normalized = ((images - mean) / std).astype(parts.dtype or images.dtype)
         return ARCHITECTURES[spec["architecture"]].features(spec, parts, normalized)
@@ -72,7 +81,3 @@ class Backbone(nnx.Module):
 def key_of(name: str) -> str:
     """Returns a weight's key in a checkpoint, where a dot would separate the parts of a path."""
     return name.replace(".", "_")
-
-
-def _hashable(values: dict[str, Any]) -> tuple[tuple[str, Any], ...]:
-    return tuple((name, frozen(x)) for name, x in values.items())

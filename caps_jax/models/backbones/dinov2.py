@@ -57,7 +57,8 @@ def features(about: BackboneConfig, parts: TorchLayers, images: Array) -> Array:
         x += y * parts.per_channel(f"{name}.layer_scale1.lambda1", y)
         y = parts.layer_norm(f"{name}.norm2", x, about["epsilon"])
         y = parts.linear(f"{name}.mlp.fc1", y, about["hidden"])
-        y = parts.linear(f"{name}.mlp.fc2", y * (1 + jax.lax.erf(y * 0.5**0.5)) / 2, width)
+        gelu = y * (1 + jax.lax.erf(y * 0.5**0.5)) / 2
+        y = parts.linear(f"{name}.mlp.fc2", gelu, width)
         x += y * parts.per_channel(f"{name}.layer_scale2.lambda1", y)
     x = parts.layer_norm("layernorm", x, about["epsilon"])
     return x[:, 1:].reshape(-1, rows, columns, width)
@@ -93,5 +94,7 @@ def _bicubic(new: int, old: int) -> np.ndarray:
     centres = (np.arange(new)[:, None] + 0.5) * old / new - 0.5
     taps = np.floor(centres).astype(int) + np.arange(-1, 3)
     d = np.abs(taps - centres)
-    near, far = ((_CUBIC + 2) * d - _CUBIC - 3) * d**2 + 1, _CUBIC * (((d - 5) * d + 8) * d - 4)
+    # These are the two pieces of the cubic kernel, for distances up to 1 and up to 2.
+    near = ((_CUBIC + 2) * d - _CUBIC - 3) * d**2 + 1
+    far = _CUBIC * (((d - 5) * d + 8) * d - 4)
     return np.einsum("nt,nto->no", np.where(d <= 1, near, far), np.eye(old)[taps.clip(0, old - 1)])

@@ -28,7 +28,8 @@ def describe(stem: str) -> BackboneConfig:
     try:
         config = _json(stem, "config.json")
         for name, architecture in ARCHITECTURES.items():
-            if spec := architecture.describe(config, functools.partial(_json, stem)):
+            spec = architecture.describe(config, functools.partial(_json, stem))
+            if spec:
                 path = _file(stem, _WEIGHTS)
                 digest = _digest(path, path.stat().st_mtime_ns)
                 return {"architecture": name} | spec | {"digest": digest}
@@ -46,7 +47,8 @@ def weights(stem: str, backbone: Backbone) -> dict[str, np.ndarray]:
     except Exception as error:  # The type of safetensors's error is not public.
         raise RunError(f"{path} cannot be read ({one_line(error)})") from error
     shapes = {name: backbone.weights[key_of(name)].shape for name in backbone.names}
-    if wrong := [name for name, shape in shapes.items() if np.shape(stored.get(name, 0)) != shape]:
+    wrong = [name for name, shape in shapes.items() if np.shape(stored.get(name, 0)) != shape]
+    if wrong:
         raise RunError(f"{path} does not fit its config.json, in {some_of(wrong, 3)}")
     return {key_of(name): stored[name].astype(np.float32) for name in shapes}
 
@@ -57,7 +59,8 @@ def _json(stem: str, name: str) -> Any:
 
 def _file(stem: str, name: str) -> Path:
     source = stem.removeprefix(PREFIX)
-    if not (folder := Path(source).expanduser()).is_dir():
+    folder = Path(source).expanduser()
+    if not folder.is_dir():
         return _download(source, name)
     if not (folder / name).is_file():
         raise RunError(f"the stem's folder {folder} has no {name}")

@@ -26,7 +26,8 @@ def describe(config: dict[str, Any], read: Callable[[str], Any]) -> BackboneConf
     """Returns the backbone's description, or None if `config` is not a supported ResNet."""
     if config.get("architecture") not in _DEPTHS or config.get("model_args"):
         return None
-    (depths, bottleneck), images = _DEPTHS[config["architecture"]], config["pretrained_cfg"]
+    depths, bottleneck = _DEPTHS[config["architecture"]]
+    images = config["pretrained_cfg"]
     sizes = {"depths": depths, "bottleneck": bottleneck, "multiple": 1}
     preprocessing = {"side": images["input_size"][-1], "mean": images["mean"], "std": images["std"]}
     return {"title": config["architecture"]} | sizes | preprocessing
@@ -37,7 +38,8 @@ def features(about: BackboneConfig, parts: TorchLayers, x: Array) -> Array:
     x = _max_pool(jax.nn.relu(parts.batch_norm("bn1", parts.conv("conv1", x, 64, 7, 2))))
     for stage, depth in enumerate(about["depths"]):
         for n in range(depth):
-            width, stride = 64 * 2**stage, 2 if stage and not n else 1
+            width = 64 * 2**stage
+            stride = 2 if stage > 0 and n == 0 else 1
             basic = [(width, 3, stride), (width, 3, 1)]
             bottleneck = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
             layers = bottleneck if about["bottleneck"] else basic
@@ -61,6 +63,7 @@ def _block(
 
 def _max_pool(x: Array) -> Array:
     """Applies 3x3 max pooling with stride 2. After a ReLU, zero padding changes no maximum."""
-    (height, width), x = x.shape[1:3], zero_pad(x, [(1, 1)] * 2)
+    height, width = x.shape[1:3]
+    x = zero_pad(x, [(1, 1)] * 2)
     shifted = (x[:, i : i + height : 2, j : j + width : 2] for i in range(3) for j in range(3))
     return functools.reduce(jnp.maximum, shifted)

@@ -112,27 +112,46 @@ MODELS = {
     ),
     "efficient": Recipe(
         EfficientCapsNet,
-        defaults={"routing": "self_attention", "primary_types": 16, "vote_scale": 1.0}
-        | {"batch_size": 32},
+        defaults={
+            "routing": "self_attention",
+            "primary_types": 16,
+            "vote_scale": 1.0,
+            "batch_size": 32,
+        },
         mnist_epochs=6.0,
     ),
     "deep": Recipe(
         DeepCaps,
-        defaults={"primary_types": 8, "class_dim": 32, "routing_bias": True, "vote_scale": 1.0}
-        | {"decoder": "deconv", "batch_size": 32},
+        defaults={
+            "primary_types": 8,
+            "class_dim": 32,
+            "routing_bias": True,
+            "vote_scale": 1.0,
+            "decoder": "deconv",
+            "batch_size": 32,
+        },
         mnist_epochs=3.0,
     ),
     "matrix": Recipe(
         MatrixCapsNet,
         options={"batch_norm": _BATCH_NORM},
-        defaults={"conv_features": 64, "primary_types": 8, "routing": "self_routing"}
-        | {"batch_size": 16, "learning_rate": 1e-2},
+        defaults={
+            "conv_features": 64,
+            "primary_types": 8,
+            "routing": "self_routing",
+            "batch_size": 16,
+            "learning_rate": 1e-2,
+        },
         by_routing={
             "em": {"batch_norm": False},
             "vb": {"routing_iters": 2},
             # A wider margin saturates the gates, and wrong answers then get no gradient.
-            "self_routing": {"loss": "spread", "spread_end": 0.4, "gate_gain": 1.0}
-            | {"batch_size": 32},
+            "self_routing": {
+                "loss": "spread",
+                "spread_end": 0.4,
+                "gate_gain": 1.0,
+                "batch_size": 32,
+            },
         },
         mnist_epochs=6.0,
     ),
@@ -159,8 +178,15 @@ MODELS = {
             "kernel_size": Option(3, "The filter size of segcaps."),
             "batch_norm": _BATCH_NORM,
         },
-        defaults={"conv_features": 16, "primary_types": 1, "class_dim": 8, "routing_bias": True}
-        | {"decoder": "none", "decoder_hidden": "64,128", "learning_rate": 1e-2},
+        defaults={
+            "conv_features": 16,
+            "primary_types": 1,
+            "class_dim": 8,
+            "routing_bias": True,
+            "decoder": "none",
+            "decoder_hidden": "64,128",
+            "learning_rate": 1e-2,
+        },
     ),
     "unet": Recipe(UNet, defaults={"conv_features": 48}),
     "transforming_autoencoder": Recipe(

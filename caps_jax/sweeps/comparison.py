@@ -18,8 +18,9 @@ from caps_jax.tasks.task import Monitor
 
 _NAMED = 4  # The most settings that a sentence lists.
 # The settings that decide which examples are scored.
-_CHOOSING_EXAMPLES = {*DATA, "eval_limit"} - {"image_size", "pixel_range", "keep_copies"}
-_CHOOSING_EXAMPLES -= {"nodata", "check_scale"}
+_CHOOSING_EXAMPLES = {*DATA, "eval_limit"}.difference(
+    ("image_size", "pixel_range", "keep_copies", "nodata", "check_scale")
+)
 
 _ByUnit = dict[object, list[Outcome]]  # A setting's finished runs, by their seed or their fold.
 
@@ -81,18 +82,20 @@ class Comparison(NamedTuple):
         """
         pairs = math.comb(max(tried, len(ranks)), 2)
         folds = {x.varied.get("fold") for rank in ranks for x in rank.outcomes}
-        return cls._of(ranks, "validation", "fold" if len(folds) > 1 else "seed", method, pairs)
+        unit = "fold" if len(folds) > 1 else "seed"
+        return cls._of(ranks, "validation", unit, method, comparisons=pairs)
 
     @classmethod
     def on_test(cls, ranks: list[Rank], method: str | None = None) -> "Comparison":
         """Compares test scores of new seeds, which have picked nothing."""
-        return cls._of(ranks, "test", "seed", method, len(ranks) - 1)
+        return cls._of(ranks, "test", "seed", method, comparisons=len(ranks) - 1)
 
     @classmethod
     def _of(
         cls, ranks: list[Rank], split: str, unit: str, method: str | None, comparisons: int
     ) -> "Comparison":
-        monitor, comparisons = ranks[0].outcomes[0].monitor, max(1, comparisons)
+        monitor = ranks[0].outcomes[0].monitor
+        comparisons = max(1, comparisons)
         column = f"{split}_{monitor.name}"
 
         def finished(rank: Rank) -> _ByUnit:
@@ -168,7 +171,7 @@ class Comparison(NamedTuple):
 
     def _lead(self, difference: float) -> float:
         """Returns by how much the first row is better than one with this difference."""
-        return 0 - self.monitor.sign * difference
+        return 0 - self.monitor.sign * difference  # A bare minus would print a tie as -0.
 
     def _in_words(self, value: float, ends: Interval) -> str:
         words = self.monitor.difference_in_words
@@ -196,9 +199,8 @@ class Comparison(NamedTuple):
         verdict = "cannot be told apart from it"
         if row.differs:
             verdict = "is worse" if self._lead(row.difference) > 0 else "is better"
-        return (
-            f"{name} {verdict}, at a difference of {self._in_words(row.difference, row.interval)}"
-        )
+        difference = self._in_words(row.difference, row.interval)
+        return f"{name} {verdict}, at a difference of {difference}"
 
     def _against_several(self, others: list[Row]) -> str:
         claims = collections.defaultdict(list)
@@ -230,9 +232,11 @@ def _paired_replicates(
 ) -> list[np.ndarray]:
     """Returns the `replicates` of `uncertainty.interval`, or none if any run lacks its own."""
     differences = []
-    for sides in pairs:
-        ours, theirs = ([x.replicates.get(split, ()) for x in side] for side in sides)
-        if len({len(x) for x in (*ours, *theirs)}) > 1 or not len(ours[0]):
+    for our_runs, their_runs in pairs:
+        ours = [x.replicates.get(split, ()) for x in our_runs]
+        theirs = [x.replicates.get(split, ()) for x in their_runs]
+        block_counts = {len(x) for x in ours + theirs}
+        if len(block_counts) > 1 or 0 in block_counts:
             return []
         differences.append(np.mean(ours, 0) - np.mean(theirs, 0))
     if unit == "fold":

@@ -60,7 +60,8 @@ def record_flags(directory: RunDir, flags: dict[str, Settings], confirm: bool = 
 
 
 def _read(path: Path) -> dict[str, Any]:
-    if not (sweep := records.read_record(path / records.SWEEP)):
+    sweep = records.read_record(path / records.SWEEP)
+    if not sweep:
         return {}
     sweep = migration.upgrade_sweep(sweep)
     if sweep["format_version"] != records.FORMAT_VERSION:

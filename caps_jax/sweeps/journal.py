@@ -1,13 +1,11 @@
 """A sweep's optuna.log, which holds a study for each search and for each sweep that prunes."""
 
 import hashlib
-import itertools
 import json
 import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import optuna
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, JournalStorage
@@ -39,21 +37,27 @@ class Journal:
         self.was_empty = not whole_lines
 
     def study(
-        self, kind: str, key: object, is_current: Callable[[optuna.Study], bool], **options: Any
+        self,
+        kind: str,
+        key: object,
+        is_current: Callable[[optuna.Study], bool],
+        direction: str,
+        pruner: optuna.pruners.BasePruner,
     ) -> optuna.Study:
         """Returns the first study of this kind and key that `is_current`, or else a new one."""
         digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:12]
-        suffixes = itertools.chain([""], (f"-{n}" for n in itertools.count(2)))
-        studies = (
-            optuna.create_study(
+        name, number = f"{kind}-{digest}", 1
+        while True:
+            study = optuna.create_study(
                 storage=self.storage,
-                study_name=f"{kind}-{digest}{suffix}",
+                study_name=name if number == 1 else f"{name}-{number}",
+                direction=direction,
+                pruner=pruner,
                 load_if_exists=True,
-                **options,
             )
-            for suffix in suffixes
-        )
-        return next(filter(is_current, studies))
+            if is_current(study):
+                return study
+            number += 1
 
 
 class _NoLock(JournalFileOpenLock):

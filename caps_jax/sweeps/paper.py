@@ -44,7 +44,9 @@ def _header(comparison: Comparison) -> list[str]:
 def _cells(comparison: Comparison, row: Row) -> list[str]:
     def number(value: float, sign: str = "") -> str:
         text = comparison.monitor.difference_in_words(abs(value))
-        return text if not float(text) else (_MINUS if value < 0 else sign) + text
+        if float(text) == 0:  # What rounds to 0 has no sign.
+            return text
+        return (_MINUS if value < 0 else sign) + text
 
     rank, score, difference = row.rank, _NONE, _NONE
     if row.mean is not None:
@@ -55,11 +57,13 @@ def _cells(comparison: Comparison, row: Row) -> list[str]:
     if row.difference is not None and row is not comparison.rows[0]:
         difference = number(row.difference, "+")
         if row.interval:
-            difference += " ({}, {})".format(*(number(end, "+") for end in row.interval))
+            low, high = row.interval
+            difference += f" ({number(low, '+')}, {number(high, '+')})"
     flags = [shown(rank.settings.get(name, _NONE)) for name in flag_names(comparison)]
     parameters = f"{rank.parameters:,}" if rank.parameters else _NONE
     milliseconds = 1e3 * (rank.step_seconds or 0)
-    step = f"{milliseconds:,.{1 if milliseconds >= 10 else 2}f}" if milliseconds else _NONE
+    decimals = 1 if milliseconds >= 10 else 2
+    step = f"{milliseconds:,.{decimals}f}" if milliseconds else _NONE
     return [*flags, score, difference, parameters, step]
 
 

@@ -34,7 +34,8 @@ def differences(comparison: Comparison) -> Figure:
     rows = [(n, row) for n, row in enumerate(comparison.rows) if row.differences][:_MAX_DIFFERENCES]
     labels = [_wrapped(_label(comparison, row), _LABEL_LETTERS) for _, row in rows]
     figure = Figure(figsize=(_WIDTH, 0.8 + _height_of(labels)), layout="constrained")
-    axes, scale = figure.add_subplot(), 100 if comparison.monitor.is_fraction else 1
+    axes = figure.add_subplot()
+    scale = 100 if comparison.monitor.is_fraction else 1
     axes.axvline(0, color="0.3", linewidth=0.8)
     for y, (place, row) in enumerate(rows):
         if row.interval:
@@ -104,7 +105,7 @@ def scores_by_flag(comparison: Comparison) -> Figure:
                 axes.plot(outcome.score, y, marker, color="0.25", markersize=4, alpha=0.6)
         if not _is_scale(distinct):
             _name_rows(axes, labels[name])
-        elif 0 < 10 * distinct[0] <= distinct[-1]:
+        elif distinct[0] > 0 and distinct[-1] >= 10 * distinct[0]:
             axes.set_yscale("log")
         axes.set_title(name, loc="left", size="medium")
         axes.grid(alpha=0.3)
@@ -115,7 +116,7 @@ def scores_by_flag(comparison: Comparison) -> Figure:
 def importance_bars(shares: dict[str, float]) -> Figure:
     figure = Figure(figsize=(_WIDTH, 0.7 + 0.35 * len(shares)), layout="constrained")
     axes = figure.add_subplot(xlim=(0, 1.1), xticks=[], xlabel="share of the importance")
-    bars = axes.barh([*shares][::-1], [*shares.values()][::-1])
+    bars = axes.barh(list(reversed(shares)), list(reversed(shares.values())))
     axes.bar_label(bars, fmt="{:.0%}", padding=3)
     return figure
 
@@ -164,7 +165,7 @@ def _mean_curve(rank: Rank) -> np.ndarray:
         for step, score in outcome.curve:
             by_step[step].append(score)
     points = [
-        (step, statistics.fmean(scores), statistics.stdev(scores) if scores[1:] else 0)
+        (step, statistics.fmean(scores), statistics.stdev(scores) if len(scores) > 1 else 0)
         for step, scores in sorted(by_step.items())
         if len(scores) >= len(by_step[max(by_step)])
     ]
@@ -174,7 +175,7 @@ def _mean_curve(rank: Rank) -> np.ndarray:
 def _style(place: int) -> dict[str, Any]:
     if place >= len(_MARKERS):
         return {"color": "0.7", "marker": ".", "linewidth": 0.8}
-    colour = f"C{place + (place >= 7)}"  # C7 is grey.
+    colour = f"C{place if place < 7 else place + 1}"  # C7 is skipped, since it is grey.
     return {"color": colour, "marker": _MARKERS[place], "markersize": 4, "linewidth": 1.2}
 
 

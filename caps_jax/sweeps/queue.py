@@ -132,7 +132,8 @@ class Queue:
             self._report_if_done(trial)
         if status != UNFINISHED:
             outcome = "was pruned" if status == PRUNED else status
-            self.say(line := f"{trial.label} {outcome}" + (f": {reason}" if reason else ""))
+            line = f"{trial.label} {outcome}" + (f": {reason}" if reason else "")
+            self.say(line)
             if status == FAILED and not trial.is_done():
                 self.errors.append(f"{line} (the traceback is in {trial.run.folder}/failure.json)")
 
@@ -175,7 +176,8 @@ class Queue:
 
     def _add(self, trials: list[Trial]) -> None:
         for trial in trials:
-            is_new = self.trials.setdefault(trial.name, trial) is trial
+            self.trials.setdefault(trial.name, trial)
+            is_new = self.trials[trial.name] is trial
             if is_new and not self._search.is_done(trial):
                 self._waiting[trial.name] = trial
         for trial in trials:
@@ -196,9 +198,16 @@ class Queue:
         del self._waiting[name]
         self._running[name] = device
         self._last_programs[device] = run.program
-        steps, verdict = self._search.pruning_steps(trial), self._search.verdict(trial)
-        return Job(name, run.config, run.description, steps, verdict, self._logger is not None)
+        return Job(
+            name=name,
+            config=run.config,
+            description=run.description,
+            pruning_steps=self._search.pruning_steps(trial),
+            verdict=self._search.verdict(trial),
+            is_followed=self._logger is not None,
+        )
 
     def _progress(self) -> float:
-        running = [self._fractions.get(name, 0) for name in [*self._running]]
+        names = list(self._running)  # It is copied, since another thread may change it.
+        running = [self._fractions.get(name, 0) for name in names]
         return len(self.trials) - len(self._waiting) - len(running) + math.fsum(running)

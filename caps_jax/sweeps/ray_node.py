@@ -83,7 +83,8 @@ class _RemoteQueue:
         self._relay, self._name, self._fraction = relay, name, 0.0
 
     def should_prune(self, name: str, step: int, score: float) -> bool:
-        return ray.get(self._relay.call.remote("should_prune", name, step, score))[0]
+        should_prune, _ = ray.get(self._relay.call.remote("should_prune", name, step, score))
+        return should_prune
 
     def log(self, name: str, step: int, metrics: dict[str, Any]) -> None:
         self._relay.call.remote("log", name, step, metrics)
@@ -99,7 +100,8 @@ class _RemoteQueue:
 
     def send_heartbeat(self) -> None:
         """Sends the trial's progress, and learns whether to stop."""
-        if ray.get(self._relay.call.remote("set_fraction", self._name, self._fraction))[1]:
+        _, must_stop = ray.get(self._relay.call.remote("set_fraction", self._name, self._fraction))
+        if must_stop:
             self.stops.append(0)
 
 

@@ -62,8 +62,9 @@ def connected(
     The sweep's folder must have been claimed.
     """
     names = {name for trial in trials for name in trial.run.description.sources}
-    if unreachable := sorted(name for name in names if not user_code.is_in_file(name)):
-        raise RunError(f"Ray's nodes cannot import {unreachable[0]}: define it in a module")
+    for name in sorted(names):
+        if not user_code.is_in_file(name):
+            raise RunError(f"Ray's nodes cannot import {name}: define it in a module")
     code = sorted({root for name in names for root in user_code.import_roots(name)})
     options: dict[str, Any] = {"runtime_env": {"py_modules": code}} if code else {}
     try:
@@ -164,14 +165,15 @@ class RayPool:
         capacity = self._update_capacity(queue)
         # A task that Ray holds back for lack of devices would never hear of a stop, and never move
         # to another kind of device.
-        for reference, (_, resource) in [*tasks.items()]:
-            if resource not in capacity and (capacity or queue.stops):
+        for reference, task in list(tasks.items()):
+            if task.resource not in capacity and (capacity or queue.stops):
                 ray.cancel(reference, force=True)
                 queue.put_back(tasks.pop(reference).job.name)
         taken = collections.Counter(task.resource for task in tasks.values())
         for resource, count in capacity.items():
             for _ in range(taken[resource], count):
-                if not (job := queue.take(device=object())):  # Ray will choose the device.
+                job = queue.take(device=object())  # Ray will choose the device.
+                if not job:
                     return
                 dataset = queue.trials[job.name].run.dataset
                 tasks[self._start(job, dataset, resource)] = _Task(job, resource)
@@ -189,8 +191,11 @@ class RayPool:
         return _trial_task.options(**options).remote(*arguments, self._setup, self._relay)
 
     def _collect(self, queue: Queue, tasks: dict[Any, _Task]) -> None:
-        for reference in ray.wait([*tasks], num_returns=len(tasks), timeout=0)[0] if tasks else ():
-            job, _ = tasks.pop(reference)
+        if not tasks:
+            return
+        ended, _ = ray.wait(list(tasks), num_returns=len(tasks), timeout=0)
+        for reference in ended:
+            job = tasks.pop(reference).job
             try:
                 self._check_ending(reference, job, queue)
                 queue.done(job.name)
@@ -205,7 +210,8 @@ class RayPool:
             cause = error.cause if isinstance(error, ray.exceptions.RayTaskError) else None
             if cause and not isinstance(cause, NotStarted):
                 raise _refusal(cause) from error
-            (directory := self._directory / job.name).pull()
+            directory = self._directory / job.name
+            directory.pull()
             program = queue.trials[job.name].run.program
             Verdict.of(cause or error).record(Run(job.config, job.description, program, directory))
             directory.release()

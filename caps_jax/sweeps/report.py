@@ -58,7 +58,8 @@ def write_report(
         "Ranking": found.ranking,
     }
     for heading, comparison in headings.items():
-        body += [tag("h2", heading), *_table(comparison, reported)] if comparison else []
+        if comparison:
+            body += [tag("h2", heading), *_table(comparison, reported)]
     for rank in ranks:
         for outcome in (x for x in rank.outcomes if x.status == FAILED):
             line = f"{rank.label} failed in {outcome.name}: {outcome.reason}"
@@ -78,7 +79,8 @@ def _plots(path: Path, found: Comparisons) -> list[Html]:
         plot = picture(save_figure(figure, path / name), heading)
         return [tag("h2", heading), tag("p", caption), plot]
 
-    shown, body = found.final if found.methods else found.ranking, []
+    body = []
+    shown = found.final if found.methods else found.ranking
     ranks = [row.rank for row in found.ranking.rows]
     if any(row.interval for row in shown.rows[1:]):
         caption = "A row whose interval does not reach 0 can be told apart from the first."
@@ -92,7 +94,8 @@ def _plots(path: Path, found: Comparisons) -> list[Html]:
     if any(rank.scores and rank.settings for rank in ranks):
         caption = "Each point is a trial. A cross marks one that was pruned, at its last score."
         body += section("Scores by flag", caption, "scores", plots.scores_by_flag(found.ranking))
-    if shares := plots.importances(ranks):
+    shares = plots.importances(ranks)
+    if shares:
         caption = (
             "These are Optuna's PED-ANOVA importances: how much each flag sets the better half of "
             "the settings apart from all of them. They sum to 100%, even if the differences are "

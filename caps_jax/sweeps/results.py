@@ -41,21 +41,22 @@ class Outcome:
     def of(cls, trial: Trial) -> "Outcome":
         path, monitor = trial.run.folder.path, trial.run.program.monitor
         outcome = cls.read(path, trial.varied, monitor)
+        # Beside the name of the score that they are of, the record has each split's replicates.
         record = records.read_record(path / records.JACKKNIFE) or {"monitor": None}
         is_current = record.pop("monitor") == monitor.name
         rate = outcome.scores.get("images_per_second")
         return dataclasses.replace(
             outcome,
             replicates={split: np.array(x, float) for split, x in record.items() if is_current},
-            step_seconds=rate and trial.run.config.batch_size / rate,
+            step_seconds=trial.run.config.batch_size / rate if rate else None,
         )
 
     @classmethod
     def read(cls, path: Path, varied: Settings, monitor: Monitor) -> "Outcome":
-        (status, reason), result = status_of(path), read_result(path) or {}
+        status, reason = status_of(path)
+        scores = read_result(path) or {}
         log = records.read_log(path)
         lines = [line for line in log if monitor.column in line]
-        scores = result
         if lines and status not in (FINISHED, FAILED):
             scores = lines[-1] | {"steps": lines[-1]["step"]}
         scores = {name: x for name, x in scores.items() if x is not None}
@@ -63,8 +64,8 @@ class Outcome:
         if monitor.column in scores:
             curve[scores.get("best_step", scores["steps"])] = scores[monitor.column]
         samples = {x["step"]: x[monitor.sample_column] for x in log if monitor.sample_column in x}
-        curve = samples or curve
-        return cls(path.name, varied, status, scores, sorted(curve.items()), monitor, reason)
+        points = sorted((samples or curve).items())
+        return cls(path.name, varied, status, scores, curve=points, monitor=monitor, reason=reason)
 
     @property
     def has_score(self) -> bool:
@@ -104,7 +105,8 @@ class Rank:
 
     @property
     def parameters(self) -> int | None:
-        return next(filter(None, (x.scores.get("parameters") for x in self.outcomes)), None)
+        counts = [x.scores["parameters"] for x in self.outcomes if x.scores.get("parameters")]
+        return counts[0] if counts else None
 
     @property
     def step_seconds(self) -> float | None:

@@ -86,7 +86,8 @@ class Range(NamedTuple):
 
     def at(self, fraction: float) -> float:
         """Returns the value that lies this fraction of the way from `low` to `high`."""
-        low, top = self.low, self.high + isinstance(self.low, int)
+        low = self.low
+        top = self.high + 1 if isinstance(low, int) else self.high  # An integer is rounded down.
         value = low * (top / low) ** fraction if self.log else low + fraction * (top - low)
         return self.rounded(value)
 
@@ -161,19 +162,23 @@ class Space(Checked):
 
     def axes(self, fixed: Settings) -> Axes:
         """Parses and checks the grids and the ranges. `fixed` holds the other flags."""
-        grids, ranges = ([_split_name(text) for text in texts] for texts in (self.grid, self.range))
+        grids = [_split_name(text) for text in self.grid]
+        ranges = [_split_name(text) for text in self.range]
         names = [name for name, _ in grids + ranges]
-        if (folds := Config.of(fixed).folds) and "fold" not in (*names, *fixed):
+        folds = Config.of(fixed).folds
+        if folds and "fold" not in names and "fold" not in fixed:
             grids.append(("fold", ",".join(map(str, range(folds)))))
             names.append("fold")
         if not names:
             raise RunError("give a --grid=NAME=A,B, a --range=NAME=LOW:HIGH or --folds")
-        parts = (
-            (name, x) for name, text in grids if name in ROLES for x in _split_values(name, text)
-        )
-        options = option_flags([*fixed.items(), *parts])
+        parts = list(fixed.items())  # A user's code may be named by a flag or in a grid.
+        for name, text in grids:
+            if name in ROLES:
+                parts += [(name, value) for value in _split_values(name, text)]
+        options = option_flags(parts)
+        known = [*_SWEEPABLE, *options]
         for name in names:
-            if name not in (known := [*_SWEEPABLE, *options]):
+            if name not in known:
                 raise unknown_setting(name, known, "setting that a result depends on")
             if names.count(name) > 1 or name in fixed:
                 raise RunError(f"{name} is set twice: keep one flag, grid or range for it")
@@ -184,9 +189,9 @@ class Space(Checked):
                 f"--compare={self.compare} needs a grid of two or more methods, with the baseline "
                 "first, as in --compare=routing --grid=routing=dynamic,uniform"
             )
-        for name, (low, high, _) in axes.ranges.items():
-            for end in (low, high):
-                Config.of(fixed | {name: end})
+        for name, bounds in axes.ranges.items():
+            for end in (bounds.low, bounds.high):
+                Config.of(fixed | {name: end})  # This checks the value.
         return axes
 
     def methods(self, axes: Axes) -> list[Settings]:
@@ -194,28 +199,32 @@ class Space(Checked):
         return [{self.compare: x} for x in axes.grids[self.compare]] if self.compare else [{}]
 
     def trials(self, fixed: Settings) -> list[Settings]:
-        """Returns every point of the grid, with every draw. More draws or values only add trials.
-
-        Under TPE the points are only checked, not run. They cover each grid value and bound.
-        """
-        grids, ranges = axes = self.axes(fixed)
+        """Returns every point of the grid with every draw. More draws or values only add trials."""
+        axes = self.axes(fixed)
         if self.search == "tpe":
-            methods = self.methods(axes)
-            if ranges.keys() & {*REPEATS} or not axes.by_name.keys() - {*REPEATS, self.compare}:
-                raise RunError(
-                    "TPE searches neither for a seed nor for a method: give those as a --grid, "
-                    "beside a further grid or range"
-                )
-            _check_count(self.draws * len(axes.repeats) * len(methods))
-            extremes = grids | {name: [x.low, x.high] for name, x in ranges.items()}
-            middle = {k: x[0] for k, x in grids.items()} | {k: x.at(0.5) for k, x in ranges.items()}
-            points = [middle | {name: x} for name, values in extremes.items() for x in values]
-            return [point | method for method in methods for point in points]
+            return self._points_to_check(axes)
+        grids, ranges = axes
         draws = self.draws if ranges else 1
         _check_count(math.prod(map(len, grids.values())) * draws)
         drawn = [[x.at(self._uniform(name, n)) for name, x in ranges.items()] for n in range(draws)]
         rows = ((*point, *draw) for draw in drawn for point in itertools.product(*grids.values()))
         return [dict(zip(axes.by_name, row, strict=True)) for row in dict.fromkeys(rows)]
+
+    def _points_to_check(self, axes: Axes) -> list[Settings]:
+        """Returns points that cover each grid value and bound. TPE plans them, but runs others."""
+        grids, ranges = axes
+        methods = self.methods(axes)
+        searched = axes.by_name.keys() - {*REPEATS, self.compare}
+        if not searched or any(name in REPEATS for name in ranges):
+            raise RunError(
+                "TPE searches neither for a seed nor for a method: give those as a --grid, "
+                "beside a further grid or range"
+            )
+        _check_count(self.draws * len(axes.repeats) * len(methods))
+        extremes = grids | {name: [x.low, x.high] for name, x in ranges.items()}
+        middle = {k: x[0] for k, x in grids.items()} | {k: x.at(0.5) for k, x in ranges.items()}
+        points = [middle | {name: x} for name, values in extremes.items() for x in values]
+        return [point | method for method in methods for point in points]
 
     def _uniform(self, name: str, draw: int) -> float:
         """Returns a number in 0..1 that does not depend on the other ranges or draws."""
@@ -262,9 +271,10 @@ def _parse_grid(name: str, text: str, options: OptionFlags) -> list[Any]:
 
 
 def _parse_range(name: str, text: str, options: OptionFlags) -> Range:
-    parts, log = text.removesuffix(":log").split(":"), text.endswith(":log")
-    ends: list[Any] = [_parse(name, end, options) for end in parts] if len(parts) == 2 else [None]
-    if not {*map(type, ends)} <= {int, float}:
+    log = text.endswith(":log")
+    parts = text.removesuffix(":log").split(":")
+    ends = [_parse(name, end, options) for end in parts] if len(parts) == 2 else []
+    if not ends or any(type(end) not in (int, float) for end in ends):
         raise RunError(f"a range is LOW:HIGH or LOW:HIGH:log of a number, got {name}={text}")
     low, high = ends if type(ends[0]) is type(ends[1]) else map(float, ends)
     if not low < high or (log and low <= 0):

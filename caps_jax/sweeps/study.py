@@ -74,23 +74,26 @@ class Studies(Search):
             return trials
 
     def priority(self, trial: Trial) -> int:
-        return self._studies[self._method(trial)].priority(trial)
+        return self._study_of(trial).priority(trial)
 
     def pruning_steps(self, trial: Trial) -> tuple[int, ...]:
-        return tuple(self._studies[self._method(trial)].rungs(trial))
+        return tuple(self._study_of(trial).rungs(trial))
 
     def should_prune(self, trial: Trial, step: int, score: float) -> bool:
         with self._lock:
-            self._studies[self._method(trial)].report(trial, step, score)
+            self._study_of(trial).report(trial, step, score)
             return self.verdict(trial) is not None
 
     def verdict(self, trial: Trial) -> Verdict | None:
-        is_pruned = self._studies[self._method(trial)].is_pruned(trial)
+        is_pruned = self._study_of(trial).is_pruned(trial)
         return Verdict(PRUNED, "its setting was behind") if is_pruned else None
 
     def on_done(self, trial: Trial) -> None:
         with self._lock:
-            self._studies[self._method(trial)].on_done(trial)
+            self._study_of(trial).on_done(trial)
+
+    def _study_of(self, trial: Trial) -> "_Study":
+        return self._studies[self._method(trial)]
 
     def _method(self, trial: Trial) -> object:
         return trial.point[self._compare] if self._compare else None
@@ -118,8 +121,9 @@ class _Study:
         self._axes = axes._replace(grids=axes.grids | {k: [x] for k, x in method.items()})
         self._direction = "maximize" if self._monitor.sign > 0 else "minimize"
         self._planned = collections.defaultdict(list)  # The trials of each setting, by its JSON.
-        for trial in () if self._is_tpe else planned:
-            self._planned[_to_json(without_repeats(trial.point))].append(trial)
+        if not self._is_tpe:
+            for trial in planned:
+                self._planned[_to_json(without_repeats(trial.point))].append(trial)
         fixed = sweepable(planner.fixed) | method | {"dataset": planned[0].run.dataset.digest}
         # A grid's values may change within one study, and TPE's may not.
         searched: Settings = dict.fromkeys(without_repeats(axes.by_name), False)
@@ -144,7 +148,8 @@ class _Study:
             numbers = {_to_json(setting): number for number, setting in known.items()}
             for text, trials in self._planned.items():
                 setting = without_repeats(trials[0].point)
-                self._add(numbers[text] if text in numbers else self._new(setting, trials), trials)
+                number = numbers[text] if text in numbers else self._new(setting, trials)
+                self._add(number, trials)
 
     @property
     def trials_to_come(self) -> int:
@@ -158,7 +163,7 @@ class _Study:
         return is_informed and self.trials_to_come > 0
 
     def propose(self, say: Callable[[str], None]) -> list[Trial]:
-        # Seeded by the count, or a sweep that is resumed would draw its first values again.
+        # The seed follows the count, so that a resumed sweep does not draw its first values again.
         seed = (1_000_003 * self._space.draw_seed + self.drawn) % 2**32
         history = self._study.get_trials(deepcopy=False)
         params = next_params(history, _distributions(self._axes), self._direction, seed, self.drawn)
@@ -171,7 +176,8 @@ class _Study:
 
     def priority(self, trial: Trial) -> int:
         """A setting's other seeds start later, since its first seed may be pruned."""
-        return self._space.prune and self._trials[self._number(trial)][0].name != trial.name
+        first_seed = self._trials[self._number(trial)][0]
+        return 1 if self._space.prune and trial.name != first_seed.name else 0
 
     def rungs(self, trial: Trial) -> dict[int, int]:
         """Returns the rungs by their steps. A run of very few steps may have fewer rungs."""
@@ -195,7 +201,7 @@ class _Study:
             runs = self._trials[number]
             if self._state(number) != TrialState.RUNNING or not all(x.is_done() for x in runs):
                 continue
-            outcomes = [*map(Outcome.of, runs)]
+            outcomes = [Outcome.of(x) for x in runs]
             if any(x.status == FAILED for x in outcomes):
                 self._study.tell(number, state=TrialState.FAIL)
             elif all(x.has_score for x in outcomes):
@@ -306,8 +312,11 @@ def next_params(
 
 def _settings_in(study: optuna.Study) -> dict[int, Settings]:
     """Returns the setting of each of a study's trials, by its number."""
-    trials = (x for x in study.get_trials(deepcopy=False) if "setting" in x.user_attrs)
-    return {x.number: {k: frozen(y) for k, y in x.user_attrs["setting"].items()} for x in trials}
+    return {
+        trial.number: {name: frozen(x) for name, x in trial.user_attrs["setting"].items()}
+        for trial in study.get_trials(deepcopy=False)
+        if "setting" in trial.user_attrs
+    }
 
 
 def _note_on_tpe(draws: int) -> str:
@@ -334,8 +343,11 @@ def _distributions(axes: Axes) -> dict[str, BaseDistribution]:
 
 
 def _setting(axes: Axes, params: Settings) -> Settings:
-    grids = without_repeats(axes.grids)
-    chosen = {name: {str(x): x for x in values}[params[name]] for name, values in grids.items()}
+    """Returns the setting for Optuna's parameters, in which a grid's values are text."""
+    chosen = {}
+    for name, values in without_repeats(axes.grids).items():
+        by_text = {str(x): x for x in values}
+        chosen[name] = by_text[params[name]]
     return chosen | {name: bounds.rounded(params[name]) for name, bounds in axes.ranges.items()}
 
 

@@ -20,7 +20,7 @@ from caps_jax.sweeps import folder, paper, report, tables, workers
 from caps_jax.sweeps.comparison import Comparison, best_of_each_method
 from caps_jax.sweeps.queue import Search, TrialLogger
 from caps_jax.sweeps.report import Comparisons
-from caps_jax.sweeps.results import Outcome, Rank, by_setting, ranking
+from caps_jax.sweeps.results import Outcome, by_setting, ranking
 from caps_jax.sweeps.space import Machines, Space, without_repeats
 from caps_jax.sweeps.study import Studies
 from caps_jax.sweeps.trials import FAILED, FINISHED, Trial, TrialPlanner, notes_on_finished
@@ -80,29 +80,38 @@ def sweep(given: Settings, logger: TrialLogger | None = None) -> FinishedSweep:
         if machines.ray and not read_only:
             from caps_jax.sweeps import ray_pool  # Ray is an extra.
 
-            options = planned, implementation, cluster.compilation_cache
-            pool = stack.enter_context(ray_pool.connected(machines.ray, directory, *options))
+            cache = cluster.compilation_cache
+            joined = ray_pool.connected(machines.ray, directory, planned, implementation, cache)
+            pool = stack.enter_context(joined)
         state = _State(space, planner, lambda: trials + search.proposed, read_only)
         if not read_only:
             planner.record_flags(state.trials())
         with state.kept_current():
             errors = workers.run_all(trials, pool, search, state.refresh, logger)
-            if not state.trials():
-                raise RunError("none of the proposed settings can run: narrow the ranges")
-            state.complete(state.trials())
-            found = state.comparisons()
-            say("", tables.as_text(found.ranking))
-            if found.methods:
-                say("", "Each method at its best setting:", tables.as_text(found.methods))
-            if space.confirm and not errors and found.in_validation.rows[0].scores:
-                say(found.in_validation.conclusion(), "")
-                state.confirming = _plan_confirmation(state, found.in_validation, space.confirm)
-                if not read_only:
-                    planner.record_flags(state.confirming, confirm=True)
-                errors = workers.run_all(state.confirming, pool, None, state.refresh, logger)
-                state.complete(state.confirming)
-            state.report_winners(found)
+            errors = _rank_and_confirm(state, errors, pool, logger)
     return _conclude(state, errors)
+
+
+def _rank_and_confirm(
+    state: "_State", errors: list[str], pool: workers.Pool, logger: TrialLogger | None
+) -> list[str]:
+    """Prints the ranking, and runs --confirm if there are no `errors`. Returns all errors."""
+    if not state.trials():
+        raise RunError("none of the proposed settings can run: narrow the ranges")
+    state.complete(state.trials())
+    found = state.comparisons()
+    say("", tables.as_text(found.ranking))
+    if found.methods:
+        say("", "Each method at its best setting:", tables.as_text(found.methods))
+    if state.space.confirm and not errors and found.in_validation.rows[0].scores:
+        say(found.in_validation.conclusion(), "")
+        state.confirming = _plan_confirmation(state, found.in_validation, state.space.confirm)
+        if not state.read_only:
+            state.planner.record_flags(state.confirming, confirm=True)
+        errors = workers.run_all(state.confirming, pool, on_poll=state.refresh, logger=logger)
+        state.complete(state.confirming)
+    state.report_winners(found)
+    return errors
 
 
 def _check_methods(space: Space, planned: list[Trial]) -> None:
@@ -119,7 +128,7 @@ def _summary(trials: list[Trial], search: Search, planner: TrialPlanner) -> list
     if planner.outdated:
         changed = sorted({name for names in planner.outdated.values() for name in names})
         lines.append(
-            f"{some_of(changed)} {'have' if changed[1:] else 'has'} changed since "
+            f"{some_of(changed)} {'have' if len(changed) > 1 else 'has'} changed since "
             f"{len(planner.outdated):,} of the folder's trials ran. Those are left out"
         )
     return [*lines, *notes_on_finished(trials), *search.notes]
@@ -139,7 +148,8 @@ def _plan_confirmation(state: "_State", comparison: Comparison, count: int) -> l
     if comparison.method:
         ranks = [first, *(rank for rank in others if rank.scores)]
     else:
-        ranks = [first, *[rank for rank in others if not rank.count(FAILED)][:1]]
+        sound = [rank for rank in others if not rank.count(FAILED)]
+        ranks = [first, *sound[:1]]
     numbers = dict.fromkeys(x.varied["fold"] for x in first.outcomes if "fold" in x.varied)
     folds = [{"fold": number} for number in numbers] or [{}]
     repeats = [{"seed": seed} | fold for seed, fold in zip(seeds, itertools.cycle(folds))]
@@ -170,12 +180,12 @@ class _State:
 
     def comparisons(self) -> Comparisons:
         """A confirmation's settings keep their order, so that the test split chooses nothing."""
-        ranks = ranking([*map(Outcome.of, self.trials())])
+        ranks = ranking([Outcome.of(trial) for trial in self.trials()])
         method, methods = self.space.compare, None
         if method:
             values = self.space.axes(self.planner.fixed).grids[method]
             methods = Comparison.of(best_of_each_method(ranks, method, values), method, len(ranks))
-        confirmed = by_setting([*map(Outcome.of, self.confirming)])
+        confirmed = by_setting([Outcome.of(trial) for trial in self.confirming])
         confirmation = Comparison.on_test(confirmed, method) if confirmed else None
         return Comparisons(Comparison.of(ranks), methods, confirmation)
 
@@ -190,7 +200,10 @@ class _State:
         """Draws the report of one trial of the best setting, or of each method's best."""
         trials = {trial.name: trial for trial in self.trials()}
         rows = found.methods.rows if found.methods else found.ranking.rows[:1]
-        for name in filter(None, (_first_finished(row.rank) for row in rows)):
+        for row in rows:
+            name = next((x.name for x in row.rank.outcomes if x.status == FINISHED), None)
+            if name is None:
+                continue
             if results.missing_files(trials[name].run, is_trial=False):
                 self._finish(trials[name], is_trial=False)
             self._reported.add(name)
@@ -208,7 +221,8 @@ class _State:
 
     def refresh(self) -> None:
         """Writes the files, and uploads those and the study's journal, if either is due."""
-        if (start := time.monotonic()) > self._next_report:
+        start = time.monotonic()
+        if start > self._next_report:
             # A trial in a bucket may be replacing its local copy just now.
             with contextlib.suppress(FileNotFoundError):
                 self._write(is_running=True)
@@ -221,13 +235,14 @@ class _State:
     def _finish(self, trial: Trial, is_trial: bool) -> None:
         planned, directory = trial.run, self.planner.directory / trial.name
         run = Run(planned.config, planned.description, planned.program, directory)
-        with run.opened(lambda _: bool(results.missing_files(run, is_trial))):
+        with run.opened(lambda: bool(results.missing_files(run, is_trial))):
             if results.missing_files(run, is_trial):  # A bucket's files have only now been fetched.
                 results.finish(run, is_trial)
         directory.release()
 
     def _write(self, is_running: bool) -> None:
-        if self.read_only or not (trials := self.trials()):
+        trials = self.trials()
+        if self.read_only or not trials:
             return
         path, found = self.planner.directory.path, self.comparisons()
         tables.write_spreadsheet(path, trials, self.planner.outdated)
@@ -241,10 +256,6 @@ class _State:
         paper.write_tables(path, found.final)
         report.write_report(path, found, is_running, self._reported)
         self.planner.directory.push(recursive=False)
-
-
-def _first_finished(rank: Rank) -> str | None:
-    return next((x.name for x in rank.outcomes if x.status == FINISHED), None)
 
 
 def _conclude(state: _State, errors: list[str]) -> FinishedSweep:

@@ -8,7 +8,7 @@ from typing import Any
 from caps_jax.runs import records
 from caps_jax.runs.matching import saved_runs
 from caps_jax.support.console import aligned
-from caps_jax.support.settings import frozen
+from caps_jax.support.settings import Settings, frozen
 from caps_jax.support.writing import CSV_ENCODING, escape_cell, replacing, write_csv
 from caps_jax.sweeps import folder
 from caps_jax.sweeps.comparison import Comparison
@@ -77,7 +77,8 @@ def write_spreadsheet(path: Path, trials: list[Trial], left_out: Collection[str]
     """
     program, recorded = trials[0].run.program, folder.recorded_flags(path)
     reference = trials[0].run.description.settings()
-    settings, given = {}, set[str]()
+    settings: dict[str, Settings] = {}  # By the trial's name.
+    given: set[str] = set()
     for run in (x for x in saved_runs(path) if x.path.name not in left_out):
         stored = sweepable(run.description.settings())
         differing = {k: x for k, x in stored.items() if x != reference.get(k, x)}
@@ -92,10 +93,12 @@ def write_spreadsheet(path: Path, trials: list[Trial], left_out: Collection[str]
     rows: list[list[object]] = [["trial", *columns, "status", *scores, *last_columns]]
     confirmations = folder.confirmations(path)
     outcomes = [Outcome.read(path / name, x, program.monitor) for name, x in settings.items()]
-    for x in sorted(outcomes, key=lambda x: (x.name in confirmations, x.order)):
-        ending = x.reason if x.status == FAILED else None, x.scores.get("steps")
-        values, results = map(x.varied.get, columns), map(x.scores.get, scores)
-        rows.append([x.name, *values, x.status, *results, *ending, x.name in confirmations])
+    for outcome in sorted(outcomes, key=lambda x: (x.name in confirmations, x.order)):
+        values = [outcome.varied.get(name) for name in columns]
+        results = [outcome.scores.get(name) for name in scores]
+        failure = outcome.reason if outcome.status == FAILED else None
+        ending = failure, outcome.scores.get("steps"), outcome.name in confirmations
+        rows.append([outcome.name, *values, outcome.status, *results, *ending])
     write_csv(path / "results.csv", rows)
 
 
@@ -105,7 +108,8 @@ def write_out_of_fold(path: Path, ranks: list[Rank]) -> None:
     outcomes = [x for rank in ranks for x in rank.outcomes if x.status == FINISHED]
     names = list(dict.fromkeys(name for outcome in outcomes for name in outcome.varied))
     for outcome in outcomes:
-        if (file := path / outcome.name / records.FOLD_PREDICTIONS).exists():
+        file = path / outcome.name / records.FOLD_PREDICTIONS
+        if file.exists():
             with file.open(encoding=CSV_ENCODING, newline="") as lines:
                 header, *own = csv.reader(lines)
             values = [escape_cell(outcome.varied.get(name)) for name in names]

@@ -37,7 +37,8 @@ def status_of(path: Path) -> tuple[str, str | None]:
     if read_result(path):
         return FINISHED, None
     for status, name in REASON_FILES.items():
-        if record := records.read_record(path / name):
+        record = records.read_record(path / name)
+        if record:
             return status, record["reason"]
     return UNFINISHED, None
 
@@ -75,7 +76,8 @@ class Trial:
         One that another sweep has pruned goes on. A trial that failed with an error is tried again,
         but one that diverged would only do so again.
         """
-        status, _ = status_of(path := self.run.folder.path)
+        path = self.run.folder.path
+        status, _ = status_of(path)
         if status == FAILED:
             return "traceback" not in (records.read_record(path / records.FAILURE) or {})
         return status == FINISHED or (status == PRUNED and is_pruned)
@@ -179,7 +181,9 @@ class TrialPlanner:
         key = program_key(config, dataset, traced)
         if key not in self._programs:
             shared = without_traced_settings(config)
-            self._programs[key] = Program(shared, dataset, True, self._task_cls, traced)
+            self._programs[key] = Program(
+                shared, dataset, one_device=True, task_cls=self._task_cls, traced=traced
+            )
         run = Run(config, plan.description, self._programs[key], directory)
         run.check()
         return run
@@ -215,7 +219,9 @@ def _check_comparable(runs: list[Run]) -> None:
             "these models have different tasks, and no score in common: sweep each alone"
         )
     losses = [_loss_settings(run) for run in runs if run.program.monitor.sign < 0]
-    if names := sorted({k for x in losses for k in x if any(y.get(k) != x[k] for y in losses)}):
+    all_names = {name for loss in losses for name in loss}
+    names = [x for x in sorted(all_names) if any(y.get(x) != losses[0].get(x) for y in losses)]
+    if names:
         raise RunError(
             f"these trials differ in {', '.join(names)}, so each has a loss of its own, and the "
             "lowest need not be the best model: give another --monitor"

@@ -73,11 +73,12 @@ def run_all(
         with deferred_stops(lambda number: queue.stop(_stopped(number))):
             for thread in threads:
                 thread.start()
-            while alive := next((x for x in threads if x.is_alive()), None):
-                alive.join(SECONDS_BETWEEN_POLLS)
-                queue.show_progress()
-                if not queue.stops:
-                    stopping_all_on_errors(on_poll)
+            for thread in threads:
+                while thread.is_alive():
+                    thread.join(SECONDS_BETWEEN_POLLS)
+                    queue.show_progress()
+                    if not queue.stops:
+                        stopping_all_on_errors(on_poll)
             if queue.stop_reason:
                 raise queue.stop_reason
     return queue.errors
@@ -106,7 +107,8 @@ class Devices:
         while queue.has_more:
             with contextlib.ExitStack() as device_held:
                 device_held.enter_context(device_lock)
-                if not (job := queue.take(device)):
+                job = queue.take(device)
+                if not job:
                     time.sleep(SECONDS_BETWEEN_POLLS)
                     continue
                 program = queue.trials[job.name].run.program

@@ -64,7 +64,7 @@ def tune(model: Any, config: Config, rows: int, steps: int) -> dict[Any, Choice]
     if may_race is None:
         may_race = jax.default_backend() == "tpu" and config.implementation is None
     layers = _routing_layers(model, rows) if may_race else {}
-    if not layers or not (config.autotune or _is_worth_a_race([*layers.values()], steps)):
+    if not layers or not (config.autotune or _is_worth_a_race(list(layers.values()), steps)):
         return {}
     return hosts.run_on_primary_and_broadcast(
         lambda: {path: _choose(sizes, config) for path, sizes in layers.items()}
@@ -134,8 +134,10 @@ def _routing_layers(model: Any, rows: int) -> dict[Any, Layer]:
 
     def call(graph_and_state: Any) -> None:
         images = jnp.zeros((rows, *model.image_shape))
-        calls, _ = record_calls(nnx.merge(*graph_and_state), {*layers}, lambda x: x(images))
-        shapes.update({k: poses_and_activations(x.children)[0].shape for k, x in calls.items()})
+        calls, _ = record_calls(nnx.merge(*graph_and_state), set(layers), lambda x: x(images))
+        for path, recorded in calls.items():
+            poses, _ = poses_and_activations(recorded.children)
+            shapes[path] = poses.shape
 
     if layers:
         jax.eval_shape(call, nnx.split(model))
@@ -195,7 +197,8 @@ def _race(sizes: Layer, config: Config, candidates: list[str]) -> Choice:
             f"no implementation of {sizes} passed its check: try --precision=highest, or train "
             f"unchecked with --noautotune. {'. '.join(dropped)}"
         )
-    if obstacle := layer.why_no_kernel(config.dtype):
+    obstacle = layer.why_no_kernel(config.dtype)
+    if obstacle:
         dropped.append(f"The kernel was left out: {obstacle}")
     ranking = ", ".join(f'"{name}" {ms:.3g}' for ms, name in times)
     winner = times[0][1]
@@ -209,6 +212,5 @@ def _cache_file(*problem: object) -> Path:
     host = (platform.node(), os.cpu_count()) if device.platform == "cpu" else ()
     versions = [importlib.metadata.version(x) for x in ("jax", "jaxlib")], sources.package_digest()
     key = json.dumps([device.device_kind, device.client.platform_version, host, versions, problem])
-    return (
-        hosts.cache_folder() / "routing" / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
-    )
+    digest = hashlib.sha256(key.encode()).hexdigest()[:16]
+    return hosts.cache_folder() / "routing" / f"{digest}.json"

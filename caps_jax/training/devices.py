@@ -60,7 +60,11 @@ class DeviceGroup:
         return jax.tree.map(functools.partial(_from_host, self._sharded), self.by_device(batches))
 
     def lower(
-        self, program: Callable[..., Any], in_axes: Sequence[int | None], args: Any, **options: Any
+        self,
+        program: Callable[..., Any],
+        in_axes: Sequence[int | None],
+        args: Any,
+        donate_argnums: int | tuple[int, ...] = (),
     ) -> Any:
         """Lowers a program under pmap. Its results must be the same on all devices.
 
@@ -76,9 +80,15 @@ class DeviceGroup:
             jax.tree.map(functools.partial(share, axis), tree)
             for axis, tree in zip(in_axes, args, strict=True)
         ]
-        options |= {"in_axes": tuple(in_axes), "out_axes": None, "devices": self.devices}
         with _tracing:
-            lowered = jax.pmap(program, AXIS, **options).lower(*shares)
+            lowered = jax.pmap(
+                program,
+                AXIS,
+                in_axes=tuple(in_axes),
+                out_axes=None,
+                devices=self.devices,
+                donate_argnums=donate_argnums,
+            ).lower(*shares)
         # pmap's cache would keep the program and its compiled code for ever, and JAX has no public
         # way to drop one entry.
         with contextlib.suppress(KeyError, AttributeError):

@@ -40,13 +40,14 @@ def can_precompute(model: Any, task: Task, dataset: Dataset) -> tuple[bool, str]
     """Returns whether the steps can start from a frozen stem's features, and a line on why."""
     count = sum(split.size for split in dataset.splits.values())
     needed = 4 * count * math.prod(model.feature_shape)
-    obstacles = {
-        "the images are augmented": "augment" in task.own
-        or task.augmentation != Augmentation(fill=task.augmentation.fill),
-        "the decoder needs the images": getattr(model, "decoder", None) is not None,
-        f"its features would take {in_words(needed)}": needed > _SHARE_OF_MEMORY * host_bytes(),
-    }
-    if reasons := [reason for reason, holds in obstacles.items() if holds]:
+    reasons = []
+    if "augment" in task.own or task.augmentation != Augmentation(fill=task.augmentation.fill):
+        reasons.append("the images are augmented")
+    if getattr(model, "decoder", None) is not None:
+        reasons.append("the decoder needs the images")
+    if needed > _SHARE_OF_MEMORY * host_bytes():
+        reasons.append(f"its features would take {in_words(needed)}")
+    if reasons:
         return False, f"The frozen stem runs in every step, as {' and '.join(reasons)}"
     return True, f"The stem is frozen, and its features take {in_words(needed)}"
 
@@ -56,13 +57,16 @@ def precompute(learner: Learner, state: State, dataset: Dataset, device: Any) ->
 
     `learner` takes images, and `state` holds the stem's weights.
     """
-    prints = np.concatenate([*dataset.fingerprints.values()])
-    known, firsts = np.unique(prints, return_index=True)
-    arithmetic = [getattr(learner.config, x) for x in ("dtype", "precision", "standardize")]
-    arithmetic.append(learner.config.scale_input and (dataset.scale.low, dataset.scale.high))
-    key = checksum(state.variables), known.tobytes(), dataset.image_shape, *arithmetic
+    # The table has a row for each distinct image, so that runs with other splits can share it.
+    fingerprints = np.concatenate(list(dataset.fingerprints.values()))
+    known, firsts = np.unique(fingerprints, return_index=True)
+    config = learner.config
+    scale = (dataset.scale.low, dataset.scale.high) if config.scale_input else None
+    arithmetic = config.dtype, config.precision, config.standardize, scale
+    key = checksum(state.variables), known.tobytes(), dataset.image_shape, arithmetic
     with _computing:
-        if (table := _tables.get(key)) is None:
+        table = _tables.get(key)
+        if table is None:
             images = [x for split in dataset.splits.values() for x in split.images]
             weights = jax.device_put(state._replace(optimizer=None), device)
             stem = functools.partial(jax.jit(learner.features), weights)
@@ -76,10 +80,12 @@ def precompute(learner: Learner, state: State, dataset: Dataset, device: Any) ->
 def _computed(stem: Callable[[np.ndarray], Any], images: list[np.ndarray]) -> np.ndarray:
     shape = _BATCH_SIZE, *images[0].shape
     feature_shape = jax.eval_shape(stem, np.zeros(shape, np.uint8)).shape[1:]
-    table, hidden = np.empty((len(images), *feature_shape), np.float32), not hosts.is_primary()
+    table = np.empty((len(images), *feature_shape), np.float32)
+    hidden = not hosts.is_primary()
     with progress_bar(len(images), desc="Computing features", delay=3, disable=hidden) as bar:
         for start in range(0, len(images), _BATCH_SIZE):
             some = images[start : start + _BATCH_SIZE]
-            table[start : start + len(some)] = np.asarray(stem(np.resize(some, shape)))[: len(some)]
+            padded = np.resize(some, shape)  # A short last batch would be compiled again.
+            table[start : start + len(some)] = np.asarray(stem(padded))[: len(some)]
             bar.update(len(some))
     return table

@@ -47,12 +47,12 @@ def summarize(trace: RoutingTrace) -> dict[tuple[str, ...], Array]:
     also covers a dead ReLU with a batch norm after it. Uniform couplings have an entropy of 1.
     """
     trace = jax.tree.map(jnp.float32, trace)
-    lengths, layers = trace.lengths, trace.activations | {"classes": trace.lengths}
+    layers = trace.activations | {"classes": trace.lengths}
     found = {
         "lowest": jnp.stack([x.min() for x in layers.values()]).min(),
         "primary_length": trace.activations["primary"].mean(),
-        "longest_class_length": lengths.max(1).mean(),
-        "class_length": lengths.mean(),
+        "longest_class_length": trace.lengths.max(1).mean(),
+        "class_length": trace.lengths.mean(),
         "dead_stem": (jnp.ptp(trace.stem.reshape(-1, trace.stem.shape[-1]), 0) == 0).mean(),
     }
     for name, activations in layers.items():
@@ -67,7 +67,10 @@ def summarize(trace: RoutingTrace) -> dict[tuple[str, ...], Array]:
 
 
 class Plateau(NamedTuple):
-    """A level of the loss. With three classes two levels coincide, and the mean length decides."""
+    """A level of the loss, and the range in which the class capsules' mean length then lies.
+
+    With three classes two levels coincide, so the length must tell them apart.
+    """
 
     loss: float
     shortest: float
@@ -93,20 +96,24 @@ class Plateaus:
         constant = (p * (1 - best) ** 2 + down * (1 - p) * best**2).sum()
         self._unseen = [
             Plateau(
-                present * config.m_plus**2,
-                *(0.0, 0.05),
-                "every class capsule has length 0. Try a larger --vote_scale, or a lower "
+                loss=present * config.m_plus**2,
+                shortest=0.0,
+                longest=0.05,
+                advice="every class capsule has length 0. Try a larger --vote_scale, or a lower "
                 "--learning_rate if the primary capsules have died",
             ),
             Plateau(
-                absent * (1 - config.m_minus) ** 2,
-                *(0.95, 1.01),
-                "every class capsule has length 1. Try a lower --learning_rate or --vote_scale",
+                loss=absent * (1 - config.m_minus) ** 2,
+                shortest=0.95,
+                longest=1.01,
+                advice="every class capsule has length 1. Try a lower --learning_rate or "
+                "--vote_scale",
             ),
             Plateau(
-                constant * (config.m_plus - config.m_minus) ** 2,
-                *(0.05, 0.95),
-                "the output ignores the input. Check that the images differ and match their "
+                loss=constant * (config.m_plus - config.m_minus) ** 2,
+                shortest=0.05,
+                longest=0.95,
+                advice="the output ignores the input. Check that the images differ and match their "
                 "labels, and try a lower --learning_rate",
             ),
         ]

@@ -65,7 +65,8 @@ class Cluster(Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if (self.coordinator, self.num_processes, self.process_id).count(None) not in (0, 3):
+        given = [x is not None for x in (self.coordinator, self.num_processes, self.process_id)]
+        if any(given) and not all(given):
             raise RunError("give all of --coordinator, --num_processes and --process_id, or none")
         if (self.process_id or 0) >= (self.num_processes or 1):
             raise RunError("--process_id must be below --num_processes")
@@ -124,7 +125,8 @@ def all_reduce_max(number: int) -> int:
 
 def check_same(value: object, what: str) -> None:
     """Raises RunError in all processes if any has another value than the primary one."""
-    if all_reduce_max(run_on_primary_and_broadcast(lambda: value) != value):
+    differs = run_on_primary_and_broadcast(lambda: value) != value
+    if all_reduce_max(differs):
         raise RunError(
             f"the processes differ in {what}: give each the same flags and the same data"
         )
@@ -147,9 +149,11 @@ def choose_back_end(implementation: str | None, dtype: str) -> tuple[str, str]:
 
 
 def _broadcast(value: Any) -> Any:
-    """The size is rounded up to a power of two, since a broadcast is compiled for each size."""
+    """Returns the primary process's value."""
     data = pickle.dumps(value)
-    words = np.zeros(2 ** all_reduce_max(max(8, (len(data) // 4).bit_length())), np.uint32)
+    # The size is rounded up to a power of two, since a broadcast is compiled for each size.
+    exponent = all_reduce_max(max(8, (len(data) // 4).bit_length()))
+    words = np.zeros(2**exponent, np.uint32)
     words.view(np.uint8)[: len(data)] = np.frombuffer(data, np.uint8)
     return pickle.loads(multihost_utils.broadcast_one_to_all(words).tobytes())
 

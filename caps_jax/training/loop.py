@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import threading
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -29,7 +29,16 @@ from caps_jax.training.tracker import Callback, Logger, Progress, Tracker
 _STEPS_AHEAD = {"cpu": 1, "gpu": 8, "tpu": 8}
 _STEPS_BETWEEN_SYNCS = 20
 _STEPS_BEFORE_PROFILING = 5
+_GO_ON, _SAVE, _STOP = range(3)  # What a process asks of all. The largest request wins.
 _profiling = threading.Lock()
+
+
+class _Call(NamedTuple):
+    """A call to the devices whose metrics have not been read yet."""
+
+    last_step: int
+    num_steps: int
+    rows: MetricRows
 
 
 def train(plan: Plan, logger: Logger | None = None) -> Result:
@@ -50,10 +59,15 @@ def _complete(run: Run, logger: Logger | None) -> Result:
     say(program.hardware)
     if not hosts.run_on_primary_and_broadcast(run.folder.has_ended):
         program.compile(run.devices)
-    with run.opened(lambda _: bool(results.missing_files(run, is_trial=False))):
-        if result := hosts.run_on_primary_and_broadcast(lambda: read_result(run.folder.path)):
+
+    def missing_files() -> set[str]:
+        return results.missing_files(run, is_trial=False)
+
+    with run.opened(lambda: bool(missing_files())):
+        result = hosts.run_on_primary_and_broadcast(lambda: read_result(run.folder.path))
+        if result:
             say(*run.dataset.notes, *results.notes_on_finished(result))
-            missing = hosts.run_on_primary_and_broadcast(lambda: results.missing_files(run, False))
+            missing = hosts.run_on_primary_and_broadcast(missing_files)
             if not missing:
                 return result
             say(f"Writing {', '.join(sorted(missing))}, which the folder lacks")
@@ -66,9 +80,10 @@ def _complete(run: Run, logger: Logger | None) -> Result:
         with contextlib.closing(bar), deferred_stops() as signals:
             take_steps(run, bar, signals)
             run.wait()
-            if stop := hosts.all_reduce_max(max(signals, default=0)):
+            signal = hosts.all_reduce_max(max(signals, default=0))
+            if signal:
                 message = f"stopped and saved at step {run.step}: the same command resumes"
-                raise RunError(message, exit_code=128 + stop)
+                raise RunError(message, exit_code=128 + signal)
         say("Scoring the test images")
         return results.finish(run, is_trial=False)
 
@@ -89,6 +104,7 @@ def take_steps(run: Run, callback: Callback, signals: list[int]) -> Tracker:
 
 
 def _loop(tracker: Tracker, profiler: "_Profiler", signals: list[int]) -> None:
+    """Keeps the devices a few calls ahead of the metrics, and lets them idle only for a pause."""
     run, config = tracker.run, tracker.run.config
     steps, step = run.steps, run.step
     per_call = steps.feeding.steps
@@ -96,7 +112,7 @@ def _loop(tracker: Tracker, profiler: "_Profiler", signals: list[int]) -> None:
     batches = Batches(run.inputs["train"], config.batch_size, config.seed, run.program.crop_size)
     held = steps.hold(run.inputs["train"]) if steps.feeding.held else None
     feed = batches.rows_after if steps.feeding.held else batches.after
-    unread: collections.deque[tuple[int, int, MetricRows]] = collections.deque()
+    unread: collections.deque[_Call] = collections.deque()
     calls_ahead = max(1, _STEPS_AHEAD.get(jax.default_backend(), 1) // per_call)
     sync_every = max(1, _STEPS_BETWEEN_SYNCS // per_call) if jax.process_count() > 1 else 1
     due, clock = tracker.next_due(step), time.perf_counter()
@@ -106,26 +122,27 @@ def _loop(tracker: Tracker, profiler: "_Profiler", signals: list[int]) -> None:
         with profiler.annotate(step, count, state):
             state, rows = steps.train(state, hyper, feed(step, per_call), count, held)
         step += count
-        unread.append((step, count, rows))
-        stop, save = (False, False) if call % sync_every else _sync_stop_and_save(tracker, signals)
-        pause = stop or save or step == due
+        unread.append(_Call(step, count, rows))
+        request = _agreed_request(tracker, signals) if call % sync_every == 0 else _GO_ON
+        pause = request != _GO_ON or step == due
         while len(unread) > (0 if pause else calls_ahead):
-            last, count, rows = unread.popleft()
-            metrics, before, clock = each_step(rows, count), clock, time.perf_counter()
-            tracker.seconds += clock - before
-            tracker.record(last, metrics)
+            oldest = unread.popleft()
+            metrics = each_step(oldest.rows, oldest.num_steps)
+            now = time.perf_counter()
+            tracker.seconds += now - clock
+            clock = now
+            tracker.record(oldest.last_step, metrics)
         if pause:
-            tracker.after_step(step, steps.local(state), stop or save)
-            if stop or tracker.has_ended(step):
+            tracker.after_step(step, steps.local(state), should_save=request != _GO_ON)
+            if request == _STOP or tracker.has_ended(step):
                 return
             due, clock = tracker.next_due(step), time.perf_counter()
 
 
-def _sync_stop_and_save(tracker: Tracker, signals: list[int]) -> tuple[bool, bool]:
-    """Returns whether any process must stop, and whether to save. The devices wait meanwhile."""
-    wants_save = hosts.is_primary() and tracker.is_time_to_save
-    request = hosts.all_reduce_max(2 if signals else int(wants_save))
-    return request == 2, request == 1
+def _agreed_request(tracker: Tracker, signals: list[int]) -> int:
+    """Returns whether all processes go on, save, or save and stop. The devices wait meanwhile."""
+    request = _SAVE if hosts.is_primary() and tracker.is_time_to_save else _GO_ON
+    return hosts.all_reduce_max(_STOP if signals else request)
 
 
 class _Profiler:

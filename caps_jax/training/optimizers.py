@@ -16,11 +16,23 @@ from caps_jax.models.backbones.backbone import Pretrained
 from caps_jax.support.errors import RunError, one_line
 from caps_jax.tasks.task import Hyperparameters
 
+# Each takes the learning rate, --adam_b1, --adam_b2 and --weight_decay.
 _BUILT_IN: dict[str, Callable[..., optax.GradientTransformation]] = {
     "adam": lambda rate, b1, b2, decay: _with_l2_penalty(decay, optax.adam(rate, b1, b2)),
     "adamw": lambda rate, b1, b2, decay: optax.adamw(rate, b1, b2, weight_decay=decay),
     "sgd": lambda rate, b1, b2, decay: _with_l2_penalty(decay, optax.sgd(rate, momentum=b1)),
     "lion": lambda rate, b1, b2, decay: optax.lion(rate, b1, b2, weight_decay=decay),
+}
+# The paper's code multiplies the rate by 0.96 every 2,000 steps, down to a thousandth of it.
+_DECAY_RATE, _DECAY_STEPS, _DECAY_END = 0.96, 2000, 1e-3
+# Each takes the number of steps after the warm-up, and starts at 1.
+_DECAYS: dict[str, Callable[[int], optax.Schedule]] = {
+    "linear": lambda steps: optax.linear_schedule(1.0, 0.0, steps),
+    "cosine": lambda steps: optax.cosine_decay_schedule(1.0, steps),
+    "exponential": lambda _: optax.exponential_decay(
+        1.0, _DECAY_STEPS, _DECAY_RATE, end_value=_DECAY_END
+    ),
+    "constant": lambda _: optax.constant_schedule(1.0),
 }
 # The states of optimisers whose weights are at times not the ones to evaluate.
 _DETOURING = {optax.LookaheadState: "lookahead", optax.contrib.SAMState: "sam"}
@@ -109,7 +121,9 @@ def _check_state(config: Config, state: Any, params: Any) -> None:
 
 
 def _parts_of(state: Any, kind: type) -> list[Any]:
-    return [x for x in jax.tree.leaves(state, lambda x: isinstance(x, kind)) if isinstance(x, kind)]
+    """Returns the states of one kind that are nested in an optimiser's state."""
+    leaves = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, kind))
+    return [x for x in leaves if isinstance(x, kind)]
 
 
 def _at_evaluation_weights(tx: optax.GradientTransformation) -> optax.GradientTransformation:
@@ -133,13 +147,7 @@ def warmup_steps(config: Config, total_steps: int) -> int:
 def schedule(config: Config, total_steps: int) -> optax.Schedule:
     """Returns the schedule as a fraction of the peak rate. It is above 0 at every step."""
     warmup = warmup_steps(config, total_steps)
-    rest = max(1, total_steps - warmup)
-    decay = {
-        "linear": optax.linear_schedule(1.0, 0.0, rest),
-        "cosine": optax.cosine_decay_schedule(1.0, rest),
-        "exponential": optax.exponential_decay(1.0, 2000, 0.96, end_value=1e-3),
-        "constant": optax.constant_schedule(1.0),
-    }[config.schedule]
+    decay = _DECAYS[config.schedule](max(1, total_steps - warmup))
     rise = optax.linear_schedule(1 / (warmup + 1), 1.0, max(1, warmup))
     return optax.join_schedules([rise, decay], [warmup])
 
@@ -170,7 +178,8 @@ def averaged(tx: optax.GradientTransformation, fraction: float) -> optax.Gradien
 
     def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, AveragedState]:
         updates, inner = tx.update(grads, state.inner, trained_weights(params, state))
-        gap, weight = optax.tree.add(state.lead, updates), 1 / (1 + fraction * state.steps)
+        gap = optax.tree.add(state.lead, updates)  # It leads from the old mean to the new weights.
+        weight = 1 / (1 + fraction * state.steps)
         lead = optax.tree.scale(1 - weight, gap)
         return optax.tree.scale(weight, gap), AveragedState(inner, state.steps + 1, lead)
 
@@ -181,8 +190,9 @@ def trained_weights(params: Any, optimizer_state: Any) -> Any:
     """Returns the weights at which the next gradient is taken."""
     if isinstance(optimizer_state, AveragedState):
         return optax.tree.add(params, optimizer_state.lead)
-    for part in _parts_of(optimizer_state, optax.contrib.ScheduleFreeState):
-        return optax.incremental_update(params, part.z, part.b1)
+    schedule_free = _parts_of(optimizer_state, optax.contrib.ScheduleFreeState)
+    if schedule_free:
+        return optax.incremental_update(params, schedule_free[0].z, schedule_free[0].b1)
     return params
 
 

@@ -37,7 +37,9 @@ class CodeTracer:
             return description.with_code(sources, None)
 
         def own_code() -> OwnCode:
-            files = {k: x for name in names for k, x in self._file_digests(name).items()}
+            files = {}
+            for name in names:
+                files.update(self._file_digests(name))
             traced = self.traceable_options(config, dataset)
             program = self._program_digest(config, dataset, traced)
             network = None if program == _NOT_TRACEABLE else self._network_digest(description)
@@ -72,13 +74,14 @@ class CodeTracer:
     def _program_digest(self, config: Config, dataset: Dataset, traced: TracedOptions) -> str:
         """Returns a hash of the steps, which is the same for all values of what they trace."""
         incidental = values_of(Config, (*names_of(CommandSettings), *LOGGING, "eval_every"))
+        incidental["implementation"] = "xla"
         config = dataclasses.replace(config, **incidental)
-        config = dataclasses.replace(config, implementation="xla")
         key = program_key(config, dataset, traced)
         if key not in self._programs:
             self._programs[key] = _NOT_TRACEABLE
             with contextlib.suppress(Exception, SystemExit):
-                program = Program(without_traced_settings(config), dataset, True, traced=traced)
+                shared = without_traced_settings(config)
+                program = Program(shared, dataset, one_device=True, traced=traced)
                 self._programs[key] = digest(program.as_text())
         return self._programs[key]
 
@@ -92,9 +95,10 @@ def program_key(config: Config, dataset: Dataset, traced: TracedOptions) -> Any:
 
 
 def _float_options(config: Config) -> TracedOptions:
-    """Leaves out an option that is also a setting, or an option of another part."""
-    values = {role: parts.option_values(config, role) for role in parts.all_parts(config)}
-    own = [x for x in ("routing", "loss") if user_code.is_user_code(parts.all_parts(config).get(x))]
+    """Returns the float options of a user's routing and loss that nothing else shares."""
+    names = parts.all_parts(config)
+    values = {role: parts.option_values(config, role) for role in names}
+    own = [role for role in ("routing", "loss") if user_code.is_user_code(names.get(role))]
     all_names = [*FIELDS, *(name for options in values.values() for name in options)]
     return tuple(
         (role, name)

@@ -65,7 +65,7 @@ class Steps:
     def lower(self, state: State, hyper: Hyperparameters, batch: Split) -> Any:
         """Lowers the training steps of one call. The state may be shapes."""
         axis = AXIS if len(self.group) > 1 else None
-        length, _, held_size = self.feeding
+        length, held_size = self.feeding.steps, self.feeding.held
         example_shapes = [x.shape[1:] for x in batch]
 
         def steps(state: State, hyper: Hyperparameters, held: Any, fed: Any, count: Array) -> Any:
@@ -87,14 +87,16 @@ class Steps:
             flat = [jax.ShapeDtypeStruct((held_size, x[0].size), x.dtype) for x in batch]
             held, fed = Split(*flat), np.zeros((length, batch.size), np.int32)
         arguments = state, hyper, held, self.group.by_device(fed), np.int32(1)
-        return self.group.lower(steps, (None, None, None, 0, None), arguments, donate_argnums=0)
+        in_axes = None, None, None, 0, None  # Only `fed` differs between the devices.
+        return self.group.lower(steps, in_axes, arguments, donate_argnums=0)
 
     def lower_evaluation(self, state: State, hyper: Hyperparameters, batch: Split) -> Any:
         def steps(state: State, hyper: Hyperparameters, batches: Split) -> Any:
             def step(_: None, batch: Split) -> tuple[None, Any]:
                 return None, self.learner.jitted_evaluate(state, hyper, batch)
 
-            results = lax.all_gather(_scan(step, None, batches)[1], AXIS, axis=1, tiled=True)
+            _, results = _scan(step, None, batches)  # [batches, this device's rows, ...]
+            results = lax.all_gather(results, AXIS, axis=1, tiled=True)
             return jax.tree.map(lambda x: lax.collapse(x, 0, 2), results)
 
         batches = self.group.by_device(_repeated(batch, self.feeding.eval_batches))
@@ -129,7 +131,7 @@ class Steps:
 
     def local(self, state: State) -> State:
         """Returns this host's copy of the state, which the next step overwrites."""
-        return jax.tree.map(operator.methodcaller("addressable_data", 0), state)
+        return jax.tree.map(lambda x: x.addressable_data(0), state)
 
     def trace(self, state: State, hyper: Hyperparameters, images: Any) -> RoutingTrace:
         """Traces the routing on one device, so a process may call it by itself."""
@@ -141,9 +143,8 @@ class Steps:
         if not isinstance(split.images, Ragged):
             return _concatenate([output for _, output in self._in_calls(state, hyper, split)])
         tiles, masks = Tiles(*split), [np.zeros_like(x) for x in split.labels]
-        each = (
-            x for _, output in self._in_calls(state, hyper, tiles) for x in output.probabilities
-        )
+        calls = self._in_calls(state, hyper, tiles)
+        each = (x for _, output in calls for x in output.probabilities)
         for row, tile, probabilities in zip(tiles.rows, tiles.places, each, strict=True):
             masks[row][tile.owned] = probabilities[tile.within].argmax(-1)
         return masks
@@ -221,8 +222,8 @@ def _scan(step: Callable[..., Any], carry: Any, inputs: Any) -> tuple[Any, Any]:
     """Like `lax.scan`, but a single step is no loop."""
     if len(jax.tree.leaves(inputs)[0]) > 1:
         return lax.scan(step, carry, inputs)
-    carry, outputs = step(carry, jax.tree.map(operator.itemgetter(0), inputs))
-    return carry, jax.tree.map(operator.itemgetter(None), outputs)
+    carry, outputs = step(carry, jax.tree.map(lambda x: x[0], inputs))
+    return carry, jax.tree.map(lambda x: x[None], outputs)
 
 
 def _gather(held: Split, rows: Array, shapes: list[tuple[int, ...]]) -> Split:

@@ -58,7 +58,7 @@ def plan_run(flags: Settings, dataset: Dataset | None = None) -> Plan:
     saved = hosts.run_on_primary_and_broadcast(lambda: _run_in(workdir)) if workdir else None
     if not saved:
         Config.of(flags)  # This checks the flags before any data is read.
-    if not (dataset or saved or flags.keys() & {"dataset", "continue_from"}):
+    if not (dataset or saved or "dataset" in flags or "continue_from" in flags):
         start = f"{workdir} holds no run, so give" if workdir else "give"
         raise RunError(f"{start} --dataset: mnist, tfds:NAME, a folder, a .csv or an .npz")
     plan = RunPlanner(dataset).plan(flags, saved)
@@ -103,7 +103,9 @@ class RunPlanner:
         resumed, or else from an --init_from or --continue_from run, or else from the defaults.
         """
         earlier = self._predecessor(flags)
-        inherited = saved.settings(flags) if saved else earlier.settings if earlier else {}
+        inherited = earlier.settings if earlier else {}
+        if saved:
+            inherited = saved.settings(flags)
         settings = {name: x for name, x in inherited.items() if name in DATA}
         settings |= defaults.choose_model(flags, inherited)
         dataset = self._fixed_dataset or self._dataset(flags, settings, saved, earlier)
@@ -120,7 +122,7 @@ class RunPlanner:
             init_digest = saved.description.init_digest
         description = Description.of(config, dataset, init_digest)
         description = self.tracer.with_digests(description, config, dataset)
-        if saved and not saved.description.mask_digest:
+        if saved and not saved.description.mask_digest:  # It may predate such digests.
             description = dataclasses.replace(description, mask_digest=None)
         if earlier and config.continue_from:
             check_continuation(earlier, description, config.total_steps(dataset.train.size))
@@ -148,7 +150,8 @@ class RunPlanner:
     ) -> Dataset:
         config = Config.of(settings)
         continued = earlier if config.continue_from else None
-        if (owner := continued.run if continued else saved) and "dataset" not in settings:
+        owner = continued.run if continued else saved
+        if owner and "dataset" not in settings:
             raise RunError(f"{owner} does not know where its data is: give --dataset")
         if owner and "dataset" not in flags and not is_at_hand(config.dataset):
             raise RunError(f"the data of {owner} is no longer at {config.dataset}: give --dataset")
@@ -207,13 +210,15 @@ class RunPlanner:
 
     def _restore(self, config: Config, run: SavedRun, splits: SplitRecord, refusal: str) -> Dataset:
         """Returns the very data that a saved run had, at its size and with its splits."""
-        key = config.dataset, reading_of(config), splits.digest
+        reading = reading_of(config)
+        key = config.dataset, reading, splits.digest
         if key not in self._restored:
-            whole = load_whole(config.dataset, splits.image_shape, key[1], splits.decoding)
+            whole = load_whole(config.dataset, splits.image_shape, reading, splits.decoding)
             self._restored[key] = splits.restore(whole, config.keep_copies, bool(config.folds))
             if not self._restored[key]:
                 run.check_not_misread(whole)
-        if not (dataset := self._restored[key]):
+        dataset = self._restored[key]
+        if not dataset:
             raise RunError(refusal)
         return dataset
 
@@ -263,9 +268,10 @@ def _note_inherited_settings(
     names = [x for x in (*DATA, *NETWORK, *TRAINING) if x in stored and x not in skipped]
     taken = {x: stored[x] for x in names if stored[x] != getattr(new, x)}
     options = {k: x for k, x in config.options if k not in flags and x is not None}
-    named = parts.all_parts(config).items()
-    usual = {k: x for part in named for k, x in parts.option_defaults(*part).items()}
-    usual |= dict(new.options)
+    usual = {}
+    for role, name in parts.all_parts(config).items():
+        usual.update(parts.option_defaults(role, name))
+    usual.update(new.options)
     taken |= {name: x for name, x in options.items() if x != usual.get(name)}
     if config.model != TASKS[str(config.task)].default_model and "model" not in flags:
         taken = {"model": config.model} | taken

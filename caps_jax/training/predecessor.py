@@ -48,17 +48,16 @@ class Predecessor(NamedTuple):
 
 def open_predecessor(flags: Settings) -> Predecessor:
     """Opens the earlier run that the flags name."""
-    if address := flags.get("continue_from"):
+    address = flags.get("continue_from")
+    if address:
         if address.startswith(BUILTIN):
             raise RunError(f"{address} comes without its optimiser's state: use --init_from")
         with opening("continue_from"):
             run = SavedRun.open(address)
             settings, digest = run.settings(flags), checkpoints.digest(run.path)
-        fixed = flags.keys() & {"image_size", "validation_size", "folds", "fold", "keep_copies"}
-        if changed := sorted(name for name in fixed if flags[name] != settings[name]):
-            raise RunError(
-                f"--continue_from keeps that run's images and splits: drop --{changed[0]}"
-            )
+        for name in ("fold", "folds", "image_size", "keep_copies", "validation_size"):
+            if name in flags and flags[name] != settings[name]:
+                raise RunError(f"--continue_from keeps that run's images and splits: drop --{name}")
         step = records.checkpoint_steps(run.path)[-1]
         return Predecessor(run, run.split_record(), settings | {"init_from": None}, digest, step)
     with opening("init_from"):
@@ -68,16 +67,17 @@ def open_predecessor(flags: Settings) -> Predecessor:
     settings = run.description.network.settings()
     settings |= {name: run.description.training[name] for name in ("crop", "scale_input")}
     settings["input"] = run.description.data["input"]
-    return Predecessor(run, run.split_record(), settings, digest[:16], 0)
+    return Predecessor(run, run.split_record(), settings, digest[:16], step=0)
 
 
 def check_continuation(earlier: Predecessor, description: Description, total_steps: int) -> None:
     """Refuses a run that is no longer than its --continue_from run, or cannot use its state."""
     saved = earlier.run.description
     old, new = saved.training, description.training
+    # The training may differ, but for the settings that shape the optimiser's state.
     free = ["training", "training_options", "init_digest", "mask_digest"]
     alike = dataclasses.replace(saved, **values_of(description, free))
-    changes = [*differences(alike, description, with_code=False).values()]
+    changes = list(differences(alike, description, with_code=False).values())
     fixed = [*saved.network.sources, old["optimizer"]]
     edited = [name for name in changed_names(saved, description) if name in fixed]
     changes += [f"the source of {name} has changed" for name in edited]

@@ -92,7 +92,8 @@ class Program:
         self._spec = network_spec(config, dataset)
         with as_run_error():
             self._model = self._model_shapes()
-        self.on_features, self._lines_on_stem = False, list[str]()
+        self.on_features = False
+        self._lines_on_stem: list[str] = []
         if self._spec.backbone and not config.finetune:
             self.on_features, line = features.can_precompute(self._model, self.task, dataset)
             self._lines_on_stem = [line]
@@ -105,7 +106,8 @@ class Program:
         self.crop_size = self.task.crop_size(self._model)
         self.feeding = self._plan_feeding()
         self._initial_state = jax.jit(self._new_state)
-        self._lock, self._is_prepared, self._is_measured = threading.Lock(), False, False
+        self._lock = threading.Lock()
+        self._is_prepared = self._is_measured = False
         _check_memory(_BYTES_PER_PARAMETER * self.parameters, dataset)
 
     @functools.cached_property
@@ -187,7 +189,8 @@ class Program:
             counts.append(f"{scored}{split.size:,} {name}")
         sizes = ", ".join(counts)
         kind = "series of" if data.kind is Kind.SERIES else "images of"
-        kind = "images at their own size, scored in tiles of" if data.kind.is_tiled else kind
+        if data.kind.is_tiled:
+            kind = "images at their own size, scored in tiles of"
         own = "".join(f"; --{k}={x}" for k, x in training_parts(self.config).items())
         stages = " -> ".join([format_shape(model.image_shape), *model.outline()])
         return [
@@ -210,7 +213,8 @@ class Program:
 
     def _example_batch(self, crop_size: Sequence[int]) -> Split:
         first = self.dataset.train.take(np.zeros(self.config.batch_size, int))
-        return Batches(first, first.size, 0, crop_size).after(0, 1).take(0)
+        batches = Batches(first, first.size, 0, crop_size)  # Any seed gives the same shapes.
+        return batches.after(0, 1).take(0)
 
     def _new_state(self, hyper: Hyperparameters) -> State:
         model = self._build(hyper.seed, hyper.options.get("routing"))
@@ -227,8 +231,8 @@ class Program:
         """
         config, data = self.config, self.dataset
         is_cpu = jax.default_backend() == "cpu" and not config.steps_per_call
-        most = _CPU_EVAL_EXAMPLES // config.batch_size if is_cpu else MAX_STEPS_PER_CALL
-        most = config.steps_per_call or most
+        usual = _CPU_EVAL_EXAMPLES // config.batch_size if is_cpu else MAX_STEPS_PER_CALL
+        most = config.steps_per_call or usual
         outputs = len(data.class_names) if data.has_masks else 1  # for each value of the input
         fitting = max(1, _VALUES_PER_CALL // (config.batch_size * math.prod(data.image_shape)))
         scored = min(data.validation.size or data.test.size, config.eval_limit or math.inf)

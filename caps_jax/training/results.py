@@ -102,8 +102,8 @@ def finish(run: Run, is_trial: bool, free_devices: Callable[[], None] = lambda: 
     draw = _prepare_report(run, shown_outputs) if records.REPORT in wanted else None
     free_devices()
     if not is_trial:
-        test = evaluations["test"].outputs, run.scored("test").labels, _groups(run, "test")
-        result |= details("test", task, *test)
+        labels, groups = run.scored("test").labels, _groups(run, "test")
+        result |= details("test", task, evaluations["test"].outputs, labels, groups)
 
     def write() -> Result:
         """The tables precede the result, and the report follows it and cannot lose it."""
@@ -111,8 +111,9 @@ def finish(run: Run, is_trial: bool, free_devices: Callable[[], None] = lambda: 
         with deferred_stops():
             earlier = read_result(path) or {}
             with run.folder.writing():
-                for name in () if earlier else wanted:  # They are those of an earlier scoring.
-                    (path / name).unlink(missing_ok=True)
+                if not earlier:  # Any such files are those of an earlier scoring.
+                    for name in wanted:
+                        (path / name).unlink(missing_ok=True)
                 missing = missing_files(run, is_trial)
                 _write_tables(run, missing, evaluations)
             whole = result | {"run": run_digest(path)} | earlier
@@ -144,32 +145,32 @@ def _score(run: Run) -> tuple[Result, dict[str, Evaluation]]:
         evaluations["validation"] = known or run.evaluate(state, "validation")
         scores = evaluations["validation"].scores | (best.scores if best else {})
         result |= {f"validation_{x}": scores.get(x) for x in program.task.scores}
-    return result | {
-        "steps": run.step,
-        **({"best_step": best.step} if best else {}),
+    result["steps"] = run.step
+    if best:
+        result["best_step"] = best.step
+    result |= {
         "parameters": program.parameters,
         "images_per_second": run.step * run.config.batch_size / run.last.seconds,
         "implementation": program.implementation,
         "devices": len(run.devices),
         "versions": current_versions(),
-    }, evaluations
+    }
+    return result, evaluations
 
 
 def _write_tables(run: Run, names: set[str], evaluations: dict[str, Evaluation]) -> None:
     task, monitor = run.program.task, run.program.monitor.name
     if names & {*migration.split_files(run.folder.path)}:
         run.write_split_files()
-    for name, split in {
-        records.PREDICTIONS: "test",
-        records.FOLD_PREDICTIONS: "validation",
-    }.items():
+    for name, split in (records.PREDICTIONS, "test"), (records.FOLD_PREDICTIONS, "validation"):
         if name in names:
             table = task.predictions(evaluations[split].outputs, run.scored(split).labels)
             rows = zip(["example", *_names(run, split).tolist()], table, strict=True)
             write_csv(run.folder.path / name, ([example, *row] for example, row in rows))
     if records.JACKKNIFE in names:
         record: dict[str, Any] = {"monitor": monitor}
-        for split, (_, outputs, metrics) in evaluations.items():
+        for split, evaluation in evaluations.items():
+            metrics, outputs = evaluation.metrics, evaluation.outputs
             labels, groups = run.scored(split).labels, _groups(run, split)
             record[split] = jackknife.replicates(task, monitor, metrics, outputs, labels, groups)
         run.folder.write_record(records.JACKKNIFE, record)
@@ -213,10 +214,12 @@ def notes_on_finished(result: Result, what: str = "a finished run") -> list[str]
 def _caveats(result: Result) -> list[str]:
     """Returns what a reader of the test scores should know."""
     lines = []
-    if step := result.get("best_step"):
+    step, copies = result.get("best_step"), result.get("test_copies")
+    if step:
         lines.append(f"The model is that of step {step:,}, which was best in validation")
-    if copies := result.get("test_copies"):
-        if key := next((x for x in result if x.endswith("_without_copies")), None):
+    if copies:
+        key = next((x for x in result if x.endswith("_without_copies")), None)
+        if key:
             monitor = Monitor(key.removeprefix("test_").removesuffix("_without_copies"))
             others = result["test_examples"] - copies
             lines.append(
@@ -244,10 +247,12 @@ def _findings(
     run: Run, result: Result, outputs: np.ndarray, shown: np.ndarray, shown_output: Any
 ) -> Findings:
     program, dataset, rows = run.program, run.dataset, run.scored_rows("test")
-    state, test, trace = run.tested_state, dataset.test.take(rows), None
+    state, test = run.tested_state, dataset.test.take(rows)
     network = program.image_learner.model(state, run.hyper)
-    if size := program.probe_size:  # A batch of the probe's size needs no further compiling.
-        trace = run.steps.trace(state, run.hyper, run.scored("test").images[np.resize(shown, size)])
+    trace = None
+    if program.probe_size:  # A batch of the probe's size needs no further compiling.
+        probed = np.resize(shown, program.probe_size)
+        trace = run.steps.trace(state, run.hyper, run.scored("test").images[probed])
     images = test.images
     if not dataset.kind.is_tiled:
         images = centre_crop(images, run.description.network.image_shape)

@@ -106,7 +106,7 @@ class Run:
         return self._saving is not None and not self._saving.done()
 
     @contextlib.contextmanager
-    def opened(self, lacks_files: Callable[["Run"], bool] = lambda _: False) -> Iterator[None]:
+    def opened(self, lacks_files: Callable[[], bool] = lambda: False) -> Iterator[None]:
         """Restores the newest checkpoint, or saves the first.
 
         A finished run is only read, unless it `lacks_files`.
@@ -172,10 +172,7 @@ class Run:
         subset: np.ndarray | slice = slice(None),
         dealt: list[Split] | None = None,
     ) -> Evaluation:
-        """Scores a `subset` of a split's scored rows.
-
-        `dealt` is as in `Steps.evaluate`.
-        """
+        """Scores a `subset` of a split's scored rows. `dealt` is as in `Steps.evaluate`."""
         masks = self.dataset.own_masks.get(split)
         masks = None if masks is None else masks[self.scored_rows(split)][subset]
         return self.steps.evaluate(state, self.hyper, self.scored(split).take(subset), masks, dealt)
@@ -190,16 +187,14 @@ class Run:
         kept = f"; the checkpoint of step {steps[-1]} is kept" if steps else ""
         return Diverged(f"{what} is not finite at step {step}{kept}: try a lower --learning_rate")
 
-    def _open(
-        self, claims: contextlib.ExitStack, lacks_files: Callable[["Run"], bool]
-    ) -> Checkpoint:
+    def _open(self, claims: contextlib.ExitStack, lacks_files: Callable[[], bool]) -> Checkpoint:
         folder, first = self.folder, None
         folder.directory.pull()
         if not folder.has_begun():  # This may be refused, so it comes before anything is written.
             first = predecessor.first_checkpoint(self.config, self.program)
         with folder.writing():
             has_ended = folder.has_ended()
-            if not has_ended or lacks_files(self):
+            if not has_ended or lacks_files():
                 claims.enter_context(folder.claimed(address(self.config.dataset)))
             if first and not folder.has_begun():
                 self.write(self.write_split_files)

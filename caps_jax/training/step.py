@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -25,12 +26,13 @@ from caps_jax.models.backbones.backbone import Frozen
 from caps_jax.models.classifier import RoutingTrace
 from caps_jax.models.network import reseeded
 from caps_jax.support.errors import RunError
-from caps_jax.support.settings import names_of, values_of
+from caps_jax.support.settings import Options, names_of, values_of
 from caps_jax.tasks.registry import TASKS
 from caps_jax.tasks.task import TRACED_SETTINGS, Hyperparameters, Metrics, Task
 from caps_jax.training.optimizers import optimizer, schedule, trained_weights
 
 TracedOptions = tuple[tuple[str, str], ...]  # The role of each option's part, and its name.
+Rebuild = Callable[[Options], Any] | None
 
 
 class State(NamedTuple):
@@ -49,7 +51,8 @@ def model_of(state: State) -> dict[Any, Any]:
 
 def with_model(state: State, model: dict[Any, Any]) -> State:
     """Returns a copy of the state with the values of `model`, which may hold only some of them."""
-    merged = jax.tree.map(lambda x: x, nnx.merge_state(state.params, state.variables))
+    merged = nnx.merge_state(state.params, state.variables)
+    merged = jax.tree.map(lambda x: x, merged)  # This copies the variables, which change below.
     nnx.replace_by_pure_dict(merged, model)
     params, variables = nnx.split_state(merged, nnx.Param, ...)
     return state._replace(params=params, variables=variables)
@@ -73,7 +76,8 @@ def _leaf_names(optimizer_state: Any) -> list[str]:
     It leaves out the leaf's position in an `optax.chain`, and Flax's wrapper around a value, so
     that a checkpoint still fits when either library changes those.
     """
-    names, uses = [], collections.Counter(["step", ""])
+    names = []
+    uses = collections.Counter(["step", ""])  # "step" is the run's own, and a name cannot be empty.
     for path, _ in jax.tree.leaves_with_path(optimizer_state):
         keys = tuple(key for key in path if not isinstance(key, jax.tree_util.SequenceKey))
         name = jax.tree_util.keystr(keys, simple=True, separator=".").removesuffix(".value")
@@ -87,6 +91,7 @@ class _TracedSetting(nnx.Variable[Array]):
 
 
 _VARIABLES = nnx.Not(nnx.Any(nnx.Param, nnx.RngState, _TracedSetting))
+_MODEL_STREAM = 5  # Augmentation and dropout fold other numbers into an example's key.
 _LOGGED_BY_THE_RUNNER = "step", "learning_rate", "warning", "coupling_entropy"
 
 
@@ -118,8 +123,9 @@ def without_traced_settings(config: Config) -> Config:
     defaults["clip_norm"] = float(config.clip_norm > 0)  # Whether there is clipping is compiled in.
     if not _traces_agreement_scale(config):
         del defaults["agreement_scale"]
-    for part in parts.training_parts(config).items():  # A user's code is given plain numbers.
-        defaults = {k: x for k, x in defaults.items() if k not in parts.option_defaults(*part)}
+    for role, name in parts.training_parts(config).items():  # A user's code is given plain numbers.
+        for option in parts.option_defaults(role, name):
+            defaults.pop(option, None)
     return dataclasses.replace(config, **defaults)
 
 
@@ -156,11 +162,11 @@ class Learner:
     config: Config
     total_steps: int
     task: Task
-    rebuild: Any = None
+    rebuild: Rebuild = None
 
     @classmethod
     def of(
-        cls, model: Any, config: Config, total_steps: int, task: Task, rebuild: Any = None
+        cls, model: Any, config: Config, total_steps: int, task: Task, rebuild: Rebuild = None
     ) -> Self:
         rng_state = nnx.state(model, nnx.RngState)
         return cls(nnx.graphdef(model), rng_state, config, total_steps, task, rebuild)
@@ -204,7 +210,7 @@ class Learner:
         progress = state.step / max(1, self.total_steps - 1)
 
         def mean_loss(params: nnx.State) -> tuple[Array, tuple[nnx.State, Metrics]]:
-            model_key = jax.random.fold_in(keys[0], 5)  # Augmentation and dropout take the rest.
+            model_key = jax.random.fold_in(keys[0], _MODEL_STREAM)
             model = self._merged(state._replace(params=params), hyper, model_key)
             model.train()
             # Statistics of the whole batch make the result independent of the devices.
@@ -253,8 +259,10 @@ class Learner:
     def _merged(self, state: State, hyper: Hyperparameters, key: Array) -> Any:
         rng_state = reseeded(self.rng_state, key)
         model = nnx.merge(self.graph, state.params, state.variables, rng_state, copy=True)
-        if "routing" in hyper.options:  # A constructor may have done anything with an option.
-            merged, model = model, self.rebuild(hyper.options["routing"])
+        # The network is built anew, since a constructor may have done anything with an option.
+        if self.rebuild and "routing" in hyper.options:
+            merged = model
+            model = self.rebuild(hyper.options["routing"])
             nnx.update(model, nnx.state(merged))
         if _traces_agreement_scale(self.config):
             for _, layer in nnx.iter_graph(model):

@@ -28,7 +28,9 @@ class Timetable:
         # Validations are counted in examples, since epochs end within steps.
         self._batch_size = config.batch_size
         epochs = math.ceil(_STEPS_BETWEEN_VALIDATIONS * config.batch_size / train_size)
-        self._validate_every = (config.eval_every or 0) * config.batch_size or epochs * train_size
+        self._validate_every = epochs * train_size
+        if config.eval_every:
+            self._validate_every = config.eval_every * config.batch_size
 
     def next_validation(self, step: int) -> int:
         validations = step * self._batch_size // self._validate_every

@@ -65,7 +65,8 @@ class Tracker:
 
     def __init__(self, run: Run, callback: Callback) -> None:
         self.run, self.callback = run, callback
-        self.total_steps, self.is_pruned = run.program.total_steps, False
+        self.total_steps = run.program.total_steps
+        self.is_pruned = False
         self.seconds, self._best = run.last.seconds, run.last.best
         self._dealt_validation: list[Split] | None = None
         if run.steps.feeding.held:
@@ -88,8 +89,9 @@ class Tracker:
         self.run.writer.submit_cleanup(lambda: self._events.close() if self._events else None)
 
     def has_ended(self, step: int) -> bool:
-        misses, patience = self._best.misses if self._best else 0, self.run.config.patience
-        return step >= self.total_steps or self.is_pruned or misses >= (patience or math.inf)
+        patience = self.run.config.patience
+        is_out_of_patience = bool(patience and self._best and self._best.misses >= patience)
+        return step >= self.total_steps or self.is_pruned or is_out_of_patience
 
     def next_due(self, step: int) -> int:
         """Returns the next step after which `after_step` has work, apart from a timed save."""
@@ -110,7 +112,8 @@ class Tracker:
                 self.run.check_finite(metrics["loss"], "the loss", step)
             if step % self.run.config.log_every == 0 or step == self.total_steps:
                 lines.append((step, metrics))
-            if warning := self._plateaus.observe(step, metrics):
+            warning = self._plateaus.observe(step, metrics)
+            if warning:
                 self.callback.say(f"Step {step:,}: {warning}")
                 lines.append((step, {"warning": warning}))
         self._log_all(lines)
@@ -140,12 +143,12 @@ class Tracker:
             self._saved_at = time.monotonic()
 
     def _validate(self, step: int, state: State) -> Scores:
-        run = self.run
+        run, monitor = self.run, self.run.program.monitor
         run.last_validation = run.evaluate(state, "validation", dealt=self._dealt_validation)
         scores = run.last_validation.scores
         run.check_finite(scores["loss"], "the validation loss", step)
         self._log(step, {f"validation_{name}": value for name, value in scores.items()})
-        if (monitor := run.program.monitor).name not in scores:
+        if monitor.name not in scores:
             raise RunError(f"--monitor: these validation images give no {monitor.name}")
         words = f"loss {scores['loss']:.4f}"
         if monitor.name != "loss":
@@ -156,7 +159,8 @@ class Tracker:
     def _validate_sample(self, step: int, state: State) -> None:
         rows = in_proportion(self.run.scored("validation").labels, CURVE_EXAMPLES)
         scores = self.run.evaluate(state, "validation", rows).scores
-        if math.isfinite(scores.get((monitor := self.run.program.monitor).name, math.nan)):
+        monitor = self.run.program.monitor
+        if math.isfinite(scores.get(monitor.name, math.nan)):
             self._log(step, {monitor.sample_column: scores[monitor.name]})
 
     def _update_best(self, step: int, state: State, scores: Scores) -> None:
@@ -222,7 +226,8 @@ class Progress(Bar, Callback):
     def on_steps(self, step: int, metrics: list[Scores], images_per_second: float) -> None:
         self._recent.extend(metrics)
         if time.monotonic() > self._shown_at + _SECONDS_BETWEEN_UPDATES or step == self._total:
-            self._shown_at, names = time.monotonic(), [x for x in _FORMATS if x in metrics[0]]
+            self._shown_at = time.monotonic()
+            names = [name for name in _FORMATS if name in metrics[0]]
             means = {name: statistics.fmean(x[name] for x in self._recent) for name in names}
             words = "".join(f", {name} {x:{_FORMATS[name]}}" for name, x in means.items())
             self.show(step, f"{words}, {images_per_second:,.0f} images/s")

@@ -22,12 +22,12 @@ _ARMS: studies.Arms = studies.ARMS | {
     "capsules, shared": {"share_weights": True},
     "uniform, shared": {"share_weights": True, "routing": "uniform"},
 }
-# The training settings, and the numbers of digits for validation, the test and each curve's points.
 _SIZES = {
-    "tiny": ({"steps": 2}, 20, 20, 10),
-    "small": ({"steps": 750, "batch_size": 32}, 1000, 2000, 500),
-    "full": ({"steps": 30_000}, 5000, 10_000, 10_000),
+    "tiny": studies.Size({"steps": 2}, validation=20, test=20),
+    "small": studies.Size({"steps": 750, "batch_size": 32}, validation=1000, test=2000),
+    "full": studies.Size({"steps": 30_000}, validation=5000, test=10_000),
 }
+_DIGITS_IN_A_CURVE = {"tiny": 10, "small": 500, "full": 10_000}
 # For each argument of `linear_map`: its name, its values, and whether their signs alternate.
 _CURVES = {
     "degrees": ("turn in degrees", (0, 15, 30, 45, 60), True),
@@ -42,19 +42,20 @@ class Settings(heads.Settings):
 
 
 def main(settings: Settings) -> None:
-    training, num_validation, num_test, num_curve = _SIZES[settings.size]
+    size = _SIZES[settings.size]
     real = settings.affnist and digits.read_affnist(Path(settings.affnist).expanduser())
     with studies.open_study("affine", settings) as study:
         margin = digits.AFFNIST_MARGIN
-        centred = digits.mnist("shifted-mnist", num_validation, num_test, margin)
+        centred = digits.mnist("shifted-mnist", size.validation, size.test, margin)
         validation, test = (digits.shifted(x, margin) for x in (centred.validation, centred.test))
         data = dataclasses.replace(centred, validation=validation, test=test)
         tests = {"shifted": test, "affNIST-style": digits.affnist_style(centred.test)}
-        tests |= {"affNIST": real} if real else {}
+        if real:
+            tests["affNIST"] = real
         study.examples |= {name: split.images for name, split in tests.items()}
-        curves = _warped(centred.test.take(slice(num_curve)))
+        curves = _warped(centred.test.take(slice(_DIGITS_IN_A_CURVE[settings.size])))
 
-        shared = study.network | training | {"max_shift": margin}
+        shared = study.network | size.training | {"max_shift": margin}
         for group in heads.groups(settings, study.network, _ARMS, heads.HEADS):
             runs = study.compare(group.arms, shared, data, case=group.trunk, stoppable=True)
             level = min(tuning.final_validation_accuracy(run) for _, run in runs)

@@ -4,6 +4,7 @@ All random choices have fixed seeds, so every run is scored on the same images.
 """
 
 import dataclasses
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,8 @@ _PAIRING_GROUP_SIZE = 100
 
 def mnist(name: str, validation: int, test: int, margin: int = 0) -> Dataset:
     """Returns MNIST, padded by `margin`, with its validation and test splits cut to these sizes."""
-    data, zeros = load("mnist"), [(0, 0), (margin, margin), (margin, margin), (0, 0)]
+    data = load("mnist")
+    zeros = [(0, 0), (margin, margin), (margin, margin), (0, 0)]
     splits = data.train, data.validation.take(slice(validation)), data.test.take(slice(test))
     train, validation_split, test_split = (Split(np.pad(x, zeros), y) for x, y in splits)
     return Dataset(name, data.class_names, train, validation_split, test_split)
@@ -64,7 +66,12 @@ def read_affnist(path: Path) -> Split:
     files = sorted(path.glob("[!.]*.mat")) if path.is_dir() else [path]
     if not files:
         raise RunError(f"--affnist: {path} holds no .mat file")
-    return Split(*map(np.concatenate, zip(*map(_read_matlab, files), strict=True)))
+    return joined(_read_matlab(file) for file in files)
+
+
+def joined(splits: Iterable[Split]) -> Split:
+    images, labels = zip(*splits, strict=True)
+    return Split(np.concatenate(images), np.concatenate(labels))
 
 
 def _read_matlab(path: Path) -> Split:
@@ -123,8 +130,7 @@ def multimnist(validation: int, test: int, partners: int) -> tuple[Dataset, Spli
     single = data.splits
 
     def paired(split: Split) -> Split:
-        rounds = (fixed_pairs(split, seed)[0] for seed in range(partners))
-        return Split(*map(np.concatenate, zip(*rounds, strict=True)))
+        return joined(fixed_pairs(split, seed)[0] for seed in range(partners))
 
     pairs = paired(single["validation"]), paired(single["test"])
     return Dataset(data.name, data.class_names, single["train"], *pairs), single["test"]
@@ -140,8 +146,10 @@ def side_by_side(split: Split, count: int, spacing: int) -> Split:
     labels = np.zeros((size, split.labels.max() + 1), np.uint8)
     rows = chosen = np.arange(size)
     for left in range(0, count * spacing, spacing):
-        while (repeats := labels[rows, split.labels[chosen]] > 0).any():
+        repeats = labels[rows, split.labels[chosen]] > 0
+        while repeats.any():  # A digit whose class is already in its row is drawn again.
             chosen = np.where(repeats, rng.randint(size, size=size), chosen)
+            repeats = labels[rows, split.labels[chosen]] > 0
         images[:, :, left : left + width] += split.images[chosen]
         labels[rows, split.labels[chosen]] = 1
     return Split(images.clip(0, 255).astype(np.uint8), labels)

@@ -21,10 +21,13 @@ from caps_jax.models.classifier import Classifier
 from caps_jax.training.run import Run
 from experiments import command
 from experiments.studies import digits
-from experiments.studies.study import ARMS, Settings, Study, open_study
+from experiments.studies.study import ARMS, Settings, Size, Study, open_study
 
-# The numbers of steps, validation digits and test digits.
-_SIZES = {"tiny": (2, 100, 100), "small": (860, 1000, 1000), "full": (20_000, 5000, 10_000)}
+_SIZES = {
+    "tiny": Size({"steps": 2}, validation=100, test=100),
+    "small": Size({"steps": 860}, validation=1000, test=1000),
+    "full": Size({"steps": 20_000}, validation=5000, test=10_000),
+}
 _BATCH_SIZE = 100
 _VECTOR_SIZE = 8  # A CNN has no capsules, so its channels are grouped.
 _POSE_SIZE = 16
@@ -52,14 +55,14 @@ class Activations(NamedTuple):
 
 
 def main(settings: Settings) -> None:
-    steps, *counts = _SIZES[settings.size]
+    size = _SIZES[settings.size]
     with open_study("equivariance", settings) as study:
-        data = digits.mnist("mnist", *counts)
+        data = digits.mnist("mnist", size.validation, size.test)
         for name, warp in _WARPS.items():
             amounts = [*(-n for n in warp.sizes[::-1]), 0, *warp.sizes]
             warped = [warp.apply(data.test.images[:1], n) for n in amounts]
             study.examples[name] = np.concatenate(warped)
-        for arm, run in study.compare(ARMS, study.network | {"steps": steps}, data):
+        for arm, run in study.compare(ARMS, study.network | size.training, data):
             encode = _encoder(run)
             for name, warp in _WARPS.items():
                 _measure(study, arm, name, warp, encode, data.validation, data.test)
@@ -101,10 +104,9 @@ def _measure(
         for layer, vectors in before.layers.items():
             share = np.mean([place_coded_share(vectors, after.layers[layer]) for after in both])
             study.table("Place-coded share", axis).add(f"{arm}, {layer}", size, float(share))
+    changed = np.array(changes)
     for column, rank in ((f"{_POSE_SIZE} numbers", _POSE_SIZE), ("all numbers", still.shape[1])):
-        r2 = explained(
-            learnt, train.labels, np.array(changes), test.labels, np.array(amounts), rank
-        )
+        r2 = explained(learnt, train.labels, changed, test.labels, np.array(amounts), rank)
         study.table(f"Variance of the {name} that poses explain").add(arm, column, r2)
 
 

@@ -53,9 +53,11 @@ def groups(settings: Settings, network: dict[str, Any], own: Arms, heads: Arms) 
         "paper": {"stem": "paper", "share_weights": False},
         "deep": {"stem": "residual", "conv_features": features, "share_weights": True},
     }
-    for name in filter(settings.trunks.split(",").__contains__, _TITLE_SUFFIXES):
+    for name, suffix in _TITLE_SUFFIXES.items():
+        if name not in settings.trunks.split(","):
+            continue
         if name == _OWN:
-            yield Group("", own, _TITLE_SUFFIXES[name])
+            yield Group("", own, suffix)
         else:
             arms = {arm: trunks[name] | {"decoder": "none"} | heads[arm] for arm in wanted}
-            yield Group(name, arms, _TITLE_SUFFIXES[name])
+            yield Group(name, arms, suffix)

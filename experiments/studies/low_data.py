@@ -10,21 +10,22 @@ import numpy as np
 from caps_jax.data.dataset import Split
 from experiments import command
 from experiments.studies import digits, tuning
-from experiments.studies.study import ARMS, Settings, open_study
+from experiments.studies.study import ARMS, Settings, Size, open_study
 
-# The examples for each class, the training settings, and the numbers of validation and test digits.
 _SIZES = {
-    "tiny": ((10, 20), {"steps": 2}, 20, 20),
-    "small": ((10, 100, 1000), {"steps": 700, "batch_size": 32}, 1000, 5000),
-    "full": ((10, 30, 100, 300, 1000), {"steps": 5000}, 5000, 10_000),
+    "tiny": Size({"steps": 2}, validation=20, test=20),
+    "small": Size({"steps": 700, "batch_size": 32}, validation=1000, test=5000),
+    "full": Size({"steps": 5000}, validation=5000, test=10_000),
 }
+_EXAMPLES_A_CLASS = {"tiny": (10, 20), "small": (10, 100, 1000), "full": (10, 30, 100, 300, 1000)}
 
 
 def main(settings: Settings) -> None:
-    counts, training, *split_sizes = _SIZES[settings.size]
+    size = _SIZES[settings.size]
     with open_study("low_data", settings) as study:
-        whole, shared = digits.mnist("mnist", *split_sizes), study.network | training
-        for count in counts:
+        whole = digits.mnist("mnist", size.validation, size.test)
+        shared = study.network | size.training
+        for count in _EXAMPLES_A_CLASS[settings.size]:
             data = dataclasses.replace(whole, train=first_of_each_class(whole.train, count))
             for arm, run in study.compare(ARMS, shared, data, case=f"{count} a class"):
                 error = tuning.error_on_test(run)

@@ -22,7 +22,7 @@ from caps_jax.training.run import Run
 from caps_jax.training.step import State
 from experiments import command
 from experiments.studies import digits, heads
-from experiments.studies.study import Arms, open_study
+from experiments.studies.study import Arms, Size, open_study
 
 _POOLED: Arms = {f"plain {x}": {"model": "twin_cnn", "pooling": x} for x in ("mean", "max")}
 _HEADS = {
@@ -36,11 +36,10 @@ _ROWS = {
     "two overlapping": (2, 16),
     "three overlapping": (3, 16),
 }
-# The training settings, and the numbers of validation and test digits.
 _SIZES = {
-    "tiny": ({"steps": 2}, 100, 100),
-    "small": ({"steps": 600, "batch_size": 32}, 2000, 2000),
-    "full": ({"steps": 30_000}, 5000, 10_000),
+    "tiny": Size({"steps": 2}, validation=100, test=100),
+    "small": Size({"steps": 600, "batch_size": 32}, validation=2000, test=2000),
+    "full": Size({"steps": 30_000}, validation=5000, test=10_000),
 }
 _BATCH_SIZE = 50
 
@@ -51,13 +50,13 @@ class Settings(heads.Settings):
 
 
 def main(settings: Settings) -> None:
-    training, *split_sizes = _SIZES[settings.size]
+    size = _SIZES[settings.size]
     with open_study("more_objects", settings) as study:
-        data = digits.mnist("mnist", *split_sizes)
+        data = digits.mnist("mnist", size.validation, size.test)
         tests = {name: digits.side_by_side(data.test, *x) for name, x in _ROWS.items()}
         study.examples |= {name: tests[name].images[:4] for name in ("three", "three overlapping")}
         for group in heads.groups(settings, study.network, {}, _HEADS):
-            shared, one_hot = study.network | training, digits.one_hot(data)
+            shared, one_hot = study.network | size.training, digits.one_hot(data)
             for arm, run in study.compare(group.arms, shared, one_hot, case=group.trunk):
                 for name, share in _accuracies(run, tests).items():
                     study.table(f"All digits right{group.title_suffix}").add(arm, name, share)

@@ -24,15 +24,15 @@ from caps_jax.training.run import Run
 from experiments import command
 from experiments.studies import digits, heads, tuning
 from experiments.studies.report import EXAMPLES
-from experiments.studies.study import ARMS, Study, open_study
+from experiments.studies.study import ARMS, Size, Study, open_study
 
 _PAPER = {"max_shift": digits.MULTIMNIST_MARGIN, "reconstruction_weight": 0.0005}
-# The training settings, the numbers of validation and test digits, and the pairs for each digit.
 _SIZES = {
-    "tiny": ({"steps": 2}, 100, 100, 1),
-    "small": ({"steps": 1600, "batch_size": 32}, 2000, 10_000, 1),
-    "full": ({"steps": 200_000}, 5000, 10_000, 10),
+    "tiny": Size({"steps": 2}, validation=100, test=100),
+    "small": Size({"steps": 1600, "batch_size": 32}, validation=2000, test=10_000),
+    "full": Size({"steps": 200_000}, validation=5000, test=10_000),
 }
+_PAIRS_A_DIGIT = {"tiny": 1, "small": 1, "full": 10}
 _SCALES = {f"{x:g}": {"agreement_scale": x} for x in (1.0, 3.0, heads.SCALE, 30.0, 100.0)}
 _SCALES["learnt"] = {"agreement_scale": heads.SCALE, "learn_agreement_scale": True}
 
@@ -43,10 +43,10 @@ class Settings(heads.Settings):
 
 
 def main(settings: Settings) -> None:
-    training, *split_sizes = _SIZES[settings.size]
+    size = _SIZES[settings.size]
     with open_study("multimnist", settings) as study:
-        data, single = digits.multimnist(*split_sizes)
-        shared = study.network | _PAPER | training
+        data, single = digits.multimnist(size.validation, size.test, _PAIRS_A_DIGIT[settings.size])
+        shared = study.network | _PAPER | size.training
         study.examples["input"] = data.test.images
         decoder = {"decoder": "dense"} if settings.decoder else {}
         routed = {name: x | decoder for name, x in (heads.ROUTED | heads.MAX_MIN).items()}

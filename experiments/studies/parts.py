@@ -27,7 +27,8 @@ _SIZES = {"tiny": (2, 20, 20), "small": (500, 10_000, 2000), "full": (10_000, 10
 SIDE = 32
 
 _OVERSAMPLING = 4
-_OBJECT_RADIUS, _PART_RADIUS, _STROKE = 11.0, 0.27, 1.25  # pixels, a share of that, and pixels
+_OBJECT_RADIUS, _STROKE = 11.0, 1.25  # in pixels
+_PART_RADIUS = 0.27  # as a share of the object's
 _MAX_TURN, _MAX_SHIFT, _MAX_STRETCH, _JITTER = np.radians(25), 2.0, 0.12, 0.03
 
 # A point is a complex number: right + 1j * down.
@@ -101,7 +102,7 @@ def draw_objects(count: int, seed: int, shuffled: bool = False) -> Split:
 def shuffles(parts: tuple[str, ...]) -> list[tuple[str, ...]]:
     """Returns the permutations that put a wrong kind of part in every place."""
     orders = sorted(set(itertools.permutations(parts)))
-    return [order for order in orders if all(map(str.__ne__, order, parts))]
+    return [order for order in orders if all(a != b for a, b in zip(order, parts, strict=True))]
 
 
 def _draw(parts: tuple[str, ...], places: np.ndarray, rng: np.random.RandomState) -> np.ndarray:

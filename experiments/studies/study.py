@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -34,6 +34,14 @@ _NETWORKS: Arms = {
     "small": {"conv_features": 64, "primary_types": 8, "decoder_hidden": "128,256"},
     "full": {},
 }
+
+
+class Size(NamedTuple):
+    """What a --size means in a study of digits: the training settings, and the digits to score."""
+
+    training: dict[str, Any]
+    validation: int
+    test: int
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -91,7 +99,8 @@ class Study:
     def vary(self, settings: dict[str, Any], like: Run, task: type[Task] | None = None) -> Run:
         """Trains or loads one seed of `settings`, with the data, steps and rate of `like`."""
         settings, rates = settings | {"steps": like.config.steps}, [like.config.learning_rate]
-        return tuning.tune_rate(settings, like.dataset, rates, 1, self.path, task)[0][0]
+        runs, _ = tuning.tune_rate(settings, like.dataset, rates, 1, self.path, task)
+        return runs[0]
 
     def table(self, title: str, axis: str | None = None) -> Table:
         return self._tables.setdefault((title, axis), Table(title, axis))
@@ -118,7 +127,8 @@ class Study:
 def open_study(name: str, settings: Settings) -> Iterator[Study]:
     """Locks the study's folder, yields the study, and then writes its results."""
     study = Study(name, settings)
-    folder.check_contents(directory := RunDir(study.path))
+    directory = RunDir(study.path)
+    folder.check_contents(directory)
     workers.start_alone(hosts.Cluster())
     with folder.claimed(directory):
         yield study

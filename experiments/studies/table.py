@@ -5,11 +5,9 @@ python -m experiments.studies.table
 It trains the paper's own network at every size but tiny.
 """
 
-from typing import Any
-
 from experiments import command
 from experiments.studies import digits, tuning
-from experiments.studies.study import Arms, Settings, open_study
+from experiments.studies.study import Arms, Settings, Size, open_study
 
 _ARMS: Arms = {
     "1 iteration": {"routing_iters": 1, "decoder": "none"},
@@ -19,19 +17,19 @@ _ARMS: Arms = {
     # The authors' code scales the margin loss by 1/20, which comes to this in the paper's units.
     "3 iterations, reconstruction at 0.01": {"reconstruction_weight": 0.01},
 }
-# The training settings (half an epoch when small, 50 when full), the CNN, and the test's size.
-_SIZES: dict[str, tuple[dict[str, Any], str, int]] = {
-    "tiny": ({"steps": 2}, "matched_cnn", 20),
-    "small": ({"steps": 430}, "matched_cnn", 10_000),
-    "full": ({"steps": 21_500, "batch_size": 128}, "cnn", 10_000),
+_SIZES = {
+    "tiny": Size({"steps": 2}, validation=20, test=20),
+    "small": Size({"steps": 430}, validation=10_000, test=10_000),  # half an epoch
+    "full": Size({"steps": 21_500, "batch_size": 128}, validation=10_000, test=10_000),  # 50 epochs
 }
 
 
 def main(settings: Settings) -> None:
-    training, cnn, num_test = _SIZES[settings.size]
+    size = _SIZES[settings.size]
+    cnn = "cnn" if settings.size == "full" else "matched_cnn"
     with open_study("table", settings) as study:
-        data = digits.mnist("mnist", num_test, num_test)
-        shared = (study.network if settings.size == "tiny" else {}) | training
+        data = digits.mnist("mnist", size.validation, size.test)
+        shared = (study.network if settings.size == "tiny" else {}) | size.training
         for arm, run in study.compare(_ARMS | {"CNN": {"model": cnn}}, shared, data):
             study.table("Test error").add(arm, "MNIST", tuning.error_on_test(run))
 

@@ -54,7 +54,7 @@ def error_on_test(run: Run) -> float:
 
 
 def final_validation_accuracy(run: Run) -> float:
-    return Outcome.of(trials.Trial({}, run, [])).scores["validation_accuracy"]
+    return Outcome.read(run.folder.path, {}, run.program.monitor).scores["validation_accuracy"]
 
 
 def early_stopped_state(run: Run, level: float) -> State:
@@ -67,7 +67,8 @@ def early_stopped_state(run: Run, level: float) -> State:
         gaps[step] = accuracy(run, run.saved_state(step), run.dataset.validation) - level
         if gaps[step] >= 0:
             break
-    return run.saved_state(min(list(gaps)[-2:], key=lambda step: abs(gaps[step])))
+    last_two = list(gaps)[-2:]
+    return run.saved_state(min(last_two, key=lambda step: abs(gaps[step])))
 
 
 def with_checkpoints(settings: dict[str, Any], count: int = 20) -> dict[str, Any]:
@@ -92,10 +93,12 @@ def _search_rates(planner: trials.TrialPlanner, by_rate: list[trials.Trial]) -> 
 
 
 def _run_unfinished(planner: trials.TrialPlanner, group: list[trials.Trial]) -> None:
-    if errors := workers.run_all(group, workers.Devices(planner)):
+    errors = workers.run_all(group, workers.Devices(planner))
+    if errors:
         raise RunError(errors[0])
 
 
 def _rank(outcome: Outcome) -> tuple[float, float]:
+    """Returns a sort key. A run that has diverged has no scores, and comes last."""
     scores = outcome.scores
     return (-scores["validation_accuracy"], scores["validation_loss"]) if scores else (1, 0)

@@ -21,7 +21,7 @@ from caps_jax.data.sources import npz, tfds
 from caps_jax.support.errors import RunError
 from caps_jax.support.settings import PATH, setting
 from experiments import command
-from experiments.studies import heads, tuning
+from experiments.studies import digits, heads, tuning
 from experiments.studies import study as studies
 
 _ARMS = studies.ARMS | {"matrix capsules": {"model": "matrix", "routing": "em"}}
@@ -91,8 +91,9 @@ class Views:
         seen = self.familiar(angle)
         rows = {role: seen & (self.roles == role) for role in ("train", "validation", "test")}
         rows["novel"] = ~seen & (self.roles == "test")
-        if empty := [name for name, chosen in rows.items() if not chosen.any()]:
-            raise RunError(f"split by {angle}, {self.name} has no {empty[0]} views")
+        for role, chosen in rows.items():
+            if not chosen.any():
+                raise RunError(f"split by {angle}, {self.name} has no {role} views")
         train, validation, test, novel = map(self.images.take, rows.values())
         return Dataset(f"{self.name}-{angle}", self.class_names, train, validation, test), novel
 
@@ -108,17 +109,20 @@ def read_views(dataset: str, image_size: int) -> Views:
     else:
         metadata = [_npz_metadata(dataset, split, x.size) for split, x in splits.items()]
     objects, azimuths, elevations = map(np.concatenate, zip(*metadata, strict=True))
-    images = Split(*map(np.concatenate, zip(*splits.values(), strict=True)))
+    images = digits.joined(splits.values())
     if images.labels.ndim != 1:
         raise RunError(f"{dataset} must have one label for each image")
     roles = np.repeat(np.array(list(splits), object), [x.size for x in splits.values()])
     for role, share in (("test", _TEST_SHARE), ("validation", _VALIDATION_SHARE)):
-        for label, class_name in enumerate(class_names) if role not in splits else ():
+        if role in splits:
+            continue
+        for label, class_name in enumerate(class_names):
             left = (images.labels == label) & (roles == "train")
             own = np.unique(objects[left])
             if len(own) < 2:
                 raise RunError(f"{class_name} has too few objects to hold some out for {role}")
-            roles[left & np.isin(objects, own[-math.ceil(share * len(own)) :])] = role
+            held_out = own[-math.ceil(share * len(own)) :]
+            roles[left & np.isin(objects, held_out)] = role
     return Views(whole.name, class_names, images, roles, azimuths, elevations)
 
 
@@ -139,7 +143,8 @@ def _npz_metadata(dataset: str, split: str, size: int) -> list[np.ndarray]:
             raise RunError(f"{stored[split, role].name} must hold one {wanted} for each image")
     if "polar_deg" in found:
         found.setdefault("elevation_deg", 90 - found["polar_deg"].astype(float))
-    if missing := [role for role in _METADATA[:3] if role not in found]:
+    missing = [role for role in _METADATA[:3] if role not in found]
+    if missing:
         raise RunError(
             f"{dataset} has no {missing[0]} for its {split} images: it needs instance, "
             "azimuth_deg, and elevation_deg or polar_deg"

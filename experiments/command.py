@@ -113,6 +113,7 @@ def run_on_flags(
 ) -> None:
     """Calls `main` with only the settings that were given, so that it can choose the others.
 
+    The first of the classes that declares a setting gives its flag.
     If `only` names any settings, the others get no flag. With `options`, the keyword options of
     a run's parts, such as its routing or its loss, are flags too. Finding those imports the user's
     code, which may start JAX, so `set_up_jax` is first called with the other settings.
@@ -122,8 +123,10 @@ def run_on_flags(
     atexit.register(gc.freeze)  # Python would otherwise search all objects again as it exits.
     fields = [field for cls in classes for field in dataclasses.fields(cls)]
     positional = [field.name for field in fields if field.metadata.get("positional")]
-    defined = [flag for cls in classes for flag in flags_of(cls)]
-    defined = [flag for flag in defined if not only or flag.name in only]
+    by_name: dict[str, Flag] = {}
+    for flag in (flag for cls in classes for flag in flags_of(cls)):
+        by_name.setdefault(flag.name, flag)
+    defined = [flag for flag in by_name.values() if not only or flag.name in only]
     with _exit_on_user_error(), signals.raising_stops():
         arguments = _with_flag_files(sys.argv[1:])
         wants_help = bool(_HELP_FLAGS.intersection(arguments))

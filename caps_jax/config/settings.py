@@ -205,8 +205,8 @@ class TrainingSettings:
         1.0, "The number of passes over the training split.", POSITIVE, common=True, varies=True
     )
     scale_input: bool = setting(
-        False,
-        "Centres and scales the input by the training split, unless that is a paper's data set.",
+        True,
+        "Centres and scales the input by the training split. MNIST and smallNORB go without.",
         varies=True,
     )
     steps: int | None = setting(None, "The number of steps, in place of --epochs.", POSITIVE)

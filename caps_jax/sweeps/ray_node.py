@@ -21,7 +21,7 @@ from caps_jax.runs.old_digests import is_unchanged
 from caps_jax.support import memory
 from caps_jax.support.errors import FolderInUse, RunError, one_line
 from caps_jax.sweeps.jobs import Job, run_job
-from caps_jax.training import hosts
+from caps_jax.training import caches
 from caps_jax.training.program import Program
 from caps_jax.training.run import Run
 
@@ -135,7 +135,7 @@ def run_trial(job: Job, dataset: Dataset, resource: str, setup: Setup, relay: An
     with contextlib.suppress(OSError):  # A relative --init_from may be on the shared disk.
         os.chdir(setup.cwd)
     try:
-        hosts.set_compilation_cache(setup.compilation_cache, is_sweep=True)
+        caches.keep_compiled_programs(setup.compilation_cache, is_sweep=True)
         if jax.default_backend() != resource.lower():
             queue.say_once(f"JAX finds no {resource} on {socket.gethostname()}, and uses its CPU")
         program = Program(job.config, dataset, one_device=True)

@@ -14,7 +14,7 @@ from caps_jax.support.signals import deferred_stops
 from caps_jax.sweeps.jobs import run_job
 from caps_jax.sweeps.queue import Queue, Search, TrialLogger
 from caps_jax.sweeps.trials import Trial, TrialPlanner
-from caps_jax.training import hosts
+from caps_jax.training import caches, hosts
 from caps_jax.training.run import Run
 
 SECONDS_BETWEEN_POLLS = 0.1
@@ -39,7 +39,7 @@ def start_alone(cluster: hosts.Cluster) -> None:
             "a sweep is a single process. To use several machines, start Ray on them, and run the "
             "command once with --ray=auto: see docs/clusters.md"
         )
-    hosts.set_compilation_cache(cluster.compilation_cache, is_sweep=True)
+    caches.keep_compiled_programs(cluster.compilation_cache, is_sweep=True)
 
 
 def run_all(

@@ -30,7 +30,7 @@ from caps_jax.racing.layer import Layer
 from caps_jax.support.console import complain, say
 from caps_jax.support.errors import RunError, as_run_error, one_line
 from caps_jax.support.writing import write_json
-from caps_jax.training import hosts
+from caps_jax.training import caches, hosts
 
 # No TPU has been timed, so a long run races there unasked. A race takes about 15 seconds. The
 # routing's time is guessed from the sizes alone, so that a resumed run decides as it did before.
@@ -213,4 +213,4 @@ def _cache_file(*problem: object) -> Path:
     versions = [importlib.metadata.version(x) for x in ("jax", "jaxlib")], sources.package_digest()
     key = json.dumps([device.device_kind, device.client.platform_version, host, versions, problem])
     digest = hashlib.sha256(key.encode()).hexdigest()[:16]
-    return hosts.cache_folder() / "routing" / f"{digest}.json"
+    return caches.cache_folder() / "routing" / f"{digest}.json"

@@ -13,7 +13,6 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
@@ -29,10 +28,10 @@ from caps_jax.support.settings import (
     Checked,
     Constraint,
     Settings,
-    is_address,
     setting,
     take,
 )
+from caps_jax.training import caches
 
 T = TypeVar("T")
 
@@ -58,8 +57,8 @@ class Cluster(Checked):
     )
     compilation_cache: str | None = setting(
         None,
-        "A folder for compiled programs. By default it is ~/.cache/caps_jax on the GPUs of one "
-        "process and in a lone run on TPUs, and there is none elsewhere. An empty value turns it "
+        "A folder for compiled programs. By default it is in ~/.cache/caps_jax, but there is none "
+        "for several processes on CPUs or GPUs, or for a sweep on TPUs. An empty value turns it "
         "off.",
     )
 
@@ -88,7 +87,7 @@ def connected(flags: Settings) -> Iterator[Settings]:
     """Joins any other processes as the flags of `Cluster` say, and yields the remaining flags."""
     join_others(flags)
     cluster, others = take(Cluster, flags)
-    set_compilation_cache(cluster.compilation_cache)
+    caches.keep_compiled_programs(cluster.compilation_cache)
     with contextlib.ExitStack() as stack:
         if jax.process_count() > 1:
             _check_processes()
@@ -210,33 +209,6 @@ def _check_port(address: str, is_local: bool) -> None:
         socket.create_server((host if is_local else "", int(port))).close()
     except (OSError, OverflowError) as error:
         raise RunError(f"cannot listen on {address}: give another port ({error})") from error
-
-
-def set_compilation_cache(folder: str | None, is_sweep: bool = False) -> None:
-    """Keeps compiled programs in `folder`. If that is None, it keeps them where that is safe."""
-    if jax.default_backend() == "cpu" and jax.process_count() > 1:
-        # On jax 0.12.1, a CPU program from the cache waits for ever for a newly compiled peer.
-        jax.config.update("jax_enable_compilation_cache", False)
-    if folder is None:
-        is_safe = {
-            # A CPU's programs suit only its own instruction set.
-            "cpu": False,
-            # Only process 0 writes to a cache, and GPUs that compile without it may wait for it.
-            "gpu": jax.process_count() == 1,
-            # A cached program that leaves out chip 0 can halt the core (jax-ml/jax#38004).
-            "tpu": not is_sweep,
-        }.get(jax.default_backend())
-        if not is_safe or jax.config.values["jax_compilation_cache_dir"]:
-            return
-        folder = str(cache_folder())
-    path = folder if is_address(folder) else str(Path(folder).expanduser())
-    jax.config.update("jax_compilation_cache_dir", path if folder else None)
-    # XLA would keep a GPU's autotuning there too, and ends the process if it cannot write that.
-    jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "caps_jax"
 
 
 @contextlib.contextmanager

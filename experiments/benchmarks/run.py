@@ -50,9 +50,10 @@ def _is_our_report(path: Path) -> bool:
 
 
 def run_benchmark(settings: Settings, options: Options | None = None) -> None:
-    """Runs the benchmark. `options` are the keyword options of the model, stem or routing."""
+    """Runs the benchmark. `options` are a network's flags, and the options of its parts."""
     memory.share_gpu()
-    workloads, path = settings.workloads(options or {}), writable(settings.json, _is_our_report)
+    options = options or {}
+    workloads, path = settings.workloads(options), writable(settings.json, _is_our_report)
     plots = [writable(path.with_suffix(x), listed_in(path)) for x in (".png", ".pdf")]
     for workload in (x for variants in workloads.values() for x in variants.values()):
         if isinstance(workload, Layer):
@@ -77,7 +78,7 @@ def run_benchmark(settings: Settings, options: Options | None = None) -> None:
         write_json(path, report)
     if settings.baselines and len(settings.routings) == 1:
         say(f"\n{summary(races)}")
-    picked = settings.workload or settings.layer or settings.model or settings.stem or settings.scan
+    picked = settings.workload or settings.layer or settings.scan or settings.network_flags(options)
     if settings.sweep or (settings.sweep is None and not picked):
         say("\nsweep: the paper's network, with steps that compute nothing")
         report["sweep"] = sweep.measure(Network(training=True))

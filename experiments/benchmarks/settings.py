@@ -4,7 +4,7 @@ import dataclasses
 
 from caps_jax.config.parts import find_routing, option_defaults, option_values
 from caps_jax.config.recipes import MODELS
-from caps_jax.config.settings import Config
+from caps_jax.config.settings import Config, NetworkSettings
 from caps_jax.config.user_code import one_of_or_user_code
 from caps_jax.models.classifier import Classifier
 from caps_jax.racing.layer import Layer
@@ -17,6 +17,7 @@ from caps_jax.support.settings import (
     Constraint,
     Options,
     ending_in,
+    names_of,
     one_of,
     setting,
 )
@@ -47,7 +48,7 @@ Variants = dict[str | None, Workload]
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings(Checked):
     workload: str | None = setting(
-        None, f"What to time. The default is {_DEFAULT}, or step with --model or --stem.", NAMES
+        None, f"What to time. The default is {_DEFAULT}, or step with a network's flags.", NAMES
     )
     layer: str | None = setting(None, "The sizes of a routing layer of your own to time.", LAYER)
     types: int | None = setting(
@@ -63,6 +64,7 @@ class Settings(Checked):
     model: str | None = setting(None, "Replaces each network.", one_of_or_user_code(*_CLASSIFIERS))
     batch_size: int | None = setting(None, "Replaces each workload's batch size.", POSITIVE)
     routing_iters: int | None = setting(None, "Replaces each workload's iterations.", ITERATIONS)
+    steps: int | None = setting(None, "Has no effect, so that a run's --flagfile serves here too.")
     dtype: str = setting("float32", "The inputs' dtype.", one_of("float32", "bfloat16"))
     precision: str = setting("default", "The matmul precision.", one_of("default", "highest"))
     rounds: int = setting(7, "The number of times that each implementation is timed.", POSITIVE)
@@ -91,12 +93,19 @@ class Settings(Checked):
     def times_forms(self) -> bool:
         return len(self.routings) == 1 and not self.scan if self.forms is None else self.forms
 
+    def network_flags(self, options: Options) -> list[str]:
+        """Returns the names of the given flags that only a whole network takes."""
+        parts = [name for name in ("model", "stem") if getattr(self, name)]
+        return parts + [name for name in options if name in names_of(NetworkSettings)]
+
     def workloads(self, options: Options) -> dict[str, Variants]:
+        """`options` has the other flags of a network, and the options of its parts."""
+        of_network = self.network_flags(options)
         own = {"layer": parse_layer(self.layer, self.types)} if self.layer else {}
-        default = "step" if self.model or self.stem else "paper" if self.scan else _DEFAULT
+        default = "step" if of_network else "paper" if self.scan else _DEFAULT
         found = own | (select(self.workload or default) if self.workload or not own else {})
-        if (self.model or self.stem) and all(isinstance(x, Layer) for x in found.values()):
-            raise RunError("--model and --stem are for networks: name a --workload such as step")
+        if of_network and all(isinstance(x, Layer) for x in found.values()):
+            raise RunError(f"--{of_network[0]} is for networks: name a --workload such as step")
         changed = {
             name: {routing: self._with_flags(x, routing, options) for routing in self.routings}
             for name, x in found.items()

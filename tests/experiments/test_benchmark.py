@@ -22,7 +22,7 @@ from caps_jax.support.errors import RunError
 from experiments import accelerator, benchmark
 from experiments.benchmarks import device_report, network, report, sweep, workloads
 from experiments.benchmarks.textbook import TEXTBOOK_ROUTINGS, textbook_routing
-from tests import reference
+from tests import reference, tiny
 
 
 @pytest.fixture(autouse=True)
@@ -90,7 +90,7 @@ def test_a_layer_of_ones_own(routing, tmp_path):
         ({"scan": "parents=2,3", "workload": "paper,odd"}, "takes one workload"),
         ({"scan": "children=32,40", "workload": "shared"}, "32 types must divide 40"),
         ({"scan": "batch_size=1,2", "batch_size": 4}, "give only one"),
-        ({"model": "deep", "workload": "paper"}, "are for networks"),
+        ({"model": "deep", "workload": "paper"}, "is for networks"),
     ],
 )
 def test_bad_flags(flags, message, tmp_path):
@@ -117,6 +117,18 @@ def test_routings_side_by_side_over_a_scan(tmp_path):
         ratios = np.divide(last["samples_ms"], first["samples_ms"])
         assert last["ratio"] == pytest.approx(np.sqrt(ratios.prod()))
     Image.open(tmp_path / "a.png").verify()
+
+
+@pytest.mark.slow
+def test_it_takes_the_flag_file_of_a_run(tmp_path):
+    (tmp_path / "a.flags").write_text("--conv_features=4\n--primary_types=2\n--steps=600")
+    flags = "--flagfile=a.flags", "--decoder=none", "--batch_size=4", "--rounds=1", "--nobaselines"
+    process = tiny.python("-m", "experiments.benchmark", *flags, devices=1, cwd=tmp_path)
+    assert process.returncode == 0, process.stderr
+    (timed,) = json.loads((tmp_path / "runs/benchmark.json").read_text())["workloads"].values()
+    assert timed["settings"] == {"conv_features": 4, "primary_types": 2, "decoder": "none"}
+    with pytest.raises(RunError, match="--leaky is for networks"):
+        benchmark.Settings(workload="paper").workloads({"leaky": True})
 
 
 def test_a_ratios_interval_is_students_for_paired_rounds():

@@ -13,7 +13,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from caps_jax.support.errors import RunError
-from caps_jax.training import hosts
+from caps_jax.training import caches, hosts
 from caps_jax.training.hosts import Cluster
 from tests import tiny
 
@@ -151,25 +151,47 @@ def test_a_pod_without_the_flag_is_refused(tmp_path):
         ("gpu", 2, False, False),
         ("tpu", 2, False, True),
         ("tpu", 1, True, False),
-        ("cpu", 1, False, False),
     ],
 )
 def test_programs_are_cached_only_where_that_is_safe(
-    platform, processes, is_sweep, is_kept, monkeypatch
+    platform, processes, is_sweep, is_kept, monkeypatch, tmp_path
 ):
     changed = {}
     config = SimpleNamespace(values={"jax_compilation_cache_dir": None}, update=changed.__setitem__)
     fake = SimpleNamespace(
         config=config, default_backend=lambda: platform, process_count=lambda: processes
     )
-    monkeypatch.setattr(hosts, "jax", fake)
-    monkeypatch.setenv("XDG_CACHE_HOME", "/cache")
-    hosts.set_compilation_cache(None, is_sweep)
+    monkeypatch.setattr(caches, "jax", fake)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    caches.keep_compiled_programs(None, is_sweep)
     kept = {
-        "jax_compilation_cache_dir": "/cache/caps_jax",
+        "jax_compilation_cache_dir": str(tmp_path / "caps_jax"),
         "jax_persistent_cache_enable_xla_caches": "none",
     }
     assert changed == (kept if is_kept else {})
+
+
+def test_each_instruction_set_has_a_cache_of_its_own(monkeypatch, tmp_path):
+    monkeypatch.setattr(caches, "_CPU_INFO", info := tmp_path / "cpuinfo")
+    folders = [caches._default_folder(False)]
+    for text in ("cpu MHz: 1\nflags : avx2", "cpu MHz: 2\nflags : avx2", "flags : avx2 avx512f"):
+        info.write_text(text)
+        folders.append(caches._default_folder(False))
+    unknown, narrow, again, wide = folders
+    assert unknown is None and narrow == again != wide
+
+
+@pytest.mark.slow
+def test_another_seed_compiles_nothing_anew(tmp_path, monkeypatch):
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", "cache")
+    kept = []
+    for seed in (0, 1):
+        flags = *tiny.FLAGS, f"--seed={seed}"
+        process = tiny.python("-m", "experiments.mnist", *flags, devices=1, cwd=tmp_path)
+        assert process.returncode == 0 and "cpu_aot_loader" not in process.stderr, process.stderr
+        kept.append({*tmp_path.glob("cache/caps_jax/cpu-*/*")})
+    assert kept[0] == kept[1] != set()
 
 
 @pytest.mark.parametrize(

@@ -176,11 +176,10 @@ def test_its_command_finds_a_run_given_the_defaults_of_its_release(name, project
     flags, folder = RUNS[name]["flags"] | model_flag(name), RUNS[name]["folder"]
     then = read_description(Path(folder))
     flags |= {x: then.training[x] for x in ("scale_input", "flip", "brightness", "contrast")}
-    flags |= {"stem": "series"} if name == "0.3 series" else {}
     has_no_plain_background = name in ("unet", "segcaps")
     now_keeps_depth = flags.get("dataset") == "scans"
     could_hide_an_edit = name == "0.3 routing with weights"  # Its code is in two files.
-    has_other_formula = name in ("0.1 matrix", "0.3 vb")
+    has_other_formula = name in ("0.1 matrix", "0.3 vb", "0.3 series")
     if has_no_plain_background or now_keeps_depth or could_hide_an_edit or has_other_formula:
         flags["workdir"] = folder
     plan = plan_run(flags)

@@ -59,8 +59,9 @@ def load(
     """
     with allowing_large_images():
         source = _tested_on_what_was_held_out(_open(dataset, reading))
-        for doubt in (*source.doubts, *_doubts_about_groups(source, reading)):
-            raise RunError(doubt)
+        if doubts := source.doubts or _doubts_about_groups(source, reading):
+            raise RunError(doubts[0])
+        # Images with masks are tiled unless they are given a size, or the earlier run's were not.
         is_tiled = (
             bool(earlier and earlier.decoding.kind.is_tiled) if image_shape else not image_size
         )
@@ -104,12 +105,12 @@ def load_whole(
         _check_names(source)
         data = _read(dataset, source, shape, _as_requested(decoding, reading), may_be_grey=False)
     group_doubts = _doubts_about_groups(source, reading)
-    data = dataclasses.replace(data, doubts=source.doubts, group_doubts=group_doubts)
-    return data
+    return dataclasses.replace(data, doubts=source.doubts, group_doubts=group_doubts)
 
 
 def check_scale(data: Dataset, split: str, scale: Scale) -> None:
     """Refuses a split that seems to be on another scale than a run's training examples."""
+    # A split that was made here comes from the source's training part.
     images, clipped = data.splits[split].images, data.clipped.get(split, data.clipped["train"])
     if len(images) and (misfit := scale.misfit(images, clipped)):
         raise RunError(f"of the {split} examples, {misfit}: {ADVICE}")
@@ -119,9 +120,9 @@ def _read(
     dataset: str, source: Source, shape: tuple[int, ...], decoding: Decoding, may_be_grey: bool
 ) -> Dataset:
     """Reads a source, and notes how much of each part the pixel range spoils."""
-    clipped = {}
+    clipped, can_spoil = {}, decoding.pixel_range or decoding.kind.dtype == np.uint8
     for split, part in source.parts.items():
-        chunks = part.raw(decoding)
+        chunks = part.raw(decoding) if can_spoil else ()
         clipped[split] = [x for chunk in chunks for x in decoding.clips(chunk, source.white)]
     data = read_all(name_of_source(dataset), source, shape, decoding, may_be_grey)
     return dataclasses.replace(data, clipped=clipped)

@@ -87,8 +87,8 @@ class FileSettings:
     )
     group_pattern: str | None = setting(
         None,
-        "Its first match in an image's path, or that match's group, names the image's group, as "
-        "'P[0-9]+' does.",
+        "Its first match in an image's path, or that match's capture group, names the image's "
+        "group, as 'P[0-9]+' does.",
         Constraint("a regular expression", _is_pattern),
     )
     split_column: str | None = setting(

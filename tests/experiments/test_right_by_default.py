@@ -111,7 +111,7 @@ def of_12_bits(tmp_path_factory):
     return caps_jax.fit((images, LABELS), **SMALL, steps=2, workdir=workdir), images
 
 
-@pytest.mark.parametrize("factor", [16, 4, 1 / 4])
+@pytest.mark.parametrize("factor", [16, 4, 2, 1 / 4])
 def test_every_command_refuses_data_on_another_scale(factor, of_12_bits):
     run, images = of_12_bits
     other, labels = np.uint16(images[:40, ::-1] * factor), LABELS[:40]
@@ -126,6 +126,11 @@ def test_every_command_refuses_data_on_another_scale(factor, of_12_bits):
             command()
     assert len(run.model.predict(other, check_scale=False).labels) == 40
     assert len(run.model.predict(images[:40, ::-1]).labels) == 40
+
+
+def test_one_dark_picture_is_not_refused():
+    run = caps_jax.fit((np.uint8(spots(128, 0, 127)), LABELS), **SMALL, steps=1)
+    assert len(run.model.predict(np.uint8(spots(40, 0, 40)[0])).labels) == 1
 
 
 @pytest.mark.slow

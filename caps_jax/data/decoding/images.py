@@ -14,8 +14,8 @@ from PIL import ExifTags, Image
 from caps_jax.data.decoding import dicom, series, tiff
 from caps_jax.data.decoding.pixels import (
     EIGHT_BITS,
-    Ends,
     PixelRange,
+    as_picture,
     is_8_bit_picture,
     to_float,
     to_uint8,
@@ -36,6 +36,7 @@ DIM = (
 MAX_16_BIT = 2**16 - 1
 
 _NEARLY_WHITE = 224
+_CLIPPING, _MANY_CLIPPED = 0.05, 0.1  # These are shares of the range, and of an image's values.
 _MIN_TOP_BYTE = 64  # Below this, a colour file with 16 bits holds 14 or fewer.
 _LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)  # as in Pillow
 _OVERSAMPLING = 4  # A JPEG is decoded at no less than this many times the size that is needed.
@@ -104,7 +105,7 @@ class Decoding(NamedTuple):
 
     def scaled(self, raw: np.ndarray, white: int = MAX_16_BIT) -> np.ndarray:
         """Scales raw values. Without a pixel range, integers other than uint8 end at `white`."""
-        masked = with_gaps(raw, self.nodata)
+        masked = self._with_gaps(raw)
         if self.kind is Kind.SERIES:
             return series.scaled(series.with_nan(masked), self.pixel_range or (0, 1))
         pixels = masked.filled(0)
@@ -120,16 +121,25 @@ class Decoding(NamedTuple):
 
     def clips(self, raw: np.ndarray, white: int = MAX_16_BIT) -> np.ndarray:
         """Returns which of some raw images `[N, H, W, C]` would be cut off or blank if `scaled`."""
+        raw = self._with_gaps(raw)
         is_picture = is_8_bit_picture(raw.dtype, raw.shape[-1]) or raw.dtype == bool
         if is_picture or self.kind is Kind.SERIES:
             return np.zeros(len(raw), bool)
-        ends = Ends.of(with_gaps(raw, self.nodata))
+        values = raw.reshape(len(raw), -1, raw.shape[-1]).astype(np.float64)
         low, high = np.array(self.pixel_range or (0, 1 if raw.dtype.kind == "f" else white))
-        is_blank = (ends.highest <= low) | (ends.lowest >= high)
+        lowest, highest, margin = values.min(1), values.max(1), _CLIPPING * (high - low)
+        is_blank = (highest <= low) | (lowest >= high)
         if self.kind.dtype == np.uint8:
-            is_blank |= ends.highest - ends.lowest < (high - low) / 256
-        is_far = np.maximum(ends.high - high, low - ends.low) > high - low
-        return (is_blank & (ends.low < ends.high)).all(1) | (is_far.any(1) & (not self.is_window))
+            is_blank |= highest - lowest < (high - low) / 256
+        beyond = ((values < low - margin) | (values > high + margin)).mean(1)
+        is_cut_off = (beyond > _MANY_CLIPPED).any(1) & (not self.is_window)
+        return np.ma.filled((is_blank & (lowest < highest)).all(1) | is_cut_off, False)
+
+    def _with_gaps(self, raw: np.ndarray) -> np.ma.MaskedArray:
+        masked = with_gaps(raw, self.nodata)
+        return (
+            as_picture(masked) if self.kind.dtype == np.uint8 and not self.pixel_range else masked
+        )
 
     def read(self, path: str | os.PathLike[str], side: int | None = None) -> np.ndarray:
         """Returns a file's scaled pixels. A grey file gets three channels."""

@@ -20,7 +20,8 @@ EIGHT_BITS = 0.0, 255.0
 
 _ROUNDING, _PERTURBATION = 1e-3, 0.5  # How far pixels may lie outside their range.
 _OUTLYING_PIXELS, _OUTLYING_IMAGES = 0.001, 0.01  # The fractions that count as outliers.
-_MARK_DISTANCE = 20  # A value this many spans away from all others is taken to mean "no value".
+# A value this many spans away from all others is taken to mean "no value".
+_MARK_DISTANCE, _NEGATIVE_MARK_DISTANCE = 20, 2
 _DARK, _DARK_IMAGES, _MANY_LEVELS = 1 / 12, 0.1, 64
 
 
@@ -42,6 +43,14 @@ def with_gaps(raw: np.ndarray, nodata: float | None) -> np.ma.MaskedArray:
             is_mark &= is_mark.all(-1, keepdims=True)
         is_gap = is_gap | is_mark
     return np.ma.masked_array(values, np.ma.getmask(raw) | is_gap)
+
+
+def as_picture(raw: np.ma.MaskedArray) -> np.ma.MaskedArray:
+    """Turns floats that are whole numbers from 0 to 255 into uint8, unless they end at 1."""
+    values = raw.filled(0)
+    is_picture = raw.dtype.kind == "f" and raw.shape[-1] < MIN_BANDS and values.min() >= 0
+    is_picture = is_picture and 1 + _ROUNDING < values.max() <= 255 and _are_whole(values, 1)
+    return np.ma.masked_array(values.round().astype(np.uint8), raw.mask) if is_picture else raw
 
 
 def to_uint8(pixels: np.ndarray, pixel_range: PixelRange | None, white: int) -> np.ndarray:
@@ -119,11 +128,13 @@ class Ends(NamedTuple):
         lowest, highest: The extremes.
         next_lowest, next_highest: The nearest values that differ from those.
         low, high: The extremes without a few outliers, such as a hot pixel.
+        quartile: The value that three quarters do not exceed.
     """
 
     lowest: np.ndarray
     next_lowest: np.ndarray
     low: np.ndarray
+    quartile: np.ndarray
     high: np.ndarray
     next_highest: np.ndarray
     highest: np.ndarray
@@ -138,7 +149,8 @@ class Ends(NamedTuple):
         lowest, highest = x[..., :1], np.take_along_axis(x, count - 1, 2)
         above = np.minimum((x == lowest).sum(2, keepdims=True), count - 1)
         below = np.maximum((x < highest).sum(2, keepdims=True) - 1, 0)
-        ranks = np.dstack([0 * count, above, skipped, count - 1 - skipped, below, count - 1])
+        last = count - 1
+        ranks = np.dstack([0 * last, above, skipped, 3 * last // 4, last - skipped, below, last])
         return cls(*np.moveaxis(np.take_along_axis(x, ranks, 2).astype(np.float64), 2, 0))
 
     @classmethod
@@ -164,7 +176,8 @@ class Ends(NamedTuple):
             (highest, highest - below, below - lowest),
         )
         for marks, distances, spans in sides:
-            is_mark = (spans > 0) & (distances > _MARK_DISTANCE * spans)
+            least = np.where(marks < 0, _NEGATIVE_MARK_DISTANCE, _MARK_DISTANCE)
+            is_mark = (spans > 0) & (distances > least * spans)
             for mark in marks[is_mark & (marks >= within[0]) & (marks <= within[1])].tolist():
                 raise RunError(
                     f"the value {mark:g} lies far from all others. If it marks a place without "
@@ -209,7 +222,8 @@ def choose_scaling(
     ends = Ends.joined(parts)
     (lowest, highest), chosen = ends.extremes(), _without_outliers(ends)
     is_inherited = inherited is not None and is_near(chosen, inherited)
-    may_be_pictures = len(lowest) < MIN_BANDS and lowest.min() > -_ROUNDING and not is_inherited
+    is_visible = lowest.min() >= -_ROUNDING * highest.max() and not 0 < highest.max() < 1 / 256
+    may_be_pictures = len(lowest) < MIN_BANDS and is_visible and not is_inherited
     if may_be_pictures and not are_integers and highest.max() < 1 + _ROUNDING:
         return Scaling(None, not are_255ths, [])
     if may_be_pictures and are_whole and highest.max() <= 255:
@@ -255,13 +269,16 @@ def _without_outliers(ends: Ends) -> PixelRange:
 
 
 def _check_one_scale(ends: Ends, are_whole: bool) -> None:
-    """Refuses grey images of which many are nearly black, as those of 12 bits are among 16."""
-    if ends.low.shape[1] > 1:
-        return
-    black, white = _without_outliers(ends)
-    has_levels = ends.high - ends.low > (_MANY_LEVELS if are_whole else 0)
-    is_dark = (ends.highest < _DARK * white) & (ends.high < black + _DARK * (white - black))
-    if (share := np.mean(has_levels & is_dark)) > _DARK_IMAGES:
+    """Refuses images of which many are nearly black, as those of 12 bits are among 16.
+
+    If the others are nearly black too, but for some bright objects, all are on one scale.
+    """
+    blacks, whites = map(np.array, _without_outliers(ends))
+    dark = np.minimum(_DARK * whites, blacks + _DARK * (whites - blacks))
+    has_levels = (ends.high - ends.low > (_MANY_LEVELS if are_whole else 0)).all(1)
+    is_dark, is_bright = (ends.high < dark).all(1), (ends.quartile > dark).any(1)
+    share, white = np.mean(has_levels & is_dark), whites.max()
+    if share > _DARK_IMAGES and is_bright.sum() > (~is_dark).sum() / 2:
         raise RunError(
             f"the images reach {white:g}, but {share:.0%} of them stay below {_DARK * white:.3g}, "
             "and may be on another scale: save all on one scale, or give --nocheck_scale"

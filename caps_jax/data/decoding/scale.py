@@ -1,4 +1,4 @@
-"""The scale of a run's training examples, and the one check of any later examples against it."""
+"""The scale of a run's training examples, and the check of any later examples against it."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -11,7 +11,8 @@ ADVICE = "save them on the scale of the training data or, if they are, give --no
 
 _VALUES_MEASURED, _FEWEST_MEASURED, _MOST_MEASURED = 2**23, 64, 2000
 _RARE, _MANY = 0.01, 0.25  # These are shares of the examples.
-_FLAT, _FLAT_CHANNEL = 1 / 2, 1 / 16  # These are factors on `least_span`.
+_FLAT, _VERY_FLAT = 1 / 2, 1 / 16  # These are factors on `least_span`.
+_FEW_PICTURES = 8
 
 
 class Scale(NamedTuple):
@@ -65,7 +66,9 @@ class Scale(NamedTuple):
         with np.errstate(divide="ignore", invalid="ignore"):
             # A blank channel, now or in training, says nothing of the scale.
             log_ratios = np.ma.masked_invalid(np.log((highs - lows) / least_span))
-        is_flat = (log_ratios.mean(1) < np.log(_FLAT)) | (log_ratios.min(1) < np.log(_FLAT_CHANNEL))
+        is_flat = (log_ratios.mean(1) < np.log(_FLAT)) | (log_ratios.min(1) < np.log(_VERY_FLAT))
+        if examples[0].dtype == np.uint8 and len(examples) < _FEW_PICTURES:  # They may be dark.
+            is_flat = log_ratios.max(1) < np.log(_VERY_FLAT)
         if (flat := is_flat.filled(False).mean()) > _MANY:
             return f"{flat:.0%} vary far less than the training data"
         return None
@@ -77,7 +80,8 @@ def _sample(examples: Sequence[np.ndarray] | np.ndarray) -> Iterable[np.ndarray]
     # An even stride could fall in step with the order of the classes.
     for row in np.random.RandomState(0).permutation(len(examples))[:count]:
         x = examples[row].reshape(-1, examples[row].shape[-1])
-        x = x[:: 1 + 2 * (x.size * _FEWEST_MEASURED // (2 * _VALUES_MEASURED))]
+        excess = x.size * _FEWEST_MEASURED // _VALUES_MEASURED
+        x = x[:: excess | 1]  # An odd stride does not keep to a few columns of an even width.
         yield x / np.float32(255) if x.dtype == np.uint8 else x[~np.isnan(x[:, 0])]
 
 

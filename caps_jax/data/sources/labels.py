@@ -48,11 +48,13 @@ def suspect_labels(names: Sequence[str]) -> dict[str, str]:
 
     Of two spellings, the later one is suspect.
     """
-    numbers = {x for x in names if re.fullmatch(r"-?\d+(\.\d+)?", x)} - {"-1"}
-    is_signed = {*names} == {"-1", "1"} or any(x[0] == "-" or "." in x for x in numbers)
+    numbers = {x for x in names if re.fullmatch(r"-?\d+(\.\d+)?", x)}
+    negative = {x for x in numbers if x[0] == "-"}
+    is_mirrored = any(x[1:] in names and (x != "-1" or len(names) == 2) for x in negative)
+    is_signed = len(negative) > 1 or is_mirrored or any("." in x for x in numbers)
     suspects, firsts = {}, dict[str, str]()
     for name in names:
-        is_mark = (name == "-1" and not is_signed) or (name == "-" and "+" not in names)
+        is_mark = (name in negative and not is_signed) or (name == "-" and "+" not in names)
         if is_mark or name in ("NA", "na") or name.casefold() in MISSING - {"na", "-"}:
             suspects[name] = f"the label {name!r}, which seems to mean that it is missing"
         elif (first := firsts.setdefault(spelling_key(name), name)) != name:

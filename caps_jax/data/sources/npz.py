@@ -82,7 +82,7 @@ def _as_column(path: Path, key: str, count: int = 0) -> np.ndarray:
         stored = _read_header(path, key)
     except RunError:  # Pickled objects cannot be read, and may repeat.
         return (np.arange(count) // 2).astype(str)
-    is_column = count and stored.shape in ((count,), (count, 1))
+    is_column = count and stored.shape in ((count,), (count, 1)) and not stored.dtype.names
     return as_text(stored.read()).ravel().astype(str) if is_column else np.zeros(0, str)
 
 

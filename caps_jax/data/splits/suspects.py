@@ -13,23 +13,20 @@ import numpy as np
 from caps_jax.data.sources.groups import NAMED_BEING, matches_in
 from caps_jax.data.sources.source import Source
 
-# A file's name less its last counter, its first word, and all but its last word.
-_NAME_PARTS = r"([^/]*[^/\d])\d+[^/\d]*$", r"([^/_ -]+)[_ -][^/]*$", r"([^/]+)[_ -][^/]*$"
-_BEING = re.compile(
-    "patient|subject|person|participant|donor|animal|mouse|(^|_)((pt|pat|subj)_?(id|no)?|pid|mrn)$"
-)
-_PART_OF_A_BEING = re.compile(
-    "case|specimen|study|lesion|slide|tile|series|exam|video|visit|^group|(^|_)(u?id|eye|scan|wsi)$"
-)
+_BEINGS = "patient|subject|person|participant|donor|animal|mouse|pt|pat|subj|pid|mrn"
+_PARTS = "case|specimen|study|lesion|slide|tile|series|exam|video|visit|group|u?id|eye|scan|wsi"
+_NAMING = r"(.*_)?({})s?(_?instance)?_?(u?ids?|no|nr|num|number|name|code|key)?"
+_MOST_WORDS = 6
 _FEWEST_VALUES, _VALUES_PER_CLASS, _FEWEST_EXAMPLES = 5, 1.5, 0.1
 _MIXED_BY_CHANCE, _NEARLY_NONE = 4, 0.2
 
 
 class _Suspect(NamedTuple):
-    """They sort with patients first, and then with the widest groups first."""
+    """They sort with patients first, then with named things, and then with the widest groups."""
 
     is_no_being: bool
-    values: int
+    is_unnamed: bool
+    num_values: int
     what: str
     flag: str
 
@@ -40,14 +37,17 @@ def doubt_about_groups(source: Source, divided: list[str]) -> str | None:
     if not candidates:
         return None
     labels, units = _labels(source), _units(source, divided)
+    splits = np.repeat(range(len(source.parts)), [len(x.names) for x in source.parts.values()])
     for heading, pattern, values in candidates:
         is_known = values != ""
         names, ids, sizes = np.unique(values[is_known], return_inverse=True, return_counts=True)
         if len(names) < 2 or _count_pairs(ids, units[is_known]) == len(names):
             continue
-        repeats = sizes[ids] > 1
-        is_being = bool(_BEING.search(heading))
-        is_named = is_being or _PART_OF_A_BEING.search(heading)
+        # Files are often numbered afresh in each split, so only repeats within one count.
+        places = ids * len(source.parts) + (splits[is_known] if pattern else 0)
+        repeats = np.bincount(places)[places] > 1
+        is_being = bool(re.fullmatch(_NAMING.format(_BEINGS), heading))
+        is_named = is_being or bool(re.fullmatch(_NAMING.format(_PARTS), heading))
         pairs = _count_pairs(ids, labels[is_known])
         is_the_label = not source.has_masks and pairs == len(names) <= labels.max() + 1
         if (is_named and not is_the_label) or (
@@ -58,10 +58,10 @@ def doubt_about_groups(source: Source, divided: list[str]) -> str | None:
             what = f"a part of their name, such as {names[sizes.argmax()]}"
             flag = f"--group_pattern='{pattern}'" if pattern else f"--group_column={heading}"
             what = what if pattern else f"their {heading}"
-            suspects.append(_Suspect(not is_being, len(names), what, flag))
+            suspects.append(_Suspect(not is_being, not is_named, len(names), what, flag))
     if not suspects:
         return None
-    widest = min(suspects)
+    widest = min(suspects, key=lambda x: x[:3])
     has_groups = source.parts["train"].groups is not None
     otherwise = "--group_pattern= to keep the present groups" if has_groups else "--nogroups"
     return (
@@ -76,8 +76,19 @@ def _candidates(source: Source) -> Iterator[tuple[str, str | None, np.ndarray]]:
     for heading in dict.fromkeys(name for x in parts for name in x.columns):
         columns = [x.columns.get(heading, np.full(len(x.names), "")) for x in parts]
         yield heading, None, np.concatenate(columns).astype(str)
-    for pattern in (NAMED_BEING, *_NAME_PARTS) if source.root else ():
+    for pattern in _name_parts(source.has_masks) if source.root else ():
         yield "", pattern, np.array([y for x in parts for y in matches_in(x.names, pattern)])
+
+
+def _name_parts(has_masks: bool) -> list[str]:
+    """Returns patterns for the parts of a file's name that could name a group."""
+    less_last_counter, last_word = r"([^/]*[^/\d])\d+[^/\d]*$", r"([^/_ -]+)\.\w+$"
+    first_number, words = r"(\d+)[^/]*$", range(_MOST_WORDS)
+    first_words = [rf"([^/]+?(?:[_ -][^/]+?){{{n}}})[_ -][^/]*$" for n in words]
+    one_word = [rf"(?:[^/_ -]+[_ -]){{{n}}}([^/_ .-]+)[^/]*$" for n in words[1:]]
+    # Without labels to go with, a tile's row or column could not be told from its slide.
+    elsewhere = [] if has_masks else [first_number, *one_word, last_word]
+    return [NAMED_BEING, less_last_counter, *first_words, *elsewhere]
 
 
 def _goes_with_labels(ids: np.ndarray, labels: np.ndarray, all_labels: np.ndarray) -> bool:

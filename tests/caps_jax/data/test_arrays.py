@@ -65,7 +65,7 @@ def test_labels_may_count_from_one_or_be_multi_hot(npz):
     [
         ({"labels": np.array([-2, -1, 1])[Y]}, ("-2", "-1", "1")),
         ({"labels": Y - 1, "class_names": list("abc")}, tuple("abc")),
-        ({"labels": np.array([-5, 1, 10**12])[Y]}, ("-5", "1", "1000000000000")),
+        ({"labels": np.array([-5, 5, 10**12])[Y]}, ("-5", "5", "1000000000000")),
         ({"labels": 2 * Y}, ("0", "2", "4")),
         ({"labels": Y + 1, "class_names": list("abc")}, tuple("abc")),
         ({"labels": 2 * Y, "class_names": list("abcdef")}, tuple("ace")),

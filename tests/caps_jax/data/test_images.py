@@ -52,7 +52,7 @@ def test_unreadable_files_are_named(tmp_path, monkeypatch):
     Image.fromarray(RGB).save(tmp_path / "whole.png")
     (tmp_path / "cut.png").write_bytes((tmp_path / "whole.png").read_bytes()[:90])
     (tmp_path / "text.jpg").write_text("<html>404</html>")
-    Image.fromarray(np.float32(RGB[..., 0])).save(tmp_path / "floats.tif")
+    Image.fromarray(np.float32(RGB[..., 0]) + 0.5).save(tmp_path / "floats.tif")
     Image.new("1", (200, 200)).save(tmp_path / "huge.png")
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
     for name in ("cut.png", "text.jpg", "floats.tif", "huge.png", "absent.png"):
@@ -68,7 +68,7 @@ def test_floats_and_wide_integers_give_the_same_bytes(pixels, dtype):
 
 @pytest.mark.parametrize(
     ("value", "named"),
-    [(np.inf, "finite"), (255.0, "255"), (-0.5, "-0.5"), (256, "256"), ("a", "U1")],
+    [(np.inf, "finite"), (254.5, "254"), (-0.5, "-0.5"), (256, "256"), ("a", "U1")],
 )
 def test_pixels_out_of_range_are_refused(value, named):
     with pytest.raises(ValueError, match=named):

@@ -41,7 +41,9 @@ def test_ordinary_labels(save, names, tmp_path):
 
 
 @pytest.mark.parametrize("save", [as_array, as_listing, as_folders])
-@pytest.mark.parametrize("names", [("-1", "0", "1"), ("-", "a", "b"), ("NA", "a", "b")])
+@pytest.mark.parametrize(
+    "names", [("-1", "0", "1"), ("-100", "0", "1"), ("-", "a", "b"), ("NA", "a", "b")]
+)
 def test_a_mark_for_no_label_is_refused_in_every_source(save, names, tmp_path):
     with pytest.raises(RunError, match=f"the label '{names[0]}', which seems to mean"):
         load(save(tmp_path, names))
@@ -49,13 +51,34 @@ def test_a_mark_for_no_label_is_refused_in_every_source(save, names, tmp_path):
 
 @pytest.mark.parametrize(
     "images",
-    [GREY // 15.0, GREY / 1.0, GREY / 127.5 - 1, np.uint8(GREY > 127)],
-    ids=["0..16", "0..255", "-1..1", "0 and 1"],
+    [GREY // 15.0, GREY / 1.0, GREY / 127.5 - 1, np.uint8(GREY > 127), GREY * 1e-8],
+    ids=["0..16", "0..255", "-1..1", "0 and 1", "tiny"],
 )
 def test_arrays_on_ordinary_scales(images):
     data = load(InMemory.of(images, LABELS))
     found, given = data.train.images.ravel(), images[data.names["train"]].ravel()
     assert np.corrcoef(found, given)[0, 1] == pytest.approx(1)
+
+
+def test_a_test_split_may_have_another_type(tmp_path):
+    arrays = {"x_train": IMAGES[:30], "y_train": LABELS[:30], "y_test": LABELS[30:]}
+    np.savez(path := tmp_path / "a.npz", **arrays, x_test=np.float32(IMAGES[30:]))
+    assert_array_equal(load(str(path)).test.images, IMAGES[30:], strict=True)
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_bright_objects_are_told_from_a_second_scale(channels):
+    images = np.random.default_rng(0).integers(100, 220, (36, 16, 16, channels), np.uint16)
+    images[::2, :4, :4] *= 20
+    assert load(InMemory.of(images, LABELS)).train.size
+    images[::2, 4:] *= 20
+    with pytest.raises(RunError, match="may be on another scale"):
+        load(InMemory.of(images, LABELS))
+
+
+def test_a_mark_among_heights_is_refused():
+    with pytest.raises(RunError, match="--nodata=-9999"):
+        load(InMemory.of(np.where(GREY < 9, -9999, 12.0 * GREY), LABELS))
 
 
 @pytest.mark.parametrize(("size", "expected"), [((32, 160), (29, 143)), ((32, 640), (14, 286))])

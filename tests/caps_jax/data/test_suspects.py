@@ -35,8 +35,13 @@ def assert_no_owner_is_cut(data, owner_of):
         lambda owner, n: f"patient_{chr(65 + owner)}_{n % 4}.png",
         lambda owner, n: f"rec{owner}-{n % 4}.png",
         lambda owner, n: f"patient{owner}_{n % 4}.png" if owner < 10 else f"{n}.png",
+        lambda owner, n: f"slide_{owner}_x{n % 2}_y{n % 4 // 2}.png",
+        lambda owner, n: f"TCGA-A1-{owner:04}-01Z_{n % 4}_{n}.png",
+        lambda owner, n: f"{['', 'flip_', 'rot_', 'blur_'][n % 4]}img{owner}.png",
+        lambda owner, n: f"n{n}_P{owner}_cam{n % 4}.png",
+        lambda owner, n: f"s{owner}{'abcd'[n % 4]}.png",
     ],
-    ids=["slices", "letters", "recordings", "under half"],
+    ids=range(9),
 )
 def test_names_that_repeat_stop_the_run_and_the_pattern_settles_it(name, tmp_path):
     owners = {f"{'ab'[x % 2]}/{name(x, n)}": x for n, x in enumerate(OWNERS)}
@@ -61,6 +66,21 @@ def test_an_array_of_any_name_that_goes_with_the_labels_stops_the_run(name, tmp_
 def test_an_array_that_is_unique_or_coarse_or_mixed_does_not(values, tmp_path):
     np.savez(path := tmp_path / "a.npz", x=IMAGES, y=LABELS, extra=values)
     assert not load(str(path)).groups
+
+
+def test_a_fact_about_a_patient_is_not_taken_for_the_patient(tmp_path):
+    facts = {"patient_sex": OWNERS // 2 % 2, "textile": ROWS % 5, "example_type": ROWS % 7}
+    np.savez(
+        path := tmp_path / "a.npz",
+        x=IMAGES,
+        y=LABELS,
+        **facts,
+        table=np.rec.fromarrays([ROWS, ROWS]),
+    )
+    assert not load(str(path)).groups
+    np.savez(path, x=IMAGES, y=LABELS, **facts, patient_age=OWNERS % 12, lesion_id=OWNERS)
+    with pytest.raises(RunError, match="--group_column=lesion_id"):
+        load(str(path))
 
 
 def test_what_the_user_held_out_is_the_test_split(tmp_path):

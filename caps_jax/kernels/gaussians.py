@@ -41,6 +41,10 @@ class StoredGaussians:
         """Returns the votes' sum `[J, H, N]`, under `weights [I, J, N]`."""
         return (weights[:, :, None] * self.votes).sum(0)
 
+    def dots(self, vectors: Array) -> Array:
+        """Returns each vote's dot product `[I, J, N]` with its parent's `vectors [J, H, N]`."""
+        return (vectors[None] * self.votes).sum(2)
+
     def fit(self, weights: Array) -> tuple[Array, Array]:
         """Returns the votes' mean and variance `[J, H, N]`, for normalised `weights [I, J, N]`."""
         mean = self.sum(weights)
@@ -59,6 +63,9 @@ class CpuGaussians:
 
     def sum(self, weights: Array) -> Array:
         return self._call(_sum, StoredGaussians.sum, weights)
+
+    def dots(self, vectors: Array) -> Array:
+        return self._call(_dots, StoredGaussians.dots, vectors)
 
     def fit(self, weights: Array) -> tuple[Array, Array]:
         return self._call(_fit, StoredGaussians.fit, weights)
@@ -102,6 +109,21 @@ def _moments_backward(residuals: tuple[Votes, Array, Array], grads: tuple[Array,
 
 
 _moments.defvjp(lambda *args: (_run_moments(*args), args), _moments_backward)
+
+
+@jax.custom_vjp
+def _dots(votes: Votes, vectors: Array) -> Array:
+    zeros = jnp.zeros_like(vectors)
+    return _run_scores(votes, zeros, vectors, zeros)
+
+
+def _dots_backward(residuals: tuple[Votes, Array], weights: Array) -> tuple:
+    votes, vectors = residuals
+    zeros = jnp.zeros_like(vectors)
+    return _run_grads(votes, weights, zeros, vectors, zeros), _sum(votes, weights)
+
+
+_dots.defvjp(lambda *args: (_dots(*args), args), _dots_backward)
 
 
 @jax.custom_vjp

@@ -128,6 +128,8 @@ class Layout:
             that the layout is taken only if there is no other.
         bytes: Estimates the memory that a gradient holds, beyond the inputs and their gradients.
         refusal: Returns why the layout does not support a problem, or None if it does.
+        halves_cost: If its passes are also `Halves`, estimates the seconds that a problem takes
+            on those, with gradients.
     """
 
     back_end: BackEnd
@@ -136,6 +138,7 @@ class Layout:
     cost: Callable[[Problem], float]
     bytes: Callable[[Problem], int]
     refusal: Callable[[Problem], str | None] = lambda _: None
+    halves_cost: Callable[[Problem], float] | None = None
 
     @property
     def name(self) -> str:

@@ -170,6 +170,25 @@ class CachingPasses(Passes):
         return self.from_factors(jnp.stack([ds, jnp.zeros_like(ds)]), [*forward])
 
 
+class Halves(abc.ABC):
+    """The two halves of a pass, for a routing that makes its own couplings (see halves.py).
+
+    A probe p is `[B, J, O]`, and a factor f is `[B, I, J]`.
+    """
+
+    @abc.abstractmethod
+    def agreement(self, probe: Array) -> Array:
+        """Returns V_ij . p_j, `[B, I, J]`."""
+
+    @abc.abstractmethod
+    def weighted_sum(self, factor: Array) -> Array:
+        """Returns sum_i f_ij V_ij, `[B, J, O]`."""
+
+    @abc.abstractmethod
+    def from_pairs(self, factors: list[Array], probes: list[Array]) -> Gradients:
+        """Returns du and dw for dV = sum_k factors[k] probes[k]."""
+
+
 def make_squash(kernel: Callable[..., Array]) -> Callable[[Array], Array]:
     """Returns a squash of float32 sums `[B, J, O]` that has only a first gradient.
 

@@ -98,6 +98,30 @@ def choose_by_platform(
     return {k: x for k, x in chosen.items() if k == ANY_PLATFORM or x is not general}
 
 
+def choose_halves(
+    implementation: str | None, problem: Problem, dtype: DTypeLike
+) -> dict[str, Layout]:
+    """Maps platforms to the kernels that a routing's `ops` run on there (see halves.py).
+
+    A platform is left out if XLA would be faster on stored votes, and they fit in memory. An
+    implementation that names one layout gets it at any cost.
+    """
+    if implementation == PLAIN:
+        return {}
+    named = _named(implementation)
+    options: dict[str, list[tuple[float, Layout]]] = {}
+    for x in named:
+        if x.halves_cost and not _why_unavailable(x.back_end, dtype) and not x.refusal(problem):
+            options.setdefault(x.back_end.platform, []).append((x.halves_cost(problem), x))
+    chosen = {}
+    for platform, priced in options.items():
+        cost, layout = min(priced, key=lambda option: option[0])
+        fits = xla.STORED.bytes(problem) <= memory_limit(platform)
+        if len(named) == 1 or not fits or cost < xla.stored_halves_cost(problem, platform):
+            chosen[platform] = layout
+    return chosen
+
+
 def back_ends(implementation: str | None, platform: str, dtype: DTypeLike) -> list[BackEnd]:
     """Returns the back ends that can run on a platform, with the default first.
 

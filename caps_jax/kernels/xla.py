@@ -29,6 +29,16 @@ def parent_softmax(logits: Array, leaky: bool, axis: int = -1) -> Array:
     return weights / (weights.sum(axis, keepdims=True) + (jnp.exp(-shift) if leaky else 0))
 
 
+def agreement(votes: Array, probe: Array) -> Array:
+    """Returns V_ij . p_j for stored votes. With the parents first, a CPU does not copy those."""
+    return jnp.einsum("bjio,bjo->bij", votes.swapaxes(1, 2), probe, precision="highest")
+
+
+def weighted_sum(votes: Array, factor: Array) -> Array:
+    """Returns sum_i f_ij V_ij for stored votes `[B, I, J, O]`."""
+    return jnp.einsum("bij,bjio->bjo", factor, votes.swapaxes(1, 2), precision="highest")
+
+
 class _Unblocked:
     """The base of the forms that process all of `u [B, I, D]` and `w [T, J, D, O]` at once.
 
@@ -219,6 +229,11 @@ def _projected_cost_on_cpu(problem: Problem) -> float:
     sizes = problem.sizes
     moved = problem.later * (sizes.rows * sizes.children * sizes.in_dim + 4 * _queries(problem))
     return _projected_cost(_CPU, problem) if moved <= sizes.votes else math.inf
+
+
+def stored_halves_cost(problem: Problem, platform: str) -> float:
+    """Estimates the seconds that a routing's `ops` take on stored votes, with gradients."""
+    return _stored_cost(_CPU if platform == "cpu" else _H100, problem)
 
 
 def _queries(problem: Problem) -> int:

@@ -4,16 +4,17 @@ import math
 from statistics import NormalDist
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from caps_jax.capsules import squash
-from caps_jax.jax_utils import safe_max
+from caps_jax.jax_utils import repeat, safe_max
+from caps_jax.routing.ops import VoteOps
 from caps_jax.routing.rule import RoutingRule
 
 _MIN_SPREAD = 1e-18  # The gradient squares the spread, which must not underflow in float32.
 
 
-def max_min_routing(votes: Array, iters: int, least_coupling: float = 0.01) -> Array:
+def max_min_routing(votes: Array, iters: int, ops: VoteOps, least_coupling: float = 0.01) -> Array:
     """Routes votes `[B, I, J, O]` to parents `[B, J, O]`. From b = 0 and c = 1 / J, it repeats:
 
         v_j = squash(sum_i c_ij votes_ij);   b_ij += votes_ij . v_j
@@ -22,20 +23,19 @@ def max_min_routing(votes: Array, iters: int, least_coupling: float = 0.01) -> A
     A child's couplings do not sum to 1, and ignore the scale of its logits. A child whose logits
     are all equal has `least_coupling` to every parent.
     """
-    by_parent = votes.swapaxes(1, 2)
 
     def parents(couplings: Array) -> Array:
-        return squash(jnp.einsum("bij,bjio->bjo", couplings, by_parent))
+        return squash(ops.weighted_sum(couplings))
 
     def iterate(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        logits = carry[0] + jnp.einsum("bjio,bjo->bij", by_parent, carry[1])
+        logits = carry[0] + ops.agreement(carry[1])
         shifted = logits + safe_max(-logits, 2)
         spread = safe_max(shifted, 2)
         normalized = shifted / jnp.where(spread > _MIN_SPREAD, spread, 1)
         return logits, parents(least_coupling + (1 - least_coupling) * normalized)
 
     zeros = jnp.zeros_like(votes[..., 0])
-    return lax.fori_loop(1, iters, iterate, (zeros, parents(zeros + 1 / votes.shape[2])))[1]
+    return repeat(iterate, iters - 1, (zeros, parents(zeros + 1 / votes.shape[2])))[1]
 
 
 def _vote_std(shape: tuple[int, int, int, int], iters: int) -> float:

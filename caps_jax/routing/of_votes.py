@@ -17,9 +17,10 @@ from jax.typing import ArrayLike
 from caps_jax import capsules
 from caps_jax.capsules import Capsules, Precision
 from caps_jax.jax_utils import on_local_batch
+from caps_jax.kernels.halves import UnstoredVotes, choose_kernels
 from caps_jax.mode import MODE_ARGUMENTS
 from caps_jax.routing.inputs import apply_mask, check_iters
-from caps_jax.routing.ops import MatrixOps, MatrixVotes, VoteOps
+from caps_jax.routing.ops import MatrixOps, MatrixVotes, VectorOps, VoteOps
 from caps_jax.routing.resolved import LayerSizes, Request, ResolvedRouting
 from caps_jax.support.errors import RunError
 from caps_jax.support.settings import Options, keywords_of, options_of
@@ -98,6 +99,7 @@ class VoteRouting(ResolvedRouting):
         """Returns the parents of a flat batch, `ops`, and what restores the batch and the dtype."""
         w, mask = request.w, request.mask
         check_iters(request.iters)
+        iters = self.passes or request.iters
         self.check_arguments(**request.arguments)
         (u, matrices), dtype = capsules.widen(request.u, w.w if isinstance(w, MatrixVotes) else w)
         batch, u = u.shape[:-2], apply_mask(u, mask, 1)
@@ -123,14 +125,18 @@ class VoteRouting(ResolvedRouting):
             capsules.check_children_fit_weights(u, matrices)
             multiply = functools.partial(capsules.votes, precision=request.precision)
             votes = flat(on_local_batch(multiply, len(batch), u, matrices))
+            kernels = choose_kernels(
+                flat(u), matrices, iters, request.implementation, request.precision
+            )
             ops = VoteOps(votes, padding)
+            if kernels:
+                ops = VectorOps(votes, padding, UnstoredVotes(flat(u), matrices, kernels))
 
         function = request.module or functools.partial(self.target, **dict(self.bound_options))
         inputs = {"children": flat(u), "activations": flat(activations), "ops": ops}
         inputs["mask"] = present != 0
         named = {name: x for name, x in inputs.items() if name in keywords_of(function)}
         named |= request.mode
-        iters = self.passes or request.iters
         try:
             inspect.signature(function).bind(votes, iters, **named)
         except TypeError as error:

@@ -17,8 +17,9 @@ from jax.extend.core import get_opaque_trace_state
 
 from caps_jax.capsules import Precision
 from caps_jax.jax_utils import on_local_batch
-from caps_jax.kernels import platforms, table
+from caps_jax.kernels import platforms, table, xla
 from caps_jax.kernels.gaussians import CpuGaussians, StoredGaussians, Votes
+from caps_jax.kernels.halves import UnstoredVotes
 from caps_jax.kernels.layout import ANY_PLATFORM
 
 
@@ -79,8 +80,8 @@ class Windows:
 class VoteOps:
     """What a routing is given as `ops`, if its call names that argument.
 
-    In a layer of matrix capsules on a CPU, the three sums run on a kernel that never stores the
-    votes. `weights` are `[B, I, J]`.
+    This class sums stored votes. A layer gives a subclass if a kernel can take some of the sums
+    without them. `weights` are `[B, I, J]`.
     """
 
     def __init__(
@@ -124,18 +125,36 @@ class VoteOps:
         shape = self._votes.shape[0], *self._votes.shape[2:]
         return x if x.shape == shape else x + jnp.zeros_like(self._votes[:, 0])
 
+    def agreement(self, v: Array) -> Array:
+        """Returns votes_ij . v_j, `[B, I, J]`, for a vector for each parent, `[B, J, O]`."""
+        return xla.agreement(self._votes, self._for_each_parent(v))
+
     def weighted_sum(self, weights: Array) -> Array:
         """Returns sum_i weights_ij votes_ij, `[B, J, O]`."""
-        return (weights[..., None] * self._votes).sum(1)
+        return xla.weighted_sum(self._votes, self._for_each_vote(weights))
 
     def moments(self, weights: Array) -> tuple[Array, Array]:
         """Returns the votes' mean and variance `[B, J, O]`, under weights that sum to 1 over I."""
-        mean = self.weighted_sum(weights)
+        mean = (weights[..., None] * self._votes).sum(1)
         return mean, (weights[..., None] * jnp.square(self._votes - mean[:, None])).sum(1)
 
     def distances(self, centres: Array, scales: Array) -> Array:
         """Returns sum_o scales_jo (votes_ijo - centres_jo)^2, `[B, I, J]`, for two `[B, J, O]`."""
         return (scales[:, None] * jnp.square(self._votes - centres[:, None])).sum(3)
+
+
+class VectorOps(VoteOps):
+    """Takes `agreement` and `weighted_sum` on a kernel, in a layer of vector capsules."""
+
+    def __init__(self, votes: Array, present: Array | None, unstored: UnstoredVotes) -> None:
+        super().__init__(votes, present)
+        self._unstored = unstored
+
+    def agreement(self, v: Array) -> Array:
+        return self._unstored.agreement(self._for_each_parent(v))
+
+    def weighted_sum(self, weights: Array) -> Array:
+        return self._unstored.weighted_sum(self._for_each_vote(weights))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -191,6 +210,9 @@ class MatrixOps(VoteOps):
         self._run = lambda method, *arrays: matrices.on_rows_last(
             matrices.implementation, method, u, *arrays
         )
+
+    def agreement(self, v: Array) -> Array:
+        return self._run(lambda x, v: x.dots(v), self._for_each_parent(v))
 
     def weighted_sum(self, weights: Array) -> Array:
         return self._run(lambda x, weights: x.sum(weights), self._for_each_vote(weights))

@@ -86,8 +86,9 @@ ffi::Error RouteSums(ffi::ThreadPool pool, In u, In w, In probes, ffi::Remaining
 }
 
 ffi::Error RouteInputGrads(ffi::ThreadPool pool, In u, In w, In probes, ffi::RemainingArgs factors,
-                           bool leaky, bool fixed_couplings, Out du, Out dw) {
+                           bool leaky, bool fixed_couplings, bool by_row, Out du, Out dw) {
   Routing r = AsRouting(u, w, probes, leaky, fixed_couplings);
+  r.factors_by_row = by_row;
   const auto given = DataOf(factors);
   r.factors = given.empty() ? nullptr : given.data();
   const Index parts = dw->dimensions()[0];
@@ -95,6 +96,23 @@ ffi::Error RouteInputGrads(ffi::ThreadPool pool, In u, In w, In probes, ffi::Rem
   return RunTasks(pool, parts, CeilDiv(r.types, kTypeTile), [&](Index part, Index type_tile) {
     kernels->route_input_grads(r, type_tile, part, parts, du_data, dw_data);
   }, 3 * Multiplications(r));
+}
+
+ffi::Error Agreement(ffi::ThreadPool pool, In u, In w, In probe, bool leaky, Index parts, Out dots) {
+  const Routing r = AsRouting(u, w, probe, leaky);
+  float* data = WithHugePages(dots);
+  return RunTasks(pool, parts, CeilDiv(r.rows, kernels->lanes), [&](Index part, Index row_block) {
+    kernels->agreement(r, row_block, part, parts, data);
+  }, Multiplications(r));
+}
+
+ffi::Error WeightedSum(ffi::ThreadPool pool, In u, In w, In no_probes, In factors, bool leaky,
+                       Out sums) {
+  const Routing r = AsRouting(u, w, no_probes, leaky);
+  const Index parts = sums->dimensions()[0];
+  return RunTasks(pool, parts, CeilDiv(r.rows, kernels->lanes), [&](Index part, Index row_block) {
+    kernels->weighted_sum(r, factors.typed_data(), row_block, part, parts, sums->typed_data());
+  }, Multiplications(r));
 }
 
 ffi::Error ProjectedSums(ffi::ThreadPool pool, In u, In w, In probes, bool leaky, Index spans,
@@ -306,7 +324,12 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_route_sums, RouteSums,
                                   .Attr<bool>("backward").Ret<In>().Ret<In>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_route_input_grads, RouteInputGrads,
                               ThreeInputs().RemainingArgs().Attr<bool>("leaky")
-                                  .Attr<bool>("fixed_couplings").Ret<In>().Ret<In>());
+                                  .Attr<bool>("fixed_couplings").Attr<bool>("by_row")
+                                  .Ret<In>().Ret<In>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_agreement, Agreement,
+                              ThreeInputs().Attr<bool>("leaky").Attr<Index>("parts").Ret<In>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_weighted_sum, WeightedSum,
+                              ThreeInputs().Arg<In>().Attr<bool>("leaky").Ret<In>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_projected_sums, ProjectedSums,
                               ThreeInputs().Attr<bool>("leaky").Attr<Index>("spans").Ret<In>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_projected_input_grads, ProjectedInputGrads,

@@ -30,6 +30,7 @@ constexpr int kRegisters = CAPS_REGISTERS;
 #include "gaussians.h"
 #include "routing.h"
 #include "attention.h"
+#include "halves.h"
 #include "projected.h"
 #include "squash.h"
 #include "stored.h"
@@ -37,8 +38,8 @@ constexpr int kRegisters = CAPS_REGISTERS;
 }  // namespace
 
 const Kernels CAPS_NAME = {
-    kLanes, RouteSums, RouteInputGrads, ProjectedSums, ProjectedInputGrads, Attend, SumPositions,
-    ContractBlock, StoreVotes, StoredSums, StoredInputGrads, Squash,
+    kLanes, RouteSums, RouteInputGrads, Agreement, WeightedSum, ProjectedSums, ProjectedInputGrads,
+    Attend, SumPositions, ContractBlock, StoreVotes, StoredSums, StoredInputGrads, Squash,
     TransformTile, Multiply, WeightGrad, Moments, Scores, PoseGrads};
 
 }  // namespace caps

@@ -37,6 +37,7 @@ struct Routing {
   const float* w;       // [types, parents, in_dim, out_dim]
   const float* probes;  // [num_probes, rows, parents, out_dim]
   const float* const* factors = nullptr;  // Arrays of couplings or the like: see routing.h.
+  bool factors_by_row = false;            // They are [rows, children, parents], and not in bands.
 
   // The number of rows whose factors lie side by side. `_band` in cpu/lanes.py must match it.
   Index RowsInBand() const { return rows % 16 ? rows : 16; }
@@ -121,6 +122,9 @@ struct Kernels {
                      float* sums, float* factors);
   void (*route_input_grads)(const Routing&, Index type_tile, Index part, Index parts, float* du,
                             float* dw);
+  void (*agreement)(const Routing&, Index row_block, Index part, Index parts, float* dots);
+  void (*weighted_sum)(const Routing&, const float* factors, Index row_block, Index part,
+                       Index parts, float* sums);
   void (*projected_sums)(const Routing&, Index row_block, Index part, Index parts, Index spans,
                          float* sums);
   void (*projected_input_grads)(const Routing&, Index tile, Index part, Index parts, Index spans,

@@ -28,6 +28,14 @@ inline void PrefetchChildren(const Routing& r, Range rows, Index child, Index co
   }
 }
 
+// The same for factors [rows, children, J].
+inline void PrefetchFactors(const Routing& r, const float* factors, Range rows, Index child,
+                            Index count) {
+  for (Index row = rows.begin; row < std::min(r.rows, rows.end); ++row) {
+    Prefetch(factors, (row * r.children + child) * r.parents, count * r.parents);
+  }
+}
+
 inline void LoadProbes(const Routing& r, Index row_block, Vec* probes) {
   const Index size = r.parents * r.out_dim;
   for (Index k = 0; k < r.num_probes; ++k) {
@@ -325,8 +333,9 @@ class TileGradients {
     ToLanes(r_.u + offset, stride, lanes.rows, tile_ * D, u_.at(0));
     du_.Zero();
     for (Index i = 0; !r_.factors && paired_ && i < tile_; i += kGroup) {
-      RecomputeFactors(r_, type_ + i, Count(i), u_.at(i * D), probes_.at(0), Recomputed(i));
+      RecomputeFactors(r_, type_ + i, Count(i), u_.at(i * D), probes_.at(0), OfGroup(i));
     }
+    if (r_.factors_by_row) TransposeFactors(lanes, child);
     for (Index j0 = 0; j0 < J; j0 += band_) {
       const Index parents = std::min(band_, J - j0);
       for (Index i = 0; i < tile_; i += kGroup) {
@@ -334,7 +343,10 @@ class TileGradients {
         if (j0 == 0) PrefetchChildren(r_, next_rows, next_child + i, kGroup);
         for (Index j = j0; j < j0 + parents; ++j) {
           const Index ahead = next_lanes.At(next_child, j * tile_ + i);
-          if (r_.factors) LoadFactors(lanes, child + i, j, Count(i), ahead);
+          for (Index k = j; r_.factors_by_row && k < paired_; k += J) {
+            PrefetchFactors(r_, r_.factors[k], next_rows, next_child + i, kGroup);
+          }
+          if (in_bands_) LoadFactors(lanes, child + i, j, Count(i), ahead);
           AddParent(i, j, dvotes_.at((j - j0) * O));
         }
         AddBand(i, j0 * O, parents * O);
@@ -360,7 +372,19 @@ class TileGradients {
  private:
   Index Count(Index i) const { return std::min<Index>(kGroup, tile_ - i); }
 
-  Vec* Recomputed(Index i) const { return factors_.at(i * paired_ * J); }
+  // The factors [probe, kGroup, J] of the group that starts at child i, unless they are in bands.
+  Vec* OfGroup(Index i) const { return factors_.at(i * paired_ * J); }
+
+  // Moves the whole tile's factors from arrays [rows, children, J] into the lanes.
+  void TransposeFactors(const FactorLanes& lanes, Index child) const {
+    for (Index k = 0; k < paired_; ++k) {
+      const float* from = r_.factors[k] + (lanes.row * r_.children + child) * J;
+      for (Index i = 0; i < tile_; i += kGroup) {
+        ToLanes(from + i * J, r_.children * J, lanes.rows, Count(i) * J,
+                OfGroup(i) + k * kGroup * J);
+      }
+    }
+  }
 
   // Loads factors [probe, kGroup] for one parent, and prefetches as many from `ahead` on.
   CAPS_INLINE void LoadFactors(const FactorLanes& lanes, Index child, Index j, Index count,
@@ -377,8 +401,8 @@ class TileGradients {
 
   // Writes the gradient of a group's votes for one parent to `dvotes`, and adds their part of du.
   CAPS_INLINE void AddParent(Index first, Index j, Vec* dvotes) const {
-    const Index count = Count(first), step = r_.factors ? 1 : J, size = J * O, padded = padded_;
-    const Vec* factors = r_.factors ? factors_.at(0) : Recomputed(first) + j;
+    const Index count = Count(first), step = in_bands_ ? 1 : J, size = J * O, padded = padded_;
+    const Vec* factors = in_bands_ ? factors_.at(0) : OfGroup(first) + j;
     const Vec *probes = probes_.at(j * O), *last = probes + paired_ * size;
     const float uniform = UniformCoupling(r_);
     Contract<kGroup, kRegisters / 8>(
@@ -409,7 +433,8 @@ class TileGradients {
   const Index padded_ = CeilDiv(band_ * O, kLanes) * kLanes;
   const Scratch u_{tile_ * D}, du_{tile_ * D}, probes_{r_.num_probes * J * O};
   const Scratch dvotes_{kGroup * padded_}, dw_{CeilDiv(J * O, kLanes) * tile_ * D};
-  const Scratch factors_{paired_ * (r_.factors ? kGroup : kTypeTile * J)};
+  const bool in_bands_ = r_.factors && !r_.factors_by_row;
+  const Scratch factors_{paired_ * (in_bands_ ? kGroup : kTypeTile * J)};
   Index row_block_ = -1;
 };
 

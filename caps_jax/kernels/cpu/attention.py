@@ -15,7 +15,7 @@ from jax import Array
 
 from caps_jax.kernels import native
 from caps_jax.kernels.contraction import einsum
-from caps_jax.kernels.passes import Gradients, Iteration, Passes, Residuals
+from caps_jax.kernels.passes import Gradients, Halves, Iteration, Passes, Residuals
 
 _TARGET_TASKS = 8
 _MIN_VALUES_IN_PART = 2**15
@@ -123,7 +123,7 @@ class _Projections(NamedTuple):
     sums: Array  # [B, T, J, D], of the children under the factors
 
 
-class Projected(_AttentionPasses):
+class Projected(_AttentionPasses, Halves):
     """The projected form, for children with many components.
 
     The first pass saves the children's uniformly weighted sum `[B, T, D]`.
@@ -161,6 +161,28 @@ class Projected(_AttentionPasses):
     ) -> Gradients:
         couplings, _, sums = forward
         return self._grads([couplings, self._project(ds)], [sums, ds])
+
+    def agreement(self, probe: Array) -> Array:
+        queries = einsum("bjo,tjdo->btdj", probe, self.w)
+        dots = einsum("bptd,btdj->bptj", self.children, queries)
+        return dots.reshape(*self.u.shape[:2], self.sizes.parents)
+
+    def weighted_sum(self, factor: Array) -> Array:
+        return einsum("btjd,tjdo->bjo", self._sum_children(factor), self.w)
+
+    def from_pairs(self, factors: list[Array], probes: list[Array]) -> Gradients:
+        du_terms, dw_terms = [], []
+        for factor, probe in zip(factors, probes, strict=True):
+            du_terms += [self._by_type(factor), self._project(probe)]
+            dw_terms += [self._sum_children(factor), probe]
+        du = einsum("bptj,btjd->bptd", *du_terms)
+        return Gradients(du.reshape(self.u.shape), einsum("btjd,bjo->tjdo", *dw_terms))
+
+    def _by_type(self, factor: Array) -> Array:
+        return factor.reshape(self.sizes[:4])
+
+    def _sum_children(self, factor: Array) -> Array:
+        return einsum("bptj,bptd->btjd", self._by_type(factor), self.children)
 
     def _project(self, probe: Array) -> Array:
         return einsum("bjo,tjdo->btjd", probe, self.w)

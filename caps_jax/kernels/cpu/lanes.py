@@ -10,7 +10,7 @@ from jax import Array
 
 from caps_jax.kernels import native
 from caps_jax.kernels.layout import Inputs, Sizes
-from caps_jax.kernels.passes import CachingPasses, Gradients, RecomputingPasses, Residuals
+from caps_jax.kernels.passes import CachingPasses, Gradients, Halves, RecomputingPasses, Residuals
 
 LANES = 16  # The floats in the widest SIMD vector, and kChildTile in cpp/kernels.h
 
@@ -66,28 +66,44 @@ class Streamed(_LanePasses):
         return self._pass(probes, [], backward=len(probes) == 2, saves=False)[0]
 
     def gradients(self, probes: Array, fixed_couplings: bool = False) -> Gradients:
-        return self._from_factors(probes, [], fixed_couplings)
+        return self._from_factors(probes, [], fixed_couplings=fixed_couplings)
+
+    @property
+    def _parts(self) -> int:
+        """The number of parts that a pass cuts the children into."""
+        wanted = max(_TARGET_TASKS // self.row_blocks, self.w.size // _WEIGHTS_IN_PART, 1)
+        return min(wanted, _MAX_PARTS, math.ceil(self.sizes.children / _MIN_CHILDREN_IN_PART))
 
     def _pass(
         self, probes: list[Array], given: list[Array], backward: bool, saves: bool
     ) -> tuple[Array, Residuals]:
         """Returns the sums and, if it `saves`, the factors `[B, I, J]`. See `RouteSums`."""
         (rows, children, _), parents, stack = self.u.shape, self.w.shape[1], self._stack(probes)
-        wanted = max(_TARGET_TASKS // self.row_blocks, self.w.size // _WEIGHTS_IN_PART, 1)
-        parts = min(wanted, _MAX_PARTS, math.ceil(children / _MIN_CHILDREN_IN_PART))
+        self._check_factors(given)
         saved = (saves * rows // self._band, children, parents, self._band)
-        shapes, given = [(parts, *stack.shape[1:]), saved], self._in_lanes(given)
+        shapes, given = [(self._parts, *stack.shape[1:]), saved], self._in_lanes(given)
         sums, factors = self._call("caps_route_sums", shapes, stack, *given, backward=backward)
         by_row = factors.transpose(0, 3, 1, 2).reshape(saves * rows, children, parents)
         return native.add_parts(sums), (by_row,) if saves else ()
 
     def _from_factors(
-        self, probes: Array, factors: list[Array], fixed_couplings: bool = False
+        self,
+        probes: Array,
+        factors: list[Array],
+        *,
+        fixed_couplings: bool = False,
+        by_row: bool = False,
     ) -> Gradients:
+        """If `by_row`, the kernel moves the factors into the lanes itself."""
         uses = self.row_blocks * self.sizes.positions
         parts = max(1, min(uses, _MAX_PARTS, _TARGET_TASKS // math.ceil(len(self.w) / _TYPE_TILE)))
-        handler, factors = "caps_route_input_grads", self._in_lanes(factors)
-        return self._gradients(handler, probes, parts, *factors, fixed_couplings=fixed_couplings)
+        self._check_factors(factors)
+        factors = factors if by_row else self._in_lanes(factors)
+        options = {"fixed_couplings": fixed_couplings, "by_row": by_row}
+        return self._gradients("caps_route_input_grads", probes, parts, *factors, **options)
+
+    def _check_factors(self, factors: list[Array]) -> None:
+        chex.assert_shape(factors, [(*self.u.shape[:2], self.w.shape[1])] * len(factors))
 
     @property
     def _band(self) -> int:
@@ -96,14 +112,12 @@ class Streamed(_LanePasses):
 
     def _in_lanes(self, factors: list[Array]) -> list[Array]:
         """Lays out arrays `[B, I, J]` for the kernel. For a saved one, XLA makes no copy."""
-        rows, *shape = *self.u.shape[:2], self.w.shape[1]
-        chex.assert_shape(factors, [(rows, *shape)] * len(factors))
-        bands = (x.reshape(rows // self._band, self._band, *shape) for x in factors)
+        bands = (x.reshape(len(x) // self._band, self._band, *x.shape[1:]) for x in factors)
         return [x.transpose(0, 2, 3, 1) for x in bands]
 
 
 @dataclasses.dataclass(frozen=True)
-class Cached(CachingPasses, Streamed):
+class Cached(CachingPasses, Streamed, Halves):
     """The cached form, which recomputes the votes but saves each iteration's c and db."""
 
     saves: bool = True
@@ -122,6 +136,20 @@ class Cached(CachingPasses, Streamed):
 
     def from_factors(self, probes: Array, factors: list[Array]) -> Gradients:
         return self._from_factors(probes, factors)
+
+    def agreement(self, probe: Array) -> Array:
+        shape = *self.u.shape[:2], self.sizes.parents
+        return self._call("caps_agreement", [shape], probe[None], parts=self._parts)[0]
+
+    def weighted_sum(self, factor: Array) -> Array:
+        self._check_factors([factor])
+        no_probes = self._stack([])
+        shape = self._parts, *no_probes.shape[1:]
+        return native.add_parts(*self._call("caps_weighted_sum", [shape], no_probes, factor))
+
+    def from_pairs(self, factors: list[Array], probes: list[Array]) -> Gradients:
+        stack = jnp.stack([*probes, jnp.zeros_like(probes[0])])
+        return self._from_factors(stack, factors, by_row=True)
 
 
 class Projected(_LanePasses):

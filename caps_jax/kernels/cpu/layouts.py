@@ -61,7 +61,12 @@ STREAMED = Layout(
     refusal=_refuse_logits,
 )
 CACHED = Layout(
-    BACK_END, "cached", make_passes=lanes.Cached, cost=costs.CACHED, bytes=costs.cached_bytes
+    BACK_END,
+    "cached",
+    make_passes=lanes.Cached,
+    cost=costs.CACHED,
+    bytes=costs.cached_bytes,
+    halves_cost=costs.halves_in_lanes,
 )
 STREAMED_WITH_LOGITS = dataclasses.replace(CACHED, form="streamed", refusal=_require_logits)
 STORED = Layout(
@@ -89,4 +94,5 @@ PROJECTED_WIDE = Layout(
     make_passes=attention.Projected,
     cost=costs.PROJECTED_WIDE,
     bytes=_projected_bytes,
+    halves_cost=costs.projected_halves,
 )

@@ -44,6 +44,11 @@ def _cost(problem: Problem) -> float:
     return _CALL + _PRODUCT * sweeps * plan.rows * plan.children * plan.parents * matrix
 
 
+def _halves_cost(problem: Problem) -> float:
+    """The halves do a routing's products, and its first couplings need not be uniform."""
+    return _cost(problem._replace(has_logits=True))
+
+
 def _bytes(problem: Problem) -> int:
     """The saved factors, each chunk's sums, and the matrices' gradient for each child and span."""
     plan = Plan.of(problem.sizes)
@@ -61,5 +66,11 @@ BACK_END = BackEnd(
     "gpu", "cuda", precedence=2, load_error=launch.load_error, squash=make_squash(_squash)
 )
 CACHED = Layout(
-    BACK_END, "cached", make_passes=passes.make_passes, cost=_cost, bytes=_bytes, refusal=_refusal
+    BACK_END,
+    "cached",
+    make_passes=passes.make_passes,
+    cost=_cost,
+    bytes=_bytes,
+    refusal=_refusal,
+    halves_cost=_halves_cost,
 )

@@ -14,13 +14,14 @@ from jax import Array
 from caps_jax.capsules import is_highest
 from caps_jax.kernels.gpu.launch import Kernel, launch
 from caps_jax.kernels.layout import Inputs, Sizes, round_up
-from caps_jax.kernels.passes import CachingPasses, Gradients, Residuals
+from caps_jax.kernels.passes import CachingPasses, Gradients, Halves, Residuals
 
 TILE = 16  # the examples in one product of a tensor core
 SHARED_BYTES = 48 * 1024  # the static shared memory of a block
 
 _MULTIPROCESSORS = 132  # of an H100
-_UNIFORM, _GUIDE, _GUIDE_GRADIENT = range(3)  # the values of PASS in cuda/pass.cu
+# The values of PASS in cuda/pass.cu.
+_UNIFORM, _GUIDE, _GUIDE_GRADIENT, _AGREEMENT, _WEIGHTED_SUM = range(5)
 
 
 class Plan(NamedTuple):
@@ -100,7 +101,7 @@ def squash(sums: Array, *dv: Array) -> Array:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _GpuPasses(CachingPasses):
+class _GpuPasses(CachingPasses, Halves):
     """A saved factor is `[B, I, J]` to JAX, with I padded, so that it can be sharded by rows.
 
     If the rows need no padding, XLA cancels the transposes to and from the kernels' layout.
@@ -120,6 +121,16 @@ class _GpuPasses(CachingPasses):
         self, first: Residuals, forward: Residuals, guide: Array, ds: Array
     ) -> tuple[Array, Residuals]:
         return self._pass(_GUIDE_GRADIENT, ds, forward[0])
+
+    def agreement(self, probe: Array) -> Array:
+        (dots,) = self._launch_pass(_AGREEMENT, [self._factor_shape], probe, None)
+        return self.as_logits(self._from_tiles(dots))
+
+    def weighted_sum(self, factor: Array) -> Array:
+        return self._add_chunks(*self._launch_pass(_WEIGHTED_SUM, [self._sums_shape], None, factor))
+
+    def from_pairs(self, factors: list[Array], probes: list[Array]) -> Gradients:
+        return self.from_factors(jnp.stack([*probes, jnp.zeros_like(probes[0])]), factors)
 
     def as_logits(self, factor: Array) -> Array:
         return factor[:, : self.sizes.children]
@@ -154,21 +165,35 @@ class _GpuPasses(CachingPasses):
     def _pass(
         self, kind: int, probe: Array | None = None, given: Array | None = None
     ) -> tuple[Array, Residuals]:
+        shapes = [self._sums_shape] if probe is None else [self._sums_shape, self._factor_shape]
+        by_chunk, *saved = self._launch_pass(kind, shapes, probe, given)
+        return self._add_chunks(by_chunk), tuple(map(self._from_tiles, saved))
+
+    def _launch_pass(
+        self, kind: int, shapes: list[tuple[int, ...]], probe: Array | None, given: Array | None
+    ) -> list[Array]:
         plan = self.plan
         arrays = [self.padded_u, self.padded_w]
-        shapes = [(plan.chunks, plan.rows, plan.parents, plan.out_dim)]
         if probe is not None:
             arrays.append(_pad(probe, plan.rows, plan.parents, plan.out_dim))
-            shapes.append((plan.rows // TILE, plan.parents, plan.children, TILE))
         if given is not None:
             arrays.append(self._to_tiles(given))
         grid = plan.rows // (TILE * plan.tiles), plan.chunks
         constants = {"M": plan.tiles, "CHUNK": plan.chunk, "PASS": kind}
         constants["GIVEN"] = int(given is not None)
         kernel = self._kernel("pass.cu", "route_pass", grid, plan.warps, **constants)
-        by_chunk, *saved = launch(kernel, shapes, *arrays)
-        sums = by_chunk.sum(0)[: self.sizes.rows, :, : self.sizes.out_dim]
-        return sums, tuple(map(self._from_tiles, saved))
+        return launch(kernel, shapes, *arrays)
+
+    @property
+    def _sums_shape(self) -> tuple[int, ...]:
+        return self.plan.chunks, self.plan.rows, self.plan.parents, self.plan.out_dim
+
+    @property
+    def _factor_shape(self) -> tuple[int, ...]:
+        return self.plan.rows // TILE, self.plan.parents, self.plan.children, TILE
+
+    def _add_chunks(self, by_chunk: Array) -> Array:
+        return by_chunk.sum(0)[: self.sizes.rows, :, : self.sizes.out_dim]
 
     def _kernel(
         self, file: str, name: str, grid: tuple[int, int], warps: int, **constants: Any

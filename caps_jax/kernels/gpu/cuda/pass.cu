@@ -1,7 +1,8 @@
 // One pass over the children. tiles.cuh has the symbols. A block takes M tiles of examples and
 // CHUNK children, a multiple of 4, and each of its warps takes a parent at a time.
 //
-//   PASS    0 for uniform couplings, 1 for a guide's couplings, and 2 for a guide's gradient
+//   PASS    0 for uniform couplings, 1 for a guide's couplings, and 2 for a guide's gradient.
+//           3 gives only the dot products with the probe, and 4 only the sums under a given factor.
 //   GIVEN   1 if there is a `given` factor: the initial logits, or in pass 2 the couplings
 
 #include "tiles.cuh"
@@ -54,6 +55,12 @@ __device__ inline void normalize(float* f, const float* given, long at) {
 #if !PASS
 KERNEL route_pass(In u, In w, Out sums) {
   float *probe = nullptr, *given = nullptr, *f = nullptr;
+#elif PASS == 3
+KERNEL route_pass(In u, In w, In probe, float* f) {
+  float *given = nullptr, *sums = nullptr;
+#elif PASS == 4
+KERNEL route_pass(In u, In w, In given, Out sums) {
+  float *probe = nullptr, *f = nullptr;
 #elif !GIVEN
 KERNEL route_pass(In u, In w, In probe, Out sums, float* f) {
   float* given = nullptr;
@@ -66,7 +73,7 @@ KERNEL route_pass(In u, In w, In probe, In given, Out sums, float* f) {
   staged.fill(u, first_row, first, count);
   __syncthreads();
 
-  if (PASS) {
+  if (PASS && PASS != 4) {
     // Each vote's dot product with the probe goes into f.
     for (int j = threadIdx.x / 32; j < J; j += WARPS) {
       const int b = first_row;
@@ -89,6 +96,7 @@ KERNEL route_pass(In u, In w, In probe, In given, Out sums, float* f) {
         }
       }
     }
+    if (PASS == 3) return;
     __syncthreads();
     for (int n = threadIdx.x; n < kRows * count; n += 32 * WARPS) {
       const int b = first_row + n / (16 * count) * 16 + n % 16;
@@ -97,7 +105,8 @@ KERNEL route_pass(In u, In w, In probe, In given, Out sums, float* f) {
     __syncthreads();
   }
 
-  // The votes are summed under f.
+  // The votes are summed under f, or under the given factor.
+  const float* weights = PASS == 4 ? given : f;
   for (int j = threadIdx.x / 32; j < J; j += WARPS) {
     const int b = first_row + 2 * lane_g();
     float total[M][O / 8][4] = {};
@@ -105,7 +114,7 @@ KERNEL route_pass(In u, In w, In probe, In given, Out sums, float* f) {
       Floats<2> factor[M];
       UNROLL for (int m = 0; m < M; ++m) {
         factor[m] =
-            PASS ? load<2>(f + f_at(b + 16 * m, first + i + lane_t(), j)) : Floats<2>{{1, 1}};
+            PASS ? load<2>(weights + f_at(b + 16 * m, first + i + lane_t(), j)) : Floats<2>{{1, 1}};
       }
       for (int d = 0; d < D; d += 8) {
         Split right[8][O / 8];

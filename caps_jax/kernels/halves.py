@@ -9,7 +9,6 @@ of the pair is the argument and the other is the result's gradient.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -19,13 +18,16 @@ from jax.extend.core import get_opaque_trace_state
 
 from caps_jax import capsules
 from caps_jax.capsules import Precision
-from caps_jax.derivatives import with_every_derivative
+from caps_jax.derivatives import Function, with_every_derivative
 from caps_jax.jax_utils import call_sharded, on_local_batch, vary_like
 from caps_jax.kernels import pairs, platforms, table, xla
 from caps_jax.kernels.layout import ANY_PLATFORM, Inputs, Layout, Problem, Sizes
 from caps_jax.kernels.passes import Gradients, Halves
 
-_AGREEMENT, _WEIGHTED_SUM = "agreement", "weighted_sum"  # the methods of `Halves`
+# The methods of `Halves`.
+_AGREEMENT, _WEIGHTED_SUM, _FROM_PAIRS = "agreement", "weighted_sum", "from_pairs"
+
+_GRADIENT_AXES = Gradients(*cast(Any, (0, None)))
 _CALLS_IN_GROUP = 10  # So many calls share a pass for the gradients of u and w.
 
 
@@ -66,7 +68,7 @@ class UnstoredVotes:
         return self._call(_WEIGHTED_SUM, factor)
 
     def _call(self, method: str, x: Array) -> Array:
-        half = functools.partial(_half, self._kernels, method)
+        half = functools.partial(_run, self._kernels, method)
 
         def local(batched: tuple[Array, Array], w: Array) -> Array:
             u, x = batched
@@ -85,7 +87,7 @@ class UnstoredVotes:
 
     def _next_slot(self) -> pairs.Slot:
         if not self._slots:
-            gradients = functools.partial(_gradients, self._kernels)
+            gradients = functools.partial(_run, self._kernels, _FROM_PAIRS)
             self._slots = pairs.slots(gradients, *_vary_alike(self._u, self._w), _CALLS_IN_GROUP)
         return self._slots.pop()
 
@@ -112,66 +114,50 @@ class _OnVotes(Halves):
         return Gradients(*self.pull_back(functools.reduce(jnp.add, terms)))
 
 
-def _plain(kernels: Kernels, method: str, u: Array, w: Array, *args: Any) -> Any:
-    return getattr(_OnVotes(Inputs(u, w, precision=kernels.precision)), method)(*args)
-
-
-def _on_kernel(kernels: Kernels, method: str, u: Array, w: Array, *args: Any) -> Any:
-    """Calls a method of `Halves`, on the platform's kernel if it has one."""
-    out_axes = Gradients(*cast(Any, (0, None))) if method == "from_pairs" else 0
-
-    def in_layout(layout: Layout, u: Array, w: Array, args: Any) -> Any:
-        def local(u: Array, w: Array, args: Any) -> Any:
-            halves = layout.make_passes(Inputs(u, w, precision=kernels.precision))
-            return getattr(halves, method)(*args)
-
-        platform = layout.back_end.platform
-        return call_sharded(local, (0, None, 0), out_axes, u, w, args, platform=platform)
-
-    branches: dict[str, Callable[..., Any]] = {
-        platform: functools.partial(in_layout, layout) for platform, layout in kernels.layouts
-    }
-    branches[ANY_PLATFORM] = lambda u, w, args: _plain(kernels, method, u, w, *args)
-    return platforms.dispatch(branches, u, w, args)
-
-
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _half(kernels: Kernels, method: str, u: Array, w: Array, x: Array) -> Array:
-    """Returns one half. Its gradient takes a pass of its own for `u` and `w`."""
+def _run(kernels: Kernels, method: str, u: Array, w: Array, *args: Any) -> Any:
+    """Calls a method of `Halves` with every derivative, on the platform's kernel if it has one."""
+    plain = functools.partial(_plain, kernels.precision)
+    # Even the plain branch has a gradient of its own, or else all branches would save its votes.
+    branches = {ANY_PLATFORM: _differentiable(method, plain, plain)}
+    for platform, layout in kernels.layouts:
+        fast = functools.partial(_on_kernel, layout, kernels.precision)
+        branches[platform] = _differentiable(method, fast, plain)
+    return platforms.dispatch(branches, u, w, *args)
 
-    def backward(args: tuple[Array, Array, Array], dy: Array) -> tuple[Array, Array, Array]:
+
+def _plain(precision: Precision, method: str, u: Array, w: Array, *args: Any) -> Any:
+    return getattr(_OnVotes(Inputs(u, w, precision=precision)), method)(*args)
+
+
+def _differentiable(method: str, fast: Function, plain: Function) -> Function:
+    """Returns `fast(method, ...)`, whose gradient takes a pass of its own for u and w."""
+
+    def backward(args: tuple[Any, ...], dy: Any) -> tuple[Any, ...]:
+        if method == _FROM_PAIRS:  # This is a second derivative of the halves.
+            return jax.vjp(functools.partial(plain, method), *args)[1](dy)
         u, w, x = args
         if method == _AGREEMENT:
             transposed, factor, probe = _WEIGHTED_SUM, dy, x
         else:
             transposed, factor, probe = _AGREEMENT, x, dy
-        du, dw, _ = _on_kernel(kernels, "from_pairs", u, w, [factor], [probe])
-        return du, dw, _on_kernel(kernels, transposed, u, w, dy)
-
-    return _differentiable(kernels, method, backward)(u, w, x)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _gradients(
-    kernels: Kernels, u: Array, w: Array, factors: list[Array], probes: list[Array]
-) -> tuple[Array, Array]:
-    """Returns du and dw for several pairs, from one pass."""
-
-    def backward(args: tuple[Any, ...], cotangents: Gradients) -> tuple[Any, ...]:
-        return jax.vjp(functools.partial(_plain, kernels, "from_pairs"), *args)[1](cotangents)
-
-    du, dw, _ = _differentiable(kernels, "from_pairs", backward)(u, w, factors, probes)
-    return du, dw
-
-
-def _differentiable(
-    kernels: Kernels, method: str, backward: Callable[..., Any]
-) -> Callable[..., Any]:
-    """Returns a method as a function of `u`, `w` and its arguments, with every derivative."""
+        du, dw, _ = fast(_FROM_PAIRS, u, w, [factor], [probe])
+        return du, dw, fast(transposed, u, w, dy)
 
     @jax.custom_vjp
-    def fast(*args: Any) -> Any:
-        return _on_kernel(kernels, method, *args)
+    def function(*args: Any) -> Any:
+        return fast(method, *args)
 
-    fast.defvjp(lambda *args: (fast(*args), args), backward)
-    return with_every_derivative(fast, functools.partial(_plain, kernels, method))
+    function.defvjp(lambda *args: (function(*args), args), backward)
+    return with_every_derivative(function, functools.partial(plain, method))
+
+
+def _on_kernel(
+    layout: Layout, precision: Precision, method: str, u: Array, w: Array, *args: Any
+) -> Any:
+    def local(u: Array, w: Array, args: Any) -> Any:
+        return getattr(layout.make_passes(Inputs(u, w, precision=precision)), method)(*args)
+
+    out_axes = _GRADIENT_AXES if method == _FROM_PAIRS else 0
+    platform = layout.back_end.platform
+    return call_sharded(local, (0, None, 0), out_axes, u, w, args, platform=platform)

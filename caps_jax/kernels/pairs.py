@@ -20,10 +20,11 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from caps_jax.jax_utils import vary_like
+from caps_jax.kernels.passes import Gradients
 
 Slot = tuple[Array, Array]
 Half = Callable[[Array, Array, Array], Array]  # (u, w, x) -> y
-FromPairs = Callable[[Array, Array, list[Array], list[Array]], tuple[Array, Array]]
+FromPairs = Callable[[Array, Array, list[Array], list[Array]], Gradients]
 
 
 def slots(gradients: FromPairs, u: Array, w: Array, count: int) -> list[Slot]:
@@ -47,22 +48,22 @@ def call_with_slot(half: Half, u: Array, w: Array, x: Array, slot: Slot) -> Arra
 
 def _call_jvp(half: Half, primals: Any, tangents: Any) -> tuple[Array, Array]:
     (u, w, x, _), (du, dw, dx, dslot) = primals, tangents
-    terms = []
-    if isinstance(dx, SymbolicZero):
-        y = half(u, w, x)
-    else:
-        y, through_x = jax.jvp(functools.partial(half, u, w), (x,), (dx,))
-        terms.append(through_x)
+    # The result comes from `jax.jvp` even if x is constant, as only that one can be differentiated
+    # again within `lax.scan`.
+    y, through_x = jax.jvp(functools.partial(half, u, w), (x,), (_as_array(dx, x),))
+    terms = [] if isinstance(dx, SymbolicZero) else [through_x]
 
     def push(u: Array, w: Array, x: Array, du: Array, dw: Array) -> Array:
         return jax.jvp(lambda u, w: half(u, w, x), (u, w), (du, dw))[1]
 
     if not isinstance(dslot[0], SymbolicZero):
-        du, dw = (
-            jnp.zeros_like(a) if isinstance(d, SymbolicZero) else d for a, d in [(u, du), (w, dw)]
-        )
+        du, dw = _as_array(du, u), _as_array(dw, w)
         terms.append(_through_votes_p.bind(u, w, x, du, dw, *dslot, push=push))
     return y, functools.reduce(jnp.add, terms)
+
+
+def _as_array(tangent: Any, primal: Array) -> Array:
+    return jnp.zeros_like(primal) if isinstance(tangent, SymbolicZero) else tangent
 
 
 call_with_slot.defjvp(_call_jvp, symbolic_zeros=True)
@@ -84,7 +85,8 @@ def _slots_transpose(cotangents: Any, *operands: Any, count: int, gradients: Fro
     filled = [x for x in cotangents if not isinstance(x, ad.Zero)]
     if not filled:
         return [None] * len(operands)
-    results = zip(gradients(u, w, filled[::2], filled[1::2]), linear, strict=True)
+    du, dw, _ = gradients(u, w, filled[::2], filled[1::2])
+    results = zip((du, dw), linear, strict=True)
     return [*[None] * 4, *(ct if ad.is_undefined_primal(x) else None for ct, x in results)]
 
 

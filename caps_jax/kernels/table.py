@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from caps_jax.kernels import xla
+from caps_jax.kernels.cpu import halves_costs
 from caps_jax.kernels.cpu import layouts as cpu
 from caps_jax.kernels.gpu import layouts as gpu
 from caps_jax.kernels.layout import ANY_PLATFORM, BackEnd, Layout, Problem
@@ -104,11 +105,12 @@ def choose_halves(
     """Maps platforms to the kernels that a routing's `ops` run on there (see halves.py).
 
     A platform is left out if XLA would be faster on stored votes, and they fit in memory. An
-    implementation that names one layout gets it at any cost.
+    implementation that names one form gets it at any cost.
     """
     if implementation == PLAIN:
         return {}
     named = _named(implementation)
+    is_forced = len({x.name for x in named}) == 1
     options: dict[str, list[tuple[float, Layout]]] = {}
     for x in named:
         if x.halves_cost and not _why_unavailable(x.back_end, dtype) and not x.refusal(problem):
@@ -117,7 +119,8 @@ def choose_halves(
     for platform, priced in options.items():
         cost, layout = min(priced, key=lambda option: option[0])
         fits = xla.STORED.bytes(problem) <= memory_limit(platform)
-        if len(named) == 1 or not fits or cost < xla.stored_halves_cost(problem, platform):
+        stored_cost = halves_costs.stored if platform == "cpu" else xla.STORED.cost
+        if is_forced or not fits or cost < stored_cost(problem):
             chosen[platform] = layout
     return chosen
 

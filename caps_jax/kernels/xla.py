@@ -231,11 +231,6 @@ def _projected_cost_on_cpu(problem: Problem) -> float:
     return _projected_cost(_CPU, problem) if moved <= sizes.votes else math.inf
 
 
-def stored_halves_cost(problem: Problem, platform: str) -> float:
-    """Estimates the seconds that a routing's `ops` take on stored votes, with gradients."""
-    return _stored_cost(_CPU if platform == "cpu" else _H100, problem)
-
-
 def _queries(problem: Problem) -> int:
     sizes = problem.sizes
     return sizes.rows * sizes.types * sizes.parents * sizes.in_dim

@@ -141,14 +141,6 @@ def _projected_wide(problem: Problem) -> Work:
     }
 
 
-def halves_in_lanes(problem: Problem) -> float:
-    return 0
-
-
-def projected_halves(problem: Problem) -> float:
-    return 1
-
-
 def _always(_: Problem) -> bool:
     return True
 

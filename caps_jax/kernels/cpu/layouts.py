@@ -7,7 +7,7 @@ from jax import Array
 
 from caps_jax.jax_utils import call_sharded
 from caps_jax.kernels import native
-from caps_jax.kernels.cpu import attention, costs, lanes
+from caps_jax.kernels.cpu import attention, costs, halves_costs, lanes
 from caps_jax.kernels.layout import BackEnd, Layout, Problem
 from caps_jax.kernels.passes import make_squash
 
@@ -66,7 +66,7 @@ CACHED = Layout(
     make_passes=lanes.Cached,
     cost=costs.CACHED,
     bytes=costs.cached_bytes,
-    halves_cost=costs.halves_in_lanes,
+    halves_cost=halves_costs.in_lanes,
 )
 STREAMED_WITH_LOGITS = dataclasses.replace(CACHED, form="streamed", refusal=_require_logits)
 STORED = Layout(
@@ -94,5 +94,5 @@ PROJECTED_WIDE = Layout(
     make_passes=attention.Projected,
     cost=costs.PROJECTED_WIDE,
     bytes=_projected_bytes,
-    halves_cost=costs.projected_halves,
+    halves_cost=halves_costs.projected,
 )

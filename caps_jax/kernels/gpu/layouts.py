@@ -44,11 +44,6 @@ def _cost(problem: Problem) -> float:
     return _CALL + _PRODUCT * sweeps * plan.rows * plan.children * plan.parents * matrix
 
 
-def _halves_cost(problem: Problem) -> float:
-    """The halves do a routing's products, and its first couplings need not be uniform."""
-    return _cost(problem._replace(has_logits=True))
-
-
 def _bytes(problem: Problem) -> int:
     """The saved factors, each chunk's sums, and the matrices' gradient for each child and span."""
     plan = Plan.of(problem.sizes)
@@ -72,5 +67,5 @@ CACHED = Layout(
     cost=_cost,
     bytes=_bytes,
     refusal=_refusal,
-    halves_cost=_halves_cost,
+    halves_cost=_cost,  # The halves do about the same products.
 )

@@ -6,14 +6,16 @@ from numpy.testing import assert_allclose
 
 from caps_jax import DenseCaps
 from caps_jax.routing.max_min import max_min_routing
+from caps_jax.routing.ops import VoteOps
 
 
 def test_a_worked_example():
     """One child. The first parents are 0.1, 0.5 and 0.9, so the logits are 0.1, 1.5 and 8.1."""
     votes = np.float32([1, 3, 9]).reshape(1, 1, 3, 1)
+    ops = VoteOps(votes)
     sums = np.array([0.01, 0.01 + 0.99 * 1.4 / 8, 1]) * [1, 3, 9]
-    assert_allclose(max_min_routing(votes, 1).ravel(), [0.1, 0.5, 0.9], rtol=1e-6)
-    assert_allclose(max_min_routing(votes, 2).ravel(), sums**2 / (1 + sums**2), rtol=1e-5)
+    assert_allclose(max_min_routing(votes, 1, ops).ravel(), [0.1, 0.5, 0.9], rtol=1e-6)
+    assert_allclose(max_min_routing(votes, 2, ops).ravel(), sums**2 / (1 + sums**2), rtol=1e-5)
 
 
 @pytest.mark.parametrize("parents", [1, 3])

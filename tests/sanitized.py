@@ -40,7 +40,11 @@ def routing(rng, layout=None):
     fixed = passes.input_grads_at_fixed_couplings(first, forward, guide, ds)
     squashed, pull_back = jax.vjp(layout.back_end.squash, sums)
     gradients = passes.input_grads(first, ds, later)
-    return jax.tree.leaves((uniform, dguide, squashed, pull_back(ds), gradients, fixed))
+    halves = ()
+    if layout.halves_cost:
+        dots = passes.agreement(guide)
+        halves = dots, passes.weighted_sum(dots), passes.from_pairs([dots, dots], [guide, ds])
+    return jax.tree.leaves((uniform, dguide, squashed, pull_back(ds), gradients, fixed, halves))
 
 
 def direct_convolution(rng):

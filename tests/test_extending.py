@@ -1,5 +1,6 @@
 """docs/extending.md runs as it is written, from a folder outside the package."""
 
+import functools
 import importlib
 import json
 import re
@@ -23,7 +24,7 @@ from tests import shapes, tiny
 PAGE = (Path(__file__).parents[1] / "docs/extending.md").read_text(encoding="utf-8")
 FILES = dict(re.findall(r"```python\n# (\w+)\.py\n(.*?)```", PAGE, re.DOTALL))
 PARTS = {
-    "function": {"routing": "sigmoid:routing", "slope": 2},
+    "function": {"routing": "sinkhorn:routing", "balancings": 3},
     "module": {"routing": "gated:Gated", "sharpness": 2, "hidden_caps": "3x4"},
     "rule": {"routing": "sharper:Sharper", "gain": 2},
     "stem": {"stem": "pooled:Stem", "width": 4, "drop": 0.5},
@@ -118,10 +119,10 @@ def test_it_resumes_predicts_and_exports_but_only_on_trust(part, capsys):
 
 @pytest.mark.slow
 def test_two_parts_keep_their_own_defaults_of_an_option_that_both_have():
-    edit("pooled", "drop", "slope")
-    train.main(FLAGS | {"routing": "sigmoid:routing", "stem": "pooled:Stem", "workdir": "run"})
+    edit("pooled", "drop=0.1", "drop=0.1, balancings=5")
+    train.main(FLAGS | {"routing": "sinkhorn:routing", "stem": "pooled:Stem", "workdir": "run"})
     options = json.loads(Path("run/config.json").read_text())["options"]
-    assert (options["routing"]["slope"], options["stem"]["slope"]) == (1, 0.1)
+    assert (options["routing"]["balancings"], options["stem"]["balancings"]) == (2, 5)
     whole = tiny.weights("run", trust_code=True)
     Path("run/result.json").unlink()
     shutil.rmtree("run/checkpoints/6")
@@ -201,6 +202,20 @@ def test_a_rule_runs_on_the_kernels(implementation):
     assert_allclose(gradient(Sharper)(u), gradient(as_function)(u), rtol=1e-4, atol=1e-5)
 
 
+def test_sinkhorns_routing_evens_out_the_loads_on_the_kernel_and_ignores_padding():
+    from sinkhorn import routing
+
+    options = {"routing": functools.partial(routing, balancings=20), "num_types": 4}
+    layer = caps_jax.DenseCaps(
+        12, 4, 3, 5, implementation="cpu:cached", **options, rngs=nnx.Rngs(0)
+    )
+    u, mask = np.float32(np.random.default_rng(0).normal(size=(2, 16, 4))), np.arange(16) < 12
+    text = jax.jit(layer.__call__).lower(u, mask).as_text()
+    assert "@caps_agreement" in text and "dot_general" not in text
+    assert_allclose(jax.jit(layer.__call__)(u, mask), jax.jit(layer.__call__)(u[:, :12]), atol=1e-5)
+    assert_allclose(jax.jit(layer.couplings)(u, mask).sum(2), np.full((3, 2, 3), 4), rtol=1e-2)
+
+
 @pytest.mark.slow
 def test_options_are_swept_beside_routings_that_lack_them(capsys):
     grid = ["routing=dynamic,sharper:Sharper", "gain=1,30"]
@@ -229,13 +244,13 @@ def test_the_benchmark(part):
     ("flags", "message"),
     [
         ({"routing": "absent:f"}, "cannot import absent:f"),
-        ({"routing": "sigmoid:absent"}, "sigmoid has no function or class absent"),
-        ({"routing": "ideas/sigmoid.py"}, "or MODULE:NAME"),
+        ({"routing": "sinkhorn:absent"}, "sinkhorn has no function or class absent"),
+        ({"routing": "ideas/sinkhorn.py"}, "or MODULE:NAME"),
         ({"routing": "pooled:Stem"}, "must take .num_children"),
         ({"routing": "pathlib:Path"}, "or a subclass of RoutingRule"),
-        ({"routing": "sigmoid:routing", "slope": "steep"}, "like its default 1.0"),
-        ({"routing": "sigmoid:routing", "slop": 2}, "did you mean slope"),
-        ({"routing": "sigmoid:routing", "leaky": True}, "has no leaky"),
+        ({"routing": "sinkhorn:routing", "balancings": "many"}, "like its default 2"),
+        ({"routing": "sinkhorn:routing", "balancin": 2}, "did you mean balancings"),
+        ({"routing": "sinkhorn:routing", "leaky": True}, "has no leaky"),
         ({"routing": lambda votes, iters: votes}, r"must return \[B, J, O\]"),
         ({"routing": lambda votes, iters, seed=1: votes}, "seed of .* rename it"),
         ({"model": lambda shape, classes, rngs: None}, "must be an NNX module"),

@@ -88,7 +88,8 @@ class UnstoredVotes:
     def _next_slot(self) -> pairs.Slot:
         if not self._slots:
             gradients = functools.partial(_run, self._kernels, _FROM_PAIRS)
-            self._slots = pairs.slots(gradients, *_vary_alike(self._u, self._w), _CALLS_IN_GROUP)
+            u, w = _vary_alike(self._u, self._w)
+            self._slots = pairs.slots(gradients, u, w, _CALLS_IN_GROUP)
         return self._slots.pop()
 
 

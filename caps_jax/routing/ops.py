@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import get_opaque_trace_state
 
-from caps_jax.capsules import Precision
+from caps_jax.capsules import Precision, upcast
 from caps_jax.jax_utils import on_local_batch
 from caps_jax.kernels import platforms, table, xla
 from caps_jax.kernels.gaussians import CpuGaussians, StoredGaussians, Votes
@@ -230,10 +230,22 @@ def _uniform(like: Array, windows: Windows | None) -> Array:
     return ones / (parents if windows is None else parents * windows.row_counts(like)[..., None])
 
 
+@jax.custom_jvp
+def _over_parents(logits: Array) -> Array:
+    """A softmax whose gradient saves only its result, which a weighted sum saves anyway."""
+    return xla.parent_softmax(logits, leaky=False)
+
+
+@_over_parents.defjvp
+def _over_parents_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    couplings, (change,) = _over_parents(*primals), tangents
+    return couplings, couplings * (change - (couplings * change).sum(2, keepdims=True))
+
+
 def _softmax(logits: Array, windows: Windows | None) -> Array:
+    if windows is None:
+        return _over_parents(upcast(logits))
     shift = lax.stop_gradient(logits.max(2))
     odds = jnp.exp(logits - shift[..., None])
-    if windows is None:
-        return odds / odds.sum(2, keepdims=True)
     total = jnp.log(odds.sum(2)) + shift
     return odds * jnp.exp(shift - windows.logsumexp_over_rows(total))[..., None]

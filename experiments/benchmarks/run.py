@@ -13,6 +13,7 @@ from types import ModuleType
 import jax
 
 from caps_jax.kernels import native
+from caps_jax.kernels.table import choose_halves, current_platform
 from caps_jax.racing import layer, measure
 from caps_jax.racing.layer import Layer
 from caps_jax.reports.pictures import save_figure
@@ -156,8 +157,10 @@ def cases_of(workload: Workload, setup: measure.Setup, settings: Settings) -> li
     if not isinstance(workload, Layer):
         return network.cases(workload, setup)
     if not resolve_routing(workload.routing).has_logits:
-        say(f'{routing_name(workload.routing)} has no kernel and no peer, so it runs as "plain"')
-        setup = dataclasses.replace(setup, implementations=("plain",))
+        say(f'{routing_name(workload.routing)} has no peer. As "plain", it stores its votes')
+        for_ops = choose_halves(None, workload.problem, setup.dtype).get(current_platform())
+        names = [for_ops.back_end.name, "plain"] if for_ops else ["plain"]
+        setup = dataclasses.replace(setup, implementations=tuple(names))
         return layer.cases(workload, setup, False, settings.forward)
     is_known = workload.routing in TEXTBOOK_ROUTINGS
     has_baselines = is_known and layer.baselines_fit(workload)

@@ -72,11 +72,11 @@ class UnstoredVotes:
 
         def local(batched: tuple[Array, Array], w: Array) -> Array:
             u, x = batched
-            if self._may_share_gradient(x):
-                slot = self._next_slot()
-                slot = slot if method == _WEIGHTED_SUM else slot[::-1]
-                return pairs.call_with_slot(half, *_vary_alike(u, w, x), slot)
-            return half(*_vary_alike(u, w, x))
+            may_share = self._may_share_gradient(x)
+            u, w, x = _vary_alike(u, w, x)
+            if not may_share:
+                return half(u, w, x)
+            return pairs.call_with_slot(half, method == _WEIGHTED_SUM, u, w, x, self._next_slot())
 
         return on_local_batch(local, 1, (self._u, x.astype(self._u.dtype)), self._w)
 

@@ -7,6 +7,9 @@ from numpy.testing import assert_allclose
 from caps_jax import DenseCaps
 from caps_jax.routing.max_min import max_min_routing
 from caps_jax.routing.ops import VoteOps
+from tests import reference_family
+from tests.caps_jax.routing.test_em import assert_all_close, cotangents, with_gradients
+from tests.caps_jax.routing.test_ops import draw, route
 
 
 def test_a_worked_example():
@@ -16,6 +19,29 @@ def test_a_worked_example():
     sums = np.array([0.01, 0.01 + 0.99 * 1.4 / 8, 1]) * [1, 3, 9]
     assert_allclose(max_min_routing(votes, 1, ops).ravel(), [0.1, 0.5, 0.9], rtol=1e-6)
     assert_allclose(max_min_routing(votes, 2, ops).ravel(), sums**2 / (1 + sums**2), rtol=1e-5)
+
+
+@pytest.mark.parametrize("iters", [3, 6])
+def test_it_matches_float64_on_the_kernel(iters):
+    def reference(u, w):
+        votes, logits, couplings = np.einsum("bid,ijdo->bijo", u, w), 0, np.full((2, 5, 3), 1 / 3)
+        for _ in range(iters):
+            sums = np.einsum("bij,bijo->bjo", couplings, votes)
+            squares = (sums**2).sum(2, keepdims=True)
+            parents = sums * np.sqrt(squares) / (1 + squares)
+            logits = logits + np.einsum("bijo,bjo->bij", votes, parents)
+            shifted = logits - logits.min(2, keepdims=True)
+            couplings = 0.01 + 0.99 * shifted / shifted.max(2, keepdims=True)
+        return [parents]
+
+    def on_kernel(u, w):
+        return (route("max_min", "cpu:cached", u, w, iters),)
+
+    inputs = draw((2, 5, 2), (5, 3, 2, 4))
+    dys = cotangents(on_kernel, inputs)
+    expected = reference_family.with_gradients(reference, inputs, dys)
+    assert "@caps_agreement" in jax.jit(on_kernel).lower(*inputs).as_text()
+    assert_all_close(with_gradients(on_kernel, inputs, dys), expected, 3e-5)
 
 
 @pytest.mark.parametrize("parents", [1, 3])

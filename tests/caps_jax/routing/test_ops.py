@@ -13,7 +13,7 @@ from jax import lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from caps_jax import ConvCaps, DenseCaps, SharedConvCaps, squash
-from caps_jax.kernels import table
+from caps_jax.kernels import pairs, table
 from caps_jax.kernels.gpu import launch
 from caps_jax.kernels.layout import Problem, Sizes
 from caps_jax.layers.matrix import ConvMatrixCaps
@@ -358,6 +358,8 @@ TRANSFORMS = {
     "scan": lambda f: gradient(over_gains(f)),
     "scan of a checkpoint": lambda f: gradient(over_gains(jax.checkpoint(f))),
     "scan, lifted": after_another_derivative,
+    "checkpoint, lifted": lambda f: after_another_derivative(jax.checkpoint(f)),
+    "jit, lifted": lambda f: after_another_derivative(jax.jit(f)),
     "only the gains": lambda f: gradient(over_gains(f), 2),
     "only the matrices": lambda f: gradient(over_gains(f), 1),
     "jacrev": lambda f: jax.jacrev(lambda u, w, gains: f(u, w, gains[0])[0, 0], (0, 1)),
@@ -368,6 +370,15 @@ TRANSFORMS = {
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_a_shared_gradient_is_right_under(name):
     check_against_stored_votes(TRANSFORMS[name], U, W, np.float32([0.5, 1, 2, 3]))
+
+
+def test_a_slot_that_gets_two_pairs_gives_nan():
+    def twice(u):
+        (slot,) = pairs.slots(lambda u, w, f, p: (u * p[0].sum(), w, None), u, W, 1)
+        arguments = (lambda u, w, f: jnp.ones((8, 3, 5))), True, u, W, jnp.ones((8, 6, 3)), slot
+        return (pairs.call_with_slot(*arguments) + pairs.call_with_slot(*arguments)).sum()
+
+    assert np.isnan(jax.jit(jax.grad(twice))(U)).all()
 
 
 def test_a_shared_gradient_is_right_if_only_the_gain_is_sharded():

@@ -98,7 +98,8 @@ ffi::Error RouteInputGrads(ffi::ThreadPool pool, In u, In w, In probes, ffi::Rem
   }, 3 * Multiplications(r));
 }
 
-ffi::Error Agreement(ffi::ThreadPool pool, In u, In w, In probe, bool leaky, Index parts, Out dots) {
+ffi::Error Agreement(ffi::ThreadPool pool, In u, In w, In probe, bool leaky, Index parts,
+                     Out dots) {
   const Routing r = AsRouting(u, w, probe, leaky);
   float* data = WithHugePages(dots);
   return RunTasks(pool, parts, CeilDiv(r.rows, kernels->lanes), [&](Index part, Index row_block) {

@@ -146,12 +146,14 @@ class Dataset:
         trained = np.concatenate([self.fingerprints["train"], self.inherited])
         return np.isin(self.keys(split, with_groups=False), trained).any(0)
 
-    def select(self, picks: dict[str, tuple[str, np.ndarray]], overwrite: bool = False) -> Self:
+    def select(
+        self, picks: dict[str, tuple[str, np.ndarray]], overwrite: bool = False, **changes: Any
+    ) -> Self:
         """Replaces each split in `picks` by some ascending rows of a split, with their `COLUMNS`.
 
         With `overwrite`, the training images of this data set are reused, which saves memory.
+        `changes` are new values of other fields.
         """
-        changes: dict[str, Any] = {}
         for split in sorted(picks, key=lambda split: split == "train"):
             source, rows = self.splits[picks[split][0]], picks[split][1]
             in_place = overwrite and split == "train" and not self.kind.is_tiled

@@ -138,7 +138,7 @@ def _auroc(lengths: np.ndarray, truth: np.ndarray, weights: np.ndarray) -> np.nd
     (negatives,) = np.nonzero(~truth)
     bins = sum(levels.searchsorted(lengths[negatives], side) for side in ("left", "right"))
     ones, shape = np.ones(len(negatives), weights.dtype), (2 * len(levels) + 1, len(truth))
-    binned = scipy.sparse.coo_array((ones, (bins, negatives)), shape) @ weights
+    binned = scipy.sparse.csr_array((ones, (bins, negatives)), shape) @ weights
     up_to = binned.cumsum(0)
     beaten = (up_to[:-1:2] + up_to[1::2])[ranks] / 2
     wins = (weights[truth] * beaten).sum(0, dtype=np.float64)

@@ -95,9 +95,9 @@ def make_splits(
         units = copies if groups is None else groups
         folds = _folds(train.labels[pool], units[pool], reading.folds, groups is not None)
         rows |= {"validation": pool[folds == reading.fold], "train": pool[folds != reading.fold]}
-    result = data.select({split: ("train", x) for split, x in rows.items()}, overwrite=True)
+    picks = {split: ("train", x) for split, x in rows.items()}
     held_out = tuple(x for x in rows if x != "train")
-    return dataclasses.replace(result, held_out=held_out, notes=(*data.notes, *notes))
+    return data.select(picks, overwrite=True, held_out=held_out, notes=(*data.notes, *notes))
 
 
 def without_copies(data: Dataset) -> Dataset:
@@ -112,8 +112,8 @@ def without_copies(data: Dataset) -> Dataset:
                 f"Left out of the {split} split, as copies of {' or '.join(others)} images: "
                 f"{some_of([*map(str, data.names[split][is_copy])], 3)}"
             )
-            data = data.select({split: (split, np.flatnonzero(~is_copy))}, overwrite=True)
-            data = dataclasses.replace(data, notes=(*data.notes, note))
+            kept = {split: (split, np.flatnonzero(~is_copy))}
+            data = data.select(kept, overwrite=True, notes=(*data.notes, note))
     return data
 
 

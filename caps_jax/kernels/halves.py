@@ -1,11 +1,12 @@
-"""The two halves of a pass as functions that a routing may call freely, with every derivative.
+"""The two halves of a routing's pass over the children, as functions with every derivative.
 
 With votes V_ij = u_i W_ij, a probe p `[B, J, O]` and a factor f `[B, I, J]`, the halves are
 
     agreement(p)_ij = V_ij . p_j        weighted_sum(f)_j = sum_i f_ij V_ij
 
-Each is the other's transpose. The gradient of either adds f_ij p_j to that of the votes, where one
-of the pair is the argument and the other is the result's gradient.
+Each is the other's transpose. In a gradient, a call of either gives a pair of a factor and a probe:
+its argument is one of them, and its result's gradient is the other. The pair adds f_ij p_j to the
+gradient of V_ij, and `from_pairs` turns that into the gradients of u and w.
 """
 
 import functools
@@ -27,8 +28,9 @@ from caps_jax.kernels.passes import Gradients, Halves
 # The methods of `Halves`.
 _AGREEMENT, _WEIGHTED_SUM, _FROM_PAIRS = "agreement", "weighted_sum", "from_pairs"
 
-_GRADIENT_AXES = Gradients(*cast(Any, (0, None)))
-_CALLS_IN_GROUP = 10  # So many calls share a pass for the gradients of u and w.
+# The gradient of u has its batch axis first. That of w has none, as it is a sum over the batch.
+_GRADIENT_AXES = Gradients(u=cast(Any, 0), w=cast(Any, None))
+_CALLS_IN_GROUP = 10  # Up to this many calls share one pass for the gradients of u and w.
 
 
 class Kernels(NamedTuple):
@@ -48,7 +50,8 @@ def choose_kernels(
     layouts = table.choose_halves(implementation, problem, u.dtype)
     if not layouts or (implementation is None and table.current_platform() not in layouts):
         return None
-    # A kernel's gradient is traced later, perhaps after the block that set JAX's precision.
+    # JAX's default precision is read now, as the gradient may be traced after a `with` block that
+    # sets it has ended.
     precision = precision or jax.default_matmul_precision.value or "default"
     return Kernels(tuple(layouts.items()), precision)
 
@@ -76,20 +79,26 @@ class UnstoredVotes:
             u, w, x = _vary_alike(u, w, x)
             if not may_share:
                 return half(u, w, x)
-            return pairs.call_with_slot(half, method == _WEIGHTED_SUM, u, w, x, self._next_slot())
+            takes_factor = method == _WEIGHTED_SUM
+            return pairs.call_with_slot(half, takes_factor, u, w, x, self._next_slot())
 
         return on_local_batch(local, 1, (self._u, x.astype(self._u.dtype)), self._w)
 
     def _may_share_gradient(self, x: Array) -> bool:
-        """A slot holds one pair. A call in a loop, or for several devices, would give it more."""
-        u, w, x = (jax.typeof(y).manual_axis_type.varying for y in (self._u, self._w, x))
-        return get_opaque_trace_state() == self._trace and x <= u | w
+        """Returns whether a call on `x` gives just one pair, which is all that a slot can hold."""
+        # Inside a transformation that began after `__init__`, such as a loop, it may run often.
+        is_same_trace = get_opaque_trace_state() == self._trace
+        # If x varies over a mesh axis and the votes do not, each device has a pair of its own.
+        u_axes, w_axes, x_axes = (
+            jax.typeof(array).manual_axis_type.varying for array in (self._u, self._w, x)
+        )
+        return is_same_trace and x_axes.issubset(u_axes | w_axes)
 
     def _next_slot(self) -> pairs.Slot:
         if not self._slots:
-            gradients = functools.partial(_run, self._kernels, _FROM_PAIRS)
+            from_pairs = functools.partial(_run, self._kernels, _FROM_PAIRS)
             u, w = _vary_alike(self._u, self._w)
-            self._slots = pairs.slots(gradients, u, w, _CALLS_IN_GROUP)
+            self._slots = pairs.slots(from_pairs, u, w, _CALLS_IN_GROUP)
         return self._slots.pop()
 
 
@@ -119,7 +128,8 @@ class _OnVotes(Halves):
 def _run(kernels: Kernels, method: str, u: Array, w: Array, *args: Any) -> Any:
     """Calls a method of `Halves` with every derivative, on the platform's kernel if it has one."""
     plain = functools.partial(_plain, kernels.precision)
-    # Even the plain branch has a gradient of its own, or else all branches would save its votes.
+    # The plain branch gets a custom gradient too. JAX's own would save the votes, and since all
+    # branches return the same residuals, the kernels' branches would allocate them as well.
     branches = {ANY_PLATFORM: _differentiable(method, plain, plain)}
     for platform, layout in kernels.layouts:
         fast = functools.partial(_on_kernel, layout, kernels.precision)
@@ -132,11 +142,15 @@ def _plain(precision: Precision, method: str, u: Array, w: Array, *args: Any) ->
 
 
 def _differentiable(method: str, fast: Function, plain: Function) -> Function:
-    """Returns `fast(method, ...)`, whose gradient takes a pass of its own for u and w."""
+    """Returns `fast` bound to `method`, with every derivative.
+
+    Its gradient shares nothing with other calls: it takes a pass of its own for u and w.
+    """
 
     def backward(args: tuple[Any, ...], dy: Any) -> tuple[Any, ...]:
         if method == _FROM_PAIRS:  # This is a second derivative of the halves.
-            return jax.vjp(functools.partial(plain, method), *args)[1](dy)
+            _, pull_back = jax.vjp(functools.partial(plain, method), *args)
+            return pull_back(dy)
         u, w, x = args
         if method == _AGREEMENT:
             transposed, factor, probe = _WEIGHTED_SUM, dy, x
@@ -157,7 +171,8 @@ def _on_kernel(
     layout: Layout, precision: Precision, method: str, u: Array, w: Array, *args: Any
 ) -> Any:
     def local(u: Array, w: Array, args: Any) -> Any:
-        return getattr(layout.make_passes(Inputs(u, w, precision=precision)), method)(*args)
+        halves = layout.make_passes(Inputs(u, w, precision=precision))
+        return getattr(halves, method)(*args)
 
     out_axes = _GRADIENT_AXES if method == _FROM_PAIRS else 0
     platform = layout.back_end.platform

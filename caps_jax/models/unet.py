@@ -41,27 +41,31 @@ class UNet(Segmenter):
         widths = [math.ceil(conv_features / 2**n) for n in range(_HALVINGS, -1, -1)]
         common = self._layer_options(rngs)
 
-        def pair(m: int, n: int, stride: int = 1) -> ConvStem:
-            return ConvStem(m, (n, n), strides=(stride, 1), padding="SAME", **common)
+        def conv_pair(in_features: int, features: int, stride: int = 1) -> ConvStem:
+            return ConvStem(
+                in_features, (features, features), strides=(stride, 1), padding="SAME", **common
+            )
 
-        steps = list(itertools.pairwise(widths))
-        self.stem = pair(image_shape[2], widths[0])
-        self.down = nnx.List(pair(m, n, stride=2) for m, n in steps)
-        self.doubling = nnx.List(Upsampling(n, m, **common) for m, n in steps[::-1])
-        self.up = nnx.List(pair(2 * m, m) for m, _ in steps[::-1])
+        steps = list(itertools.pairwise(widths))  # Each has a finer and a coarser scale's channels.
+        self.stem = conv_pair(image_shape[2], widths[0])
+        self.down = nnx.List(conv_pair(fine, coarse, stride=2) for fine, coarse in steps)
+        self.doubling = nnx.List(Upsampling(coarse, fine, **common) for fine, coarse in steps[::-1])
+        self.up = nnx.List(conv_pair(2 * fine, fine) for fine, _ in steps[::-1])
         self.read_out = Conv(widths[0], num_classes, kernel_size=1, **common)
 
     def _features(self, x: Array) -> Array:
-        x, skips = self.stem(x), []
+        x = self.stem(x)
+        skips = []
         for downsample in self.down:
             skips.append(x)
             x = downsample(x)
-        for upsample, pair in zip(self.doubling, self.up, strict=True):
-            x = pair(jnp.concatenate([upsample(x), skips.pop()], -1))
+        for upsample, merge in zip(self.doubling, self.up, strict=True):
+            x = merge(jnp.concatenate([upsample(x), skips.pop()], -1))
         return self.read_out(x)
 
     def outline(self) -> list[str]:
-        body = f"a U of convolutions, down to {self.doubling[0].phases.kernel.shape[2]}"
+        coarsest_features = self.doubling[0].phases.kernel.shape[2]
+        body = f"a U of convolutions, down to {coarsest_features}"
         return [body, f"{self.num_classes} classes at each pixel"]
 
     def class_axes(self) -> dict[ParamPath, int]:

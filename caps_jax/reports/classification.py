@@ -28,12 +28,13 @@ from caps_jax.reports.score_tables import score_tables
 from caps_jax.support.console import format_shape
 from caps_jax.support.writing import write_png, write_text
 
-_MAX_CLASSES = 30  # In the confusion matrix.
-_EXAMPLES_INSPECTED = 5  # By perturbations and routing maps.
-_SIDE, _LARGE_SIDE = 96, 256
-_MAX_ERRORS = 24
+_MAX_CLASSES = 30  # The confusion matrix shows at most this many.
+_EXAMPLES_INSPECTED = 5  # This many examples get perturbations and routing maps.
+_SIDE, _LARGE_SIDE = 96, 256  # These are the sides of pictures, in pixels.
+_MAX_ERRORS, _MAX_RECONSTRUCTIONS = 24, 20
 _CLASSES_MAPPED, _ITERATIONS_MAPPED = 3, 6
-_LOSS_WINDOW, _PASSED_RATIO = 10, 0.9  # A warning has passed if the loss ends below this ratio.
+# A warning has passed if the run's last losses are below this ratio of those just before it.
+_LOSS_WINDOW, _PASSED_RATIO = 10, 0.9
 _LENGTHS_CAPTION = (
     "A capsule's length is a score, and no probability: the lengths need not add up to 1, and 0.9 "
     "does not mean nine times out of ten."
@@ -47,7 +48,8 @@ def write(findings: Findings, folder: Path) -> None:
     plots = {name: save_figure(figure, folder / name) for name, figure in figures.items()}
     if findings.shown_output.reconstructions is not None:
         write_png(folder / "reconstructions.png", draw_reconstructions(findings))
-    write_text(folder / "report.html", _page(findings, plots))  # It marks the others as written.
+    # The page is written last, since a run that has it is taken to have the pictures too.
+    write_text(folder / "report.html", _page(findings, plots))
 
 
 def _page(findings: ClassFindings, plots: dict[str, Image.Image]) -> str:
@@ -73,8 +75,9 @@ def _page(findings: ClassFindings, plots: dict[str, Image.Image]) -> str:
 def _warnings(findings: ClassFindings, passed: bool = False) -> list[Html]:
     """Returns the log's warnings that still stand or, if `passed`, those that the run outgrew."""
     losses = {x["step"]: x["margin_loss"] for x in findings.log if "margin_loss" in x}
+    warnings = [(x["step"], x["warning"]) for x in findings.log if "warning" in x]
     lines = []
-    for step, warning in ((x["step"], x["warning"]) for x in findings.log if "warning" in x):
+    for step, warning in warnings:
         before = [loss for at, loss in losses.items() if at <= step][-_LOSS_WINDOW:]
         after = [loss for at, loss in losses.items() if at > step][-_LOSS_WINDOW:]
         has_passed = bool(before and after) and np.mean(after) < _PASSED_RATIO * np.median(before)
@@ -103,11 +106,13 @@ def _worst_errors(findings: ClassFindings) -> np.ndarray:
     labels, lengths = findings.test.labels, findings.outputs
     answers = findings.answers
     if findings.dataset.multi_label:
-        wrong, gap = (answers != labels).any(1), np.abs(lengths - labels).max(1)
+        is_wrong = (answers != labels).any(1)
+        gap = np.abs(lengths - labels).max(1)
     else:
-        wrong, gap = answers != labels, lengths.max(1) - lengths[np.arange(len(labels)), labels]
+        is_wrong = answers != labels
+        gap = lengths.max(1) - lengths[np.arange(len(labels)), labels]
     order = np.argsort(-gap, kind="stable")
-    return order[wrong[order]]
+    return order[is_wrong[order]]
 
 
 def _errors(findings: ClassFindings, errors: np.ndarray) -> list[Html]:
@@ -116,19 +121,13 @@ def _errors(findings: ClassFindings, errors: np.ndarray) -> list[Html]:
     rows = errors[np.sort(firsts)]
     if findings.groups is not None:
         rows = rows[_round_robin(findings.groups[rows])]
+    is_series = findings.dataset.kind is Kind.SERIES
     figures = []
     for row in rows[:_MAX_ERRORS]:
         image = to_picture(_original(findings, row), _LARGE_SIDE)
-        figures.append(
-            _figure(
-                findings,
-                row,
-                picture(
-                    image, findings.truth(row), is_photo=findings.dataset.kind is not Kind.SERIES
-                ),
-            )
-        )
-    kind = "series" if findings.dataset.kind is Kind.SERIES else "images"
+        element = picture(image, findings.truth(row), is_photo=not is_series)
+        figures.append(_figure(findings, row, element))
+    kind = "series" if is_series else "images"
     text = f"{len(errors):,} test {kind} are wrong. The most confident errors come first"
     if findings.groups is not None:
         text += ", one from each group in turn"
@@ -150,16 +149,20 @@ def _original(findings: ClassFindings, row: int) -> np.ndarray:
 
 def _round_robin(groups: np.ndarray) -> np.ndarray:
     """Returns the rows of each group's first example, then of each one's second, and so on."""
-    turns = collections.defaultdict[str, Iterator[int]](itertools.count)
-    return np.argsort([next(turns[group]) for group in groups], kind="stable")
+    counters = collections.defaultdict[str, Iterator[int]](itertools.count)
+    place_in_group = [next(counters[group]) for group in groups]
+    return np.argsort(place_in_group, kind="stable")
 
 
 def _reconstructions(findings: ClassFindings, errors: np.ndarray) -> list[Html]:
     if findings.shown_output.reconstructions is None:
         return []
-    figures, drawn = [], findings.shown_output.reconstructions
-    for row, redrawn in zip(findings.shown[:20], drawn, strict=False):
-        if row not in errors or len(errors) > len(findings.outputs) / 2:
+    drawn = findings.shown_output.reconstructions
+    # Errors have a section of their own, but if most answers are wrong, too few rows would be left.
+    keeps_errors = len(errors) > len(findings.outputs) / 2
+    figures = []
+    for row, redrawn in zip(findings.shown[:_MAX_RECONSTRUCTIONS], drawn, strict=False):
+        if keeps_errors or row not in errors:
             left = picture(to_picture(findings.test.images[row], _SIDE), findings.truth(row))
             right = picture(to_picture(redrawn, _SIDE), "Its reconstruction")
             figures.append(_figure(findings, row, left, right))
@@ -177,15 +180,12 @@ def _perturbations(findings: ClassFindings) -> list[Html]:
         f"A row for each dimension of the longest capsule, up to {MAX_DIMS}. From left to right, "
         f"that dimension is moved by {PERTURBATIONS[0]:.2f} to +{PERTURBATIONS[-1]:.2f}."
     )
-    grids = [
-        tag(
-            "details",
-            tag("summary", f"{findings.answer(row)}: {findings.origin(row)}"),
-            picture(to_picture(as_grid(drawn)), "Reconstructions", class_="sharp", width=640),
-            **({"open": ""} if n == 0 else {}),
-        )
-        for n, (row, drawn) in enumerate(zip(findings.shown, perturbed, strict=False))
-    ]
+    grids = []
+    for n, (row, drawn) in enumerate(zip(findings.shown, perturbed, strict=False)):
+        summary = tag("summary", f"{findings.answer(row)}: {findings.origin(row)}")
+        grid = picture(to_picture(as_grid(drawn)), "Reconstructions", class_="sharp", width=640)
+        attributes = {"open": ""} if n == 0 else {}  # Only the first grid starts unfolded.
+        grids.append(tag("details", summary, grid, **attributes))
     return [tag("p", text), *grids]
 
 
@@ -215,24 +215,26 @@ def _routing_table(findings: ClassFindings, trace: RoutingTrace, n: int) -> Html
     spaced = np.linspace(0, len(couplings) - 1, _ITERATIONS_MAPPED)
     iterations = np.unique(spaced.round().astype(int))
     preference = _routing_preference(primary, couplings[iterations])[..., classes]
-    scale, image = np.abs(preference).max(), to_picture(findings.test.images[row], _SIDE)
+    scale = np.abs(preference).max()
+    image = to_picture(findings.test.images[row], _SIDE)
     caption = tag("caption", f"{findings.truth(row)}. Full colour is {scale:.1%} of an even share.")
     corner = picture(image, findings.truth(row))
     lines = [table_row([corner, *(f"Iteration {r + 1}" for r in iterations)])]
-    for k, j in enumerate(classes):
-        name = findings.dataset.class_names[j]
-        values = preference[..., k] / (scale or 1)
+    for rank, label in enumerate(classes):
+        name = findings.dataset.class_names[label]
+        values = preference[..., rank] / (scale or 1)
         maps = (tinted(image, x, Image.Resampling.NEAREST) for x in values)
         cells = (picture(x, f"Routing to {name}") for x in maps)
-        lines.append(table_row([f"{name} ({findings.outputs[row, j]:.2f})"], cells))
+        lines.append(table_row([f"{name} ({findings.outputs[row, label]:.2f})"], cells))
     return tag("table", caption, *lines)
 
 
 def _routing_preference(primary: np.ndarray, couplings: np.ndarray) -> np.ndarray:
     """Returns how much more than an even share each position sent to each class: `[R, H, W, J]`.
 
-    A child is weighted by its length in `primary [H, W, T]`, since a short one sends next to
-    nothing. The unit is the even share of the most active position.
+    `couplings` is `[R, H, W, T, J]`, for R iterations, T types of child and J classes. A child is
+    weighted by its length in `primary [H, W, T]`, since a short one sends next to nothing. The unit
+    is the even share of the most active position.
     """
     even = couplings[0].mean(-1, keepdims=True)  # It is 0 for padding.
     extra = np.divide(couplings - even, even, out=np.zeros_like(couplings), where=even > 0)
@@ -252,23 +254,26 @@ def _confusion(findings: ClassFindings) -> list[Html]:
         return [tag("p", text), _count_table(names, columns, counts, is_correct)]
     counts = np.zeros((len(names), len(names)), int)
     np.add.at(counts, (findings.test.labels, answers), 1)
+    # A class's errors are the rest of its row and the rest of its column.
     errors = counts.sum(0) + counts.sum(1) - 2 * counts.diagonal()
     kept = np.sort(np.argsort(-errors, kind="stable")[:_MAX_CLASSES])
     text = "Rows are the true classes, and columns the answers."
     if len(kept) < len(names):
         text += f" These are the {len(kept)} most confused of the {len(names)} classes."
-    names, is_correct = [names[n] for n in kept], np.eye(len(kept), dtype=bool)
+    names = [names[n] for n in kept]
+    is_correct = np.eye(len(kept), dtype=bool)
     return [tag("p", text), _count_table(names, names, counts[np.ix_(kept, kept)], is_correct)]
 
 
 def _count_table(
     rows: Sequence[str], columns: Sequence[str], counts: np.ndarray, is_correct: np.ndarray
 ) -> Html:
-    shades = 0.6 * np.sqrt(counts / np.maximum(counts.sum(1, keepdims=True), 1))
+    row_shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
+    opacity = 0.6 * np.sqrt(row_shares)  # The root keeps small shares visible.
 
     def cell(i: int, j: int) -> Html:
         colour = "40 120 220" if is_correct[i, j] else "220 40 40"
-        style = f"background: rgb({colour} / {shades[i, j]:.2f})"
+        style = f"background: rgb({colour} / {opacity[i, j]:.2f})"
         return tag("td", counts[i, j] or "", style=style)
 
     head = table_row(["", *columns])

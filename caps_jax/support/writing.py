@@ -15,7 +15,8 @@ from caps_jax.support.console import printable
 TEMPORARY_PREFIX = ".unfinished"  # A file has such a name until it is completely written.
 CSV_ENCODING = "utf-8-sig"  # Without a byte-order mark, Excel garbles accents.
 
-# The apostrophe is among these so that the escaping can be undone.
+# A cell that starts with one of these is escaped with an apostrophe. So is one that starts with an
+# apostrophe already, so that the escaping can be undone.
 _FORMULA_STARTS = ("=", "+", "-", "@", "'")
 
 
@@ -27,7 +28,7 @@ def replacing(path: Path, encoding: str | None = None) -> Iterator[IO[Any]]:
     """
     text: dict[str, Any] = {"encoding": encoding, "errors": "backslashreplace", "newline": ""}
     mode, options = ("w", text) if encoding else ("wb", {})
-    if is_special_file(path):
+    if is_special_file(path):  # A pipe or a device must be written to, and not replaced.
         with path.open(mode, **options) as file:
             yield file
         return
@@ -38,10 +39,11 @@ def replacing(path: Path, encoding: str | None = None) -> Iterator[IO[Any]]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # The target may not exist yet.
             shutil.copymode(target, temporary)
         temporary.replace(target)
     except OSError as error:
+        # The message should name the user's path, and not the temporary file.
         if error.errno and error.filename in (None, str(temporary)):
             error.filename, error.filename2 = str(path), None
         raise
@@ -56,7 +58,7 @@ def write_together(contents: dict[Path, bytes]) -> None:
         for path, content in contents.items():
             file = files.enter_context(replacing(path))
             file.write(content)
-            file.flush()
+            file.flush()  # A full disk must fail here, before any file is replaced.
 
 
 def write_text(path: Path, text: str) -> None:

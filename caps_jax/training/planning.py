@@ -43,7 +43,7 @@ class Plan(NamedTuple):
         return self._replace(config=dataclasses.replace(self.config, workdir=str(folder)))
 
     def as_saved(self, saved: SavedRun | None) -> "Plan":
-        """Takes over the digests of a saved run whose user's code is known to be the same."""
+        """Adopts a saved run's digests of the user's code, which must be known to be the same."""
         if not saved:
             return self
         return self._replace(description=matching.as_saved(self.description, saved.description))
@@ -54,7 +54,7 @@ def plan_run(flags: Settings, dataset: Dataset | None = None) -> Plan:
 
     A `dataset` is used in place of the one that the flags name.
     """
-    workdir = Config(workdir=flags.get("workdir")).workdir
+    workdir = Config(workdir=flags.get("workdir")).workdir  # `Config` checks the flag.
     saved = hosts.run_on_primary_and_broadcast(lambda: _run_in(workdir)) if workdir else None
     if not saved:
         Config.of(flags)  # This checks the flags before any data is read.
@@ -63,18 +63,19 @@ def plan_run(flags: Settings, dataset: Dataset | None = None) -> Plan:
         raise RunError(f"{start} --dataset: mnist, tfds:NAME, a folder, a .csv or an .npz")
     plan = RunPlanner(dataset).plan(flags, saved)
 
-    def find() -> SavedRun | None:
+    def find_same_run() -> SavedRun | None:
         if saved:
             is_same = matching.same_code(saved.description, plan.description, is_named=True)
             return saved if is_same else None
-        # A damaged run is reported if it is the one that is trained into.
+        # Damaged runs are skipped here. One is reported later, if training goes into its folder.
         runs = [] if workdir else matching.saved_runs(RUNS, skip_damaged=True)
         return matching.RunIndex(runs, is_named=False).find(plan.description)
 
-    found = hosts.run_on_primary_and_broadcast(find)
+    found = hosts.run_on_primary_and_broadcast(find_same_run)
+    plan = plan.as_saved(found)
     if workdir:
-        return plan.as_saved(found)
-    return plan.as_saved(found).at(found.path if found else RUNS / folder_name(plan.description))
+        return plan
+    return plan.at(found.path if found else RUNS / folder_name(plan.description))
 
 
 def reading_of(config: Config) -> Reading:
@@ -106,6 +107,7 @@ class RunPlanner:
         inherited = earlier.settings if earlier else {}
         if saved:
             inherited = saved.settings(flags)
+        # The data's settings are inherited even if the flags ask for another model.
         settings = {name: x for name, x in inherited.items() if name in DATA}
         settings |= defaults.choose_model(flags, inherited)
         dataset = self._fixed_dataset or self._dataset(flags, settings, saved, earlier)
@@ -117,12 +119,14 @@ class RunPlanner:
                 "scores: drop them under --folds, and sweep --steps or --epochs"
             )
 
-        init_digest = earlier.digest if earlier else None
-        if saved and not (earlier and saved.description.init_digest):
-            init_digest = saved.description.init_digest
+        # A resumed run keeps its record of the weights that it started from. If it has one and the
+        # flags name such weights again, their digest is used, so that a change is noticed.
+        init_digest = saved.description.init_digest if saved else None
+        if earlier and (init_digest or not saved):
+            init_digest = earlier.digest
         description = Description.of(config, dataset, init_digest)
         description = self.tracer.with_digests(description, config, dataset)
-        if saved and not saved.description.mask_digest:  # It may predate such digests.
+        if saved and not saved.description.mask_digest:  # An older release may have saved none.
             description = dataclasses.replace(description, mask_digest=None)
         if earlier and config.continue_from:
             check_continuation(earlier, description, config.total_steps(dataset.train.size))
@@ -148,6 +152,7 @@ class RunPlanner:
         saved: SavedRun | None,
         earlier: Predecessor | None,
     ) -> Dataset:
+        """Returns the data: as a continued or resumed run had it, or else newly loaded."""
         config = Config.of(settings)
         continued = earlier if config.continue_from else None
         owner = continued.run if continued else saved
@@ -169,8 +174,10 @@ class RunPlanner:
             return self._load(config, record, shape, Decoding())
 
         stored = saved.description
+        # The path is left out of the comparison, since the same data may have been moved.
         if any(getattr(config, name) != stored.data[name] for name in DATA if name != "dataset"):
-            return self._load(config, record, shape, stored.decoding._replace(nodata=None))
+            decoding = stored.decoding._replace(nodata=None)  # `load` takes it from the settings.
+            return self._load(config, record, shape, decoding)
         # A normal load comes first, for its notes. If it is refused or gives other data, as after a
         # change of a default, the splits are rebuilt from the run's own record.
         with contextlib.suppress(RunError):
@@ -240,8 +247,10 @@ def _unused_flags(
     used = network.arguments.keys() - parts.ignored_by_routing(config)
     if recipe.is_matched and "parameters" not in flags:
         used |= defaults.used_by_match(flags, dataset)
-    unused = ({*NETWORK, "match", *dict(config.options)} - used) | unused_settings(description)
-    unused -= {name for options in description.options.values() for name in options}
+    network_flags = {*NETWORK, "match", *dict(config.options)}
+    used_by_parts = {name for options in description.options.values() for name in options}
+    unused = (network_flags - used) | unused_settings(description)
+    unused -= used_by_parts
     return [name for name in flags if name in unused]
 
 
@@ -267,12 +276,14 @@ def _note_inherited_settings(
     skipped = {*flags, *unused_settings(saved.description), "image_size"}
     names = [x for x in (*DATA, *NETWORK, *TRAINING) if x in stored and x not in skipped]
     taken = {x: stored[x] for x in names if stored[x] != getattr(new, x)}
-    options = {k: x for k, x in config.options if k not in flags and x is not None}
-    usual = {}
+    # The parts' own options are compared with their defaults, or with what a new run would set.
+    usual_options = {}
     for role, name in parts.all_parts(config).items():
-        usual.update(parts.option_defaults(role, name))
-    usual.update(new.options)
-    taken |= {name: x for name, x in options.items() if x != usual.get(name)}
+        usual_options.update(parts.option_defaults(role, name))
+    usual_options.update(new.options)
+    for name, value in config.options:
+        if name not in flags and value is not None and value != usual_options.get(name):
+            taken[name] = value
     if config.model != TASKS[str(config.task)].default_model and "model" not in flags:
         taken = {"model": config.model} | taken
     return [f"Settings taken from {saved}: {' '.join(as_arguments(taken))}"] if taken else []

@@ -23,9 +23,9 @@ from caps_jax.support.errors import RunError, some_of
 _COLOUR = 2**24  # It is added to 0xRRGGBB, to tell a colour from a number.
 _WHITE, _MAX_VALUE = 255, 2**16 - 1
 _MAX_DISTINCT = 64  # A mask with more distinct values is taken to have soft edges.
-_FEW = 32  # Values below this are class numbers, and no shades of grey.
+_MIN_GREY = 32  # Values below this are taken for class numbers, and not for shades of grey.
 _SOFT_FRACTION = 0.9  # A value is a soft edge if this much of it lies between two others.
-_INVERSION_GAP = 0.3  # in the share of the pixels that one class has
+_INVERSION_GAP = 0.3  # Inverted masks differ from the rest by this much in a class's share.
 _BLACK = {"0", "#000000"}
 _NAMED_COLOURS = {"black": "#000000", "white": "#ffffff"}
 _THRESHOLD_HINT = (
@@ -51,7 +51,10 @@ class Summary(NamedTuple):
     is_lossy: bool
 
     def take(self, kept: np.ndarray) -> "Summary":
-        return Summary._make([*(np.asarray(x)[kept] for x in self[:4]), *self[4:]])
+        """Returns the summary of only those values for which `kept` is True."""
+        arrays = self.values, self.shades, self.counts, self.between
+        values, shades, counts, between = (np.asarray(x)[kept] for x in arrays)
+        return Summary(values, shades, counts, between, self.has_palette, self.is_lossy)
 
 
 class Mask(NamedTuple):
@@ -77,6 +80,7 @@ class Mask(NamedTuple):
     def _of(cls, image: Image.Image) -> Self:
         if image.mode != "P":
             return cls(np.asarray(image) if images.is_over_8_bits(image) else _as_values(image))
+        # An image with each index once, and the same palette and transparency, shows all entries.
         entries = image.resize((256, 1))
         entries.putdata(range(256))
         palette = _as_values(entries)[0]
@@ -91,10 +95,11 @@ class Mask(NamedTuple):
         between = np.zeros_like(counts)
         if 2 < len(values) <= _MAX_DISTINCT and np.isfinite(values).all():
             ranks = _as_rgb(self.shades(values)).argsort().argsort().astype(np.uint8)
-            x = _looked_up(self.values, values, ranks)
-            low, high = scipy.ndimage.minimum_filter(x, 3), scipy.ndimage.maximum_filter(x, 3)
-            is_between = (low < x) & (x < high)
-            between = np.bincount(x[is_between], None, len(values))[ranks]
+            ranked = _looked_up(self.values, values, ranks)
+            low = scipy.ndimage.minimum_filter(ranked, 3)
+            high = scipy.ndimage.maximum_filter(ranked, 3)
+            is_between = (low < ranked) & (ranked < high)
+            between = np.bincount(ranked[is_between], minlength=len(values))[ranks]
         has_palette = self.palette is not None
         return Summary(values, self.shades(values), counts, between, has_palette, self.is_lossy)
 
@@ -105,8 +110,8 @@ class Scheme:
 
     Attributes:
         notes, doubts: As in `Source`.
-        classes: The class index of each value.
-        by_index: Whether those values are indices into a palette that all masks share, or shades.
+        classes: The class index of each key (see `_keys`).
+        by_index: Whether the keys are indices into a palette that all masks share, or shades.
         ignores_index: Whether --ignore_value is a stored value, or a shade.
     """
 
@@ -128,50 +133,61 @@ class Scheme:
         }
         if not_finite := [name for name, x in masks.items() if not np.isfinite(x.values).all()]:
             raise RunError(f"a mask has values that are no numbers: {some_of(not_finite)}")
-        threshold, palette, notes, doubts = reading.mask_threshold, {}, [], []
+        threshold = reading.mask_threshold
+        palette = {}
         if threshold is None:
             _check_values(masks)
             palette = _shared_palette([*masks.values()])
-        by_mask = {name: _keys(x, bool(palette), threshold).tolist() for name, x in masks.items()}
+        by_mask = {
+            name: _keys(x.values, x.shades, bool(palette), threshold).tolist()
+            for name, x in masks.items()
+        }
         pixels, between = collections.Counter[int](), collections.Counter[int]()
         for name, x in masks.items():
-            for key, count, soft in zip(by_mask[name], x.counts, x.between, strict=True):
-                pixels[key], between[key] = pixels[key] + count, between[key] + soft
-        values, sets = sorted(pixels), [{*x} for x in by_mask.values()]
+            for key, count, count_between in zip(by_mask[name], x.counts, x.between, strict=True):
+                pixels[key] += count
+                between[key] += count_between
+        values = sorted(pixels)
         if len(values) > UNLABELLED:
             raise RunError(
                 f"the masks have {len(values):,} values, of {UNLABELLED} at most, and regression "
                 f"is not taken. {_THRESHOLD_HINT}"
             )
-        named = {x: _name(x, palette, max(values) >= _COLOUR) for x in values}
-        if not palette and max(values, default=0) >= _COLOUR:
+        has_colours = max(values, default=0) >= _COLOUR
+        named = {x: _name(x, palette, has_colours) for x in values}
+        if has_colours and not palette:
             _check_one_kind(by_mask)
-        if not palette and values == [0, 1, _WHITE] and not any(x >= {1, _WHITE} for x in sets):
+
+        notes, doubts = [], []
+        value_sets = [set(keys) for keys in by_mask.values()]
+        one_meets_white = any({1, _WHITE} <= x for x in value_sets)
+        if not palette and values == [0, 1, _WHITE] and not one_meets_white:
             notes.append(
                 "Some masks mark the foreground with 1 and some with 255: they are one class"
             )
             named[1] = named[_WHITE]
         elif threshold is None and reading.layout != "literal":
-            doubts += _doubts(sets, pixels, between, reading.ignore_value)
+            doubts += _doubts(value_sets, pixels, between, reading.ignore_value)
         elif threshold is not None and len(values) < 2:
             doubts.append(f"--mask_threshold={threshold:g} leaves all the masks with one value")
         if len({*named.values()}) == 2 and reading.layout != "literal":
             doubts += _doubt_about_inversion(masks, by_mask, values[0])
-        shares = collections.Counter[str]()
+        class_pixels = collections.Counter[str]()
         for value, name in named.items():
-            shares[name] += pixels[value]
-        doubts += _doubt_about_background(shares) if reading.background is None else []
-        names = _background_first([*shares], reading.background)
+            class_pixels[name] += pixels[value]
+        if reading.background is None:
+            doubts += _doubt_about_background(class_pixels)
+        names = _background_first([*class_pixels], reading.background)
         classes = {value: names.index(name) for value, name in named.items()}
         return cls(names, notes, tuple(doubts), reading, classes, bool(palette), ignores_index)
 
     def labels(self, mask: Mask) -> np.ndarray:
         """Converts a mask to uint8 class indices."""
         values = np.unique(mask.values)
-        x = Summary(values, mask.shades(values), values, values, False, False)
-        is_kept = (x.values if self.ignores_index else x.shades) != self.reading.ignore_value
+        shades = mask.shades(values)
+        is_kept = (values if self.ignores_index else shades) != self.reading.ignore_value
+        keys = _keys(values[is_kept], shades[is_kept], self.by_index, self.reading.mask_threshold)
         classes = np.full(len(values), UNLABELLED, np.uint8)
-        keys = _keys(x.take(is_kept), self.by_index, self.reading.mask_threshold)
         classes[is_kept] = [self.classes[key] for key in keys.tolist()]
         return _looked_up(mask.values, values, classes)
 
@@ -197,13 +213,14 @@ def renumbered(names: Sequence[str], known: Sequence[str]) -> np.ndarray:
 
 def as_picture(labels: np.ndarray, names: Sequence[str]) -> Image.Image:
     """Converts class indices to a mask image with the values or colours in the class names."""
-    words = [name.split() for name in names]
     if names[0].startswith("#"):
-        return Image.fromarray(np.array([[*bytes.fromhex(x[1:])] for x in names], np.uint8)[labels])
+        rgb = np.array([list(bytes.fromhex(name[1:])) for name in names], np.uint8)
+        return Image.fromarray(rgb[labels])
+    words = [name.split() for name in names]
     values = np.array([int(x[0]) for x in words])
     dtype = np.uint16 if values.max() > _WHITE else np.uint8
     picture = Image.fromarray(values.astype(dtype)[labels])
-    if len(words[0]) > 1:
+    if len(words[0]) > 1:  # The names are entries of a palette, such as "1 #ff0000".
         colours = {int(index): colour[1:] for index, colour in words}
         picture.putpalette(bytes.fromhex("".join(colours.get(n, "000000") for n in range(256))))
     return picture
@@ -217,21 +234,26 @@ def _as_values(image: Image.Image) -> np.ndarray:
     if np.ptp(alpha) and not np.ptp([red, green, blue]):  # The mask is drawn in the alpha alone.
         return alpha
     colours = _COLOUR + (red.astype(np.int32) << 16) + (green.astype(np.uint16) << 8) + blue
-    return np.where((red == green) & (green == blue), red, colours) * (alpha > 0)
+    is_grey = (red == green) & (green == blue)
+    return np.where(is_grey, red, colours) * (alpha > 0)
 
 
 def _looked_up(pixels: np.ndarray, values: np.ndarray, table: np.ndarray) -> np.ndarray:
-    """Replaces each of the ascending `values` by its entry of `table`, a row at a time."""
-    rows = np.array_split(pixels, 1 + pixels.size // 2**20)
-    return np.concatenate([table[values.searchsorted(x)] for x in rows])
+    """Replaces each pixel, which is one of the ascending `values`, by that entry of `table`."""
+    # The search returns 8 bytes for each pixel, so a large mask is taken in blocks of rows.
+    blocks = np.array_split(pixels, 1 + pixels.size // 2**20)
+    return np.concatenate([table[values.searchsorted(block)] for block in blocks])
 
 
-def _keys(mask: Summary, by_index: bool, threshold: float | None) -> np.ndarray:
-    """Returns the number that decides the class of each of a mask's values."""
+def _keys(
+    values: np.ndarray, shades: np.ndarray, by_index: bool, threshold: float | None
+) -> np.ndarray:
+    """Returns each value's key, which decides its class: the index, the shade, or 0 or 255."""
     if threshold is None:
-        return (mask.values if by_index else mask.shades).astype(int)
-    channels = np.max([mask.shades.astype(np.int64) >> n & _WHITE for n in (0, 8, 16)], 0)
-    return _WHITE * (np.where(mask.shades >= _COLOUR, channels, mask.shades) > threshold)
+        return (values if by_index else shades).astype(int)
+    channels = [(shades.astype(np.int64) >> shift) & 0xFF for shift in (0, 8, 16)]
+    brightness = np.where(shades >= _COLOUR, np.max(channels, 0), shades)
+    return _WHITE * (brightness > threshold)
 
 
 def _name(value: int, palette: dict[int, int], has_colours: bool) -> str:
@@ -247,24 +269,27 @@ def _find(name: str, known: Sequence[str]) -> int | None:
         last = name.split()[-1]
         return _as_colour(int(last)) if last.isdecimal() and int(last) <= _WHITE else last
 
+    if name in known:
+        return known.index(name)
     by_colour = [n for n, x in enumerate(known) if colour(x) == colour(name)]
-    have_colours = "#" in name and "#" in known[0]
     by_number = [n for n, x in enumerate(known) if x.split()[0] == name.split()[0]]
-    exact = [known.index(name)] if name in known else []
-    return next(iter(exact + (by_colour if have_colours else by_number + by_colour)), None)
+    both_have_colours = "#" in name and "#" in known[0]
+    matches = by_colour if both_have_colours else by_number + by_colour
+    return matches[0] if matches else None
 
 
 def _background_first(names: list[str], background: str | None) -> tuple[str, ...]:
     if background in (None, "none") or not names:
         return tuple(names)
     text = str(background).strip().lower()
-    if not text or (first := _find(_NAMED_COLOURS.get(text, text), names)) is None:
+    first = _find(_NAMED_COLOURS.get(text, text), names) if text else None
+    if first is None:
         raise RunError(f"--background must be none or one of {some_of(names, 20)}, got {text!r}")
     return names[first], *names[:first], *names[first + 1 :]
 
 
 def _doubt_about_background(pixels: collections.Counter[str]) -> list[str]:
-    """The background is plain only if it is 0 or black, and is one of two or the largest class."""
+    """Doubts the first class, unless it is 0 or black and is one of two or has most pixels."""
     names, total = [*pixels], pixels.total()
     if len(names) < 2:
         return []
@@ -281,26 +306,32 @@ def _doubt_about_background(pixels: collections.Counter[str]) -> list[str]:
 def _doubt_about_inversion(
     masks: dict[str, Summary], keys: dict[str, list[int]], first: int
 ) -> list[str]:
-    """Finds masks of two classes that fall into two sets, each like the other's negative."""
+    """Finds masks of two classes that fall into two sets, each like the other's negative.
+
+    The sets differ in the share of a mask's pixels that have the key `first`.
+    """
     shares = {
         name: x.counts[np.equal(keys[name], first)].sum() / x.counts.sum()
         for name, x in masks.items()
         if len({*keys[name]}) > 1
     }
-    sets = [{k: x for k, x in shares.items() if (x > 0.5) == side} for side in (False, True)]
-    if not all(sets) or min(sets[1].values()) - max(sets[0].values()) < _INVERSION_GAP:
+    low = {name: share for name, share in shares.items() if share <= 0.5}
+    high = {name: share for name, share in shares.items() if share > 0.5}
+    if not low or not high or min(high.values()) - max(low.values()) < _INVERSION_GAP:
         return []
-    low, high = (np.median([*x.values()]) for x in sets)
-    if abs(low + high - 1) > _INVERSION_GAP / 3:
+    # The shares of a mask and of its negative add up to 1.
+    total = np.median([*low.values()]) + np.median([*high.values()])
+    if abs(total - 1) > _INVERSION_GAP / 3:
         return []
+    fewer = min(low, high, key=len)
     return [
-        f"the masks {some_of([*min(sets, key=len)], 3)} seem to be inverted, with the background "
+        f"the masks {some_of([*fewer], 3)} seem to be inverted, with the background "
         "as the object: save all alike or, if they are right, give --layout=literal"
     ]
 
 
 def _doubts(
-    by_mask: list[set[int]],
+    value_sets: list[set[int]],
     pixels: collections.Counter[int],
     between: collections.Counter[int],
     ignored: int | None,
@@ -308,18 +339,21 @@ def _doubts(
     """Finds values that seem to be no classes: soft edges, objects' numbers, or no label."""
     values, doubts = sorted(pixels), []
     hint = f"{_THRESHOLD_HINT}. If each value is a class, give --layout=literal"
-    is_thin = [between[x] > _SOFT_FRACTION * pixels[x] for x in values]
-    are_greys = any(is_thin) and values[-1 - (values[-1] == _WHITE and values[-2] < _FEW)] >= _FEW
-    # Among class numbers, one thin class may be a rim. Resizing makes all but the ends thin.
-    if are_greys or (len(values) > 3 and all(2 * between[x] > pixels[x] for x in values[1:-1])):
+    # One thin class among class numbers may be a rim, but among greys it is a soft edge.
+    has_thin_value = any(between[x] > _SOFT_FRACTION * pixels[x] for x in values)
+    # Resizing makes all values thin but the lowest and the highest.
+    seem_resized = len(values) > 3 and all(2 * between[x] > pixels[x] for x in values[1:-1])
+    if (has_thin_value and _has_greys(values)) or seem_resized:
         doubts.append(f"the masks seem to have soft edges. {hint}")
-    are_counted = sum(x == {*range(len(x))} for x in by_mask) > 0.9 * len(by_mask)
-    if are_counted and len(values) > 5 and len({*map(len, by_mask)}) > 3:
+    counting_up = sum(x == set(range(len(x))) for x in value_sets)
+    object_counts = {len(x) for x in value_sets}
+    if counting_up > 0.9 * len(value_sets) and len(values) > 5 and len(object_counts) > 3:
         doubts.append(f"each mask counts up from 0, as if to number objects. {hint}")
     # Files from two tools may mark one class with two values, which then never meet in a mask.
     for a, b in itertools.combinations(values[1:], 2):
-        are_two_ways = a < _FEW <= b != _WHITE or (a >= _FEW and b in (a + 1, _MAX_VALUE))
-        if are_two_ways and not any({a, b} <= x for x in by_mask):
+        are_number_and_shade = a < _MIN_GREY <= b and b != _WHITE
+        are_alike_shades = a >= _MIN_GREY and b in (a + 1, _MAX_VALUE)  # 255 is like 254 and 65535.
+        if (are_number_and_shade or are_alike_shades) and not any({a, b} <= x for x in value_sets):
             doubts.append(f"some masks have {a} and others {b}, perhaps for one class. {hint}")
     if ignored is None and len(values) > 2 and values[-1] == _WHITE and values[-2] < _MAX_DISTINCT:
         doubts.append(
@@ -327,6 +361,12 @@ def _doubts(
             "--ignore_value=255, or --ignore_value=-1 if 255 is a class"
         )
     return doubts
+
+
+def _has_greys(values: list[int]) -> bool:
+    """Returns whether ascending values go beyond class numbers, other than by a last 255."""
+    highest = values[-2] if values[-1] == _WHITE else values[-1]
+    return highest >= _MIN_GREY
 
 
 def _as_rgb(shades: np.ndarray) -> np.ndarray:
@@ -340,7 +380,10 @@ def _as_colour(value: int) -> str:
 
 
 def _ignores_index(masks: list[Summary], ignored: int | None) -> bool:
-    """In a palette, the value to ignore is read as the classes are named, if it then occurs."""
+    """Returns whether the value to ignore is an index into a palette, and not a shade.
+
+    It is of the kind that names the classes or, if no mask has such a value, of the other kind.
+    """
     if _shared_palette(masks):
         return any(ignored in x.values for x in masks)
     return not any(ignored in x.shades for x in masks)
@@ -374,15 +417,18 @@ def _shared_palette(masks: list[Summary]) -> dict[int, int]:
     if not all(x.has_palette for x in masks):
         return {}
     pairs = {p for x in masks for p in zip(x.values.tolist(), x.shades.tolist(), strict=True)}
-    palette, shades = dict(pairs), {shade for _, shade in pairs}
+    palette = dict(pairs)
+    shades = {shade for _, shade in pairs}
+    is_consistent = len(palette) == len(pairs)  # No index has two shades.
     says_more = len(shades) < len(pairs) or max(shades, default=0) >= _COLOUR
     is_black_first = 0 not in shades or palette.get(0) == 0
-    return palette if len(palette) == len(pairs) and says_more and is_black_first else {}
+    return palette if is_consistent and says_more and is_black_first else {}
 
 
 def _check_one_kind(by_mask: dict[str, list[int]]) -> None:
     """Refuses coloured masks mixed with nearly black ones, which must hold class indices."""
     highest = {name: max(values, default=0) for name, values in by_mask.items()}
-    if numbered := next((name for name, x in highest.items() if 0 < x < _FEW), None):
+    numbered = next((name for name, x in highest.items() if 0 < x < _MIN_GREY), None)
+    if numbered:
         coloured = next(name for name, x in highest.items() if x >= _COLOUR)
         raise RunError(f"{numbered} has class numbers, and {coloured} has colours: save all alike")

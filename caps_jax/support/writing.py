@@ -45,7 +45,8 @@ def replacing(path: Path, encoding: str | None = None) -> Iterator[IO[Any]]:
     except OSError as error:
         # The message should name the user's path, and not the temporary file.
         if error.errno and error.filename in (None, str(temporary)):
-            error.filename, error.filename2 = str(path), None
+            error.filename = str(path)
+            del error.filename2
         raise
     finally:
         with contextlib.suppress(OSError):
@@ -59,6 +60,8 @@ def write_together(contents: dict[Path, bytes]) -> None:
             file = files.enter_context(replacing(path))
             file.write(content)
             file.flush()  # A full disk must fail here, before any file is replaced.
+            if not is_special_file(path):
+                os.fsync(file.fileno())
 
 
 def write_text(path: Path, text: str) -> None:

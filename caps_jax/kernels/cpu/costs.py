@@ -31,11 +31,13 @@ class Cost:
         name: The layout's name in costs.json.
         work: Returns the work that is particular to the layout.
         applies: Returns whether the layout is meant for a problem. If not, its cost is infinite.
+        margin: How many times as fast as another layout it must seem, to be chosen.
     """
 
     name: str
     work: Callable[[Problem], Work]
     applies: Callable[[Problem], bool]
+    margin: float = 1.0
 
     def all_work(self, problem: Problem) -> Work:
         b, _, _, j, _, o = problem.sizes
@@ -46,7 +48,9 @@ class Cost:
         return sum(prices[kind] * amount for kind, amount in self.all_work(problem).items())
 
     def __call__(self, problem: Problem) -> float:
-        return self.at_prices(problem, _prices()[self.name]) if self.applies(problem) else math.inf
+        if not self.applies(problem):
+            return math.inf
+        return self.margin * self.at_prices(problem, _prices()[self.name])
 
 
 def cached_bytes(problem: Problem) -> int:
@@ -160,6 +164,7 @@ def _has_few_rows(problem: Problem) -> bool:
 STREAMED = Cost("streamed", _streamed, _always)
 CACHED = Cost("cached", _cached, _is_worth_caching)
 STORED = Cost("stored", _stored, _can_unroll)
-STORED_FEW_ROWS = Cost("stored, few rows", _stored_few_rows, _has_few_rows)
+# Where the two stored layouts seem level, this one has been slower by up to two thirds.
+STORED_FEW_ROWS = Cost("stored, few rows", _stored_few_rows, _has_few_rows, margin=1.15)
 PROJECTED_NARROW = Cost("projected, narrow", _projected_narrow, _always)
 PROJECTED_WIDE = Cost("projected, wide", _projected_wide, _can_unroll)

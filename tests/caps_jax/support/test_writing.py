@@ -29,3 +29,17 @@ def test_a_link_a_mode_and_a_pipe_stay_what_they_are(tmp_path):
     with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)) as reader:
         writing.write_text(pipe, "through")
         assert reader.read() == "through"
+
+
+def test_a_disk_that_fails_late_replaces_none_of_several_files(tmp_path, monkeypatch):
+    paths, synced = [tmp_path / "a", tmp_path / "b"], []
+
+    def fsync(descriptor):
+        synced.append(descriptor)
+        if len(synced) == 2:
+            raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("os.fsync", fsync)
+    with pytest.raises(OSError, match=r"device: '.*b'$"):
+        writing.write_together(dict.fromkeys(paths, b"new"))
+    assert not any(tmp_path.iterdir())

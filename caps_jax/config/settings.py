@@ -205,8 +205,9 @@ class TrainingSettings:
         1.0, "The number of passes over the training split.", POSITIVE, common=True, varies=True
     )
     scale_input: bool = setting(
-        True,
-        "Centres and scales the input by the training split. MNIST and smallNORB go without.",
+        False,
+        "Centres and scales the input by the training split. All data but MNIST and smallNORB "
+        "turns this on.",
         varies=True,
     )
     steps: int | None = setting(None, "The number of steps, in place of --epochs.", POSITIVE)
@@ -376,7 +377,7 @@ class CommandSettings(Checked):
     implementation: str | None = setting(
         None,
         "The routing's back end, perhaps with the form in which it holds the votes. By default it "
-        "is the CPU's or the GPU's kernel wherever that is faster, and otherwise xla.",
+        "is the kernel on a CPU, the kernel on a GPU where that is faster, and otherwise xla.",
         one_of(*IMPLEMENTATIONS),
     )
     autotune: bool | None = setting(

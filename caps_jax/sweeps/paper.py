@@ -71,6 +71,10 @@ def _caption(comparison: Comparison) -> str:
     count = max(len(row.differences) for row in comparison.rows)
     units = f"{count} {'new ' if comparison.split == 'test' else ''}{comparison.unit}"
     sentences = [f"Mean and standard deviation over {units}{'s' if count != 1 else ''}."]
+    runs = [outcome for row in comparison.rows for outcome in row.rank.outcomes]
+    sizes = {run.scores.get("test_examples") for run in runs} - {None}
+    if comparison.split == "test" and len(sizes) == 1:
+        sentences.append(f"Each run is tested on {sizes.pop():,} examples.")
     if comparison.method:
         sentences.append("Each method is at the setting that was best for it in validation.")
     if comparison.split == "validation" and len(comparison.rows) > 1:

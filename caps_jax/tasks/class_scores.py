@@ -67,6 +67,9 @@ def details(
     truth, predictions = _multi_hot_pair(lengths, labels)
     # Without errors a bootstrap interval has no width, so proportions also cover Wilson's.
     counts = {"class_recall": truth.sum(0), "class_precision": predictions.sum(0)}
+    if labels.ndim == 1:  # A mean of recalls varies as a proportion of this many examples does.
+        sizes = truth.sum(0)[truth.any(0)]
+        counts["balanced_accuracy"] = len(sizes) ** 2 / (1 / sizes).sum()
     for name, count in [("accuracy", len(labels)), *counts.items()]:
         low, high = _wilson_interval(scores[name], count)
         bounds[name] = np.fmin(bounds[name][0], low), np.fmax(bounds[name][1], high)

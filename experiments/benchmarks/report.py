@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from caps_jax.racing.measure import BASELINES, Result, Timings
 
-_COLUMNS = "{:>10}{:>12}{:>26}{:>10}{:>13}{:>9}{:>7}"
+_COLUMNS = "{:>10}{:>12} {:>25}{:>10}{:>13}{:>9}{:>7}"
 _HEADINGS = (
     "median ms",
     "examples/s",
@@ -19,7 +19,7 @@ _HEADINGS = (
     "error",
 )
 _MARKERS, _LINES = "osD^vPX<>*p", ("-", "--", ":")
-_NOISY = "A time marked noisy is uncertain by over a tenth: use a quieter machine, or more --rounds"
+_NOISY = "Noisy: the time or the ratio is uncertain. Use a quieter machine, or more --rounds"
 
 
 def table(race: Timings) -> str:

@@ -157,7 +157,8 @@ def cases_of(workload: Workload, setup: measure.Setup, settings: Settings) -> li
     if not isinstance(workload, Layer):
         return network.cases(workload, setup)
     if not resolve_routing(workload.routing).has_logits:
-        say(f'{routing_name(workload.routing)} has no peer. As "plain", it stores its votes')
+        name = routing_name(workload.routing)
+        say(f'No peer has {name}. The "plain" row runs it in ordinary JAX, on stored votes')
         for_ops = choose_halves(None, workload.problem, setup.dtype).get(current_platform())
         names = [for_ops.back_end.name, "plain"] if for_ops else ["plain"]
         setup = dataclasses.replace(setup, implementations=tuple(names))

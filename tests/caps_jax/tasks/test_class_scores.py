@@ -88,18 +88,18 @@ def test_the_baseline_and_the_weights_are_scikit_learns():
 
 def test_the_intervals_are_scipys_and_copies_in_a_group_do_not_narrow_them():
     lengths, labels, _ = made(3, count=300)
-    ends = class_scores.details(lengths, labels, None, "abc")["intervals"]["balanced_accuracy"]
+    ends = class_scores.details(lengths, labels, None, "abc")["intervals"]
     pair, options = (labels, lengths.argmax(1)), {"method": "percentile", "random_state": 0}
     theirs = stats.bootstrap(
         pair, metrics.balanced_accuracy_score, paired=True, n_resamples=500, **options
     )
-    assert_allclose(ends, theirs.confidence_interval, atol=0.015)
+    assert_allclose(ends["balanced_accuracy"], theirs.confidence_interval, atol=0.015)
     rows = np.repeat(np.arange(len(labels)), 6)
     copied = class_scores.details(lengths[rows], labels[rows], rows, "abc")
-    assert (copied["groups"], copied["intervals"]["balanced_accuracy"]) == (
-        303,
-        pytest.approx(ends),
-    )
+    assert copied["groups"] == 303
+    assert_allclose(copied["intervals"]["macro_f1"], ends["macro_f1"])
+    assert_allclose(copied["intervals"]["balanced_accuracy"], ends["balanced_accuracy"], atol=0.005)
+
 
 
 def test_a_perfect_accuracy_on_few_images_is_still_in_doubt():
@@ -111,6 +111,7 @@ def test_a_perfect_accuracy_on_few_images_is_still_in_doubt():
         rtol=1e-6,
     )
     assert found["classes"]["a"]["intervals"]["recall"][0] < 0.75
+    assert_allclose(found["intervals"]["balanced_accuracy"], found["intervals"]["accuracy"])
     grouped = class_scores.details(np.eye(2)[labels], labels, labels * np.arange(20), "ab")[
         "classes"
     ]

@@ -23,8 +23,8 @@ from caps_jax.training.tracker import Tracker
 
 after_step = Tracker.after_step
 
-def held(tracker, step, *args):
-    after_step(tracker, step, *args)
+def held(tracker, step, *args, **options):
+    after_step(tracker, step, *args, **options)
     root = tracker.run.folder.path.parents[1]
     with (root / "steps").open("a") as log:
         print(tracker.run.folder.path, step, file=log)

@@ -234,7 +234,10 @@ def test_the_benchmark(part):
     (role, name), *options = PARTS[part].items()
     what = {"layer": "8x4:3x4"} if role == "routing" else {"workload": "step"}
     quick = {"batch_size": 4, "rounds": 1, "baselines": False, "json": "a.json"}
-    benchmark.main(benchmark.Settings(**{role: name} | what | quick), dict(options))
+    benchmark.main(
+        benchmark.Settings(**{role: name} | what | quick),
+        dict(options[:1] if role == "routing" else options),
+    )
     (workload,) = json.loads(Path("a.json").read_text())["workloads"].values()
     assert (workload.get("options") or workload["settings"])[options[0][0]] == options[0][1]
     assert all(x["median_ms"] for race in workload["races"] for x in race["results"])

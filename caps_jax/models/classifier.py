@@ -253,7 +253,7 @@ class Stemmed(Classifier):
         self.takes_features = True
         self.image_shape = self.feature_shape
         self.standardize = False
-        self.scaling = None
+        self.scaling = self.stretch = None
 
     def features(self, images: Array) -> Array:
         """Returns the stem's output for images `[B, H, W, C]`."""

@@ -40,7 +40,9 @@ def network_digest(spec: NetworkSpec) -> str | None:
         return model(images)
 
     traced = jax.jit(answer).trace(state, np.zeros((2, *spec.image_shape), np.float32))
-    if any(isinstance(x, jax.core.Tracer) for x in traced.jaxpr.consts):
+    # JAX keeps such arrays as constants or, in some versions, as further arguments.
+    has_more_inputs = len(traced.jaxpr.in_avals) > len(jax.tree.leaves(state)) + 1
+    if has_more_inputs or any(isinstance(x, jax.core.Tracer) for x in traced.jaxpr.consts):
         raise RunError(
             "a function in your network holds a layer or a random array, which would be neither "
             "trained nor saved: make that an attribute of its module"

@@ -58,8 +58,8 @@ def cases(network: Network, setup: Setup) -> list[Case]:
     An untrained loss hardly depends on the routing, but the gradients on both sides of it do.
     A network with extra settings may not support float64, so its reference is "plain".
     """
-    # Without augmentation, every contender sees the same images.
-    unaugmented = {"max_shift": 0, "flip": False, "brightness": 0.0, "contrast": 0.0}
+    # Without augmentation or scaling, every contender sees the same images.
+    unaugmented = {"max_shift": 0, "scale_input": False}
     config, dataset = config_and_dataset(
         network, dtype=setup.dtype, precision=setup.precision, **unaugmented
     )

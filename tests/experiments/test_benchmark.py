@@ -114,8 +114,7 @@ def test_routings_side_by_side_over_a_scan(tmp_path):
             'dynamic, caps_jax "cpu"',
             'max_min, caps_jax "plain"',
         ]
-        ratios = np.divide(last["samples_ms"], first["samples_ms"])
-        assert last["ratio"] == pytest.approx(np.sqrt(ratios.prod()))
+        assert last["ratio"] == pytest.approx(last["median_ms"] / first["median_ms"])
     Image.open(tmp_path / "a.png").verify()
 
 

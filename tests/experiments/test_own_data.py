@@ -15,6 +15,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 from tensorboardX.proto.event_pb2 import Event
@@ -180,6 +181,8 @@ def test_a_new_run_takes_the_weights_of_the_classes_that_it_knows(run, tmp_path,
     assert "knows 1 of the 2 classes\n" in capsys.readouterr().out
     old, new = caps_jax.load(run), caps_jax.load(tmp_path / "run")
     assert (new.image_shape, new.multi_label) == (old.image_shape, True)
+    assert new.network.scaling != old.network.scaling  # Each is that of its own training split.
+    new.network.scaling = nnx.static(old.network.scaling)
     assert_allclose(
         *(m.network.primary_capsules(m.preprocess(IMAGES)) for m in (old, new)), 0, 1e-6
     )

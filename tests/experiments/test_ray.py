@@ -36,7 +36,8 @@ def test_sweeps_on_ray_give_the_results_of_one_machine(tmp_path):
     assert assert_same_results(tmp_path / "ray", tmp_path / "alone") == ["finished"] * 4
     assert logs["ray"].splitlines()[-1] == logs["alone"].splitlines()[-1]
     steps = [line for line in (tmp_path / "steps").read_text().splitlines() if "/ray/" in line]
-    assert len(steps) == len({*steps}) == 4 * 6  # The lost trial went on from its checkpoint.
+    # Each trial pauses at steps 3 and 6, and the lost one went on from its checkpoint.
+    assert len(steps) == len({*steps}) == 4 * 2
     assert "Ray: trials run on 2 x CPU" in logs["ray"]
 
     assert "Ray: trials run on 1 x TPU" in logs["stopped"]

@@ -167,9 +167,9 @@ def test_a_run_learns_resumes_predicts_scores_and_exports(capsys):
     assert_allclose(run.model.inspect(new[3])["classes"].activations, found.lengths[3], atol=1e-5)
     with pytest.raises(ValueError, match="cut this into windows"):
         run.model.predict(np.zeros((100, 2)))
-    with pytest.warns(UserWarning, match="other units"):
+    with pytest.raises(ValueError, match="--nocheck_scale"):
         run.model.predict(new * 1000)
-    with pytest.warns(UserWarning, match="other units"):
+    with pytest.raises(ValueError, match="--nocheck_scale"):
         run.model.predict(new * [[[1, 1e-3]]])
     assert_array_equal(run.model.predict(trimmed[3].tolist()).lengths[0].argmax(), truth[3])
     capsys.readouterr()

@@ -84,6 +84,7 @@ def test_the_scores_follow_from_the_predictions_and_lead_the_report(listing, tmp
 @pytest.mark.slow
 def test_folds_are_ranked_as_one_setting_and_weights_balance_the_answers(listing, tmp_path, capsys):
     flags = FLAGS | {"dataset": str(listing), "workdir": str(tmp_path), "steps": 60}
+    flags["scale_input"] = False  # Scaled up, the noise would be learnt by heart.
     sweep.main(flags | {"folds": 2, "class_weights": "balanced", "monitor": "loss"})
     lines = capsys.readouterr().out.splitlines()
     (command,) = (line for line in lines if line.startswith("python -m experiments.train"))

@@ -106,12 +106,12 @@ def test_a_free_device_takes_the_next_trial_while_another_is_held_up(
     """The long trial cannot end until both of the others have taken their last steps."""
     after_step, others = Tracker.after_step, threading.Semaphore(0)
 
-    def held_up(tracker, step, *args):
+    def held_up(tracker, step, *args, **options):
         if step == 6:
             assert others.acquire(timeout=120) and others.acquire(timeout=120)
         elif step == tracker.total_steps:
             others.release()
-        after_step(tracker, step, *args)
+        after_step(tracker, step, *args, **options)
 
     monkeypatch.setattr(Tracker, "after_step", held_up)
     rows = run(tmp_path, "steps=2,3,6", steps=None)

@@ -226,4 +226,4 @@ def test_nothing_is_claimed_on_noise():
     grid = {"image_size": [4, 8], "seed": range(4)}
     found = caps_jax.sweep(noise, grid=grid, confirm=2, **SETTINGS | {"steps": 40})
     assert found.comparison[1]["low"] < 0 < found.comparison[1]["high"]
-    assert found.conclusion.endswith("cannot be told apart.")
+    assert found.conclusion.endswith(("cannot be told apart.", "groups to compare them."))

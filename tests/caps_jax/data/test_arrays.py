@@ -134,8 +134,8 @@ def test_arrays_that_are_read_in_several_chunks(npz, tmp_path):
         assert_array_equal(split.labels, labels[data.names[name]])
     for saved in (images, floats, np.asfortranarray(images)):
         shapes.assert_same_data(npz(images=saved, labels=labels), data)
-    with pytest.raises(RunError, match="NaN"):
-        npz(images=spoilt(floats, np.float32("nan")), labels=labels)
+    with pytest.raises(RunError, match="must be finite"):
+        npz(images=spoilt(floats, np.float32("inf")), labels=labels)
     images[1:] //= 128  # Only the first chunk shows that 1 is not white.
     assert npz(images=images, labels=labels).image_shape == (64, 64, 1)
 

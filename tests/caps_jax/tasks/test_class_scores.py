@@ -101,7 +101,6 @@ def test_the_intervals_are_scipys_and_copies_in_a_group_do_not_narrow_them():
     assert_allclose(copied["intervals"]["balanced_accuracy"], ends["balanced_accuracy"], atol=0.005)
 
 
-
 def test_a_perfect_accuracy_on_few_images_is_still_in_doubt():
     labels = np.arange(20) % 2
     found = class_scores.details(np.eye(2)[labels], labels, None, "ab")

@@ -82,7 +82,15 @@ def random_shade(key, image, least=10.0):
 
 @pytest.mark.slow
 def test_further_terms_are_trained_and_logged_and_the_augmentation_is_for_training_alone():
-    run = caps_jax.fit(DATA, model=Probe, augment=random_shade, steps=6, batch_size=8, log_every=1)
+    run = caps_jax.fit(
+        DATA,
+        model=Probe,
+        augment=random_shade,
+        scale_input=False,
+        steps=6,
+        batch_size=8,
+        log_every=1,
+    )
     steps = [x for x in tiny.metrics(run.path) if "loss" in x]
     for x in steps:
         assert x["loss"] == pytest.approx(x["cross_entropy_loss"] + x["pixel"] + x["prize"])

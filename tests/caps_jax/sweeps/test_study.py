@@ -71,7 +71,7 @@ def test_diverged_trials_attract_no_proposals(diverged):
     history += [trial(x, **pruned) for x in (1e-5, 1e-4, 3e-4)]
     history += [trial(x, state=TrialState.RUNNING) for x in (2e-6, 1e-3, 1e-2, 3e-2, 0.1)]
     rates = [next_params(history, space, "maximize", seed, 10)["rate"] for seed in range(50)]
-    assert sum(rate > 1 for rate in rates) <= 2  # Random draws would give 12.
+    assert not any(rate > 5 for rate in rates)  # Random draws would give 8.
 
 
 def test_resuming_reads_each_trial_a_fixed_number_of_times(tmp_path, monkeypatch):

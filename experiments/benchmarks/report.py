@@ -19,7 +19,7 @@ _HEADINGS = (
     "error",
 )
 _MARKERS, _LINES = "osD^vPX<>*p", ("-", "--", ":")
-_NOISY = "Noisy: the time or the ratio is uncertain. Use a quieter machine, or more --rounds"
+_NOISY = "What is marked noisy is uncertain: use a quieter machine, or more --rounds"
 
 
 def table(race: Timings) -> str:

@@ -20,6 +20,7 @@ from jax.typing import ArrayLike
 from caps_jax.data.decoding import pixels, series
 from caps_jax.data.decoding.images import (
     DIM,
+    MAX_16_BIT,
     Decoding,
     allowing_large_images,
     centre_crop,
@@ -146,16 +147,17 @@ class TrainedModel(nnx.Module):
             if header.loss or is_cut:
                 raise ValueError(f"{image} {header.loss or DIM}")
             size: tuple[int, ...] = header.size
+            white = MAX_16_BIT
             with naming_errors(image):
-                scaled = self.decoding.scaled(raw)
-            is_clipped = self.decoding.clips(raw[None])[0]
+                scaled = self.decoding.scaled(raw, white)
         elif (raw := arrays.unmasked(image)).ndim in (2, 3):
             size, raw = raw.shape[:2], np.atleast_3d(raw)
-            scaled = self.decoding.scaled(raw, 255)
-            is_clipped = self.decoding.clips(raw[None], 255)[0]
+            white = 255
+            scaled = self.decoding.scaled(raw, white)
         else:
             raise ValueError(f"an image must be [H, W] or [H, W, C], got {raw.shape}")
         shape = (*size, self.image_shape[2]) if self.kind.is_tiled else self.image_shape
+        is_clipped = self.decoding.clips(raw[None], white)[0]
         return Prepared(name, size, conform(scaled, shape), is_clipped)
 
     def _prepare_series(self, values: Any) -> np.ndarray:

@@ -100,8 +100,10 @@ class Decoding(NamedTuple):
         if not image.has_transparency_data:
             return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
         on_white = _against("white", image)
-        is_white = on_white.min() >= _NEARLY_WHITE and _against("black", image).any()
-        return _against("black", image) if is_white and self.reads_gaps else on_white
+        if not self.reads_gaps or on_white.min() < _NEARLY_WHITE:
+            return on_white
+        on_black = _against("black", image)
+        return on_black if on_black.any() else on_white
 
     def scaled(self, raw: np.ndarray, white: int = MAX_16_BIT) -> np.ndarray:
         """Scales raw values. Without a pixel range, integers other than uint8 end at `white`."""

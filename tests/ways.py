@@ -6,7 +6,8 @@ import functools
 from caps_jax.kernels.cpu import layouts as cpu
 from caps_jax.kernels.gpu import layouts as gpu
 from caps_jax.kernels.table import implementations_of
-from caps_jax.kernels.tpu import passes as tpu
+from caps_jax.kernels.tpu import layouts as tpu
+from caps_jax.kernels.tpu import passes as tpu_passes
 
 WITHOUT_KERNEL = ["plain", *implementations_of("xla")]
 WAYS = [*WITHOUT_KERNEL, *implementations_of("cpu"), "gpu", "tpu"]
@@ -33,4 +34,4 @@ def _exact_by_default(inputs):
 
 
 EMULATED_GPU = _on_cpu(gpu.CACHED, _exact_by_default)
-INTERPRETED_TPU = _on_cpu(tpu.STREAMED, functools.partial(tpu.make_passes, interpret=True))
+INTERPRETED_TPU = _on_cpu(tpu.STREAMED, functools.partial(tpu_passes.make_passes, interpret=True))

@@ -12,7 +12,7 @@ from caps_jax.kernels.cpu import halves_costs
 from caps_jax.kernels.cpu import layouts as cpu
 from caps_jax.kernels.gpu import layouts as gpu
 from caps_jax.kernels.layout import ANY_PLATFORM, BackEnd, Layout, Problem
-from caps_jax.kernels.tpu import passes as tpu
+from caps_jax.kernels.tpu import layouts as tpu
 
 LAYOUTS = [
     cpu.STREAMED,

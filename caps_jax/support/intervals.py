@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from scipy import special
+import scipy  # It imports each subpackage on first use, which keeps commands quick.
 
 Interval = tuple[float, float]
 
@@ -18,5 +18,5 @@ def t_interval(values: Sequence[float]) -> Interval | None:
     if (count := len(values)) < 2:
         return None
     mean, error = statistics.fmean(values), statistics.stdev(values) / math.sqrt(count)
-    margin = float(special.stdtrit(count - 1, 0.975)) * error
+    margin = float(scipy.special.stdtrit(count - 1, 0.975)) * error
     return mean - margin, mean + margin

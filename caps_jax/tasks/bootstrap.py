@@ -22,12 +22,12 @@ def intervals(
     If there are groups, it resamples whole groups, since their examples are not independent.
     """
     units = np.arange(shape[0]) if groups is None else np.unique(groups, return_inverse=True)[1]
-    count, rng = units.max() + 1, np.random.RandomState(0)
+    count, rng = units.max() + 1, np.random.default_rng(0)
     affordable = _MAX_RESAMPLED_SCORES // (shape[0] * shape[1])
     resamples = np.clip(affordable, _MIN_RESAMPLES, _MAX_RESAMPLES)
     samples = collections.defaultdict(list)
     for _ in range(resamples // _BATCH):
-        draws = [np.bincount(rng.randint(count, size=count), None, count) for _ in range(_BATCH)]
+        draws = [np.bincount(rng.integers(count, size=count), None, count) for _ in range(_BATCH)]
         for name, x in score_fn(np.ascontiguousarray(np.array(draws, np.float32).T[units])).items():
             samples[name].append(x)
     return {k: np.apply_along_axis(_interval, 0, np.concatenate(x)) for k, x in samples.items()}

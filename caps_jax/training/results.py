@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 
 from caps_jax.data.dataset import Split
@@ -252,7 +253,7 @@ def _findings(
     trace = None
     if program.probe_size:  # A batch of the probe's size needs no further compiling.
         probed = np.resize(shown, program.probe_size)
-        trace = run.steps.trace(state, run.hyper, run.scored("test").images[probed])
+        trace = jax.device_get(run.steps.trace(state, run.hyper, run.scored("test").images[probed]))
     images = test.images
     if not dataset.kind.is_tiled:
         images = centre_crop(images, run.description.network.image_shape)

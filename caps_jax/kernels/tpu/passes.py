@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu
 
-from caps_jax.kernels.layout import BackEnd, Inputs, Layout, even_block, round_up
+from caps_jax.kernels.layout import Inputs, even_block, round_up
 from caps_jax.kernels.passes import Gradients, RecomputingPasses
 from caps_jax.kernels.tpu.bodies import Bodies
 
@@ -48,16 +48,6 @@ def make_passes(inputs: Inputs, interpret: bool = False) -> RecomputingPasses:
         bodies=Bodies(sizes.parents, inputs.leaky, dot_precision),
         interpret=interpret,
     )
-
-
-# No TPU has timed the kernel, so it comes after "xla". It runs if it is named, or wins a race.
-STREAMED = Layout(
-    BackEnd("tpu", "tpu", precedence=3, takes_bfloat16=True),
-    "streamed",
-    make_passes=make_passes,
-    cost=lambda _: 0,
-    bytes=lambda _: 0,
-)
 
 
 def _block(inputs: Inputs) -> tuple[int, int]:

@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 Axes = Any  # As `in_axes` of `jax.vmap`: a prefix of a pytree, with an int or None for each leaf.
 
-_MOST_UNROLLED = 4
+MAX_UNROLLED = 4  # Longer loops compile slowly if they are unrolled.
 
 
 def on_local_batch(
@@ -147,7 +147,7 @@ def repeat(step: Callable[[Any, Any], Any], count: int, state: Any) -> Any:
     A few steps are unrolled, which runs fastest. More are a loop, whose gradient computes each step
     again, or else it would save that step's votes.
     """
-    unrolled = count if count <= _MOST_UNROLLED else 1
+    unrolled = count if count <= MAX_UNROLLED else 1
     for t in range(unrolled):
         state = step(t, state)
     if unrolled == count:

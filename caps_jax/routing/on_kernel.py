@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from caps_jax.capsules import Precision
-from caps_jax.jax_utils import call_sharded, vary_like
+from caps_jax.jax_utils import MAX_UNROLLED, call_sharded, vary_like
 from caps_jax.kernels.layout import Inputs, Layout
 from caps_jax.kernels.passes import Gradients, Iteration, Passes, Residuals
 from caps_jax.routing.inputs import Children
@@ -152,8 +152,13 @@ def _iterate_backward(
 
 
 def _loop(body: Callable[..., Any], init: Any, iters: int, residuals: Residuals) -> Any:
-    """Runs iterations 1 to `iters - 1`. Unrolling avoids copying any residuals in the carry."""
-    return lax.fori_loop(1, iters, body, init, unroll=bool(residuals)) if iters > 1 else init
+    """Runs iterations 1 to `iters - 1`.
+
+    Unrolling avoids copying any residuals in the carry. Without those, it is still faster for a few
+    iterations, since a small layer's pass takes no longer than a turn of XLA's loop.
+    """
+    unroll = bool(residuals) or iters - 1 <= MAX_UNROLLED
+    return lax.fori_loop(1, iters, body, init, unroll=unroll) if iters > 1 else init
 
 
 def _zero_residuals(shapes: Residuals, like: Array) -> Residuals:

@@ -13,8 +13,8 @@ from caps_jax.kernels import native, table
 U, W = np.ones((8, 6, 3), np.float32), np.ones((6, 4, 3, 5), np.float32)
 
 
-def program(implementation, platform="cpu", u=U, w=W):
-    route = functools.partial(dynamic_routing, implementation=implementation)
+def program(implementation, platform="cpu", u=U, w=W, iters=3):
+    route = functools.partial(dynamic_routing, iters=iters, implementation=implementation)
     gradient = jax.jit(jax.grad(lambda u, w: route(u, w).sum(), (0, 1)))
     return gradient.trace(u, w).lower(lowering_platforms=(platform,)).as_text()
 
@@ -31,8 +31,9 @@ def test_the_kernel_is_what_runs_on_a_cpu(implementation):
     assert "dot_general" not in text
 
 
-def test_the_streamed_form_keeps_its_loop_rolled():
-    assert "stablehlo.while" in program("cpu:streamed")
+def test_the_streamed_form_keeps_a_long_loop_rolled():
+    assert "stablehlo.while" in program("cpu:streamed", iters=6)
+    assert "stablehlo.while" not in program("cpu:streamed", iters=5)
 
 
 def test_a_few_rows_store_their_votes():

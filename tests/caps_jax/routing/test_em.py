@@ -183,5 +183,5 @@ def test_many_iterations_are_a_loop_with_the_same_result(way, monkeypatch):
 
     assert lines(100) == lines(10)
     rolled = with_gradients(route_dense(way, 6), inputs, dys)
-    monkeypatch.setattr("caps_jax.jax_utils._MOST_UNROLLED", 9)
+    monkeypatch.setattr("caps_jax.jax_utils.MAX_UNROLLED", 9)
     assert_all_close(rolled, with_gradients(route_dense(way, 6), inputs, dys), 1e-3)

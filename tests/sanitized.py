@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from caps_jax.convolution import direct, toom_cook
+from caps_jax.convolution import direct, toom_cook, winograd
 from caps_jax.kernels import gaussians, native
 from caps_jax.kernels.gpu import launch
 from caps_jax.kernels.layout import Inputs, Problem
@@ -66,6 +66,15 @@ def convolution(rng):
     return y, *pull_back(y)
 
 
+def winograd_convolution(rng):
+    channels, features = rng.integers(1, rng.choice([20, 80]), 2)
+    margins = [tuple(x) for x in rng.integers(0, 3, (2, 2)).tolist()]
+    x = rng.standard_normal((rng.integers(1, 4), *rng.integers(3, 16, 2), channels))
+    w = rng.standard_normal((3, 3, channels, features))
+    y, pull_back = jax.vjp(lambda x, w: winograd.convolve(x, w, margins), *map(jnp.float32, (x, w)))
+    return y, *pull_back(y)
+
+
 def em(rng):
     rows, children, parents = (int(rng.integers(n)) + 1 for n in (40, 30, 20))
     shapes = [(children, 16, rows), (children, parents, 16), (children, 16)]
@@ -87,7 +96,8 @@ def main():
         library.caps_limit_lanes(lanes)
         if library.caps_lanes() == lanes:
             widths.append(lanes)
-    for case, count in [(routing, 40), (direct_convolution, 8), (convolution, 6), (em, 8)]:
+    counts = {routing: 40, direct_convolution: 8, convolution: 6, winograd_convolution: 6, em: 8}
+    for case, count in counts.items():
         for seed in range(count):
             results = []
             for lanes in widths:

@@ -1,14 +1,18 @@
-"""Convolutions of `x [B, H, W, C]` with `w [KH, KW, C, F]` in plain JAX, without padding."""
+"""Convolutions of `x [B, H, W, C]` with `w [KH, KW, C, F]` in plain JAX, and their padding."""
 
 import functools
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from caps_jax.capsules import Precision
-from caps_jax.jax_utils import vary_like
+from caps_jax.jax_utils import on_local_batch, vary_like
+
+Margins = Sequence[tuple[int, int]]  # The zeros around an image: (top, bottom), (left, right).
+NO_MARGINS = (0, 0), (0, 0)
 
 _MAX_WHOLE_PATCH = 1024  # values; larger patches are gathered a row of the filter at a time
 
@@ -84,3 +88,20 @@ def shifts(x: Array, axis: int, taps: int, stride: int) -> list[Array]:
     """Returns the values that each tap of an unpadded filter meets along an axis."""
     span = (x.shape[axis] - taps) // stride * stride + 1
     return [lax.slice_in_dim(x, k, k + span, stride, axis) for k in range(taps)]
+
+
+def zero_pad(x: Array, margins: Margins) -> Array:
+    """Pads `[..., H, W, C]` with zeros.
+
+    It uses concatenation, because jax2onnx cannot convert `jnp.pad` with a symbolic batch size.
+    """
+
+    def local(x: Array, _: object) -> Array:
+        for axis, sizes in enumerate(margins, x.ndim - 3):
+            shapes = [(*x.shape[:axis], size, *x.shape[axis + 1 :]) for size in sizes]
+            before, after = (jnp.zeros(shape, x.dtype) for shape in shapes)
+            parts = [part for part in (before, x, after) if part is x or part.shape[axis]]
+            x = jnp.concatenate(parts, axis)
+        return x
+
+    return on_local_batch(local, x.ndim - 3, x, ())

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from caps_jax.convolution.trilinear import Window
 from caps_jax.jax_utils import call_sharded, vary_like
 from caps_jax.kernels import native
 
@@ -58,9 +59,9 @@ class Matrices(NamedTuple):
     outputs: np.ndarray
 
 
-def supports(w_shape: tuple[int, ...], stride: int) -> bool:
-    """Whether `w [KH, KW, C, F]` has few enough taps, and enough channels to be worth it."""
-    return max(w_shape[:2]) <= _MAX_TAPS * stride and min(w_shape[2:]) >= CHANNELS // 2
+def supports(window: Window, channels: tuple[int, ...]) -> bool:
+    """Whether a filter has few enough taps, and enough channels (C, F) to be worth it."""
+    return max(window.kernel) <= _MAX_TAPS * window.stride and min(channels) >= CHANNELS // 2
 
 
 def convolve(x: Array, w: Array, stride: int) -> Array:

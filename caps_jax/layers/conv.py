@@ -11,8 +11,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from caps_jax.capsules import Precision
 from caps_jax.convolution.convolve import convolve_axes
+from caps_jax.convolution.on_xla import zero_pad
 from caps_jax.kernels.table import check_name
-from caps_jax.layers.options import LayerOptions, check_padding, check_sizes, pad, promote, zero_pad
+from caps_jax.layers.options import LayerOptions, check_padding, check_sizes, margins_of, promote
 
 
 class Conv(nnx.Module):
@@ -48,6 +49,8 @@ class Conv(nnx.Module):
         if not gain > 0:
             raise ValueError(f"gain must be above 0, got {gain}")
         check_padding(padding)
+        if padding == "SAME" and window != (window[0], window[0]):
+            raise ValueError(f'padding "SAME" needs a square filter, got {kernel_size!r}')
         check_name(implementation)
         lecun = nnx.initializers.variance_scaling(gain**-2, "fan_in", "truncated_normal")
         shape = (*window, in_features, out_features)
@@ -62,10 +65,9 @@ class Conv(nnx.Module):
 
     def __call__(self, x: ArrayLike) -> Array:
         x, kernel = promote(self.dtype, x, self.kernel[...])
-        x = pad(x, len(kernel), self.stride, self.padding)
-        y = convolve_axes(
-            x, kernel, self.stride, precision=self.precision, implementation=self.implementation
-        )
+        margins = margins_of(x, len(kernel), self.stride, self.padding)
+        options = {"precision": self.precision, "implementation": self.implementation}
+        y = convolve_axes(x, kernel, self.stride, margins, **options)
         if self.bias is not None:
             y += jnp.expand_dims(self.bias[...].astype(y.dtype), range(y.ndim - 1))
         return self.gain * y

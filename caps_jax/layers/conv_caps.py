@@ -9,12 +9,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from caps_jax.capsules import Capsules, as_vectors, squash
-from caps_jax.convolution.on_xla import patches
+from caps_jax.convolution.on_xla import patches, zero_pad
 from caps_jax.jax_utils import on_local_batch
 from caps_jax.layers.conv import Conv
 from caps_jax.layers.dense import DenseCaps
 from caps_jax.layers.norms import BatchNorm
-from caps_jax.layers.options import check_padding, check_sizes, pad
+from caps_jax.layers.options import check_padding, check_sizes, margins_of
 
 
 def _forwarded(name: str) -> Any:
@@ -104,7 +104,7 @@ def extract_patches(children: Array, size: int, stride: int, padding: str) -> Ar
     def local(x: Array, _: object) -> Array:
         batch, (types, dim) = x.shape[:-4], x.shape[-2:]
         x = x.reshape(math.prod(batch), *x.shape[-4:-2], types * dim)
-        x = patches(pad(x, size, stride, padding), size, stride)
+        x = patches(zero_pad(x, margins_of(x, size, stride, padding)), size, stride)
         return x.reshape(*batch, *x.shape[1:3], size * size * types, dim)
 
     return on_local_batch(local, children.ndim - 4, children, ())

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from caps_jax.capsules import Precision
-from caps_jax.jax_utils import on_local_batch
+from caps_jax.convolution.on_xla import NO_MARGINS, Margins
 
 
 class FlaxOptions(TypedDict, total=False):
@@ -57,29 +57,11 @@ def flatten_images(images: Array, image_shape: tuple[int, ...]) -> Array:
     return images.reshape(math.prod(images.shape[:-axes]), *image_shape)
 
 
-def pad(x: Array, kernel_size: int, stride: int, padding: str) -> Array:
-    """Pads `[..., H, W, C]` with zeros as `nnx.Conv` does."""
+def margins_of(x: Array, kernel_size: int, stride: int, padding: str) -> Margins:
+    """Returns the zeros that `nnx.Conv` would put around `[..., H, W, C]`."""
     if padding == "VALID":
-        return x
-    margins = lax.padtype_to_pads(x.shape[-3:-1], [kernel_size] * 2, [stride] * 2, padding)
-    return zero_pad(x, margins)
-
-
-def zero_pad(x: Array, margins: Sequence[tuple[int, int]]) -> Array:
-    """Pads `[..., H, W, C]` with zeros. `margins` is [(top, bottom), (left, right)].
-
-    It uses concatenation, because jax2onnx cannot convert `jnp.pad` with a symbolic batch size.
-    """
-
-    def local(x: Array, _: object) -> Array:
-        for axis, sizes in enumerate(margins, x.ndim - 3):
-            shapes = [(*x.shape[:axis], size, *x.shape[axis + 1 :]) for size in sizes]
-            before, after = (jnp.zeros(shape, x.dtype) for shape in shapes)
-            parts = [part for part in (before, x, after) if part is x or part.shape[axis]]
-            x = jnp.concatenate(parts, axis)
-        return x
-
-    return on_local_batch(local, x.ndim - 3, x, ())
+        return NO_MARGINS
+    return tuple(lax.padtype_to_pads(x.shape[-3:-1], [kernel_size] * 2, [stride] * 2, padding))
 
 
 def promote(dtype: DTypeLike | None, *arrays: ArrayLike) -> list[Array]:

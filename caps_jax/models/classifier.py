@@ -14,8 +14,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from caps_jax.capsules import Capsules, poses_and_activations, upcast
+from caps_jax.convolution.on_xla import zero_pad
 from caps_jax.layers.inspection import record_calls, routed_paths
-from caps_jax.layers.options import flatten_images, zero_pad
+from caps_jax.layers.options import flatten_images
 from caps_jax.layers.stems import (
     DownsamplingStem,
     PaperStem,

@@ -10,7 +10,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from caps_jax.capsules import upcast
-from caps_jax.layers.options import flatten_images, zero_pad
+from caps_jax.convolution.on_xla import zero_pad
+from caps_jax.layers.options import flatten_images
 from caps_jax.models.network import Supervised, standardized
 
 

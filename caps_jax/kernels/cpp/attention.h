@@ -98,8 +98,8 @@ void Attend(const Attention& a, Range pairs, Index part, Index parts, float* fac
   }
 }
 
-// out [size] = factor * the sum of x [positions, size]: the pass under uniform couplings.
-void SumPositions(const float* x, Index positions, Index size, float factor, float* out) {
+// out [size] = the sum of x [positions, size]. A pass under uniform couplings needs no more.
+void SumPositions(const float* x, Index positions, Index size, float* out) {
   constexpr Index kTogether = 8;
   for (Index first = 0; first < positions; first += kTogether, x += kTogether * size) {
     const Index count = std::min(kTogether, positions - first);
@@ -107,7 +107,25 @@ void SumPositions(const float* x, Index positions, Index size, float factor, flo
       Prefetch(x, kTogether * (size + e), kTogether * kLanes);
       Vec sum{};
       for (Index p = 0; p < count; ++p) sum += LoadSome(x + p * size + e, n);
-      StoreSome(out + e, n, factor * sum + (first ? LoadSome(out + e, n) : Vec{}));
+      StoreSome(out + e, n, sum + (first ? LoadSome(out + e, n) : Vec{}));
     });
   }
+}
+
+// Computes the votes' gradient for some children of one row.
+void AddTerms(const VotesGrad& g, Index row, Range children, float* dvotes) {
+  const Index I = g.children, J = g.parents, O = g.size;
+  const float* const* operands = g.operands;
+  InBlocks<8>(children.begin, children.end, [=](Index first, auto count) CAPS_INLINE {
+    for (Index j = 0; j < J; ++j) {
+      const Index factors = (row * J + j) * I + first, probe = (row * J + j) * O;
+      float* to = dvotes + ((row * I + first) * J + j) * O;
+      InVectors(O, [=](Index o, Index n) CAPS_INLINE {
+        Contract<decltype(count)::value, 1>(
+            count, 1, g.terms, [=](Index i, Index k) { return operands[2 * k][factors + i]; },
+            [=](Index k, Index) { return LoadSome(operands[2 * k + 1] + probe + o, n); },
+            [=](Index i, Index, Vec sum) { StoreSome(to + i * J * O + o, n, sum); });
+      });
+    }
+  });
 }

@@ -213,8 +213,8 @@ void MultiplyPanel(Tile t, Index rows, Index vectors, Wanted& wanted) {
 // The reverse of Gather. With `add`, the values are added to the destination.
 void Scatter(const float* from, const Index* rows, Index count, const Runs& runs, bool add,
                     float* to) {
-  for (Index i = 0; i < count; ++i) {
-    for (const Run run : runs) {
+  for (const Run run : runs) {
+    for (Index i = 0; i < count; ++i) {
       float* place = to + rows[i] + run.offset;
       const Vec sum = LoadSome(from + i * kPanel + run.index, run.count);
       StoreSome(place, run.count, add ? sum + LoadSome(place, run.count) : sum);

@@ -150,15 +150,27 @@ ffi::Error Attend(ffi::ThreadPool pool, In keys, In queries, In given, bool leak
   }, pairs * work);
 }
 
-// out [rows, size] = factor * the sum of x [rows, positions, size] over the positions.
-ffi::Error SumPositions(ffi::ThreadPool pool, In x, float factor, Out out) {
+// out [rows, size] = the sum of x [rows, positions, size] over the positions.
+ffi::Error SumPositions(ffi::ThreadPool pool, In x, Out out) {
   const Index rows = x.dimensions()[0], positions = x.dimensions()[1], size = x.dimensions()[2];
   const Index work = 16 * x.element_count(), tasks = std::min(rows, TasksFor(work));
   return RunTasks(pool, 1, tasks, [&](Index, Index n) {
     for (auto [row, end] = Share(rows, n, tasks); row < end; ++row) {
-      kernels->sum_positions(x.typed_data() + row * positions * size, positions, size, factor,
+      kernels->sum_positions(x.typed_data() + row * positions * size, positions, size,
                              out->typed_data() + row * size);
     }
+  }, work);
+}
+
+// The operands are pairs of factors and a probe.
+ffi::Error StoredVotesGrad(ffi::ThreadPool pool, ffi::RemainingArgs operands, Out dvotes) {
+  const auto data = DataOf(operands);
+  const auto size = dvotes->dimensions();
+  const VotesGrad g{size[1], size[2], size[3], Index(data.size() / 2), data.data()};
+  const Index rows = size[0], work = rows * g.children * g.parents * (g.size + 16) * (g.terms + 8);
+  const Index parts = CeilDiv(TasksFor(work), std::max<Index>(rows, 1));
+  return RunTasks(pool, rows, parts, [&](Index row, Index part) {
+    kernels->votes_grad(g, row, Share(g.children, part, parts), dvotes->typed_data());
   }, work);
 }
 
@@ -280,6 +292,40 @@ ffi::Error ConvWeightGrad(ffi::ThreadPool pool, In x, In dy, In rows, In columns
   });
 }
 
+Images AsImages(ffi::Span<const int64_t> size) { return {size[0], size[1], size[2], size[3]}; }
+
+// `filter` is working memory, for w at the points.
+ffi::Error WinogradConvolve(ffi::ThreadPool pool, In x, In w, Index top, Index left, Out y,
+                            Out filter) {
+  const Winograd c{AsImages(x.dimensions()), AsImages(y->dimensions()), top, left};
+  const Index groups = CeilDiv(c.x.channels, 16);
+  const ffi::Error error = RunTasks(pool, 1, groups, [&](Index, Index n) {
+    kernels->winograd_filter(c, Share(c.x.channels, n, groups), w.typed_data(),
+                             filter->typed_data());
+  });
+  if (error.failure()) return error;
+  return RunTasks(pool, 1, CeilDiv(c.Tiles(), kTilesAtOnce), [&](Index, Index n) {
+    kernels->winograd_tiles(c, n * kTilesAtOnce, x.typed_data(), filter->typed_data(),
+                            y->typed_data());
+  });
+}
+
+// The result's first axis is over parts of the tiles.
+ffi::Error WinogradWeightGrad(ffi::ThreadPool pool, In x, In dy, Index top, Index left, Out dw) {
+  const Winograd c{AsImages(x.dimensions()), AsImages(dy.dimensions()), top, left};
+  const Index parts = dw->dimensions()[0], each = dw->element_count() / parts;
+  const Index across = CeilDiv(c.y.channels, kChannels);
+  const Index blocks = CeilDiv(c.x.channels, kChannels) * across;
+  const auto block = [](Index n, Index count) {
+    return Range{n * kChannels, std::min(count, (n + 1) * kChannels)};
+  };
+  return RunTasks(pool, parts, blocks, [&](Index part, Index n) {
+    kernels->winograd_weight_grad(c, Share(c.Tiles(), part, parts), block(n / across, c.x.channels),
+                                  block(n % across, c.y.channels), x.typed_data(), dy.typed_data(),
+                                  dw->typed_data() + part * each);
+  });
+}
+
 Poses AsPoses(In u, In w, In offsets) {
   const auto ws = w.dimensions();
   return {u.dimensions()[2], ws[0], ws[1], u.typed_data(), w.typed_data(), offsets.typed_data()};
@@ -315,6 +361,7 @@ ffi::Error EmGrads(ffi::ThreadPool pool, In u, In w, In offsets, In weights, In 
 auto Pool() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
 auto ThreeInputs() { return Pool().Arg<In>().Arg<In>().Arg<In>(); }
 auto FiveInputs() { return ThreeInputs().Arg<In>().Arg<In>(); }
+auto WithMargins() { return Pool().Arg<In>().Arg<In>().Attr<Index>("top").Attr<Index>("left"); }
 
 }  // namespace
 
@@ -339,8 +386,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_projected_input_grads, ProjectedInputGrads,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_attend, Attend,
                               ThreeInputs().Attr<bool>("leaky").Attr<bool>("backward")
                                   .Attr<bool>("shared_keys").Ret<In>().Ret<In>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_sum_positions, SumPositions,
-                              Pool().Arg<In>().Attr<float>("factor").Ret<In>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_sum_positions, SumPositions, Pool().Arg<In>().Ret<In>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_votes_grad, StoredVotesGrad, Pool().RemainingArgs().Ret<In>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_contract, Contract,
                               Pool().RemainingArgs().Attr<ffi::Span<const int64_t>>("axes")
                                   .Attr<bool>("overlapping").Ret<In>());
@@ -355,6 +402,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_conv_transform, ConvTransform, ThreeInputs().
 XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_conv_multiply, ConvMultiply, ThreeInputs().Arg<In>().Ret<In>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_conv_weight_grad, ConvWeightGrad,
                               ThreeInputs().Arg<In>().Ret<In>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_winograd, WinogradConvolve, WithMargins().Ret<In>().Ret<In>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_winograd_weight_grad, WinogradWeightGrad,
+                              WithMargins().Ret<In>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_em_moments, EmMoments, FiveInputs().Ret<In>().Ret<In>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_em_scores, EmScores, FiveInputs().Arg<In>().Ret<In>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(caps_em_grads, EmGrads,

@@ -27,6 +27,7 @@ constexpr int kRegisters = CAPS_REGISTERS;
 // The order matters: each header uses those above it.
 #include "contraction.h"
 #include "convolution.h"
+#include "winograd.h"
 #include "gaussians.h"
 #include "routing.h"
 #include "attention.h"
@@ -39,8 +40,9 @@ constexpr int kRegisters = CAPS_REGISTERS;
 
 const Kernels CAPS_NAME = {
     kLanes, RouteSums, RouteInputGrads, Agreement, WeightedSum, ProjectedSums, ProjectedInputGrads,
-    Attend, SumPositions, ContractBlock, StoreVotes, StoredSums, StoredInputGrads, Squash,
-    TransformTile, Multiply, WeightGrad, Moments, Scores, PoseGrads};
+    Attend, SumPositions, AddTerms, ContractBlock, StoreVotes, StoredSums, StoredInputGrads, Squash,
+    TransformTile, Multiply, WeightGrad, WinogradFilter, WinogradTiles, WinogradWeightGrad, Moments,
+    Scores, PoseGrads};
 
 }  // namespace caps
 

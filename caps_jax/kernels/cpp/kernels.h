@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
+#include <iterator>
 #include <limits>
 #include <new>
 #include <numeric>
@@ -66,6 +67,12 @@ struct Attention {
   Index KeyStride() const { return (shared_keys ? types : parents) * size; }
 };
 
+// The gradient of stored votes [rows, children, parents, size], as a sum of terms.
+struct VotesGrad {
+  Index children, parents, size, terms;
+  const float* const* operands;  // each term's factors [rows, J, I], and then probe [rows, J, size]
+};
+
 // out[batch, rows, columns] = the sum over depth of left[batch, rows, depth] right[batch, depth,
 // columns]. Each of the four is a group of axes, of which the last runs fastest.
 enum Operand { kLeft, kRight, kOut };
@@ -116,6 +123,23 @@ struct Product {
   Index tiles, in_blocks, out_blocks;
 };
 
+// The sizes of an array [rows, height, width, channels].
+struct Images {
+  Index rows, height, width, channels;
+};
+
+// A 3x3 convolution from x to y, in tiles of 4x4 outputs. See winograd.h.
+constexpr Index kPoints = 36, kTilesAtOnce = 24;
+
+struct Winograd {
+  Images x, y;
+  Index top, left;  // the zeros before x's first row and column
+
+  Index TilesDown() const { return CeilDiv(y.height, 4); }
+  Index TilesAcross() const { return CeilDiv(y.width, 4); }
+  Index Tiles() const { return y.rows * TilesDown() * TilesAcross(); }
+};
+
 struct Kernels {
   int lanes;
   void (*route_sums)(const Routing&, bool backward, Index row_block, Index part, Index parts,
@@ -131,7 +155,8 @@ struct Kernels {
                                 float* du, float* dw);
   void (*attend)(const Attention&, Range pairs, Index part, Index parts, float* factors,
                  float* sums);
-  void (*sum_positions)(const float* x, Index positions, Index size, float factor, float* out);
+  void (*sum_positions)(const float* x, Index positions, Index size, float* out);
+  void (*votes_grad)(const VotesGrad&, Index row, Range children, float* dvotes);
   void (*contract)(const Contraction&, const Block&, bool add, float* out);
   void (*store_votes)(const Routing&, Index tile, float* votes);
   void (*stored_sums)(const Routing&, const float* votes, Index row, Index part, Index parts,
@@ -143,6 +168,11 @@ struct Kernels {
                    const float* w, float* y);
   void (*weight_grad)(const Product&, Index in_block, Index out_block, const float* x,
                       const float* dy, float* dw);
+  void (*winograd_filter)(const Winograd&, Range channels, const float* w, float* at_points);
+  void (*winograd_tiles)(const Winograd&, Index first, const float* x, const float* filter,
+                         float* y);
+  void (*winograd_weight_grad)(const Winograd&, Range tiles, Range channels, Range features,
+                               const float* x, const float* dy, float* dw);
   void (*moments)(const Poses&, Index row_block, const float* weights, const float* centre,
                   float* first, float* second);
   void (*scores)(const Poses&, Index row_block, const float* centre, const float* linear,

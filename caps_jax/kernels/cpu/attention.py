@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import chex
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from caps_jax.kernels import native
@@ -33,10 +32,12 @@ class _AttentionPasses(Passes):
         return 1 / (self.w.shape[1] + self.leaky)
 
     def _sum_positions(self, keys: Array) -> Array:
-        """Sums `keys [B, P, N, E]` over P, weighted by the uniform coupling."""
+        """Sums `keys [B, P, N, E]` over P."""
         rows, positions, count, size = keys.shape
-        flat, factor = keys.reshape(rows, positions, count * size), np.float32(self.uniform)
-        return native.call("caps_sum_positions", [(rows, count, size)], flat, factor=factor)[0]
+        if positions == 1:
+            return keys[:, 0]
+        flat = keys.reshape(rows, positions, count * size)
+        return native.call("caps_sum_positions", [(rows, count, size)], flat)[0]
 
     def _attend(
         self, keys: Array, queries: Array, couplings: Array | None, shared_keys: bool
@@ -82,7 +83,7 @@ class Stored(_AttentionPasses):
         (rows, children, _), (_, parents, _, out_dim) = self.u.shape, self.w.shape
         votes = einsum("bptd,tjdo->bptjo", self.children, self.w)
         first = (votes.reshape(rows, children, parents, out_dim),)
-        return self._sum_positions(first[0]), first
+        return self.uniform * self._sum_positions(first[0]), first
 
     def route_pass(self, first: Residuals, guide: Array) -> tuple[Array, Residuals]:
         couplings, sums = self._attend(first[0], guide[:, None], None, shared_keys=False)
@@ -100,15 +101,18 @@ class Stored(_AttentionPasses):
         for iteration in later:
             (couplings,), (dlogits,) = iteration.forward, iteration.backward
             terms += [couplings, iteration.ds, dlogits, iteration.guide]
-        return self._with_logits(self._grads(terms), later)
+        return self._with_logits(self._grads(first[0], terms), later)
 
     def input_grads_at_fixed_couplings(
         self, first: Residuals, forward: Residuals, guide: Array, ds: Array
     ) -> Gradients:
-        return self._grads([forward[0], ds])
+        return self._grads(first[0], [forward[0], ds])
 
-    def _grads(self, terms: list[Array]) -> Gradients:
-        dvotes = einsum("btji,bjo->btijo", *terms)[:, 0]
+    def _grads(self, votes: Array, terms: list[Array]) -> Gradients:
+        rows, children, parents, out_dim = votes.shape
+        chex.assert_shape(terms[::2], (rows, 1, parents, children))
+        chex.assert_shape(terms[1::2], (rows, parents, out_dim))
+        (dvotes,) = native.call("caps_votes_grad", [votes.shape], *terms)
         dvotes = dvotes.reshape(*self.children.shape[:3], *dvotes.shape[2:])
         du = einsum("bptjo,tjdo->bptd", dvotes, self.w)
         dw = einsum("bptd,bptjo->tjdo", self.children, dvotes)
@@ -126,12 +130,12 @@ class _Projections(NamedTuple):
 class Projected(_AttentionPasses, Halves):
     """The projected form, for children with many components.
 
-    The first pass saves the children's uniformly weighted sum `[B, T, D]`.
+    The first pass saves the children's sum over the positions, `[B, T, D]`.
     """
 
     def first_pass(self) -> tuple[Array, Residuals]:
         total = self._sum_positions(self.children)
-        return einsum("btd,tjdo->bjo", total, self.w), (total,)
+        return self.uniform * einsum("btd,tjdo->bjo", total, self.w), (total,)
 
     def route_pass(self, first: Residuals, guide: Array) -> tuple[Array, Residuals]:
         return self._pass(guide, None)
@@ -143,12 +147,13 @@ class Projected(_AttentionPasses, Halves):
 
     def input_grads(self, first: Residuals, ds: Array, later: list[Iteration]) -> Gradients:
         (total,) = first
+        ds = self.uniform * ds
         if not later:
-            dtotal = einsum("bjo,tjdo->btd", self.uniform * ds, self.w)
+            dtotal = einsum("bjo,tjdo->btd", ds, self.w)
             du = jnp.broadcast_to(dtotal[:, None], self.children.shape)
             return Gradients(du.reshape(self.u.shape), einsum("btd,bjo->tjdo", total, ds))
         example = _Projections(*later[0].forward)
-        du_terms = [jnp.full_like(example.factors, self.uniform), self._project(ds)]
+        du_terms = [jnp.ones_like(example.factors), self._project(ds)]
         dw_terms = [jnp.broadcast_to(total[:, :, None], example.sums.shape), ds]
         for iteration in later:
             forward, backward = _Projections(*iteration.forward), _Projections(*iteration.backward)

@@ -10,7 +10,6 @@ from jax.typing import DTypeLike
 
 from caps_jax.capsules import Precision, upcast
 from caps_jax.convolution.convolve import convolve
-from caps_jax.layers.options import zero_pad
 
 # A backbone's architecture, sizes and preprocessing, as read from its config.json.
 BackboneConfig = dict[str, Any]
@@ -30,10 +29,11 @@ class TorchLayers:
     def conv(self, name: str, x: Array, features: int, size: int, stride: int = 1) -> Array:
         """Applies a convolution with no bias, padded by `size // 2` on each side."""
         kernel = self.weight(f"{name}.weight", features, x.shape[-1], size, size).astype(x.dtype)
-        x, kernel = zero_pad(x, [(size // 2,) * 2] * 2), kernel.transpose(2, 3, 1, 0)
+        kernel = kernel.transpose(2, 3, 1, 0)
         if size == 1:
             return jnp.matmul(x[:, ::stride, ::stride], kernel[0, 0], precision=self.precision)
-        return convolve(x, kernel, stride, self.precision, self.implementation)
+        margins = [(size // 2, size // 2)] * 2
+        return convolve(x, kernel, stride, self.precision, self.implementation, margins)
 
     def linear(self, name: str, x: Array, features: int, *in_shape: int) -> Array:
         kernel = self.weight(f"{name}.weight", features, *(in_shape or x.shape[-1:]))

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from caps_jax.layers.options import zero_pad
+from caps_jax.convolution.on_xla import zero_pad
 from caps_jax.models.backbones.parts import BackboneConfig, TorchLayers
 
 # The number of blocks in each stage, and whether the blocks are bottlenecks.

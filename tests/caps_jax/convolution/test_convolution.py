@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.sharding import Mesh, PartitionSpec
 
-from caps_jax.convolution import on_xla, toom_cook
+from caps_jax.convolution import on_xla, toom_cook, winograd
 from caps_jax.convolution.convolve import convolve
 from tests import reference
 from tests.reference import relative_error
@@ -21,6 +21,7 @@ ONE_OUTPUT = (4, 7, 7, 32), 7, 32, 3
 FIRST_LAYER = (2, 12, 15, 3), 9, 5, 1
 SMALL_FILTER = (2, 6, 7, 4), 3, 5, 2
 THIN_FILTER = (2, 6, 7, 3), 3, 5, 2
+THREE_BY_THREE = (4, 9, 14, 24), 3, 70, 1
 DENSE_FILTER = (2, 9, 12, 104), 5, 110, 1
 WIDE_STRIDE = (5, 14, 17, 40), 2, 150, 3
 
@@ -52,6 +53,31 @@ def test_toom_cook_is_within_its_stated_error(case, each_vector_width):
     assert "@caps_conv_weight_grad" in run.lower(*inputs).as_text()
     for _ in each_vector_width():
         assert worst_error(run(*inputs), expected) < 5e-5
+
+
+@pytest.mark.parametrize("case", [THREE_BY_THREE, ((5, 40, 41, 130), 3, 9, 1)])
+def test_winograd_is_within_its_stated_error(case, each_vector_width):
+    inputs, expected = problem(*case)
+    run = with_gradients(functools.partial(convolve, stride=1))
+    assert run.lower(*inputs).as_text().count("@caps_winograd") == 3
+    for _ in each_vector_width():
+        assert worst_error(run(*inputs), expected) < 3e-6
+
+
+@settings(max_examples=15)
+@given(st.data())
+def test_winograd_pads_any_image_with_zeros(data):
+    rows, height, width, channels, features = (
+        data.draw(st.integers(*ends)) for ends in [(1, 9), (3, 14), (3, 14), (1, 70), (1, 70)]
+    )
+    margins = [data.draw(st.tuples(st.integers(0, 2), st.integers(0, 2))) for _ in range(2)]
+    (top, bottom), (left, right) = margins
+    padded = rows, top + height + bottom, left + width + right, channels
+    (x, w, dy), _ = problem(padded, 3, features, 1)
+    inside = np.s_[:, top : top + height, left : left + width]
+    y, dx, dw = reference.convolution(np.pad(x[inside], [(0, 0), *margins, (0, 0)]), w, dy, 1)
+    run = with_gradients(functools.partial(winograd.convolve, margins=margins))
+    assert worst_error(run(x[inside], w, dy), (y, dx[inside], dw)) < 3e-6
 
 
 @pytest.mark.parametrize("case", [SEVERAL_TILES, FIRST_LAYER, SMALL_FILTER, THIN_FILTER])
@@ -98,36 +124,46 @@ def test_the_direct_kernel(case, each_vector_width):
         assert worst_error(run(*inputs), expected) < 1e-6
 
 
-def test_the_direct_kernel_has_every_derivative_and_exports():
-    (x, w, _), (y, *_) = problem(*SMALL_FILTER)
+@pytest.mark.parametrize("case", [SMALL_FILTER, THREE_BY_THREE])
+def test_the_small_filters_kernels_have_every_derivative_and_export(case):
+    (x, w, _), _ = problem(*case)
+    padded = functools.partial(convolve, stride=case[-1], margins=((1, 1), (0, 1)))
 
     def curvature(implementation):
         def loss(x, w):
-            return jnp.sin(convolve(x, w, 2, implementation=implementation) / 9).sum()
+            return jnp.sin(padded(x, w, implementation=implementation) / 30).sum()
 
         return jax.jit(lambda x, w: jax.jvp(jax.grad(loss, (0, 1)), (x, w), (2 * x, -w))[1])
 
-    expected = curvature("plain")(x, w)
+    y, expected = padded(x, w, implementation="plain"), curvature("plain")(x, w)
     assert worst_error(curvature(None)(x, w), expected) < 1e-5
     assert worst_error(jax.export.export(curvature(None))(x, w).call(x, w), expected) < 1e-5
-    assert relative_error(convolve(x, w, 2), y) < 1e-6  # without jit
-    any_batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 6, 7, 4"), x.dtype)
-    exported = jax.export.export(jax.jit(lambda x: convolve(x, w, 2)))(any_batch)
+    assert relative_error(padded(x, w), y) < 3e-6  # without jit
+    any_batch = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("b"), *x.shape[1:]), x.dtype)
+    exported = jax.export.export(jax.jit(lambda x: padded(x, w)))(any_batch)
     assert relative_error(exported.call(x), y) < 1e-6
 
 
-def test_the_default_precision_setting_is_followed():
-    (x, w, _), _ = problem(*ONE_OUTPUT)
+@pytest.mark.parametrize("case", [ONE_OUTPUT, THREE_BY_THREE])
+def test_the_highest_default_precision_takes_the_direct_sum(case):
+    (x, w, _), _ = problem(*case)
     with jax.default_matmul_precision("highest"):
-        assert "@caps_conv" not in jax.jit(lambda: convolve(x, w, 3)).lower().as_text()
+        text = jax.jit(lambda: convolve(x, w, case[-1])).lower().as_text()
+    assert re.findall(r"@caps_\w+", text) == ["@caps_contract"]
 
 
 @pytest.mark.parametrize(
-    "options", [{"implementation": "cpu"}, {"implementation": "xla"}, {"precision": "highest"}]
+    ("case", "options"),
+    [
+        (ONE_OUTPUT, {"implementation": "cpu"}),
+        (ONE_OUTPUT, {"implementation": "xla"}),
+        (ONE_OUTPUT, {"precision": "highest"}),
+        (THREE_BY_THREE, {"implementation": "cpu"}),
+    ],
 )
-def test_transformations_and_bfloat16(options):
-    inputs, expected = problem(*ONE_OUTPUT)
-    f = functools.partial(convolve, stride=3, **options)
+def test_transformations_and_bfloat16(case, options):
+    inputs, expected = problem(*case)
+    f = functools.partial(convolve, stride=case[-1], **options)
     rows, mesh = PartitionSpec("x"), Mesh(jax.devices(), "x")
     sharded = jax.shard_map(f, mesh=mesh, in_specs=(rows, PartitionSpec()), out_specs=rows)
     for mapped in (sharded, jax.vmap(f, (0, None)), jax.pmap(f, in_axes=(0, None))):

@@ -6,6 +6,7 @@ from flax import nnx
 from numpy.testing import assert_allclose, assert_array_equal
 
 from caps_jax import DenseCaps, DenseDecoder, PrimaryCaps, capsule_length, margin_loss, squash
+from caps_jax.layers.conv import Conv
 from tests import reference
 
 
@@ -104,3 +105,9 @@ def test_decoder_draws_from_the_targets_or_else_the_longest():
 def test_mistakes_are_named(make, message):
     with pytest.raises(ValueError, match=message):
         make(nnx.Rngs(0))
+
+
+@pytest.mark.parametrize("kernel_size", [(3,), (3, 5), (3, 3, 3)])
+def test_only_a_square_filter_is_padded(kernel_size):
+    with pytest.raises(ValueError, match="needs a square filter"):
+        Conv(2, 2, kernel_size=kernel_size, padding="SAME", rngs=nnx.Rngs(0))

@@ -28,7 +28,7 @@ inline void DotKeys(const Attention& a, const float* keys, Index count, const fl
     }
   };
   const int rest = E % kLanes;
-  if (whole) sweep(0, whole, [](const float* x) { return Load(x); });
+  if (whole) sweep(0, whole, [=](const float* x) { return Load(x); });
   if (rest) sweep(whole, 1, [=](const float* x) { return LoadSome(x, rest); });
   ahead = stream;
 }
@@ -55,7 +55,7 @@ inline void AddKeys(const Attention& a, const float* keys, Index count, const fl
     }
   };
   const int rest = E % kLanes;
-  sweep(0, E / kLanes, [](const float* x) { return Load(x); });
+  sweep(0, E / kLanes, [=](const float* x) { return Load(x); });
   if (rest) sweep(E / kLanes, 1, [=](const float* x) { return LoadSome(x, rest); });
 }
 

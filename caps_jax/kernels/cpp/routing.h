@@ -250,7 +250,7 @@ void RouteSums(const Routing& r, bool backward, Index row_block, Index part, Ind
       weighted.Add(child + i, count, u.at(i * D), weigh);
     }
     if (tiles % kTilesInSubtotal == 0) {
-      for (Index n = 0; n < size; ++n) sums[n] += std::exchange(subtotal[n], Vec{});
+      for (Index n = 0; n < size; ++n) sums[n] += subtotal[n], subtotal[n] = Vec{};
     }
   }
   if (r.num_probes) weighted.Finish();

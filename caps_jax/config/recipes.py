@@ -9,6 +9,7 @@ import functools
 import inspect
 from typing import Any, NamedTuple, Unpack
 
+from caps_jax.layers.options import LayerOptions
 from caps_jax.models.autoencoder import TransformingAutoencoder
 from caps_jax.models.baselines import BaselineCNN, LinearHead, MatchedCNN, TwinCNN
 from caps_jax.models.capsnet import CapsNet
@@ -67,14 +68,15 @@ class Recipe:
 
 
 def argument_names(constructor: Any) -> list[str]:
-    """Returns a model's arguments, with the routing options if it or a base class takes those."""
+    """Returns a model's arguments, with those that its `**options` or a base class's stand for."""
     names = list(keywords_of(constructor))
     for cls in getattr(constructor, "__mro__", ()):
         signature = inspect.getfullargspec(cls.__init__)
         if not signature.varkw:  # It passes nothing on to its base class.
             break
-        if signature.annotations.get(signature.varkw) == Unpack[RoutingOptions]:
-            return names + [name for name in RoutingOptions.__annotations__ if name not in names]
+        for group in (RoutingOptions, LayerOptions):
+            if signature.annotations.get(signature.varkw) == Unpack[group]:
+                return names + [name for name in group.__annotations__ if name not in names]
     return names
 
 

@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Required, TypedDict
+from typing import Any, Required, TypedDict
 
 import jax.numpy as jnp
 from flax import nnx
@@ -27,6 +27,11 @@ class LayerOptions(FlaxOptions, total=False):
     """The keyword arguments that this package's layers share, as in `PrimaryCaps`."""
 
     implementation: str | None
+
+
+def for_flax(options: LayerOptions) -> dict[str, Any]:
+    """Returns the options without `implementation`, which Flax's layers do not take."""
+    return {name: value for name, value in options.items() if name != "implementation"}
 
 
 def check_sizes(**sizes: int) -> None:

@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Unpack
 
 import jax.numpy as jnp
 import numpy as np
@@ -27,9 +26,7 @@ class PaperStem(nnx.Module):
 
     input_centre = 0.0
 
-    def __init__(
-        self, in_features: int, features: int, gain: float, **options: Unpack[LayerOptions]
-    ) -> None:
+    def __init__(self, in_features: int, features: int, gain: float, options: LayerOptions) -> None:
         self.conv = Conv(in_features, features, kernel_size=9, gain=gain, **options)
 
     def __call__(self, images: Array) -> Array:
@@ -104,17 +101,15 @@ class DownsamplingStem(nnx.Module):
 
     input_centre = 0.5
 
-    def __init__(
-        self, image_shape: tuple[int, ...], features: int, **options: Unpack[LayerOptions]
-    ) -> None:
+    def __init__(self, image_shape: tuple[int, ...], features: int, options: LayerOptions) -> None:
         check_sizes(in_features=image_shape[2], features=features)
         halvings = max(0, math.ceil(math.log2(max(image_shape[:2]) / _MAX_GRID)))
         layers, channels = [], image_shape[2]
         for stages_left in reversed(range(max(1, halvings))):
             width = max(features // 2**stages_left, min(features, _MIN_FEATURES))
             layers += [
-                _ConvLayerNorm(channels, width, 2 if halvings else 1, **options),
-                _ConvLayerNorm(width, width, 1, **options),
+                _ConvNorm(channels, width, 2 if halvings else 1, options, per_example=True),
+                _ConvNorm(width, width, 1, options, per_example=True),
             ]
             channels = width
         self.blocks = nnx.List(layers)
@@ -126,19 +121,6 @@ class DownsamplingStem(nnx.Module):
         return x
 
 
-class _ConvLayerNorm(nnx.Module):
-    def __init__(
-        self, in_features: int, features: int, stride: int, **options: Unpack[LayerOptions]
-    ) -> None:
-        self.conv = Conv(in_features, features, stride=stride, padding="SAME", **options)
-        # A key is skipped, as `nnx.Conv` would for its bias. A saved run's seed relies on that.
-        options["rngs"].params()
-        self.norm = LayerNorm(features, options)
-
-    def __call__(self, x: Array) -> Array:
-        return nnx.relu(self.norm(self.conv(x)))
-
-
 class SeriesStem(nnx.Module):
     """Five or more 1-D convolutions with batch norms, which halve `[B, L, C]` to at most 48 steps.
 
@@ -146,9 +128,7 @@ class SeriesStem(nnx.Module):
     They do not count in the batch norms. So padding has no effect.
     """
 
-    def __init__(
-        self, shape: tuple[int, ...], features: int, **options: Unpack[LayerOptions]
-    ) -> None:
+    def __init__(self, shape: tuple[int, ...], features: int, options: LayerOptions) -> None:
         check_sizes(in_features=shape[1], features=features)
         halvings = max(0, math.ceil(math.log2(shape[0] / _MAX_STEPS)))
         count = max(_SERIES_LAYERS, halvings + 1)
@@ -176,11 +156,10 @@ class TimedSeriesStem(SeriesStem):
     not matter, it costs next to nothing.
     """
 
-    def __init__(
-        self, shape: tuple[int, ...], features: int, **options: Unpack[LayerOptions]
-    ) -> None:
-        super().__init__(shape, features, **options)
-        self.timing = nnx.Param(jnp.zeros((_WAVES, features), options["param_dtype"]))
+    def __init__(self, shape: tuple[int, ...], features: int, options: LayerOptions) -> None:
+        super().__init__(shape, features, options)
+        param_dtype = options.get("param_dtype", jnp.float32)
+        self.timing = nnx.Param(jnp.zeros((_WAVES, features), param_dtype))
 
     def __call__(self, x: Array, mask: Array) -> Array:
         x = super().__call__(x, mask)
@@ -198,15 +177,13 @@ class ResidualStem(nnx.Module):
 
     input_centre = 0.5
 
-    def __init__(
-        self, image_shape: tuple[int, ...], features: int, **options: Unpack[LayerOptions]
-    ) -> None:
+    def __init__(self, image_shape: tuple[int, ...], features: int, options: LayerOptions) -> None:
         check_sizes(in_features=image_shape[2], features=features)
         count = max(1, math.ceil(math.log2(max(image_shape[:2]) / _MAX_RESIDUAL_GRID)))
         min_width = min(features, _MIN_RESIDUAL_FEATURES)
         widths = [max(features // 2**n, min_width) for n in reversed(range(count + 1))]
-        self.entry = _ConvBatchNorm(image_shape[2], widths[0], 1, **options)
-        self.stages = nnx.List(_Stage(m, n, **options) for m, n in itertools.pairwise(widths))
+        self.entry = _ConvNorm(image_shape[2], widths[0], 1, options)
+        self.stages = nnx.List(_Stage(m, n, options) for m, n in itertools.pairwise(widths))
 
     def __call__(self, images: Array) -> Array:
         x = self.entry(2 * images - 1)
@@ -216,24 +193,27 @@ class ResidualStem(nnx.Module):
 
 
 class _Stage(nnx.Module):
-    def __init__(self, in_features: int, features: int, **options: Unpack[LayerOptions]) -> None:
-        self.halving = _ConvBatchNorm(in_features, features, 2, **options)
-        self.first = _ConvBatchNorm(features, features, 1, **options)
-        self.second = _ConvBatchNorm(features, features, 1, **options)
+    def __init__(self, in_features: int, features: int, options: LayerOptions) -> None:
+        self.halving = _ConvNorm(in_features, features, 2, options)
+        self.first = _ConvNorm(features, features, 1, options)
+        self.second = _ConvNorm(features, features, 1, options)
 
     def __call__(self, x: Array) -> Array:
         x = self.halving(x)
         return x + self.second(self.first(x))
 
 
-class _ConvBatchNorm(nnx.Module):
+class _ConvNorm(nnx.Module):
+    """A padded 3x3 convolution, a batch norm or, `per_example`, a layer norm, and a ReLU."""
+
     def __init__(
-        self, in_features: int, features: int, stride: int, **options: Unpack[LayerOptions]
+        self, inputs: int, width: int, stride: int, options: LayerOptions, per_example: bool = False
     ) -> None:
-        self.conv = Conv(
-            in_features, features, stride=stride, padding="SAME", use_bias=False, **options
-        )
-        self.norm = BatchNorm(features, options)
+        use_bias = per_example  # A batch norm would cancel it.
+        self.conv = Conv(inputs, width, stride=stride, padding="SAME", use_bias=use_bias, **options)
+        if use_bias:  # `nnx.Conv` would take a key for it, and a saved run's seed relies on that.
+            options["rngs"].params()
+        self.norm = LayerNorm(width, options) if per_example else BatchNorm(width, options)
 
     def __call__(self, x: Array) -> Array:
         return nnx.relu(self.norm(self.conv(x)))

@@ -12,10 +12,10 @@ from jax import Array
 
 from caps_jax.jax_utils import max_pool, safe_max
 from caps_jax.layers.conv import Conv
-from caps_jax.layers.options import check_sizes
+from caps_jax.layers.options import LayerOptions, check_sizes, for_flax
 from caps_jax.layers.stems import ConvStem
 from caps_jax.models.capsnet import PrimaryWindow
-from caps_jax.models.classifier import CapsNetOutput, Classifier, ClassifierOptions, Stem, Stemmed
+from caps_jax.models.classifier import CapsNetOutput, Classifier, Stem, Stemmed
 from caps_jax.models.network import ParamPath
 from caps_jax.support.console import format_shape
 
@@ -40,16 +40,15 @@ class _Convolutional(_Baseline):
         raise NotImplementedError
 
     def _add_head(
-        self, shape: Sequence[int], widths: Sequence[int], dropout: float, rngs: nnx.Rngs
+        self, shape: Sequence[int], widths: Sequence[int], dropout: float, options: LayerOptions
     ) -> None:
         if not 0 <= dropout < 1:
             raise ValueError(f"dropout must be at least 0 and below 1, got {dropout}")
         self.dropout = dropout
         self.feature_shape = tuple(shape)
-        options = self._flax_options(rngs)
         pairs = itertools.pairwise((math.prod(shape), *widths))
-        self.hidden = nnx.List(nnx.Linear(m, n, **options) for m, n in pairs)
-        self.read_out = nnx.Linear(widths[-1], self.num_classes, **options)
+        self.hidden = nnx.List(nnx.Linear(m, n, **for_flax(options)) for m, n in pairs)
+        self.read_out = nnx.Linear(widths[-1], self.num_classes, **for_flax(options))
 
     def _hidden(self, last_map: Array) -> Array:
         x = last_map.reshape(last_map.shape[0], math.prod(self.feature_shape))
@@ -90,10 +89,11 @@ class BaselineCNN(_Convolutional):
         *,
         conv_features: int,
         dropout: float,
-        rngs: nnx.Rngs,
-        **options: Unpack[ClassifierOptions],
+        standardize: bool = False,
+        multi_label: bool = False,
+        **options: Unpack[LayerOptions],
     ) -> None:
-        super().__init__(image_shape, num_classes, **options)
+        super().__init__(image_shape, num_classes, standardize=standardize, multi_label=multi_label)
         features = conv_features, conv_features, math.ceil(conv_features / 2)
         strides = [2 if max(image_shape[:2]) > _MAX_UNSTRIDED_SIDE * 2**n else 1 for n in range(3)]
         self.stem = ConvStem(
@@ -103,10 +103,10 @@ class BaselineCNN(_Convolutional):
             strides=strides,
             padding="SAME",
             batch_norm=False,
-            **self._layer_options(rngs),
+            **options,
         )
         grid = [math.ceil(side / math.prod(strides)) for side in image_shape[:2]]
-        self._add_head((*grid, features[-1]), (328, 192), dropout, rngs)
+        self._add_head((*grid, features[-1]), (328, 192), dropout, options)
 
     def _maps(self, x: Array) -> list[Array]:
         return [self.stem(x)]
@@ -126,10 +126,11 @@ class MatchedCNN(_Convolutional):
         *,
         parameters: int,
         dropout: float,
-        rngs: nnx.Rngs,
-        **options: Unpack[ClassifierOptions],
+        standardize: bool = False,
+        multi_label: bool = False,
+        **options: Unpack[LayerOptions],
     ) -> None:
-        super().__init__(image_shape, num_classes, **options)
+        super().__init__(image_shape, num_classes, standardize=standardize, multi_label=multi_label)
         check_sizes(parameters=parameters)
         count = max(1, math.ceil(math.log2(max(image_shape[:2]) / _LAST_GRID)))
 
@@ -145,7 +146,7 @@ class MatchedCNN(_Convolutional):
         fitting = [n for n in range(1, _MAX_FIRST_WIDTH + 1) if size(n) <= 2 / 3 * parameters]
         width = max(fitting, default=1)
         self.stages = nnx.List(
-            ConvStem(m, (n, n), padding="SAME", **self._layer_options(rngs))
+            ConvStem(m, (n, n), padding="SAME", **options)
             for m, n in itertools.pairwise(channels(width))
         )
         grid = [math.ceil(side / 2**count) for side in image_shape[:2]]
@@ -153,7 +154,7 @@ class MatchedCNN(_Convolutional):
         # A hidden unit has a weight for each feature, a bias, and a weight for each class.
         remaining = parameters - size(width) - num_classes
         hidden = round(remaining / (math.prod(shape) + 1 + num_classes))
-        self._add_head(shape, [max(1, hidden)], dropout, rngs)
+        self._add_head(shape, [max(1, hidden)], dropout, options)
 
     def _maps(self, x: Array) -> list[Array]:
         maps = [x]
@@ -195,28 +196,29 @@ class TwinCNN(Stemmed, _Baseline):
         class_dim: int,
         share_weights: bool,
         pooling: str,
-        rngs: nnx.Rngs,
-        **options: Unpack[ClassifierOptions],
+        standardize: bool = False,
+        multi_label: bool = False,
+        **options: Unpack[LayerOptions],
     ) -> None:
-        super().__init__(image_shape, num_classes, **options)
+        super().__init__(image_shape, num_classes, standardize=standardize, multi_label=multi_label)
         check_sizes(primary_types=primary_types, primary_dim=primary_dim, class_dim=class_dim)
         if pooling not in ("mean", "max"):
             raise ValueError(f'pooling must be "mean" or "max", got {pooling!r}')
         window = PrimaryWindow.after(stem, primary_kernel_size, primary_stride)
         self.window = nnx.static(window)
-        self._add_stem(stem, conv_features, conv_gain, window.kernel_size, rngs)
+        self._add_stem(stem, conv_features, conv_gain, window.kernel_size, options)
         self.map_shape = (*window.grid(self.feature_shape), primary_types * primary_dim)
         self.primary = Conv(
             self.feature_shape[-1],
             self.map_shape[-1],
             gain=primary_gain,
             **window.options(self.feature_shape),
-            **self._layer_options(rngs),
+            **options,
         )
         self.pooling = pooling if share_weights else None
         inputs = self.map_shape[-1] if share_weights else math.prod(self.map_shape)
-        self.hidden = nnx.Linear(inputs, num_classes * class_dim, **self._flax_options(rngs))
-        self.read_out = nnx.Linear(num_classes * class_dim, num_classes, **self._flax_options(rngs))
+        self.hidden = nnx.Linear(inputs, num_classes * class_dim, **for_flax(options))
+        self.read_out = nnx.Linear(num_classes * class_dim, num_classes, **for_flax(options))
 
     def _classify(self, x: Array, keys: Array | None) -> CapsNetOutput:
         mask = self.window.mask(self._mask(x))
@@ -251,12 +253,13 @@ class LinearHead(Stemmed, _Baseline):
         stem: str | Stem,
         conv_features: int,
         conv_gain: float,
-        rngs: nnx.Rngs,
-        **options: Unpack[ClassifierOptions],
+        standardize: bool = False,
+        multi_label: bool = False,
+        **options: Unpack[LayerOptions],
     ) -> None:
-        super().__init__(image_shape, num_classes, **options)
-        self._add_stem(stem, conv_features, conv_gain, 1, rngs)
-        self.read_out = nnx.Linear(self.feature_shape[-1], num_classes, **self._flax_options(rngs))
+        super().__init__(image_shape, num_classes, standardize=standardize, multi_label=multi_label)
+        self._add_stem(stem, conv_features, conv_gain, 1, options)
+        self.read_out = nnx.Linear(self.feature_shape[-1], num_classes, **for_flax(options))
 
     def _classify(self, x: Array, keys: Array | None) -> CapsNetOutput:
         features = self._features(x)

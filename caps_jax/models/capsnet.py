@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from caps_jax.capsules import Capsules, Precision
 from caps_jax.layers.dense import DenseCaps
+from caps_jax.layers.options import LayerOptions
 from caps_jax.layers.primary import PrimaryCaps
 from caps_jax.models.classifier import CapsNetOutput, Stemmed
 from caps_jax.models.routing_options import RoutingOptions, routing_arguments
@@ -121,21 +122,13 @@ class CapsNet(Stemmed, VectorClassifier):
         rngs: nnx.Rngs,
         **routing_options: Unpack[RoutingOptions],
     ) -> None:
-        super().__init__(
-            image_shape,
-            num_classes,
-            standardize=standardize,
-            multi_label=multi_label,
-            implementation=implementation,
-            dtype=dtype,
-            param_dtype=param_dtype,
-            precision=precision,
-        )
+        super().__init__(image_shape, num_classes, standardize=standardize, multi_label=multi_label)
+        options = LayerOptions(dtype=dtype, param_dtype=param_dtype, precision=precision, rngs=rngs)
+        options["implementation"] = implementation
         routed = routing_arguments(routing, routing_bias, routing_options)
-        options = self._layer_options(rngs)
         window = PrimaryWindow.after(stem, primary_kernel_size, primary_stride)
         self.window = nnx.static(window)
-        self._add_stem(stem, conv_features, conv_gain, window.kernel_size, rngs)
+        self._add_stem(stem, conv_features, conv_gain, window.kernel_size, options)
         self.primary = PrimaryCaps(
             self.feature_shape[-1],
             primary_types,
@@ -157,10 +150,10 @@ class CapsNet(Stemmed, VectorClassifier):
             )
             count, dim = out_count, out_dim
             num_types = None  # Only the primary capsules have positions to share matrices among.
-        self._add_classes((count, dim), class_dim, vote_scale, routed, rngs, num_types)
+        self._add_classes((count, dim), class_dim, vote_scale, routed, options, num_types)
         if self.hidden:
             self.children_grid = 1, 1, count
-        self._add_decoder(decoder, decoder_hidden, rngs)
+        self._add_decoder(decoder, decoder_hidden, options)
 
     def primary_capsules(self, images: ArrayLike) -> Array:
         """Returns the primary capsules, `[..., H', W', T, D]`. `primary_shape` has those sizes."""

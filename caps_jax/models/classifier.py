@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Unpack
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 from caps_jax.capsules import Capsules, poses_and_activations, upcast
 from caps_jax.convolution.on_xla import zero_pad
 from caps_jax.layers.inspection import record_calls, routed_paths
-from caps_jax.layers.options import flatten_images
+from caps_jax.layers.options import LayerOptions, flatten_images
 from caps_jax.layers.stems import (
     DownsamplingStem,
     PaperStem,
@@ -25,7 +25,7 @@ from caps_jax.layers.stems import (
     TimedSeriesStem,
 )
 from caps_jax.mode import Mode, ignoring_sown_values
-from caps_jax.models.network import NetworkOptions, ParamPath, Supervised, standardized
+from caps_jax.models.network import ParamPath, Supervised, standardized
 from caps_jax.routing.table import in_words
 
 Stem = Callable[[Array], Array]
@@ -81,18 +81,12 @@ class RoutingTrace(NamedTuple):
     agreement_scale: ArrayLike | None = None
 
 
-class ClassifierOptions(NetworkOptions, total=False):
-    """The keyword arguments of `Classifier`."""
-
-    multi_label: bool
-
-
 class Classifier(Supervised):
     """Maps images to a `CapsNetOutput`.
 
     Args:
         multi_label: Whether a linear read-out, if there is one, uses sigmoids and not a softmax.
-        image_shape, num_classes, **options: As in `Supervised`.
+        image_shape, num_classes, standardize: As in `Supervised`.
     """
 
     def __init__(
@@ -100,10 +94,10 @@ class Classifier(Supervised):
         image_shape: Sequence[int],
         num_classes: int,
         *,
+        standardize: bool = False,
         multi_label: bool = False,
-        **options: Unpack[NetworkOptions],
     ) -> None:
-        super().__init__(image_shape, num_classes, **options)
+        super().__init__(image_shape, num_classes, standardize=standardize)
         self.multi_label = multi_label
 
     def __call__(
@@ -265,9 +259,6 @@ class Stemmed(Classifier):
             return x.astype(self.dtype or x.dtype)
         return call_on_input(self.stem, x, **self.stem_mode.arguments())
 
-    def _input_centre(self) -> float | None:
-        return getattr(self.stem, "input_centre", None)
-
     def _mask(self, x: Array) -> Array | None:
         """Returns which steps of the stem's output stand for no padding, or None for images."""
         if x.ndim == 4:
@@ -280,7 +271,7 @@ class Stemmed(Classifier):
         return ~jnp.isnan(x[:, starts, 0])
 
     def _add_stem(
-        self, stem: str | Stem, features: int, gain: float, min_side: int, rngs: nnx.Rngs
+        self, stem: str | Stem, features: int, gain: float, min_side: int, options: LayerOptions
     ) -> None:
         """Builds the stem, and checks that its output is at least `min_side` high and wide."""
         axes = len(self.image_shape) - 1
@@ -295,12 +286,14 @@ class Stemmed(Classifier):
             )
         self.stem_name = stem if isinstance(stem, str) else getattr(stem, "title", "own")
         if stem == "paper":
-            stem = PaperStem(self.image_shape[2], features, gain=gain, **self._layer_options(rngs))
+            stem = PaperStem(self.image_shape[2], features, gain, options)
         elif isinstance(stem, str):
             if stem not in _STRIDED_STEMS:
                 raise ValueError(f"stem must be one of {STEMS} or a module, got {stem!r}")
-            stem = _STRIDED_STEMS[stem](self.image_shape, features, **self._layer_options(rngs))
+            stem = _STRIDED_STEMS[stem](self.image_shape, features, options)
         self.stem, self.stem_mode = stem, Mode(stem)
+        self.input_centre = getattr(stem, "input_centre", None)
+        self.dtype = options.get("dtype")
         shape = output_shapes(stem, (1, *self.image_shape)).shape
         if len(shape) != axes + 2 or min(shape[1:-1]) < min_side:
             sides = "L'" if is_series else "H', W'"

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from caps_jax.capsules import Precision
 from caps_jax.layers.conv_caps import Cell
-from caps_jax.layers.options import check_sizes
+from caps_jax.layers.options import LayerOptions, check_sizes
 from caps_jax.layers.stems import ConvStem
 from caps_jax.models.routing_options import RoutingOptions, routing_arguments
 from caps_jax.models.vector import VectorClassifier
@@ -61,19 +61,11 @@ class DeepCaps(VectorClassifier):
         rngs: nnx.Rngs,
         **routing_options: Unpack[RoutingOptions],
     ) -> None:
-        super().__init__(
-            image_shape,
-            num_classes,
-            standardize=standardize,
-            multi_label=multi_label,
-            implementation=implementation,
-            dtype=dtype,
-            param_dtype=param_dtype,
-            precision=precision,
-        )
+        super().__init__(image_shape, num_classes, standardize=standardize, multi_label=multi_label)
+        options = LayerOptions(dtype=dtype, param_dtype=param_dtype, precision=precision, rngs=rngs)
+        options["implementation"] = implementation
         check_sizes(primary_types=primary_types, primary_dim=primary_dim)
         routed = routing_arguments(routing, routing_bias, routing_options)
-        options = self._layer_options(rngs)
         sides = image_shape[:2]
         count = max(_MIN_CELLS, math.ceil(math.log2(max(sides) / _MAX_LAST_GRID)))
         # Cell n maps capsules of dims[n] to capsules of dims[n + 1].
@@ -86,8 +78,8 @@ class DeepCaps(VectorClassifier):
         last_two_grids = [[math.ceil(side / 2**n) for side in sides] for n in (count - 1, count)]
         self.primary_shape = (*last_two_grids[0], primary_types, primary_dim)
         num_children = sum(math.prod(grid) for grid in last_two_grids) * primary_types
-        self._add_classes((num_children, primary_dim), class_dim, vote_scale, routed, rngs)
-        self._add_decoder(decoder, decoder_hidden, rngs)
+        self._add_classes((num_children, primary_dim), class_dim, vote_scale, routed, options)
+        self._add_decoder(decoder, decoder_hidden, options)
 
     def _features(self, x: Array) -> Array:
         return self.stem(x)

@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from caps_jax.capsules import Precision, exponential_squash
-from caps_jax.layers.options import check_sizes, promote
+from caps_jax.layers.options import LayerOptions, check_sizes, promote
 from caps_jax.layers.stems import ConvStem
 from caps_jax.models.classifier import pad_to_side
 from caps_jax.models.routing_options import RoutingOptions, routing_arguments
@@ -60,16 +60,9 @@ class EfficientCapsNet(VectorClassifier):
         rngs: nnx.Rngs,
         **routing_options: Unpack[RoutingOptions],
     ) -> None:
-        super().__init__(
-            image_shape,
-            num_classes,
-            standardize=standardize,
-            multi_label=multi_label,
-            implementation=implementation,
-            dtype=dtype,
-            param_dtype=param_dtype,
-            precision=precision,
-        )
+        super().__init__(image_shape, num_classes, standardize=standardize, multi_label=multi_label)
+        options = LayerOptions(dtype=dtype, param_dtype=param_dtype, precision=precision, rngs=rngs)
+        options["implementation"] = implementation
         check_sizes(primary_types=primary_types, primary_dim=primary_dim)
         features = primary_types * primary_dim
         strides, grid = _strides([max(side, _MIN_IMAGE_SIDE) for side in image_shape[:2]])
@@ -78,16 +71,17 @@ class EfficientCapsNet(VectorClassifier):
             (*_FEATURES, features),
             kernel_sizes=_KERNEL_SIZES,
             strides=strides,
-            **self._layer_options(rngs),
+            **options,
         )
         # The depthwise filter covers the map. Its scale gives a length of 1 before the squash.
         normal = nnx.initializers.normal((grid[0] * grid[1] * primary_dim) ** -0.5)
-        self.kernel = nnx.Param(normal(rngs.params(), (*grid, features), self.param_dtype))
-        self.bias = nnx.Param(jnp.zeros(features, self.param_dtype))
+        self.kernel = nnx.Param(normal(rngs.params(), (*grid, features), param_dtype))
+        self.bias = nnx.Param(jnp.zeros(features, param_dtype))
+        self.dtype = dtype
         self.primary_shape = (1, 1, primary_types, primary_dim)
         routed = routing_arguments(routing, routing_bias, routing_options)
-        self._add_classes((primary_types, primary_dim), class_dim, vote_scale, routed, rngs)
-        self._add_decoder(decoder, decoder_hidden, rngs)
+        self._add_classes((primary_types, primary_dim), class_dim, vote_scale, routed, options)
+        self._add_decoder(decoder, decoder_hidden, options)
 
     def _features(self, x: Array) -> Array:
         return self.stem(pad_to_side(x, _MIN_IMAGE_SIDE))

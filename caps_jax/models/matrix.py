@@ -13,6 +13,7 @@ from caps_jax.capsules import Capsules, Precision
 from caps_jax.layers.conv import Conv
 from caps_jax.layers.matrix import ClassMatrixCaps, ConvMatrixCaps, PrimaryMatrixCaps
 from caps_jax.layers.norms import BatchNorm
+from caps_jax.layers.options import LayerOptions, for_flax
 from caps_jax.models.classifier import CapsuleClassifier, pad_to_side
 from caps_jax.routing.table import Routing, in_words
 from caps_jax.support.console import format_shape
@@ -63,16 +64,9 @@ class MatrixCapsNet(CapsuleClassifier):
         precision: Precision = None,
         rngs: nnx.Rngs,
     ) -> None:
-        super().__init__(
-            image_shape,
-            num_classes,
-            standardize=standardize,
-            multi_label=multi_label,
-            implementation=implementation,
-            dtype=dtype,
-            param_dtype=param_dtype,
-            precision=precision,
-        )
+        super().__init__(image_shape, num_classes, standardize=standardize, multi_label=multi_label)
+        options = LayerOptions(dtype=dtype, param_dtype=param_dtype, precision=precision, rngs=rngs)
+        options["implementation"] = implementation
         stride = max(2, math.ceil(max(image_shape[:2]) / _MAX_GRID))
         size = max(_FIRST_KERNEL_SIZE, stride)
         self.min_side = size + (_MIN_GRID - 1) * stride
@@ -80,7 +74,6 @@ class MatrixCapsNet(CapsuleClassifier):
         self.primary_grid = tuple(grid)
         # Two unpadded 3x3 layers follow, with strides of 2 and 1.
         last_grid = tuple((side - 3) // 2 - 1 for side in grid)
-        common = self._layer_options(rngs)
         # Pixels in 0..1 then give poses with a spread of about 1.
         init = nnx.initializers.variance_scaling(16, "fan_in", "truncated_normal")
         self.conv = Conv(
@@ -89,11 +82,11 @@ class MatrixCapsNet(CapsuleClassifier):
             kernel_size=size,
             stride=stride,
             kernel_init=init,
-            **common,
+            **options,
         )
-        self.norm = BatchNorm(conv_features, common) if batch_norm else None
-        self.primary = PrimaryMatrixCaps(conv_features, primary_types, **self._flax_options(rngs))
-        routed: dict[str, Any] = {"routing": routing, "iters": routing_iters, **common}
+        self.norm = BatchNorm(conv_features, options) if batch_norm else None
+        self.primary = PrimaryMatrixCaps(conv_features, primary_types, **for_flax(options))
+        routed: dict[str, Any] = {"routing": routing, "iters": routing_iters, **options}
         self.first = ConvMatrixCaps(primary_types, hidden_types, stride=2, **routed)
         self.second = ConvMatrixCaps(hidden_types, hidden_types, stride=1, **routed)
         self.classes = ClassMatrixCaps(last_grid, hidden_types, num_classes, **routed)

@@ -2,32 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple, TypedDict
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
-from jax.typing import DTypeLike
 
-from caps_jax.capsules import Precision
-from caps_jax.layers.options import FlaxOptions, LayerOptions, check_image_shape, check_sizes
+from caps_jax.layers.options import check_image_shape, check_sizes
 
 ParamPath = tuple[str | int, ...]
 
 # Photos and MNIST have about this standard deviation, so their learning rates suit scaled images.
 _INPUT_STD = 0.25
-
-
-class NetworkOptions(TypedDict, total=False):
-    """The keyword arguments of `Supervised`."""
-
-    standardize: bool
-    implementation: str | None
-    dtype: DTypeLike | None
-    param_dtype: DTypeLike
-    precision: Precision
 
 
 class Affine(NamedTuple):
@@ -86,26 +74,19 @@ class Supervised(Network):
         image_shape: Height, width and channels.
         num_classes: The number of classes, J.
         standardize: Whether each image is first scaled to zero mean and unit variance.
-        implementation, dtype, param_dtype, precision: Given to every layer.
 
     Attributes:
+        input_centre: The value that the first layers take for 0, or None if they expect 0..1.
         stretch: Maps the range of the training split to 0..1, in which a decoder draws.
         scaling: Maps the input to what the first layers expect.
     """
 
+    input_centre: float | None = 0.0
     stretch: Affine | None = None
     scaling: Affine | None = None
 
     def __init__(
-        self,
-        image_shape: Sequence[int],
-        num_classes: int,
-        *,
-        standardize: bool = False,
-        implementation: str | None = None,
-        dtype: DTypeLike | None = None,
-        param_dtype: DTypeLike = jnp.float32,
-        precision: Precision = None,
+        self, image_shape: Sequence[int], num_classes: int, *, standardize: bool = False
     ) -> None:
         if not (self.takes_series and len(image_shape) == 2):
             check_image_shape(image_shape)
@@ -113,10 +94,6 @@ class Supervised(Network):
         self.image_shape = tuple(image_shape)
         self.num_classes = num_classes
         self.standardize = standardize
-        self.implementation = implementation
-        self.dtype = dtype
-        self.param_dtype = param_dtype
-        self.precision = precision
 
     def scale_input(self, low: Any, high: Any, mean: Any, std: Any) -> None:
         """Makes the network independent of its input's units, given each channel's measures.
@@ -125,7 +102,7 @@ class Supervised(Network):
         the first layers expect 0..1: then it is stretched to fill that range.
         """
         self.stretch = nnx.static(Affine(low, tuple(1 / np.subtract(high, low))))
-        centre = self._input_centre()
+        centre = self.input_centre
         if len(self.image_shape) == 2:
             self.scaling = nnx.static(Affine(mean, tuple(1 / np.array(std))))
         elif centre is None:
@@ -138,18 +115,6 @@ class Supervised(Network):
 
     def _scaled(self, x: Array) -> Array:
         return self.scaling(x) if self.scaling else x
-
-    def _input_centre(self) -> float | None:
-        """Returns the value that the first layers take for 0, or None if they expect 0..1."""
-        return 0.0
-
-    def _flax_options(self, rngs: nnx.Rngs) -> FlaxOptions:
-        return FlaxOptions(
-            dtype=self.dtype, param_dtype=self.param_dtype, precision=self.precision, rngs=rngs
-        )
-
-    def _layer_options(self, rngs: nnx.Rngs) -> LayerOptions:
-        return LayerOptions(**self._flax_options(rngs), implementation=self.implementation)
 
 
 def standardized(x: Array, uncropped: Array) -> Array:

@@ -24,6 +24,7 @@ class OwnModel(Classifier):
     """
 
     title = "Own model"
+    input_centre = None
     takes_series = True
 
     def __init__(
@@ -53,9 +54,6 @@ class OwnModel(Classifier):
         output = self._from_logits(output[..., None], output) if self.gives_logits else output
         return jax.tree.map(lambda y: y.reshape(*self._batch_shape(images), *y.shape[1:]), output)
 
-    def _input_centre(self) -> None:
-        return None
-
     def outline(self) -> list[str]:
         scores = "logits" if self.gives_logits else "class capsules"
         return [type(self.module).__name__, f"{self.num_classes} {scores}"]
@@ -65,6 +63,7 @@ class OwnSegmenter(Segmenter):
     """Wraps a `module` from `[B, H, W, C]` to logits `[B, H, W, J]`. 32 divides H and W."""
 
     title = "Own model"
+    input_centre = None
     multiple = 32
 
     def __init__(self, module: Any, image_shape: Sequence[int], num_classes: int) -> None:
@@ -78,9 +77,6 @@ class OwnSegmenter(Segmenter):
 
     def _features(self, x: Array) -> Array:
         return self.module(x, **self.mode.arguments())
-
-    def _input_centre(self) -> None:
-        return None
 
     def outline(self) -> list[str]:
         return [type(self.module).__name__, f"{self.num_classes} classes at each pixel"]

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from caps_jax.capsules import Precision, capsule_length, squash
 from caps_jax.layers.conv import Conv
-from caps_jax.layers.options import check_sizes
+from caps_jax.layers.options import LayerOptions, check_sizes
 from caps_jax.layers.shared_conv_caps import SharedConvCaps
 from caps_jax.layers.stems import ConvStem
 from caps_jax.models.routing_options import RoutingOptions, routing_arguments
@@ -82,15 +82,9 @@ class SegCaps(Segmenter):
         rngs: nnx.Rngs,
         **routing_options: Unpack[RoutingOptions],
     ) -> None:
-        super().__init__(
-            image_shape,
-            num_classes,
-            standardize=standardize,
-            implementation=implementation,
-            dtype=dtype,
-            param_dtype=param_dtype,
-            precision=precision,
-        )
+        super().__init__(image_shape, num_classes, standardize=standardize)
+        options = LayerOptions(dtype=dtype, param_dtype=param_dtype, precision=precision, rngs=rngs)
+        options["implementation"] = implementation
         check_sizes(conv_layers=conv_layers, primary_types=primary_types, primary_dim=primary_dim)
         if conv_features % primary_dim:
             raise ValueError(
@@ -100,9 +94,8 @@ class SegCaps(Segmenter):
             raise ValueError(f"num_classes counts the background too, got {num_classes}")
         if decoder not in ("dense", None):
             raise ValueError(f'decoder must be "dense" or None, got {decoder!r}')
-        common = self._layer_options(rngs)
         routed = routing_arguments(routing, routing_bias, routing_options)
-        layer: Any = functools.partial(SharedConvCaps, batch_norm=batch_norm, **routed, **common)
+        layer: Any = functools.partial(SharedConvCaps, batch_norm=batch_norm, **routed, **options)
 
         def scaled(units: tuple[int, int]) -> tuple[int, int]:
             return units[0] * primary_types, units[1] * primary_dim
@@ -113,7 +106,7 @@ class SegCaps(Segmenter):
             kernel_sizes=kernel_size,
             padding="SAME",
             batch_norm=batch_norm,
-            **common,
+            **options,
         )
         shape = conv_features // primary_dim, primary_dim  # The (types, size) of the newest map.
         skip_types = []
@@ -136,7 +129,7 @@ class SegCaps(Segmenter):
         self.offset = nnx.Param(jnp.full((), -0.5, param_dtype))
         widths = itertools.pairwise((math.prod(shape), *decoder_hidden, image_shape[2]))
         self.decoder = (
-            nnx.List(Conv(m, n, kernel_size=1, **common) for m, n in widths) if decoder else None
+            nnx.List(Conv(m, n, kernel_size=1, **options) for m, n in widths) if decoder else None
         )
 
     def _features(self, x: Array) -> Array:

@@ -10,8 +10,9 @@ from flax import nnx
 from jax import Array
 
 from caps_jax.layers.conv import Conv, Upsampling
+from caps_jax.layers.options import LayerOptions
 from caps_jax.layers.stems import ConvStem
-from caps_jax.models.network import NetworkOptions, ParamPath
+from caps_jax.models.network import ParamPath
 from caps_jax.models.segmenter import Segmenter
 
 _HALVINGS = 3
@@ -23,7 +24,7 @@ class UNet(Segmenter):
     Args:
         conv_features: The channels at the coarsest scale. Each finer one has half as many. With
             48 there are about as many weights as `SegCaps` has.
-        image_shape, num_classes, **options: As in `SegCaps`.
+        image_shape, num_classes, standardize, **options: As in `SegCaps`.
     """
 
     title = "U-Net"
@@ -34,24 +35,25 @@ class UNet(Segmenter):
         num_classes: int,
         *,
         conv_features: int = 48,
-        rngs: nnx.Rngs,
-        **options: Unpack[NetworkOptions],
+        standardize: bool = False,
+        **options: Unpack[LayerOptions],
     ) -> None:
-        super().__init__(image_shape, num_classes, **options)
+        super().__init__(image_shape, num_classes, standardize=standardize)
         widths = [math.ceil(conv_features / 2**n) for n in range(_HALVINGS, -1, -1)]
-        common = self._layer_options(rngs)
 
         def conv_pair(in_features: int, features: int, stride: int = 1) -> ConvStem:
             return ConvStem(
-                in_features, (features, features), strides=(stride, 1), padding="SAME", **common
+                in_features, (features, features), strides=(stride, 1), padding="SAME", **options
             )
 
         steps = list(itertools.pairwise(widths))  # Each has a finer and a coarser scale's channels.
         self.stem = conv_pair(image_shape[2], widths[0])
         self.down = nnx.List(conv_pair(fine, coarse, stride=2) for fine, coarse in steps)
-        self.doubling = nnx.List(Upsampling(coarse, fine, **common) for fine, coarse in steps[::-1])
+        self.doubling = nnx.List(
+            Upsampling(coarse, fine, **options) for fine, coarse in steps[::-1]
+        )
         self.up = nnx.List(conv_pair(2 * fine, fine) for fine, _ in steps[::-1])
-        self.read_out = Conv(widths[0], num_classes, kernel_size=1, **common)
+        self.read_out = Conv(widths[0], num_classes, kernel_size=1, **options)
 
     def _features(self, x: Array) -> Array:
         x = self.stem(x)

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from caps_jax.capsules import as_vectors
 from caps_jax.layers.decoder import DeconvDecoder, DenseDecoder
 from caps_jax.layers.dense import DenseCaps
+from caps_jax.layers.options import LayerOptions, for_flax
 from caps_jax.models.classifier import CapsNetOutput, CapsuleClassifier
 from caps_jax.models.network import ParamPath
 from caps_jax.routing.table import in_words
@@ -31,29 +32,28 @@ class VectorClassifier(CapsuleClassifier):
         class_dim: int,
         vote_scale: float,
         routed: dict[str, Any],
-        rngs: nnx.Rngs,
+        options: LayerOptions,
         num_types: int | None = None,
     ) -> None:
         """Makes the class capsules of (I, D) children. `routed` is from `routing_arguments`."""
         self.class_dim = class_dim
         self.children_grid = self.primary_shape[:3]
         sizes = *children, self.num_classes, class_dim
-        options = self._layer_options(rngs)
         self.classes = DenseCaps(*sizes, num_types=num_types, is_last=True, **routed, **options)
         self._check_routing()
         self.classes.kernel[...] *= vote_scale
         is_length = self.classes.rule.length_is_score
-        self.read_out = None if is_length else nnx.Linear(class_dim, 1, **self._flax_options(rngs))
+        self.read_out = None if is_length else nnx.Linear(class_dim, 1, **for_flax(options))
 
-    def _add_decoder(self, name: str | None, hidden: Sequence[int], rngs: nnx.Rngs) -> None:
+    def _add_decoder(self, name: str | None, hidden: Sequence[int], options: LayerOptions) -> None:
         if name and len(self.image_shape) == 2:
             raise ValueError("a decoder draws images, and these are series")
         sizes = self.num_classes, self.class_dim, self.image_shape
         self.decoder: DenseDecoder | DeconvDecoder | None
         if name == "dense":
-            self.decoder = DenseDecoder(*sizes, hidden=tuple(hidden), **self._flax_options(rngs))
+            self.decoder = DenseDecoder(*sizes, hidden=tuple(hidden), **for_flax(options))
         elif name == "deconv":
-            self.decoder = DeconvDecoder(*sizes, **self._flax_options(rngs))
+            self.decoder = DeconvDecoder(*sizes, **for_flax(options))
         elif name is None:
             self.decoder = None
         else:

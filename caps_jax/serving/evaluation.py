@@ -105,7 +105,7 @@ def evaluate_run(flags: Settings) -> Result:
             "--keep_copies"
         )
     rows = rows[in_proportion(labels[rows], config.eval_limit)]
-    groups, masks = (x.get(asked.split) for x in (data.groups, data.own_masks))
+    groups, masks = data.groups.get(asked.split), data.own_masks.get(asked.split)
     if masks is not None:
         masks = np.array([PackedMask(relabel(x.unpack())) for x in masks], object)
 
@@ -113,7 +113,8 @@ def evaluate_run(flags: Settings) -> Result:
     steps, state = Steps(learner, jax.local_devices()), learner.weights_of(model.network)
 
     def evaluate(subset: np.ndarray | slice) -> Evaluation:
-        examples = Split(images, labels).take(chosen := rows[subset])
+        chosen = rows[subset]
+        examples = Split(images, labels).take(chosen)
         own = None if masks is None else masks[chosen]
         return steps.evaluate(state, Hyperparameters.of(config), examples, own)
 

@@ -39,10 +39,11 @@ def export(settings: ExportSettings) -> None:
     plain = open_workdir(settings, **_EXACT, implementation="plain")
     plain.network.set_attributes(Network, decoder=None, raise_if_not_found=False)
     outputs = model.predictor.outputs
-    to_onnx = functools.partial(_to_onnx, outputs=list(outputs))
-    convert: Any = to_onnx if path.suffix.lower() == ".onnx" else _to_jax
     function = functools.partial(served_outputs, plain)
-    content, exported = convert(function, model.image_shape)
+    if path.suffix.lower() == ".onnx":
+        content, exported = _to_onnx(function, model.image_shape, list(outputs))
+    else:
+        content, exported = _to_jax(function, model.image_shape)
     difference = _checked_error(model, exported)
     metadata = {
         "class_names": model.class_names,

@@ -1,12 +1,11 @@
 """`TrainedModel`, which is a saved run's network with its preprocessing, and `load`."""
 
 import collections
-import dataclasses
 import itertools
 import numbers
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -42,6 +41,7 @@ from caps_jax.serving.predictions import (
     PREDICTORS,
     ClassPredictor,
     Masks,
+    Outputs,
     Predictions,
     Prepared,
     Scored,
@@ -168,13 +168,6 @@ class TrainedModel(nnx.Module):
         series.lengths_of(x[None])
         return series.with_length(x, self.image_shape)
 
-    def checked(self, images: Iterator[Prepared]) -> Iterator[Prepared]:
-        """Returns the same images, or raises RunError if the first seem to be on another scale."""
-        first = list(itertools.islice(images, _TILED_CHECKED if self.kind.is_tiled else _CHECKED))
-        if first and (misfit := self._misfit(first)):
-            raise RunError(misfit)
-        return itertools.chain(first, images)
-
     def _misfit(self, images: list[Prepared]) -> str | None:
         examples = [x.pixels for x in images]
         if self.kind is Kind.SERIES:
@@ -210,13 +203,10 @@ class TrainedModel(nnx.Module):
         check_sizes(batch_size=batch_size)
         found = enumerate(each_image(inputs, self.image_shape))
         images = (self.prepare_named(name or f"image {n}", image) for n, (name, image) in found)
-        predictor = dataclasses.replace(self.predictor, probabilities=probabilities)
-        scored = [
-            *self.score(self.checked(images) if check_scale else images, batch_size, predictor)
-        ]
+        scored = list(self.score(images, batch_size, probabilities, check_scale))
         if not scored:
             raise RunError("there are no images to score")
-        return predictor.collect(scored)
+        return self.predictor.collect(scored)
 
     def inspect(self, image: str | os.PathLike[str] | ArrayLike) -> dict[str, CapsuleLayer]:
         """Returns each layer's `poses`, `activations` and `couplings` for what `prepare` takes.
@@ -256,15 +246,22 @@ class TrainedModel(nnx.Module):
         return np.asarray(decoder(capsules, targets), np.float32)
 
     def score(
-        self, images: Iterable[Prepared], batch_size: int, predictor: ClassPredictor
+        self, images: Iterator[Prepared], batch_size: int, probabilities: bool, check_scale: bool
     ) -> Iterator[Scored]:
         """Yields each image's outputs. A batch may hold tiles of several images."""
+        if check_scale:
+            count = _TILED_CHECKED if self.kind.is_tiled else _CHECKED
+            first = list(itertools.islice(images, count))
+            if first and (misfit := self._misfit(first)):
+                raise RunError(misfit)
+            images = itertools.chain(first, images)
+        predictor = self.predictor
         ahead, behind = itertools.tee(images)
         pieces = (piece for image in ahead for piece in predictor.pieces(image))
         outputs = self._outputs(pieces, predictor.batch_size(batch_size))
-        return (predictor.joined(image, outputs) for image in behind)
+        return (predictor.joined(image, outputs, probabilities) for image in behind)
 
-    def _outputs(self, pieces: Iterator[np.ndarray], batch_size: int) -> Iterator[tuple[Any, ...]]:
+    def _outputs(self, pieces: Iterator[np.ndarray], batch_size: int) -> Iterator[Outputs]:
         """Yields each input's outputs. Batches are padded to a few sizes, as each is compiled."""
         size = 0
         while batch := list(itertools.islice(pieces, batch_size)):
@@ -401,9 +398,10 @@ def each_image(inputs: Any, shape: tuple[int, ...]) -> Iterator[NamedImage]:
     elif (x := arrays.unmasked(inputs)).dtype.kind in "OU":
         yield from each_image(x.tolist(), shape)
     else:
-        channels = (shape[-1],) if len(shape) == 2 else (1, 3, shape[-1])
-        lacks_channels = x.ndim == len(shape) and x.shape[-1] not in channels
-        is_several = x.ndim == len(shape) + 1 or (
-            lacks_channels and (len(shape) == 3 or shape[1] == 1)
-        )
+        # Without an axis of channels, a stack of examples has as many axes as one example with it.
+        if len(shape) == 2:
+            is_bare_stack = x.ndim == 2 and shape[1] == 1 and x.shape[1] != 1
+        else:
+            is_bare_stack = x.ndim == 3 and x.shape[2] not in (1, 3, shape[2])
+        is_several = is_bare_stack or x.ndim == len(shape) + 1
         yield from (("", image) for image in (x if is_several else [x]))

@@ -6,7 +6,6 @@ A file that cannot be read does not stop the others. Such files are named at the
 import collections
 import contextlib
 import csv
-import dataclasses
 import itertools
 import re
 import sys
@@ -58,10 +57,8 @@ class _Reader:
                 self._failures.append(str(error) if str(path) in str(error) else f"{path}: {error}")
 
     def scored(self, files: list[Path], settings: PredictSettings) -> Iterator[Scored]:
-        predictor = dataclasses.replace(self._model.predictor, probabilities=settings.probabilities)
-        images = self.prepared(files)
-        images = self._model.checked(images) if settings.check_scale else images
-        for image in self._model.score(images, settings.batch_size, predictor):
+        images, size = self.prepared(files), settings.batch_size
+        for image in self._model.score(images, size, settings.probabilities, settings.check_scale):
             if image.is_finite:
                 yield image
             else:
@@ -113,9 +110,8 @@ def _write_table(model: TrainedModel, files: list[Path], settings: PredictSettin
 def _draw_regions(model: TrainedModel, files: list[Path], settings: PredictSettings) -> None:
     """Each picture is named after its image, with a number if that name is taken."""
     taken: collections.Counter[str] = collections.Counter()
-    for name, _, pixels, _ in itertools.islice(
-        _Reader(model).prepared(files), _MOST_REGION_PICTURES
-    ):
+    prepared = _Reader(model).prepared(files)  # The table's reader reports the failures.
+    for name, _, pixels, _ in itertools.islice(prepared, _MOST_REGION_PICTURES):
         stem = re.sub(r"[^\w.-]+", "_", Path(name).name)[:100]
         taken[stem] += 1
         number = f"-{taken[stem]}" if taken[stem] > 1 else ""

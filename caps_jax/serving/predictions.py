@@ -14,12 +14,14 @@ from caps_jax.tasks.mask_scores import likeliest, stretched
 
 _MOST_PIXELS_AT_ONCE = 2**19
 
+Outputs = tuple[Any, ...]  # The arrays of one image or tile.
+
 
 class Scored(NamedTuple):
     """One image's name, the arrays that its task gives for it, and whether they are all finite."""
 
     name: str
-    outputs: tuple[Any, ...]
+    outputs: Outputs
     is_finite: bool
 
 
@@ -74,7 +76,7 @@ class ClassPredictor:
     Attributes:
         outputs: The fields of the network's output that are served, with the names of their axes.
         has_labels: Whether `label` gives one.
-        is_tiled, probabilities: Whether a segmenter sees tiles, and gives its probabilities too.
+        is_tiled: Whether a segmenter sees tiles.
     """
 
     outputs: ClassVar[dict[str, str]] = {"lengths": "classes", "capsules": "classes, size"}
@@ -83,8 +85,7 @@ class ClassPredictor:
     network: Any
     class_names: Sequence[str]
     multi_label: bool
-    is_tiled: bool = False
-    probabilities: bool = False
+    is_tiled: bool
 
     def batch_size(self, wanted: int) -> int:
         return wanted
@@ -93,7 +94,7 @@ class ClassPredictor:
         """Yields the inputs of the network for one image."""
         yield image.pixels
 
-    def joined(self, image: Prepared, outputs: Iterator[tuple[np.ndarray, ...]]) -> Scored:
+    def joined(self, image: Prepared, outputs: Iterator[Outputs], probabilities: bool) -> Scored:
         """Takes the network's outputs for the image's `pieces` from the start of `outputs`."""
         found = next(outputs)
         return Scored(image.name, found, bool(np.isfinite(found[0]).all()))
@@ -135,24 +136,25 @@ class MaskPredictor(ClassPredictor):
         size = self.network.image_shape
         return (window(image.pixels, x.corner, size) for x in tiles_of(image.pixels.shape, size))
 
-    def joined(self, image: Prepared, outputs: Iterator[tuple[np.ndarray, ...]]) -> Scored:
+    def joined(self, image: Prepared, outputs: Iterator[Outputs], probabilities: bool) -> Scored:
         """Gives the mask, and the probabilities or None. Tiles are joined as they come."""
         if not self.is_tiled:
             (x,) = next(outputs)
-            whole = np.dstack([*stretched(x, image.size)]) if self.probabilities else None
+            whole = np.dstack([*stretched(x, image.size)]) if probabilities else None
             return Scored(image.name, (likeliest(x, image.size), whole), bool(np.isfinite(x).all()))
         mask, is_finite = np.zeros(image.size, np.uint8), True
-        whole = np.zeros((*image.size, len(self.class_names)), "f4") if self.probabilities else None
+        whole = np.zeros((*image.size, len(self.class_names)), "f4") if probabilities else None
         for tile in tiles_of(image.size, self.network.image_shape):
             x = next(outputs)[0][tile.within]
-            mask[tile.owned], is_finite = x.argmax(-1), is_finite and bool(np.isfinite(x).all())
+            mask[tile.owned] = x.argmax(-1)
+            is_finite = is_finite and bool(np.isfinite(x).all())
             if whole is not None:
                 whole[tile.owned] = x
         return Scored(image.name, (mask, whole), is_finite)
 
     def collect(self, images: Iterable[Scored]) -> Predictions | Masks:
         names, masks, wholes = zip(*((x.name, *x.outputs) for x in images), strict=True)
-        return Masks(list(names), list(masks), list(wholes) if self.probabilities else None)
+        return Masks(list(names), list(masks), None if wholes[0] is None else list(wholes))
 
 
 PREDICTORS: dict[str, type[ClassPredictor]] = {

@@ -69,7 +69,8 @@ def fit(dataset: Any = None, *, callback: Logger | None = None, **settings: Any)
         KeyboardInterrupt: It was stopped, and has saved.
     """
     _check_callback(callback, "the step and the metrics")
-    settings = {name: _named(name, value) for name, value in settings.items()}
+    names: list[str] = []
+    settings = {name: _named(name, value, names) for name, value in settings.items()}
     flags = _as_flags(settings, [*FIELDS, *_CLUSTER, *option_flags(settings.items())])
     if dataset is not None:
         flags["dataset"] = _as_source(dataset)
@@ -152,8 +153,11 @@ def _check_callback(callback: object, arguments: str) -> None:
         raise RunError(f"callback must be a function of {arguments}, got {callback!r}")
 
 
-def _named(setting: str, value: Any, taken: list[str] | None = None) -> Any:
-    """Returns the MODULE:NAME of a user's function or class, and any other value as it is."""
+def _named(setting: str, value: Any, taken: list[str]) -> Any:
+    """Returns the MODULE:NAME of a user's function or class, and any other value as it is.
+
+    `taken` collects the names of one call, so that two lambdas get different ones.
+    """
     if setting == "optimizer" and hasattr(value, "update"):
         raise RunError(
             "optimizer must be a function of the learning rate: give optax.radam, and not "
@@ -161,9 +165,8 @@ def _named(setting: str, value: Any, taken: list[str] | None = None) -> Any:
         )
     if setting not in user_code.ROLES or not callable(value):
         return value
-    name = user_code.register(value, taken or ())
-    if taken is not None:
-        taken.append(name)
+    name = user_code.register(value, taken)
+    taken.append(name)
     return name
 
 

@@ -162,6 +162,12 @@ def test_refusals(settings, message, tmp_path):
     assert not list(tmp_path.glob("runs/*"))
 
 
+def test_two_lambdas_in_one_call_stay_two_parts():
+    run = fit(loss=lambda output, targets: margin(output, targets), augment=lambda key, x: x)
+    training = json.loads((run.path / "config.json").read_text())["training"]
+    assert training["loss"] != training["augment"]
+
+
 def flip_both(key, example):
     return tuple(x[::-1] for x in example)
 

@@ -173,12 +173,7 @@ def _named(setting: str, value: Any, taken: list[str]) -> Any:
 def _grid_values(name: str, values: Any, taken: list[str]) -> list[Any]:
     if isinstance(values, str) or not isinstance(values, Iterable):
         raise RunError(f"the grid of {name} must be a list of values, got {values!r}")
-    plain = [_plain(_named(name, value, taken)) for value in values]
-    return [_typed(name, value) for value in plain]
-
-
-def _plain(value: Any) -> Any:
-    return value.item() if isinstance(value, np.generic) else value
+    return [_typed(name, _named(name, value, taken)) for value in values]
 
 
 def _as_source(dataset: Any) -> str:
@@ -193,11 +188,12 @@ def _as_flags(settings: Settings, known: Any) -> Settings:
     """Returns the settings as a command line would give them, without those that are None."""
     if strange := [name for name in settings if name not in known]:
         raise unknown_setting(strange[0], known)
-    return {name: _typed(name, _plain(x)) for name, x in settings.items() if x is not None}
+    return {name: _typed(name, x) for name, x in settings.items() if x is not None}
 
 
 def _typed(name: str, value: Any) -> Any:
     """Checks a value against its setting's type. An option of a part is checked later."""
+    value = value.item() if isinstance(value, np.generic) else value
     owner = next((cls for cls in _DECLARING if name in names_of(cls)), None)
     if owner is None:
         return value

@@ -5,7 +5,6 @@ from typing import Any
 import jax.numpy as jnp
 from flax import nnx
 from flax.typing import Initializer
-from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from caps_jax.capsules import Capsules, Precision
@@ -115,7 +114,7 @@ class DenseCaps(RoutedLayer):
         parent_mask: ArrayLike | None = None,
     ) -> Any:
         """Routes the children. The other arguments are as in `dynamic_routing`."""
-        return self._parents(children, mask=mask, logits=logits, parent_mask=parent_mask)
+        return self._parents(children, mask, logits, parent_mask, couplings=False)
 
     def couplings(
         self,
@@ -129,16 +128,13 @@ class DenseCaps(RoutedLayer):
 
         They are None for a function or a module that does not call `ops.softmax`.
         """
-        options = {"mask": mask, "logits": logits, "parent_mask": parent_mask}
-        return self._parents(children, couplings=True, **options)
+        return self._parents(children, mask, logits, parent_mask, couplings=True)
 
-    def _parents(self, children: Any, **options: Any) -> Any:
+    def _parents(
+        self, children: Any, mask: Any, logits: Any, parent_mask: Any, couplings: bool
+    ) -> Any:
         poses, activations = children if isinstance(children, tuple) else (children, None)
-        u, w = self._operands(poses, options["logits"])
-        return self._route(u, w, activations=activations, **options)
-
-    def _operands(self, children: ArrayLike, logits: ArrayLike | None) -> tuple[Array, Array]:
-        u, w = promote(self.dtype, children, self.kernel[...])
+        u, w = promote(self.dtype, poses, self.kernel[...])
         types, parents, dim, _ = w.shape
         count = u.shape[-2] if u.ndim > 1 else 0
         is_multiple = count > 0 and count % types == 0
@@ -148,4 +144,6 @@ class DenseCaps(RoutedLayer):
             raise ValueError(f"children must be [..., {expected}, {dim}], got {u.shape}")
         if logits is None and parents < self.out_capsules:
             raise ValueError("with share_parents and no logits, all parents would be the same")
-        return u, jnp.broadcast_to(w, (types, self.out_capsules, *w.shape[2:]))
+        w = jnp.broadcast_to(w, (types, self.out_capsules, *w.shape[2:]))
+        inputs = {"mask": mask, "logits": logits, "parent_mask": parent_mask}
+        return self._route(u, w, activations=activations, couplings=couplings, **inputs)

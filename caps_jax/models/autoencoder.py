@@ -120,7 +120,11 @@ class TransformingAutoencoder(Network):
             if jnp.shape(moves) != expected:
                 raise ValueError(f"moves must be {expected}, got {jnp.shape(moves)}")
             moves = jnp.asarray(moves, poses.dtype).reshape(-1, 1, *self.pose_shape)
-            moved = self._move(poses, moves)
+            if self.transform == "shift":
+                moved = poses + moves
+            else:
+                turned = jnp.matmul(moves[..., :2], poses, precision="highest")
+                moved = turned.at[..., 2].add(moves[..., 2])
         units = nnx.sigmoid(self.generate(moved.reshape(recognised[..., :-1].shape)))
         drawn = self.draw.weighted_sum(units, presences)
         return AutoencoderOutput(
@@ -133,11 +137,6 @@ class TransformingAutoencoder(Network):
         count, _, recognition = self.recognise.kernel.shape
         generation = f"{self.draw.kernel.shape[1]} units each"
         return [f"{count} capsules of {recognition} units", self.transform, generation]
-
-    def _move(self, poses: Array, moves: Array) -> Array:
-        if self.transform == "shift":
-            return poses + moves
-        return jnp.matmul(moves[..., :2], poses, precision="highest").at[..., 2].add(moves[..., 2])
 
 
 class _PerCapsuleLinear(nnx.Module):

@@ -9,7 +9,7 @@ import jax
 from flax import nnx
 
 from caps_jax.config import user_code
-from caps_jax.config.recipes import MODELS, SUPPLIED, Option, argument_names
+from caps_jax.config.recipes import MODELS, ROUTING_OPTION_DOCS, SUPPLIED, Option, argument_names
 from caps_jax.config.settings import FIELDS, NETWORK, Config
 from caps_jax.config.user_code import NETWORK_ROLES, ROLES, TRAINING_ROLES, is_user_code
 from caps_jax.routing.resolved import ResolvedRouting
@@ -165,9 +165,10 @@ def option_flags(flags: Iterable[tuple[str, object]]) -> dict[str, Option]:
     named = [(role, str(x)) for role, x in flags if role in ROLES and is_user_code(x)]
     for role, name in [*(("routing", x) for x in ROUTINGS), *named]:
         for option, default in option_defaults(role, name).items():
-            found[option] = Option(
-                default, f"An option of --{role}={name}. A model may change its default."
-            )
+            doc = f"An option of --{role}={name}."
+            if name in ROUTINGS and option in ROUTING_OPTION_DOCS:
+                doc = f"{ROUTING_OPTION_DOCS[option]} It is for --routing={name}."
+            found[option] = Option(default, doc)
     return {name: option for name, option in found.items() if name not in FIELDS}
 
 

@@ -216,6 +216,16 @@ ROUTING_DEFAULTS: dict[str, Settings] = {
 }
 ROUTING_MNIST_EPOCHS = {"inverted_attention": 2.0}
 
+# What --help says of the built-in routings' own options. It adds the name of the routing.
+ROUTING_OPTION_DOCS = {
+    "least_coupling": "A capsule's coupling to the parent that it agrees with least.",
+    "share_among_windows": "Makes a capsule's couplings sum to 1 over all the windows that see it, "
+    "and not in each, in the convolutional layers of --model=matrix.",
+    "norm_each_entry": "Gives each entry of a pose batch statistics of its own.",
+    "gate_gain": "A factor on the weights with which a capsule chooses its parents. Under Adam a "
+    "larger one learns faster. Models other than matrix raise its default to 30.",
+}
+
 MNIST = ("mnist", "tfds:mnist")
 # The data sets of the capsule papers keep the paper's network, and its authors' preprocessing.
 DATASETS: dict[str, Settings] = {

@@ -43,6 +43,11 @@ from caps_jax.tasks.registry import TASKS
 
 _MAX_STEPS = 2**31 - 1  # The step counter is an int32.
 
+_FOR_AGREEMENT = "It is for --routing=dynamic, self_attention, inverted_attention or a RoutingRule."
+_FOR_RULES = (
+    "It is for --routing=dynamic, uniform, self_attention, inverted_attention or a RoutingRule."
+)
+
 STEM_NAMES = one_of_or_user_code(*STEMS)
 _WIDTHS = Constraint(
     "positive integers separated by commas",
@@ -117,25 +122,44 @@ class NetworkSettings:
 
     routing: str = setting(
         "dynamic",
-        "The routing algorithm.",
+        "How each capsule shares its votes among its parents. The matrix model takes only em, vb, "
+        "self_routing, or your own function or module.",
         one_of_or_user_code(*ROUTINGS),
         common=True,
         varies=True,
     )
     routing_iters: int = setting(
         3,
-        "The number of routing iterations. With 1, the couplings are uniform.",
+        "How many times the routing computes the parents. With 1, the couplings stay uniform. "
+        "The routings uniform, self_attention and self_routing ignore it.",
         ITERATIONS,
         common=True,
         varies=True,
     )
     agreement_scale: float = setting(
-        1.0, "A factor on the routing's logits. The paper has 1.", NOT_NEGATIVE
+        1.0,
+        "Multiplies the agreement between a vote and its parent, so a larger one makes the "
+        f"couplings less uniform. The paper has 1. {_FOR_AGREEMENT}",
+        NOT_NEGATIVE,
     )
-    learn_agreement_scale: bool = setting(False, "Learns the scale, starting at --agreement_scale.")
-    stop_gradient: bool = setting(False, "Treats the last couplings as constants in the gradient.")
-    routing_bias: bool = setting(False, "Learns a bias for each parent capsule.", varies=True)
-    leaky: bool = setting(False, "Lets a capsule route to no parent.")
+    learn_agreement_scale: bool = setting(
+        False, f"Each layer learns its own scale, starting at --agreement_scale. {_FOR_AGREEMENT}"
+    )
+    stop_gradient: bool = setting(
+        False,
+        "Treats the last couplings as constants, so that no gradient flows through the earlier "
+        f"iterations. {_FOR_RULES} It has no effect on uniform.",
+    )
+    routing_bias: bool = setting(
+        False,
+        f"Learns a vector for each parent, which is added to the sum of its votes. {_FOR_RULES}",
+        varies=True,
+    )
+    leaky: bool = setting(
+        False,
+        "Adds a logit of 0 to each capsule's softmax over its parents, so that it can choose none "
+        f"of them. {_FOR_RULES}",
+    )
     stem: str = setting(
         "paper",
         "The first layers of capsnet, twin_cnn and linear. A pretrained stem is a folder with its "

@@ -1,15 +1,18 @@
 """The table of models agrees with their constructors."""
 
+import re
+
 import pytest
 from flax import nnx
 
 import caps_jax
-from caps_jax.config import defaults
+from caps_jax.config import defaults, parts
 from caps_jax.config.networks import network_spec
-from caps_jax.config.recipes import MODELS, argument_names
-from caps_jax.config.settings import FIELDS, NETWORK
+from caps_jax.config.recipes import MODELS, ROUTING_OPTION_DOCS, argument_names
+from caps_jax.config.settings import FIELDS, NETWORK, Config
 from caps_jax.layers.routed import RoutedLayer
 from caps_jax.models.routing_options import RoutingOptions
+from caps_jax.routing.table import ROUTINGS
 from caps_jax.support.settings import keywords_of
 from tests import tiny
 
@@ -65,3 +68,20 @@ def test_a_subclass_takes_the_routing_options_only_if_it_passes_them_on():
 
     assert {*argument_names(Open)} == {*argument_names(caps_jax.CapsNet)}
     assert argument_names(Closed) == ["image_shape", "num_classes", "rngs"]
+
+
+def test_help_names_the_routings_that_take_each_option():
+    def named(doc):
+        return {*re.findall(r"\w+", re.search(r"--routing=[^.]*", doc)[0])} & ROUTINGS.keys()
+
+    rules = {x for x in ROUTINGS if parts.find_routing(x).has_logits}
+    for name in ("leaky", "stop_gradient", "routing_bias"):
+        assert named(FIELDS[name].metadata["doc"]) == rules
+    for name in ("agreement_scale", "learn_agreement_scale"):
+        taking = {x for x in ROUTINGS if name not in parts.ignored_by_routing(Config(routing=x))}
+        assert named(FIELDS[name].metadata["doc"]) == taking
+    flags = parts.option_flags([])
+    for routing in ROUTINGS:
+        for name in parts.option_defaults("routing", routing):
+            assert flags[name].doc.startswith(ROUTING_OPTION_DOCS[name])
+            assert named(flags[name].doc) == {routing}

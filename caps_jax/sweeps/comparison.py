@@ -1,6 +1,8 @@
 """Compares settings with the best, or methods with their baseline, and says what that shows."""
 
 import collections
+import dataclasses
+import functools
 import math
 import statistics
 from typing import NamedTuple
@@ -21,8 +23,6 @@ _NAMED = 4  # The most settings that a sentence lists.
 _CHOOSING_EXAMPLES = {*DATA, "eval_limit"}.difference(
     ("image_size", "pixel_range", "keep_copies", "nodata", "check_scale")
 )
-
-_ByUnit = dict[object, list[Outcome]]  # A setting's finished runs, by their seed or their fold.
 
 
 class Row(NamedTuple):
@@ -57,7 +57,8 @@ class Row(NamedTuple):
         return bool(self.interval and not self.interval[0] <= 0 <= self.interval[1])
 
 
-class Comparison(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Comparison:
     """Some settings. The first is the one that was best in validation, or the baseline's best.
 
     Attributes:
@@ -67,8 +68,7 @@ class Comparison(NamedTuple):
         comparisons: The number of comparisons that the intervals are widened for.
     """
 
-    rows: list[Row]
-    monitor: Monitor
+    ranks: list[Rank]
     split: str
     unit: str
     method: str | None
@@ -83,46 +83,30 @@ class Comparison(NamedTuple):
         pairs = math.comb(max(tried, len(ranks)), 2)
         folds = {x.varied.get("fold") for rank in ranks for x in rank.outcomes}
         unit = "fold" if len(folds) > 1 else "seed"
-        return cls._of(ranks, "validation", unit, method, comparisons=pairs)
+        return cls(ranks, "validation", unit, method, comparisons=max(1, pairs))
 
     @classmethod
     def on_test(cls, ranks: list[Rank], method: str | None = None) -> "Comparison":
         """Compares test scores of new seeds, which have picked nothing."""
-        return cls._of(ranks, "test", "seed", method, comparisons=len(ranks) - 1)
+        return cls(ranks, "test", "seed", method, comparisons=max(1, len(ranks) - 1))
 
-    @classmethod
-    def _of(
-        cls, ranks: list[Rank], split: str, unit: str, method: str | None, comparisons: int
-    ) -> "Comparison":
-        monitor = ranks[0].outcomes[0].monitor
-        comparisons = max(1, comparisons)
-        column = f"{split}_{monitor.name}"
+    @functools.cached_property
+    def rows(self) -> list[Row]:
+        return [self._row(rank) for rank in self.ranks]
 
-        def finished(rank: Rank) -> _ByUnit:
-            by_unit = collections.defaultdict(list)
-            for outcome in rank.outcomes:
-                if outcome.status == FINISHED and column in outcome.scores:
-                    by_unit[outcome.varied.get(unit)].append(outcome)
-            return by_unit
+    @property
+    def monitor(self) -> Monitor:
+        return self.ranks[0].outcomes[0].monitor
 
-        def score(outcomes: list[Outcome]) -> float:
-            """The seeds of one fold share its examples, so they count as one score."""
-            return statistics.fmean(x.scores[column] for x in outcomes)
+    @property
+    def outcomes(self) -> list[Outcome]:
+        return [outcome for rank in self.ranks for outcome in rank.outcomes]
 
-        first, rows = finished(ranks[0]), []
-        for rank in ranks:
-            own = finished(rank)
-            pairs = [(own[key], first[key]) for key in own if key in first]
-            differences = [score(ours) - score(theirs) for ours, theirs in pairs]
-            replicates = _paired_replicates(pairs, split, unit)
-            is_comparable = replicates and _share_examples(rank, ranks[0])
-            interval = uncertainty.interval(differences, replicates, comparisons)
-            if interval and monitor.is_fraction:
-                interval = max(interval[0], -1), min(interval[1], 1)
-                interval = None if interval == (-1, 1) else interval  # That would say nothing.
-            scores = [x.scores[column] for outcomes in own.values() for x in outcomes]
-            rows.append(Row(rank, scores, differences, interval if is_comparable else None))
-        return cls(rows, monitor, split, unit, method, comparisons)
+    @functools.cached_property
+    def flag_names(self) -> list[str]:
+        """The flags that act on any row, with that of the methods first."""
+        names = dict.fromkeys(name for rank in self.ranks for name in rank.settings)
+        return sorted(names, key=lambda name: name != self.method)
 
     @property
     def score_name(self) -> str:
@@ -164,6 +148,32 @@ class Comparison(NamedTuple):
         if len(others) == 1:
             return f"{start}{self._against(others[0])}."
         return f"{start}; by the 95% intervals, {self._against_several(others)}."
+
+    def _row(self, rank: Rank) -> Row:
+        column = f"{self.split}_{self.monitor.name}"
+
+        def finished(rank: Rank) -> dict[object, list[Outcome]]:
+            by_unit = collections.defaultdict(list)
+            for outcome in rank.outcomes:
+                if outcome.status == FINISHED and column in outcome.scores:
+                    by_unit[outcome.varied.get(self.unit)].append(outcome)
+            return by_unit
+
+        def score(outcomes: list[Outcome]) -> float:
+            """The seeds of one fold share its examples, so they count as one score."""
+            return statistics.fmean(x.scores[column] for x in outcomes)
+
+        own, first = finished(rank), finished(self.ranks[0])
+        pairs = [(own[key], first[key]) for key in own if key in first]
+        differences = [score(ours) - score(theirs) for ours, theirs in pairs]
+        replicates, interval = _paired_replicates(pairs, self.split, self.unit), None
+        if replicates and _share_examples(rank, self.ranks[0]):
+            interval = uncertainty.interval(differences, replicates, self.comparisons)
+        if interval and self.monitor.is_fraction:
+            interval = max(interval[0], -1), min(interval[1], 1)
+            interval = None if interval == (-1, 1) else interval  # That would say nothing.
+        scores = [x.scores[column] for outcomes in own.values() for x in outcomes]
+        return Row(rank, scores, differences, interval)
 
     @property
     def _points(self) -> str:

@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from caps_jax.runs import migration, records
 from caps_jax.runs.directories import RunDir
@@ -36,34 +36,33 @@ def claimed(directory: RunDir) -> Iterator[None]:
         yield
 
 
-def recorded_flags(path: Path) -> dict[str, Settings]:
-    """Returns the flags that each trial was planned with, by the name of its folder."""
-    return _read(path).get("trials", {})
+class Recorded(NamedTuple):
+    """The contents of sweep.json.
+
+    Attributes:
+        flags: Those that each trial was planned with, by the name of its folder.
+        confirmations: The names of the trials that ran for --confirm, and were never ranked.
+    """
+
+    flags: dict[str, Settings]
+    confirmations: set[str]
 
 
-def confirmations(path: Path) -> set[str]:
-    """Returns the names of the trials that ran for --confirm, and were never ranked."""
-    return set(_read(path).get("confirmations", ()))
+def read(path: Path) -> Recorded:
+    stored = records.read_record(path / records.SWEEP)
+    sweep = migration.upgrade_sweep(stored) if stored else {}
+    if sweep and sweep["format_version"] != records.FORMAT_VERSION:
+        raise RunError(f"{path} has a newer format than this caps_jax reads: upgrade it")
+    return Recorded(sweep.get("trials", {}), set(sweep.get("confirmations", ())))
 
 
 def record_flags(directory: RunDir, flags: dict[str, Settings], confirm: bool = False) -> None:
     """Adds the flags of some trials to sweep.json. `confirm` says that they are for --confirm."""
-    before = _read(directory.path)
-    known = set(before.get("confirmations", ()))
+    before, known = read(directory.path)
     sweep = {
         "format_version": records.FORMAT_VERSION,
-        "trials": before.get("trials", {}) | flags,
+        "trials": before | flags,
         "confirmations": sorted(known | flags.keys() if confirm else known - flags.keys()),
     }
     write_json(directory.path / records.SWEEP, sweep)
     directory.push(recursive=False)
-
-
-def _read(path: Path) -> dict[str, Any]:
-    sweep = records.read_record(path / records.SWEEP)
-    if not sweep:
-        return {}
-    sweep = migration.upgrade_sweep(sweep)
-    if sweep["format_version"] != records.FORMAT_VERSION:
-        raise RunError(f"{path} has a newer format than this caps_jax reads: upgrade it")
-    return sweep

@@ -1,10 +1,8 @@
 """A sweep's optuna.log, which holds a study for each search and for each sweep that prunes."""
 
-import hashlib
 import json
 import tempfile
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 
 import optuna
@@ -35,29 +33,6 @@ class Journal:
             cure = "remove it, and the search begins again with the trials that have run"
             raise Damaged(stored, cure) from error
         self.was_empty = not whole_lines
-
-    def study(
-        self,
-        kind: str,
-        key: object,
-        is_current: Callable[[optuna.Study], bool],
-        direction: str,
-        pruner: optuna.pruners.BasePruner,
-    ) -> optuna.Study:
-        """Returns the first study of this kind and key that `is_current`, or else a new one."""
-        digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:12]
-        name, number = f"{kind}-{digest}", 1
-        while True:
-            study = optuna.create_study(
-                storage=self.storage,
-                study_name=name if number == 1 else f"{name}-{number}",
-                direction=direction,
-                pruner=pruner,
-                load_if_exists=True,
-            )
-            if is_current(study):
-                return study
-            number += 1
 
 
 class _NoLock(JournalFileOpenLock):

@@ -7,7 +7,6 @@ from caps_jax.support.console import printable
 from caps_jax.support.writing import write_text
 from caps_jax.sweeps.comparison import Comparison, Row
 from caps_jax.sweeps.space import shown
-from caps_jax.sweeps.tables import flag_names
 
 _MINUS, _PLUS_MINUS, _NONE = "\N{MINUS SIGN}", "\N{PLUS-MINUS SIGN}", "\N{EN DASH}"
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
@@ -28,13 +27,13 @@ _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
 def write_tables(folder: Path, comparison: Comparison) -> None:
     """Writes table.md and table.tex."""
     rows = [_header(comparison), *(_cells(comparison, row) for row in comparison.rows)]
-    flags, caption = len(flag_names(comparison)), _caption(comparison)
+    flags, caption = len(comparison.flag_names), _caption(comparison)
     write_text(folder / "table.md", _as_markdown(rows, flags, caption))
     write_text(folder / "table.tex", _as_latex(rows, flags, caption))
 
 
 def _header(comparison: Comparison) -> list[str]:
-    names = [name.replace("_", " ").capitalize() for name in flag_names(comparison)]
+    names = [name.replace("_", " ").capitalize() for name in comparison.flag_names]
     kind, colon, of_class = comparison.monitor.name.partition(":")
     score = f"{comparison.split.capitalize()} {kind.replace('_', ' ')}{colon}{of_class}"
     score += " (%)" if comparison.monitor.is_fraction else ""
@@ -59,7 +58,7 @@ def _cells(comparison: Comparison, row: Row) -> list[str]:
         if row.interval:
             low, high = row.interval
             difference += f" ({number(low, '+')}, {number(high, '+')})"
-    flags = [shown(rank.settings.get(name, _NONE)) for name in flag_names(comparison)]
+    flags = [shown(rank.settings.get(name, _NONE)) for name in comparison.flag_names]
     parameters = f"{rank.parameters:,}" if rank.parameters else _NONE
     milliseconds = 1e3 * (rank.step_seconds or 0)
     decimals = 1 if milliseconds >= 10 else 2
@@ -71,8 +70,7 @@ def _caption(comparison: Comparison) -> str:
     count = max(len(row.differences) for row in comparison.rows)
     units = f"{count} {'new ' if comparison.split == 'test' else ''}{comparison.unit}"
     sentences = [f"Mean and standard deviation over {units}{'s' if count != 1 else ''}."]
-    runs = [outcome for row in comparison.rows for outcome in row.rank.outcomes]
-    sizes = {run.scores.get("test_examples") for run in runs} - {None}
+    sizes = {run.scores.get("test_examples") for run in comparison.outcomes} - {None}
     if comparison.split == "test" and len(sizes) == 1:
         sentences.append(f"Each run is tested on {sizes.pop():,} examples.")
     if comparison.method:

@@ -19,7 +19,6 @@ from caps_jax.sweeps.comparison import Comparison, Row
 from caps_jax.sweeps.journal import silence_optuna
 from caps_jax.sweeps.results import Rank
 from caps_jax.sweeps.space import shown
-from caps_jax.sweeps.tables import flag_names
 from caps_jax.sweeps.trials import FINISHED, PRUNED, UNFINISHED
 
 _WIDTH = 6.5  # inches, which is the text of a page
@@ -79,15 +78,10 @@ def curves(comparison: Comparison) -> Figure:
 
 def scores_by_flag(comparison: Comparison) -> Figure:
     """Plots each trial's validation score against each flag that acts on it."""
-    ended = [
-        outcome
-        for row in comparison.rows
-        for outcome in row.rank.outcomes
-        if outcome.status in (FINISHED, PRUNED) and outcome.has_score
-    ]
+    ended = [x for x in comparison.outcomes if x.status in (FINISHED, PRUNED) and x.has_score]
     values = {
         name: _distinct([x.varied[name] for x in ended if name in x.varied])
-        for name in flag_names(comparison)
+        for name in comparison.flag_names
     }
     values = {name: distinct for name, distinct in values.items() if distinct}
     labels = {k: [_wrapped(shown(x), _LABEL_LETTERS) for x in xs] for k, xs in values.items()}

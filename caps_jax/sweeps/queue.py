@@ -2,8 +2,8 @@
 
 import math
 import threading
-from collections.abc import Callable, Collection, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from caps_jax.support.errors import RunError
 from caps_jax.support.settings import Settings
@@ -11,92 +11,53 @@ from caps_jax.sweeps.jobs import Job, Verdict
 from caps_jax.sweeps.trials import FAILED, PRUNED, UNFINISHED, Trial, status_of
 from caps_jax.training.tracker import Bar
 
+if TYPE_CHECKING:  # It brings Optuna, which `fit` does without.
+    from caps_jax.sweeps.study import Study
+
 # A user's function of a trial's varied settings, a step, and a new line of its log.
 TrialLogger = Callable[[Settings, int, dict[str, Any]], object]
 
 
-class Search:
-    """A strategy that may add trials and prune them. This base class does neither; `Study` does.
-
-    Attributes:
-        proposed: The trials that it has added so far, also in earlier runs of the same command.
-        notes: Lines that the user is told at the start.
-    """
-
-    def __init__(self) -> None:
-        self.proposed: list[Trial] = []
-        self.notes: list[str] = []
-
-    @property
-    def trials_to_come(self) -> int:
-        return 0
-
-    def can_propose(self, running: Collection[str]) -> bool:
-        """Returns whether it has a further setting, while the trials of these names still run."""
-        return False
-
-    def propose(self, say: Callable[[str], None]) -> list[Trial]:
-        """Returns the trials of one more setting."""
-        return []
-
-    def priority(self, trial: Trial) -> int:
-        """Trials with a lower value start first."""
-        return 0
-
-    def pruning_steps(self, trial: Trial) -> tuple[int, ...]:
-        return ()
-
-    def should_prune(self, trial: Trial, step: int, score: float) -> bool:
-        """Returns whether to prune a trial, given its score at one of its `pruning_steps`."""
-        return False
-
-    def verdict(self, trial: Trial) -> Verdict | None:
-        """Returns why the trial need not be run, or None if it must be."""
-        return None
-
-    def is_done(self, trial: Trial) -> bool:
-        return trial.is_done(is_pruned=self.verdict(trial) is not None)
-
-    def on_done(self, trial: Trial) -> None:
-        """Records the outcome of a trial that is done."""
+def is_done(trial: Trial, studies: Sequence["Study"]) -> bool:
+    """Returns whether a trial need not run in the sweep that has these studies."""
+    return trial.is_done(is_pruned=any(x.covers(trial) and x.is_pruned(trial) for x in studies))
 
 
 class Queue:
     """The trials that wait and those that run. Any thread may call its methods.
 
+    Any `studies` propose further trials, and prune them. They change only under the queue's lock.
+
     Attributes:
-        trials: All of the sweep's trials by name, with those that a search has added.
+        trials: All of the sweep's trials by name, with those that a study has proposed.
+        waiting: Those that no device has taken yet.
         stop_reason: Why the sweep stops early, if it does.
         stops: A list that is not empty from then on, which the training loop watches.
         errors: A line for each trial that has failed with an error, and did not just diverge.
     """
 
     def __init__(
-        self, trials: list[Trial], search: Search, logger: TrialLogger | None = None
+        self, trials: list[Trial], studies: Sequence["Study"], logger: TrialLogger | None = None
     ) -> None:
-        self._logger = logger
+        self._studies, self._logger = studies, logger
         self.trials: dict[str, Trial] = {}
+        self.waiting: dict[str, Trial] = {}
         self.stop_reason: BaseException | None = None
         self.stops: list[int] = []
         self.errors: list[str] = []
-        self._search, self._lock = search, threading.RLock()
-        self._waiting: dict[str, Trial] = {}
+        self._lock = threading.RLock()
         self._running: dict[str, Hashable] = {}  # The device that each trial has taken.
         self._fractions: dict[str, float] = {}
         self._last_programs: dict[Hashable, object] = {}  # By device.
         self._said: set[str] = set()
-        self._add(trials + search.proposed)
-        total = len(self.trials) + search.trials_to_come
+        self._add(trials + [trial for study in studies for trial in study.proposed])
+        total = len(self.trials) + sum(study.trials_to_come for study in studies)
         self._bar = Bar(self._progress(), total, "{n:.1f}/{total_fmt} trials", self.has_more)
-
-    @property
-    def waiting(self) -> list[Trial]:
-        return [*self._waiting.values()]
 
     @property
     def has_more(self) -> bool:
         """Whether `take` may give another job, now or later."""
-        return not self.stops and bool(self._waiting or self._search.trials_to_come)
+        return not self.stops and bool(self.waiting or any(x.trials_to_come for x in self._studies))
 
     def take(self, device: Hashable) -> Job | None:
         """Returns the device's next job, or None if there is none for now.
@@ -106,24 +67,25 @@ class Queue:
         """
         with self._lock:
             while not self.stops:
-                if self._waiting:
-                    trial = min(self._waiting.values(), key=lambda x: self._priority(x, device))
+                if self.waiting:
+                    trial = min(self.waiting.values(), key=lambda x: self._priority(x, device))
                     return self._start(trial, device)
-                if device in self._running.values() or not self._search.can_propose(self._running):
+                ready = [study for study in self._studies if study.can_propose(self._running)]
+                if device in self._running.values() or not ready:
                     break
-                self._add(self._search.propose(self.say))
+                self._add(min(ready, key=lambda study: study.drawn).propose(self.say))
             return None
 
     def put_back(self, name: str) -> None:
         """Lets another device take a trial whose own has gone."""
         with self._lock:
             del self._running[name]
-            self._waiting[name] = self.trials[name]
+            self.waiting[name] = self.trials[name]
 
     def done(self, name: str) -> None:
         """Records that a trial's files are written. It has ended, or has saved for a stop."""
         trial = self.trials[name]
-        with self._lock:  # The search reads a setting's folders, and this may replace one.
+        with self._lock:  # A study reads a setting's folders, and this may replace one.
             trial.run.folder.directory.fetch_metadata()
             status, reason = status_of(trial.run.folder.path)
             if status == UNFINISHED and not self.stops:
@@ -138,7 +100,12 @@ class Queue:
                 self.errors.append(f"{line} (the traceback is in {trial.run.folder}/failure.json)")
 
     def should_prune(self, name: str, step: int, score: float) -> bool:
-        return self._search.should_prune(self.trials[name], step, score)
+        """Returns whether to prune a trial, given its score at one of its `pruning_steps`."""
+        with self._lock:
+            trial = self.trials[name]
+            (study,) = (x for x in self._studies if x.covers(trial))
+            study.report(trial, step, score)
+            return study.is_pruned(trial)
 
     def log(self, name: str, step: int, metrics: dict[str, Any]) -> None:
         """Calls the user's logger, from one thread at a time. If that raises, the sweep stops."""
@@ -178,36 +145,43 @@ class Queue:
         for trial in trials:
             self.trials.setdefault(trial.name, trial)
             is_new = self.trials[trial.name] is trial
-            if is_new and not self._search.is_done(trial):
-                self._waiting[trial.name] = trial
+            if is_new and not is_done(trial, self._studies):
+                self.waiting[trial.name] = trial
         for trial in trials:
             self._report_if_done(trial)
 
+    def _study_of(self, trial: Trial) -> "Study | None":
+        return next((study for study in self._studies if study.covers(trial)), None)
+
     def _report_if_done(self, trial: Trial) -> None:
-        if trial.name not in self._running and self._search.is_done(trial):
-            self._search.on_done(trial)
+        study = self._study_of(trial)
+        if study and trial.name not in self._running and trial.is_done():
+            study.on_done(trial)
 
     def _priority(self, trial: Trial, device: Hashable) -> tuple[float, ...]:
         """Long trials start first, so devices finish together. Ties favour compiled programs."""
         program = trial.run.program
         images = program.total_steps * program.config.batch_size
-        return self._search.priority(trial), -images, program is not self._last_programs.get(device)
+        study = self._study_of(trial)
+        can_wait = study is not None and study.can_wait(trial)
+        return can_wait, -images, program is not self._last_programs.get(device)
 
     def _start(self, trial: Trial, device: Hashable) -> Job:
-        name, run = trial.name, trial.run
-        del self._waiting[name]
+        name, run, study = trial.name, trial.run, self._study_of(trial)
+        del self.waiting[name]
         self._running[name] = device
         self._last_programs[device] = run.program
+        is_pruned = study and study.is_pruned(trial)
         return Job(
             name=name,
             config=run.config,
             description=run.description,
-            pruning_steps=self._search.pruning_steps(trial),
-            verdict=self._search.verdict(trial),
+            pruning_steps=tuple(study.rungs(trial)) if study else (),
+            verdict=Verdict(PRUNED, "its setting was behind") if is_pruned else None,
             is_followed=self._logger is not None,
         )
 
     def _progress(self) -> float:
         names = list(self._running)  # It is copied, since another thread may change it.
         running = [self._fractions.get(name, 0) for name in names]
-        return len(self.trials) - len(self._waiting) - len(running) + math.fsum(running)
+        return len(self.trials) - len(self.waiting) - len(running) + math.fsum(running)

@@ -109,7 +109,7 @@ class RayPool:
         self._resources: tuple[str, ...] = ("CPU",)
         self._capacity: dict[str, int] | None = None
 
-    def prepare(self, queue: Queue) -> None:
+    def prepare(self, queue: Queue) -> list[Callable[[], None]]:
         """Refuses the cluster if a node that would take trials cannot run them."""
         capacity = self._update_capacity(queue)
         nodes = [x for x in ray.nodes() if x["Alive"] and capacity.keys() & x["Resources"].keys()]
@@ -122,8 +122,6 @@ class RayPool:
                 raise _refusal(error.cause) from error
             except ray.exceptions.RayError:
                 continue  # The node has been lost in the meantime.
-
-    def workers(self, queue: Queue) -> list[Callable[[], None]]:
         return [lambda: self._work(queue)]
 
     def _work(self, queue: Queue) -> None:

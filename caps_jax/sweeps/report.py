@@ -50,7 +50,6 @@ def write_report(
 
     The page links to the reports of the trials whose names are `reported`.
     """
-    ranks = [row.rank for row in found.ranking.rows]
     body = [tag("p", "The sweep is still running.", class_="warning")] if is_running else []
     headings = {
         "Confirmed on the test split": found.confirmation,
@@ -60,7 +59,7 @@ def write_report(
     for heading, comparison in headings.items():
         if comparison:
             body += [tag("h2", heading), *_table(comparison, reported)]
-    for rank in ranks:
+    for rank in found.ranking.ranks:
         for outcome in (x for x in rank.outcomes if x.status == FAILED):
             line = f"{rank.label} failed in {outcome.name}: {outcome.reason}"
             body.append(tag("p", line, class_="warning"))
@@ -70,7 +69,7 @@ def write_report(
     with drawing():
         body += _plots(path, found)
     reload = _RELOAD_SECONDS if is_running else None
-    title = f"Sweep of {sum(len(rank.outcomes) for rank in ranks)} trials"
+    title = f"Sweep of {len(found.ranking.outcomes)} trials"
     write_text(path / records.REPORT, page(title, *body, reload_seconds=reload))
 
 
@@ -81,20 +80,19 @@ def _plots(path: Path, found: Comparisons) -> list[Html]:
 
     body = []
     shown = found.final if found.methods else found.ranking
-    ranks = [row.rank for row in found.ranking.rows]
     if any(row.interval for row in shown.rows[1:]):
         caption = "A row whose interval does not reach 0 can be told apart from the first."
         body += section("Differences", caption, "differences", plots.differences(shown))
-    if any(outcome.curve for row in shown.rows for outcome in row.rank.outcomes):
+    if any(outcome.curve for outcome in shown.outcomes):
         caption = (
             "A line is the mean of a setting's runs, in a band of one standard deviation. A dotted "
             f"one was pruned. Without --eval_every, at most {CURVE_EXAMPLES:,} examples are scored."
         )
         body += section("Scores by step", caption, "curves", plots.curves(shown))
-    if any(rank.scores and rank.settings for rank in ranks):
+    if any(rank.scores and rank.settings for rank in found.ranking.ranks):
         caption = "Each point is a trial. A cross marks one that was pruned, at its last score."
         body += section("Scores by flag", caption, "scores", plots.scores_by_flag(found.ranking))
-    shares = plots.importances(ranks)
+    shares = plots.importances(found.ranking.ranks)
     if shares:
         caption = (
             "These are Optuna's PED-ANOVA importances: how much each flag sets the better half of "

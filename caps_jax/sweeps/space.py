@@ -44,8 +44,6 @@ MAX_TRIALS = 10_000
 
 REPEATS = ("seed", "fold")  # Trials that differ only in these have the same setting.
 
-OptionFlags = dict[str, Option]
-
 # The settings that a result depends on.
 _SWEEPABLE = [
     name
@@ -256,7 +254,7 @@ def _split_values(name: str, text: str) -> list[str]:
     return cells
 
 
-def _parse(name: str, text: str, options: OptionFlags) -> Any:
+def _parse(name: str, text: str, options: dict[str, Option]) -> Any:
     if name in options:
         return parse_option(name, text, options[name].default)
     kind = type_of(Config, name)
@@ -266,11 +264,11 @@ def _parse(name: str, text: str, options: OptionFlags) -> Any:
         raise RunError(f"{name} takes values of type {kind.__name__}, got {text!r}") from None
 
 
-def _parse_grid(name: str, text: str, options: OptionFlags) -> list[Any]:
+def _parse_grid(name: str, text: str, options: dict[str, Option]) -> list[Any]:
     return list(dict.fromkeys(_parse(name, cell, options) for cell in _split_values(name, text)))
 
 
-def _parse_range(name: str, text: str, options: OptionFlags) -> Range:
+def _parse_range(name: str, text: str, options: dict[str, Option]) -> Range:
     log = text.endswith(":log")
     parts = text.removesuffix(":log").split(":")
     ends = [_parse(name, end, options) for end in parts] if len(parts) == 2 else []

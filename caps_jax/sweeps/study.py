@@ -1,10 +1,10 @@
 """Optuna's sampler and pruner. One Optuna trial is one setting, with all its seeds and folds."""
 
 import collections
+import hashlib
 import json
 import math
 import statistics
-import threading
 from collections.abc import Callable, Collection
 
 import optuna
@@ -20,86 +20,31 @@ from caps_jax.runs import records
 from caps_jax.support import console
 from caps_jax.support.errors import Damaged, RunError
 from caps_jax.support.settings import Settings, frozen
-from caps_jax.sweeps.jobs import Verdict
 from caps_jax.sweeps.journal import FILE_NAME, Journal
-from caps_jax.sweeps.queue import Search
 from caps_jax.sweeps.results import Outcome
 from caps_jax.sweeps.space import Axes, Space, label_of, sweepable, without_repeats
-from caps_jax.sweeps.trials import FAILED, PRUNED, Trial, TrialPlanner
+from caps_jax.sweeps.trials import FAILED, Trial, TrialPlanner
 
 # Successive halving lets a setting past a rung if it is in the best 1 / _FACTOR of those there.
 _FACTOR, _RUNGS = 2, (15, 30, 60)  # The rungs are in percent of a run.
 _RANDOM_PROPOSALS = 10
 
 
-class Studies(Search):
-    """A search that Optuna guides. Each method has a study of its own, with the same budget.
+def open_studies(
+    space: Space, planner: TrialPlanner, planned: list[Trial], read_only: bool = False
+) -> list["Study"]:
+    """Returns a study for each method, or none if the sweep neither searches nor prunes.
 
     The sweep's folder must have been claimed, unless it is `read_only`.
     """
-
-    def __init__(
-        self, space: Space, planner: TrialPlanner, planned: list[Trial], read_only: bool = False
-    ) -> None:
-        super().__init__()
-        self._journal, self._compare = Journal(planner.directory.path, read_only), space.compare
-        self._lock = threading.RLock()
-        self._ready: list[_Study] = []  # Those that `can_propose` has last found ready.
-        self._studies: dict[object, _Study] = {}  # By the method.
-        for method in space.methods(space.axes(planner.fixed)):
-            own = [trial for trial in planned if method.items() <= trial.point.items()]
-            study = _Study(space, planner, self._journal, method, own)
-            self._studies[self._method(own[0])] = study
-            self.proposed += study.proposed
-        if space.search == "tpe":
-            self.notes = [_note_on_tpe(space.draws)]
-            if not self._journal.was_empty and not any(x.drawn for x in self._studies.values()):
-                self.notes.append("This is a new search, since the flags or your code have changed")
-
-    @property
-    def trials_to_come(self) -> int:
-        return sum(study.trials_to_come for study in self._studies.values())
-
-    def can_propose(self, running: Collection[str]) -> bool:
-        with self._lock:
-            self._ready = [x for x in self._studies.values() if x.can_propose(running)]
-        return bool(self._ready)
-
-    def propose(self, say: Callable[[str], None]) -> list[Trial]:
-        with self._lock:
-            study = min(self._ready, key=lambda study: study.drawn)
-            count = len(study.proposed)
-            trials = study.propose(say)
-            self.proposed += study.proposed[count:]
-            return trials
-
-    def priority(self, trial: Trial) -> int:
-        return self._study_of(trial).priority(trial)
-
-    def pruning_steps(self, trial: Trial) -> tuple[int, ...]:
-        return tuple(self._study_of(trial).rungs(trial))
-
-    def should_prune(self, trial: Trial, step: int, score: float) -> bool:
-        with self._lock:
-            self._study_of(trial).report(trial, step, score)
-            return self.verdict(trial) is not None
-
-    def verdict(self, trial: Trial) -> Verdict | None:
-        is_pruned = self._study_of(trial).is_pruned(trial)
-        return Verdict(PRUNED, "its setting was behind") if is_pruned else None
-
-    def on_done(self, trial: Trial) -> None:
-        with self._lock:
-            self._study_of(trial).on_done(trial)
-
-    def _study_of(self, trial: Trial) -> "_Study":
-        return self._studies[self._method(trial)]
-
-    def _method(self, trial: Trial) -> object:
-        return trial.point[self._compare] if self._compare else None
+    if space.search != "tpe" and not space.prune:
+        return []
+    journal = Journal(planner.directory.path, read_only)
+    methods = space.methods(space.axes(planner.fixed))
+    return [Study(space, planner, journal, method, planned) for method in methods]
 
 
-class _Study:
+class Study:
     """One method's study. Changing a fixed flag, a TPE range or the user's code starts a new one.
 
     Attributes:
@@ -115,7 +60,9 @@ class _Study:
         method: Settings,
         planned: list[Trial],
     ) -> None:
-        self._space, self._planner, self._storage = space, planner, journal.storage
+        self._space, self._planner, self._method = space, planner, method
+        self.journal, self._storage = journal, journal.storage
+        planned = [trial for trial in planned if self.covers(trial)]
         self._is_tpe, self._monitor = space.search == "tpe", planned[0].run.program.monitor
         axes = space.axes(planner.fixed)
         self._axes = axes._replace(grids=axes.grids | {k: [x] for k, x in method.items()})
@@ -129,11 +76,7 @@ class _Study:
         searched: Settings = dict.fromkeys(without_repeats(axes.by_name), False)
         if self._is_tpe:
             searched = {name: repr(x) for name, x in _distributions(self._axes).items()}
-        key = fixed, self._monitor.name, searched
-        pruner = optuna.pruners.SuccessiveHalvingPruner(_RUNGS[0], _FACTOR)
-        self._study = journal.study(
-            space.search, key, self._is_current, direction=self._direction, pruner=pruner
-        )
+        self._study = self._open(key=(fixed, self._monitor.name, searched))
         self._study_id = self._storage.get_study_id_from_name(self._study.study_name)
 
         self.proposed: list[Trial] = []
@@ -151,6 +94,10 @@ class _Study:
                 number = numbers[text] if text in numbers else self._new(setting, trials)
                 self._add(number, trials)
 
+    def covers(self, trial: Trial) -> bool:
+        """Returns whether a trial of the sweep is of this study's method."""
+        return self._method.items() <= trial.point.items()
+
     @property
     def trials_to_come(self) -> int:
         draws = max(0, self._space.draws - self.drawn) if self._is_tpe else 0
@@ -163,6 +110,7 @@ class _Study:
         return is_informed and self.trials_to_come > 0
 
     def propose(self, say: Callable[[str], None]) -> list[Trial]:
+        """Returns the trials of one more setting."""
         # The seed follows the count, so that a resumed sweep does not draw its first values again.
         seed = (1_000_003 * self._space.draw_seed + self.drawn) % 2**32
         history = self._study.get_trials(deepcopy=False)
@@ -174,10 +122,10 @@ class _Study:
         self.drawn += 1
         return trials
 
-    def priority(self, trial: Trial) -> int:
+    def can_wait(self, trial: Trial) -> bool:
         """A setting's other seeds start later, since its first seed may be pruned."""
         first_seed = self._trials[self._number(trial)][0]
-        return 1 if self._space.prune and trial.name != first_seed.name else 0
+        return self._space.prune and trial.name != first_seed.name
 
     def rungs(self, trial: Trial) -> dict[int, int]:
         """Returns the rungs by their steps. A run of very few steps may have fewer rungs."""
@@ -197,6 +145,7 @@ class _Study:
         return self._space.prune and self._state(self._number(trial)) == TrialState.PRUNED
 
     def on_done(self, trial: Trial) -> None:
+        """Tells Optuna the score of the trial's setting, once all its seeds are done."""
         for number in self._numbers[trial.name]:
             runs = self._trials[number]
             if self._state(number) != TrialState.RUNNING or not all(x.is_done() for x in runs):
@@ -210,6 +159,22 @@ class _Study:
     def _judge(self, number: int) -> None:
         if optuna.Trial(self._study, self._id(number)).should_prune():
             self._study.tell(number, state=TrialState.PRUNED)
+
+    def _open(self, key: object) -> optuna.Study:
+        """Returns the journal's first study of this key that is current, or else a new one."""
+        name = f"{self._space.search}-{hashlib.sha256(_to_json(key).encode()).hexdigest()[:12]}"
+        number = 1
+        while True:
+            study = optuna.create_study(
+                storage=self._storage,
+                study_name=name if number == 1 else f"{name}-{number}",
+                direction=self._direction,
+                pruner=optuna.pruners.SuccessiveHalvingPruner(_RUNGS[0], _FACTOR),
+                load_if_exists=True,
+            )
+            if self._is_current(study):
+                return study
+            number += 1
 
     def _is_current(self, study: optuna.Study) -> bool:
         """Returns whether a study's trials are the runs that its settings give today."""
@@ -319,16 +284,21 @@ def _settings_in(study: optuna.Study) -> dict[int, Settings]:
     }
 
 
-def _note_on_tpe(draws: int) -> str:
+def notes_on_tpe(draws: int, studies: list[Study]) -> list[str]:
+    """Returns what the user is told at the start of a search."""
     if draws <= _RANDOM_PROPOSALS:
-        return (
+        note = (
             f"TPE cannot search with --draws={draws}, since its first {_RANDOM_PROPOSALS} settings "
             f"are random: give --draws={3 * _RANDOM_PROPOSALS} or more"
         )
-    return (
-        f"TPE draws {_RANDOM_PROPOSALS} settings at random. Each further one waits until half of "
-        "those before it have ended"
-    )
+    else:
+        note = (
+            f"TPE draws {_RANDOM_PROPOSALS} settings at random. Each further one waits until half "
+            "of those before it have ended"
+        )
+    if studies[0].journal.was_empty or any(study.drawn for study in studies):
+        return [note]
+    return [note, "This is a new search, since the flags or your code have changed"]
 
 
 def _distributions(axes: Axes) -> dict[str, BaseDistribution]:

@@ -12,26 +12,17 @@ from caps_jax.support.settings import Settings, frozen
 from caps_jax.support.writing import CSV_ENCODING, escape_cell, replacing, write_csv
 from caps_jax.sweeps import folder
 from caps_jax.sweeps.comparison import Comparison
-from caps_jax.sweeps.results import Outcome, Rank
+from caps_jax.sweeps.results import Outcome
 from caps_jax.sweeps.space import shown, sweepable
 from caps_jax.sweeps.trials import FAILED, FINISHED, PRUNED, UNFINISHED, Trial
 
 
-def flag_names(comparison: Comparison) -> list[str]:
-    """Returns the flags that act on any row, with that of the methods first."""
-    names = dict.fromkeys(name for row in comparison.rows for name in row.rank.settings)
-    return sorted(names, key=lambda name: name != comparison.method)
-
-
 def cells(comparison: Comparison) -> list[list[str]]:
     """Returns a header, and a row for each setting. The spread is the standard deviation."""
-    monitor, names = comparison.monitor, flag_names(comparison)
+    monitor, names = comparison.monitor, comparison.flag_names
     words = monitor.difference_in_words
-    statuses = [
-        status
-        for status in (FAILED, PRUNED, UNFINISHED)
-        if any(row.rank.count(status) for row in comparison.rows)
-    ]
+    found = {outcome.status for outcome in comparison.outcomes}
+    statuses = [status for status in (FAILED, PRUNED, UNFINISHED) if status in found]
     header = [comparison.score_name, "spread", "difference", "95% interval", "runs", *statuses]
     table = [[*names, *header]]
     for row in comparison.rows:
@@ -50,7 +41,7 @@ def cells(comparison: Comparison) -> list[list[str]]:
 def as_text(comparison: Comparison) -> str:
     """Formats the table for the terminal, with each setting's folders after its row."""
     lines = aligned(cells(comparison), str.rjust)
-    folders = (" ".join(x.name for x in row.rank.outcomes) for row in comparison.rows)
+    folders = (" ".join(x.name for x in rank.outcomes) for rank in comparison.ranks)
     return "\n".join(f"{x}  {names}" for x, names in zip(lines, ["folders", *folders], strict=True))
 
 
@@ -58,7 +49,7 @@ def as_records(comparison: Comparison) -> list[dict[str, Any]]:
     """Returns the rows of comparison.csv. A flag that does not act on a row is None there."""
     rows = []
     for row in comparison.rows:
-        flags = {name: row.rank.settings.get(name) for name in flag_names(comparison)}
+        flags = {name: row.rank.settings.get(name) for name in comparison.flag_names}
         low, high = row.interval or (None, None)
         scores = {"runs": len(row.scores), "mean": row.mean, "difference": row.difference}
         rows.append(flags | scores | {"low": low, "high": high})
@@ -70,42 +61,42 @@ def write_comparison(path: Path, comparison: Comparison) -> None:
     write_csv(path, [rows[0].keys(), *(row.values() for row in rows)])
 
 
-def write_spreadsheet(path: Path, trials: list[Trial], left_out: Collection[str]) -> None:
+def write_spreadsheet(path: Path, trial: Trial, left_out: Collection[str]) -> None:
     """Writes results.csv, with the folder's trials of any command, but for those `left_out`.
 
-    There is a column for each setting that `trials` vary, or in which the folder's trials differ.
+    There is a column for each setting that the sweep of `trial` varies, and for each in which the
+    folder's trials differ.
     """
-    program, recorded = trials[0].run.program, folder.recorded_flags(path)
-    reference = trials[0].run.description.settings()
+    program, recorded = trial.run.program, folder.read(path)
+    reference = trial.run.description.settings()
     settings: dict[str, Settings] = {}  # By the trial's name.
     given: set[str] = set()
     for run in (x for x in saved_runs(path) if x.path.name not in left_out):
         stored = sweepable(run.description.settings())
         differing = {k: x for k, x in stored.items() if x != reference.get(k, x)}
-        flags = recorded.get(run.path.name, differing)
+        flags = recorded.flags.get(run.path.name, differing)
         settings[run.path.name] = stored | {k: frozen(x) for k, x in flags.items()}
         given |= flags.keys()
     varying = [k for k in sorted(given) if len({x.get(k) for x in settings.values()}) > 1]
-    columns = list(dict.fromkeys([*trials[0].point, *varying]))
+    columns = list(dict.fromkeys([*trial.point, *varying]))
     scores = [f"{x}_{name}" for x in ("validation", "test") for name in program.task.scores]
 
     last_columns = "failure", "steps_taken", "confirmation"
     rows: list[list[object]] = [["trial", *columns, "status", *scores, *last_columns]]
-    confirmations = folder.confirmations(path)
     outcomes = [Outcome.read(path / name, x, program.monitor) for name, x in settings.items()]
-    for outcome in sorted(outcomes, key=lambda x: (x.name in confirmations, x.order)):
+    for outcome in sorted(outcomes, key=lambda x: (x.name in recorded.confirmations, x.order)):
         values = [outcome.varied.get(name) for name in columns]
         results = [outcome.scores.get(name) for name in scores]
         failure = outcome.reason if outcome.status == FAILED else None
-        ending = failure, outcome.scores.get("steps"), outcome.name in confirmations
+        ending = failure, outcome.scores.get("steps"), outcome.name in recorded.confirmations
         rows.append([outcome.name, *values, outcome.status, *results, *ending])
     write_csv(path / "results.csv", rows)
 
 
-def write_out_of_fold(path: Path, ranks: list[Rank]) -> None:
+def write_out_of_fold(path: Path, outcomes: list[Outcome]) -> None:
     """Joins each fold's predictions for its own validation images, if the trials have folds."""
     rows: list[list[Any]] = []
-    outcomes = [x for rank in ranks for x in rank.outcomes if x.status == FINISHED]
+    outcomes = [x for x in outcomes if x.status == FINISHED]
     names = list(dict.fromkeys(name for outcome in outcomes for name in outcome.varied))
     for outcome in outcomes:
         file = path / outcome.name / records.FOLD_PREDICTIONS

@@ -94,6 +94,7 @@ class TrialPlanner:
         dataset, task_cls: If given, they replace what the flags name.
 
     Attributes:
+        saved: The trials that were in the folder at the start.
         outdated: For each trial in the folder whose user's code has changed since, what has.
     """
 
@@ -105,6 +106,8 @@ class TrialPlanner:
         task_cls: type[Task] | None = None,
     ) -> None:
         self.fixed, self.directory, self._task_cls = fixed, directory, task_cls
+        self.saved = matching.saved_runs(directory.path)
+        self._index = matching.RunIndex(self.saved, is_named=True)
         self.outdated: dict[str, list[str]] = {}
         self._runs = RunPlanner(dataset)
         # experiments/studies bring their own data, and keep unrelated trials in one folder.
@@ -112,11 +115,6 @@ class TrialPlanner:
         self._datasets: dict[str, Dataset] = {}  # By digest.
         self._programs: dict[Any, Program] = {}
         self._checked_code: set[str] = set()
-
-    @functools.cached_property
-    def saved(self) -> list[SavedRun]:
-        """The trials that were in the folder when the first were planned."""
-        return matching.saved_runs(self.directory.path)
 
     def plan(self, points: list[Settings]) -> list[Trial]:
         """Returns a trial for each point, but only one for points that give the same run.
@@ -143,12 +141,8 @@ class TrialPlanner:
         folder.record_flags(self.directory, flags, confirm)
 
     @functools.cached_property
-    def _index(self) -> matching.RunIndex:
-        return matching.RunIndex(self.saved, is_named=True)
-
-    @functools.cached_property
     def _recorded(self) -> dict[str, Settings]:
-        return folder.recorded_flags(self.directory.path)
+        return folder.read(self.directory.path).flags
 
     def _plan(self, point: Settings) -> Plan:
         try:

@@ -4,18 +4,21 @@ import contextlib
 import functools
 import threading
 import time
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
 
 import jax
 
 from caps_jax.support.errors import RunError
 from caps_jax.support.signals import deferred_stops
 from caps_jax.sweeps.jobs import run_job
-from caps_jax.sweeps.queue import Queue, Search, TrialLogger
+from caps_jax.sweeps.queue import Queue, TrialLogger
 from caps_jax.sweeps.trials import Trial, TrialPlanner
 from caps_jax.training import caches, hosts
 from caps_jax.training.run import Run
+
+if TYPE_CHECKING:
+    from caps_jax.sweeps.study import Study
 
 SECONDS_BETWEEN_POLLS = 0.1
 
@@ -25,11 +28,11 @@ _THREADS_PER_DEVICE = 2  # One starts the next trial, while the other writes the
 class Pool(Protocol):
     """The devices that take a sweep's trials."""
 
-    def prepare(self, queue: Queue) -> None:
-        """Does what must precede all trials. A signal may interrupt it."""
+    def prepare(self, queue: Queue) -> list[Callable[[], None]]:
+        """Does what must precede all trials, which a signal may interrupt.
 
-    def workers(self, queue: Queue) -> list[Callable[[], None]]:
-        """Returns functions that empty the queue, each of which gets a thread."""
+        Returns functions that empty the queue, each of which gets a thread.
+        """
 
 
 def start_alone(cluster: hosts.Cluster) -> None:
@@ -45,11 +48,11 @@ def start_alone(cluster: hosts.Cluster) -> None:
 def run_all(
     trials: list[Trial],
     pool: Pool,
-    search: Search | None = None,
+    studies: Sequence["Study"] = (),
     on_poll: Callable[[], object] = lambda: None,
     logger: TrialLogger | None = None,
 ) -> list[str]:
-    """Runs the trials that are not done, and any that the search adds.
+    """Runs the trials that are not done, and any that the studies propose.
 
     Returns:
         A line for each trial that failed with an error.
@@ -57,7 +60,7 @@ def run_all(
     Raises:
         RunError: A signal, or a fault outside any one trial, stopped all trials. They saved.
     """
-    with contextlib.closing(Queue(trials, search or Search(), logger)) as queue:
+    with contextlib.closing(Queue(trials, studies, logger)) as queue:
 
         def stopping_all_on_errors(work: Callable[[], object]) -> None:
             try:
@@ -67,8 +70,7 @@ def run_all(
 
         if not queue.has_more:
             return []
-        pool.prepare(queue)
-        workers = pool.workers(queue)
+        workers = pool.prepare(queue)
         threads = [threading.Thread(target=stopping_all_on_errors, args=[x]) for x in workers]
         with deferred_stops(lambda number: queue.stop(_stopped(number))):
             for thread in threads:
@@ -94,12 +96,10 @@ class Devices:
     def __init__(self, planner: TrialPlanner) -> None:
         self._planner = planner
 
-    def prepare(self, queue: Queue) -> None:
+    def prepare(self, queue: Queue) -> list[Callable[[], None]]:
         """Races the routing's implementations, which needs a quiet machine."""
-        for trial in queue.waiting:
+        for trial in queue.waiting.values():
             trial.run.program.prepare(queue.say_once)
-
-    def workers(self, queue: Queue) -> list[Callable[[], None]]:
         slots = [(device, threading.Lock()) for device in jax.local_devices()] * _THREADS_PER_DEVICE
         return [functools.partial(self._work, queue, *slot) for slot in slots]
 

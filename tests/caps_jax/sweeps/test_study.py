@@ -13,7 +13,7 @@ from caps_jax.runs.folder import current_versions
 from caps_jax.support.errors import RunError
 from caps_jax.sweeps.queue import Queue
 from caps_jax.sweeps.space import Space
-from caps_jax.sweeps.study import Studies, next_params
+from caps_jax.sweeps.study import next_params, open_studies
 from caps_jax.sweeps.trials import TrialPlanner
 from tests import tiny
 
@@ -25,7 +25,7 @@ def distance(job):
 def studies(folder, draws, read_only=False, **flags):
     space = Space(range=("learning_rate=1e-7:1:log",), search="tpe", draws=draws, **flags)
     planner = TrialPlanner(tiny.SETTINGS, RunDir(folder), tiny.mnist())
-    return Studies(space, planner, planner.plan(space.trials({})), read_only)
+    return open_studies(space, planner, planner.plan(space.trials({})), read_only)
 
 
 def search(folder, devices, draws, **flags):
@@ -96,12 +96,14 @@ def test_a_damaged_trial_or_journal_is_refused_by_name(tmp_path):
         with pytest.raises(RunError, match=f"{path.name} is damaged"):
             studies(tmp_path, 3)
         path.write_bytes(whole)
-    assert studies(tmp_path, 3).trials_to_come == 1
+    (study,) = studies(tmp_path, 3)
+    assert study.trials_to_come == 1
 
 
 def test_a_read_only_study_leaves_its_journal_alone(tmp_path):
     ((first,),) = search(tmp_path, 1, 1)
     before = (tmp_path / "optuna.log").stat()
-    assert [x.name for x in studies(tmp_path, 2, read_only=True).proposed] == [first.name]
+    (study,) = studies(tmp_path, 2, read_only=True)
+    assert [x.name for x in study.proposed] == [first.name]
     after = (tmp_path / "optuna.log").stat()
     assert (after.st_ino, after.st_mtime_ns) == (before.st_ino, before.st_mtime_ns)

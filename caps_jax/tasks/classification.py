@@ -81,10 +81,7 @@ class Classification(Task):
     ) -> Metrics:
         """Returns each example's loss, its two terms, its mean length, and whether it is right."""
         is_right = class_scores.predicted_labels(output.lengths, labels.ndim == 2) == labels
-        if "loss" in self.own:
-            class_loss = self.own_loss(output, multi_hot(labels, output.lengths.shape[-1]), hyper)
-        else:
-            class_loss = _class_loss(output, labels, hyper, self.loss, progress)
+        class_loss = self._class_loss(output, labels, hyper, progress)
         if output.reconstructions is None:
             reconstruction = jnp.zeros_like(class_loss)
         else:
@@ -96,6 +93,23 @@ class Classification(Task):
             "accuracy": is_right.reshape(len(labels), -1).all(1).astype(jnp.float32),
             "mean_length": output.lengths.mean(-1, dtype=jnp.float32),
         }
+
+    def _class_loss(
+        self, output: CapsNetOutput, labels: np.ndarray, hyper: Hyperparameters, progress: ArrayLike
+    ) -> Array:
+        targets = multi_hot(labels, output.lengths.shape[-1])
+        if "loss" in self.own:
+            return self.own_loss(output, targets, hyper)
+        if self.loss == "margin":
+            margins = {"m_plus": hyper.m_plus, "m_minus": hyper.m_minus}
+            return margin_loss(output.lengths, targets, down_weight=hyper.down_weight, **margins)
+        if self.loss == "spread":
+            margin = hyper.spread_start + (hyper.spread_end - hyper.spread_start) * progress
+            return spread_loss(output.lengths, targets, margin=margin)
+        logits = upcast(output.logits)
+        if labels.ndim == 2:
+            return optax.sigmoid_binary_cross_entropy(logits, targets).sum(-1)
+        return optax.softmax_cross_entropy(logits, targets)
 
     def eval_outputs(self, output: CapsNetOutput, own_masks: np.ndarray | None) -> np.ndarray:
         return np.asarray(output.lengths)
@@ -191,23 +205,3 @@ def balancing_weights(labels: np.ndarray, counts: Sequence[int]) -> Array:
     weights = (np.mean(counts) / np.maximum(counts, 1)).astype(np.float32)
     count = targets.sum(-1)
     return jnp.where(count > 0, (targets * weights[None]).sum(-1) / jnp.maximum(count, 1), 1)
-
-
-def _class_loss(
-    output: CapsNetOutput,
-    labels: np.ndarray,
-    hyper: Hyperparameters,
-    loss: str,
-    progress: ArrayLike,
-) -> Array:
-    targets = multi_hot(labels, output.lengths.shape[-1])
-    if loss == "margin":
-        margins = {"m_plus": hyper.m_plus, "m_minus": hyper.m_minus}
-        return margin_loss(output.lengths, targets, down_weight=hyper.down_weight, **margins)
-    if loss == "spread":
-        margin = hyper.spread_start + (hyper.spread_end - hyper.spread_start) * progress
-        return spread_loss(output.lengths, targets, margin=margin)
-    logits = upcast(output.logits)
-    if labels.ndim == 2:
-        return optax.sigmoid_binary_cross_entropy(logits, targets).sum(-1)
-    return optax.softmax_cross_entropy(logits, targets)

@@ -15,9 +15,10 @@ from jax import Array
 from caps_jax.data.augmentation.warps import inverse, like_affnist, place, product
 from caps_jax.data.dataset import Dataset, Split
 from caps_jax.data.decoding.pixels import to_unit_range
+from caps_jax.data.settings import AugmentationSettings
 from caps_jax.losses import reconstruction_loss
 from caps_jax.support.errors import RunError
-from caps_jax.support.settings import Settings
+from caps_jax.support.settings import Settings, names_of
 from caps_jax.tasks.task import Hyperparameters, Metrics, Result, Task
 
 _EXAMPLES_IN_A_RUN = 1_100_000  # 20 epochs of MNIST
@@ -44,16 +45,7 @@ class Redrawing(Task):
     # It has its own loss, and its own ways to move an image.
     unused_settings = frozenset(
         {"loss", "class_weights", "m_plus", "m_minus", "down_weight", "spread_start", "spread_end"}
-        | {
-            "fill",
-            "flip",
-            "max_turn",
-            "max_stretch",
-            "elastic",
-            "brightness",
-            "contrast",
-            "augment",
-        }
+        | {"augment", *names_of(AugmentationSettings)} - {"max_shift", "crop"}
     )
 
     @staticmethod

@@ -188,11 +188,9 @@ class Task(abc.ABC):
         A network that standardises its input must see as much in training as in evaluation.
         """
         crop = self.augmentation.crop
-        return (
-            (crop, crop)
-            if crop and not getattr(model, "standardize", False)
-            else model.image_shape[:2]
-        )
+        if crop and not getattr(model, "standardize", False):
+            return crop, crop
+        return model.image_shape[:2]
 
     def predictions(self, outputs: np.ndarray, labels: np.ndarray) -> list[list[Any]]:
         """Returns a header and each example's row of predictions.csv, if the task has that."""

@@ -56,11 +56,12 @@ def _page(findings: ClassFindings, plots: dict[str, Image.Image]) -> str:
     errors = _worst_errors(findings)
     thresholds = [picture(x, name, width=520) for name, x in plots.items() if name != "curves"]
     summary = tag("ul", *(tag("li", x) for x in findings.summary))
+    standing, passed = _warnings(findings)
     sections = {
         "Errors": _errors(findings, errors),
         "Confusion matrix": _confusion(findings),
         "ROC and precision-recall curves": thresholds,
-        "The run": [*_warnings(findings, passed=True), summary],
+        "The run": [*passed, summary],
         "Curves": [picture(plots["curves"], "Loss, accuracy and capsule health")],
         "Reconstructions": _reconstructions(findings, errors),
         "Perturbations": _perturbations(findings),
@@ -69,24 +70,23 @@ def _page(findings: ClassFindings, plots: dict[str, Image.Image]) -> str:
     body = (tag("section", tag("h2", title), *parts) for title, parts in sections.items() if parts)
     caveats = (tag("p", line, class_="warning") for line in findings.caveats)
     scores = score_tables(findings.result, _LENGTHS_CAPTION)
-    return page(findings.title, *scores, *caveats, *_warnings(findings), *body)
+    return page(findings.title, *scores, *caveats, *standing, *body)
 
 
-def _warnings(findings: ClassFindings, passed: bool = False) -> list[Html]:
-    """Returns the log's warnings that still stand or, if `passed`, those that the run outgrew."""
+def _warnings(findings: ClassFindings) -> tuple[list[Html], list[Html]]:
+    """Returns the log's warnings that still stand, and those that the run outgrew."""
     losses = {x["step"]: x["margin_loss"] for x in findings.log if "margin_loss" in x}
     warnings = [(x["step"], x["warning"]) for x in findings.log if "warning" in x]
-    lines = []
+    standing, passed = [], []
     for step, warning in warnings:
         before = [loss for at, loss in losses.items() if at <= step][-_LOSS_WINDOW:]
         after = [loss for at, loss in losses.items() if at > step][-_LOSS_WINDOW:]
-        has_passed = bool(before and after) and np.mean(after) < _PASSED_RATIO * np.median(before)
-        if has_passed and passed:
+        if before and after and np.mean(after) < _PASSED_RATIO * np.median(before):
             text = f"A warning of step {step:,} has passed, as the loss fell later. It was: "
-            lines.append(tag("p", text, warning, class_="faint"))
-        elif not has_passed and not passed:
-            lines.append(tag("p", f"Step {step:,}: {warning}", class_="warning"))
-    return lines
+            passed.append(tag("p", text, warning, class_="faint"))
+        else:
+            standing.append(tag("p", f"Step {step:,}: {warning}", class_="warning"))
+    return standing, passed
 
 
 def _figure(findings: ClassFindings, row: int, *pictures: Html) -> Html:
@@ -174,14 +174,13 @@ def _perturbations(findings: ClassFindings) -> list[Html]:
     if findings.decoder is None:
         return []
     output = findings.shown_output
-    inspected = zip(output.capsules[:_EXAMPLES_INSPECTED], output.lengths, strict=False)
-    perturbed = [perturb(findings.decoder, capsules, lengths) for capsules, lengths in inspected]
     text = (
         f"A row for each dimension of the longest capsule, up to {MAX_DIMS}. From left to right, "
         f"that dimension is moved by {PERTURBATIONS[0]:.2f} to +{PERTURBATIONS[-1]:.2f}."
     )
     grids = []
-    for n, (row, drawn) in enumerate(zip(findings.shown, perturbed, strict=False)):
+    for n, row in enumerate(findings.shown[:_EXAMPLES_INSPECTED]):
+        drawn = perturb(findings.decoder, output.capsules[n], output.lengths[n])
         summary = tag("summary", f"{findings.answer(row)}: {findings.origin(row)}")
         grid = picture(to_picture(as_grid(drawn)), "Reconstructions", class_="sharp", width=640)
         attributes = {"open": ""} if n == 0 else {}  # Only the first grid starts unfolded.

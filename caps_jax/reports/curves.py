@@ -44,14 +44,14 @@ def plot_curves(log: list[dict[str, Any]], steps_per_epoch: float) -> Figure:
     for n, (title, names) in enumerate(panels.items()):
         axes = figure.add_subplot(rows, _COLUMNS, n + 1)
         for name in names:
-            if points := [(x["step"] / steps_per_epoch, x[name]) for x in log if name in x]:
-                epochs, values = np.array(points).T
-                is_noisy = name in _NOISY_METRICS and len(points) > _MIN_SMOOTHED_POINTS
-                marker = "o" if len(points) <= _MAX_MARKED_POINTS and not is_noisy else None
-                shown = _smoothed(values) if is_noisy else values
-                (curve,) = axes.plot(epochs, shown, label=name, marker=marker, ms=3)
-                if is_noisy:
-                    axes.plot(epochs, values, color=curve.get_color(), alpha=0.15)
+            points = [(x["step"] / steps_per_epoch, x[name]) for x in log if name in x]
+            epochs, values = np.array(points).T
+            is_noisy = name in _NOISY_METRICS and len(points) > _MIN_SMOOTHED_POINTS
+            marker = "o" if len(points) <= _MAX_MARKED_POINTS and not is_noisy else None
+            shown = _smoothed(values) if is_noisy else values
+            (curve,) = axes.plot(epochs, shown, label=name, marker=marker, ms=3)
+            if is_noisy:
+                axes.plot(epochs, values, color=curve.get_color(), alpha=0.15)
         axes.set(title=title, xlabel="epoch")
         axes.ticklabel_format(useOffset=False)
         if "dead_primary" in names:
@@ -66,7 +66,8 @@ def plot_thresholds(
     lengths: np.ndarray, labels: np.ndarray, names: Sequence[str]
 ) -> dict[str, Figure]:
     """Plots each class against the rest, for the ten classes that have the lowest AUROC."""
-    if not (curves := threshold_curves(lengths, labels)):
+    curves = threshold_curves(lengths, labels)
+    if not curves:
         return {}
     shown = sorted(sorted(curves, key=lambda n: curves[n].auroc)[:_MAX_CURVES])
     figures = {name: Figure(figsize=(5.4, 4.6)) for name in ("roc", "precision_recall")}

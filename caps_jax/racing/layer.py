@@ -17,7 +17,7 @@ from caps_jax.capsules import as_vectors
 from caps_jax.kernels import table
 from caps_jax.kernels.layout import Layout, Problem, Sizes, min_multiplications
 from caps_jax.racing import measure
-from caps_jax.racing.measure import Build, Case, Contender, Setup
+from caps_jax.racing.measure import Built, Case, Contender, Setup
 from caps_jax.routing.resolved import Request
 from caps_jax.routing.table import Routing, resolve_routing, routing_name
 from caps_jax.support.errors import RunError
@@ -167,53 +167,47 @@ def cases(layer: Layer, setup: Setup, baselines: bool, forward: bool = True) -> 
         exact = [np.float64(x) for x in (arrays[0][rows], arrays[1], check_dv[rows])]
         expected = jax.device_get(jax.jit(with_gradients(routing_fn(layer, "plain")))(*exact))
 
+    on_device = jax.device_put(arrays)
     routes = {measure.label(name): routing_fn(layer, name) for name in setup.implementations}
     if baselines and setup.textbook:
         routes[measure.TEXTBOOK] = setup.textbook(layer)
-    on_device = jax.device_put(arrays)
+    names = [*routes, measure.TORCH] if baselines and setup.pytorch else [*routes]
 
-    def checked_rows(results: Sequence[Any]) -> list[np.ndarray]:
-        return [np.asarray(x)[rows] if n < 2 else np.asarray(x) for n, x in enumerate(results)]
-
-    def build_jax(name: str, gradients: bool) -> tuple[Contender, list[np.ndarray]]:
-        route = routes[name]
-        function = with_gradients(route) if gradients else lambda u, w, _: (route(u, w),)
-        compiled = jax.jit(function).lower(*on_device).compile()
-        contender = Contender(
-            lambda: compiled(*on_device),
-            scratch_bytes=measure.scratch_bytes(compiled),
-            may_drop_out=name not in measure.BASELINES,
-        )
-        return contender, checked_rows(compiled(*on_device[:2], check_dv))
-
-    def build_torch(pytorch: Any, gradients: bool) -> tuple[Contender, list[np.ndarray]]:
-        run = pytorch.routing(*arrays[:2], layer, gradients)
-        contender = Contender(functools.partial(run, pytorch.to_torch(arrays[2])), pytorch.wait)
-        results = run(pytorch.to_torch(check_dv))
-        return contender, checked_rows([pytorch.to_numpy(x) for x in results])
+    def build(name: str, gradients: bool) -> Built:
+        if setup.pytorch and name == measure.TORCH:
+            contender, (v, *grads) = setup.pytorch.routing(layer, arrays, check_dv, gradients)
+        else:
+            route = routes[name]
+            function = with_gradients(route) if gradients else lambda u, w, _: (route(u, w),)
+            compiled = jax.jit(function).lower(*on_device).compile()
+            contender = Contender(
+                lambda: compiled(*on_device),
+                scratch_bytes=measure.scratch_bytes(compiled),
+                may_drop_out=name not in measure.BASELINES,
+            )
+            v, *grads = jax.device_get(compiled(*on_device[:2], check_dv))
+        if not gradients:
+            return contender, [v[rows]]
+        du, dw = grads
+        return contender, [v[rows], du[rows], dw]
 
     def case(mode: str, gradients: bool) -> Case:
-        builds: dict[str, Build] = {
-            name: functools.partial(build_jax, name, gradients) for name in routes
-        }
-        if baselines and setup.pytorch:
-            builds[measure.TORCH] = functools.partial(build_torch, setup.pytorch, gradients)
+        builds = {name: functools.partial(build, name, gradients) for name in names}
         reference, flops = expected[: 3 if gradients else 1], layer.least_flops(gradients)
+        inspect = _find_wrong_child if gradients else None
         return Case(mode, layer.batch_size, reference, builds, setup.tolerance, flops, inspect)
-
-    def inspect(results: Sequence[Any]) -> str | None:
-        return _find_wrong_child(results[1], expected[1]) if len(results) > 1 else None
 
     backward = case("with gradients", True)
     return [case("forward", False), backward] if forward else [backward]
 
 
-def _find_wrong_child(du: Any, expected: np.ndarray) -> str | None:
-    """Returns a message if any one child's gradient in `du [B, I, D]` is wrong, or else None.
+def _find_wrong_child(results: Sequence[Any], expected: Sequence[np.ndarray]) -> str | None:
+    """Takes v, du and dw. Returns a message if any one child's gradient is wrong, or else None.
 
     Among many children, one wrong child hardly changes the error of the whole array.
     """
-    sizes, errors = (np.linalg.norm(x, axis=(0, 2)) for x in (expected, np.float64(du) - expected))
+    du, exact = np.float64(results[1]), expected[1]  # [B, I, D]
+    sizes, errors = (np.linalg.norm(x, axis=(0, 2)) for x in (exact, du - exact))
     errors /= np.maximum(sizes, np.median(sizes))
     worst = errors.argmax()
     if errors[worst] < _CHILD_TOLERANCE:

@@ -5,7 +5,7 @@ import functools
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -42,8 +42,8 @@ class Contender:
     may_drop_out: bool = False
 
 
-# Compiles an implementation, and returns it with results that should match the float64 reference.
-Build = Callable[[], tuple[Contender, Sequence[Any]]]
+# A compiled implementation, with its results that should match the float64 reference.
+Built = tuple[Contender, Sequence[Any]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,17 +54,17 @@ class Case:
         expected: The float64 reference for the results.
         builds: Maps each implementation's name to the function that compiles it.
         tolerance: The largest relative error allowed against `expected`.
-        inspect: Takes the results, and describes any fault that the relative error would hide.
+        inspect: Takes the results and `expected`. Describes any fault that the error would hide.
         host: Does only the host's part of the first implementation's work.
     """
 
     mode: str
     batch_size: int
     expected: Sequence[np.ndarray]
-    builds: dict[str, Build]
+    builds: Mapping[str, Callable[[], Built]]
     tolerance: float
     least_flops: int | None = None
-    inspect: Callable[[Sequence[Any]], str | None] = lambda _: None
+    inspect: Callable[[Sequence[Any], Sequence[np.ndarray]], str | None] | None = None
     host: Contender | None = None
 
 
@@ -113,7 +113,7 @@ class Timings:
 
 def race(cases: Sequence[Case], setup: Setup, rounds: int) -> Timings:
     """Checks the implementations of some cases, times them in turns, and returns their results."""
-    built = [(x, *_build_and_check(*item, x)) for x in cases for item in x.builds.items()]
+    built = [(case, *_build_and_check(case, name)) for case in cases for name in case.builds]
     passed = [(case, result, contender) for case, result, contender in built if contender]
     flops, matmuls = _matmuls(setup) if passed and cases[0].least_flops else (0, [])
     samples = time_in_turns([*matmuls, *(contender for *_, contender in passed)], rounds)
@@ -205,16 +205,17 @@ def scratch_bytes(compiled: Any) -> int | None:
     return memory.temp_size_in_bytes if memory else None
 
 
-def _build_and_check(name: str, build: Build, case: Case) -> tuple[Result, Contender | None]:
+def _build_and_check(case: Case, name: str) -> tuple[Result, Contender | None]:
     start = time.perf_counter()
     try:
-        contender, results = build()
+        contender, results = case.builds[name]()
     except Exception as error:  # Compilers raise many types, and the race should go on.
         return Result(name, one_line(error)), None
     seconds, error_size = time.perf_counter() - start, relative_error(results, case.expected)
     if not error_size < case.tolerance:
         return Result(name, f"differs from float64 by {error_size:.1e}"), None
-    if fault := case.inspect(results):
+    fault = case.inspect and case.inspect(results, case.expected)
+    if fault:
         return Result(name, fault), None
     return Result(name, None, error_size, seconds, contender.scratch_bytes), contender
 
@@ -227,7 +228,7 @@ def _matmuls(setup: Setup) -> tuple[int, list[Contender]]:
     product = jax.jit(jax.lax.dot)
     contenders = [Contender(lambda: product(x, x))]
     if setup.pytorch:
-        contenders.append(Contender(setup.pytorch.matmul(side, setup.dtype), setup.pytorch.wait))
+        contenders.append(setup.pytorch.matmul(side, setup.dtype))
     return 2 * side**3, contenders
 
 

@@ -16,7 +16,7 @@ from caps_jax.data.dataset import Dataset, Split
 from caps_jax.data.decoding.pixels import to_unit_range
 from caps_jax.data.load import load
 from caps_jax.racing import measure
-from caps_jax.racing.measure import Build, Case, Contender, Setup
+from caps_jax.racing.measure import Built, Case, Contender, Setup
 from caps_jax.tasks.task import Hyperparameters, Metrics
 from caps_jax.training.parallel import Steps, each_step
 from caps_jax.training.step import Learner, State, make_task
@@ -71,8 +71,7 @@ def cases(network: Network, setup: Setup) -> list[Case]:
     weights = jax.device_get(jax.jit(lambda: nnx.state(spec.build(nnx.Rngs(0))))())
 
     def model(**options: Any) -> Any:
-        shapes = spec.shapes(**options)
-        return nnx.merge(nnx.graphdef(shapes), weights, copy=True)
+        return nnx.merge(nnx.graphdef(spec.shapes(**options)), weights, copy=True)
 
     def exact_results(checked: list[Any], net: Any, images: Any, targets: Any) -> Any:
         net = nnx.clone(net)
@@ -92,9 +91,7 @@ def cases(network: Network, setup: Setup) -> list[Case]:
             )
         return [loss, *grads] if network.training else [lengths]
 
-    def build_step(
-        learner_cls: type[Learner], implementation: str, **options: Any
-    ) -> tuple[Contender, list[Any]]:
+    def build_step(learner_cls: type[Learner], implementation: str, **options: Any) -> Built:
         """Builds a step of the runner's loop: gather a batch, send it, and read the metrics."""
         net = model(implementation=implementation, **options)
         learner = learner_cls.of(net, config, 1000, task)
@@ -116,8 +113,9 @@ def cases(network: Network, setup: Setup) -> list[Case]:
         grads = [np.asarray(x[...]) / (1 - config.adam_b1) for x in moments]
         return Contender(run, jax.device_get, scratch), [loss, *grads]
 
-    def build_inference(implementation: str, **options: Any) -> tuple[Contender, list[Any]]:
-        (net := model(implementation=implementation, **options)).eval()
+    def build_inference(implementation: str, **options: Any) -> Built:
+        net = model(implementation=implementation, **options)
+        net.eval()
         graph = nnx.graphdef(net)
         inputs = jax.device_put((weights, batch.images))
         lengths = jax.jit(lambda state, x: nnx.merge(graph, state)(to_unit_range(x)).lengths)
@@ -126,15 +124,8 @@ def cases(network: Network, setup: Setup) -> list[Case]:
         contender = Contender(lambda: compiled(*inputs), scratch_bytes=scratch)
         return contender, [contender.run()]
 
-    def build_torch(pytorch: Any, eager: bool) -> tuple[Contender, list[Any]]:
-        make = pytorch.training_step if network.training else pytorch.inference
-        contender = Contender(make(nnx.to_pure_dict(weights), config, batch, eager), pytorch.wait)
-        return contender, [*map(pytorch.to_numpy, contender.run())]
-
     build = functools.partial(build_step, Learner) if network.training else build_inference
-    builds: dict[str, Build] = {
-        measure.label(name): functools.partial(build, name) for name in setup.implementations
-    }
+    builds = {measure.label(name): functools.partial(build, name) for name in setup.implementations}
     with jax.default_matmul_precision("highest"):
         if network.settings:  # A layer's own precision overrules the default.
             highest = {"precision": "highest"} if "precision" in spec.arguments else {}
@@ -142,8 +133,9 @@ def cases(network: Network, setup: Setup) -> list[Case]:
         else:
             expected = float64_reference()
     if setup.pytorch and not network.settings:
-        builds[measure.TORCH] = functools.partial(build_torch, setup.pytorch, False)
-        builds[measure.TORCH_EAGER] = functools.partial(build_torch, setup.pytorch, True)
+        twin = functools.partial(setup.pytorch.network, nnx.to_pure_dict(weights), config, batch)
+        builds[measure.TORCH] = functools.partial(twin, network.training, eager=False)
+        builds[measure.TORCH_EAGER] = functools.partial(twin, network.training, eager=True)
     mode = "with gradients" if network.training else "forward"
     host = build_step(IdleLearner, "xla")[0] if network.training else None
     tolerance = _TOLERANCE_FACTOR * setup.tolerance

@@ -15,6 +15,7 @@ from torch.nn import functional
 from caps_jax.config.settings import Config
 from caps_jax.data.dataset import Split
 from caps_jax.racing.layer import Layer
+from caps_jax.racing.measure import Built, Contender
 
 Weights = dict[Any, Any]
 
@@ -150,71 +151,59 @@ class EfficientCapsNet(Network):
 NETWORKS: dict[str, type[Network]] = {"capsnet": CapsNet, "efficient": EfficientCapsNet}
 
 
-def routing(
-    u: np.ndarray, w: np.ndarray, layer: Layer, gradients: bool
-) -> Callable[[Tensor], tuple[Tensor, ...]]:
-    """Returns a function that maps dv to the parents and, with `gradients`, du and dw."""
-    inputs, compiled = [to_torch(x).requires_grad_(gradients) for x in (u, w)], _compile(route)
+def routing(layer: Layer, arrays: list[np.ndarray], check_dv: np.ndarray, gradients: bool) -> Built:
+    """Compiles a layer. It is timed on u, w and dv in `arrays`, and checked with `check_dv`."""
+    u, w = (_to_torch(x).requires_grad_(gradients) for x in arrays[:2])
+    timed_dv, compiled = _to_torch(arrays[2]), _compile(route)
 
-    def run(dv: Tensor) -> tuple[Tensor, ...]:
-        v = compiled(inputs[0], inputs[1], layer.passes, layer.routing)
-        return (v, *torch.autograd.grad(v, inputs, dv)) if gradients else (v,)
+    def run(dv: Tensor = timed_dv) -> tuple[Tensor, ...]:
+        v = compiled(u, w, layer.passes, layer.routing)
+        return (v, *torch.autograd.grad(v, (u, w), dv)) if gradients else (v,)
 
-    return run
+    return Contender(run, _wait), [_to_numpy(x) for x in run(_to_torch(check_dv))]
 
 
-def training_step(
-    weights: Weights, config: Config, batch: Split, eager: bool
-) -> Callable[[], list[Any]]:
-    """Returns a function that takes one Adam step on the batch.
-
-    That gives the loss before the step, and the gradients of the vote matrices and of the primary
-    capsules' bias.
-    """
-    model = NETWORKS[config.model](weights, config).to(DEVICE)
+def network(weights: Weights, config: Config, batch: Split, training: bool, eager: bool) -> Built:
+    """Builds a network's training step, or else its inference, on one batch."""
+    model = NETWORKS[config.model](weights, config).to(DEVICE).train(training)
+    images = _to_torch(batch.images).permute(0, 3, 1, 2) / 255
+    labels = _to_torch(batch.labels).long()
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
-    images, labels, loss_of = _images(batch), to_torch(batch.labels).long(), _compile(model, eager)
+    forward = _compile(model if training else lambda x: model.capsules(x).norm(dim=-1), eager)
+    autocast = torch.autocast(str(DEVICE), torch.bfloat16, enabled=config.dtype == "bfloat16")
 
-    def run() -> list[Any]:
+    def step() -> list[Any]:
+        """Returns the loss before the step, and the gradients that are checked."""
         optimizer.zero_grad()
-        with _autocast(config.dtype):
-            loss = loss_of(images, labels)
+        with autocast:
+            loss = forward(images, labels)
         loss.backward()
         optimizer.step()
         return [loss, model.w.grad, model.bias.grad]
 
-    return run
+    def infer() -> list[Any]:
+        with torch.inference_mode(), autocast:
+            return [forward(images)]
+
+    run = step if training else infer
+    return Contender(run, _wait), [_to_numpy(x) for x in run()]
 
 
-def inference(
-    weights: Weights, config: Config, batch: Split, eager: bool
-) -> Callable[[], list[Any]]:
-    """Returns a function that computes the lengths of the batch's class capsules."""
-    model, images = NETWORKS[config.model](weights, config).to(DEVICE).eval(), _images(batch)
-    lengths = _compile(lambda images: model.capsules(images).norm(dim=-1), eager)
-
-    def run() -> list[Any]:
-        with torch.inference_mode(), _autocast(config.dtype):
-            return [lengths(images)]
-
-    return run
+def matmul(side: int, dtype: str) -> Contender:
+    x = torch.randn(side, side, device=DEVICE, dtype=getattr(torch, dtype))
+    return Contender(lambda: x @ x, _wait)
 
 
-def to_torch(x: np.ndarray) -> Tensor:
+def _to_torch(x: np.ndarray) -> Tensor:
     """Converts an array through float32, since PyTorch does not know NumPy's bfloat16."""
     return torch.tensor(x.astype(np.float32)).to(DEVICE, getattr(torch, x.dtype.name))
 
 
-def to_numpy(x: Tensor) -> np.ndarray:
+def _to_numpy(x: Tensor) -> np.ndarray:
     return x.detach().float().cpu().numpy()
 
 
-def matmul(side: int, dtype: str) -> Callable[[], Tensor]:
-    x = torch.randn(side, side, device=DEVICE, dtype=getattr(torch, dtype))
-    return lambda: x @ x
-
-
-def wait(_: object) -> None:
+def _wait(_: object) -> None:
     torch.get_device_module(DEVICE).synchronize()
 
 
@@ -227,14 +216,6 @@ def _compile(function: Callable[..., Tensor], eager: bool = False) -> Callable[.
         return function
     torch.compiler.reset()  # or its limit on recompiling would leave later workloads uncompiled
     return torch.compile(function, dynamic=False, fullgraph=True)
-
-
-def _autocast(dtype: str) -> Any:
-    return torch.autocast(str(DEVICE), torch.bfloat16, enabled=dtype == "bfloat16")
-
-
-def _images(batch: Split) -> Tensor:
-    return to_torch(batch.images).permute(0, 3, 1, 2) / 255
 
 
 def _downsampling_stem(blocks: Weights) -> nn.Sequential:

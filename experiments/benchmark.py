@@ -18,7 +18,7 @@ from experiments.benchmarks.settings import Settings
 def main(settings: Settings, options: Options | None = None) -> None:
     from experiments.benchmarks.run import run_benchmark
 
-    run_benchmark(settings, options)
+    run_benchmark(settings, options or {})
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import jax
 
 from caps_jax.config.settings import Config
 from caps_jax.kernels.layout import round_up
-from caps_jax.racing import layer, measure
+from caps_jax.racing import measure
 from caps_jax.racing.layer import Layer
 from caps_jax.runs.outputs import writable
 from caps_jax.support import memory
@@ -24,7 +24,6 @@ from caps_jax.training.planning import plan_run
 from experiments.benchmarks import run
 from experiments.benchmarks.report import table
 from experiments.benchmarks.settings import Settings
-from experiments.benchmarks.textbook import textbook_routing
 from experiments.benchmarks.workloads import WORKLOADS
 
 _ROUNDS = 5
@@ -72,8 +71,7 @@ def report_on_device(workdir: str, steps: int | None, seconds: float) -> None:
             findings[name] = Finding(True, f"FAILED: {one_line(error)}")
     rows = [(name, x.right, x.speed) for name, x in findings.items()]
     lines = [*_machine(), "", *aligned([("Check", "Right?", "Speed"), *rows])]
-    lines += ["", legend]
-    lines += [f"The checks took {time.perf_counter() - start:.0f} s."]
+    lines += ["", legend, f"The checks took {time.perf_counter() - start:.0f} s."]
     text = "\n".join(["```", *lines, "```"])
     write_text(path, f"{text}\n")
     say("", f"Paste this into a report. It is also in {path}", "", text)
@@ -86,9 +84,7 @@ def _race(
     name: str, with_pytorch: bool = False, dtype: str = "float32", precision: str = "default"
 ) -> Finding:
     """Checks and times a workload with gradients, on each back end and beside the peers."""
-    workload, pytorch = WORKLOADS[name], run.find_pytorch() if with_pytorch else None
-    back_ends = layer.available_back_ends(dtype)
-    setup = measure.Setup(back_ends, pytorch, dtype, precision, textbook_routing)
+    workload, setup = WORKLOADS[name], run.setup_here(dtype, precision, with_pytorch)
     settings = Settings(forms=False, forward=False, baselines=dtype == "float32")
     with jax.default_matmul_precision(precision):
         (case,) = run.cases_of(workload, setup, settings)
@@ -124,15 +120,13 @@ def _train(steps: int | None) -> Finding:
     )
     if steps:
         return Finding(False, accuracy, speed)
-    has_failed = result["test_accuracy"] < _LEAST_ACCURACY
-    return Finding(
-        has_failed, f"FAILED: only {accuracy}" if has_failed else f"yes, {accuracy}", speed
-    )
+    if result["test_accuracy"] < _LEAST_ACCURACY:
+        return Finding(True, f"FAILED: only {accuracy}", speed)
+    return Finding(False, f"yes, {accuracy}", speed)
 
 
 def _machine() -> list[str]:
-    setup = measure.Setup(layer.available_back_ends("float32"), run.find_pytorch())
-    about = run.report_header(setup)
+    about = run.report_header(run.setup_here("float32", "default", with_pytorch=True))
     versions = about["versions"] | {"torch": about["torch"] or "not used"}
     runtime = " ".join(jax.local_devices()[0].client.platform_version.split())
     return [

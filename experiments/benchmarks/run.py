@@ -20,23 +20,16 @@ from caps_jax.reports.pictures import save_figure
 from caps_jax.routing.table import resolve_routing, routing_name
 from caps_jax.runs.folder import current_versions
 from caps_jax.runs.outputs import json_keys, listed_in, listing, writable
-from caps_jax.support import memory
 from caps_jax.support.console import say
 from caps_jax.support.errors import RunError
-from caps_jax.support.settings import (
-    Options,
-)
+from caps_jax.support.settings import Options
 from caps_jax.support.writing import write_json
 from caps_jax.training.hosts import choose_back_end
 from experiments.benchmarks import network, sweep
 from experiments.benchmarks.report import plot_scan, plot_timings, summary, table
 from experiments.benchmarks.settings import Settings, Variants
 from experiments.benchmarks.textbook import TEXTBOOK_ROUTINGS, textbook_routing
-from experiments.benchmarks.workloads import (
-    Network,
-    Workload,
-    parse_scan,
-)
+from experiments.benchmarks.workloads import Network, Workload, parse_scan
 
 
 def find_pytorch() -> ModuleType | None:
@@ -46,29 +39,26 @@ def find_pytorch() -> ModuleType | None:
     return pytorch if pytorch.DEVICE else None
 
 
-def _is_our_report(path: Path) -> bool:
-    return json_keys(path) >= {"device", "workloads"}
+def setup_here(dtype: str, precision: str, with_pytorch: bool) -> measure.Setup:
+    """Returns a race of the back ends and the peers that can run on this device."""
+    pytorch = find_pytorch() if with_pytorch else None
+    back_ends = layer.available_back_ends(dtype)
+    return measure.Setup(back_ends, pytorch, dtype, precision, textbook_routing)
 
 
-def run_benchmark(settings: Settings, options: Options | None = None) -> None:
+def run_benchmark(settings: Settings, options: Options) -> None:
     """Runs the benchmark. `options` are a network's flags, and the options of its parts."""
-    memory.share_gpu()
-    options = options or {}
-    workloads, path = settings.workloads(options), writable(settings.json, _is_our_report)
+    workloads = settings.workloads(options)
+    path = writable(settings.json, lambda x: json_keys(x) >= {"device", "workloads"})
     plots = [writable(path.with_suffix(x), listed_in(path)) for x in (".png", ".pdf")]
-    for workload in (x for variants in workloads.values() for x in variants.values()):
+    every_variant = [x for variants in workloads.values() for x in variants.values()]
+    for workload in every_variant:
         if isinstance(workload, Layer):
             layer.check_fits(workload)
     say(f"{choose_back_end(None, 'float32')[1]}. One device is timed")
-    if reason := layer.why_no_kernel(settings.dtype):
-        say(f"The kernel is left out: {reason}")
-    implementations = layer.available_back_ends(settings.dtype)
-    pytorch = find_pytorch() if settings.baselines else None
-    if settings.baselines and not pytorch:
+    setup = setup_here(settings.dtype, settings.precision, with_pytorch=settings.baselines)
+    if settings.baselines and not setup.pytorch:
         say('PyTorch is left out: it is not installed for this device (the "benchmark" extra)')
-    setup = measure.Setup(
-        implementations, pytorch, settings.dtype, settings.precision, textbook_routing
-    )
     report, races = report_header(setup), {}
     say(f"Timing on {report['device']}")
     for name, variants in workloads.items():
@@ -86,10 +76,9 @@ def run_benchmark(settings: Settings, options: Options | None = None) -> None:
         say(sweep.format_cost(report["sweep"]))
         write_json(path, report)
     title = f"{report['device']}, {setup.dtype}"
-    scan = parse_scan(settings.scan) if settings.scan else None
-    if scan:
-        start = next(iter(next(iter(workloads.values())).values()))
-        figure = plot_scan([*races.values()], *scan, f"At the first point: {start}\n{title}")
+    if settings.scan:
+        title = f"At the first point: {every_variant[0]}\n{title}"
+        figure = plot_scan([*races.values()], *parse_scan(settings.scan), title)
     else:
         figure = plot_timings(races, title)
     save_figure(figure, path)

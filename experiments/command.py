@@ -15,7 +15,7 @@ import sys
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from absl import app, flags, logging
 
@@ -143,18 +143,17 @@ def run_on_flags(
 
     def start(argv: list[str]) -> None:
         if argv[1:] and not positional:
-            _exit(f"unexpected argument {argv[1]!r}: flags are written --name=value")
+            raise RunError(f"unexpected argument {argv[1]!r}: flags are written --name=value")
         if not flags.FLAGS["verbosity"].present:
             logging.set_verbosity(logging.WARNING)  # Orbax has dozens of INFO lines for each save.
             # It also logs a traceback in each of its threads, for an error that it then raises.
             logging.get_absl_handler().addFilter(lambda x: "orbax" not in Path(x.pathname).parts)
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
-        given = _given(defined, flags.FLAGS)
-        with _exit_on_user_error(), signals.raising_stops():
-            main(given | dict.fromkeys(positional, tuple(argv[1:])))
+        main(_given(defined, flags.FLAGS) | dict.fromkeys(positional, tuple(argv[1:])))
 
-    app.run(start, [sys.argv[0], *arguments], flags_parser=_parse)
+    with _exit_on_user_error(), signals.raising_stops():
+        app.run(start, [sys.argv[0], *arguments], flags_parser=flags.FLAGS)
 
 
 def _with_flag_files(arguments: list[str]) -> list[str]:
@@ -201,24 +200,15 @@ def flags_of_options(options: dict[str, Option]) -> list[Flag]:
     ]
 
 
-def _parse(argv: list[str]) -> list[str]:
-    with _exit_on_user_error():
-        return flags.FLAGS(argv)
-
-
 @contextlib.contextmanager
 def _exit_on_user_error() -> Iterator[None]:
     """Exits with a one-line message on any error that the user can fix."""
     try:
         yield
-    except flags.Error as error:
-        _exit(f"{error} (--help lists the flags)")
     except BaseException as error:
-        if known := explained(error):
-            _exit(str(known), known.exit_code)
-        raise
-
-
-def _exit(message: str, code: int = 1) -> NoReturn:
-    console.complain(message)
-    sys.exit(code)
+        is_flag_error = isinstance(error, flags.Error)
+        known = RunError(f"{error} (--help lists the flags)") if is_flag_error else explained(error)
+        if not known:
+            raise
+        console.complain(str(known))
+        sys.exit(known.exit_code)

@@ -16,8 +16,7 @@ import numpy as np
 import scipy.optimize
 
 from caps_jax.kernels import table
-from caps_jax.kernels.cpu import costs
-from caps_jax.kernels.layout import Layout
+from caps_jax.kernels.cpu.costs import PRICES_FILE, Cost
 from caps_jax.racing import measure
 from caps_jax.racing.layer import Layer, random_inputs, routing_fn, with_gradients
 from caps_jax.runs.outputs import json_keys, writable
@@ -30,18 +29,19 @@ from experiments.benchmarks.workloads import WORKLOADS, random_layer
 _FIRST_SEED = 100  # The benchmark's random layers have lower seeds, so they are not fitted to.
 _NAMED = "paper", "batch1", "batch16", "parents", "odd", "conv", "iters1", "iters5", "shared"
 _ROUNDS = 3
+_LAYOUTS = {x.cost: x for x in table.LAYOUTS if isinstance(x.cost, Cost)}  # one for each cost
 
-Seconds = dict[str, float]  # A layer's time with gradients, by the name of each layout's cost.
+Seconds = dict[Cost, float]  # A layer's time with gradients, by each layout's cost.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings(Checked):
     layers: int = setting(120, "The number of random layers, beside a few named ones.", POSITIVE)
-    output: str = setting(str(costs.PRICES_FILE), "The file to write.", ending_in(".json"))
+    output: str = setting(str(PRICES_FILE), "The file to write.", ending_in(".json"))
 
 
 def main(settings: Settings) -> None:
-    path = writable(settings.output, lambda x: json_keys(x) & _cpu_layouts().keys())
+    path = writable(settings.output, lambda x: json_keys(x) & {cost.name for cost in _LAYOUTS})
     layers: list[Any] = [WORKLOADS[name] for name in _NAMED]
     layers += [random_layer(_FIRST_SEED + n) for n in range(settings.layers)]
     times = {}
@@ -49,7 +49,7 @@ def main(settings: Settings) -> None:
         for layer in layers:
             times[layer] = time_layouts(layer)
             bar.update()
-    prices = {name: fit(_cost_of(layout), times) for name, layout in _cpu_layouts().items()}
+    prices = {cost.name: fit(cost, times) for cost in _LAYOUTS}
     write_json(path, prices)
     losses = [_loss(layer, seconds, prices) for layer, seconds in times.items()]
     say(
@@ -63,28 +63,28 @@ def time_layouts(layer: Layer) -> Seconds:
     """Times the layouts that could be chosen for a layer."""
     arrays = jax.device_put(random_inputs(layer, "float32"))
     contenders = {}
-    for name, layout in _cpu_layouts().items():
-        if _cost_of(layout).applies(layer.problem) and not layout.refusal(layer.problem):
+    for cost, layout in _LAYOUTS.items():
+        if cost.applies(layer.problem) and not layout.refusal(layer.problem):
             with mock.patch.object(table, "choose", return_value=layout):
                 run = jax.jit(with_gradients(routing_fn(layer, "cpu"))).lower(*arrays).compile()
             jax.block_until_ready(run(*arrays))
-            contenders[name] = measure.Contender(functools.partial(run, *arrays), may_drop_out=True)
+            contenders[cost] = measure.Contender(functools.partial(run, *arrays), may_drop_out=True)
     samples = measure.time_in_turns([*contenders.values()], _ROUNDS)
     jax.clear_caches()
     return dict(zip(contenders, map(min, samples), strict=True))
 
 
-def fit(cost: costs.Cost, times: dict[Layer, Seconds]) -> dict[str, float]:
+def fit(cost: Cost, times: dict[Layer, Seconds]) -> dict[str, float]:
     """Returns a layout's prices, by non-negative least squares on the relative error.
 
     A layer counts for less the further the layout is behind there, since no choice turns on it.
     """
     rows, weights = [], []
     for layer, seconds in times.items():
-        if cost.name in seconds:
+        if cost in seconds:
             work = cost.all_work(layer.problem)
-            rows.append(np.array([*work.values()], float) / seconds[cost.name])
-            weights.append(min(seconds.values()) / seconds[cost.name])
+            rows.append(np.array([*work.values()], float) / seconds[cost])
+            weights.append(min(seconds.values()) / seconds[cost])
     weighted = np.array(rows) * np.array(weights)[:, None]
     scales = np.maximum(np.linalg.norm(weighted, axis=0), 1)
     prices = scipy.optimize.nnls(weighted / scales, weights)[0] / scales
@@ -93,19 +93,8 @@ def fit(cost: costs.Cost, times: dict[Layer, Seconds]) -> dict[str, float]:
 
 def _loss(layer: Layer, seconds: Seconds, prices: dict[str, dict[str, float]]) -> float:
     """Returns the time of the layout that these prices choose, over that of the fastest."""
-    layouts = _cpu_layouts()
-    chosen = min(seconds, key=lambda x: _cost_of(layouts[x]).at_prices(layer.problem, prices[x]))
+    chosen = min(seconds, key=lambda cost: cost.at_prices(layer.problem, prices[cost.name]))
     return seconds[chosen] / min(seconds.values())
-
-
-def _cpu_layouts() -> dict[str, Layout]:
-    """Returns a layout for each cost, by the cost's name."""
-    return {x.cost.name: x for x in table.LAYOUTS if isinstance(x.cost, costs.Cost)}
-
-
-def _cost_of(layout: Layout) -> costs.Cost:
-    assert isinstance(layout.cost, costs.Cost)
-    return layout.cost
 
 
 if __name__ == "__main__":

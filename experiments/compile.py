@@ -62,18 +62,17 @@ _NO_METADATA_SERVER = {
     "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
 }
 
-TARGETS = dict.fromkeys(_GPUS, "gpu") | dict.fromkeys(_TPUS, "tpu")  # Maps a target to its kernel.
-
 # These read the text of a compiled program.
 _LAUNCHED = ("fusion", "custom-call", "copy")
 _COMPUTATION = re.compile(r"^(ENTRY )?%([\w.-]+) .*?\{\n(.*?)^\}", re.MULTILINE | re.DOTALL)
 _INSTRUCTION = re.compile(r"^ +(?:ROOT )?%([\w.-]+) = (.*?) ([a-z-]+)\((.*)$", re.MULTILINE)
+_TRIPS = re.compile(r'"known_trip_count":\{"n":"(\d+)"')
 _ARRAY = re.compile(r"\b[a-z]+(\d+)\[([\d,]*)\]")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings(Checked):
-    target: str = setting("v5e", "The accelerator to compile for.", one_of(*TARGETS))
+    target: str = setting("v5e", "The accelerator to compile for.", one_of(*_GPUS, *_TPUS))
     workload: str = setting("paper,odd,shared,step", "The workloads to compile.", NAMES)
     dtype: str = setting("float32", "The inputs' dtype.", one_of("float32", "bfloat16"))
     precision: str = setting("default", "The matmul precision.", one_of("default", "highest"))
@@ -82,7 +81,7 @@ class Settings(Checked):
 def main(settings: Settings) -> None:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_default_matmul_precision", settings.precision)
-    kernel = TARGETS[settings.target]
+    kernel = "gpu" if settings.target in _GPUS else "tpu"
     try:
         devices = compile_only_devices(settings.target)
     except (RuntimeError, NotImplementedError) as error:
@@ -96,9 +95,10 @@ def main(settings: Settings) -> None:
         is_layer = isinstance(workload, Layer)
         lower: Any = lower_layer if is_layer else lower_network
         variants = [*implementations_of("xla"), _TEXTBOOK] if is_layer else []
+        refusal = gpu.CACHED.refusal(workload.problem) if isinstance(workload, Layer) else None
         for variant in ["default", kernel, *variants]:
-            if variant == "gpu" and (reason := _gpu_refusal(workload)):
-                say(f"{name:16}{variant:14}left out: {reason}")
+            if variant == "gpu" and refusal:
+                say(f"{name:16}{variant:14}left out: {refusal}")
                 continue
             try:
                 lowered = lower(workload, variant, settings.dtype, devices)
@@ -108,10 +108,6 @@ def main(settings: Settings) -> None:
             say(f"{name:16}{variant:14}{outcome}")
     if failures:
         raise RunError(f"{failures} of the programs did not compile")
-
-
-def _gpu_refusal(workload: Layer | Network) -> str | None:
-    return gpu.CACHED.refusal(workload.problem) if isinstance(workload, Layer) else None
 
 
 def compile_only_devices(target: str) -> list[Any]:
@@ -215,16 +211,12 @@ def count_work(text: str) -> Work:
                 traffic += sum(sizes[x] for x in (name, *operands))
             elif operation in ("while", "call"):
                 inner = count(re.findall(r"(?:body|to_apply)=%([\w.-]+)", rest)[0])
-                trips = _trip_count(rest) if operation == "while" else 1
+                trips = int(_TRIPS.findall(rest)[0]) if operation == "while" else 1
                 launches += trips * inner.launches
                 traffic += trips * inner.traffic
         return Work(launches, traffic)
 
     return count(next(name for entry, name, _ in found if entry))
-
-
-def _trip_count(attributes: str) -> int:
-    return int(re.findall(r'"known_trip_count":\{"n":"(\d+)"', attributes)[0])
 
 
 def _bytes(shape: str) -> int:

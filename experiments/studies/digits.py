@@ -127,13 +127,12 @@ def multimnist(validation: int, test: int, partners: int) -> tuple[Dataset, Spli
     paired within their own split, `partners` times each.
     """
     data = one_hot(mnist("multimnist", validation, test, MULTIMNIST_MARGIN))
-    single = data.splits
 
     def paired(split: Split) -> Split:
         return joined(fixed_pairs(split, seed)[0] for seed in range(partners))
 
-    pairs = paired(single["validation"]), paired(single["test"])
-    return Dataset(data.name, data.class_names, single["train"], *pairs), single["test"]
+    pairs = paired(data.validation), paired(data.test)
+    return Dataset(data.name, data.class_names, data.train, *pairs), data.test
 
 
 def side_by_side(split: Split, count: int, spacing: int) -> Split:

@@ -15,10 +15,9 @@ from flax import nnx
 from jax import Array
 
 from caps_jax.data.augmentation import warps
-from caps_jax.data.dataset import Split
+from caps_jax.data.dataset import Dataset, Split
 from caps_jax.data.decoding.pixels import to_unit_range
 from caps_jax.models.classifier import Classifier
-from caps_jax.training.run import Run
 from experiments import command
 from experiments.studies import digits
 from experiments.studies.study import ARMS, Settings, Size, Study, open_study
@@ -63,9 +62,9 @@ def main(settings: Settings) -> None:
             warped = [warp.apply(data.test.images[:1], n) for n in amounts]
             study.examples[name] = np.concatenate(warped)
         for arm, run in study.compare(ARMS, study.network | size.training, data):
-            encode = _encoder(run)
-            for name, warp in _WARPS.items():
-                _measure(study, arm, name, warp, encode, data.validation, data.test)
+            model = run.program.learner.model(run.saved_state(), run.hyper)
+            for name in _WARPS:
+                _measure(study, arm, name, model, data)
 
 
 def place_coded_share(before: np.ndarray, after: np.ndarray) -> float:
@@ -82,22 +81,19 @@ def read_out(train: np.ndarray, amounts: np.ndarray, test: np.ndarray, rank: int
     return test @ (axes.T @ (s / (s**2 + ridge) * (u.T @ amounts)))
 
 
-def _measure(
-    study: Study,
-    arm: str,
-    name: str,
-    warp: Warp,
-    encode: Callable[[Split], Activations],
-    train: Split,
-    test: Split,
-) -> None:
+def _measure(study: Study, arm: str, name: str, model: Classifier, data: Dataset) -> None:
+    """Adds a model's scores under one of `_WARPS`. The validation digits fit the read-out."""
+    warp, train, test = _WARPS[name], data.validation, data.test
+
+    def moved(split: Split, amount: int) -> Activations:
+        return _encode(model, Split(warp.apply(split.images, amount), split.labels))
+
     axis, amounts = f"{name} in {warp.unit}", [sign * n for n in warp.sizes for sign in (-1, 1)]
-    still = encode(train).poses
-    warped = (train._replace(images=warp.apply(train.images, n)) for n in amounts)
-    learnt = np.array([encode(split).poses - still for split in warped])
-    before, changes = encode(test), []
+    still = _encode(model, train).poses
+    learnt = np.array([moved(train, n).poses - still for n in amounts])
+    before, changes = _encode(model, test), []
     for size in warp.sizes:
-        both = [encode(test._replace(images=warp.apply(test.images, n))) for n in (-size, size)]
+        both = moved(test, -size), moved(test, size)
         changes += [after.poses - before.poses for after in both]
         drift = np.mean([abs(after.scores - before.scores) for after in both])
         study.table("Change of the true class's score", axis).add(arm, size, float(drift))
@@ -127,20 +123,15 @@ def explained(
     return float(1 - np.square(np.concatenate(errors)).mean() / amounts.var())
 
 
-def _encoder(run: Run) -> Callable[[Split], Activations]:
-    model = run.program.learner.model(run.saved_state(), run.hyper)
-
-    def encode(split: Split) -> Activations:
-        batches = [_forward(model, x) for x in np.split(split.images, split.size // _BATCH_SIZE)]
-        true = np.arange(split.size), split.labels
-        scores = np.concatenate([lengths for lengths, _ in batches])[true]
-        layers = {name: np.concatenate([x[name] for _, x in batches]) for name in batches[0][1]}
-        if "class" in layers:
-            return Activations(scores, layers["class"][true], layers)
-        vectors = {name: _as_vectors(x) for name, x in layers.items()}
-        return Activations(scores, layers["hidden"], vectors)
-
-    return encode
+def _encode(model: Classifier, split: Split) -> Activations:
+    batches = [_forward(model, x) for x in np.split(split.images, split.size // _BATCH_SIZE)]
+    true = np.arange(split.size), split.labels
+    scores = np.concatenate([lengths for lengths, _ in batches])[true]
+    layers = {name: np.concatenate([x[name] for _, x in batches]) for name in batches[0][1]}
+    if "class" in layers:
+        return Activations(scores, layers["class"][true], layers)
+    vectors = {name: _as_vectors(x) for name, x in layers.items()}
+    return Activations(scores, layers["hidden"], vectors)
 
 
 @nnx.jit

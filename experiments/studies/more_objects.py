@@ -8,18 +8,13 @@ itself: the heads without capsules learn with sigmoids, with which they find mor
 """
 
 import dataclasses
-import functools
-from collections.abc import Callable
 
-import jax
 import numpy as np
+from flax import nnx
+from jax import Array
 
-from caps_jax.data.dataset import Split
 from caps_jax.data.decoding.pixels import to_unit_range
-from caps_jax.tasks.task import Hyperparameters
-from caps_jax.training.program import Program
-from caps_jax.training.run import Run
-from caps_jax.training.step import State
+from caps_jax.models.classifier import Classifier
 from experiments import command
 from experiments.studies import digits, heads
 from experiments.studies.study import Arms, Size, open_study
@@ -58,27 +53,18 @@ def main(settings: Settings) -> None:
         for group in heads.groups(settings, study.network, {}, _HEADS):
             shared, one_hot = study.network | size.training, digits.one_hot(data)
             for arm, run in study.compare(group.arms, shared, one_hot, case=group.trunk):
-                for name, share in _accuracies(run, tests).items():
-                    study.table(f"All digits right{group.title_suffix}").add(arm, name, share)
+                model = run.program.learner.model(run.saved_state(), run.hyper)
+                table = study.table(f"All digits right{group.title_suffix}")
+                for name, (images, labels) in tests.items():
+                    model.image_shape = images.shape[1:]
+                    batches = np.split(images, len(images) // _BATCH_SIZE)
+                    logits = np.concatenate([_logits(model, x) for x in batches])
+                    table.add(arm, name, share_all_right(logits, labels))
 
 
-def _accuracies(run: Run, tests: dict[str, Split]) -> dict[str, float]:
-    state, shares = run.saved_state()._replace(optimizer=None), {}
-    for name, (images, labels) in tests.items():
-        batches = images.reshape(-1, _BATCH_SIZE, *images.shape[1:])
-        logits = [_logits_fn(run.program)(state, run.hyper, x) for x in batches]
-        shares[name] = share_all_right(np.concatenate(logits), labels)
-    return shares
-
-
-@functools.lru_cache(maxsize=1)  # A head's seeds share one compiled function.
-def _logits_fn(program: Program) -> Callable[..., jax.Array]:
-    def logits(state: State, hyper: Hyperparameters, images: np.ndarray) -> jax.Array:
-        model = program.learner.model(state, hyper)
-        model.image_shape = images.shape[1:]
-        return model(to_unit_range(images)).logits
-
-    return jax.jit(logits)
+@nnx.jit
+def _logits(model: Classifier, images: np.ndarray) -> Array:
+    return model(to_unit_range(images)).logits
 
 
 def share_all_right(logits: np.ndarray, labels: np.ndarray) -> float:

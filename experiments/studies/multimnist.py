@@ -115,8 +115,11 @@ def reconstruct_each(model: Any, output: CapsNetOutput, classes: Array) -> Array
 
 
 def _vary_scale(study: Study, trunk: str, settings: dict[str, Any], scaled: Run) -> None:
+    """Trains one seed at each agreement scale, with the data, steps and rate of `scaled`."""
+    settings = settings | {"steps": scaled.config.steps}
+    data, rates = scaled.dataset, [scaled.config.learning_rate]
     for name, scale in _SCALES.items():
-        run = study.vary(settings | scale, scaled, Overlapping)
+        (run,), _ = tuning.tune_rate(settings | scale, data, rates, 1, study.path, Overlapping)
         error = 1 - tuning.final_validation_accuracy(run)
         study.table("Validation error", "agreement scale").add(f"{trunk} trunk", name, error)
 

@@ -96,12 +96,6 @@ class Study:
             results += [(arm, run) for run in runs]
         return results
 
-    def vary(self, settings: dict[str, Any], like: Run, task: type[Task] | None = None) -> Run:
-        """Trains or loads one seed of `settings`, with the data, steps and rate of `like`."""
-        settings, rates = settings | {"steps": like.config.steps}, [like.config.learning_rate]
-        runs, _ = tuning.tune_rate(settings, like.dataset, rates, 1, self.path, task)
-        return runs[0]
-
     def table(self, title: str, axis: str | None = None) -> Table:
         return self._tables.setdefault((title, axis), Table(title, axis))
 

@@ -12,7 +12,6 @@ from caps_jax.runs.folder import read_result
 from caps_jax.support.console import say
 from caps_jax.support.errors import RunError
 from caps_jax.sweeps import trials, workers
-from caps_jax.sweeps.results import Outcome
 from caps_jax.tasks.task import Task
 from caps_jax.training.run import Run
 from caps_jax.training.step import State
@@ -49,12 +48,11 @@ def accuracy(run: Run, state: State, split: Split) -> float:
 
 
 def error_on_test(run: Run) -> float:
-    """Returns the run's final test error."""
-    return 1 - (read_result(run.folder.path) or {})["test_accuracy"]
+    return 1 - _final_scores(run)["test_accuracy"]
 
 
 def final_validation_accuracy(run: Run) -> float:
-    return Outcome.read(run.folder.path, {}, run.program.monitor).scores["validation_accuracy"]
+    return _final_scores(run)["validation_accuracy"]
 
 
 def early_stopped_state(run: Run, level: float) -> State:
@@ -87,7 +85,7 @@ def _search_rates(planner: trials.TrialPlanner, by_rate: list[trials.Trial]) -> 
         best = ranking[0]
         around = range(max(best - 1, 0), min(best + 2, len(by_rate)))
         _run_unfinished(planner, [by_rate[index] for index in around])
-        ranking = sorted({*ranking, *around}, key=lambda x: (_rank(Outcome.of(by_rate[x])), x))
+        ranking = sorted({*ranking, *around}, key=lambda x: (_rank(by_rate[x].run), x))
         if ranking[0] == best:
             return ranking
 
@@ -98,7 +96,11 @@ def _run_unfinished(planner: trials.TrialPlanner, group: list[trials.Trial]) -> 
         raise RunError(errors[0])
 
 
-def _rank(outcome: Outcome) -> tuple[float, float]:
+def _final_scores(run: Run) -> dict[str, Any]:
+    return read_result(run.folder.path) or {}
+
+
+def _rank(run: Run) -> tuple[float, float]:
     """Returns a sort key. A run that has diverged has no scores, and comes last."""
-    scores = outcome.scores
+    scores = _final_scores(run)
     return (-scores["validation_accuracy"], scores["validation_loss"]) if scores else (1, 0)

@@ -114,31 +114,23 @@ class SplitRecord:
     def splits_of(self, data: Dataset) -> np.ndarray:
         """Returns the split that each training image of `data` had in the run, or "" if it is new.
 
+        Images are matched by their pixels or, if that finds under half of the listed ones, by name.
         Whatever has trained the run, or shares a group with that, counts as "train".
         """
         names, labels = data.names["train"], data.label_names(data.train)
-        splits = self._by_pixels_or_names(data.fingerprints["train"], names, labels)
-        return np.where(np.isin(data.keys("train"), self.trained).any(0), "train", splits)
-
-    def _by_pixels_or_names(
-        self, fingerprints: np.ndarray, names: np.ndarray, labels: Sequence[str]
-    ) -> np.ndarray:
-        """Matches images by their pixels or, if that finds under half of the listed ones, by name.
-
-        split.csv lists only held-out images, so then any other of a known class counts as "train".
-        """
         splits = np.full(len(names), "", object)
         for split in ("test", "validation", "train"):
-            splits[np.isin(fingerprints, self.fingerprints.get(split, []))] = split
+            splits[np.isin(data.fingerprints["train"], self.fingerprints.get(split, []))] = split
         listed = self._listed_splits(names, labels)
         num_listed = np.count_nonzero(listed)
         # Row numbers are weak names: some would match by chance in any other array.
         by_chance = names.dtype != object and num_listed < len(self.held_out)
-        if by_chance or 2 * np.count_nonzero(splits[listed != ""]) >= num_listed:
-            return splits
-        known = {*self.class_names}
-        is_known = [label in known or self.multi_label for label in labels]
-        return np.where((listed == "") & is_known, "train", listed)
+        if not by_chance and 2 * np.count_nonzero(splits[listed != ""]) < num_listed:
+            # split.csv lists only held-out images, so any other of a known class was trained on.
+            known = {*self.class_names}
+            is_known = [label in known or self.multi_label for label in labels]
+            splits = np.where((listed == "") & is_known, "train", listed)
+        return np.where(np.isin(data.keys("train"), self.trained).any(0), "train", splits)
 
     def rows(self, unsplit: Dataset, split: str) -> np.ndarray | None:
         """Returns the training rows that the run held out as `split`, or None if any differ."""

@@ -1,5 +1,6 @@
 """Loads the data that --dataset names: it picks a reader, resizes the images and splits them."""
 
+import collections
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
@@ -9,7 +10,7 @@ import numpy as np
 
 from caps_jax.data.dataset import Dataset
 from caps_jax.data.decoding import series
-from caps_jax.data.decoding.images import NO_VOLUMES, Decoding, allowing_large_images
+from caps_jax.data.decoding.images import NO_VOLUMES, Decoding, allowing_large_images, is_volume
 from caps_jax.data.decoding.pixels import Ends, PixelRange, choose_scaling, is_near, with_gaps
 from caps_jax.data.decoding.scale import ADVICE, Scale
 from caps_jax.data.kind import Kind
@@ -18,7 +19,7 @@ from caps_jax.data.settings import DEFAULT_SIDE, MAX_SIDE, TILE_SIDE, Reading, p
 from caps_jax.data.sources import tfds
 from caps_jax.data.sources.arrays import InMemory, source_of_arrays
 from caps_jax.data.sources.csv_files import read_listing
-from caps_jax.data.sources.files import Tree, is_volume
+from caps_jax.data.sources.files import Tree
 from caps_jax.data.sources.folders import read_folders
 from caps_jax.data.sources.idx import idx_files, read_idx
 from caps_jax.data.sources.labels import check_class_count
@@ -35,9 +36,13 @@ from caps_jax.support.settings import names_of
 _MNIST = Path(__file__).parent / "mnist_files"
 _MIN_PICTURE_SIDE, _MAX_ASPECT = 16, 4
 _DEFAULT, _DECODING = Reading(), Decoding()
-_CSV_SETTINGS = [x for x in names_of(Reading) if x.endswith(("_column", "_separator"))]
-_LABEL_SETTINGS = ["label_column", "label_separator", "multi_label"]
-_MASK_SETTINGS = ["mask_column", "mask_folder", "mask_threshold", "ignore_value", "background"]
+_CSV_SETTINGS = {x for x in names_of(Reading) if x.endswith(("_column", "_separator"))}
+_SOURCE_SETTINGS = {"exclude", "layout", "label", *_CSV_SETTINGS}  # Only some sources use each.
+_LABEL_SETTINGS = {"label_column", "label_separator", "multi_label"}
+_MASK_SETTINGS = {"mask_column", "mask_folder", "mask_threshold", "ignore_value", "background"}
+_VALIDATION_IS_TESTED = (
+    "The data has no test split, so its validation split is tested, and a new one is made"
+)
 
 
 def load(
@@ -58,8 +63,12 @@ def load(
     Images keep the splits that they had in the `earlier` run.
     """
     with allowing_large_images():
-        source = _tested_on_what_was_held_out(_open(dataset, reading))
-        if doubts := source.doubts or _doubts_about_groups(source, reading):
+        source = _open(dataset, reading)
+        if "validation" in source.parts and "test" not in source.parts:
+            # A test split that is cut from the training images might flatter.
+            source.parts["test"] = source.parts.pop("validation")
+            source.notes.append(_VALIDATION_IS_TESTED)
+        if doubts := source.doubts or doubt_about_groups(source, reading):
             raise RunError(doubts[0])
         # Images with masks are tiled unless they are given a size, or the earlier run's were not.
         is_tiled = (
@@ -67,7 +76,6 @@ def load(
         )
         is_tiled &= reading.masks
         shape, notes = _choose_shape(source, image_size, multiple, image_shape, is_tiled)
-        _check_names(source)
         if reading.masks and len(source.class_names) < 2:
             value = some_of(source.class_names) or "to ignore"
             raise RunError(f"the masks have only the value {value}, so there is nothing to learn")
@@ -77,7 +85,8 @@ def load(
         check_fits(source, shape, decoding)
         inherited = earlier.decoding.pixel_range if earlier else None
         decoding, range_notes = _choose_scaling(source, decoding, reading, inherited)
-        data = _read(dataset, source, shape, decoding, may_be_grey=image_shape is None)
+        may_be_grey = image_shape is None
+        data = read_all(name_of_source(dataset), source, shape, decoding, may_be_grey)
     check_class_count(len(data.class_names))
     data = dataclasses.replace(data, notes=(*data.notes, *notes, *range_notes))
     data = _split(data, counts, validation_size is not None, earlier, reading)
@@ -102,10 +111,10 @@ def load_whole(
         source = _open(dataset, reading)
         shape = _scaled(source.shape, size) if isinstance(size, int) else tuple(size)
         _check_kind(source, shape)
-        _check_names(source)
-        data = _read(dataset, source, shape, _as_requested(decoding, reading), may_be_grey=False)
-    group_doubts = _doubts_about_groups(source, reading)
-    return dataclasses.replace(data, doubts=source.doubts, group_doubts=group_doubts)
+        decoding = _as_requested(decoding, reading)
+        data = read_all(name_of_source(dataset), source, shape, decoding, may_be_grey=False)
+    group_doubts = tuple(doubt_about_groups(source, reading))
+    return dataclasses.replace(data, doubts=tuple(source.doubts), group_doubts=group_doubts)
 
 
 def check_scale(data: Dataset, split: str, scale: Scale) -> None:
@@ -114,35 +123,6 @@ def check_scale(data: Dataset, split: str, scale: Scale) -> None:
     images, clipped = data.splits[split].images, data.clipped.get(split, data.clipped["train"])
     if len(images) and (misfit := scale.misfit(images, clipped)):
         raise RunError(f"of the {split} examples, {misfit}: {ADVICE}")
-
-
-def _read(
-    dataset: str, source: Source, shape: tuple[int, ...], decoding: Decoding, may_be_grey: bool
-) -> Dataset:
-    """Reads a source, and notes how much of each part the pixel range spoils."""
-    clipped, can_spoil = {}, decoding.pixel_range or decoding.kind.dtype == np.uint8
-    for split, part in source.parts.items():
-        chunks = part.raw(decoding) if can_spoil else ()
-        clipped[split] = [x for chunk in chunks for x in decoding.clips(chunk, source.white)]
-    data = read_all(name_of_source(dataset), source, shape, decoding, may_be_grey)
-    return dataclasses.replace(data, clipped=clipped)
-
-
-def _tested_on_what_was_held_out(source: Source) -> Source:
-    """Makes a validation split the test split, if there is none. A new one might flatter."""
-    if "test" in source.parts or "validation" not in source.parts:
-        return source
-    parts = {"train": source.parts["train"], "test": source.parts["validation"]}
-    note = "The data has no test split, so its validation split is tested, and a new one is made"
-    return dataclasses.replace(source, parts=parts, notes=(*source.notes, note))
-
-
-def _doubts_about_groups(source: Source, reading: Reading) -> tuple[str, ...]:
-    if not reading.groups or reading.group_column is not None or reading.group_pattern is not None:
-        return ()
-    divided = [] if len(source.parts) == 3 else ["train"]
-    doubt = doubt_about_groups(source, ["train", "validation"] if reading.folds else divided)
-    return (doubt,) if doubt else ()
 
 
 def address(dataset: str) -> str | None:
@@ -171,29 +151,27 @@ def name_of_source(dataset: str) -> str:
 def _open(dataset: str, reading: Reading) -> Source:
     """Returns the source, with a note on any given settings that have no effect on its kind."""
     path = _MNIST if dataset == "mnist" else Path(dataset).expanduser()
-    tree, unused = Tree(path, reading.exclude), ["label"]
+    tree = Tree(path, reading.exclude)
     if reading.masks and reading.input == "series":
         raise RunError("--input=series is for classification: a series has one label")
     if isinstance(dataset, InMemory):
-        source = source_of_arrays("the data", dataset.arrays, [], reading)
-        unused = ["exclude", "label"]
+        source, used = source_of_arrays("the data", dataset.arrays, reading), {"layout"}
     elif reading.input == "series" and path.suffix.lower() != ".npz":
         raise RunError(f"--input=series takes an .npz, or arrays in `fit`, and not {dataset}")
     elif reading.masks and is_named(dataset):
         raise RunError(f"{dataset} has no masks: give a folder of images/ and masks/, or a .csv")
-    elif reading.masks and path.is_dir():
-        source = read_mask_folders(tree, reading)
     elif dataset.startswith("tfds:"):
-        source, unused = tfds.read_tfds(dataset[5:], reading), ["exclude", "layout"]
-    elif path.is_dir() and idx_files(tree):
-        source = read_idx(tree, reading)
+        source, used = tfds.read_tfds(dataset.removeprefix("tfds:"), reading), {"label"}
+    elif reading.masks and path.is_dir():
+        source, used = read_mask_folders(tree, reading), {"exclude", "layout"}
     elif path.is_dir():
-        source = read_folders(tree, reading)
+        read = read_idx if idx_files(tree) else read_folders
+        source, used = read(tree, reading), {"exclude", "layout"}
     elif path.is_file() and path.suffix.lower() == ".npz":
-        source, unused = read_npz(path, reading), ["exclude", "label"]
+        source, used = read_npz(path, reading), {"layout", "group_column"}
     elif path.is_file() and path.suffix.lower() in (".csv", ".tsv", ".txt"):
         source = read_mask_listing(path, reading) if reading.masks else read_listing(path, reading)
-        unused += [] if reading.masks else ["layout"]
+        used = {"exclude", *_CSV_SETTINGS} | ({"layout"} if reading.masks else set())
     elif is_volume(path):
         raise RunError(f"{path} is a volume, and {NO_VOLUMES}")
     else:
@@ -201,18 +179,24 @@ def _open(dataset: str, reading: Reading) -> Source:
         raise RunError(
             f"--dataset must be mnist, tfds:NAME, a folder, a .csv or an .npz, and {path} {problem}"
         )
-    if path.is_dir() or not source.root:
-        unused += [x for x in _CSV_SETTINGS if x != "group_column" or path.suffix != ".npz"]
     if reading.group_pattern and not source.root:
         raise RunError(f"--group_pattern is for paths, and {dataset} has none: give --group_column")
-    unused += ["pixel_range"] if reading.input == "series" else []
-    unused += [x for x in (_LABEL_SETTINGS if reading.masks else _MASK_SETTINGS) if x not in unused]
+    if repeated := [x for x, n in collections.Counter(source.class_names).items() if n > 1]:
+        raise RunError(f"classes share the name {some_of(repeated)}")
     if not reading.groups:
-        parts = {k: dataclasses.replace(x, groups=None) for k, x in source.parts.items()}
-        source = dataclasses.replace(source, parts=parts)
-    flags = ", ".join(f"--{x}" for x in unused if getattr(reading, x) != getattr(_DEFAULT, x))
-    notes = [f"Without effect on this kind of data: {flags}"] if flags else []
-    return dataclasses.replace(source, notes=(*source.notes, *notes))
+        for part in source.parts.values():
+            part.groups = None
+    source.notes += _note_unused(reading, used)
+    return source
+
+
+def _note_unused(reading: Reading, used: set[str]) -> list[str]:
+    """Names the given settings that have no effect. `used` are the source's `_SOURCE_SETTINGS`."""
+    unused = (_SOURCE_SETTINGS - used) | (_LABEL_SETTINGS if reading.masks else _MASK_SETTINGS)
+    if reading.input == "series":
+        unused.add("pixel_range")
+    flags = [f"--{x}" for x in sorted(unused) if getattr(reading, x) != getattr(_DEFAULT, x)]
+    return [f"Without effect on this kind of data: {', '.join(flags)}"] if flags else []
 
 
 def _as_requested(decoding: Decoding, reading: Reading) -> Decoding:
@@ -321,10 +305,3 @@ def _split(
 def _scaled(shape: tuple[int, ...], longer_side: int, multiple: int = 1) -> tuple[int, ...]:
     scale = longer_side / max(shape[:2])
     return *(multiple * max(1, round(side * scale / multiple)) for side in shape[:2]), shape[2]
-
-
-def _check_names(source: Source) -> None:
-    names = source.class_names
-    if len(set(names)) < len(names):
-        repeated = [name for name in names if names.count(name) > 1]
-        raise RunError(f"classes share the name {some_of(repeated)}")

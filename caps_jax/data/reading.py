@@ -1,17 +1,18 @@
 """Reads the examples of a `Source` into memory, at one shape or at their own sizes."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from caps_jax.data import colour
-from caps_jax.data.dataset import Dataset, PackedMask, Split, fingerprints, hashes_of
+from caps_jax.data.dataset import Dataset, PackedMask, Split
 from caps_jax.data.decoding import mask_values
 from caps_jax.data.decoding.images import Decoding, conform
+from caps_jax.data.kind import Kind
 from caps_jax.data.sources.arrays import reading_errors
 from caps_jax.data.sources.labels import without_unused
-from caps_jax.data.sources.source import Source, check_memory
+from caps_jax.data.sources.source import Chunk, Part, Source, check_memory
 from caps_jax.data.tiles import Ragged
 from caps_jax.support.console import format_shape, progress_bar
 
@@ -21,22 +22,25 @@ def read_all(
 ) -> Dataset:
     """Reads the source's own splits. If `may_be_grey`, images without colour get one channel."""
     check_fits(source, shape, decoding)
+    clipped = {split: _clipped(x, decoding, source.white) for split, x in source.parts.items()}
     notes = list(source.notes)
     names = {split: part.names for split, part in source.parts.items()}
-    read = {"train": _read(source, "train", decoding, shape, may_be_grey)}
-    train = read["train"].examples
+    own_masks = {}
+    train, own_masks["train"] = _read(source.parts["train"], decoding, shape, may_be_grey)
     if may_be_grey and train.images.shape[3:] == (3,):
-        is_grey, colour_notes = colour.has_stray_colour(train, names["train"])
+        examples = Split(train.images, train.labels)
+        is_grey, colour_notes = colour.has_stray_colour(examples, names["train"])
         notes += colour_notes
         if is_grey:
             train = train._replace(images=_conformed(train.images, (*shape[:2], 1)))
-    for split in source.parts:
-        read[split] = read.get(split) or _read(source, split, decoding, train.images.shape[1:])
-    data = {split: x.examples for split, x in read.items()} | {"train": train}
-    classes = without_unused(source.class_names, {split: x.labels for split, x in data.items()})
-    data = {split: Split(x.images, classes.labels[split]) for split, x in data.items()}
+    read = {"train": train}
+    for split, part in source.parts.items():
+        if split != "train":
+            read[split], own_masks[split] = _read(part, decoding, train.images.shape[1:])
+    classes = without_unused(source.class_names, {split: x.labels for split, x in read.items()})
+    data = {split: Split(x.images, classes.labels[split]) for split, x in read.items()}
     empty = data["train"].take(slice(0))
-    is_resized = any(x.shape != shape[:2] for part in read.values() for x in part.masks)
+    is_resized = any(x.shape != shape[:2] for masks in own_masks.values() for x in masks)
     return Dataset(
         name,
         classes.names,
@@ -46,9 +50,10 @@ def read_all(
         names=names,
         groups={split: x.groups for split, x in source.parts.items() if x.groups is not None},
         origins={split: x.origins for split, x in read.items()},
-        own_masks={split: x.masks for split, x in read.items() if is_resized},
+        own_masks=own_masks if is_resized else {},
         notes=(*notes, *classes.notes),
         label_values={k: x for k, x in source.label_values.items() if k in classes.names},
+        clipped=clipped,
         decoding=decoding,
         root=source.root,
     )
@@ -64,55 +69,48 @@ def check_fits(source: Source, shape: tuple[int, ...], decoding: Decoding) -> No
     check_memory(needed + source.working_bytes, f"reading {count:,} images {size}", cure)
 
 
-class _Read(NamedTuple):
-    """A split, with its `origins` and any `own_masks` as in `Dataset`."""
-
-    examples: Split
-    origins: np.ndarray
-    masks: np.ndarray
+def _clipped(part: Part, decoding: Decoding, white: int) -> list[bool]:
+    """Returns which of a part's raw images the pixel range, or the cut to 8 bits, would spoil."""
+    if decoding.kind is Kind.SERIES or not (decoding.pixel_range or decoding.kind.dtype == "uint8"):
+        return []
+    return [x for chunk in part.raw(decoding) for x in decoding.clips(chunk, white)]
 
 
 def _read(
-    source: Source,
-    split: str,
-    decoding: Decoding,
-    shape: tuple[int, ...],
-    may_be_grey: bool = False,
-) -> _Read:
-    """Reads one split. If `may_be_grey`, it keeps one channel until a coloured image turns up."""
-    part, grey = source.parts[split], may_be_grey and shape[2:] == (3,)
-    dtype = decoding.kind.dtype
+    part: Part, decoding: Decoding, shape: tuple[int, ...], may_be_grey: bool = False
+) -> tuple[Chunk, np.ndarray]:
+    """Returns all of a split, and its `own_masks` as in `Dataset`.
+
+    If `may_be_grey`, it keeps one channel until a coloured image turns up.
+    """
+    is_tiled, dtype = decoding.kind.is_tiled, decoding.kind.dtype
+    grey = may_be_grey and shape[2:] == (3,)
     stored = (*shape[:-1], 1) if grey else shape
-    size = None if decoding.kind.is_tiled else (shape[0], shape[1])
-    images: Any = [] if decoding.kind.is_tiled else np.zeros((len(part.names), *stored), dtype)
-    labels, origins, masks, done = [], [], list[PackedMask](), 0
+    size = None if is_tiled else (shape[0], shape[1])
+    images: Any = [] if is_tiled else np.zeros((len(part.names), *stored), dtype)
+    labels, origins, own_masks, done = [], [], list[PackedMask](), 0
     with progress_bar(len(part.names), desc="Reading images", delay=3, leave=False) as bar:
-        for pixels, chunk_labels in part.read(decoding, size):
-            if root := source.root:
-                names = part.names[done : done + len(pixels)]
-                origins.append(hashes_of((root / name).read_bytes() for name in names))
-            else:
-                origins.append(fingerprints(pixels))
+        for pixels, chunk_labels, chunk_origins in part.read(decoding, size):
             if grey and (pixels != pixels[..., :1]).any():
                 images, grey, stored = _with_colour(images, done), False, shape
             pixels = pixels[..., :1] if grey else pixels
-            if decoding.kind.is_tiled:
+            if is_tiled:
                 images += [*_conformed(pixels, (*pixels.shape[1:3], stored[2]))]
             else:
                 images[done : done + len(pixels)] = _conformed(pixels, stored)
-            if chunk_labels.ndim == 3 and not decoding.kind.is_tiled:
-                masks += map(PackedMask, chunk_labels)
+            if chunk_labels.ndim == 3 and not is_tiled:
+                own_masks += map(PackedMask, chunk_labels)
                 chunk_labels = np.array([mask_values.resized(x, shape) for x in chunk_labels])
             labels.append(chunk_labels)
+            origins.append(chunk_origins)
             done += len(pixels)
             bar.update(len(pixels))
-    if decoding.kind.is_tiled:
-        own_masks = Ragged([x for chunk in labels for x in chunk], shape[:2], np.uint8)
-        examples = Split(Ragged(images, stored, dtype), own_masks)
+    if is_tiled:
+        masks = Ragged([x for chunk in labels for x in chunk], shape[:2], np.uint8)
+        whole = Chunk(Ragged(images, stored, dtype), masks, np.concatenate(origins))
     else:
-        examples = Split(images, np.concatenate(labels))
-    raw = None if dtype == np.uint8 else part.origins
-    return _Read(examples, raw() if raw else np.concatenate(origins), np.array(masks, object))
+        whole = Chunk(images, np.concatenate(labels), np.concatenate(origins))
+    return whole, np.array(own_masks, object)
 
 
 def _with_colour(grey: Any, filled: int) -> Any:
@@ -130,7 +128,6 @@ def _conformed(images: Any, shape: tuple[int, ...]) -> Any:
         return images
     with reading_errors("an example"):
         if isinstance(images, Ragged):
-            return Ragged(
-                [conform(x, (*x.shape[:2], shape[2])) for x in images], shape, images.dtype
-            )
+            conformed = [conform(x, (*x.shape[:2], shape[2])) for x in images]
+            return Ragged(conformed, shape, images.dtype)
         return np.fromiter((conform(x, shape) for x in images), (images.dtype, shape), len(images))

@@ -28,7 +28,7 @@ from caps_jax.support.errors import RunError
 Pixels = TypeVar("Pixels", np.ndarray, Array)
 
 FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM", "AVIF")
-VOLUME_SUFFIXES = (".nii", ".nii.gz", ".nrrd", ".mha", ".mhd", ".mgz")
+_VOLUME_SUFFIXES = (".nii", ".nii.gz", ".nrrd", ".mha", ".mhd", ".mgz")
 DIM = (
     "has bands that fill only a part of their 16 bits, of which the top 8 would be read: spread "
     "the values over the whole range, or train on TIFF files, which keep their depth"
@@ -109,7 +109,7 @@ class Decoding(NamedTuple):
         """Scales raw values. Without a pixel range, integers other than uint8 end at `white`."""
         masked = self._with_gaps(raw)
         if self.kind is Kind.SERIES:
-            return series.scaled(series.with_nan(masked), self.pixel_range or (0, 1))
+            return series.scaled(masked, self.pixel_range or (0, 1))
         pixels = masked.filled(0)
         if pixels.dtype.kind == "f" and np.isinf(pixels).any():
             raise ValueError("pixels must be finite, or NaN where there is no value")
@@ -124,8 +124,7 @@ class Decoding(NamedTuple):
     def clips(self, raw: np.ndarray, white: int = MAX_16_BIT) -> np.ndarray:
         """Returns which of some raw images `[N, H, W, C]` would be cut off or blank if `scaled`."""
         raw = self._with_gaps(raw)
-        is_picture = is_8_bit_picture(raw.dtype, raw.shape[-1]) or raw.dtype == bool
-        if is_picture or self.kind is Kind.SERIES:
+        if is_8_bit_picture(raw.dtype, raw.shape[-1]) or raw.dtype == bool:
             return np.zeros(len(raw), bool)
         values = raw.reshape(len(raw), -1, raw.shape[-1]).astype(np.float64)
         low, high = np.array(self.pixel_range or (0, 1 if raw.dtype.kind == "f" else white))
@@ -139,9 +138,8 @@ class Decoding(NamedTuple):
 
     def _with_gaps(self, raw: np.ndarray) -> np.ma.MaskedArray:
         masked = with_gaps(raw, self.nodata)
-        return (
-            as_picture(masked) if self.kind.dtype == np.uint8 and not self.pixel_range else masked
-        )
+        may_be_picture = self.kind.dtype == np.uint8 and not self.pixel_range
+        return as_picture(masked) if may_be_picture else masked
 
     def read(self, path: str | os.PathLike[str], side: int | None = None) -> np.ndarray:
         """Returns a file's scaled pixels. A grey file gets three channels."""
@@ -187,7 +185,10 @@ def read_header(path: Path) -> Header:
                 is_deep = not is_8_bit_picture(file.series.dtype, file.bands)
                 return Header(file.size, is_deep, None, bands=file.bands if file.bands > 1 else 3)
     with opened(path) as image:
-        return Header(_upright_size(image), is_over_8_bits(image), _loss(image))
+        # A PNG's own `getexif` would decode the pixels.
+        is_turned = Image.Image.getexif(image).get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        size = image.size if is_turned else image.size[::-1]
+        return Header(size, is_over_8_bits(image), _loss(image))
 
 
 @contextlib.contextmanager
@@ -200,6 +201,10 @@ def opened(path: Path) -> Iterator[Image.Image]:
 def allowing_large_images() -> contextlib.AbstractContextManager[object]:
     """Pillow warns at half of its limit on pixels. Only the main thread may enter this."""
     return warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning)
+
+
+def is_volume(path: Path) -> bool:
+    return path.name.lower().endswith(_VOLUME_SUFFIXES)
 
 
 def is_over_8_bits(image: Image.Image) -> bool:
@@ -254,12 +259,6 @@ def centre_crop(images: Pixels, shape: Sequence[int]) -> Pixels:
     return images[..., top : top + shape[0], left : left + shape[1], :]
 
 
-def _upright_size(image: Image.Image) -> tuple[int, int]:
-    """A PNG's own `getexif` would decode the pixels."""
-    is_turned = Image.Image.getexif(image).get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-    return image.size if is_turned else image.size[::-1]
-
-
 def _loss(image: Image.Image) -> str | None:
     """Returns what `decode` would drop. The further frames of a camera's JPEG are previews."""
     if getattr(image, "is_animated", False) and image.format != "MPO":
@@ -267,12 +266,6 @@ def _loss(image: Image.Image) -> str | None:
     is_deep_colour = ";16" in str(getattr(image, "tile", "")) and len(image.getbands()) > 1
     is_dark = is_deep_colour and np.quantile(Decoding().decode(image), 0.99) < _MIN_TOP_BYTE
     return DIM if is_dark else None
-
-
-def _why_unidentified(path: Path) -> str:
-    if path.name.lower().endswith(VOLUME_SUFFIXES):
-        return f"is a volume, and {NO_VOLUMES}"
-    return f"is not an image in {', '.join(FORMATS)}"
 
 
 class _Unreadable(ValueError):
@@ -284,7 +277,9 @@ def naming_errors(path: str | os.PathLike[str]) -> Iterator[None]:
     try:
         yield
     except Image.UnidentifiedImageError:
-        raise _Unreadable(f"{path} {_why_unidentified(Path(path))}") from None
+        if is_volume(Path(path)):
+            raise _Unreadable(f"{path} is a volume, and {NO_VOLUMES}") from None
+        raise _Unreadable(f"{path} is not an image in {', '.join(FORMATS)}") from None
     except (MemoryError, RunError, _Unreadable):
         raise
     except Exception as error:  # Pillow's plug-ins and pydicom raise many types.

@@ -117,7 +117,7 @@ class Scheme:
 
     names: tuple[str, ...]
     notes: list[str]
-    doubts: tuple[str, ...]
+    doubts: list[str]
     reading: Reading
     classes: dict[int, int]
     by_index: bool
@@ -179,7 +179,7 @@ class Scheme:
             doubts += _doubt_about_background(class_pixels)
         names = _background_first([*class_pixels], reading.background)
         classes = {value: names.index(name) for value, name in named.items()}
-        return cls(names, notes, tuple(doubts), reading, classes, bool(palette), ignores_index)
+        return cls(names, notes, doubts, reading, classes, bool(palette), ignores_index)
 
     def labels(self, mask: Mask) -> np.ndarray:
         """Converts a mask to uint8 class indices."""
@@ -343,7 +343,8 @@ def _doubts(
     has_thin_value = any(between[x] > _SOFT_FRACTION * pixels[x] for x in values)
     # Resizing makes all values thin but the lowest and the highest.
     seem_resized = len(values) > 3 and all(2 * between[x] > pixels[x] for x in values[1:-1])
-    if (has_thin_value and _has_greys(values)) or seem_resized:
+    highest = max((x for x in values if x != _WHITE), default=0)  # 255 may stand beside numbers.
+    if (has_thin_value and highest >= _MIN_GREY) or seem_resized:
         doubts.append(f"the masks seem to have soft edges. {hint}")
     counting_up = sum(x == set(range(len(x))) for x in value_sets)
     object_counts = {len(x) for x in value_sets}
@@ -361,12 +362,6 @@ def _doubts(
             "--ignore_value=255, or --ignore_value=-1 if 255 is a class"
         )
     return doubts
-
-
-def _has_greys(values: list[int]) -> bool:
-    """Returns whether ascending values go beyond class numbers, other than by a last 255."""
-    highest = values[-2] if values[-1] == _WHITE else values[-1]
-    return highest >= _MIN_GREY
 
 
 def _as_rgb(shades: np.ndarray) -> np.ndarray:

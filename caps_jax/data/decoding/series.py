@@ -56,7 +56,8 @@ def measure_range(chunks: Iterable[np.ma.MaskedArray]) -> PixelRange:
     moments = []
     for chunk in map(with_nan, chunks):
         steps = chunk[~np.isnan(chunk[..., 0])]
-        moments.append((len(steps), *_moments(steps)))
+        offsets = steps - steps[0]  # So a constant's mean and variance have no rounding error.
+        moments.append((len(steps), steps[0] + offsets.mean(0), offsets.var(0)))
     counts, means, variances = map(np.array, zip(*moments, strict=True))
     mean = means[0] + np.average(means - means[0], 0, counts)
     std = np.sqrt(np.average(variances + (means - mean) ** 2, 0, counts))
@@ -64,12 +65,6 @@ def measure_range(chunks: Iterable[np.ma.MaskedArray]) -> PixelRange:
     return as_range(mean, mean + np.where(is_constant, np.maximum(np.abs(mean), 1), std))
 
 
-def _moments(steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns each channel's mean and variance. Those of a constant have no rounding error."""
-    offsets = steps - steps[0]
-    return steps[0] + offsets.mean(0), offsets.var(0)
-
-
-def scaled(series: np.ndarray, value_range: PixelRange) -> np.ndarray:
+def scaled(series: np.ma.MaskedArray, value_range: PixelRange) -> np.ndarray:
     low, high = np.array(value_range)
-    return ((series.astype(np.float64) - low) / (high - low)).astype(np.float32)
+    return ((with_nan(series) - low) / (high - low)).astype(np.float32)

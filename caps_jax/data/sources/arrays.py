@@ -7,20 +7,19 @@ import io
 import math
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any, Self
 
 import numpy as np
 
-from caps_jax.data.dataset import Split, hashes_of
+from caps_jax.data.dataset import fingerprints, hashes_of
 from caps_jax.data.decoding import series
 from caps_jax.data.decoding.images import NO_VOLUMES, Decoding
 from caps_jax.data.decoding.mask_values import Mask, Scheme
 from caps_jax.data.decoding.pixels import MAX_CHANNELS, is_8_bit_picture, with_gaps
 from caps_jax.data.settings import Reading
-from caps_jax.data.sources import source
 from caps_jax.data.sources.labels import Classes, as_text, to_classes
-from caps_jax.data.sources.source import Part, Source
+from caps_jax.data.sources.source import Chunk, Part, Source, check_count
 from caps_jax.support.errors import RunError
 
 _CHUNK_BYTES = 2**23
@@ -59,7 +58,7 @@ class StoredArray:
     def read(self) -> np.ndarray:
         if not self.shape or 0 in self.shape:
             raise RunError(f"{self.name} must have a row for each item, but has shape {self.shape}")
-        source.check_count(self.shape[0])
+        check_count(self.shape[0])
         return np.concatenate(list(self.chunks()))
 
 
@@ -102,15 +101,10 @@ def reading_errors(name: str) -> Iterator[None]:
 def source_of_arrays(
     where: str,
     arrays: dict[tuple[str, str], StoredArray],
-    notes: Sequence[str],
     reading: Reading,
     class_names: list[str] | None = None,
-    columns: dict[str, dict[str, np.ndarray]] | None = None,
 ) -> Source:
-    """Makes a source from arrays that are keyed by split and role, as in ("train", "images").
-
-    `columns` has any further arrays of each split, as in `Part`.
-    """
+    """Makes a source from arrays that are keyed by split and role, as in ("train", "images")."""
     splits = sorted({"train", *(split for split, _ in arrays)})
     for split in splits:
         for role in sorted({"images", "labels", *(role for _, role in arrays)}):
@@ -122,21 +116,13 @@ def source_of_arrays(
     if reading.masks:
         classes = _as_masks(stored, {x: arrays[x, "images"].shape[:3] for x in splits}, reading)
     else:
-        classes = to_classes(
-            {s: (x.name, x.read()) for s, x in stored.items()}, class_names, reading.multi_label
-        )
-    parts = {}
-    for split, labels in classes.labels.items():
-        images, further = arrays[split, "images"], (columns or {}).get(split, {})
-        parts[split] = Part(
-            names=source.row_names(len(labels)),
-            read=functools.partial(_read, images, labels, is_series),
-            raw=functools.partial(_raw, images, is_series),
-            labels=labels,
-            columns={name: x for name, x in further.items() if len(x) == len(labels)},
-            groups=_groups(arrays.get((split, "groups")), len(labels)),
-            origins=functools.partial(_origins, images, is_series),
-        )
+        labels = {split: x.read() for split, x in stored.items()}
+        names = {split: x.name for split, x in stored.items()}
+        classes = to_classes(labels, names, class_names, reading.multi_label)
+    parts = {
+        split: _part(arrays[split, "images"], x, arrays.get((split, "groups")), is_series)
+        for split, x in classes.labels.items()
+    }
     shape = example_shape(arrays["train", "images"], reading)
     if is_series:
         shape = max(_longest(arrays[x, "images"], reading.nodata) for x in splits), shape[1]
@@ -144,11 +130,37 @@ def source_of_arrays(
         class_names=classes.names,
         parts=parts,
         shape=shape,
-        notes=(*notes, *classes.notes),
-        has_masks=reading.masks,
+        notes=classes.notes,
         label_values=classes.values or {},
-        doubts=classes.doubts,
+        doubts=[*classes.doubts],
     )
+
+
+def _part(
+    images: StoredArray, labels: np.ndarray, groups: StoredArray | None, is_series: bool
+) -> Part:
+    def read(decoding: Decoding, _size: object) -> Iterator[Chunk]:
+        start = 0
+        for chunk in example_chunks(images, is_series):
+            with reading_errors(images.name):
+                scaled = decoding.scaled(chunk, 255)
+            origins = fingerprints(scaled) if scaled.dtype == np.uint8 else _origins(chunk)
+            yield Chunk(scaled, labels[start : start + len(scaled)], origins)
+            start += len(scaled)
+
+    def raw(_decoding: Decoding) -> Iterable[np.ndarray]:
+        channels = _example_shape(images, is_series)[-1]
+        is_picture = images.dtype == bool or is_8_bit_picture(images.dtype, channels)
+        return example_chunks(images, is_series) if is_series or not is_picture else ()
+
+    in_groups = _groups(groups, len(labels)) if groups else None
+    return Part(names=np.arange(len(labels)), read=read, raw=raw, labels=labels, groups=in_groups)
+
+
+def _origins(raw: np.ndarray) -> np.ndarray:
+    """Neither the scaling, the values' type nor the length of the padding changes these hashes."""
+    examples = (x.astype(np.float64) for x in raw)
+    return hashes_of(x[~np.isnan(x)].tobytes() for x in examples)
 
 
 def _check_pair(images: StoredArray, labels: StoredArray, reading: Reading) -> None:
@@ -179,9 +191,7 @@ def _as_masks(
     return Classes(scheme.names, labels, scheme.notes, scheme.doubts)
 
 
-def _groups(stored: StoredArray | None, count: int) -> np.ndarray | None:
-    if stored is None:
-        return None
+def _groups(stored: StoredArray, count: int) -> np.ndarray:
     if stored.shape not in ((count,), (count, 1)):
         raise RunError(
             f"{stored.name} must have a group for each of {count:,} images, but is {stored.shape}"
@@ -229,19 +239,6 @@ def _has_channels_first(shape: tuple[int, ...]) -> bool:
     return last > 4 and first != middle and (middle == last or first < min(middle, last))
 
 
-def _raw(array: StoredArray, is_series: bool, _: Decoding) -> Iterable[np.ndarray]:
-    is_picture = array.dtype == bool or is_8_bit_picture(
-        array.dtype, _example_shape(array, False)[-1]
-    )
-    return example_chunks(array, is_series) if is_series or not is_picture else ()
-
-
-def _origins(array: StoredArray, is_series: bool) -> np.ndarray:
-    """Neither the type of the values nor the length of the padding changes the hashes."""
-    examples = (x.astype(np.float64) for chunk in example_chunks(array, is_series) for x in chunk)
-    return hashes_of(x[~np.isnan(x)].tobytes() for x in examples)
-
-
 def _longest(array: StoredArray, nodata: float | None) -> int:
     """Checks all series, and returns the length of the longest."""
     longest, done = 0, 0
@@ -257,14 +254,3 @@ def example_chunks(array: StoredArray, is_series: bool) -> Iterator[np.ndarray]:
     for flat in array.chunks():
         chunk = flat.reshape(-1, *_example_shape(array, is_series))
         yield chunk.swapaxes(1, 2) if array.transposed else chunk
-
-
-def _read(
-    array: StoredArray, labels: np.ndarray, is_series: bool, decoding: Decoding, _: object
-) -> Iterator[Split]:
-    start = 0
-    for chunk in example_chunks(array, is_series):
-        with reading_errors(array.name):
-            scaled = decoding.scaled(chunk, 255)
-        yield Split(scaled, labels[start : start + len(scaled)])
-        start += len(scaled)

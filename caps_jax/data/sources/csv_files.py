@@ -11,7 +11,7 @@ import io
 import itertools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -19,9 +19,8 @@ import numpy as np
 
 from caps_jax.data.dataset import normalized_group
 from caps_jax.data.settings import Reading
-from caps_jax.data.sources import groups
-from caps_jax.data.sources.files import Tree, nfc
-from caps_jax.data.sources.image_files import FileList, source_of
+from caps_jax.data.sources.files import Listed, Tree, nfc
+from caps_jax.data.sources.image_files import source_of
 from caps_jax.data.sources.labels import MISSING, NO_REGRESSION, check_class_count, suspect_labels
 from caps_jax.data.sources.source import Source, split_named
 from caps_jax.support.errors import RunError, some_of
@@ -69,11 +68,12 @@ class Sheet:
         if not rows:
             raise RunError(f"{path} has no rows below its header")
 
-    def column(self, name: str) -> list[str] | None:
+    def column(self, name: str) -> list[str]:
+        """Returns a column's cells, or none if there is no such column."""
         indices = [n for n, heading in enumerate(self._headings) if heading == _heading(name)]
         if len(indices) > 1:
             raise RunError(f"{self.path} has {len(indices)} columns named {name}: keep one")
-        return self._cells(indices[0]) if indices else None
+        return self._cells(indices[0]) if indices else []
 
     def unused(self, used: Sequence[str]) -> dict[str, list[str]]:
         """Returns the other columns, by their headings."""
@@ -81,6 +81,10 @@ class Sheet:
             (n, x) for n, x in enumerate(self._headings) if x not in map(_heading, [*used, ""])
         ]
         return {name: self._cells(n) for n, name in others}
+
+    def keep(self, is_kept: Sequence[bool]) -> None:
+        self.lines = [*itertools.compress(self.lines, is_kept)]
+        self._rows = [*itertools.compress(self._rows, is_kept)]
 
     def _cells(self, index: int) -> list[str]:
         return [row[index] if index < len(row) else "" for row in self._rows]
@@ -148,62 +152,62 @@ class Rows:
     """The image file, split and group of each row of a CSV file.
 
     The file must also have the `targets` columns. `flag` is the flag that names those, for errors.
-
-    Attributes:
-        splits: Each row's split, or "" if the row is left out.
     """
 
     def __init__(self, path: Path, reading: Reading, targets: Sequence[str], flag: str) -> None:
-        names = {"group": reading.group_column, "split": reading.split_column}
         paths = reading.path_column or "path"
-        self._needed, self._reading = [paths, *targets, *filter(None, names.values())], reading
+        named = filter(None, [reading.group_column, reading.split_column])
+        self._needed, self._reading = [paths, *targets, *named], reading
         hint = (
             f"name the columns with --path_column, {flag} and the like. Without a header, give "
             f"their numbers, as in --path_column=1 {flag}=2"
         )
         self.sheet, self.tree = Sheet(path, self._needed, hint), Tree(path.parent, reading.exclude)
-        optional = (default if name is None else name for default, name in names.items())
-        self._groups, split_cells = (self.sheet.column(x) if x else None for x in optional)
         self.notes: list[str] = []
-        self.splits = ["train"] * len(self.sheet.lines)
+        self.doubts: list[str] = []
         self.files = self.files_in(paths)
-        if split_cells is not None:
-            unknown = [not split_named(x) and (x or True) for x in split_cells]
+        self.splits = ["train"] * len(self.files)
+        if cells := self._optional(reading.split_column, "split"):
+            unknown = [not split_named(x) and (x or True) for x in cells]
             hint = "write train, val or test, or ignore the column with --split_column="
             self.sheet.refuse(unknown, "an unknown split", hint)
-            self.splits = [str(split_named(x)) for x in split_cells]
+            self.splits = [str(split_named(x)) for x in cells]
+        elif reading.split_column is None:
+            self.doubts += self._doubts_about_splits()
 
-    def drop_unused_rows(self, targets: Sequence[Any]) -> None:
-        """Leaves out the rows that --exclude matches, and the test rows if none has a target."""
+    def _optional(self, named: str | None, default: str) -> list[str]:
+        """Returns a column that may be absent, or that an empty flag turns off."""
+        return [] if named == "" else self.sheet.column(named or default)
+
+    def drop_unused_rows(self, targets: Sequence[Any]) -> list[Any]:
+        """Drops the rows that --exclude matches, and the test rows if none has a target.
+
+        It returns the targets of the rows that are left.
+        """
+        is_kept = [not self.tree.is_excluded(x) for x in self.files]
         tested = [x for x, split in zip(targets, self.splits, strict=True) if split == "test"]
         if tested and not any(tested):
             self.notes.append(f"Left out, as they have no labels: the {len(tested):,} test rows")
-            self.splits = ["" if split == "test" else split for split in self.splits]
-        pairs = zip(self.files, self.splits, strict=True)
-        self.splits = ["" if self.tree.is_excluded(x) else split for x, split in pairs]
+            is_kept = [x and split != "test" for x, split in zip(is_kept, self.splits, strict=True)]
+        self.sheet.keep(is_kept)
+        self.files = [*itertools.compress(self.files, is_kept)]
+        self.splits = [*itertools.compress(self.splits, is_kept)]
+        return [*itertools.compress(targets, is_kept)]
 
-    def groups(self, labels: Sequence[object]) -> list[str]:
-        """Returns each row's group, from its column or else its path, or "" if there are none."""
-        if self._groups and self._reading.group_pattern:
+    def _groups(self) -> list[str]:
+        """Returns each row's group, or "" if there is no such column."""
+        cells = self._optional(self._reading.group_column, "group")
+        if not cells:
+            return [""] * len(self.files)
+        if self._reading.group_pattern:
             raise RunError(f"{self.sheet.path} has a column of groups: drop --group_pattern")
-        if not self._groups:
-            rows = zip(self.files, labels, self.splits, strict=True)
-            places = {file: (label, split) for file, label, split in sorted(rows, key=str) if split}
-            is_open = self._reading.groups and not self._reading.group_pattern
-            named = groups.named_groups(self.tree, places) if is_open else None
-            self.notes += groups.note_on(named)
-            return [(named or {}).get(file, "") for file in self.files]
-        pairs = zip(self._groups, self.splits, strict=True)
-        missing = [
-            bool(split) and self._reading.groups and x.casefold() in MISSING for x, split in pairs
-        ]
-        self.sheet.refuse(missing, "no group", "fill it in, or give --nogroups")
-        return [normalized_group(_without_decimals(x)) for x in self._groups]
+        if self._reading.groups:
+            missing = [x.casefold() in MISSING for x in cells]
+            self.sheet.refuse(missing, "no group", "fill it in, or give --nogroups")
+        return [normalized_group(_without_decimals(x)) for x in cells]
 
-    def doubts(self) -> list[str]:
+    def _doubts_about_splits(self) -> list[str]:
         """Finds a column of splits that has another heading than split."""
-        if self._reading.split_column is not None or self.sheet.column("split"):
-            return []
         columns = {k: {*map(split_named, x)} for k, x in self.sheet.unused(self._needed).items()}
         return [
             f"the column {name} of {self.sheet.path} names splits: give --split_column={name}, or "
@@ -212,35 +216,31 @@ class Rows:
             if None not in splits and splits > {"train"}
         ]
 
-    def columns(self, files: Sequence[Path]) -> dict[str, np.ndarray]:
-        """Returns these files' cells in the columns that are not used."""
-        row_of = {file: n for n, file in enumerate(self.files) if self.splits[n]}
-        columns = {}
-        for name, column in self.sheet.unused([*self._needed, "split", "group"]).items():
-            cells = (column[row_of[file]] for file in files)
-            columns[name] = np.array(["" if x.casefold() in MISSING else x for x in cells])
-        return columns
+    def add_columns(self, source: Source) -> None:
+        """Gives the source's parts their files' cells in the columns that are not used."""
+        unused = self.sheet.unused([*self._needed, "split", "group"])
+        row_of = {self.tree.name(file): n for n, file in enumerate(self.files)} if unused else {}
+        for heading, column in unused.items():
+            cells = ["" if x.casefold() in MISSING else x for x in column]
+            for part in source.parts.values():
+                part.columns[heading] = np.array([cells[row_of[name]] for name in part.names])
 
-    def unique(self, rows: list[Any], target: str, hint: str) -> dict[Path, Any]:
-        """Maps each file to its entry of `rows`, which starts with its split. Refuses conflicts."""
-        known: dict[Path, Any] = {}
-        clashes = [
-            bool(row[0]) and known.setdefault(file, row) != row and file.name
-            for file, row in zip(self.files, rows, strict=True)
-        ]
+    def listed(self, targets: Iterable[Any], target: str, hint: str) -> dict[Path, Listed]:
+        """Gives each file its row's target as its label. Two rows of one file must agree."""
+        known: dict[Path, Listed] = {}
+        rows = zip(self.files, map(Listed, self.splits, targets, self._groups()), strict=True)
+        clashes = [known.setdefault(file, row) != row and file.name for file, row in rows]
         self.sheet.refuse(clashes, f"an image again, with another {target}, group or split,", hint)
         return known
 
     def files_in(self, column: str) -> list[Path]:
-        """Returns the file that each row names in a column, or a placeholder if it is left out.
+        """Returns the file that each row names in a column.
 
         A name may lack its folders or its suffix, or differ in letter case, if only one file fits.
         """
-        sheet, tree = self.sheet, self.tree
-        pairs = zip(sheet.column(column) or [], self.splits, strict=True)
-        cells = [cell if split else None for cell, split in pairs]
+        sheet, tree, cells = self.sheet, self.tree, self.sheet.column(column)
         sheet.refuse([x == "" for x in cells], f"no {column}", "fill it in, or remove the row")
-        matches = [self._matches(x) if x else [tree.root] for x in cells]
+        matches = [self._matches(x) for x in cells]
         absent = [not paths and cell for cell, paths in zip(cells, matches, strict=True)]
         sheet.refuse(absent, "an image that is not found", f"a path leads from {tree.root}/")
         several = [len(x) > 1 and " or ".join(map(tree.name, x[:2])) for x in matches]
@@ -280,13 +280,13 @@ def read_listing(path: Path, reading: Reading) -> Source:
         labels = _labels_from_columns(sheet, columns)
     else:
         labels = _labels_from_text(sheet, columns[0], reading)
-    rows.drop_unused_rows(labels)
-    counts = [(n, len(x)) for n, x, y in zip(sheet.lines, labels, rows.splits, strict=True) if y]
-    several, none = [n for n, x in counts if x > 1], [n for n, x in counts if not x]
-    evidence, doubts = several or (none if len(columns) > 1 else []), rows.doubts()
-    doubts += _doubts_about_labels(sheet, labels, rows.splits) if len(columns) == 1 else []
+    labels = rows.drop_unused_rows(labels)
+    several = [line for line, x in zip(sheet.lines, labels, strict=True) if len(x) > 1]
+    none = [line for line, x in zip(sheet.lines, labels, strict=True) if not x]
+    evidence = several or (none if len(columns) > 1 else [])
+    doubts = rows.doubts + (_doubts_about_labels(sheet, labels) if len(columns) == 1 else [])
     multi_label = bool(evidence) or reading.multi_label
-    is_rare = len(several) < len(none) / 2 and len(evidence) < len(counts) / 10
+    is_rare = len(several) < len(none) / 2 and len(evidence) < len(labels) / 10
     if evidence and is_rare and not reading.multi_label:
         doubts.append(
             f"{path} has no label in line {some_of([*map(str, none)])}: mend or remove those, or "
@@ -295,27 +295,25 @@ def read_listing(path: Path, reading: Reading) -> Source:
     if evidence:
         rows.notes.append(f"An image may have any number of classes, as line {evidence[0]} shows")
     elif not multi_label:
-        unlabelled = [bool(split) and not x for x, split in zip(labels, rows.splits, strict=True)]
-        sheet.refuse(unlabelled, "no label", "fill it in, or remove the row")
-    in_groups, hint = rows.groups(labels), "keep one row for each image, with | between its labels"
-    unique = rows.unique([*zip(rows.splits, labels, in_groups, strict=True)], "label", hint)
-    class_names, splits = _by_split(path, unique, multi_label, any(in_groups))
-    splits = {split: x._replace(columns=rows.columns(x.files)) for split, x in splits.items()}
-    return source_of(rows.tree, class_names, splits, reading, rows.notes, doubts)
+        sheet.refuse([not x for x in labels], "no label", "fill it in, or remove the row")
+    listed = rows.listed(labels, "label", "keep one row for each image, with | between its labels")
+    names, listed = _numbered(path, listed, multi_label)
+    source = source_of(rows.tree, names, listed, reading, rows.notes, doubts)
+    rows.add_columns(source)
+    return source
 
 
-def _doubts_about_labels(sheet: Sheet, labels: list[Labels], splits: list[str]) -> list[str]:
-    used = [row if split else frozenset() for row, split in zip(labels, splits, strict=True)]
-    counts = collections.Counter(itertools.chain(*used))
+def _doubts_about_labels(sheet: Sheet, labels: list[Labels]) -> list[str]:
+    counts = collections.Counter(itertools.chain(*labels))
     doubts, hint = [], "mend those rows, or give the class another name"
     for label, reason in suspect_labels([x for x, _ in counts.most_common()]).items():
-        doubts += sheet.complaints([label in row for row in used], f"{reason},", hint)
+        doubts += sheet.complaints([label in row for row in labels], f"{reason},", hint)
     return doubts
 
 
 def _labels_from_columns(sheet: Sheet, columns: list[str]) -> list[Labels]:
     """Reads labels from one column of 0 and 1 for each class."""
-    table = {name.strip(): sheet.column(name) or [] for name in columns}
+    table = {name.strip(): sheet.column(name) for name in columns}
     labels: list[Labels] = [frozenset()] * len(sheet.lines)
     for name, column in table.items():
         cells = [_without_decimals(x).casefold() for x in column]
@@ -330,7 +328,7 @@ def _labels_from_text(sheet: Sheet, column: str, reading: Reading) -> list[Label
     separator = reading.label_separator or "|"
     labels = [
         frozenset(_without_decimals(x.strip()) for x in cell.split(separator)) - {""}
-        for cell in sheet.column(column) or []
+        for cell in sheet.column(column)
     ]
     counts = collections.Counter(itertools.chain(*labels))
     if len(counts) > min(_MAX_FRACTIONAL_CLASSES, len(labels) / 4):
@@ -359,21 +357,19 @@ def _labels_from_text(sheet: Sheet, column: str, reading: Reading) -> list[Label
     return labels
 
 
-def _by_split(
-    path: Path, rows: dict[Path, tuple[str, Labels, str]], multi_label: bool, has_groups: bool
-) -> tuple[list[str], dict[str, FileList]]:
-    """Returns the classes and each split's files, in the order that class folders would give."""
-    names = sorted({x for role, labels, _ in rows.values() if role == "train" for x in labels})
+def _numbered(
+    path: Path, listed: dict[Path, Listed], multi_label: bool
+) -> tuple[list[str], dict[Path, Listed]]:
+    """Returns the classes, and the files with numbers for labels, in the order of class folders."""
+    names = sorted({name for x in listed.values() if x.split == "train" for name in x.label})
     if not names:
         raise RunError(f"{path} has no labelled row whose split is train")
     check_class_count(max(2, len(names)))  # One class can be scored, though not trained on.
-    if unknown := sorted({x for _, labels, _ in rows.values() for x in labels} - {*names}):
+    if unknown := sorted({name for x in listed.values() for name in x.label} - {*names}):
         raise RunError(f"{path} has classes that training lacks: {some_of(unknown)}")
-    ordered, splits = sorted(rows, key=lambda x: (sorted(rows[x][1]), x.parts)), {}
-    for split in sorted({role for role, _, _ in rows.values()}):
-        files = [x for x in ordered if rows[x][0] == split]
-        hot = np.array([[name in rows[x][1] for name in names] for x in files], np.uint8)
-        labels = hot if multi_label else hot.argmax(1).astype(np.int32)
-        groups = np.array([rows[x][2] for x in files], object) if has_groups else None
-        splits[split] = FileList(files, labels, groups)
-    return names, splits
+    numbered = {}
+    for file in sorted(listed, key=lambda x: (listed[x].split, sorted(listed[x].label), x.parts)):
+        row = listed[file]
+        hot = [name in row.label for name in names]
+        numbered[file] = row._replace(label=tuple(hot) if multi_label else hot.index(True))
+    return names, numbered

@@ -1,16 +1,20 @@
 """Finds the images among a user's files."""
 
+import collections
 import contextlib
 import fnmatch
 import json
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 from caps_jax.data.decoding.dicom import is_dicom
-from caps_jax.data.decoding.images import NO_VOLUMES, VOLUME_SUFFIXES
+from caps_jax.data.decoding.images import NO_VOLUMES, is_volume
 from caps_jax.data.sources.source import check_count
 from caps_jax.support.errors import RunError, some_of
+
+Key = TypeVar("Key")
 
 # Pillow cannot read the last two, but they are photos, so they get an error and are not skipped.
 _SUFFIXES = {
@@ -18,6 +22,20 @@ _SUFFIXES = {
     *(".ppm", ".pgm", ".avif", ".heic", ".heif"),
 }
 _SYSTEM_FILES = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir"}
+
+
+class Listed(NamedTuple):
+    """What the folders or a CSV file say of one image file.
+
+    Attributes:
+        group: The group that a column states, or "".
+        root: The folder below which its subfolders may be groups, such as its class's.
+    """
+
+    split: str
+    label: Any
+    group: str = ""
+    root: Path | None = None
 
 
 class Tree:
@@ -77,6 +95,14 @@ class Tree:
         return matched
 
 
+def paths_by(keys: dict[Path, Key]) -> dict[Key, list[Path]]:
+    """Returns the paths that have each key, in their order. Any other key gives an empty list."""
+    paths = collections.defaultdict(list)
+    for path, key in keys.items():
+        paths[key].append(path)
+    return paths
+
+
 def nfc(name: str) -> str:
     """Normalises a name's Unicode, because macOS encodes accents differently from Linux."""
     return unicodedata.normalize("NFC", name)
@@ -89,10 +115,6 @@ def is_image(path: Path) -> bool:
 def is_picture(path: Path) -> bool:
     """Returns whether it is an image other than DICOM. Callers prefer these to DICOM originals."""
     return path.suffix.lower() in _SUFFIXES
-
-
-def is_volume(path: Path) -> bool:
-    return path.name.lower().endswith(VOLUME_SUFFIXES)
 
 
 def _visible(folder: Path) -> list[Path]:

@@ -1,17 +1,13 @@
 """Reads image files in class folders, and works out which folders are splits and which classes."""
 
 import collections
-import itertools
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from caps_jax.data.settings import Reading
-from caps_jax.data.sources.files import Tree, is_image, is_picture, nfc
-from caps_jax.data.sources.groups import Place, folder_groups, note_on
-from caps_jax.data.sources.image_files import FileList, source_of
+from caps_jax.data.sources.files import Listed, Tree, is_image, is_picture, nfc
+from caps_jax.data.sources.image_files import source_of
 from caps_jax.data.sources.labels import doubts_about
 from caps_jax.data.sources.source import Source, split_named, split_within
 from caps_jax.data.sources.twins import doubt_about_twins
@@ -38,25 +34,18 @@ def read_folders(tree: Tree, reading: Reading) -> Source:
     has_pictures = all(any(map(is_picture, files[x])) for x in layout.splits["train"].values())
     is_read = is_picture if has_pictures else is_image
     images = {folder: [*filter(is_read, paths)] for folder, paths in files.items()}
-    roots = {path: folder for folder, paths in images.items() for path in paths}
-    unread = [path for paths in files.values() for path in paths if path not in roots]
-    place_of = {x: (name, split) for split, xs in layout.splits.items() for name, x in xs.items()}
-    places: dict[Path, Place] = {path: place_of[folder] for path, folder in roots.items()}
-    splits, groups = {}, None if reading.group_pattern else folder_groups(tree, roots, places)
+    listed: dict[Path, Listed] = {}
     for split, folders in layout.splits.items():
         _check_classes(tree, split, folders, images, names)
-        by_class = [images[folders[name]] if name in folders else [] for name in names]
-        labels = np.repeat(np.arange(len(names), dtype=np.int32), [len(x) for x in by_class])
-        paths = [*itertools.chain(*by_class)]
-        in_groups = np.array([groups[x] for x in paths], object) if groups else None
-        splits[split] = FileList(paths, labels, in_groups)
-    if ignored := sorted(map(tree.name, unread + _files_outside_classes(tree, layout))):
+        for name, folder in sorted(folders.items()):
+            listed |= dict.fromkeys(images[folder], Listed(split, names.index(name), root=folder))
+    unread = [path for paths in files.values() for path in paths if path not in listed]
+    if ignored := sorted(map(tree.name, unread + _files_outside_classes(tree, files))):
         notes.append(f"Left out, as no image in a class folder: {some_of(ignored)}")
-    notes += note_on(groups) if reading.groups else []
-    doubts = _doubt_about_originals(tree, [*roots], unread)
+    doubts = _doubt_about_originals(tree, [*listed], unread)
     if not is_literal:
-        doubts += _doubt_about_classes(tree, names) + doubt_about_twins(tree, [*roots])
-    return source_of(tree, names, splits, reading, notes, doubts)
+        doubts += _doubt_about_classes(tree, names) + doubt_about_twins(tree, [*listed])
+    return source_of(tree, names, listed, reading, notes, doubts)
 
 
 def _doubt_about_originals(tree: Tree, read: list[Path], unread: list[Path]) -> list[str]:
@@ -93,8 +82,7 @@ def _check_classes(
         )
 
 
-def _files_outside_classes(tree: Tree, layout: _Layout) -> list[Path]:
-    classes = {folder for folders in layout.splits.values() for folder in folders.values()}
+def _files_outside_classes(tree: Tree, classes: Collection[Path]) -> list[Path]:
     above = {x for folder in classes for x in folder.parents if x.is_relative_to(tree.root)}
     return [path for folder in above for path in tree.entries(folder) if not path.is_dir()]
 

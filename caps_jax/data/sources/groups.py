@@ -3,7 +3,6 @@
 They are named by folders, by file names, by DICOM tags, or by a column or an array.
 """
 
-import collections
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -12,12 +11,33 @@ import numpy as np
 import scipy  # It imports each subpackage on first use, which keeps --help quick.
 
 from caps_jax.data.dataset import is_lone, lone_group, normalized_group
-from caps_jax.data.sources.files import Tree, nfc
+from caps_jax.data.decoding.images import Header
+from caps_jax.data.settings import Reading
+from caps_jax.data.sources.files import Listed, Tree, nfc
+from caps_jax.support.errors import RunError
 
 _BEINGS = "patient|subject|person|participant|donor|animal|mouse|pat|subj?|case"
 NAMED_BEING = rf"(?i)(?<![a-z])(?:{_BEINGS})[-_ ]?\d+"
 
-Place = tuple[object, str]  # An example's label, and its split.
+Groups = dict[Path, str]  # It leaves out the files that have no group.
+
+
+def groups_of(tree: Tree, listed: dict[Path, Listed], reading: Reading) -> tuple[Groups, list[str]]:
+    """Returns the groups of --group_pattern, of a column or else of the paths, and any note."""
+    if reading.group_pattern:
+        groups = _matching(tree, listed, reading.group_pattern)
+        train = [path for path, x in listed.items() if x.split == "train"]
+        if groups.keys().isdisjoint(train):
+            raise RunError(f"--group_pattern matches no path, such as {tree.name(train[0])}")
+        return groups, []
+    stated = {path: x.group for path, x in listed.items() if x.group}
+    if stated or not reading.groups:
+        return stated, []
+    groups = _named_groups(tree, listed) or _folder_groups(listed)
+    if not groups:
+        return {}, []
+    example = next(iter(groups.values()))
+    return groups, [f"The paths name groups, such as {example}: --nogroups ignores them"]
 
 
 def matches_in(paths: Iterable[str], pattern: str) -> list[str]:
@@ -26,54 +46,55 @@ def matches_in(paths: Iterable[str], pattern: str) -> list[str]:
     return [normalized_group(x[bool(x.re.groups)] or "") if x else "" for x in matches]
 
 
-def named_groups(tree: Tree, places: dict[Path, Place]) -> dict[Path, str] | None:
+def _matching(tree: Tree, listed: dict[Path, Listed], pattern: str) -> Groups:
+    matches = matches_in(map(tree.name, listed), pattern)
+    return {path: match for path, match in zip(listed, matches, strict=True) if match}
+
+
+def _named_groups(tree: Tree, listed: dict[Path, Listed]) -> Groups:
     """Returns the groups that paths name, as patient17/a.png and case3_slice2.png do.
 
-    `places` has each file's class and split. It returns None unless most files have such a name,
-    and the names both vary and repeat within a place. Otherwise they are classes, or counters.
+    There are none unless most files have such a name, and the names both vary and repeat within a
+    class and a split. Otherwise they are classes, or counters.
     """
-    names = matches_in(map(tree.name, places), NAMED_BEING)
-    found = {x: re.sub("[-_]", "", name) for x, name in zip(places, names, strict=True) if name}
-    pairs = {(places[path], name) for path, name in found.items()}
-    labels = {label for label, _ in places.values()}
-    is_the_class = 1 < len(labels) >= len({(label, name) for (label, _), name in pairs})
-    if 2 * len(found) <= len(places) or len(pairs) == len(found) or is_the_class:
-        return None
-    return {path: found.get(path) or lone_group(tree.name(path)) for path in places}
+    names = {k: re.sub("[-_]", "", x) for k, x in _matching(tree, listed, NAMED_BEING).items()}
+    distinct = {(listed[path].split, listed[path].label, name) for path, name in names.items()}
+    labels = {x.label for x in listed.values()}
+    is_the_class = 1 < len(labels) >= len({(label, name) for _, label, name in distinct})
+    if 2 * len(names) <= len(listed) or len(distinct) == len(names) or is_the_class:
+        return {}
+    return names
 
 
-def folder_groups(
-    tree: Tree, roots: dict[Path, Path], places: dict[Path, Place]
-) -> dict[Path, str] | None:
-    """Returns each image's group, or None if no name and no folder could be one.
-
-    `roots` has the folder below which each image lies, such as its class's. Failing `named_groups`,
-    a group is a folder at the first depth below those at which the images of any root part ways.
-    """
-    if named := named_groups(tree, places):
-        return named
-    below = {path: path.relative_to(root).parts for path, root in roots.items()}
-    for depth in range(max(map(len, below.values()), default=1) - 1):
-        groups = {
-            k: normalized_group(nfc(x[depth])) if len(x) > depth + 1 else lone_group(tree.name(k))
-            for k, x in below.items()
-        }
-        by_root = collections.defaultdict(set)
-        for path, group in groups.items():
-            by_root[roots[path]].add("" if is_lone(group) else group)
-        if any(len(x) > 1 for x in by_root.values()):
+def _folder_groups(listed: dict[Path, Listed]) -> Groups:
+    """Returns the folders at the first depth at which the images below any root part ways."""
+    below = {path: path.relative_to(x.root).parts[:-1] for path, x in listed.items() if x.root}
+    roots = {x.root for x in listed.values()}
+    for depth in range(max(map(len, below.values()), default=0)):
+        groups = {k: normalized_group(nfc(x[depth])) for k, x in below.items() if len(x) > depth}
+        ways = {(x.root, groups.get(path, "")) for path, x in listed.items()}
+        if len(ways) > len(roots):
             return groups
-    return None
+    return {}
 
 
-def note_on(groups: dict[Path, str] | None) -> list[str]:
-    if not groups:
-        return []
-    example = max(groups.values(), key=lambda group: not is_lone(group))
-    return [f"The paths name groups, such as {example}: --nogroups ignores them"]
+def with_patients(tree: Tree, groups: Groups, headers: dict[Path, Header]) -> dict[Path, str]:
+    """Joins `groups` by DICOM's patients, or else its studies. Then all files have one, or none.
+
+    A tag that is the same in all files has been anonymised. It counts only if nothing else does.
+    """
+    patients, studies = zip(*(x.ids for x in headers.values()), strict=True)
+    tags = next((x for x in (patients, studies) if len({*x}) > 1), () if groups else patients)
+    if not groups and not any(tags):
+        return {}
+    lone = {path: lone_group(tree.name(path)) for path in headers}
+    if not any(tags):
+        return lone | groups
+    tagged = [tag or lone[path] for path, tag in zip(headers, tags, strict=True)]
+    return dict(zip(headers, _joined(tagged, [*(lone | groups).values()]), strict=True))
 
 
-def joined(groups: Sequence[str], others: Sequence[str]) -> np.ndarray:
+def _joined(groups: Sequence[str], others: Sequence[str]) -> list[str]:
     """Merges two groupings of the same images: those that share a group in either are in one.
 
     The result has the names of `groups`, where they are not lone.
@@ -84,4 +105,4 @@ def joined(groups: Sequence[str], others: Sequence[str]) -> np.ndarray:
     components = scipy.sparse.csgraph.connected_components(links, directed=False)[1][ids]
     rows = sorted(zip(groups, others, components, strict=True), key=lambda x: not is_lone(x[0]))
     name_of = {n: other if is_lone(group) else group for group, other, n in rows}
-    return np.array([name_of[n] for n in components], object)
+    return [name_of[n] for n in components]

@@ -1,7 +1,6 @@
 """Reads a folder of IDX files, plain or gzipped: the format of MNIST and its variants."""
 
 import contextlib
-import dataclasses
 import functools
 import gzip
 import re
@@ -45,21 +44,22 @@ def read_idx(tree: Tree, reading: Reading) -> Source:
             raise RunError(
                 f"{other.name} and {path} are both {split} {role}: leave one out with --exclude"
             )
-        transposed = "emnist" in words
-        arrays[split, role.lower()] = dataclasses.replace(_read_header(path), transposed=transposed)
+        arrays[split, role.lower()] = _read_header(path, transposed="emnist" in words)
+    source = source_of_arrays(str(tree.root), arrays, reading)
     notes = [TURNED_UPRIGHT] if any(x.transposed for x in arrays.values()) else []
-    return source_of_arrays(str(tree.root), arrays, [*notes, *tree.notes()], reading)
+    source.notes = [*notes, *tree.notes(), *source.notes]
+    return source
 
 
-def _read_header(path: Path) -> StoredArray:
+def _read_header(path: Path, transposed: bool) -> StoredArray:
     """Parses two zero bytes, the type, the number of axes, and their sizes as big-endian uint32."""
     with reading_errors(str(path)), _opened(path, 0) as stream:
         start = stream.read(4)
         if len(start) < 4 or any(start[:2]) or start[2] not in _TYPES:
             raise ValueError("it has no IDX header")
         shape = np.frombuffer(stream.read(4 * start[3]), ">u4", start[3])
-    opened = functools.partial(_opened, path, 4 + shape.nbytes)
-    return StoredArray(str(path), tuple(shape.tolist()), np.dtype(_TYPES[start[2]]), opened)
+    dtype, opened = np.dtype(_TYPES[start[2]]), functools.partial(_opened, path, 4 + shape.nbytes)
+    return StoredArray(str(path), tuple(shape.tolist()), dtype, opened, transposed=transposed)
 
 
 @contextlib.contextmanager

@@ -1,104 +1,79 @@
 """Makes a `Source` from lists of labelled image files, which come from folders or a CSV file."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
-from caps_jax.data.dataset import Split, lone_group
+from caps_jax.data.dataset import hashes_of
 from caps_jax.data.decoding import images
 from caps_jax.data.decoding.images import Decoding, Header
 from caps_jax.data.decoding.pixels import MAX_CHANNELS, is_8_bit_picture
 from caps_jax.data.settings import Reading
 from caps_jax.data.sources import source
-from caps_jax.data.sources.files import Tree
-from caps_jax.data.sources.groups import joined, matches_in
-from caps_jax.data.sources.source import Part, Source
+from caps_jax.data.sources.files import Listed, Tree, paths_by
+from caps_jax.data.sources.groups import groups_of, with_patients
+from caps_jax.data.sources.source import Chunk, Part, Source
 from caps_jax.support.errors import RunError, some_of
 from caps_jax.support.memory import host_bytes
 
 T = TypeVar("T")
 
-_CHUNK, _MOST_MEASURED = 256, 512
+_CHUNK, _MOST_MEASURED, _MOST_CHECKED = 256, 512, 64
 _DIM_FRACTION = 0.1
 _MAX_THREADS, _PIXELS_AT_ONCE = 4, 2**26
 _BYTES_PER_PIXEL = 24  # This bounds what decoding an image, or scoring its mask, takes.
 _KEPT_FRACTION = 1 / 8  # of the memory, for images that are decoded to measure their range
 
 
-class FileList(NamedTuple):
-    """One split's files, with their labels, and any groups and further columns."""
-
-    files: list[Path]
-    labels: np.ndarray
-    groups: np.ndarray | None = None
-    columns: dict[str, np.ndarray] | None = None
-
-
 def source_of(
     tree: Tree,
     class_names: Sequence[str],
-    splits: dict[str, FileList],
+    listed: dict[Path, Listed],
     reading: Reading,
     notes: Sequence[str],
     doubts: Sequence[str],
 ) -> Source:
-    """Reads the files' headers. The patients of DICOM files become groups, or join them."""
-    for x in splits.values():
-        source.check_count(len(x.files))
-    if reading.group_pattern:
-        splits = _grouped_by(reading.group_pattern, tree, splits)
-    files = ImageFiles([path for x in splits.values() for path in x.files])
-    groups = _groups(tree, splits, files.headers)
-    deep = {k: [path for path in x.files if files.headers[path].is_deep] for k, x in splits.items()}
-    parts = {
-        split: Part(
-            names=np.array([*map(tree.name, x.files)], object),
-            read=functools.partial(files.read, x.files, x.labels),
-            raw=functools.partial(
-                files.raw, deep[split], _MOST_MEASURED if split == "train" else 64
-            ),
-            labels=x.labels,
-            columns=x.columns or {},
-            groups=groups.get(split),
+    """Reads the files' headers, and finds their groups. Labels are indices or multi-hot tuples."""
+    splits = paths_by({path: x.split for path, x in listed.items()})
+    source.check_count(max(map(len, splits.values())))
+    groups, group_notes = groups_of(tree, listed, reading)
+    files = ImageFiles(itertools.chain(*splits.values()))
+    groups = with_patients(tree, groups, files.headers)
+    deep = {k: [path for path in x if files.headers[path].is_deep] for k, x in splits.items()}
+    parts = {}
+    for split, paths in splits.items():
+        labels = np.array([listed[x].label for x in paths])
+        labels = labels.astype(np.int32 if labels.ndim == 1 else np.uint8)
+        measured = source.sample(deep[split], _MOST_MEASURED if split == "train" else _MOST_CHECKED)
+        parts[split] = Part(
+            names=np.array([*map(tree.name, paths)], object),
+            read=functools.partial(files.read, paths, labels),
+            raw=functools.partial(files.raw, measured),
+            labels=labels,
+            groups=np.array([groups[x] for x in paths], object) if groups else None,
         )
-        for split, x in splits.items()
-    }
-    train = splits["train"].files
-    sizes = [files.headers[train[n]].size for n in source.sample(len(train))]
+    sizes = [files.headers[x].size for x in source.sample(splits["train"])]
     bands = _common_bands(tree, files.headers)
     if any(any(x.ids) for x in files.headers.values()):
-        notes = [*notes, "DICOM files of one patient stay in one split, unless --nogroups is given"]
+        group_notes += ["DICOM files of one patient stay in one split, unless --nogroups is given"]
     return Source(
         class_names=tuple(class_names),
         parts=parts,
         shape=(*source.typical_shape(sizes), bands),
-        notes=(*notes, *tree.notes()),
-        has_masks=reading.masks,
+        notes=[*notes, *group_notes, *tree.notes()],
         white=images.MAX_16_BIT,
         root=tree.root,
-        doubts=(*doubts, *_doubts_about_headers(tree, files.headers)),
+        doubts=[*doubts, *_doubts_about_headers(tree, files.headers)],
         working_bytes=files.threads * files.largest * _BYTES_PER_PIXEL * math.ceil(bands / 3),
-        may_keep_depth=len(deep["train"]) >= _DIM_FRACTION * len(train),
+        may_keep_depth=len(deep["train"]) >= _DIM_FRACTION * len(splits["train"]),
         pixels=sum(math.prod(x.size) for x in files.headers.values()),
     )
-
-
-def _grouped_by(pattern: str, tree: Tree, splits: dict[str, FileList]) -> dict[str, FileList]:
-    paths = {split: [*map(tree.name, x.files)] for split, x in splits.items()}
-    found = {split: matches_in(x, pattern) for split, x in paths.items()}
-    if not any(found["train"]):
-        raise RunError(f"--group_pattern matches no path, such as {paths['train'][0]}")
-    groups = {
-        k: [x or lone_group(y) for x, y in zip(found[k], paths[k], strict=True)] for k in paths
-    }
-    return {
-        split: x._replace(groups=np.array(groups[split], object)) for split, x in splits.items()
-    }
 
 
 def _common_bands(tree: Tree, headers: dict[Path, Header]) -> int:
@@ -112,12 +87,19 @@ def _common_bands(tree: Tree, headers: dict[Path, Header]) -> int:
         raise RunError(
             f"all files must have the same bands, but {' and '.join(each)}: --exclude one kind"
         )
-    if (count := max(examples, default=3)) > MAX_CHANNELS:
+    if (count := max(examples)) > MAX_CHANNELS:
         raise RunError(f"the files have {count} bands, and {MAX_CHANNELS} are the limit")
     return count
 
 
-def attempt(function: Callable[[Path], T], path: Path) -> T | ValueError:
+def read_each(function: Callable[[Path], T], files: Iterable[Path], what: str) -> dict[Path, T]:
+    """Returns `function` of each file, or refuses all for which it raises ValueError."""
+    results = {path: _attempt(function, path) for path in files}
+    _refuse([x for x in results.values() if isinstance(x, ValueError)], what)
+    return {path: x for path, x in results.items() if not isinstance(x, ValueError)}
+
+
+def _attempt(function: Callable[[Path], T], path: Path) -> T | ValueError:
     """Returns `function` of a file, or the error, so that all bad files can be listed."""
     try:
         return function(path)
@@ -135,19 +117,17 @@ class ImageFiles:
         largest, threads: The pixels of the largest image, and how many are decoded at once.
     """
 
-    def __init__(self, files: Sequence[Path]) -> None:
-        results = {path: attempt(images.read_header, path) for path in files}
-        _refuse_unreadable([str(x) for x in results.values() if isinstance(x, ValueError)])
-        self.headers = {path: x for path, x in results.items() if isinstance(x, Header)}
-        self.largest = max((math.prod(x.size) for x in self.headers.values()), default=1)
+    def __init__(self, files: Iterable[Path]) -> None:
+        self.headers = read_each(images.read_header, files, "files")
+        self.largest = max(math.prod(x.size) for x in self.headers.values())
         self.threads = max(1, min(_MAX_THREADS, _PIXELS_AT_ONCE // self.largest))
         self._decoded: dict[Path, np.ndarray] = {}
         self._room = _KEPT_FRACTION * host_bytes()
 
-    def raw(self, files: Sequence[Path], limit: int, decoding: Decoding) -> Iterator[np.ndarray]:
-        """Yields the raw values of at most `limit` of the files, and keeps them for `read`."""
-        for path in (files[n] for n in source.sample(len(files), limit)):
-            if isinstance(pixels := attempt(decoding.raw, path), np.ndarray):
+    def raw(self, files: Sequence[Path], decoding: Decoding) -> Iterator[np.ndarray]:
+        """Yields the raw values of the files, and keeps them for `read`."""
+        for path in files:
+            if isinstance(pixels := _attempt(decoding.raw, path), np.ndarray):
                 self._room -= pixels.nbytes
                 if self._room > 0:
                     self._decoded[path] = pixels
@@ -160,7 +140,7 @@ class ImageFiles:
         labels: np.ndarray,
         decoding: Decoding,
         size: tuple[int, int] | None,
-    ) -> Iterator[Split]:
+    ) -> Iterator[Chunk]:
         """Yields the images at any `size`. At the end it fails for all unreadable files."""
 
         def resized(path: Path) -> np.ndarray:
@@ -170,46 +150,24 @@ class ImageFiles:
                 pixels = decoding.scaled(raw)
                 return images.conform(pixels, (*size, pixels.shape[2])) if size else pixels
 
-        errors: list[str] = []
+        errors, step = [], _CHUNK if size else self.threads
         with ThreadPoolExecutor(self.threads) as pool:
-            step = _CHUNK if size else self.threads
             for start in range(0, len(files), step):
-                chunk = slice(start, start + step)
-                results: list[Any] = list(
-                    pool.map(functools.partial(attempt, resized), files[chunk])
-                )
-                errors += [str(x) for x in results if isinstance(x, ValueError)]
-                if not errors:
-                    yield from (
-                        Split(x[None], y) for x, y in zip(results, labels[chunk, None], strict=True)
-                    )
-        _refuse_unreadable(errors)
+                paths = files[start : start + step]
+                results = list(pool.map(functools.partial(_attempt, resized), paths))
+                for row, result in enumerate(results, start):
+                    if isinstance(result, ValueError):
+                        errors.append(result)
+                    elif not errors:
+                        origins = hashes_of([files[row].read_bytes()])
+                        yield Chunk(result[None], labels[row, None], origins)
+        _refuse(errors, "files")
 
 
-def _refuse_unreadable(errors: list[str]) -> None:
+def _refuse(errors: list[ValueError], what: str) -> None:
     if errors:
-        named = some_of(errors, 20, "; ")
-        raise RunError(f"repair, remove or --exclude {len(errors)} of the files: {named}")
-
-
-def _groups(
-    tree: Tree, splits: dict[str, FileList], headers: dict[Path, Header]
-) -> dict[str, np.ndarray]:
-    """Returns each split's groups: the given ones, joined by DICOM's patients or else its studies.
-
-    A tag that is the same in all files has been anonymised. It counts only if nothing else does.
-    """
-    given = {split: x.groups for split, x in splits.items() if x.groups is not None}
-    files = [path for x in splits.values() for path in x.files]
-    patients, studies = zip(*(headers[x].ids for x in files), strict=True)
-    tags = next((x for x in (patients, studies) if len({*x}) > 1), () if given else patients)
-    if not any(tags):
-        return given
-    lone = [lone_group(tree.name(path)) for path in files]
-    tagged = [x or y for x, y in zip(tags, lone, strict=True)]
-    merged = joined(tagged, [*np.concatenate([*given.values()])] if given else lone)
-    ends = np.cumsum([len(x.files) for x in splits.values()])
-    return dict(zip(splits, np.split(merged, ends[:-1]), strict=True))
+        named = some_of([*map(str, errors)], 20, "; ")
+        raise RunError(f"repair, remove or --exclude {len(errors):,} of the {what}: {named}")
 
 
 def _doubts_about_headers(tree: Tree, headers: dict[Path, Header]) -> list[str]:
@@ -221,6 +179,8 @@ def _doubts_about_headers(tree: Tree, headers: dict[Path, Header]) -> list[str]:
     losses = {path: x.loss for path, x in headers.items() if x.loss}
     if sum(x == images.DIM for x in losses.values()) < _DIM_FRACTION * len(headers):
         losses = {path: x for path, x in losses.items() if x != images.DIM}
+    if not losses:
+        return []
+    path, loss = next(iter(losses.items()))
     others = f". So do {len(losses) - 1:,} more files" if len(losses) > 1 else ""
-    first = [*losses.items()][:1]
-    return [f"{tree.name(k)} {x}, or leave it out with --exclude{others}" for k, x in first]
+    return [f"{tree.name(path)} {loss}, or leave it out with --exclude{others}"]

@@ -28,7 +28,7 @@ class Classes(NamedTuple):
     names: tuple[str, ...]
     labels: dict[str, np.ndarray]  # By split.
     notes: list[str]
-    doubts: tuple[str, ...] = ()
+    doubts: Sequence[str] = ()
     values: dict[str, int] | None = None  # As `label_values` in `Source`.
 
 
@@ -67,40 +67,39 @@ def doubts_about(names: Sequence[str], where: str, cure: str) -> list[str]:
 
 
 def to_classes(
-    stored: dict[str, tuple[str, np.ndarray]], class_names: list[str] | None, multi_label: bool
+    stored: dict[str, np.ndarray],
+    where: dict[str, str],
+    class_names: list[str] | None,
+    multi_label: bool,
 ) -> Classes:
     """Converts each split's labels. The training split alone decides what the classes are.
 
     Args:
-        stored: For each split, the array's name and the array.
+        stored, where: For each split, the array and its name.
         class_names: The names that came with the data, if any.
         multi_label: Whether the user has said that an image may have any number of classes.
     """
-    name, train = stored["train"]
+    name, train = where["train"], stored["train"]
     is_table = train.shape[1:] == (_QMNIST_COLUMNS,) and train.dtype.kind in "iu"
     is_qmnist = is_table and train.max() > 1
     notes = [f"The class is the first column of {name}, as in QMNIST"] if is_qmnist else []
     one_column = {(1,), train.shape[1:]} if is_qmnist else {(1,)}
-    arrays = {
-        split: x[:, 0] if x.shape[1:] in one_column else x for split, (_, x) in stored.items()
-    }
+    arrays = {split: x[:, 0] if x.shape[1:] in one_column else x for split, x in stored.items()}
     train = arrays["train"]
     for split, x in arrays.items():
         if x.ndim > 2 or x.shape[1:] != train.shape[1:] or x.dtype.kind not in "biufUS":
             raise RunError(
-                f"{stored[split][0]} is {x.dtype} of shape {x.shape}: labels must be numbers or "
+                f"{where[split]} is {x.dtype} of shape {x.shape}: labels must be numbers or "
                 "text [N], or multi-hot [N, classes], and alike in all splits"
             )
     if train.ndim == 2:
-        return _from_rows(
-            {s: (stored[s][0], x) for s, x in arrays.items()}, class_names, multi_label
-        )
+        return _from_rows(arrays, where, class_names, multi_label)
     values = _class_values(name, train, class_names)
     check_class_count(max(2, len(values)))  # One class can be scored, though not trained on.
     if class_names and values not in (class_names, [*range(len(values))]):
         pairs = [f"{value} is {x}" for value, x in zip(values, class_names, strict=True)]
         notes.append(f"The labels do not count from 0, so {some_of(pairs, 3)}")
-    indices = {split: _to_indices(stored[split][0], x, values) for split, x in arrays.items()}
+    indices = {split: _to_indices(where[split], x, values) for split, x in arrays.items()}
     names = tuple(class_names or map(str, values))
     doubts = doubts_about(names, name, "remove those rows, or give the class another name")
     is_many_floats = train.dtype.kind == "f" and len(values) > _MOST_FLOAT_CLASSES
@@ -110,7 +109,7 @@ def to_classes(
             "If they are classes already, save them with astype(int)"
         )
     numbers = dict(zip(names, values, strict=True)) if train.dtype.kind not in "US" else None
-    return Classes(names, indices, notes, tuple(doubts), numbers)
+    return Classes(names, indices, notes, doubts, numbers)
 
 
 def without_unused(names: tuple[str, ...], labels: dict[str, np.ndarray]) -> Classes:
@@ -136,22 +135,25 @@ def as_text(array: np.ndarray) -> np.ndarray:
 
 
 def _from_rows(
-    stored: dict[str, tuple[str, np.ndarray]], class_names: list[str] | None, multi_label: bool
+    stored: dict[str, np.ndarray],
+    where: dict[str, str],
+    class_names: list[str] | None,
+    multi_label: bool,
 ) -> Classes:
     """Converts labels with a column for each class: to indices if one-hot, or else multi-hot."""
-    names = tuple(class_names or map(str, range(stored["train"][1].shape[1])))
-    rows = {split: _multi_hot(name, x, len(names)) for split, (name, x) in stored.items()}
+    names = tuple(class_names or map(str, range(stored["train"].shape[1])))
+    rows = {split: _multi_hot(where[split], x, len(names)) for split, x in stored.items()}
     counts = rows["train"].sum(1)
     if len(odd := np.flatnonzero(counts != 1)) or multi_label:
         doubt = (
-            f"{stored['train'][0]} is one-hot but for row {some_of([*map(str, odd)])}: mend or "
+            f"{where['train']} is one-hot but for row {some_of([*map(str, odd)])}: mend or "
             "remove those, or give --multi_label if an image may have any number of classes"
         )
         is_suspect = not multi_label and len(odd) < len(counts) / 10
         return Classes(names, rows, [], (doubt,) if is_suspect else ())
     for split, x in rows.items():
         if (x.sum(1) != 1).any():
-            raise RunError(f"{stored[split][0]} is not one-hot, and the training labels are")
+            raise RunError(f"{where[split]} is not one-hot, and the training labels are")
     return Classes(names, {split: x.argmax(1).astype(np.int32) for split, x in rows.items()}, [])
 
 

@@ -1,33 +1,20 @@
 """Reads images that each have a mask file, from images/ and masks/ or from a CSV file."""
 
-import collections
-import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
 
-import numpy as np
-
-from caps_jax.data.dataset import Split
 from caps_jax.data.decoding import images
 from caps_jax.data.decoding.mask_values import Mask, Scheme, Summary
 from caps_jax.data.settings import Reading
 from caps_jax.data.sources.csv_files import Rows
-from caps_jax.data.sources.files import Tree, is_image, nfc
-from caps_jax.data.sources.groups import Place, folder_groups, note_on
-from caps_jax.data.sources.image_files import FileList, attempt, source_of
-from caps_jax.data.sources.source import Part, Source, check_memory, split_named, split_within
+from caps_jax.data.sources.files import Listed, Tree, is_image, nfc, paths_by
+from caps_jax.data.sources.image_files import read_each, source_of
+from caps_jax.data.sources.source import Chunk, Source, check_memory, split_named, split_within
 from caps_jax.data.sources.twins import without_role_words
 from caps_jax.support.errors import RunError, some_of
-
-
-class _Pair(NamedTuple):
-    image: Path
-    mask: Path
-    group: str | None = None
 
 
 def read_mask_folders(tree: Tree, reading: Reading) -> Source:
@@ -37,7 +24,7 @@ def read_mask_folders(tree: Tree, reading: Reading) -> Source:
     others = [x.name for x in tree.folders(tree.root) if not any(y.is_relative_to(x) for y in used)]
     if others:
         notes.append(f"Left out, as no part of this layout: {some_of(others)}")
-    masks_of: dict[str, dict[Path, Path]] = {}
+    listed: dict[Path, Listed] = {}
     for split, (pictures, masks) in folders.items():
         if not (files := tree.images(pictures)):
             raise RunError(f"{pictures} holds no images")
@@ -50,38 +37,25 @@ def read_mask_folders(tree: Tree, reading: Reading) -> Source:
                 doubts[-1] if doubts else f"{pictures} has no masks/: give --mask_folder"
             )
         else:
-            masks_of[split] = _paired(tree, pictures, masks)
-            unpaired = sorted({*tree.images(masks)} - {*masks_of[split].values()})
+            pairs = _paired(tree, pictures, masks)
+            listed |= {x: Listed(split, mask, root=pictures) for x, mask in pairs.items()}
+            unpaired = sorted({*tree.images(masks)} - {*pairs.values()})
             doubts += _doubt_about_further_masks(tree, files, unpaired)
             if names := [*map(tree.name, unpaired)]:
                 notes.append(f"Left out, as no image has its name: {some_of(names)}")
-    places: dict[Path, Place] = {
-        x: (None, split) for split, pairs in masks_of.items() for x in pairs
-    }
-    roots = {path: folders[split][0] for path, (_, split) in places.items()}
-    groups = None if reading.group_pattern else folder_groups(tree, roots, places)
-    notes += note_on(groups) if reading.groups else []
-    splits = {
-        split: [_Pair(x, mask, (groups or {}).get(x)) for x, mask in pairs.items()]
-        for split, pairs in masks_of.items()
-    }
-    return _source(tree, splits, reading, notes, doubts)
+    return _source(tree, listed, reading, notes, doubts)
 
 
 def read_mask_listing(path: Path, reading: Reading) -> Source:
     column = reading.mask_column or "mask"
     rows = Rows(path, reading, [column], "--mask_column")
-    rows.drop_unused_rows(rows.sheet.column(column) or [])
-    entries = zip(
-        rows.splits, rows.files_in(column), rows.groups([None] * len(rows.files)), strict=True
-    )
-    unique = rows.unique([*entries], "mask", "keep one row for each image")
-    splits = collections.defaultdict(list)
-    for image, (split, mask, group) in sorted(unique.items()):
-        splits[split].append(_Pair(image, mask, group or None))
-    if "train" not in splits:
+    rows.drop_unused_rows(rows.sheet.column(column))
+    listed = rows.listed(rows.files_in(column), "mask", "keep one row for each image")
+    if "train" not in rows.splits:
         raise RunError(f"{path} has no row whose split is train")
-    return _source(rows.tree, splits, reading, rows.notes, rows.doubts(), rows.columns)
+    source = _source(rows.tree, dict(sorted(listed.items())), reading, rows.notes, rows.doubts)
+    rows.add_columns(source)
+    return source
 
 
 def _folders(tree: Tree, mask_folder: str | None) -> dict[str, tuple[Path, Path | None]]:
@@ -165,20 +139,15 @@ def _matches(tree: Tree, pictures: Path, masks: Path) -> dict[Path, list[Path]]:
         paths = {x: PurePosixPath(x.relative_to(folder)) for x in tree.images(folder)}
         return {k: nfc(str(x.with_suffix("") if _has_suffix(k) else x)) for k, x in paths.items()}
 
-    def by_key(keys: dict[Path, str]) -> dict[str, list[Path]]:
-        found = collections.defaultdict(list)
-        for path, key in keys.items():
-            found[key].append(path)
-        return found
-
     def loose(keys: dict[Path, str]) -> dict[Path, str]:
         return {k: without_role_words(x).casefold() for k, x in keys.items()}
 
     ours, theirs = names(pictures), names(masks)
     whole = {x: nfc(x.relative_to(pictures).as_posix()) for x in ours}
-    ways = [(ours, by_key(theirs)), (whole, by_key(theirs)), (loose(ours), by_key(loose(theirs)))]
+    exact = paths_by(theirs)
+    ways = [(ours, exact), (whole, exact), (loose(ours), paths_by(loose(theirs)))]
     if not any(known[keys[x]] for keys, known in ways for x in ours):
-        ways = [(_without_shared_words(ours), by_key(_without_shared_words(theirs)))]
+        ways = [(_without_shared_words(ours), paths_by(_without_shared_words(theirs)))]
     return {x: next(filter(None, (known[keys[x]] for keys, known in ways)), []) for x in ours}
 
 
@@ -205,9 +174,7 @@ def _paired(tree: Tree, pictures: Path, masks: Path) -> dict[Path, Path]:
             f"{tree.name(masks)}/ has no mask for {len(lacking):,} of the images: "
             f"{some_of(lacking)}. Add one of the same name, even if empty, or --exclude the image"
         )
-    images_of = collections.defaultdict(list)
-    for image, paths in masks_of.items():
-        images_of[paths[0]].append(image)
+    images_of = paths_by({image: paths[0] for image, paths in masks_of.items()})
     if ambiguous := [x for x in (*masks_of.values(), *images_of.values()) if len(x) > 1]:
         listed = some_of([" and ".join(map(tree.name, x)) for x in ambiguous], 3, "; ")
         raise RunError(f"an image and a mask must be each other's only match: {listed}")
@@ -234,62 +201,46 @@ def _doubt_about_further_masks(tree: Tree, files: list[Path], unpaired: list[Pat
 
 
 def _source(
-    tree: Tree,
-    splits: dict[str, list[_Pair]],
-    reading: Reading,
-    notes: list[str],
-    doubts: Sequence[str],
-    columns: Callable[[list[Path]], dict[str, np.ndarray]] = lambda _: {},
+    tree: Tree, listed: dict[Path, Listed], reading: Reading, notes: list[str], doubts: list[str]
 ) -> Source:
-    # The masks' paths stand in for the labels, until `_with_masks` reads them.
-    def file_list(pairs: list[_Pair]) -> FileList:
-        groups = np.array([x.group for x in pairs], object) if pairs[0].group else None
-        files, masks = [x.image for x in pairs], np.array([x.mask for x in pairs], object)
-        return FileList(files, masks, groups, columns(files))
-
-    file_lists = {split: file_list(pairs) for split, pairs in splits.items()}
-    source = source_of(tree, (), file_lists, reading, notes, doubts)
+    """As `source_of`, for images whose labels are the paths of their masks."""
+    # Until the masks are read, all images count as one class.
+    unlabelled = {path: x._replace(label=0) for path, x in listed.items()}
+    source = source_of(tree, (), unlabelled, reading, notes, doubts)
     check_memory(source.working_bytes, "decoding the largest image and its mask", "make it smaller")
-    all_pairs = [pair for pairs in splits.values() for pair in pairs]
-    results = [_inspected(tree, pair) for pair in all_pairs]
-    if problems := [x for x in results if isinstance(x, str)]:
-        listed = some_of(problems, 20, "; ")
-        raise RunError(f"repair or --exclude {len(problems):,} of the pairs: {listed}")
-    names = (tree.name(pair.mask) for pair in all_pairs)
-    summaries: dict[str, Any] = dict(zip(names, results, strict=True))
-    scheme = Scheme.of(summaries, reading)
-    parts = {
-        split: dataclasses.replace(x, read=functools.partial(_with_masks, x, scheme))
-        for split, x in source.parts.items()
-    }
-    all_notes, all_doubts = (*source.notes, *scheme.notes), (*source.doubts, *scheme.doubts)
-    return dataclasses.replace(
-        source, class_names=scheme.names, parts=parts, notes=all_notes, doubts=all_doubts
-    )
+    summaries = read_each(lambda x: _summary(tree, x, listed[x].label), listed, "pairs")
+    scheme = Scheme.of({tree.name(listed[k].label): x for k, x in summaries.items()}, reading)
+    for split, part in source.parts.items():
+        masks = [x.label for x in listed.values() if x.split == split]
+        part.read = functools.partial(_with_masks, part.read, masks, scheme)
+    source.class_names = scheme.names
+    source.notes += scheme.notes
+    source.doubts += scheme.doubts
+    return source
 
 
-def _inspected(tree: Tree, pair: _Pair) -> Summary | str:
-    """Returns the mask's `summary`, or a message on what is wrong with the pair."""
-    image, header = attempt(images.read_header, pair.image), attempt(images.read_header, pair.mask)
-    if isinstance(image, ValueError) or isinstance(header, ValueError):
-        return str(image if isinstance(image, ValueError) else header)
-    if pair.image == pair.mask:
-        return f"{tree.name(pair.image)} is its own mask"
-    if header.size != image.size:
-        image_size, mask_size = ("{1}x{0}".format(*x.size) for x in (image, header))
-        return f"{tree.name(pair.mask)} is {mask_size}, and its image is {image_size}"
+def _summary(tree: Tree, image: Path, mask: Path) -> Summary:
+    """Returns the mask's `summary`, or raises a ValueError on what is wrong with the pair."""
+    name, header, size = tree.name(mask), images.read_header(mask), images.read_header(image).size
+    if image == mask:
+        raise ValueError(f"{name} is its own mask")
+    if header.size != size:
+        image_size, mask_size = (f"{width}x{height}" for height, width in (size, header.size))
+        raise ValueError(f"{name} is {mask_size}, and its image is {image_size}")
     if header.bands != 3:
-        return f"{tree.name(pair.mask)} has {header.bands} bands, and a mask is one picture"
+        raise ValueError(f"{name} has {header.bands} bands, and a mask is one picture")
     if header.loss not in (None, images.DIM):
-        return f"{tree.name(pair.mask)} {header.loss}"
-    mask = attempt(Mask.read, pair.mask)
-    return str(mask) if isinstance(mask, ValueError) else mask.summary()
+        raise ValueError(f"{name} {header.loss}")
+    return Mask.read(mask).summary()
 
 
 def _with_masks(
-    part: Part, scheme: Scheme, decoding: images.Decoding, size: tuple[int, int] | None
-) -> Iterator[Split]:
-    """Yields the part's examples one at a time, with each mask's path replaced by its labels."""
-    for chunk in part.read(decoding, size):
-        for pixels, path in zip(*chunk, strict=True):
-            yield Split(pixels[None], scheme.labels(Mask.read(path))[None])
+    read: Callable[..., Iterable[Chunk]],
+    masks: list[Path],
+    scheme: Scheme,
+    decoding: images.Decoding,
+    size: tuple[int, int] | None,
+) -> Iterator[Chunk]:
+    """Gives each image its mask's labels. `read` yields one image at a time."""
+    for chunk, path in zip(read(decoding, size), masks, strict=True):
+        yield chunk._replace(labels=scheme.labels(Mask.read(path))[None])

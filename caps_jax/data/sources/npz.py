@@ -23,28 +23,27 @@ _ROLES = {
 
 
 def read_npz(path: Path, reading: Reading) -> Source:
-    class_names = None
-    if "class_names" in _keys(path):
+    keys, class_names = _keys(path), None
+    if "class_names" in keys:
         class_names = [str(x) for x in as_text(_read_header(path, "class_names").read()).ravel()]
     arrays = find_arrays(path)
-    groups = (
-        arrays_named(path, (reading.group_column or "groups").lower()) if reading.groups else {}
-    )
-    if reading.groups and reading.group_column and not groups:
-        raise RunError(f"{path} has no array {reading.group_column}: it has {some_of(_keys(path))}")
-    arrays |= {(split, "groups"): x for split, x in groups.items()}
+    if reading.groups:
+        groups = arrays_named(path, (reading.group_column or "groups").lower())
+        if reading.group_column and not groups:
+            raise RunError(f"{path} has no array {reading.group_column}: it has {some_of(keys)}")
+        arrays |= {(split, "groups"): x for split, x in groups.items()}
     if reading.masks:  # An array named "masks" replaces any labels.
         arrays |= {(split, "labels"): x for split, x in arrays_named(path, "masks").items()}
+    source = source_of_arrays(str(path), arrays, reading, class_names)
     used = {x.name for x in arrays.values()} | {f"{path}[class_names]"}
-    unused = [key for key in _keys(path) if f"{path}[{key}]" not in used]
-    columns: dict[str, dict[str, np.ndarray]] = {}
+    if unused := [key for key in keys if f"{path}[{key}]" not in used]:
+        note = "Left out, as no key for images, labels, groups or class_names"
+        source.notes.insert(0, f"{note}: {some_of(unused, 8)}")
     for key in unused:
         split, name = _split_and_name(key)
-        count = arrays[split, "images"].shape[:1] if (split, "images") in arrays else (0,)
-        columns.setdefault(split, {})[name] = _as_column(path, key, *count)
-    note = f"Left out, as no key for images, labels, groups or class_names: {some_of(unused, 8)}"
-    notes = [note] if unused else []
-    return source_of_arrays(str(path), arrays, notes, reading, class_names, columns)
+        if part := source.parts.get(split):
+            part.columns |= _as_column(path, key, name, len(part.names))
+    return source
 
 
 def find_arrays(path: Path) -> dict[tuple[str, str], StoredArray]:
@@ -76,14 +75,14 @@ def arrays_named(path: Path, wanted: str) -> dict[str, StoredArray]:
     return {split: _read_header(path, key) for (split, name), key in keys.items() if name == wanted}
 
 
-def _as_column(path: Path, key: str, count: int = 0) -> np.ndarray:
-    """Returns an array's values as text, or none unless it has one for each example."""
+def _as_column(path: Path, key: str, name: str, count: int) -> dict[str, np.ndarray]:
+    """Returns an array's values as text by its name, if it has one for each of `count` examples."""
     try:
         stored = _read_header(path, key)
     except RunError:  # Pickled objects cannot be read, and may repeat.
-        return (np.arange(count) // 2).astype(str)
-    is_column = count and stored.shape in ((count,), (count, 1)) and not stored.dtype.names
-    return as_text(stored.read()).ravel().astype(str) if is_column else np.zeros(0, str)
+        return {name: (np.arange(count) // 2).astype(str)}
+    is_column = stored.shape in ((count,), (count, 1)) and not stored.dtype.names
+    return {name: as_text(stored.read()).ravel().astype(str)} if is_column else {}
 
 
 def _keys(path: Path) -> list[str]:

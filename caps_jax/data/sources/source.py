@@ -4,14 +4,15 @@ import dataclasses
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from caps_jax.data.dataset import Split
 from caps_jax.data.decoding.images import Decoding
 from caps_jax.support.errors import RunError
 from caps_jax.support.memory import host_bytes, in_words
+
+T = TypeVar("T")
 
 MAX_EXAMPLES = 5_000_000
 
@@ -22,7 +23,15 @@ _SPLIT_WORDS = {
 }
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+class Chunk(NamedTuple):
+    """Some scaled examples, with their labels and their `origins` as in `Dataset`."""
+
+    images: Any
+    labels: Any
+    origins: np.ndarray
+
+
+@dataclasses.dataclass(kw_only=True)
 class Part:
     """One of a source's own splits.
 
@@ -34,19 +43,17 @@ class Part:
         labels: Each example's class or classes, if they are known before the reading.
         columns: Whatever else each example carries, as text, by its heading.
         groups: Each example's patient, specimen or the like, as text, if the source has them.
-        origins: Returns a hash of each example's raw values, which no scaling changes.
     """
 
     names: np.ndarray
-    read: Callable[[Decoding, tuple[int, int] | None], Iterable[Split]]
+    read: Callable[[Decoding, tuple[int, int] | None], Iterable[Chunk]]
     raw: Callable[[Decoding], Iterable[np.ndarray]]
     labels: Any = None
     columns: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     groups: np.ndarray | None = None
-    origins: Callable[[], np.ndarray] | None = None
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(kw_only=True)
 class Source:
     """A data set as its files describe it.
 
@@ -54,7 +61,6 @@ class Source:
         parts: "train", and perhaps "validation" and "test".
         shape: The shape of a typical image, or of the longest series.
         notes: What the user should know. No note changes the meaning of the scores.
-        has_masks: Whether a label has a class for each pixel.
         label_values: The number that stands for each class, if the labels are such numbers.
         white: The integer that stands for white in raw images, if there is no pixel range.
         root: The folder that the examples' names are relative to, if they are file names.
@@ -68,12 +74,11 @@ class Source:
     class_names: tuple[str, ...]
     parts: dict[str, Part]
     shape: tuple[int, ...]
-    notes: tuple[str, ...]
-    has_masks: bool = False
+    notes: list[str]
     label_values: dict[str, int] = dataclasses.field(default_factory=dict)
     white: int = 255
     root: Path | None = None
-    doubts: tuple[str, ...] = ()
+    doubts: list[str] = dataclasses.field(default_factory=list)
     working_bytes: int = 0
     may_keep_depth: bool = True
     pixels: int | None = None
@@ -91,12 +96,6 @@ def split_within(name: str) -> str | None:
     return split_named(name) or (splits.pop() if len(splits) == 1 else None)
 
 
-def row_names(count: int) -> np.ndarray:
-    """Returns the names of examples that have no files: their row numbers."""
-    check_count(count)
-    return np.arange(count)
-
-
 def check_count(count: int) -> None:
     if count > MAX_EXAMPLES:
         raise RunError(f"a split holds over {MAX_EXAMPLES:,} examples, which is the limit")
@@ -110,9 +109,10 @@ def check_memory(needed: int, purpose: str, cure: str) -> None:
         )
 
 
-def sample(count: int, limit: int = 64) -> list[int]:
-    """Returns up to `limit` evenly spaced indices below `count`."""
-    return np.unique(np.linspace(0, count - 1, limit if count else 0).astype(int)).tolist()
+def sample(items: Sequence[T], limit: int = 64) -> list[T]:
+    """Returns up to `limit` evenly spaced items."""
+    indices = np.linspace(0, len(items) - 1, limit if len(items) else 0).astype(int)
+    return [items[n] for n in np.unique(indices).tolist()]
 
 
 def typical_shape(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:

@@ -1,25 +1,24 @@
 """Reads any image-and-label set of tensorflow-datasets, whose files are in $TFDS_DATA_DIR."""
 
 import dataclasses
-import functools
 import importlib.util
 import io
 import os
 import urllib.error
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from etils import epy
 from PIL import Image
 
-from caps_jax.data.dataset import Split
+from caps_jax.data.dataset import fingerprints
 from caps_jax.data.decoding import images
 from caps_jax.data.settings import Reading
 from caps_jax.data.sources import source
 from caps_jax.data.sources.arrays import reading_errors
 from caps_jax.data.sources.idx import TURNED_UPRIGHT
-from caps_jax.data.sources.source import Part, Source
+from caps_jax.data.sources.source import Chunk, Part, Source
 from caps_jax.support.errors import RunError, one_line
 
 with epy.lazy_imports():  # They take half a second, which runs on other data need not spend.
@@ -44,13 +43,25 @@ class _Decoder:
     transposed: bool
 
     def raw(self, record: dict[str, Any]) -> np.ndarray:
-        with reading_errors(f"an image of tfds:{self.name}"):
+        with reading_errors(f"an image of {self.name}"):
             pixels = np.dstack([self._decode(record[k], x) for k, x in self.features.items()])
         return pixels.swapaxes(0, 1) if self.transposed else pixels
 
-    def scaled(self, record: dict[str, Any], decoding: images.Decoding) -> np.ndarray:
-        with reading_errors(f"an image of tfds:{self.name}"):
-            return decoding.scaled(self.raw(record), 255)
+    def part(self, records: Sequence[Any], label_key: str) -> Part:
+        def read(decoding: images.Decoding, _size: object) -> Iterator[Chunk]:
+            for record in records:
+                if record[label_key] < 0:
+                    raise RunError(f"{self.name} has examples without a label among those with one")
+                with reading_errors(f"an image of {self.name}"):
+                    scaled = decoding.scaled(self.raw(record), 255)[None]
+                yield Chunk(scaled, np.array([record[label_key]], np.int32), fingerprints(scaled))
+
+        def raw(_decoding: images.Decoding) -> Iterable[np.ndarray]:
+            are_pictures = all(np.dtype(x.np_dtype) == np.uint8 for x in self.features.values())
+            return () if are_pictures else (self.raw(record)[None] for record in records)
+
+        source.check_count(len(records))
+        return Part(names=np.arange(len(records)), read=read, raw=raw)
 
     def _decode(self, value: Any, feature: Any) -> np.ndarray:
         if not self.encoded:
@@ -70,9 +81,9 @@ def read_tfds(name: str, reading: Reading) -> Source:
     except Exception as error:  # Each builder runs code of its own.
         raise RunError(_failure_message(name, error)) from error
     features, label_key, notes = _features(name, builder.info, reading)
-    types = {np.dtype(x.np_dtype) for x in features.values()}
-    encoded = np.dtype("float32") not in types  # TFDS packs float32 pixels into RGBA.
-    decoder = _Decoder(name, features, encoded, builder.name == "emnist")
+    # TFDS packs float32 pixels into RGBA.
+    encoded = not any(np.dtype(x.np_dtype) == np.float32 for x in features.values())
+    decoder = _Decoder(f"tfds:{name}", features, encoded, transposed=builder.name == "emnist")
     skipped = {key: tfds.decode.SkipDecoding() for key in features} if encoded else None
     if not builder.is_prepared():
         _prepare(name, builder)
@@ -91,27 +102,15 @@ def read_tfds(name: str, reading: Reading) -> Source:
 
     # A competition's test split has the label -1 throughout.
     unlabelled = [split for split, x in records.items() if split != "train" and x[0][label_key] < 0]
-    is_raw = types != {np.dtype("uint8")}
-    parts = {
-        split: Part(
-            names=source.row_names(len(x)),
-            read=functools.partial(_read, decoder, x, label_key),
-            raw=functools.partial(_raw, decoder, x if is_raw else ()),
-        )
-        for split, x in records.items()
-        if split not in unlabelled
-    }
+    parts = {k: decoder.part(x, label_key) for k, x in records.items() if k not in unlabelled}
     train = records["train"]
-    shape = source.typical_shape([decoder.raw(train[n]).shape for n in source.sample(len(train))])
+    rows = source.sample(range(len(train)))
+    shape = source.typical_shape([decoder.raw(train[n]).shape for n in rows])
     notes += [f"Left out, as it has no labels: TFDS's {split} split" for split in unlabelled]
     if decoder.transposed:
         notes.append(TURNED_UPRIGHT)
     class_names = tuple(builder.info.features[label_key].names)
-    return Source(class_names=class_names, parts=parts, shape=shape, notes=tuple(notes))
-
-
-def _raw(decoder: _Decoder, records: Sequence[Any], _: images.Decoding) -> Iterator[np.ndarray]:
-    return (decoder.raw(record)[None] for record in records)
+    return Source(class_names=class_names, parts=parts, shape=shape, notes=notes)
 
 
 def read_features(name: str, split: str, keys: Sequence[str]) -> np.ndarray:
@@ -159,17 +158,3 @@ def _failure_message(name: str, error: Exception) -> str:
             f"pip install {_TENSORFLOW} ({one_line(error)})"
         )
     return f"preparing tfds:{name} failed: {one_line(error)}"
-
-
-def _read(
-    decoder: _Decoder,
-    records: Sequence[Any],
-    label_key: str,
-    decoding: images.Decoding,
-    _: tuple[int, int] | None,
-) -> Iterator[Split]:
-    for record in records:
-        if record[label_key] < 0:
-            raise RunError(f"tfds:{decoder.name} has examples without a label among those with one")
-        label = np.array([record[label_key]], np.int32)
-        yield Split(decoder.scaled(record, decoding)[None], label)

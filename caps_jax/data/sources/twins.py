@@ -1,6 +1,5 @@
 """Finds the files among a class's images that are masks or copies of others."""
 
-import collections
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from caps_jax.data.decoding.images import Decoding, conform
-from caps_jax.data.sources.files import Tree, is_picture
+from caps_jax.data.sources.files import Tree, is_picture, paths_by
 from caps_jax.data.sources.source import sample
 from caps_jax.support.errors import some_of
 
@@ -29,13 +28,12 @@ def without_role_words(name: str) -> str:
 def doubt_about_twins(tree: Tree, files: Sequence[Path]) -> list[str]:
     """Finds paths that differ only in a word such as "mask", or in their suffix alone."""
     has_masks = any(_MASK_WORD.search(tree.name(x)) for x in files)
-    by_name = collections.defaultdict(list)
+    names = {}
     for path in files:
         has_suffix = is_picture(path) or path.suffix == ".dcm"
         name = tree.name(path.with_suffix("") if has_suffix else path)
-        by_name[Path(without_role_words(name) if has_masks else name)].append(path)
-    pairs = [paths[:2] for paths in by_name.values() if paths[1:]]
-    pairs = [pairs[n] for n in sample(len(pairs), _PAIRS_COMPARED)]
+        names[path] = Path(without_role_words(name) if has_masks else name)
+    pairs = sample([paths[:2] for paths in paths_by(names).values() if paths[1:]], _PAIRS_COMPARED)
     twins = [x for x in pairs if x[0].with_suffix("") != x[1].with_suffix("") or _are_related(*x)]
     if not twins:
         return []

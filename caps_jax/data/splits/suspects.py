@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from caps_jax.data.settings import Reading
 from caps_jax.data.sources.groups import NAMED_BEING, matches_in
 from caps_jax.data.sources.source import Source
 
@@ -31,12 +32,14 @@ class _Suspect(NamedTuple):
     flag: str
 
 
-def doubt_about_groups(source: Source, divided: list[str]) -> str | None:
-    """Returns a message on the widest suspect. New splits are cut from the `divided` parts."""
-    candidates, suspects = [*_candidates(source)], []
+def doubt_about_groups(source: Source, reading: Reading) -> list[str]:
+    """Returns a message on the widest suspect, unless a flag has settled the groups."""
+    if not reading.groups or reading.group_column is not None or reading.group_pattern is not None:
+        return []
+    candidates, suspects = [*_candidates(source, reading.masks)], []
     if not candidates:
-        return None
-    labels, units = _labels(source), _units(source, divided)
+        return []
+    labels, units = _labels(source, reading.masks), _units(source, bool(reading.folds))
     splits = np.repeat(range(len(source.parts)), [len(x.names) for x in source.parts.values()])
     for heading, pattern, values in candidates:
         is_known = values != ""
@@ -49,34 +52,34 @@ def doubt_about_groups(source: Source, divided: list[str]) -> str | None:
         is_being = bool(re.fullmatch(_NAMING.format(_BEINGS), heading))
         is_named = is_being or bool(re.fullmatch(_NAMING.format(_PARTS), heading))
         pairs = _count_pairs(ids, labels[is_known])
-        is_the_label = not source.has_masks and pairs == len(names) <= labels.max() + 1
+        is_the_label = not reading.masks and pairs == len(names) <= labels.max() + 1
         if (is_named and not is_the_label) or (
             repeats.sum() >= _FEWEST_EXAMPLES * len(values)
             and _goes_with_labels(ids[repeats], labels[is_known][repeats], labels)
-            and (pattern or not source.has_masks)
+            and (pattern or not reading.masks)
         ):
             what = f"a part of their name, such as {names[sizes.argmax()]}"
             flag = f"--group_pattern='{pattern}'" if pattern else f"--group_column={heading}"
             what = what if pattern else f"their {heading}"
             suspects.append(_Suspect(not is_being, not is_named, len(names), what, flag))
     if not suspects:
-        return None
+        return []
     widest = min(suspects, key=lambda x: x[:3])
     has_groups = source.parts["train"].groups is not None
     otherwise = "--group_pattern= to keep the present groups" if has_groups else "--nogroups"
-    return (
+    return [
         f"some examples share {widest.what}, and scores are too high if such examples are both "
         f"trained and tested on: give {widest.flag} or, if they are independent, {otherwise}"
-    )
+    ]
 
 
-def _candidates(source: Source) -> Iterator[tuple[str, str | None, np.ndarray]]:
+def _candidates(source: Source, has_masks: bool) -> Iterator[tuple[str, str | None, np.ndarray]]:
     """Yields a heading or a pattern, and each example's value as text, or "" if it has none."""
     parts = source.parts.values()
     for heading in dict.fromkeys(name for x in parts for name in x.columns):
         columns = [x.columns.get(heading, np.full(len(x.names), "")) for x in parts]
         yield heading, None, np.concatenate(columns).astype(str)
-    for pattern in _name_parts(source.has_masks) if source.root else ():
+    for pattern in _name_parts(has_masks) if source.root else ():
         yield "", pattern, np.array([y for x in parts for y in matches_in(x.names, pattern)])
 
 
@@ -107,16 +110,18 @@ def _goes_with_labels(ids: np.ndarray, labels: np.ndarray, all_labels: np.ndarra
     return len(shares) == 1 or (by_chance >= _MIXED_BY_CHANCE and mixed <= _NEARLY_NONE * by_chance)
 
 
-def _labels(source: Source) -> np.ndarray:
+def _labels(source: Source, has_masks: bool) -> np.ndarray:
     """Numbers each example's label, or its set of labels. All masks count as one label."""
-    if source.has_masks:
+    if has_masks:
         return np.zeros(sum(len(x.names) for x in source.parts.values()), int)
     labels = np.concatenate([x.labels for x in source.parts.values()])
     return np.unique(labels, axis=0, return_inverse=True)[1].ravel()
 
 
-def _units(source: Source, divided: list[str]) -> np.ndarray:
+def _units(source: Source, has_folds: bool) -> np.ndarray:
     """Numbers what no split divides: a part that stays whole, or else a group or an example."""
+    divided = [] if len(source.parts) == 3 else ["train"]
+    divided = ["train", "validation"] if has_folds else divided
     units = []
     for split, part in source.parts.items():
         within = part.names if part.groups is None else part.groups

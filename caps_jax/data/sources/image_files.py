@@ -127,12 +127,14 @@ class ImageFiles:
     def raw(self, files: Sequence[Path], decoding: Decoding) -> Iterator[np.ndarray]:
         """Yields the raw values of the files, and keeps them for `read`."""
         for path in files:
-            if isinstance(pixels := _attempt(decoding.raw, path), np.ndarray):
+            pixels = self._decoded[path] if path in self._decoded else _attempt(decoding.raw, path)
+            if isinstance(pixels, ValueError):  # `read` reports it.
+                continue
+            if path not in self._decoded and pixels.nbytes < self._room:
+                self._decoded[path] = pixels
                 self._room -= pixels.nbytes
-                if self._room > 0:
-                    self._decoded[path] = pixels
-                if not is_8_bit_picture(pixels.dtype, pixels.shape[2]):
-                    yield pixels[None]
+            if not is_8_bit_picture(pixels.dtype, pixels.shape[2]):
+                yield pixels[None]
 
     def read(
         self,

@@ -46,6 +46,13 @@ def test_deep_files_are_as_good_as_8_bits(images, suffix, pixel_range, clean, tm
     assert data.decoding.pixel_range == pixel_range
 
 
+def test_deep_files_are_decoded_once(tmp_path, monkeypatch):
+    decoded, raw = [], Decoding.raw
+    monkeypatch.setattr(Decoding, "raw", lambda x, *args: decoded.append(args[0]) or raw(x, *args))
+    assert load(write(tmp_path, np.uint16(GREY) * 16)).decoding.pixel_range
+    assert len(decoded) == len(GREY)
+
+
 def test_a_signed_16_bit_tiff(clean, tmp_path):
     signed = (np.int16(GREY) * 8 - 1024).view(np.uint16)
     data = load(write(tmp_path, signed, ".tif", tiffinfo={TiffImagePlugin.SAMPLEFORMAT: 2}))

@@ -33,13 +33,13 @@ def routing(rng, layout=None):
     drawn = rng.choice([x for x in LAYOUTS.values() if not x.refusal(problem)])
     layout = layout or drawn
     passes = layout.make_passes(inputs._replace(leaky=bool(rng.integers(2))))
-    uniform, first = passes.first_pass()
-    sums, forward = passes.route_pass(first, guide)
-    dguide, backward = passes.guide_grad(first, forward, guide, ds)
+    uniform = passes.first_pass()
+    sums, forward = passes.route_pass(guide)
+    dguide, backward = passes.guide_grad(forward, guide, ds)
     later = [Iteration(guide, ds, forward, backward)] * int(rng.integers(1, 3))
-    fixed = passes.input_grads_at_fixed_couplings(first, forward, guide, ds)
+    fixed = passes.grads_at_fixed_couplings(forward, guide, ds)
     squashed, pull_back = jax.vjp(layout.back_end.squash, sums)
-    gradients = passes.input_grads(first, ds, later)
+    gradients = passes.input_grads(ds, later)
     halves = ()
     if layout.halves_cost:
         dots = passes.agreement(guide)

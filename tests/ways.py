@@ -34,4 +34,4 @@ def _exact_by_default(inputs):
 
 
 EMULATED_GPU = _on_cpu(gpu.CACHED, _exact_by_default)
-INTERPRETED_TPU = _on_cpu(tpu.STREAMED, functools.partial(tpu_passes.make_passes, interpret=True))
+INTERPRETED_TPU = _on_cpu(tpu.STREAMED, functools.partial(tpu_passes.TpuPasses, interpret=True))

@@ -11,7 +11,6 @@ The initial logits b are optional. Their gradient is the sum of db over the iter
 """
 
 import abc
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -20,7 +19,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from caps_jax.kernels.layout import Inputs, Sizes
+from caps_jax.kernels.layout import Inputs
 
 Residuals = tuple[Array, ...]  # Arrays that a pass saves for later passes, batch axis first.
 
@@ -42,63 +41,42 @@ class Iteration(NamedTuple):
     backward: Residuals
 
 
-@dataclasses.dataclass(frozen=True)
 class Passes(abc.ABC):
     """The passes of one layout (see layout.py) on a kernel.
 
-    Guides, sums and their gradients are float32 `[B, J, O]`. The argument `first` is the first
-    pass's residuals, and `forward` is the residuals of the same iteration's `route_pass`.
+    Guides, sums and their gradients are float32 `[B, J, O]`. The argument `forward` is the
+    residuals of the same iteration's `route_pass`.
+
+    Attributes:
+        first: What `first_pass` saves for all other passes. A gradient sets it in place of a call.
+        has_gradient: If False, a pass need not save what only a gradient reads.
     """
 
-    inputs: Inputs
-
-    @property
-    def u(self) -> Array:
-        return self.inputs.u
-
-    @property
-    def w(self) -> Array:
-        return self.inputs.w
-
-    @property
-    def logits(self) -> Array | None:
-        return self.inputs.logits
-
-    @property
-    def leaky(self) -> bool:
-        return self.inputs.leaky
-
-    @property
-    def sizes(self) -> Sizes:
-        return self.inputs.sizes
+    def __init__(self, inputs: Inputs) -> None:
+        self.u, self.w, self.logits, self.leaky, self.precision = inputs
+        self.sizes = inputs.sizes
+        self.first: Residuals = ()
+        self.has_gradient = True
 
     @abc.abstractmethod
-    def first_pass(self) -> tuple[Array, Residuals]:
-        """Returns the sums s under uniform couplings, and residuals."""
+    def first_pass(self) -> Array:
+        """Returns the sums s under uniform couplings."""
 
     @abc.abstractmethod
-    def route_pass(self, first: Residuals, guide: Array) -> tuple[Array, Residuals]:
+    def route_pass(self, guide: Array) -> tuple[Array, Residuals]:
         """Returns the sums s under the couplings that the guide gives, and residuals."""
 
     @abc.abstractmethod
-    def guide_grad(
-        self, first: Residuals, forward: Residuals, guide: Array, ds: Array
-    ) -> tuple[Array, Residuals]:
+    def guide_grad(self, forward: Residuals, guide: Array, ds: Array) -> tuple[Array, Residuals]:
         """Returns the guide's gradient dg, and residuals."""
 
     @abc.abstractmethod
-    def input_grads(self, first: Residuals, ds: Array, later: list[Iteration]) -> Gradients:
+    def input_grads(self, ds: Array, later: list[Iteration]) -> Gradients:
         """Returns the gradients through all iterations. `ds` belongs to the first iteration."""
 
     @abc.abstractmethod
-    def input_grads_at_fixed_couplings(
-        self, first: Residuals, forward: Residuals, guide: Array, ds: Array
-    ) -> Gradients:
+    def grads_at_fixed_couplings(self, forward: Residuals, guide: Array, ds: Array) -> Gradients:
         """Returns du and dw through one later iteration whose couplings are constants (db = 0)."""
-
-    def without_gradients(self) -> "Passes":
-        """Returns passes with the same sums, which need not save what only a gradient reads."""
-        return self
 
 
 class RecomputingPasses(Passes):
@@ -115,30 +93,21 @@ class RecomputingPasses(Passes):
     def gradients(self, probes: Array, fixed_couplings: bool = False) -> Gradients:
         """The probes are each later iteration's g and ds, and then the first ds."""
 
-    def with_residuals(self, first: Residuals) -> "RecomputingPasses":
-        """Returns these passes with the first pass's residuals attached, if the form has any."""
-        return self
+    def first_pass(self) -> Array:
+        return self.sums([])
 
-    def first_pass(self) -> tuple[Array, Residuals]:
-        return self.sums([]), ()
+    def route_pass(self, guide: Array) -> tuple[Array, Residuals]:
+        return self.sums([guide]), ()
 
-    def route_pass(self, first: Residuals, guide: Array) -> tuple[Array, Residuals]:
-        return self.with_residuals(first).sums([guide]), ()
+    def guide_grad(self, forward: Residuals, guide: Array, ds: Array) -> tuple[Array, Residuals]:
+        return self.sums([guide, ds]), ()
 
-    def guide_grad(
-        self, first: Residuals, forward: Residuals, guide: Array, ds: Array
-    ) -> tuple[Array, Residuals]:
-        return self.with_residuals(first).sums([guide, ds]), ()
-
-    def input_grads(self, first: Residuals, ds: Array, later: list[Iteration]) -> Gradients:
+    def input_grads(self, ds: Array, later: list[Iteration]) -> Gradients:
         probes = [x for iteration in later for x in (iteration.guide, iteration.ds)]
-        return self.with_residuals(first).gradients(jnp.stack([*probes, ds]))
+        return self.gradients(jnp.stack([*probes, ds]))
 
-    def input_grads_at_fixed_couplings(
-        self, first: Residuals, forward: Residuals, guide: Array, ds: Array
-    ) -> Gradients:
-        probes = jnp.stack([guide, ds, jnp.zeros_like(ds)])
-        return self.with_residuals(first).gradients(probes, fixed_couplings=True)
+    def grads_at_fixed_couplings(self, forward: Residuals, guide: Array, ds: Array) -> Gradients:
+        return self.gradients(jnp.stack([guide, ds, jnp.zeros_like(ds)]), fixed_couplings=True)
 
 
 class CachingPasses(Passes):
@@ -155,7 +124,7 @@ class CachingPasses(Passes):
         """Returns a saved factor as `[B, I, J]`."""
         return factor
 
-    def input_grads(self, first: Residuals, ds: Array, later: list[Iteration]) -> Gradients:
+    def input_grads(self, ds: Array, later: list[Iteration]) -> Gradients:
         probes = [x for iteration in later for x in (iteration.guide, iteration.ds)]
         factors = [x for iteration in later for x in (*iteration.backward, *iteration.forward)]
         gradients = self.from_factors(jnp.stack([*probes, ds]), factors)
@@ -164,9 +133,7 @@ class CachingPasses(Passes):
         dlogits = functools.reduce(jnp.add, (iteration.backward[0] for iteration in later))
         return gradients._replace(logits=self.as_logits(dlogits))
 
-    def input_grads_at_fixed_couplings(
-        self, first: Residuals, forward: Residuals, guide: Array, ds: Array
-    ) -> Gradients:
+    def grads_at_fixed_couplings(self, forward: Residuals, guide: Array, ds: Array) -> Gradients:
         return self.from_factors(jnp.stack([ds, jnp.zeros_like(ds)]), [*forward])
 
 

@@ -51,7 +51,8 @@ def last_sums(kernel: Kernel, children: Children, w: Array, rule: RoutingRule) -
     """Returns the last iteration's sums `[B, J, O]`. It has only a first gradient."""
 
     def local(children: Children, w: Array, rule: RoutingRule) -> Array:
-        passes = kernel.passes(children, w, rule).without_gradients()
+        passes = kernel.passes(children, w, rule)
+        passes.has_gradient = False
         return _iterate(passes, children, rule).sums[-1]
 
     return call_sharded(local, (0, None, None), 0, children, w, rule, platform=kernel.platform)
@@ -99,32 +100,32 @@ def _advance(children: Children, r: Array, rule: RoutingRule, guide: Array, sums
 
 def _iterate(passes: Passes, children: Children, rule: RoutingRule) -> _History:
     count = rule.iters + (children.logits is not None)
-    sums, first = passes.first_pass()
+    sums = passes.first_pass()
 
     def iterate(r: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
         guides, sums, later = carry
         guide = _advance(children, r, rule, guides[r - 1], sums[r - 1])
-        s, residuals = passes.route_pass(first, rule.scale_guide(guide))
+        s, residuals = passes.route_pass(rule.scale_guide(guide))
         return guides.at[r].set(guide), sums.at[r].set(s), [*later[1:], residuals]
 
     zeros = vary_like(jnp.zeros((count, *sums.shape), sums.dtype), sums)
-    placeholder = _zero_residuals(jax.eval_shape(passes.route_pass, first, sums)[1], sums)
+    placeholder = _zero_residuals(jax.eval_shape(passes.route_pass, sums)[1], sums)
     init = zeros, zeros.at[0].set(sums), [placeholder] * (count - 1)
     guides, sums, later = _loop(iterate, init, count, placeholder)
-    return _History(guides, sums, first, later)
+    return _History(guides, sums, passes.first, later)
 
 
 def _iterate_backward(
     passes: Passes, children: Children, rule: RoutingRule, history: _History, ds: Array
 ) -> tuple[Gradients, RoutingRule]:
     """Returns the gradients of the inputs and the rule, given the gradient of the last sums."""
-    guides, sums, first, forward = history
+    guides, sums, passes.first, forward = history
     count, drule = len(guides), jax.tree.map(jnp.zeros_like, rule)
     if count == 1:
-        return passes.input_grads(first, ds, []), drule
+        return passes.input_grads(ds, []), drule
     if rule.stop_gradient:
         last_guide = rule.scale_guide(guides[-1])
-        return passes.input_grads_at_fixed_couplings(first, forward[-1], last_guide, ds), drule
+        return passes.grads_at_fixed_couplings(forward[-1], last_guide, ds), drule
 
     def step_back(n: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
         dsums, dguide, drule, forward, backward = carry
@@ -135,20 +136,20 @@ def _iterate_backward(
             return guide, rule.scale_guide(guide)
 
         scaled = rule.scale_guide(guides[r])
-        dscaled, residuals = passes.guide_grad(first, forward[-1], scaled, dsums[r])
+        dscaled, residuals = passes.guide_grad(forward[-1], scaled, dsums[r])
         pull_back = jax.vjp(advance, rule, guides[r - 1], sums[r - 1])[1]
         drule_step, dguide, ds = pull_back((dguide, dscaled))
         # `forward` is rotated, so that its last item is always the current iteration's.
         queues = [forward[-1], *forward[:-1]], [residuals, *backward[:-1]]
         return dsums.at[r - 1].set(ds), dguide, jax.tree.map(jnp.add, drule, drule_step), *queues
 
-    _, shapes = jax.eval_shape(passes.guide_grad, first, forward[0], ds, ds)
+    _, shapes = jax.eval_shape(passes.guide_grad, forward[0], ds, ds)
     placeholder = _zero_residuals(shapes, ds)
     last = jnp.zeros_like(sums).at[-1].set(ds), jnp.zeros_like(ds), drule
     init = *last, forward, [placeholder] * len(forward)
     dsums, _, drule, _, backward = _loop(step_back, init, count, placeholder)
     later = list(map(Iteration, rule.scale_guide(guides[1:]), dsums[1:], forward, backward))
-    return passes.input_grads(first, dsums[0], later), drule
+    return passes.input_grads(dsums[0], later), drule
 
 
 def _loop(body: Callable[..., Any], init: Any, iters: int, residuals: Residuals) -> Any:

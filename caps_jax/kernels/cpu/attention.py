@@ -79,40 +79,39 @@ class _AttentionPasses(Passes):
 class Stored(_AttentionPasses):
     """The stored form. The first pass saves the votes, and each later pass saves its factors."""
 
-    def first_pass(self) -> tuple[Array, Residuals]:
-        (rows, children, _), (_, parents, _, out_dim) = self.u.shape, self.w.shape
-        votes = einsum("bptd,tjdo->bptjo", self.children, self.w)
-        first = (votes.reshape(rows, children, parents, out_dim),)
-        return self.uniform * self._sum_positions(first[0]), first
+    @property
+    def votes(self) -> Array:
+        return self.first[0]  # [B, I, J, O]
 
-    def route_pass(self, first: Residuals, guide: Array) -> tuple[Array, Residuals]:
-        couplings, sums = self._attend(first[0], guide[:, None], None, shared_keys=False)
+    def first_pass(self) -> Array:
+        votes = einsum("bptd,tjdo->bptjo", self.children, self.w)
+        self.first = (votes.reshape(*self.u.shape[:2], *votes.shape[3:]),)
+        return self.uniform * self._sum_positions(self.votes)
+
+    def route_pass(self, guide: Array) -> tuple[Array, Residuals]:
+        couplings, sums = self._attend(self.votes, guide[:, None], None, shared_keys=False)
         return sums[:, 0], (couplings,)
 
-    def guide_grad(
-        self, first: Residuals, forward: Residuals, guide: Array, ds: Array
-    ) -> tuple[Array, Residuals]:
-        dlogits, dguide = self._attend(first[0], ds[:, None], forward[0], shared_keys=False)
+    def guide_grad(self, forward: Residuals, guide: Array, ds: Array) -> tuple[Array, Residuals]:
+        dlogits, dguide = self._attend(self.votes, ds[:, None], forward[0], shared_keys=False)
         return dguide[:, 0], (dlogits,)
 
-    def input_grads(self, first: Residuals, ds: Array, later: list[Iteration]) -> Gradients:
-        rows, children, parents, _ = first[0].shape
+    def input_grads(self, ds: Array, later: list[Iteration]) -> Gradients:
+        rows, children, parents, _ = self.votes.shape
         terms = [jnp.full((rows, 1, parents, children), self.uniform, ds.dtype), ds]
         for iteration in later:
             (couplings,), (dlogits,) = iteration.forward, iteration.backward
             terms += [couplings, iteration.ds, dlogits, iteration.guide]
-        return self._with_logits(self._grads(first[0], terms), later)
+        return self._with_logits(self._grads(terms), later)
 
-    def input_grads_at_fixed_couplings(
-        self, first: Residuals, forward: Residuals, guide: Array, ds: Array
-    ) -> Gradients:
-        return self._grads(first[0], [forward[0], ds])
+    def grads_at_fixed_couplings(self, forward: Residuals, guide: Array, ds: Array) -> Gradients:
+        return self._grads([forward[0], ds])
 
-    def _grads(self, votes: Array, terms: list[Array]) -> Gradients:
-        rows, children, parents, out_dim = votes.shape
+    def _grads(self, terms: list[Array]) -> Gradients:
+        rows, children, parents, out_dim = self.votes.shape
         chex.assert_shape(terms[::2], (rows, 1, parents, children))
         chex.assert_shape(terms[1::2], (rows, parents, out_dim))
-        (dvotes,) = native.call("caps_votes_grad", [votes.shape], *terms)
+        (dvotes,) = native.call("caps_votes_grad", [self.votes.shape], *terms)
         dvotes = dvotes.reshape(*self.children.shape[:3], *dvotes.shape[2:])
         du = einsum("bptjo,tjdo->bptd", dvotes, self.w)
         dw = einsum("bptd,bptjo->tjdo", self.children, dvotes)
@@ -133,20 +132,19 @@ class Projected(_AttentionPasses, Halves):
     The first pass saves the children's sum over the positions, `[B, T, D]`.
     """
 
-    def first_pass(self) -> tuple[Array, Residuals]:
+    def first_pass(self) -> Array:
         total = self._sum_positions(self.children)
-        return self.uniform * einsum("btd,tjdo->bjo", total, self.w), (total,)
+        self.first = (total,)
+        return self.uniform * einsum("btd,tjdo->bjo", total, self.w)
 
-    def route_pass(self, first: Residuals, guide: Array) -> tuple[Array, Residuals]:
+    def route_pass(self, guide: Array) -> tuple[Array, Residuals]:
         return self._pass(guide, None)
 
-    def guide_grad(
-        self, first: Residuals, forward: Residuals, guide: Array, ds: Array
-    ) -> tuple[Array, Residuals]:
+    def guide_grad(self, forward: Residuals, guide: Array, ds: Array) -> tuple[Array, Residuals]:
         return self._pass(ds, forward[0])
 
-    def input_grads(self, first: Residuals, ds: Array, later: list[Iteration]) -> Gradients:
-        (total,) = first
+    def input_grads(self, ds: Array, later: list[Iteration]) -> Gradients:
+        (total,) = self.first
         ds = self.uniform * ds
         if not later:
             dtotal = einsum("bjo,tjdo->btd", ds, self.w)
@@ -161,9 +159,7 @@ class Projected(_AttentionPasses, Halves):
             dw_terms += [forward.sums, iteration.ds, backward.sums, iteration.guide]
         return self._with_logits(self._grads(du_terms, dw_terms), later)
 
-    def input_grads_at_fixed_couplings(
-        self, first: Residuals, forward: Residuals, guide: Array, ds: Array
-    ) -> Gradients:
+    def grads_at_fixed_couplings(self, forward: Residuals, guide: Array, ds: Array) -> Gradients:
         couplings, _, sums = forward
         return self._grads([couplings, self._project(ds)], [sums, ds])
 

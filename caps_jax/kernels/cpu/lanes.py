@@ -1,6 +1,5 @@
 """Routing passes with an example, or in a very small batch a child, in each SIMD lane."""
 
-import dataclasses
 import math
 from typing import Any
 
@@ -22,10 +21,7 @@ _TARGET_TASKS = 32
 _TYPE_TILE = 32  # kTypeTile in cpp/kernels.h
 
 
-@dataclasses.dataclass(frozen=True)
 class _LanePasses(RecomputingPasses):
-    votes: Residuals = ()  # Only the stored form has any.
-
     @property
     def row_blocks(self) -> int:
         return max(1, math.ceil(len(self.u) / LANES))
@@ -55,7 +51,7 @@ class _LanePasses(RecomputingPasses):
     ) -> list[Array]:
         """Checks the probes' shape, which the C++ does not, and calls a handler."""
         chex.assert_shape(probes, (None, len(self.u), self.w.shape[1], self.w.shape[3]))
-        arrays = self.u, self.w, probes, *self.votes, *more
+        arrays = self.u, self.w, probes, *self.first, *more
         return native.call(handler, shapes, *arrays, leaky=self.leaky, **options)
 
 
@@ -116,22 +112,14 @@ class Streamed(_LanePasses):
         return [x.transpose(0, 2, 3, 1) for x in bands]
 
 
-@dataclasses.dataclass(frozen=True)
 class Cached(CachingPasses, Streamed, Halves):
     """The cached form, which recomputes the votes but saves each iteration's c and db."""
 
-    saves: bool = True
-
-    def without_gradients(self) -> "Cached":
-        return dataclasses.replace(self, saves=False)
-
-    def route_pass(self, first: Residuals, guide: Array) -> tuple[Array, Residuals]:
+    def route_pass(self, guide: Array) -> tuple[Array, Residuals]:
         given = [] if self.logits is None else [self.logits]
-        return self._pass([guide], given, backward=False, saves=self.saves)
+        return self._pass([guide], given, backward=False, saves=self.has_gradient)
 
-    def guide_grad(
-        self, first: Residuals, forward: Residuals, guide: Array, ds: Array
-    ) -> tuple[Array, Residuals]:
+    def guide_grad(self, forward: Residuals, guide: Array, ds: Array) -> tuple[Array, Residuals]:
         return self._pass([ds], [*forward], backward=True, saves=True)
 
     def from_factors(self, probes: Array, factors: list[Array]) -> Gradients:
@@ -182,17 +170,15 @@ class Stored(_LanePasses):
     It requires that each child has its own matrices (T = I). The first pass saves the votes.
     """
 
-    def first_pass(self) -> tuple[Array, Residuals]:
+    def first_pass(self) -> Array:
         types, parents, _, out_dim = self.w.shape
         shape = (len(self.u), math.ceil(types / LANES) * LANES * parents * out_dim)
-        votes = (*native.call("caps_store_votes", [shape], self.u, self.w, self._stack([])),)
-        return self.with_residuals(votes).sums([]), votes
-
-    def with_residuals(self, first: Residuals) -> "Stored":
-        return dataclasses.replace(self, votes=first)
+        (votes,) = native.call("caps_store_votes", [shape], self.u, self.w, self._stack([]))
+        self.first = (votes,)
+        return self.sums([])
 
     def sums(self, probes: list[Array]) -> Array:
-        parts = min(_MAX_PARTS, math.ceil(self.votes[0].shape[1] / _VOTES_IN_PART))
+        parts = min(_MAX_PARTS, math.ceil(self.first[0].shape[1] / _VOTES_IN_PART))
         return self._sums("caps_stored_sums", probes, parts)
 
     def gradients(self, probes: Array, fixed_couplings: bool = False) -> Gradients:
@@ -207,21 +193,19 @@ def num_folds(sizes: Sizes) -> int:
 
 def fold_batch(passes_cls: type[_LanePasses], inputs: Inputs) -> RecomputingPasses:
     """Makes the passes. If a small batch would leave lanes empty, each example is split up."""
-    sizes = inputs.sizes
-    folds = num_folds(sizes)
-    if folds == 1:
-        return passes_cls(inputs)
-    folded = jnp.pad(inputs.u, [(0, 0), (0, -sizes.positions % folds * sizes.types), (0, 0)])
-    folded = folded.reshape(sizes.rows * folds, -1, sizes.in_dim)
-    return _Folded(inputs, passes_cls(inputs._replace(u=folded)), folds)
+    return passes_cls(inputs) if num_folds(inputs.sizes) == 1 else _Folded(passes_cls, inputs)
 
 
-@dataclasses.dataclass(frozen=True)
 class _Folded(RecomputingPasses):
     """Passes for a batch in which each example's positions are split over `folds` rows."""
 
-    inner: RecomputingPasses
-    folds: int
+    def __init__(self, passes_cls: type[_LanePasses], inputs: Inputs) -> None:
+        super().__init__(inputs)
+        self.folds = num_folds(self.sizes)
+        padding = -self.sizes.positions % self.folds * self.sizes.types
+        folded = jnp.pad(self.u, [(0, 0), (0, padding), (0, 0)])
+        folded = folded.reshape(self.sizes.rows * self.folds, -1, self.sizes.in_dim)
+        self.inner = passes_cls(inputs._replace(u=folded))
 
     def sums(self, probes: list[Array]) -> Array:
         sums = self.inner.sums([probe.repeat(self.folds, 0) for probe in probes])

@@ -63,7 +63,7 @@ BACK_END = BackEnd(
 CACHED = Layout(
     BACK_END,
     "cached",
-    make_passes=passes.make_passes,
+    make_passes=passes.GpuPasses,
     cost=_cost,
     bytes=_bytes,
     refusal=_refusal,

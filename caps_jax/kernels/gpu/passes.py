@@ -4,7 +4,6 @@ Padding is zero, and a zero vote adds nothing to any sum. Shared matrices are tr
 child had its own, and their gradient is added up afterwards.
 """
 
-import dataclasses
 import math
 from typing import Any, NamedTuple, Self
 
@@ -80,16 +79,6 @@ class Plan(NamedTuple):
         return math.ceil(self.rows / self.span)
 
 
-def make_passes(inputs: Inputs) -> CachingPasses:
-    plan = Plan.of(inputs.sizes)
-    return _GpuPasses(
-        inputs,
-        plan=plan,
-        padded_u=_pad(inputs.u, plan.rows, plan.children, plan.in_dim),
-        padded_w=_pad(inputs.w, len(inputs.w), plan.parents, plan.in_dim, plan.out_dim),
-    )
-
-
 def squash(sums: Array, *dv: Array) -> Array:
     """Squashes `sums [B, J, O]` or, given the result's gradient `dv`, returns that of the sums."""
     if not sums.size:
@@ -100,26 +89,25 @@ def squash(sums: Array, *dv: Array) -> Array:
     return launch(kernel, [sums.shape], sums, *dv)[0]
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class _GpuPasses(CachingPasses, Halves):
+class GpuPasses(CachingPasses, Halves):
     """A saved factor is `[B, I, J]` to JAX, with I padded, so that it can be sharded by rows.
 
     If the rows need no padding, XLA cancels the transposes to and from the kernels' layout.
     """
 
-    plan: Plan
-    padded_u: Array
-    padded_w: Array
+    def __init__(self, inputs: Inputs) -> None:
+        super().__init__(inputs)
+        self.plan = plan = Plan.of(self.sizes)
+        self.padded_u = _pad(self.u, plan.rows, plan.children, plan.in_dim)
+        self.padded_w = _pad(self.w, len(self.w), plan.parents, plan.in_dim, plan.out_dim)
 
-    def first_pass(self) -> tuple[Array, Residuals]:
-        return self._pass(_UNIFORM)
+    def first_pass(self) -> Array:
+        return self._add_chunks(*self._launch_pass(_UNIFORM, [self._sums_shape], None, None))
 
-    def route_pass(self, first: Residuals, guide: Array) -> tuple[Array, Residuals]:
+    def route_pass(self, guide: Array) -> tuple[Array, Residuals]:
         return self._pass(_GUIDE, guide, self.logits)
 
-    def guide_grad(
-        self, first: Residuals, forward: Residuals, guide: Array, ds: Array
-    ) -> tuple[Array, Residuals]:
+    def guide_grad(self, forward: Residuals, guide: Array, ds: Array) -> tuple[Array, Residuals]:
         return self._pass(_GUIDE_GRADIENT, ds, forward[0])
 
     def agreement(self, probe: Array) -> Array:
@@ -162,12 +150,10 @@ class _GpuPasses(CachingPasses, Halves):
         du = du[: sizes.rows, : sizes.children, : sizes.in_dim]
         return Gradients(du, dw.reshape(-1, *self.w.shape).sum(0))
 
-    def _pass(
-        self, kind: int, probe: Array | None = None, given: Array | None = None
-    ) -> tuple[Array, Residuals]:
-        shapes = [self._sums_shape] if probe is None else [self._sums_shape, self._factor_shape]
-        by_chunk, *saved = self._launch_pass(kind, shapes, probe, given)
-        return self._add_chunks(by_chunk), tuple(map(self._from_tiles, saved))
+    def _pass(self, kind: int, probe: Array, given: Array | None) -> tuple[Array, Residuals]:
+        shapes = [self._sums_shape, self._factor_shape]
+        by_chunk, factor = self._launch_pass(kind, shapes, probe, given)
+        return self._add_chunks(by_chunk), (self._from_tiles(factor),)
 
     def _launch_pass(
         self, kind: int, shapes: list[tuple[int, ...]], probe: Array | None, given: Array | None
@@ -206,7 +192,7 @@ class _GpuPasses(CachingPasses, Halves):
             "D": self.plan.in_dim,
             "O": self.plan.out_dim,
             "LEAKY": int(self.leaky),
-            "EXACT": int(is_highest(self.inputs.precision)),
+            "EXACT": int(is_highest(self.precision)),
         }
         return Kernel(file, name, grid, warps, tuple((of_the_layer | constants).items()))
 

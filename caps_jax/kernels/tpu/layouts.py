@@ -7,7 +7,7 @@ from caps_jax.kernels.passes import Passes
 def _make_passes(inputs: Inputs) -> Passes:
     from caps_jax.kernels.tpu import passes  # Pallas is slow to import, and few programs need it.
 
-    return passes.make_passes(inputs)
+    return passes.TpuPasses(inputs)
 
 
 # No TPU has timed the kernel, so it comes after "xla". It runs if it is named, or wins a race.

@@ -23,33 +23,6 @@ _VALUES_IN_BLOCK = 2**18  # 1 MiB each of u, w, du and dw, twice over, in a v4's
 _FASTEST = (None, "default", "fastest", "bfloat16", lax.Precision.DEFAULT)
 
 
-def make_passes(inputs: Inputs, interpret: bool = False) -> RecomputingPasses:
-    """Returns the passes, on copies of the inputs in the layouts of bodies.py.
-
-    Any precision above the default gives full float32 products, since a TPU has nothing in between.
-    """
-    sizes = inputs.sizes
-    positions, types = block = _block(inputs)
-
-    def to_lanes(x: Array) -> Array:
-        x = _pad(x.reshape(*sizes[:3], x.shape[2]), [_LANES, positions, types, _SUBLANES])
-        return x.reshape(-1, _LANES, *x.shape[1:]).transpose(0, 2, 3, 4, 1)
-
-    w = _pad(inputs.w, [types, _SUBLANES, _SUBLANES, 1]).transpose(0, 2, 3, 1)
-    precision = inputs.precision or jax.default_matmul_precision.value
-    is_fast = inputs.u.dtype != jnp.float32 or precision in _FASTEST
-    dot_precision = lax.Precision.DEFAULT if is_fast else lax.Precision.HIGHEST
-    return _TpuPasses(
-        inputs,
-        children=to_lanes(inputs.u),
-        matrices=w.reshape(*w.shape[:2], -1),
-        initial=[] if inputs.logits is None else [to_lanes(inputs.logits)],
-        block=block,
-        bodies=Bodies(sizes.parents, inputs.leaky, dot_precision),
-        interpret=interpret,
-    )
-
-
 def _block(inputs: Inputs) -> tuple[int, int]:
     """Returns the positions and the types in one step of the grid."""
     sizes = inputs.sizes
@@ -61,16 +34,24 @@ def _block(inputs: Inputs) -> tuple[int, int]:
     return positions, even_block(sizes.types, min(matrices, children // positions))
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class _TpuPasses(RecomputingPasses):
-    """`children`, `matrices` and `initial` are `u`, `w` and the logits as the bodies take them."""
+class TpuPasses(RecomputingPasses):
+    """`children`, `matrices` and `initial` are `u`, `w` and the logits as the bodies take them.
 
-    children: Array
-    matrices: Array
-    initial: list[Array]
-    block: tuple[int, int]
-    bodies: Bodies
-    interpret: bool
+    Any precision above the default gives full float32 products, since a TPU has nothing in between.
+    """
+
+    def __init__(self, inputs: Inputs, interpret: bool = False) -> None:
+        super().__init__(inputs)
+        self.block, self.interpret = _block(inputs), interpret
+        _, types = self.block
+        w = _pad(self.w, [types, _SUBLANES, _SUBLANES, 1]).transpose(0, 2, 3, 1)
+        self.children = self._to_lanes(self.u)
+        self.matrices = w.reshape(*w.shape[:2], -1)
+        self.initial = [] if self.logits is None else [self._to_lanes(self.logits)]
+        precision = self.precision or jax.default_matmul_precision.value
+        is_fast = self.u.dtype != jnp.float32 or precision in _FASTEST
+        dot_precision = lax.Precision.DEFAULT if is_fast else lax.Precision.HIGHEST
+        self.bodies = Bodies(self.sizes.parents, self.leaky, dot_precision)
 
     def sums(self, probes: list[Array]) -> Array:
         u, w, (positions, types) = self.children, self.matrices, self.block
@@ -113,6 +94,10 @@ class _TpuPasses(RecomputingPasses):
         """Returns the specs of the children and of any logits."""
         arrays = self.children, *self.initial
         return [_spec((None, *self.block, *x.shape[3:]), index) for x in arrays]
+
+    def _to_lanes(self, x: Array) -> Array:
+        x = _pad(x.reshape(*self.sizes[:3], x.shape[2]), [_LANES, *self.block, _SUBLANES])
+        return x.reshape(-1, _LANES, *x.shape[1:]).transpose(0, 2, 3, 4, 1)
 
     def _from_lanes(self, x: Array, size: int) -> Array:
         """Returns `[B, I, size]`, from the layout of `u` or of the logits."""

@@ -130,9 +130,14 @@ def widen(*arrays: ArrayLike) -> tuple[list[Array], jnp.dtype]:
     return [array.astype(jnp.promote_types(dtype, jnp.float32)) for array in given], dtype
 
 
+def fixed_precision(precision: Precision) -> Precision:
+    """Replaces None by JAX's setting, whose `with` block may end before a gradient is traced."""
+    return precision or jax.default_matmul_precision.value or "default"
+
+
 def is_highest(precision: Precision) -> bool:
     """Returns whether a precision asks for more than TF32. None stands for JAX's setting."""
-    chosen = precision or jax.default_matmul_precision.value or "default"
+    chosen = fixed_precision(precision)
     each = chosen if isinstance(chosen, tuple) else (chosen,)
     return any(str(getattr(x, "name", x)).lower() not in _UP_TO_TF32 for x in each)
 

@@ -113,11 +113,17 @@ def vary_like(x: Array, *others: Array) -> Array:
     A loop's initial carry needs the mark to keep its type. An input of a `custom_vjp` needs it too,
     because the mark's gradient sums a replicated weight's gradient over the devices.
     """
-    missing = frozenset().union(*map(_varying_axes, others)) - _varying_axes(x)
+    missing = frozenset().union(*map(varying_axes, others)) - varying_axes(x)
     return lax.pcast(x, tuple(sorted(missing, key=str)), to="varying") if missing else x
 
 
-def _varying_axes(x: Array) -> frozenset[str]:
+def vary_alike(*trees: Any) -> tuple[Any, ...]:
+    """Marks every array in the trees as varying over each axis that any of them varies over."""
+    arrays = jax.tree.leaves(trees)
+    return jax.tree.map(lambda x: vary_like(x, *arrays), trees)
+
+
+def varying_axes(x: Array) -> frozenset[str]:
     return jax.typeof(x).manual_axis_type.varying
 
 

@@ -20,7 +20,7 @@ from jax.extend.core import get_opaque_trace_state
 from caps_jax import capsules
 from caps_jax.capsules import Precision
 from caps_jax.derivatives import Function, with_every_derivative
-from caps_jax.jax_utils import call_sharded, on_local_batch, vary_like
+from caps_jax.jax_utils import call_sharded, on_local_batch, vary_alike, varying_axes
 from caps_jax.kernels import pairs, platforms, table, xla
 from caps_jax.kernels.layout import ANY_PLATFORM, Inputs, Layout, Problem, Sizes
 from caps_jax.kernels.passes import Gradients, Halves
@@ -50,10 +50,7 @@ def choose_kernels(
     layouts = table.choose_halves(implementation, problem, u.dtype)
     if not layouts or (implementation is None and table.current_platform() not in layouts):
         return None
-    # JAX's default precision is read now, as the gradient may be traced after a `with` block that
-    # sets it has ended.
-    precision = precision or jax.default_matmul_precision.value or "default"
-    return Kernels(tuple(layouts.items()), precision)
+    return Kernels(tuple(layouts.items()), capsules.fixed_precision(precision))
 
 
 class UnstoredVotes:
@@ -76,7 +73,7 @@ class UnstoredVotes:
         def local(batched: tuple[Array, Array], w: Array) -> Array:
             u, x = batched
             may_share = self._may_share_gradient(x)
-            u, w, x = _vary_alike(u, w, x)
+            u, w, x = vary_alike(u, w, x)
             if not may_share:
                 return half(u, w, x)
             takes_factor = method == _WEIGHTED_SUM
@@ -89,21 +86,15 @@ class UnstoredVotes:
         # Inside a transformation that began after `__init__`, such as a loop, it may run often.
         is_same_trace = get_opaque_trace_state() == self._trace
         # If x varies over a mesh axis and the votes do not, each device has a pair of its own.
-        u_axes, w_axes, x_axes = (
-            jax.typeof(array).manual_axis_type.varying for array in (self._u, self._w, x)
-        )
-        return is_same_trace and x_axes.issubset(u_axes | w_axes)
+        of_votes = varying_axes(self._u) | varying_axes(self._w)
+        return is_same_trace and varying_axes(x).issubset(of_votes)
 
     def _next_slot(self) -> pairs.Slot:
         if not self._slots:
             from_pairs = functools.partial(_run, self._kernels, _FROM_PAIRS)
-            u, w = _vary_alike(self._u, self._w)
+            u, w = vary_alike(self._u, self._w)
             self._slots = pairs.slots(from_pairs, u, w, _CALLS_IN_GROUP)
         return self._slots.pop()
-
-
-def _vary_alike(*arrays: Array) -> list[Array]:
-    return [vary_like(x, *arrays) for x in arrays]
 
 
 class _OnVotes(Halves):

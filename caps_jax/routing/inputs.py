@@ -10,38 +10,47 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from caps_jax.capsules import Precision
 from caps_jax.jax_utils import on_local_batch
+from caps_jax.kernels.layout import Inputs, Layout, Problem, Sizes
 from caps_jax.routing.rule import RoutingRule
 
 MAX_ITERS = 10_000
 
 
-class Children(NamedTuple):
-    """The children `u [..., I, D]`, and any initial logits `[..., I, J]`."""
+class Operands(NamedTuple):
+    """The children `u [..., I, D]`, any initial logits `[..., I, J]`, the matrices and the rule."""
 
     u: Array
-    logits: Array | None = None
+    logits: Array | None
+    w: Array
+    rule: RoutingRule
+
+    @property
+    def problem(self) -> Problem:
+        sizes = Sizes.from_shapes(self.u.shape, self.w.shape)
+        return Problem(sizes, self.rule.iters, has_logits=self.logits is not None)
+
+    def passes(self, layout: Layout, precision: Precision) -> Any:
+        return layout.make_passes(Inputs(self.u, self.w, self.logits, self.rule.leaky, precision))
 
 
 def on_flat_batch(
-    function: Callable[[Children, Array, Any], Array],
-    children: Children,
-    w: Array,
-    rule: RoutingRule,
-    axis: int = 0,
+    function: Callable[[Operands], Array], operands: Operands, axis: int = 0
 ) -> Array:
-    """Calls `function(children, w, rule)` with the children's batch axes flattened into one.
+    """Calls `function(operands)` with the children's batch axes flattened into one.
 
     The function's result has its batch at `axis`, where the original batch axes are restored.
     """
 
-    def local(children: Children, shared: tuple[Array, Any]) -> Array:
-        batch = children.u.shape[:-2]
-        flat = jax.tree.map(lambda x: x.reshape(math.prod(batch), *x.shape[-2:]), children)
-        x = function(flat, *shared)
+    def local(children: tuple[Array, Array | None], shared: tuple[Array, RoutingRule]) -> Array:
+        batch = children[0].shape[:-2]
+        u, logits = jax.tree.map(lambda x: x.reshape(math.prod(batch), *x.shape[-2:]), children)
+        x = function(Operands(u, logits, *shared))
         return x.reshape(*x.shape[:axis], *batch, *x.shape[axis + 1 :])
 
-    return on_local_batch(local, children.u.ndim - 2, children, (w, rule), axis)
+    u, logits, w, rule = operands
+    return on_local_batch(local, u.ndim - 2, (u, logits), (w, rule), axis)
 
 
 def check_iters(iters: int) -> None:

@@ -5,7 +5,7 @@ The guide is defined in dynamic.py. The gradients of `u` and `w` take one pass f
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,25 +13,10 @@ from jax import Array, lax
 
 from caps_jax.capsules import Precision
 from caps_jax.jax_utils import MAX_UNROLLED, call_sharded, vary_like
-from caps_jax.kernels.layout import Inputs, Layout
+from caps_jax.kernels.layout import Layout
 from caps_jax.kernels.passes import Gradients, Iteration, Passes, Residuals
-from caps_jax.routing.inputs import Children
+from caps_jax.routing.inputs import Operands
 from caps_jax.routing.rule import RoutingRule
-
-
-class Kernel(NamedTuple):
-    """A layout on a kernel, and the precision of its products."""
-
-    layout: Layout
-    precision: Precision
-
-    @property
-    def platform(self) -> str:
-        return self.layout.back_end.platform
-
-    def passes(self, children: Children, w: Array, rule: RoutingRule) -> Passes:
-        inputs = Inputs(children.u, w, children.logits, rule.leaky, self.precision)
-        return self.layout.make_passes(inputs)
 
 
 class _History(NamedTuple):
@@ -43,68 +28,65 @@ class _History(NamedTuple):
     later: Any  # a list with the residuals of each later pass
 
 
-_BATCH_AXES = _History(guides=1, sums=1, first=0, later=0)
+# The batch axes, for `call_sharded`.
+_HISTORY_AXES = _History(guides=1, sums=1, first=0, later=0)
+_OPERAND_AXES = cast(Any, Operands)(u=0, logits=0, w=None, rule=None)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def last_sums(kernel: Kernel, children: Children, w: Array, rule: RoutingRule) -> Array:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def last_sums(layout: Layout, precision: Precision, operands: Operands) -> Array:
     """Returns the last iteration's sums `[B, J, O]`. It has only a first gradient."""
 
-    def local(children: Children, w: Array, rule: RoutingRule) -> Array:
-        passes = kernel.passes(children, w, rule)
+    def local(operands: Operands) -> Array:
+        passes = operands.passes(layout, precision)
         passes.has_gradient = False
-        return _iterate(passes, children, rule).sums[-1]
+        return _iterate(passes, operands.rule).sums[-1]
 
-    return call_sharded(local, (0, None, None), 0, children, w, rule, platform=kernel.platform)
-
-
-def _forward(
-    kernel: Kernel, children: Children, w: Array, rule: RoutingRule
-) -> tuple[Array, tuple[Any, ...]]:
-    def local(children: Children, w: Array, rule: RoutingRule) -> _History:
-        return _iterate(kernel.passes(children, w, rule), children, rule)
-
-    inputs = children, w, rule
-    history = call_sharded(local, (0, None, None), _BATCH_AXES, *inputs, platform=kernel.platform)
-    return history.sums[-1], (*inputs, history)
+    return call_sharded(local, (_OPERAND_AXES,), 0, operands, platform=layout.back_end.platform)
 
 
-def _backward(
-    kernel: Kernel, residuals: tuple[Any, ...], ds: Array
-) -> tuple[Children, Array, RoutingRule]:
-    def local(
-        children: Children, w: Array, rule: RoutingRule, history: _History, ds: Array
-    ) -> tuple[Children, Array, RoutingRule]:
-        passes = kernel.passes(children, w, rule)
-        (du, dw, dlogits), drule = _iterate_backward(passes, children, rule, history, ds)
-        if dlogits is None and children.logits is not None:
-            dlogits = jnp.zeros_like(children.logits)
-        return Children(du, dlogits), dw, drule
+def _forward(layout: Layout, precision: Precision, operands: Operands) -> tuple[Array, Any]:
+    def local(operands: Operands) -> _History:
+        return _iterate(operands.passes(layout, precision), operands.rule)
 
-    in_axes = 0, None, None, _BATCH_AXES, 0
-    return call_sharded(local, in_axes, (0, None, None), *residuals, ds, platform=kernel.platform)
+    platform = layout.back_end.platform
+    history = call_sharded(local, (_OPERAND_AXES,), _HISTORY_AXES, operands, platform=platform)
+    return history.sums[-1], (operands, history)
+
+
+def _backward(layout: Layout, precision: Precision, residuals: Any, ds: Array) -> tuple[Operands]:
+    def local(operands: Operands, history: _History, ds: Array) -> Operands:
+        passes = operands.passes(layout, precision)
+        passes.first = history.first
+        (du, dw, dlogits), drule = _iterate_backward(passes, operands.rule, history, ds)
+        if dlogits is None and operands.logits is not None:
+            dlogits = jnp.zeros_like(operands.logits)
+        return Operands(du, dlogits, dw, drule)
+
+    in_axes, platform = (_OPERAND_AXES, _HISTORY_AXES, 0), layout.back_end.platform
+    return (call_sharded(local, in_axes, _OPERAND_AXES, *residuals, ds, platform=platform),)
 
 
 last_sums.defvjp(_forward, _backward)
 
 
-def _advance(children: Children, r: Array, rule: RoutingRule, guide: Array, sums: Array) -> Array:
+def _advance(passes: Passes, r: Array, rule: RoutingRule, guide: Array, sums: Array) -> Array:
     """Returns the guide of pass r.
 
     A kernel's pass 0 has uniform couplings. With initial logits its sums are dropped, and pass 1 is
     the first iteration, whose guide is zero.
     """
     guide = rule.advance(guide, sums)
-    return guide if children.logits is None else jnp.where(r == 1, 0, guide)
+    return guide if passes.logits is None else jnp.where(r == 1, 0, guide)
 
 
-def _iterate(passes: Passes, children: Children, rule: RoutingRule) -> _History:
-    count = rule.iters + (children.logits is not None)
+def _iterate(passes: Passes, rule: RoutingRule) -> _History:
+    count = rule.iters + (passes.logits is not None)
     sums = passes.first_pass()
 
     def iterate(r: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
         guides, sums, later = carry
-        guide = _advance(children, r, rule, guides[r - 1], sums[r - 1])
+        guide = _advance(passes, r, rule, guides[r - 1], sums[r - 1])
         s, residuals = passes.route_pass(rule.scale_guide(guide))
         return guides.at[r].set(guide), sums.at[r].set(s), [*later[1:], residuals]
 
@@ -116,10 +98,10 @@ def _iterate(passes: Passes, children: Children, rule: RoutingRule) -> _History:
 
 
 def _iterate_backward(
-    passes: Passes, children: Children, rule: RoutingRule, history: _History, ds: Array
+    passes: Passes, rule: RoutingRule, history: _History, ds: Array
 ) -> tuple[Gradients, RoutingRule]:
     """Returns the gradients of the inputs and the rule, given the gradient of the last sums."""
-    guides, sums, passes.first, forward = history
+    guides, sums, forward = history.guides, history.sums, history.later
     count, drule = len(guides), jax.tree.map(jnp.zeros_like, rule)
     if count == 1:
         return passes.input_grads(ds, []), drule
@@ -132,7 +114,7 @@ def _iterate_backward(
         r = count - n
 
         def advance(rule: RoutingRule, guide: Array, sums: Array) -> tuple[Array, Array]:
-            guide = _advance(children, r, rule, guide, sums)
+            guide = _advance(passes, r, rule, guide, sums)
             return guide, rule.scale_guide(guide)
 
         scaled = rule.scale_guide(guides[r])

@@ -15,7 +15,7 @@ from caps_jax.capsules import Precision
 from caps_jax.jax_utils import vary_like
 from caps_jax.kernels import xla
 from caps_jax.kernels.xla import Blocks
-from caps_jax.routing.inputs import Children
+from caps_jax.routing.inputs import Operands
 from caps_jax.routing.rule import RoutingRule
 
 History = tuple[Array, Array]  # Each iteration's guide and sums, both [iters, B, J, O].
@@ -56,12 +56,11 @@ def _stored_on_cpu(passes: xla.StoredByParent, rule: RoutingRule) -> Array:
     return lax.fori_loop(0, rule.iters, iterate, (zeros, zeros))[1]
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def plain_loop(
-    rule: RoutingRule, children: Children, w: Array, precision: Precision
-) -> tuple[Array, list[Array]]:
+@functools.partial(jax.jit, static_argnums=1)
+def plain_loop(operands: Operands, precision: Precision) -> tuple[Array, list[Array]]:
     """Returns the last sums and each iteration's couplings, using only standard operations."""
-    votes, initial = capsules.votes(children.u, w, precision=precision), children.logits
+    u, initial, w, rule = operands
+    votes = capsules.votes(u, w, precision=precision)
     einsum = functools.partial(jnp.einsum, precision="highest")
 
     def couplings(logits: Array) -> Array:

@@ -56,21 +56,25 @@ def with_every_derivative(fast: Function, plain: Function) -> Function:
     return function
 
 
+def with_gradient(function: Function, backward: Function) -> Function:
+    """Gives `function` a first gradient, `backward(*args, dy)`, that saves only the arguments."""
+    wrapped = jax.custom_vjp(function)
+    wrapped.defvjp(lambda *args: (wrapped(*args), args), lambda args, dy: backward(*args, dy))
+    return wrapped
+
+
 def rematerialize(function: StatefulFn) -> StatefulFn:
     """Wraps `function(state, x)` so that its gradient saves only the arguments.
 
     The backward pass runs the function again. On a CPU, XLA would undo `jax.checkpoint`.
     """
 
-    def backward(residuals: tuple[Any, Array], cotangents: tuple[Array, Any]) -> Any:
-        state, x = residuals
+    def backward(state: Any, x: Array, cotangents: tuple[Array, Any]) -> Any:
         # XLA does not simplify a product with 0, so it cannot merge this call with the forward one.
         delayed_x = x + (0 * cotangents[0]).sum().astype(x.dtype)
         return jax.vjp(function, state, delayed_x)[1](cotangents)
 
-    wrapped = jax.custom_vjp(function)
-    wrapped.defvjp(lambda *arguments: (function(*arguments), arguments), backward)
-    return with_every_derivative(wrapped, function)
+    return with_every_derivative(with_gradient(function, backward), function)
 
 
 def _as_result_of(function: Function, result: Any, *args: Any) -> Any:
@@ -91,8 +95,8 @@ def _result_jvp(operands: Any, tangents: Any, *, count: int, function: Function)
 
 
 def _result_batch(operands: Any, axes: Any, *, count: int, function: Function) -> Any:
-    size = _batch_size(operands, axes)
-    results = _batch_first(operands[:count], axes[:count], size)
+    size = batch_size(operands, axes)
+    results = batch_first(operands[:count], axes[:count], size)
     mapped = jax.vmap(function, tuple(axes[count:]), axis_size=size)
     return _result_p.bind(*results, *operands[count:], count=count, function=mapped), [0] * count
 
@@ -134,7 +138,7 @@ def _tangent_batch(
 ) -> Any:
     parts = zip(_split(operands, counts), _split(axes, counts), strict=True)
     first, (known, known_axes), last = parts
-    like, linear = (_batch_first(*x, _batch_size(operands, axes)) for x in (first, last))
+    like, linear = (batch_first(*x, batch_size(operands, axes)) for x in (first, last))
     push, pull = (jax.vmap(f, (known_axes, 0)) for f in (push, pull))
     outputs = _tangent_p.bind(*like, *known, *linear, counts=counts, push=push, pull=pull)
     return outputs, [0] * len(like)
@@ -152,9 +156,9 @@ ad.primitive_transposes[_tangent_p] = _tangent_transpose
 batching.primitive_batchers[_tangent_p] = _tangent_batch
 
 
-def _batch_size(operands: Sequence[Array], axes: Sequence[int | None]) -> int:
+def batch_size(operands: Sequence[Array], axes: Sequence[int | None]) -> int:
     return next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
 
 
-def _batch_first(operands: Sequence[Array], axes: Sequence[int | None], size: int) -> list[Array]:
+def batch_first(operands: Sequence[Array], axes: Sequence[int | None], size: int) -> list[Array]:
     return [batching.bdim_at_front(x, axis, size) for x, axis in zip(operands, axes, strict=True)]

@@ -83,8 +83,9 @@ def em(rng):
     centre, scales = (jnp.float32(x) for x in rng.standard_normal((2, parents, 16, rows)))
 
     def passes(votes, weights, centre, scales):
-        kernel = gaussians.CpuGaussians(votes, None)
-        return *kernel.fit(weights), kernel.distances(centre, scales)
+        moments = gaussians.on_cpu(gaussians.StoredGaussians.fit, votes, weights)
+        distances = gaussians.on_cpu(gaussians.StoredGaussians.distances, votes, centre, scales)
+        return *moments, distances
 
     results, pull_back = jax.vjp(passes, votes, weights, centre, scales)
     return jax.tree.leaves((results, pull_back((centre, scales, weights))))

@@ -4,16 +4,16 @@ The N rows (independent routing problems) are the last axis, so that no platform
 H is the 16 numbers of a pose. The votes are V_ij = u_i W_ij + offset_i, and D_ij = V_ij - centre_j.
 """
 
+import functools
 from typing import Any, NamedTuple, cast
 
 import chex
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from caps_jax.capsules import Precision
-from caps_jax.derivatives import Function, with_every_derivative
-from caps_jax.jax_utils import call_sharded, vary_like
+from caps_jax.derivatives import Function, with_every_derivative, with_gradient
+from caps_jax.jax_utils import call_sharded, vary_alike, vary_like
 from caps_jax.kernels import native
 
 
@@ -55,30 +55,15 @@ class StoredGaussians:
         return (scales[None] * jnp.square(self.votes - centre[None])).sum(2)
 
 
-class CpuGaussians:
-    """Like `StoredGaussians`, but recomputes the votes in each pass, in float32 (gaussians.h)."""
+def on_stored(method: Function, precision: Precision, votes: Votes, *arrays: Array) -> Any:
+    """Calls a method of `StoredGaussians`."""
+    return method(StoredGaussians(votes, precision), *arrays)
 
-    def __init__(self, votes: Votes, precision: Precision) -> None:
-        self.votes = votes
 
-    def sum(self, weights: Array) -> Array:
-        return self._call(_sum, StoredGaussians.sum, weights)
-
-    def dots(self, vectors: Array) -> Array:
-        return self._call(_dots, StoredGaussians.dots, vectors)
-
-    def fit(self, weights: Array) -> tuple[Array, Array]:
-        return self._call(_fit, StoredGaussians.fit, weights)
-
-    def distances(self, centre: Array, scales: Array) -> Array:
-        return self._call(_distances, StoredGaussians.distances, centre, scales)
-
-    def _call(self, fast: Function, method: Function, *arrays: Array) -> Any:
-        def plain(votes: Votes, *arrays: Array) -> Any:
-            return method(StoredGaussians(votes, "highest"), *arrays)
-
-        args = jax.tree.map(lambda x: vary_like(x, *self.votes, *arrays), (self.votes, *arrays))
-        return with_every_derivative(fast, plain)(*args)
+def on_cpu(method: Function, votes: Votes, *arrays: Array) -> Any:
+    """Like `on_stored`, but recomputes the votes in each pass, in float32 (cpp/gaussians.h)."""
+    plain = functools.partial(on_stored, method, "highest")
+    return with_every_derivative(_ON_CPU[method], plain)(*vary_alike(votes, *arrays))
 
 
 def _sum(votes: Votes, weights: Array) -> Array:
@@ -96,56 +81,37 @@ def _fit(votes: Votes, weights: Array) -> tuple[Array, Array]:
     return mean, second + shift * (shift * total - 2 * first)
 
 
-@jax.custom_vjp
-def _moments(votes: Votes, weights: Array, centre: Array) -> tuple[Array, Array]:
-    """Returns sum_i weights D and sum_i weights D^2. `centre` gets no gradient."""
-    return _run_moments(votes, weights, centre)
-
-
-def _moments_backward(residuals: tuple[Votes, Array, Array], grads: tuple[Array, Array]) -> tuple:
-    votes, weights, centre = residuals
+def _moments_backward(votes: Votes, weights: Array, centre: Array, grads: Any) -> tuple:
+    """`centre` gets no gradient."""
     d_weights = _run_scores(votes, centre, *grads)
     return _run_grads(votes, weights, centre, *grads), d_weights, None
 
 
-_moments.defvjp(lambda *args: (_run_moments(*args), args), _moments_backward)
-
-
-@jax.custom_vjp
 def _dots(votes: Votes, vectors: Array) -> Array:
     zeros = jnp.zeros_like(vectors)
     return _run_scores(votes, zeros, vectors, zeros)
 
 
-def _dots_backward(residuals: tuple[Votes, Array], weights: Array) -> tuple:
-    votes, vectors = residuals
+def _dots_backward(votes: Votes, vectors: Array, weights: Array) -> tuple:
     zeros = jnp.zeros_like(vectors)
     return _run_grads(votes, weights, zeros, vectors, zeros), _sum(votes, weights)
 
 
-_dots.defvjp(lambda *args: (_dots(*args), args), _dots_backward)
-
-
-@jax.custom_vjp
 def _distances(votes: Votes, centre: Array, scales: Array) -> Array:
     return _run_scores(votes, centre, jnp.zeros_like(scales), scales)
 
 
-def _distances_backward(residuals: tuple[Votes, Array, Array], weights: Array) -> tuple:
-    votes, centre, scales = residuals
+def _distances_backward(votes: Votes, centre: Array, scales: Array, weights: Array) -> tuple:
     first, second = _run_moments(votes, weights, centre)
     d_votes = _run_grads(votes, weights, centre, jnp.zeros_like(scales), scales)
     return d_votes, -2 * scales * first, second
-
-
-_distances.defvjp(lambda *args: (_distances(*args), args), _distances_backward)
 
 
 # The kernels are the derivatives of F = sum_ijh weights_ij (linear_jh D + square_jh D^2).
 
 
 def _run_moments(votes: Votes, weights: Array, centre: Array) -> tuple[Array, Array]:
-    """Returns the derivatives of F with respect to `linear` and `square`."""
+    """Returns sum_i weights D and sum_i weights D^2: F's derivatives by `linear` and `square`."""
 
     def local(votes: Votes, weights: Array, centre: Array) -> list[Array]:
         return _call("caps_em_moments", [centre.shape] * 2, votes, [weights], [centre])
@@ -188,3 +154,13 @@ def _call(
     chex.assert_shape(per_pair, [(children, parents, rows)] * len(per_pair))
     chex.assert_shape(per_parent, (parents, 16, rows))
     return native.call(handler, shapes, *votes, *per_pair, *per_parent)
+
+
+_moments = with_gradient(_run_moments, _moments_backward)
+
+_ON_CPU: dict[Function, Function] = {
+    StoredGaussians.sum: _sum,
+    StoredGaussians.dots: with_gradient(_dots, _dots_backward),
+    StoredGaussians.fit: _fit,
+    StoredGaussians.distances: with_gradient(_distances, _distances_backward),
+}

@@ -19,7 +19,7 @@ from jax.extend.core import get_opaque_trace_state
 
 from caps_jax import capsules
 from caps_jax.capsules import Precision
-from caps_jax.derivatives import Function, with_every_derivative
+from caps_jax.derivatives import Function, with_every_derivative, with_gradient
 from caps_jax.jax_utils import call_sharded, on_local_batch, vary_alike, varying_axes
 from caps_jax.kernels import pairs, platforms, table, xla
 from caps_jax.kernels.layout import ANY_PLATFORM, Inputs, Layout, Problem, Sizes
@@ -138,7 +138,8 @@ def _differentiable(method: str, fast: Function, plain: Function) -> Function:
     Its gradient shares nothing with other calls: it takes a pass of its own for u and w.
     """
 
-    def backward(args: tuple[Any, ...], dy: Any) -> tuple[Any, ...]:
+    def backward(*args_and_dy: Any) -> tuple[Any, ...]:
+        *args, dy = args_and_dy
         if method == _FROM_PAIRS:  # This is a second derivative of the halves.
             _, pull_back = jax.vjp(functools.partial(plain, method), *args)
             return pull_back(dy)
@@ -150,11 +151,7 @@ def _differentiable(method: str, fast: Function, plain: Function) -> Function:
         du, dw, _ = fast(_FROM_PAIRS, u, w, [factor], [probe])
         return du, dw, fast(transposed, u, w, dy)
 
-    @jax.custom_vjp
-    def function(*args: Any) -> Any:
-        return fast(method, *args)
-
-    function.defvjp(lambda *args: (function(*args), args), backward)
+    function = with_gradient(functools.partial(fast, method), backward)
     return with_every_derivative(function, functools.partial(plain, method))
 
 

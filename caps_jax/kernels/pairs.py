@@ -24,7 +24,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from caps_jax.derivatives import Function
+from caps_jax.derivatives import Function, batch_first, batch_size
 from caps_jax.jax_utils import vary_like
 
 _SLOTS_OPERANDS = 4  # `_slots_p` takes zeros like a factor, zeros like a probe, u and w.
@@ -88,11 +88,6 @@ def _as_slots(arrays: Sequence[Any]) -> list[Slot]:
     return [Slot(*arrays[n : n + 3]) for n in range(0, len(arrays), 3)]
 
 
-def _batch_first(operands: Any, axes: Any) -> list[Array]:
-    size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
-    return [batching.bdim_at_front(x, axis, size) for x, axis in zip(operands, axes, strict=True)]
-
-
 def _zeros(factor: Any, probe: Any, *_: Any, count: int, from_pairs: Function) -> list[Any]:
     return [*Slot(factor, probe, uses=probe)] * count
 
@@ -125,8 +120,8 @@ def _slots_transpose(cotangents: Any, *operands: Any, count: int, from_pairs: Fu
 
 
 def _slots_batch(operands: Any, axes: Any, *, count: int, from_pairs: Function) -> Any:
-    mapped = jax.vmap(from_pairs)
-    results = _slots_p.bind(*_batch_first(operands, axes), count=count, from_pairs=mapped)
+    batched = batch_first(operands, axes, batch_size(operands, axes))
+    results = _slots_p.bind(*batched, count=count, from_pairs=jax.vmap(from_pairs))
     return results, [0] * len(results)
 
 
@@ -181,7 +176,7 @@ def _through_votes_batch(operands: Any, axes: Any, *, push: Function, takes_fact
     if slot_axes.uses is None:  # All the mapped calls would share one slot, so they give it up.
         mapped_push = jax.vmap(push, tuple(axes[:_PUSH_OPERANDS]))
         return mapped_push(*operands[:_PUSH_OPERANDS]), 0
-    batched = _batch_first(operands, axes)
+    batched = batch_first(operands, axes, batch_size(operands, axes))
     return _through_votes_p.bind(*batched, push=jax.vmap(push), takes_factor=takes_factor), 0
 
 

@@ -15,10 +15,10 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
+from caps_jax.derivatives import with_gradient
 from caps_jax.kernels.layout import Inputs
 
 Residuals = tuple[Array, ...]  # Arrays that a pass saves for later passes, batch axis first.
@@ -161,10 +161,4 @@ def make_squash(kernel: Callable[..., Array]) -> Callable[[Array], Array]:
 
     `kernel(s)` must squash, and `kernel(s, dv)` must return the gradient of s.
     """
-
-    @jax.custom_vjp
-    def squash(s: Array) -> Array:
-        return kernel(s)
-
-    squash.defvjp(lambda s: (squash(s), s), lambda s, dv: (kernel(s, dv),))
-    return squash
+    return with_gradient(kernel, lambda s, dv: (kernel(s, dv),))

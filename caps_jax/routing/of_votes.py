@@ -120,7 +120,7 @@ class VoteRouting(ResolvedRouting):
         padding = None if mask is None else present
         if isinstance(w, MatrixVotes):
             votes = w.votes(flat(u))
-            ops: VoteOps = MatrixOps(votes, flat(u), w, padding, request.windows)
+            ops: VoteOps = MatrixOps(votes, padding, request.windows, flat(u), w)
         else:
             capsules.check_children_fit_weights(u, matrices)
             multiply = functools.partial(capsules.votes, precision=request.precision)

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,8 @@ from jax.extend.core import get_opaque_trace_state
 
 from caps_jax.capsules import Precision, upcast
 from caps_jax.jax_utils import on_local_batch
-from caps_jax.kernels import platforms, table, xla
-from caps_jax.kernels.gaussians import CpuGaussians, StoredGaussians, Votes
+from caps_jax.kernels import gaussians, platforms, table, xla
+from caps_jax.kernels.gaussians import StoredGaussians, Votes
 from caps_jax.kernels.halves import UnstoredVotes
 from caps_jax.kernels.layout import ANY_PLATFORM
 
@@ -173,11 +173,11 @@ class MatrixVotes:
     implementation: str | None
 
     @classmethod
-    def of(cls, w: Array, coordinates: Array, *options: Any) -> "MatrixVotes":
+    def of(cls, w: Array, coordinates: Array, precision: Precision, implementation: str | None) -> Self:
         """Takes `w [T, J, 4, 4]` and `coordinates [I, 2]`, as `em_routing` does."""
         each = jnp.concatenate([w.reshape(*w.shape[:2], 16)] * (len(coordinates) // len(w)))
         offsets = lax.stop_gradient(coordinates) @ np.eye(16, dtype=coordinates.dtype)[[3, 7]]
-        return cls(each, offsets, *options)
+        return cls(each, offsets, precision, implementation)
 
     def votes(self, u: Array) -> Array:
         """Returns `[B, I, J, 16]` for poses `[B, I, 16]`. Under jit, unused votes cost nothing."""
@@ -186,18 +186,19 @@ class MatrixVotes:
     def on_rows_last(
         self, name: str | None, method: Callable[..., Any], u: Array, *arrays: Array
     ) -> Any:
-        """Calls `method(gaussians, *arrays)` on a back end's passes, which have the rows last."""
+        """Calls a method of `StoredGaussians` on a back end. Its passes have the rows last."""
         if name in ("gpu", "tpu"):
             raise ValueError(f'matrix capsules have no "{name}" kernel: use "xla" or None')
 
-        def run(cls: Any, batched: Any, shared: Any) -> Any:
+        def run(function: Callable[..., Any], batched: Any, shared: Any) -> Any:
             u, *arrays = (jnp.moveaxis(x, 0, -1) for x in batched)
-            results = method(cls(Votes(u, *shared), self.precision), *arrays)
+            results = function(Votes(u, *shared), *arrays)
             return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), results)
 
-        branches: dict[str, Any] = {ANY_PLATFORM: functools.partial(run, StoredGaussians)}
+        on_stored = functools.partial(gaussians.on_stored, method, self.precision)
+        branches: dict[str, Any] = {ANY_PLATFORM: functools.partial(run, on_stored)}
         if name != table.PLAIN and table.uses_cpu_kernel(name, u.dtype):
-            branches["cpu"] = functools.partial(run, CpuGaussians)
+            branches["cpu"] = functools.partial(run, functools.partial(gaussians.on_cpu, method))
         local = functools.partial(platforms.dispatch, branches)
         return on_local_batch(local, 1, (u, *arrays), (self.w, self.offsets))
 
@@ -205,24 +206,24 @@ class MatrixVotes:
 class MatrixOps(VoteOps):
     """Takes the sums with the passes of kernels/gaussians.py, for poses `u [B, I, 16]`."""
 
-    def __init__(self, votes: Array, u: Array, matrices: MatrixVotes, *layout: Any) -> None:
-        super().__init__(votes, *layout)
-        self._run = lambda method, *arrays: matrices.on_rows_last(
-            matrices.implementation, method, u, *arrays
-        )
+    def __init__(self, votes: Array, present: Array | None, windows: Windows | None, u: Array, w: MatrixVotes) -> None:
+        super().__init__(votes, present, windows)
+        self._u, self._w = u, w
 
     def agreement(self, v: Array) -> Array:
-        return self._run(lambda x, v: x.dots(v), self._for_each_parent(v))
+        return self._run(StoredGaussians.dots, self._for_each_parent(v))
 
     def weighted_sum(self, weights: Array) -> Array:
-        return self._run(lambda x, weights: x.sum(weights), self._for_each_vote(weights))
+        return self._run(StoredGaussians.sum, self._for_each_vote(weights))
 
     def moments(self, weights: Array) -> tuple[Array, Array]:
-        return self._run(lambda x, weights: x.fit(weights), self._for_each_vote(weights))
+        return self._run(StoredGaussians.fit, self._for_each_vote(weights))
 
     def distances(self, centres: Array, scales: Array) -> Array:
-        arrays = map(self._for_each_parent, (centres, scales))
-        return self._run(lambda x, *arrays: x.distances(*arrays), *arrays)
+        return self._run(StoredGaussians.distances, *map(self._for_each_parent, (centres, scales)))
+
+    def _run(self, method: Callable[..., Any], *arrays: Array) -> Any:
+        return self._w.on_rows_last(self._w.implementation, method, self._u, *arrays)
 
 
 def _uniform(like: Array, windows: Windows | None) -> Array:

@@ -57,6 +57,11 @@ class Sizes(NamedTuple):
         return self.couplings * self.out_dim
 
     @property
+    def queries(self) -> int:
+        """The number of values in the projected form's W_tj g_j, B T J D."""
+        return self.rows * self.types * self.parents * self.in_dim
+
+    @property
     def weights(self) -> int:
         """The number of values in the matrices, T J D O."""
         return self.types * self.parents * self.in_dim * self.out_dim

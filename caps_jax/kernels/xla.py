@@ -217,7 +217,7 @@ def _projected_cost(machine: _Machine, problem: Problem) -> float:
     sizes, later = problem.sizes, problem.later
     children = sizes.rows * sizes.children * sizes.in_dim
     weights = 3 * (1 + 2 * later) * sizes.weights
-    per_pass = 8 * children + 12 * sizes.couplings + 13 * _queries(problem)
+    per_pass = 8 * children + 12 * sizes.couplings + 13 * sizes.queries
     values = 3 * children + weights + later * per_pass
     products = sizes.rows * weights + 6 * later * sizes.couplings * sizes.in_dim
     launches = machine.call + 10 * later * machine.launch
@@ -227,13 +227,8 @@ def _projected_cost(machine: _Machine, problem: Problem) -> float:
 def _projected_cost_on_cpu(problem: Problem) -> float:
     """On a CPU this form beats textbook JAX only if it moves little beside the votes' size."""
     sizes = problem.sizes
-    moved = problem.later * (sizes.rows * sizes.children * sizes.in_dim + 4 * _queries(problem))
+    moved = problem.later * (sizes.rows * sizes.children * sizes.in_dim + 4 * sizes.queries)
     return _projected_cost(_CPU, problem) if moved <= sizes.votes else math.inf
-
-
-def _queries(problem: Problem) -> int:
-    sizes = problem.sizes
-    return sizes.rows * sizes.types * sizes.parents * sizes.in_dim
 
 
 def _stored_bytes(problem: Problem) -> int:
@@ -241,7 +236,7 @@ def _stored_bytes(problem: Problem) -> int:
 
 
 def _projected_bytes(problem: Problem) -> int:
-    return 4 * problem.later * (3 * problem.sizes.couplings + 5 * _queries(problem))
+    return 4 * problem.later * (3 * problem.sizes.couplings + 5 * problem.sizes.queries)
 
 
 # The streamed form does all the stored form's work and more, so it is taken only to save memory.

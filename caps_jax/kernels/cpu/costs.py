@@ -36,7 +36,7 @@ class Cost:
 
     name: str
     work: Callable[[Problem], Work]
-    applies: Callable[[Problem], bool]
+    applies: Callable[[Problem], bool] = lambda _: True
     margin: float = 1.0
 
     def all_work(self, problem: Problem) -> Work:
@@ -145,10 +145,6 @@ def _projected_wide(problem: Problem) -> Work:
     }
 
 
-def _always(_: Problem) -> bool:
-    return True
-
-
 def _can_unroll(problem: Problem) -> bool:
     return problem.later < MAX_UNROLLED_PASSES
 
@@ -161,10 +157,10 @@ def _has_few_rows(problem: Problem) -> bool:
     return problem.sizes.rows <= _MAX_FEW_ROWS
 
 
-STREAMED = Cost("streamed", _streamed, _always)
+STREAMED = Cost("streamed", _streamed)
 CACHED = Cost("cached", _cached, _is_worth_caching)
 STORED = Cost("stored", _stored, _can_unroll)
 # Where the two stored layouts seem level, this one has been slower by up to two thirds.
 STORED_FEW_ROWS = Cost("stored, few rows", _stored_few_rows, _has_few_rows, margin=1.15)
-PROJECTED_NARROW = Cost("projected, narrow", _projected_narrow, _always)
+PROJECTED_NARROW = Cost("projected, narrow", _projected_narrow)
 PROJECTED_WIDE = Cost("projected, wide", _projected_wide, _can_unroll)

@@ -47,9 +47,7 @@ def _stored_bytes(problem: Problem) -> int:
 
 def _projected_bytes(problem: Problem) -> int:
     """Each later pass and its gradient save their factors, their queries and their sums."""
-    sizes = problem.sizes
-    queries = sizes.rows * sizes.types * sizes.parents * sizes.in_dim
-    return 4 * problem.later * (3 * sizes.couplings + 5 * queries)
+    return 4 * problem.later * (3 * problem.sizes.couplings + 5 * problem.sizes.queries)
 
 
 STREAMED = Layout(

@@ -1,1 +1,1 @@
-"""Unpadded convolution, by whichever algorithm is fast on the platform."""
+"""Convolution, by whichever algorithm is fast on the platform."""

@@ -42,8 +42,9 @@ def convolve(
 ) -> Array:
     """Convolves `x [..., H, W, C]` with `w [KH, KW, C, F]`, giving `[..., H', W', F]`.
 
-    Toom-Cook's and Winograd's algorithms have more rounding error than a direct sum, so the highest
-    precision does not use them.
+    `margins` are the zeros around each image, ((top, bottom), (left, right)). Toom-Cook's and
+    Winograd's algorithms have more rounding error than a direct sum, so the highest precision does
+    not use them.
     """
     _check_input(x, w, margins)
     options: dict[str, Any] = {"stride": stride, "precision": precision}
@@ -111,7 +112,7 @@ def _cpu_algorithm(
     if not exact and (is_large or is_dense) and toom_cook.supports(window, channels):
         return _padded(_toom_cook, margins, stride=stride)
     if not exact and winograd.supports(window, channels):
-        return functools.partial(winograd.convolve, margins=margins)
+        return functools.partial(winograd.convolve, margins=margins)  # It pads without a copy.
     return _padded(direct.convolve, margins, stride=stride)
 
 

@@ -3,6 +3,8 @@
 The result y and the gradients of x and w are the three partial derivatives of one trilinear form in
 x, w and y. So a single bilinear primitive, which computes any one of the three from the other two,
 is its own derivative. Its parameter `roles` names the operands and then the result, as in "xwy".
+The form is sum(y * convolution(x, w)). So as an operand "y" is the result's gradient, and as a
+result "x" or "w" is that array's gradient.
 """
 
 import functools
@@ -101,8 +103,10 @@ def _run(a: Array, b: Array, *, program: Any, **_: Any) -> Array:
 def _transpose(
     operand: int, cotangent: Array, a: Any, b: Any, *, roles: str, **params: Any
 ) -> Array:
-    swapped = roles[2] + roles[1 - operand] + roles[operand]
-    return _bind(cotangent, (b, a)[operand], swapped, params["window"], params["product"])
+    """Returns an operand's gradient, for which that operand and the result swap their roles."""
+    other = 1 - operand
+    swapped = roles[2] + roles[other] + roles[operand]
+    return _bind(cotangent, (a, b)[other], swapped, params["window"], params["product"])
 
 
 def _batch(

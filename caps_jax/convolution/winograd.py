@@ -12,7 +12,7 @@ from caps_jax.kernels.cpu.lanes import LANES
 from caps_jax.kernels.layout import round_up
 
 _POINTS = 36  # kPoints in cpp/kernels.h
-_MIN_SIDE = 3
+_MIN_SIDE = 3  # outputs, of the 4 along a tile's side
 _TARGET_TASKS = 8
 _MIN_PIXELS_IN_PART = 2**11  # Each part of the filter's gradient ends with a transform of its own.
 
@@ -34,7 +34,8 @@ def _product(given: dict[str, Array], window: trilinear.Window) -> Array:
     if "y" not in given:
         return _filter(given["x"], given["w"], shapes["y"], top, left)
     if "x" not in given:
-        # The input's gradient is a convolution too, with the filter turned around.
+        # The input's gradient is a convolution too, with the filter turned around. The
+        # first input reaches back 2 outputs, less the zeros that lie before it.
         turned = given["w"][::-1, ::-1].swapaxes(2, 3)
         return _filter(given["y"], turned, shapes["x"], 2 - top, 2 - left)
     blocks = math.prod(math.ceil(channels / CHANNELS) for channels in shapes["w"][2:])
@@ -46,5 +47,6 @@ def _product(given: dict[str, Array], window: trilinear.Window) -> Array:
 
 
 def _filter(x: Array, w: Array, shape: tuple[int, ...], top: int, left: int) -> Array:
+    """The result's `shape` implies the zeros below and to the right. `at_points` is scratch."""
     at_points = _POINTS, w.shape[2], round_up(w.shape[3], LANES)
     return native.call("caps_winograd", [shape, at_points], x, w, top=top, left=left)[0]

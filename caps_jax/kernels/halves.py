@@ -26,7 +26,7 @@ from caps_jax.kernels.layout import ANY_PLATFORM, Inputs, Layout, Problem, Sizes
 from caps_jax.kernels.passes import Gradients, Halves
 
 # The methods of `Halves`.
-_AGREEMENT, _WEIGHTED_SUM, _FROM_PAIRS = "agreement", "weighted_sum", "from_pairs"
+AGREEMENT, WEIGHTED_SUM, _FROM_PAIRS = "agreement", "weighted_sum", "from_pairs"
 
 # The gradient of u has its batch axis first. That of w has none, as it is a sum over the batch.
 _GRADIENT_AXES = Gradients(u=cast(Any, 0), w=cast(Any, None))
@@ -61,13 +61,8 @@ class UnstoredVotes:
         self._trace = get_opaque_trace_state()
         self._slots: list[pairs.Slot] = []
 
-    def agreement(self, probe: Array) -> Array:
-        return self._call(_AGREEMENT, probe)
-
-    def weighted_sum(self, factor: Array) -> Array:
-        return self._call(_WEIGHTED_SUM, factor)
-
-    def _call(self, method: str, x: Array) -> Array:
+    def call(self, method: str, x: Array) -> Array:
+        """Returns the `AGREEMENT` with a probe, or the `WEIGHTED_SUM` under a factor."""
         half = functools.partial(_run, self._kernels, method)
 
         def local(batched: tuple[Array, Array], w: Array) -> Array:
@@ -76,7 +71,7 @@ class UnstoredVotes:
             u, w, x = vary_alike(u, w, x)
             if not may_share:
                 return half(u, w, x)
-            takes_factor = method == _WEIGHTED_SUM
+            takes_factor = method == WEIGHTED_SUM
             return pairs.call_with_slot(half, takes_factor, u, w, x, self._next_slot())
 
         return on_local_batch(local, 1, (self._u, x.astype(self._u.dtype)), self._w)
@@ -144,10 +139,10 @@ def _differentiable(method: str, fast: Function, plain: Function) -> Function:
             _, pull_back = jax.vjp(functools.partial(plain, method), *args)
             return pull_back(dy)
         u, w, x = args
-        if method == _AGREEMENT:
-            transposed, factor, probe = _WEIGHTED_SUM, dy, x
+        if method == AGREEMENT:
+            transposed, factor, probe = WEIGHTED_SUM, dy, x
         else:
-            transposed, factor, probe = _AGREEMENT, x, dy
+            transposed, factor, probe = AGREEMENT, x, dy
         du, dw, _ = fast(_FROM_PAIRS, u, w, [factor], [probe])
         return du, dw, fast(transposed, u, w, dy)
 

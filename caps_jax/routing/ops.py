@@ -19,7 +19,7 @@ from caps_jax.capsules import Precision, upcast
 from caps_jax.jax_utils import on_local_batch
 from caps_jax.kernels import gaussians, platforms, table, xla
 from caps_jax.kernels.gaussians import StoredGaussians, Votes
-from caps_jax.kernels.halves import UnstoredVotes
+from caps_jax.kernels.halves import AGREEMENT, WEIGHTED_SUM, UnstoredVotes
 from caps_jax.kernels.layout import ANY_PLATFORM
 
 
@@ -151,10 +151,10 @@ class VectorOps(VoteOps):
         self._unstored = unstored
 
     def agreement(self, v: Array) -> Array:
-        return self._unstored.agreement(self._for_each_parent(v))
+        return self._unstored.call(AGREEMENT, self._for_each_parent(v))
 
     def weighted_sum(self, weights: Array) -> Array:
-        return self._unstored.weighted_sum(self._for_each_vote(weights))
+        return self._unstored.call(WEIGHTED_SUM, self._for_each_vote(weights))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -173,7 +173,9 @@ class MatrixVotes:
     implementation: str | None
 
     @classmethod
-    def of(cls, w: Array, coordinates: Array, precision: Precision, implementation: str | None) -> Self:
+    def of(
+        cls, w: Array, coordinates: Array, precision: Precision, implementation: str | None
+    ) -> Self:
         """Takes `w [T, J, 4, 4]` and `coordinates [I, 2]`, as `em_routing` does."""
         each = jnp.concatenate([w.reshape(*w.shape[:2], 16)] * (len(coordinates) // len(w)))
         offsets = lax.stop_gradient(coordinates) @ np.eye(16, dtype=coordinates.dtype)[[3, 7]]
@@ -206,7 +208,9 @@ class MatrixVotes:
 class MatrixOps(VoteOps):
     """Takes the sums with the passes of kernels/gaussians.py, for poses `u [B, I, 16]`."""
 
-    def __init__(self, votes: Array, present: Array | None, windows: Windows | None, u: Array, w: MatrixVotes) -> None:
+    def __init__(
+        self, votes: Array, present: Array | None, windows: Windows | None, u: Array, w: MatrixVotes
+    ) -> None:
         super().__init__(votes, present, windows)
         self._u, self._w = u, w
 

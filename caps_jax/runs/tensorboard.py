@@ -8,28 +8,20 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from caps_jax.runs.records import TENSORBOARD
 
-
-@contextlib.contextmanager
-def _hiding_pytorch() -> Iterator[None]:
-    """tensorboardX imports any PyTorch that it finds, which takes seconds, for one type hint."""
-    is_hidden = sys.modules.setdefault("torch", None) is None  # type: ignore[arg-type]
-    try:
-        yield
-    finally:
-        if is_hidden:
-            del sys.modules["torch"]
-
-
-with _hiding_pytorch():
+# tensorboardX imports any PyTorch that it finds, which takes seconds, for one type hint.
+_is_pytorch_hidden = sys.modules.setdefault("torch", None) is None  # type: ignore[arg-type]
+try:
     from tensorboardX import summary
     from tensorboardX.event_file_writer import EventsWriter
     from tensorboardX.proto.event_pb2 import Event, SessionLog
+finally:
+    if _is_pytorch_hidden:
+        del sys.modules["torch"]
 
 _SECONDS_BETWEEN_FLUSHES = 10
 

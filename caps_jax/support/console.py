@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, TextIO
 
 from tqdm import tqdm
@@ -18,11 +18,11 @@ def printable(text: str) -> str:
 
 
 def say(*lines: object) -> None:
-    _print(lines, sys.stdout)
+    _write(_as_text(lines), sys.stdout)
 
 
 def complain(*lines: object) -> None:
-    _print(lines, sys.stderr)
+    _write(_as_text(lines), sys.stderr)
 
 
 def progress_bar(total: float, **options: Any) -> tqdm:
@@ -40,25 +40,22 @@ class _Stderr:
         return getattr(sys.stderr, name)
 
     def write(self, text: str) -> None:
-        if sys.stderr:
-            with _ignoring_write_errors(sys.stderr):
-                print(text, end="", file=sys.stderr, flush=True)
+        _write(text, sys.stderr)
 
     def flush(self) -> None:
         """Does nothing, since each write flushes."""
 
 
-def _print(lines: tuple[object, ...], stream: TextIO | None) -> None:
-    if stream and lines:
-        with _ignoring_write_errors(stream):
-            print(printable("\n".join(map(str, lines))), file=stream, flush=True)
+def _as_text(lines: Sequence[object]) -> str:
+    return "".join(f"{printable(str(line))}\n" for line in lines)
 
 
-@contextlib.contextmanager
-def _ignoring_write_errors(stream: TextIO) -> Iterator[None]:
+def _write(text: str, stream: TextIO | None) -> None:
     """Sends a broken stream to /dev/null, or flushing it at exit would change the exit status."""
+    if not stream or not text:
+        return
     try:
-        yield
+        print(text, end="", file=stream, flush=True)
     except OSError:
         with contextlib.suppress(OSError), open(os.devnull, "w") as null:  # noqa: PTH123
             os.dup2(null.fileno(), stream.fileno())

@@ -10,9 +10,8 @@ import dataclasses
 import os
 import pickle
 import socket
-import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import jax
@@ -174,27 +173,19 @@ def _connect(cluster: Cluster) -> None:
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     # XLA shares out a GPU's autotuning, and would wait for a process that compiles something else.
     os.environ["XLA_FLAGS"] = f"--xla_gpu_shard_autotuning=false {os.environ.get('XLA_FLAGS', '')}"
-    joined: Future[None] = Future()
-
-    def join() -> None:
-        try:
-            jax.distributed.initialize(
-                cluster.coordinator,
-                cluster.num_processes,
-                cluster.process_id,
-                cluster_detection_method="deactivate" if cluster.coordinator else None,
-                coordinator_bind_address=cluster.coordinator if is_local else None,
-                heartbeat_timeout_seconds=cluster.peer_timeout,
-            )
-            joined.set_result(None)
-        except Exception as error:
-            joined.set_exception(error)
-
     others = f"all {cluster.num_processes} processes to join {cluster.coordinator}"
     say(f"Waiting up to five minutes for {others if cluster.coordinator else 'the other hosts'}")
-    threading.Thread(target=join, daemon=True).start()  # This thread stays free for signals.
-    with _exit_at_once_on_errors():
-        error = joined.exception()
+    # Another thread joins, so that this one stays free for signals.
+    with ThreadPoolExecutor(1) as thread, _exit_at_once_on_errors():
+        error = thread.submit(
+            jax.distributed.initialize,
+            cluster.coordinator,
+            cluster.num_processes,
+            cluster.process_id,
+            cluster_detection_method="deactivate" if cluster.coordinator else None,
+            coordinator_bind_address=cluster.coordinator if is_local else None,
+            heartbeat_timeout_seconds=cluster.peer_timeout,
+        ).exception()
     if error:
         raise RunError(
             "cannot join the other processes. Outside a TPU pod, Slurm or Open MPI, give "
@@ -217,10 +208,9 @@ def _exit_at_once_on_errors() -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        known = RunError(
+        known = explained(error) or RunError(
             "this process failed or lost another; the same commands resume from the last "
             f"checkpoint ({one_line(error)})"
         )
-        known = explained(error) or known
         complain(known)
         os._exit(known.exit_code)

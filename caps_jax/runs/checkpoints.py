@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import dataclasses
 import errno
-import hashlib
 import json
 import os
 import re
@@ -150,7 +149,7 @@ def digest(run: Path) -> str:
     folder, about = _read_about(run)
     checksums = about.get("checksums", {}) | {"notes": None}  # The notes hold times.
     text = json.dumps([about["description"], int(folder.name), checksums], sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    return records.digest(text)
 
 
 def checksum(tree: Any) -> int:

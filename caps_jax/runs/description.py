@@ -4,7 +4,6 @@ The identity is the part of a description that a result depends on. It names the
 """
 
 import dataclasses
-import hashlib
 import json
 import re
 from collections.abc import Callable
@@ -289,7 +288,7 @@ def identity_key(description: Description, with_code: bool = True) -> str:
 def folder_name(description: Description) -> str:
     """Returns NAME-HASH, from the data's name and the run's identity."""
     name = re.sub(r"\W+", "-", description.data["dataset"])[:50]
-    return f"{name}-{hashlib.sha256(identity_key(description).encode()).hexdigest()[:12]}"
+    return f"{name}-{records.digest(identity_key(description))[:12]}"
 
 
 def differences(saved: Description, wanted: Description, with_code: bool = True) -> dict[str, str]:

@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import functools
-import hashlib
 import importlib.metadata
 import json
 import os
@@ -250,8 +249,7 @@ def read_result(run: Path) -> dict[str, Any] | None:
 
 def run_digest(run: Path) -> str:
     """Returns a hash of a run's config.json, which its result.json holds as "run"."""
-    text = json.dumps(records.read_record(run / records.CONFIG), sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    return records.digest(json.dumps(records.read_record(run / records.CONFIG), sort_keys=True))
 
 
 @functools.cache

@@ -4,6 +4,7 @@ docs/reference.md describes the files.
 """
 
 import contextlib
+import hashlib
 import json
 import os
 from pathlib import Path
@@ -83,8 +84,14 @@ def check_no_links(folder: Path) -> None:
                 )
 
 
+def digest(text: str) -> str:
+    """Returns the short hash that a run's files and its name are made with."""
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
 def _parse(text: bytes, key: str) -> dict[str, Any] | None:
     with contextlib.suppress(ValueError):
-        if isinstance(record := json.loads(text), dict) and key in record:
+        record = json.loads(text)
+        if isinstance(record, dict) and key in record:
             return record
     return None

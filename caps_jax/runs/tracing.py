@@ -1,6 +1,5 @@
 """Digests of what a user's code computes, which its files alone cannot show."""
 
-import hashlib
 import platform
 from typing import Any
 
@@ -12,11 +11,8 @@ from caps_jax.config.networks import NetworkSpec
 from caps_jax.kernels import native
 from caps_jax.models.network import Supervised, reseeded
 from caps_jax.runs.folder import current_versions
+from caps_jax.runs.records import digest
 from caps_jax.support.errors import RunError
-
-
-def digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def tracer_digest() -> str:

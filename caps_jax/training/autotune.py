@@ -6,7 +6,6 @@ GPU's kernel needs no race, but is checked once on each kind of device. Outcomes
 
 import contextlib
 import dataclasses
-import hashlib
 import importlib.metadata
 import json
 import math
@@ -27,6 +26,7 @@ from caps_jax.layers.dense import DenseCaps
 from caps_jax.layers.inspection import record_calls
 from caps_jax.racing import layer, measure
 from caps_jax.racing.layer import Layer
+from caps_jax.runs.records import digest
 from caps_jax.support.console import complain, say
 from caps_jax.support.errors import RunError, as_run_error, one_line
 from caps_jax.support.writing import write_json
@@ -212,5 +212,4 @@ def _cache_file(*problem: object) -> Path:
     host = (platform.node(), os.cpu_count()) if device.platform == "cpu" else ()
     versions = [importlib.metadata.version(x) for x in ("jax", "jaxlib")], sources.package_digest()
     key = json.dumps([device.device_kind, device.client.platform_version, host, versions, problem])
-    digest = hashlib.sha256(key.encode()).hexdigest()[:16]
-    return caches.cache_folder() / "routing" / f"{digest}.json"
+    return caches.cache_folder() / "routing" / f"{digest(key)}.json"

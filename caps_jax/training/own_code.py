@@ -9,7 +9,8 @@ from caps_jax.config import parts, user_code
 from caps_jax.config.settings import FIELDS, LOGGING, CommandSettings, Config
 from caps_jax.data.dataset import Dataset
 from caps_jax.runs.description import Description, OwnCode
-from caps_jax.runs.tracing import digest, network_digest, tracer_digest
+from caps_jax.runs.records import digest
+from caps_jax.runs.tracing import network_digest, tracer_digest
 from caps_jax.support.settings import names_of, values_of
 from caps_jax.training import hosts
 from caps_jax.training.program import Program

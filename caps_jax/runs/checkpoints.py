@@ -6,7 +6,6 @@ is called so that one process saves by itself, and so that a folder may have any
 
 import asyncio
 import contextlib
-import dataclasses
 import errno
 import json
 import os
@@ -32,8 +31,7 @@ _OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _orbax = threading.Lock()  # Orbax numbers its operations with one counter for the whole process.
 
 
-@dataclasses.dataclass(frozen=True)
-class Best:
+class Best(NamedTuple):
     """A run's best validation so far.
 
     Attributes:
@@ -69,15 +67,19 @@ class Checkpoint(NamedTuple):
 def save(run: Path, name: int | str, notes: dict[str, Any], **trees: Any) -> None:
     """Saves a checkpoint whole or not at all. Raises OSError if it cannot be written."""
     checksums = {item: checksum(tree) for item, tree in trees.items()} | {"notes": _crc(notes)}
-    about: dict[str, Any] = {
+    about = {
         "description": _stored_config(run),
         "notes": notes,
         "checksums": checksums,
+        "format_version": records.FORMAT_VERSION,  # A run may be resumed in a later one.
     }
-    about["format_version"] = records.FORMAT_VERSION  # A run may be resumed in a later one.
+    trees = jax.tree.map(lambda x: _not_empty(np.asarray(x)), trees)
+    items = {item: ocp.args.PyTreeSave(tree) for item, tree in trees.items()}
+    contents = ocp.args.Composite(about=ocp.args.JsonSave(about), **items)
     (run / CHECKPOINTS).mkdir(exist_ok=True)
     try:
-        _save_items(run / CHECKPOINTS / str(name), about, trees)
+        with _plainly_named(run / CHECKPOINTS) as parent, _checkpointer() as checkpointer:
+            checkpointer.save(parent / str(name), contents)
     except (MemoryError, OSError):
         raise
     except Exception as error:  # TensorStore reports a system's error only as text.
@@ -173,7 +175,7 @@ def _read_about(run: Path, name: int | str | None = None) -> tuple[Path, dict[st
     folder = folders / str(steps[-1] if name is None else name)
     with _reporting_damage(folder):
         about = _restore_items(folder, about=ocp.args.JsonRestore())["about"]
-        config, _ = about["description"], about["notes"]
+        config, _ = about["description"], about["notes"]  # To lack either is damage.
     if config != _stored_config(run):
         raise RunError(f"checkpoint {folder} was saved with other settings than {records.CONFIG}'s")
     return folder, about
@@ -199,15 +201,6 @@ def _reporting_damage(folder: Path) -> Iterator[None]:
 
 def _cause(error: Exception) -> str:
     return " ".join(str(error).split())[:200]
-
-
-def _save_items(folder: Path, about: dict[str, Any], trees: dict[str, Any]) -> None:
-    """Writes JSON and pytrees of arrays as a new folder, whose parent must exist."""
-    trees = jax.tree.map(lambda x: _not_empty(np.asarray(x)), trees)
-    items = {name: ocp.args.PyTreeSave(tree) for name, tree in trees.items()}
-    contents = ocp.args.Composite(about=ocp.args.JsonSave(about), **items)
-    with _plainly_named(folder.parent) as parent, _checkpointer() as checkpointer:
-        checkpointer.save(parent / folder.name, contents)
 
 
 def _restore_trees(folder: Path, like: dict[str, Any]) -> dict[str, Any]:
@@ -240,12 +233,14 @@ def _restore_items(folder: Path, **items: Any) -> dict[str, Any]:
 @contextlib.contextmanager
 def _plainly_named(folder: Path) -> Iterator[Path]:
     """Yields the folder, or a link to it if Orbax would take its path for a glob pattern."""
-    path = str(folder := folder.resolve())
+    folder = folder.resolve()
+    path = str(folder)
     if re.fullmatch(r"[\w/.-]+", path, re.ASCII) and UNFINISHED_CHECKPOINT not in path:
         yield folder
         return
     with tempfile.TemporaryDirectory() as temporary:
-        (link := Path(temporary, folder.name)).symlink_to(folder)
+        link = Path(temporary, folder.name)
+        link.symlink_to(folder)
         yield link
 
 

@@ -108,7 +108,7 @@ def first_checkpoint(config: Config, program: Program) -> Checkpoint:
         best = checkpoint.best if config.keeps_best else None
         changed = {k for k, x in run.description.training.items() if x != getattr(config, k)}
         if best and changed - {*_LENGTH}:  # Other settings have not yet had their chance.
-            best = dataclasses.replace(best, misses=0)
+            best = best._replace(misses=0)
         if best and config.patience and best.misses >= config.patience:
             say(f"{run} has run out of patience, so no step is taken: give a larger --patience")
         return checkpoint._replace(best=best)

@@ -1,7 +1,6 @@
 """Does all that happens to a run between steps: logging, validating, probing and saving."""
 
 import collections
-import dataclasses
 import math
 import statistics
 import time
@@ -73,7 +72,7 @@ class Tracker:
             self._dealt_validation = list(run.steps.deal(run.scored("validation")))
         if self._best:  # Its saved scores may be from other settings, as after --continue_from.
             scores = run.evaluate(run.tested_state, "validation").scores
-            self._best = dataclasses.replace(self._best, scores=scores)
+            self._best = self._best._replace(scores=scores)
         config, train = run.config, run.dataset.train
         self._first_step, self._earlier_seconds = run.step, self.seconds
         self._timetable = run.program.timetable
@@ -166,7 +165,7 @@ class Tracker:
     def _update_best(self, step: int, state: State, scores: Scores) -> None:
         best, merit = self._best, self.run.program.monitor.merit
         if best and merit(scores) <= merit(best.scores):
-            self._best = dataclasses.replace(best, misses=best.misses + 1)
+            self._best = best._replace(misses=best.misses + 1)
         else:
             self._best = Best(step, scores, _on_host(model_of(state)))
 

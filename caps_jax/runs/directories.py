@@ -1,7 +1,6 @@
 """The folder of a run or a sweep. A remote folder is worked on in a temporary local copy."""
 
 import functools
-import hashlib
 import itertools
 import os
 import re
@@ -31,6 +30,8 @@ _METADATA_SUFFIXES = (
     "fingerprints.npz",
     records.FOLD_PREDICTIONS,
 )
+
+_copies: dict[tuple[str, ...], Path] = {}  # Of remote runs, by the address and the files' names.
 _copy_lock = threading.Lock()
 
 
@@ -111,11 +112,9 @@ class RemoteDir(RunDir):
 
     def fetch_metadata(self) -> None:
         self._listed = self._store.names()
-        if {records.CONFIG, records.ORIGIN, records.SWEEP} & {*self._listed}:
-            small = (x for x in self._listed if not _LARGE_FOLDERS & {*x.split("/")})
-            self._fetch([x for x in small if x.endswith(_METADATA_SUFFIXES)])
-        else:
-            self._fetch([])
+        is_ours = {records.CONFIG, records.ORIGIN, records.SWEEP} & {*self._listed}
+        small = (x for x in self._listed if not _LARGE_FOLDERS & {*x.split("/")})
+        self._fetch([x for x in small if x.endswith(_METADATA_SUFFIXES)] if is_ours else [])
 
     def pull(self) -> None:
         self._listed = self._store.names()
@@ -167,8 +166,17 @@ class RemoteDir(RunDir):
         self._stamps = {k: x for k, x in stamps if k.partition("/")[0] not in _LARGE_FOLDERS}
 
     def _fetch(self, names: list[str]) -> None:
+        """Makes the copy anew from these files. It reads a checkpoint at a time to bound memory."""
         shutil.rmtree(self.path, ignore_errors=True)
-        self._stamps = {name: self._stamp(name) for name in _copy(self._store, names, self.path)}
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._stamps = {}
+        for _, group in itertools.groupby(names, lambda x: x.count("/") > 1 and x.split("/")[:2]):
+            batch = list(group)
+            for name, content in zip(batch, self._store.read(batch), strict=True):
+                if content is not None:  # It may have been deleted since it was listed.
+                    (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+                    (self.path / name).write_bytes(content)
+                    self._stamps[name] = self._stamp(name)
 
     def _stamp(self, name: str) -> object:
         status = (self.path / name).stat()
@@ -196,40 +204,23 @@ def readable(address: str | os.PathLike[str]) -> Path:
         if text not in runs:
             raise FileNotFoundError(f"there is no {text}: the package has {', '.join(runs)}")
         return runs[text]
-    if not isinstance(directory := at(address), RemoteDir):
+    directory = at(address)
+    if not isinstance(directory, RemoteDir):
         return directory.path
-    bucket = Bucket(directory.address)
-    names = bucket.names()
+    names = Bucket(directory.address).names()
     if records.CONFIG not in names:
         raise FileNotFoundError(f"{address} is not a run folder: it has no {records.CONFIG}")
-    names = without_partial_checkpoints(
-        [x for x in names if not x.startswith(f"{records.TENSORBOARD}/")]
-    )
-    digest = hashlib.sha256(repr((directory.address, names)).encode()).hexdigest()[:8]
+    key = directory.address, *names
     with _copy_lock:
-        if not (path := Path(_scratch().name) / digest / directory.path.name).exists():
-            _copy(bucket, names, unfinished := path.with_name(writing.TEMPORARY_PREFIX))
-            unfinished.rename(path)
-    return path
+        if key not in _copies:
+            directory.pull()
+            _copies[key] = directory.path
+    return _copies[key]
 
 
 def _is_transient(part: str) -> bool:
     is_temporary = part.startswith(writing.TEMPORARY_PREFIX)
     return is_temporary or part == records.LOCK or records.UNFINISHED_CHECKPOINT in part
-
-
-def _copy(store: Bucket, names: list[str], folder: Path) -> list[str]:
-    """Downloads files, one checkpoint at a time to bound memory. Returns the names that existed."""
-    folder.mkdir(parents=True, exist_ok=True)
-    copied = []
-    for _, group in itertools.groupby(names, lambda x: x.count("/") > 1 and x.split("/")[:2]):
-        batch = list(group)
-        for name, content in zip(batch, store.read(batch), strict=True):
-            if content is not None:
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                (folder / name).write_bytes(content)
-                copied.append(name)
-    return copied
 
 
 @functools.cache

@@ -1,25 +1,24 @@
 """Writes a run's folder while the run trains: its lock, its records, its log and checkpoints."""
 
-import concurrent.futures
 import contextlib
 import functools
 import importlib.metadata
 import json
-import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import filelock
 
 from caps_jax.kernels.sources import package_digest
-from caps_jax.runs import checkpoints, migration, records
+from caps_jax.runs import checkpoints, directories, migration, records
 from caps_jax.runs.checkpoints import Checkpoint
 from caps_jax.runs.description import Description, differences, read_description
 from caps_jax.runs.directories import RunDir
+from caps_jax.runs.outputs import recognises
 from caps_jax.runs.records import BEST_PREFIX, CHECKPOINTS, LOCK, UNFINISHED_CHECKPOINT
-from caps_jax.support.errors import Damaged, FolderInUse, RunError
+from caps_jax.support.errors import FolderInUse, RunError
 from caps_jax.support.version import __version__
 from caps_jax.support.writing import TEMPORARY_PREFIX, write_json, write_text
 
@@ -43,8 +42,10 @@ class RunFolder:
         if not self.path.is_dir():
             raise RunError(f"{self.path} is not a folder: {cure}")
         # origin.json is written first, so a process that was killed may have left only that.
+        # Another program may have a file of that name too.
         names = self.directory.contents()
-        is_empty = not names or (names == {records.ORIGIN} and self._has_own_origin())
+        has_own_origin = recognises(records.read_record, self.path / records.ORIGIN)
+        is_empty = not names or (names == {records.ORIGIN} and has_own_origin)
         if not is_empty and not (self.path / records.CONFIG).exists():
             raise RunError(f"{self} is not empty and holds no run: {cure}")
         records.check_no_links(self.path)
@@ -89,14 +90,6 @@ class RunFolder:
     def has_ended(self) -> bool:
         return read_result(self.path) is not None
 
-    @property
-    def is_writable(self) -> bool:
-        return os.access(self.path, os.W_OK)
-
-    def write_record(self, name: str, record: dict[str, Any]) -> None:
-        with self.writing():
-            write_json(self.path / name, record)
-
     def remove_verdicts(self) -> None:
         """Removes the records of why a sweep once gave the run up."""
         for name in (records.FAILURE, records.PRUNED):
@@ -106,10 +99,16 @@ class RunFolder:
         with (self.path / records.LOG).open("a", encoding="utf-8") as file:
             file.write("".join(json.dumps(x) + "\n" for x in lines))
 
-    def replace_log(self, lines: list[dict[str, Any]]) -> None:
-        """Writes the log as a new file, so that no append can reach a hard link to the old one."""
-        if lines or (self.path / records.LOG).exists():
-            write_text(self.path / records.LOG, "".join(json.dumps(x) + "\n" for x in lines))
+    def rewind_log(self, step: int) -> None:
+        """Drops the lines after a step. A run that continues another starts with that one's log.
+
+        The log is written as a new file, so that no append can reach a hard link to the old one.
+        """
+        log, earlier = self.path / records.LOG, self._description.training["continue_from"]
+        source = directories.readable(earlier) if earlier and not log.exists() else self.path
+        lines = [x for x in records.read_log(source) if x["step"] <= step]
+        if lines or log.exists():
+            write_text(log, "".join(json.dumps(x) + "\n" for x in lines))
 
     def restore(self, like: dict[str, Any]) -> Checkpoint:
         """Returns the newest checkpoint. `like` has examples of its trees."""
@@ -153,11 +152,6 @@ class RunFolder:
         for unfinished in folder.glob(f"*{UNFINISHED_CHECKPOINT}*"):
             shutil.rmtree(unfinished, ignore_errors=True)
 
-    def _has_own_origin(self) -> bool:
-        with contextlib.suppress(Damaged):  # Another program may have a file of that name.
-            return bool(records.read_record(self.path / records.ORIGIN))
-        return False
-
     def _outdated(self, new_step: int, keep_newest: int, keep_every: int | None) -> list[str]:
         """Returns the checkpoints to remove. Each that stays keeps the best model of its time.
 
@@ -172,44 +166,6 @@ class RunFolder:
         needed = {max((x for x in bests if x <= step), default=None) for step in {*steps} - {*old}}
         unneeded = bests - needed - {self._saved_best_step}
         return [*map(str, old), *(f"{BEST_PREFIX}{step}" for step in unneeded)]
-
-
-class BackgroundWriter:
-    """Runs a folder's writes in order in one thread, so that no device waits for the disk.
-
-    Once a job has failed, later ones are skipped, and `submit` and `wait` raise its error.
-    """
-
-    def __init__(self) -> None:
-        self._thread = concurrent.futures.ThreadPoolExecutor(1, "writer")
-        self._failure: BaseException | None = None
-
-    def submit(self, job: Callable[..., object], *args: Any) -> concurrent.futures.Future[None]:
-        self._raise_failure()
-        return self._thread.submit(self._run, job, args)
-
-    def submit_cleanup(self, job: Callable[[], object]) -> None:
-        """Adds a job that runs even after a failure."""
-        self._thread.submit(job)
-
-    def wait(self) -> None:
-        self.submit(lambda: None).result()
-        self._raise_failure()
-
-    def close(self) -> None:
-        """Waits for the jobs, and raises nothing."""
-        self._thread.shutdown()
-
-    def _run(self, job: Callable[..., object], args: tuple[Any, ...]) -> None:
-        try:
-            if self._failure is None:
-                job(*args)
-        except BaseException as error:
-            self._failure = error
-
-    def _raise_failure(self) -> None:
-        if self._failure:
-            raise self._failure
 
 
 @contextlib.contextmanager

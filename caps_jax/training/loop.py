@@ -63,7 +63,7 @@ def _complete(run: Run, logger: Logger | None) -> Result:
     def missing_files() -> set[str]:
         return results.missing_files(run, is_trial=False)
 
-    with run.opened(lambda: bool(missing_files())):
+    with run.opened(missing_files):
         result = hosts.run_on_primary_and_broadcast(lambda: read_result(run.folder.path))
         if result:
             say(*run.dataset.notes, *results.notes_on_finished(result))

@@ -5,6 +5,7 @@ folder: the intervals in result.json, predictions.csv and the report.
 """
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +23,7 @@ from caps_jax.runs.folder import current_versions, read_result, run_digest
 from caps_jax.support.console import complain
 from caps_jax.support.errors import one_line
 from caps_jax.support.signals import deferred_stops
-from caps_jax.support.writing import write_csv
+from caps_jax.support.writing import write_csv, write_json
 from caps_jax.tasks import jackknife
 from caps_jax.tasks.task import Monitor, Result, Task
 from caps_jax.training import hosts
@@ -62,7 +63,7 @@ def missing_files(run: Run, is_trial: bool) -> set[str]:
     """Returns the files that a run with a result still lacks. A read-only folder lacks none."""
     path, result = run.folder.path, read_result(run.folder.path) or {}
     # A result with a warning was scored in another way, so new files would contradict it.
-    if not run.folder.is_writable or "warning" in result:
+    if not os.access(path, os.W_OK) or "warning" in result:
         return set()
     wanted = _wanted_files(run, is_trial)
     # The record of a run that started from another covers that one, which need not be at hand.
@@ -76,14 +77,12 @@ def missing_files(run: Run, is_trial: bool) -> set[str]:
 
 
 def _wanted_files(run: Run, is_trial: bool) -> set[str]:
-    has_table = run.program.task.has_predictions
-    wanted = {
-        records.JACKKNIFE: is_trial,
-        records.FOLD_PREDICTIONS: has_table and run.config.folds,
-        records.PREDICTIONS: has_table and not is_trial,
-        records.REPORT: not is_trial,
-    }
-    return {name for name, is_wanted in wanted.items() if is_wanted}
+    wanted = {records.JACKKNIFE if is_trial else records.REPORT}
+    if run.program.task.has_predictions and not is_trial:
+        wanted.add(records.PREDICTIONS)
+    if run.program.task.has_predictions and run.config.folds:
+        wanted.add(records.FOLD_PREDICTIONS)
+    return wanted
 
 
 def finish(run: Run, is_trial: bool, free_devices: Callable[[], None] = lambda: None) -> Result:
@@ -100,7 +99,7 @@ def finish(run: Run, is_trial: bool, free_devices: Callable[[], None] = lambda: 
             shown_outputs, evaluations["validation"].outputs
         )
         result |= calibration
-    draw = _prepare_report(run, shown_outputs) if records.REPORT in wanted else None
+    draw = _prepare_report(run, shown_outputs) if not is_trial else None
     free_devices()
     if not is_trial:
         labels, groups = run.scored("test").labels, _groups(run, "test")
@@ -117,9 +116,9 @@ def finish(run: Run, is_trial: bool, free_devices: Callable[[], None] = lambda: 
                         (path / name).unlink(missing_ok=True)
                 missing = missing_files(run, is_trial)
                 _write_tables(run, missing, evaluations)
-            whole = result | {"run": run_digest(path)} | earlier
-            if result.keys() - earlier.keys():
-                run.folder.write_record(records.RESULT, whole)
+                whole = result | {"run": run_digest(path)} | earlier
+                if result.keys() - earlier.keys():
+                    write_json(path / records.RESULT, whole)
             if draw and records.REPORT in missing:
                 draw(whole)
             run.folder.directory.push()
@@ -174,7 +173,7 @@ def _write_tables(run: Run, names: set[str], evaluations: dict[str, Evaluation])
             metrics, outputs = evaluation.metrics, evaluation.outputs
             labels, groups = run.scored(split).labels, _groups(run, split)
             record[split] = jackknife.replicates(task, monitor, metrics, outputs, labels, groups)
-        run.folder.write_record(records.JACKKNIFE, record)
+        write_json(run.folder.path / records.JACKKNIFE, record)
 
 
 def _prepare_report(run: Run, outputs: np.ndarray) -> Callable[[Result], None]:

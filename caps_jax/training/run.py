@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -15,14 +15,14 @@ from caps_jax.data.dataset import Split
 from caps_jax.data.load import address
 from caps_jax.data.splits import record as split_record
 from caps_jax.data.splits.holding_out import in_proportion
-from caps_jax.runs import checkpoints, directories, records
+from caps_jax.runs import checkpoints, records
 from caps_jax.runs.checkpoints import Checkpoint
 from caps_jax.runs.description import Description, identity_key
 from caps_jax.runs.directories import RunDir
-from caps_jax.runs.folder import BackgroundWriter, RunFolder
+from caps_jax.runs.folder import RunFolder
 from caps_jax.support.errors import RunError
 from caps_jax.support.settings import values_of
-from caps_jax.support.writing import write_together
+from caps_jax.support.writing import write_json, write_together
 from caps_jax.training import features, health, hosts, predecessor
 from caps_jax.training.parallel import Evaluation, Steps
 from caps_jax.training.program import Program
@@ -41,10 +41,13 @@ class Run:
 
     Attributes:
         last: Its last checkpoint, on the host, once it is open.
+        writer: The thread that writes to the folder, so that no device waits for the disk.
         last_validation: What `evaluate` gave at the last validation in this process.
     """
 
     last: Checkpoint
+    _last_write: Future[None]
+    _last_save: Future[None]
 
     def __init__(
         self,
@@ -60,7 +63,6 @@ class Run:
         self.devices = list(devices) or program.devices
         self.hyper = program.hyperparameters(config)
         self.last_validation: Evaluation | None = None
-        self._saving: Future[None] | None = None
 
     def check(self) -> None:
         """Refuses a folder that holds anything else, and hosts that would take different steps."""
@@ -103,17 +105,16 @@ class Run:
 
     @property
     def is_saving(self) -> bool:
-        return self._saving is not None and not self._saving.done()
+        return not self._last_save.done()
 
     @contextlib.contextmanager
-    def opened(self, lacks_files: Callable[[], bool] = lambda: False) -> Iterator[None]:
+    def opened(self, lacks_files: Callable[[], object] = lambda: False) -> Iterator[None]:
         """Restores the newest checkpoint, or saves the first.
 
         A finished run is only read, unless it `lacks_files`.
         """
-        with contextlib.ExitStack() as stack:
-            claims = stack.enter_context(contextlib.ExitStack())
-            self.writer = stack.enter_context(contextlib.closing(BackgroundWriter()))
+        with contextlib.ExitStack() as claims, ThreadPoolExecutor(1, "writer") as self.writer:
+            self._last_write = self._last_save = self.writer.submit(lambda: None)
             self.last = hosts.run_on_primary_and_broadcast(lambda: self._open(claims, lacks_files))
             yield
             self.wait()
@@ -127,25 +128,33 @@ class Run:
             health.summarize(self.steps.trace(state, self.hyper, images))
 
     def write(self, job: Callable[..., object], *args: Any) -> None:
-        """Queues a job that writes to the folder, behind all earlier ones."""
+        """Queues a job that writes to the folder, behind all earlier ones.
+
+        Once a job has failed, later ones are skipped, and `write` and `wait` raise its error.
+        """
+        before = self._last_write
+        if before.done():
+            before.result()
 
         def run_job() -> None:
+            before.result()
             with self.folder.writing():
                 job(*args)
 
-        self.writer.submit(run_job)
+        self._last_write = self.writer.submit(run_job)
 
     def save(self, checkpoint: Checkpoint) -> None:
         """Queues a save. It first waits for the one before, so that copies do not pile up."""
         self.last = checkpoint
         if hosts.is_primary():
-            if self._saving:
-                self._saving.result()
-            self._saving = self.writer.submit(self._save, checkpoint)
+            self._last_save.result()
+            self.write(self._save, checkpoint)
+            self._last_save = self._last_write
 
     def wait(self) -> None:
         """Returns when all queued writes are done, or raises why one failed."""
-        hosts.run_on_primary_and_broadcast(self.writer.wait)
+        outcome = self.writer.submit(self._last_write.result)
+        hosts.run_on_primary_and_broadcast(outcome.result)
 
     def write_split_files(self) -> None:
         files = self.program.split_files
@@ -155,7 +164,7 @@ class Run:
         """Records why a sweep takes the run no further. Call it outside `opened`, after a pull."""
         with self.folder.writing(), self.folder.claimed(address(self.config.dataset)):
             self.folder.remove_verdicts()
-            self.folder.write_record(file_name, record)
+            write_json(self.folder.path / file_name, record)
             self.folder.directory.push()
 
     def scored_rows(self, split: str) -> np.ndarray | slice:
@@ -187,7 +196,7 @@ class Run:
         kept = f"; the checkpoint of step {steps[-1]} is kept" if steps else ""
         return Diverged(f"{what} is not finite at step {step}{kept}: try a lower --learning_rate")
 
-    def _open(self, claims: contextlib.ExitStack, lacks_files: Callable[[], bool]) -> Checkpoint:
+    def _open(self, claims: contextlib.ExitStack, lacks_files: Callable[[], object]) -> Checkpoint:
         folder, first = self.folder, None
         folder.directory.pull()
         if not folder.has_begun():  # This may be refused, so it comes before anything is written.
@@ -206,21 +215,13 @@ class Run:
                     self.write(folder.tidy)
             if not has_ended:
                 self.write(folder.remove_verdicts)
-                self.write(self._rewind_log, self.step)
+                self.write(folder.rewind_log, self.step)
         return self.last
-
-    def _rewind_log(self, step: int) -> None:
-        """Drops the lines after a step, since those steps will be taken again."""
-        source = self.folder.path
-        if self.config.continue_from and not (source / records.LOG).exists():
-            source = directories.readable(self.config.continue_from)
-        self.folder.replace_log([x for x in records.read_log(source) if x["step"] <= step])
 
     def _save(self, checkpoint: Checkpoint) -> None:
         # A module's other variables, and an optimiser's state, may be infinite by design.
         params = from_trees(checkpoint.trees, self.program.shapes).params
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(params)):
             raise self._diverged("a weight", checkpoint.step)
-        with self.folder.writing():
-            self.folder.save(checkpoint, self.config.keep_checkpoints, self.config.keep_every)
+        self.folder.save(checkpoint, self.config.keep_checkpoints, self.config.keep_every)
         self.folder.directory.push()

@@ -85,7 +85,8 @@ class Tracker:
 
     def close(self) -> None:
         self._dealt_validation = None
-        self.run.writer.submit_cleanup(lambda: self._events.close() if self._events else None)
+        # Unlike a job of `run.write`, this one runs even after a write has failed.
+        self.run.writer.submit(lambda: self._events.close() if self._events else None)
 
     def has_ended(self, step: int) -> bool:
         patience = self.run.config.patience

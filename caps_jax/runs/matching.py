@@ -81,8 +81,3 @@ def changes(saved: Description, wanted: Description) -> list[str]:
     then, now = (x.own_code.files if x.own_code else {} for x in (saved, wanted))
     files = [file for file in now if file in then and now[file] != then[file]]
     return files or changed_names(saved, wanted) or [*saved.sources]
-
-
-def as_saved(wanted: Description, saved: Description) -> Description:
-    """Returns the wanted run with the saved one's digests, which stand for the same code."""
-    return wanted.with_code(saved.sources, saved.own_code)

@@ -79,17 +79,13 @@ class SavedRun:
         return self.description.settings() | ({"dataset": self.dataset} if self.dataset else {})
 
     def warn_of_changed_code(self, *names: str) -> None:
+        """Warns if the named code has another source, or gives the network another trace."""
         names = tuple(filter(is_user_code, names))
         changed = [name for name in names if not is_unchanged(self.description, name)]
         own, spec = self.description.own_code, self.description.network
-        is_traced = own and own.tracer == tracer_digest() and {*names} & {*spec.user_code.values()}
-        if (
-            not changed
-            and own
-            and own.network
-            and is_traced
-            and own.network != network_digest(spec)
-        ):
+        traced = own.network if own and own.tracer == tracer_digest() else None
+        is_in_network = {*names} & {*spec.user_code.values()}
+        if not changed and is_in_network and traced and traced != network_digest(spec):
             changed = [f"a value that {' or '.join(names)} reads"]
         for what in changed:
             message = f"{what} has changed since it trained {self}, so results may be wrong"

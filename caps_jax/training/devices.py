@@ -16,10 +16,6 @@ AXIS = "devices"
 _tracing = threading.Lock()  # A thread that waits for this then finds the step already traced.
 
 
-def all_devices() -> list[Any]:
-    return sorted(jax.devices(), key=lambda device: device.process_index)
-
-
 class DeviceGroup:
     """Devices that each take a part of every batch. Their processes must make the same calls."""
 

@@ -59,6 +59,7 @@ class Steps:
         self, learner: Learner, devices: Sequence[Any], feeding: Feeding | None = None
     ) -> None:
         self.learner, self.group, self.feeding = learner, DeviceGroup(devices), feeding or Feeding()
+        self._eval_batch_size = math.ceil(learner.config.batch_size / len(devices)) * len(devices)
         self._train: Any = None
         self._evaluate: Any = None
 
@@ -185,10 +186,6 @@ class Steps:
         for first in range(0, split.size, math.prod(shape)):
             arrays = split.take(np.arange(first, first + math.prod(shape)) % split.size)
             yield self.group.deal(Split(*(x.reshape(*shape, *x.shape[1:]) for x in arrays)))
-
-    @property
-    def _eval_batch_size(self) -> int:
-        return math.ceil(self.learner.config.batch_size / len(self.group)) * len(self.group)
 
     def _in_calls(
         self,

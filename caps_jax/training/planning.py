@@ -39,14 +39,12 @@ class Plan(NamedTuple):
     notes: list[str]
     unused: list[str]
 
-    def at(self, folder: Path) -> "Plan":
-        return self._replace(config=dataclasses.replace(self.config, workdir=str(folder)))
-
     def as_saved(self, saved: SavedRun | None) -> "Plan":
         """Adopts a saved run's digests of the user's code, which must be known to be the same."""
         if not saved:
             return self
-        return self._replace(description=matching.as_saved(self.description, saved.description))
+        then = saved.description
+        return self._replace(description=self.description.with_code(then.sources, then.own_code))
 
 
 def plan_run(flags: Settings, dataset: Dataset | None = None) -> Plan:
@@ -75,7 +73,8 @@ def plan_run(flags: Settings, dataset: Dataset | None = None) -> Plan:
     plan = plan.as_saved(found)
     if workdir:
         return plan
-    return plan.at(found.path if found else RUNS / folder_name(plan.description))
+    folder = found.path if found else RUNS / folder_name(plan.description)
+    return plan._replace(config=dataclasses.replace(plan.config, workdir=str(folder)))
 
 
 def reading_of(config: Config) -> Reading:

@@ -29,7 +29,6 @@ from caps_jax.support.memory import device_bytes, in_words, make_room, room_for_
 from caps_jax.support.settings import Options
 from caps_jax.tasks.task import Hyperparameters, Monitor, Task
 from caps_jax.training import autotune, features, health, hosts
-from caps_jax.training.devices import all_devices
 from caps_jax.training.parallel import Feeding, Steps
 from caps_jax.training.step import Learner, State, TracedOptions, make_task, with_model
 from caps_jax.training.timetable import Timetable
@@ -75,7 +74,8 @@ class Program:
     ) -> None:
         self.config, self.dataset, self._traced = config, dataset, traced
         self._raced: dict[Any, str] = {}  # The winner for each layer, by its path.
-        self.devices = jax.local_devices()[:1] if one_device else all_devices()
+        by_host = sorted(jax.devices(), key=lambda device: device.process_index)
+        self.devices = jax.local_devices()[:1] if one_device else by_host
         _check_fit(config, dataset, len(self.devices))
         self.implementation, self.hardware = hosts.choose_back_end(
             config.implementation, config.dtype

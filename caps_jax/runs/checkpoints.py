@@ -139,8 +139,8 @@ def restore_newest(run: Path, like: dict[str, Any]) -> Checkpoint:
         notes, trees = restore(run, **like)
         best = None
         if noted := notes.get("best"):
-            name = f"{BEST_PREFIX}{int(noted['step'])}"
-            best = Best(**noted, **restore(run, name, model=like["model"])[1])
+            _, kept = restore(run, f"{BEST_PREFIX}{int(noted['step'])}", model=like["model"])
+            best = Best(**noted, model=kept["model"])
     except (FileNotFoundError, ValueError) as error:
         raise RunError(f"cannot open the run: {error}") from error
     return Checkpoint(trees, notes["training_seconds"], best)

@@ -121,7 +121,11 @@ def without_partial_checkpoints(names: list[str]) -> list[str]:
 
 
 def _stage(name: str, is_removed: bool) -> int:
-    """Returns a change's stage: data, then the files that mark it complete, then deletions."""
+    """Returns a change's stage: data, then the files that mark it complete, then deletions.
+
+    A best model is committed before the checkpoint that names it. A deleted checkpoint loses its
+    commit file first, so that what is left of it counts as partial.
+    """
     match = _IN_CHECKPOINT.fullmatch(name)
     is_commit = bool(match and match[2] == _COMMIT_FILE)
     if is_removed:

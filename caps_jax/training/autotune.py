@@ -12,7 +12,7 @@ import math
 import os
 import platform
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -43,8 +43,7 @@ _ROUNDS = 5
 _CHECKED_LAYER = Layer(batch_size=40, children=300, types=300, in_dim=6, parents=10, out_dim=12)
 
 
-@dataclasses.dataclass(frozen=True)
-class Choice:
+class Choice(NamedTuple):
     """The implementation that won a race, and what the user is told of the race."""
 
     implementation: str
@@ -169,7 +168,7 @@ def _choose(sizes: Layer, config: Config) -> Choice:
     with contextlib.suppress(OSError, ValueError, TypeError):  # Without a sound record it races.
         choice = Choice(**json.loads(path.read_bytes()))
         if choice.implementation in candidates:
-            return dataclasses.replace(choice, outcome=f"{choice.outcome} (remembered in {path})")
+            return choice._replace(outcome=f"{choice.outcome} (remembered in {path})")
     try:
         jax.local_devices(backend="cpu")
     except RuntimeError:
@@ -178,9 +177,9 @@ def _choose(sizes: Layer, config: Config) -> Choice:
     choice = _race(sizes, config, candidates)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_json(path, dataclasses.asdict(choice))
+        write_json(path, choice._asdict())
     except OSError as error:
-        return dataclasses.replace(choice, outcome=f"{choice.outcome} (not remembered: {error})")
+        return choice._replace(outcome=f"{choice.outcome} (not remembered: {error})")
     return choice
 
 

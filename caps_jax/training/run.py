@@ -153,6 +153,7 @@ class Run:
 
     def wait(self) -> None:
         """Returns when all queued writes are done, or raises why one failed."""
+        # Asking in the thread also waits for what was submitted to it directly.
         outcome = self.writer.submit(self._last_write.result)
         hosts.run_on_primary_and_broadcast(outcome.result)
 

@@ -101,7 +101,7 @@ class RemoteDir(RunDir):
         self._stamps: dict[str, object] = {}  # Each file's `_stamp` when it was last in sync.
 
     @property
-    def _store(self) -> Bucket:
+    def store(self) -> Bucket:
         return self._open_store(self.address)
 
     def __truediv__(self, name: str) -> "RunDir":
@@ -111,13 +111,13 @@ class RemoteDir(RunDir):
         return super().contents() | {x.partition("/")[0] for x in self._listed} - {_OWNER}
 
     def fetch_metadata(self) -> None:
-        self._listed = self._store.names()
+        self._listed = self.store.names()
         is_ours = {records.CONFIG, records.ORIGIN, records.SWEEP} & {*self._listed}
         small = (x for x in self._listed if not _LARGE_FOLDERS & {*x.split("/")})
         self._fetch([x for x in small if x.endswith(_METADATA_SUFFIXES)] if is_ours else [])
 
     def pull(self) -> None:
-        self._listed = self._store.names()
+        self._listed = self.store.names()
         needed = [
             x for x in self._listed if x != _OWNER and not x.startswith(f"{records.TENSORBOARD}/")
         ]
@@ -137,7 +137,7 @@ class RemoteDir(RunDir):
         """
         self.check_claims()
         own = Claim(self.address, secrets.token_hex(8).encode())
-        self._store.write({_OWNER: own.token})
+        self.store.write({_OWNER: own.token})
         self.claims = (*(x for x in self.claims if x.address != self.address), own)
 
     def push(self, recursive: bool = True) -> None:
@@ -153,7 +153,7 @@ class RemoteDir(RunDir):
             contents = {name: (self.path / name).read_bytes() for name in changed}
             try:
                 self.check_claims()
-                self._store.write(contents | dict.fromkeys(removed))
+                self.store.write(contents | dict.fromkeys(removed))
             except OSError as error:
                 cure = "Once that is put right, the same command resumes"
                 raise RunError(f"{error}. {cure}") from error
@@ -172,7 +172,7 @@ class RemoteDir(RunDir):
         self._stamps = {}
         for _, group in itertools.groupby(names, lambda x: x.count("/") > 1 and x.split("/")[:2]):
             batch = list(group)
-            for name, content in zip(batch, self._store.read(batch), strict=True):
+            for name, content in zip(batch, self.store.read(batch), strict=True):
                 if content is not None:  # It may have been deleted since it was listed.
                     (self.path / name).parent.mkdir(parents=True, exist_ok=True)
                     (self.path / name).write_bytes(content)
@@ -207,7 +207,7 @@ def readable(address: str | os.PathLike[str]) -> Path:
     directory = at(address)
     if not isinstance(directory, RemoteDir):
         return directory.path
-    names = Bucket(directory.address).names()
+    names = directory.store.names()
     if records.CONFIG not in names:
         raise FileNotFoundError(f"{address} is not a run folder: it has no {records.CONFIG}")
     key = directory.address, *names

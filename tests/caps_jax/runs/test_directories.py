@@ -97,6 +97,17 @@ def test_an_older_sweep_cannot_take_a_trial_from_a_newer_one():
     assert buckets["sweep/trial"].files["metrics.jsonl"] == b"newer"
 
 
+def test_a_remote_run_is_read_from_one_copy_until_it_changes(monkeypatch):
+    store = Objects(run_at(3) | {"checkpoints/6/model/a": b"", "tensorboard/events": b""})
+    monkeypatch.setattr(directories, "at", lambda x: directories.RemoteDir(x, lambda _: store))
+    first = directories.readable("gs://lab/run")
+    assert {x.as_posix() for x in tiny.contents(first)} == {*run_at(3)}
+    assert directories.readable("gs://lab/run") == first
+    store.files = run_at(6)
+    assert (directories.readable("gs://lab/run") / "metrics.jsonl").read_bytes() == b"6"
+    assert (first / "metrics.jsonl").read_bytes() == b"3"
+
+
 def test_a_silent_server_is_given_up_and_was_asked_in_the_users_region(
     monkeypatch, tmp_path, capfd
 ):

@@ -43,9 +43,8 @@ class RunFolder:
             raise RunError(f"{self.path} is not a folder: {cure}")
         # origin.json is written first, so a process that was killed may have left only that.
         # Another program may have a file of that name too.
-        names = self.directory.contents()
-        has_own_origin = recognises(records.read_record, self.path / records.ORIGIN)
-        is_empty = not names or (names == {records.ORIGIN} and has_own_origin)
+        names, origin = self.directory.contents(), self.path / records.ORIGIN
+        is_empty = not names or (names == {origin.name} and recognises(records.read_record, origin))
         if not is_empty and not (self.path / records.CONFIG).exists():
             raise RunError(f"{self} is not empty and holds no run: {cure}")
         records.check_no_links(self.path)
@@ -113,7 +112,6 @@ class RunFolder:
     def restore(self, like: dict[str, Any]) -> Checkpoint:
         """Returns the newest checkpoint. `like` has examples of its trees."""
         checkpoint = checkpoints.restore_newest(self.path, like)
-        self._found = records.checkpoint_steps(self.path)
         self._saved_best_step = checkpoint.best.step if checkpoint.best else None
         return checkpoint
 

@@ -20,7 +20,7 @@ from caps_jax.sweeps.comparison import Comparison, best_of_each_method
 from caps_jax.sweeps.queue import TrialLogger, is_done
 from caps_jax.sweeps.report import Comparisons
 from caps_jax.sweeps.results import Outcome, by_setting, ranking
-from caps_jax.sweeps.space import Machines, Space, without_repeats
+from caps_jax.sweeps.space import Machines, Space, label_of, without_repeats
 from caps_jax.sweeps.study import notes_on_tpe, open_studies
 from caps_jax.sweeps.trials import FAILED, FINISHED, Trial, TrialPlanner, notes_on_finished
 from caps_jax.training import hosts, results
@@ -66,7 +66,7 @@ def sweep(given: Settings, logger: TrialLogger | None = None) -> FinishedSweep:
     read_only = folder.check_contents(directory)
     planner = TrialPlanner({"keep_checkpoints": 1} | fixed, directory)
     planned = planner.plan(points)
-    _check_methods(space, planned)
+    _check_methods(space, space.methods(space.axes(fixed)), planned)
     with contextlib.ExitStack() as stack:
         if not read_only:
             stack.enter_context(folder.claimed(directory))
@@ -85,12 +85,15 @@ def sweep(given: Settings, logger: TrialLogger | None = None) -> FinishedSweep:
     return running.conclude(errors)
 
 
-def _check_methods(space: Space, planned: list[Trial]) -> None:
+def _check_methods(space: Space, methods: list[Settings], planned: list[Trial]) -> None:
     """Refuses methods that would be compared with themselves."""
     for trial in planned:
         if space.compare in trial.unused:
             others = f" with {trial.label}" if without_repeats(trial.varied) else ""
             raise RunError(f"--{space.compare} has no effect{others}, so it cannot be compared")
+    for method in methods:  # Of the points that give one run, only the first is planned.
+        if not any(method.items() <= trial.point.items() for trial in planned):
+            raise RunError(f"{label_of(method)} gives the same runs as an earlier value: drop it")
 
 
 class _Sweep:

@@ -112,6 +112,9 @@ def test_methods_are_confirmed_against_the_baseline_though_the_sweep_is_killed_t
 def test_a_method_is_never_compared_with_itself():
     with pytest.raises(RunError, match="--eps has no effect"):
         sweep.main(FLAGS | METHODS | {"compare": "eps"})
+    twice = {"grid": ("dataset=data.npz,./data.npz", "seed=0,1"), "compare": "dataset"}
+    with pytest.raises(RunError, match=r"\./data.npz gives the same runs as an earlier value"):
+        sweep.main(SETTINGS | {"workdir": "sweep"} | twice)
 
 
 def test_a_trial_has_only_what_a_sweep_needs_until_its_own_command_completes_it():

@@ -6,6 +6,7 @@ constexpr int kTileInputs = 6, kTileOutputs = 4, kTaps = 3;
 
 // The points are 0, a, -a, b, -b and infinity. These round less than the usual 1 and 2.
 constexpr float kA = 0.625f, kB = 1.5f, kA2 = kA * kA, kB2 = kB * kB;
+// Lagrange's weight of a point is 1 over the product of its distances from the other finite ones.
 constexpr float kAt0 = 1 / (kA2 * kB2), kAtA = 0.5f / kA2 / (kA2 - kB2);
 constexpr float kAtB = 0.5f / kB2 / (kB2 - kA2);
 
@@ -108,7 +109,7 @@ struct AtPoints {
 };
 
 // Evaluates some input channels of w [3, 3, C, F] at the points. The result is [point, C, F], with
-// F padded to a multiple of 16.
+// F padded to a multiple of 16, which is LANES in cpu/lanes.py.
 void WinogradFilter(const Winograd& c, Range channels, const float* w, float* at_points) {
   const Index C = c.x.channels, F = c.y.channels, padded = CeilDiv(F, 16) * 16;
   Vec values[kPoints];
@@ -137,7 +138,7 @@ void WinogradTiles(const Winograd& c, Index first, const float* x, const float* 
     const float* right = filter + p * C * padded;
     const Index left_stride = inputs.stride * kLanes, out_stride = products.stride;
     Vec* out = products.at(0, p);
-    Contract<6, kPanelVectors>(
+    Contract<TileHeight(kPanelVectors), kPanelVectors>(
         count, products.vectors, C, [=](Index n, Index k) { return left[n * left_stride + k]; },
         [=](Index k, Index v) { return Load(right + k * padded + v * kLanes); },
         [=](Index n, Index v, Vec sum) { out[n * out_stride + v] = sum; },
@@ -172,7 +173,7 @@ void WinogradWeightGrad(const Winograd& c, Range tiles, Range channels, Range fe
       const Index left_stride = inputs.stride * kLanes, right_stride = outputs.stride;
       const Vec* right = outputs.at(0, p);
       Vec* out = sums.at(p * stride);
-      Contract<6, kPanelVectors>(
+      Contract<TileHeight(kPanelVectors), kPanelVectors>(
           inputs.count, vectors, count, [=](Index k, Index n) { return left[n * left_stride + k]; },
           [=](Index n, Index v) { return right[n * right_stride + v]; },
           [=](Index k, Index v, Vec sum) { out[k * vectors + v] += sum; });

@@ -12,6 +12,7 @@ run, its folder, and what its release computed. Pictures are left out, and data 
 3/runs                    Runs of format 3, stopped halfway.
 """
 
+import collections
 import csv
 import dataclasses
 import json
@@ -54,17 +55,43 @@ def cases(names, *quick):
     return [pytest.param(x, marks=[] if x in quick else [pytest.mark.slow]) for x in names]
 
 
-@pytest.fixture
-def project(tmp_path, monkeypatch):
-    """The folder in which the releases were run. They had one device, and the tests have four."""
-    saved_data.write(tmp_path)
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    """The runs of all releases, which have over a thousand files, and one copy for all tests."""
+    folder = tmp_path_factory.mktemp("saved") / "original"
     for runs in ("1/runs", "1/0.2/runs", "2/runs", "2/0.3/runs", "3/runs"):
-        shutil.copytree(ROOT / runs, tmp_path / "runs", dirs_exist_ok=True)
-    shutil.copytree(ROOT / "1/runs/brackets", tmp_path / RUNS["0.1 brackets"]["folder"])
-    shutil.copytree(ROOT / "1/0.2/dino", tmp_path / "dino")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(tmp_path)
-    yield tmp_path
+        shutil.copytree(ROOT / runs, folder / "runs", dirs_exist_ok=True)
+    shutil.copytree(ROOT / "1/runs/brackets", folder / RUNS["0.1 brackets"]["folder"])
+    shutil.copytree(ROOT / "1/0.2/dino", folder / "dino")
+    saved_data.write(folder)
+    shutil.copytree(folder, folder.with_name("project"))
+    return folder
+
+
+def stamps(folder):
+    """Returns the size and time of each file, by the run or the data that it belongs to."""
+    found = collections.defaultdict(set)
+    for path in (x for x in folder.rglob("*") if x.is_file()):
+        parts, status = path.relative_to(folder).parts, path.stat()
+        owner = Path(*parts[: 2 if parts[0] == "runs" else 1])
+        found[owner].add((parts, status.st_size, status.st_mtime_ns))
+    return found
+
+
+@pytest.fixture
+def project(original, tmp_path, monkeypatch):
+    """The folder in which the releases were run. They had one device, and the tests have four."""
+    folder = original.with_name("project")
+    wanted, found = stamps(original), stamps(folder)
+    for name in {*wanted, *found}:  # Whatever an earlier test has changed is put back.
+        if found[name] and found[name] != wanted[name]:
+            (folder / name).rename(tmp_path / "_".join(name.parts))
+        if wanted[name] and found[name] != wanted[name]:
+            copy = shutil.copytree if (original / name).is_dir() else shutil.copy2
+            copy(original / name, folder / name)
+    monkeypatch.chdir(folder)
+    monkeypatch.syspath_prepend(folder)
+    yield folder
     for name in ("parts", "more_parts"):
         sys.modules.pop(name, None)
 

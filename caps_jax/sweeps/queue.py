@@ -20,7 +20,12 @@ TrialLogger = Callable[[Settings, int, dict[str, Any]], object]
 
 def is_done(trial: Trial, studies: Sequence["Study"]) -> bool:
     """Returns whether a trial need not run in the sweep that has these studies."""
-    return trial.is_done(is_pruned=any(x.covers(trial) and x.is_pruned(trial) for x in studies))
+    study = _study_of(trial, studies)
+    return trial.is_done(is_pruned=study is not None and study.is_pruned(trial))
+
+
+def _study_of(trial: Trial, studies: Sequence["Study"]) -> "Study | None":
+    return next((study for study in studies if trial.is_of(study.method)), None)
 
 
 class Queue:
@@ -103,7 +108,8 @@ class Queue:
         """Returns whether to prune a trial, given its score at one of its `pruning_steps`."""
         with self._lock:
             trial = self.trials[name]
-            (study,) = (x for x in self._studies if x.covers(trial))
+            study = _study_of(trial, self._studies)
+            assert study, "only a trial with a study has pruning steps"
             study.report(trial, step, score)
             return study.is_pruned(trial)
 
@@ -150,11 +156,8 @@ class Queue:
         for trial in trials:
             self._report_if_done(trial)
 
-    def _study_of(self, trial: Trial) -> "Study | None":
-        return next((study for study in self._studies if study.covers(trial)), None)
-
     def _report_if_done(self, trial: Trial) -> None:
-        study = self._study_of(trial)
+        study = _study_of(trial, self._studies)
         if study and trial.name not in self._running and trial.is_done():
             study.on_done(trial)
 
@@ -162,12 +165,12 @@ class Queue:
         """Long trials start first, so devices finish together. Ties favour compiled programs."""
         program = trial.run.program
         images = program.total_steps * program.config.batch_size
-        study = self._study_of(trial)
+        study = _study_of(trial, self._studies)
         can_wait = study is not None and study.can_wait(trial)
         return can_wait, -images, program is not self._last_programs.get(device)
 
     def _start(self, trial: Trial, device: Hashable) -> Job:
-        name, run, study = trial.name, trial.run, self._study_of(trial)
+        name, run, study = trial.name, trial.run, _study_of(trial, self._studies)
         del self.waiting[name]
         self._running[name] = device
         self._last_programs[device] = run.program

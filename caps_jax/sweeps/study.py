@@ -60,9 +60,9 @@ class Study:
         method: Settings,
         planned: list[Trial],
     ) -> None:
-        self._space, self._planner, self._method = space, planner, method
+        self._space, self._planner, self.method = space, planner, method
         self.journal, self._storage = journal, journal.storage
-        planned = [trial for trial in planned if self.covers(trial)]
+        planned = [trial for trial in planned if trial.is_of(method)]
         self._is_tpe, self._monitor = space.search == "tpe", planned[0].run.program.monitor
         axes = space.axes(planner.fixed)
         self._axes = axes._replace(grids=axes.grids | {k: [x] for k, x in method.items()})
@@ -93,10 +93,6 @@ class Study:
                 setting = without_repeats(trials[0].point)
                 number = numbers[text] if text in numbers else self._new(setting, trials)
                 self._add(number, trials)
-
-    def covers(self, trial: Trial) -> bool:
-        """Returns whether a trial of the sweep is of this study's method."""
-        return self._method.items() <= trial.point.items()
 
     @property
     def trials_to_come(self) -> int:

@@ -92,7 +92,7 @@ def _check_methods(space: Space, methods: list[Settings], planned: list[Trial]) 
             others = f" with {trial.label}" if without_repeats(trial.varied) else ""
             raise RunError(f"--{space.compare} has no effect{others}, so it cannot be compared")
     for method in methods:  # Of the points that give one run, only the first is planned.
-        if not any(method.items() <= trial.point.items() for trial in planned):
+        if not any(trial.is_of(method) for trial in planned):
             raise RunError(f"{label_of(method)} gives the same runs as an earlier value: drop it")
 
 

@@ -70,6 +70,10 @@ class Trial:
     def label(self) -> str:
         return label_of(self.varied) or self.name
 
+    def is_of(self, method: Settings) -> bool:
+        """Returns whether it belongs to one of `Space.methods`."""
+        return method.items() <= self.point.items()
+
     def is_done(self, is_pruned: bool = False) -> bool:
         """Returns whether it need not run. `is_pruned` says whether this sweep has pruned it.
 

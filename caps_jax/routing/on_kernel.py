@@ -18,6 +18,8 @@ from caps_jax.kernels.passes import Gradients, Iteration, Passes, Residuals
 from caps_jax.routing.inputs import Operands
 from caps_jax.routing.rule import RoutingRule
 
+_Records = list[Array] | Array  # An array from each turn of a `_Loop`.
+
 
 class _History(NamedTuple):
     """Each iteration's guide and sums, `[iters, B, J, O]`, and the residuals of the passes."""
@@ -82,19 +84,21 @@ def _advance(passes: Passes, r: Array, rule: RoutingRule, guide: Array, sums: Ar
 
 def _iterate(passes: Passes, rule: RoutingRule) -> _History:
     count = rule.iters + (passes.logits is not None)
-    sums = passes.first_pass()
+    s = passes.first_pass()
+    placeholder = _zero_residuals(jax.eval_shape(passes.route_pass, s)[1], s)
+    loop = _Loop.of(count, placeholder)
 
     def iterate(r: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        guides, sums, later = carry
-        guide = _advance(passes, r, rule, guides[r - 1], sums[r - 1])
+        guide, s, guides, sums, later = carry
+        guide = _advance(passes, r, rule, guide, s)
         s, residuals = passes.route_pass(rule.scale_guide(guide))
-        return guides.at[r].set(guide), sums.at[r].set(s), [*later[1:], residuals]
+        guides, sums = loop.record(guides, r, guide), loop.record(sums, r, s)
+        return guide, s, guides, sums, [*later[1:], residuals]
 
-    zeros = vary_like(jnp.zeros((count, *sums.shape), sums.dtype), sums)
-    placeholder = _zero_residuals(jax.eval_shape(passes.route_pass, sums)[1], sums)
-    init = zeros, zeros.at[0].set(sums), [placeholder] * (count - 1)
-    guides, sums, later = _loop(iterate, init, count, placeholder)
-    return _History(guides, sums, passes.first, later)
+    guide = vary_like(jnp.zeros_like(s), s)
+    init = guide, s, loop.start(guide), loop.start(s), [placeholder] * (count - 1)
+    _, _, guides, sums, later = loop.run(iterate, init)
+    return _History(jnp.asarray(guides), jnp.asarray(sums), passes.first, later)
 
 
 def _iterate_backward(
@@ -109,39 +113,64 @@ def _iterate_backward(
         last_guide = rule.scale_guide(guides[-1])
         return passes.grads_at_fixed_couplings(forward[-1], last_guide, ds), drule
 
+    _, shapes = jax.eval_shape(passes.guide_grad, forward[0], ds, ds)
+    placeholder = _zero_residuals(shapes, ds)
+    loop = _Loop.of(count, placeholder)
+
     def step_back(n: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        dsums, dguide, drule, forward, backward = carry
+        ds, dguide, drule, dsums, forward, backward = carry
         r = count - n
 
         def advance(rule: RoutingRule, guide: Array, sums: Array) -> tuple[Array, Array]:
             guide = _advance(passes, r, rule, guide, sums)
             return guide, rule.scale_guide(guide)
 
-        scaled = rule.scale_guide(guides[r])
-        dscaled, residuals = passes.guide_grad(forward[-1], scaled, dsums[r])
+        dscaled, residuals = passes.guide_grad(forward[-1], rule.scale_guide(guides[r]), ds)
         pull_back = jax.vjp(advance, rule, guides[r - 1], sums[r - 1])[1]
         drule_step, dguide, ds = pull_back((dguide, dscaled))
+        drule = jax.tree.map(jnp.add, drule, drule_step)
         # `forward` is rotated, so that its last item is always the current iteration's.
         queues = [forward[-1], *forward[:-1]], [residuals, *backward[:-1]]
-        return dsums.at[r - 1].set(ds), dguide, jax.tree.map(jnp.add, drule, drule_step), *queues
+        return ds, dguide, drule, loop.record(dsums, n, ds), *queues
 
-    _, shapes = jax.eval_shape(passes.guide_grad, forward[0], ds, ds)
-    placeholder = _zero_residuals(shapes, ds)
-    last = jnp.zeros_like(sums).at[-1].set(ds), jnp.zeros_like(ds), drule
-    init = *last, forward, [placeholder] * len(forward)
-    dsums, _, drule, _, backward = _loop(step_back, init, count, placeholder)
-    later = list(map(Iteration, rule.scale_guide(guides[1:]), dsums[1:], forward, backward))
-    return passes.input_grads(dsums[0], later), drule
+    init = ds, jnp.zeros_like(ds), drule, loop.start(ds), forward, [placeholder] * len(forward)
+    _, _, drule, dsums, _, backward = loop.run(step_back, init)
+    ds_first, *ds_later = reversed(list(dsums))
+    later = list(map(Iteration, rule.scale_guide(guides[1:]), ds_later, forward, backward))
+    return passes.input_grads(ds_first, later), drule
 
 
-def _loop(body: Callable[..., Any], init: Any, iters: int, residuals: Residuals) -> Any:
-    """Runs iterations 1 to `iters - 1`.
+class _Loop(NamedTuple):
+    """A loop over turns 1 to `turns - 1`, which can record an array from each turn."""
 
-    Unrolling avoids copying any residuals in the carry. Without those, it is still faster for a few
-    iterations, since a small layer's pass takes no longer than a turn of XLA's loop.
-    """
-    unroll = bool(residuals) or iters - 1 <= MAX_UNROLLED
-    return lax.fori_loop(1, iters, body, init, unroll=unroll) if iters > 1 else init
+    turns: int
+    unrolled: bool
+
+    @classmethod
+    def of(cls, turns: int, residuals: Residuals) -> "_Loop":
+        """Returns the loop for passes that leave these residuals.
+
+        Unrolling avoids copying residuals in the carry. Without any, it is still faster for a few
+        turns, since a small layer's pass takes no longer than a turn of XLA's loop.
+        """
+        return cls(turns, unrolled=bool(residuals) or turns - 1 <= MAX_UNROLLED)
+
+    def run(self, body: Callable[..., Any], init: Any) -> Any:
+        if self.turns == 1:
+            return init
+        return lax.fori_loop(1, self.turns, body, init, unroll=self.unrolled)
+
+    def start(self, x: Array) -> _Records:
+        """Returns records that hold `x` for turn 0."""
+        return [x] * self.turns if self.unrolled else jnp.broadcast_to(x, (self.turns, *x.shape))
+
+    def record(self, records: _Records, turn: Array, x: Array) -> _Records:
+        """Adds a turn's `x`. The records are in order only once the loop has ended.
+
+        An unrolled loop shifts a list, which costs nothing, where each update of an array would be
+        a call of its own. In a real loop, a shift would copy every record in every turn.
+        """
+        return [*records[1:], x] if isinstance(records, list) else records.at[turn].set(x)
 
 
 def _zero_residuals(shapes: Residuals, like: Array) -> Residuals:

@@ -36,7 +36,7 @@ Seconds = dict[Cost, float]  # A layer's time with gradients, by each layout's c
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings(Checked):
-    layers: int = setting(120, "The number of random layers, beside a few named ones.", POSITIVE)
+    layers: int = setting(160, "The number of random layers, beside a few named ones.", POSITIVE)
     output: str = setting(str(PRICES_FILE), "The file to write.", ending_in(".json"))
 
 

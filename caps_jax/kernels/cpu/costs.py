@@ -45,12 +45,13 @@ class Cost:
         return self.work(problem) | between_passes
 
     def at_prices(self, problem: Problem, prices: dict[str, float]) -> float:
-        return sum(prices[kind] * amount for kind, amount in self.all_work(problem).items())
+        work = self.all_work(problem)
+        return self.margin * sum(prices[kind] * amount for kind, amount in work.items())
 
     def __call__(self, problem: Problem) -> float:
         if not self.applies(problem):
             return math.inf
-        return self.margin * self.at_prices(problem, _prices()[self.name])
+        return self.at_prices(problem, _prices()[self.name])
 
 
 def cached_bytes(problem: Problem) -> int:
@@ -73,6 +74,13 @@ def _folded_rows_and_positions(problem: Problem) -> tuple[int, int]:
     return _whole_vectors(problem.sizes.rows * folds), math.ceil(problem.sizes.positions / folds)
 
 
+def _folding(problem: Problem) -> Work:
+    """A folded pass repeats its probes for each fold, and adds up the folds' sums."""
+    b, _, _, j, _, o = problem.sizes
+    folds = num_folds(problem.sizes)
+    return {"folded sums": (problem.later + 1) * folds * b * j * o if folds > 1 else 0}
+
+
 def _votes_in_lanes(problem: Problem, rows: int, positions: int) -> Work:
     _, _, t, j, d, o = problem.sizes
     children = rows * positions * t
@@ -86,7 +94,7 @@ def _votes_in_lanes(problem: Problem, rows: int, positions: int) -> Work:
 
 
 def _streamed(problem: Problem) -> Work:
-    return _votes_in_lanes(problem, *_folded_rows_and_positions(problem))
+    return _votes_in_lanes(problem, *_folded_rows_and_positions(problem)) | _folding(problem)
 
 
 def _cached(problem: Problem) -> Work:
@@ -129,6 +137,7 @@ def _projected_narrow(problem: Problem) -> Work:
         "products": problem.later * children * j * d,
         "children": problem.sweeps * children * d,
         "couplings": problem.later * children * j,
+        **_folding(problem),
     }
 
 

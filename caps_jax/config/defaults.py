@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from caps_jax.config import networks, parts, recipes
+from caps_jax.config import networks, parts, recipes, user_code
 from caps_jax.config.recipes import MODELS, Recipe
 from caps_jax.config.settings import DATA, FIELDS, STEM_NAMES, Config
 from caps_jax.data.augmentation.augment import Augmentation
@@ -18,7 +18,7 @@ from caps_jax.data.kind import Kind
 from caps_jax.models.backbones import hub
 from caps_jax.models.classifier import STEMS
 from caps_jax.models.network import Network
-from caps_jax.models.own import ADAPTERS, OwnModel
+from caps_jax.models.own import OwnModel
 from caps_jax.support.errors import RunError, as_run_error
 from caps_jax.support.settings import Settings, values_of
 from caps_jax.tasks.registry import TASKS
@@ -77,9 +77,9 @@ def resolve(settings: Settings, dataset: Dataset) -> Config:
     """
     given = Config.of(settings)
     recipe = networks.recipe_of(given.model, given.task)
-    is_wrapped = recipe.network in ADAPTERS.values()
-    in_model_code = _defaults_in_user_code("model", given.model)
-    defaults = in_model_code | _defaults_for_data(given, recipe, dataset)
+    # A user's model may choose its own stem and routing, whose defaults come next.
+    defaults = _defaults_for_data(given, recipe, dataset)
+    defaults |= _defaults_in_user_code("model", given.model)
 
     # The default of --epochs is left out here, since `Config` refuses one beside --steps.
     so_far = Config.of(defaults | settings | {"epochs": Config.epochs})
@@ -95,9 +95,7 @@ def resolve(settings: Settings, dataset: Dataset) -> Config:
             raise RunError("a pretrained --stem is for images")
         defaults |= _defaults_for_backbone(given.finetune, dataset)
     for role, name in named.items():
-        # A subclass of a built-in network inherits its defaults, which must not replace the data's.
-        if role != "model" or is_wrapped:
-            defaults |= _defaults_in_user_code(role, name)
+        defaults |= _defaults_in_user_code(role, name)
     if recipe.network is OwnModel and getattr(_shapes(so_far, dataset), "gives_logits", False):
         defaults |= recipes.LOGIT_DEFAULTS
     if recipe.is_matched:
@@ -189,9 +187,15 @@ def _defaults_for_backbone(finetune: bool, dataset: Dataset) -> Settings:
 
 
 def _defaults_in_user_code(role: str, name: str) -> Settings:
-    """Returns the defaults of a part's options that are named like settings."""
+    """Returns the defaults of a part's options that are named like settings.
+
+    What a subclass only inherits from a built-in network is left to that network's recipe.
+    """
     options = parts.option_defaults(role, name)
-    return parts.to_settings({k: x for k, x in options.items() if k in FIELDS})
+    stated = options.keys() & FIELDS.keys()
+    if role == "model" and user_code.is_user_code(name):
+        stated -= recipes.inherited_arguments(user_code.find(name))
+    return parts.to_settings({k: options[k] for k in stated})
 
 
 def _defaults_to_match(settings: Settings, dataset: Dataset) -> Settings:

@@ -80,6 +80,16 @@ def argument_names(constructor: Any) -> list[str]:
     return names
 
 
+def inherited_arguments(constructor: Any) -> set[str]:
+    """Returns the arguments of a model's built-in base classes that the user's own do not name."""
+    built_in, own = set[str](), set[str]()
+    for cls in getattr(constructor, "__mro__", ()):
+        if "__init__" in vars(cls):
+            names = built_in if cls.__module__.startswith("caps_jax.") else own
+            names.update(inspect.signature(cls.__init__).parameters)
+    return built_in - own
+
+
 _PRIMARY_WINDOW = {
     "primary_kernel_size": Option(
         None, "The primary capsules' filter size. It is 9 after the paper's stem, and otherwise 1."

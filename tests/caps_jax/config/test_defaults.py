@@ -32,6 +32,39 @@ def test_a_model_brings_its_own_defaults_and_a_flag_overrules_them():
     assert chosen(model="deep", routing="inverted_attention").loss == "cross_entropy"
 
 
+SUBCLASSES = """
+import caps_jax
+
+class Wide(caps_jax.DeepCaps):
+    def __init__(self, image_shape, num_classes, *, primary_types=16, **options):
+        super().__init__(image_shape, num_classes, primary_types=primary_types, **options)
+
+class Attending(caps_jax.EfficientCapsNet):
+    def __init__(self, image_shape, num_classes, *, routing="inverted_attention", **options):
+        super().__init__(image_shape, num_classes, routing=routing, **options)
+
+class Same(caps_jax.CapsNet):
+    pass
+"""
+
+
+def test_a_subclass_keeps_the_defaults_that_it_states_and_takes_the_rest_from_its_base(
+    tmp_path, monkeypatch
+):
+    (tmp_path / "subclasses.py").write_text(SUBCLASSES)
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def differences(own, built_in, **given):
+        ours, theirs = vars(chosen(model=own, **given)), vars(chosen(model=built_in, **given))
+        return {name: x for name, x in ours.items() if name != "model" and x != theirs[name]}
+
+    assert differences("subclasses:Wide", "deep") == {"primary_types": 16}
+    assert differences("subclasses:Wide", "deep", primary_types=4) == {}
+    assert differences("subclasses:Same", "capsnet", dataset="digits/") == {}
+    attending = chosen(model="subclasses:Attending")
+    assert (attending.routing, attending.loss) == ("inverted_attention", "cross_entropy")
+
+
 def test_matrix_capsules_refuse_a_routing_of_vectors():
     with pytest.raises(RunError, match="self_routing"):
         Program(chosen(model="matrix", routing="dynamic"), tiny.mnist())

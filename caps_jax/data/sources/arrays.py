@@ -18,7 +18,7 @@ from caps_jax.data.decoding.images import NO_VOLUMES, Decoding
 from caps_jax.data.decoding.mask_values import Mask, Scheme
 from caps_jax.data.decoding.pixels import MAX_CHANNELS, is_8_bit_picture, with_gaps
 from caps_jax.data.settings import Reading
-from caps_jax.data.sources.labels import Classes, as_text, to_classes
+from caps_jax.data.sources.labels import MISSING, Classes, as_text, to_classes
 from caps_jax.data.sources.source import Chunk, Part, Source, check_count
 from caps_jax.support.errors import RunError
 
@@ -76,15 +76,24 @@ class InMemory(str):
                 if isinstance(array, list) and len({np.shape(x) for x in array}) > 1:
                     raise ValueError("they differ in shape: resize images, or pad series with NaN")
                 x = unmasked(array)
-                x = x.astype(str) if x.dtype.hasobject else x
+                x = _without_objects(x) if x.dtype.hasobject else x
             opened = functools.partial(io.BytesIO, x.tobytes())
             source.arrays["train", role] = StoredArray(role, x.shape, x.dtype, opened)
         return source
 
 
 def unmasked(array: Any) -> np.ndarray:
-    """Like `np.asarray`, but what a masked array hides becomes NaN."""
+    """Like `np.asarray`, but what a masked array hides becomes NaN, also in a list of those."""
+    if isinstance(array, list | tuple) and any(map(np.ma.is_masked, array)):
+        array = np.ma.stack(array)
     return array.astype(float).filled(np.nan) if np.ma.is_masked(array) else np.asarray(array)
+
+
+def _without_objects(x: np.ndarray) -> np.ndarray:
+    """Returns Python's objects as numbers if all are numbers, and else as text. None is NaN."""
+    values = np.array([np.nan if item is None else item for item in x.flat])
+    values = values.reshape(*x.shape, *values.shape[1:])
+    return values.astype(str) if values.dtype.hasobject else values
 
 
 @contextlib.contextmanager
@@ -132,8 +141,18 @@ def source_of_arrays(
         shape=shape,
         notes=classes.notes,
         label_values=classes.values or {},
-        doubts=[*classes.doubts],
+        doubts=[*classes.doubts, *_missing_groups(where, parts.values())],
     )
+
+
+def _missing_groups(where: str, parts: Iterable[Part]) -> list[str]:
+    """An example without its group could be scored beside the others of that group."""
+    groups = {group for part in parts if part.groups is not None for group in part.groups}
+    return [
+        f"{where} has the group {group!r}, which seems to mean that it is missing: fill it in"
+        for group in sorted(groups)
+        if group.strip().casefold() in MISSING
+    ]
 
 
 def _part(
@@ -158,7 +177,10 @@ def _part(
 
 
 def _origins(raw: np.ndarray) -> np.ndarray:
-    """Neither the scaling, the values' type nor the length of the padding changes these hashes."""
+    """Returns a hash of each example's raw values, by which a later run knows it again.
+
+    Neither the scaling, the values' type nor the length of the padding changes it.
+    """
     examples = (x.astype(np.float64) for x in raw)
     return hashes_of(x[~np.isnan(x)].tobytes() for x in examples)
 
@@ -233,6 +255,7 @@ def _example_shape(array: StoredArray, is_series: bool) -> tuple[int, ...]:
 
 
 def _has_channels_first(shape: tuple[int, ...]) -> bool:
+    """This holds for (3, 32, 32), (3, 20, 30) and (12, 500), but not for (32, 32, 13)."""
     if len(shape) == 2:
         return shape[1] > shape[0]
     first, middle, last = shape

@@ -12,7 +12,7 @@ from caps_jax.support.errors import RunError, some_of
 MAX_CLASSES = 1000
 NO_REGRESSION = "regression is not taken: sort the values into classes"
 
-MISSING = {"", "nan", "na", "n/a", "#n/a", "null", "?", "-"}
+MISSING = {"", "nan", "na", "n/a", "#n/a", "<na>", "null", "?", "-"}
 
 _QMNIST_COLUMNS = 8
 _MOST_FLOAT_CLASSES = 20  # More floats than this are amounts, unless they count from 0 or 1.

@@ -196,9 +196,28 @@ def test_labels_in_a_listing_that_may_mean_something_else(labels, message, root)
         load(str(root / "a.csv"))
 
 
-def test_a_missing_label_that_has_become_text():
-    with pytest.raises(RunError, match="the label 'nan', which seems to mean that it is missing"):
-        load(InMemory.of(IMAGES, np.array(["a", "b", np.nan], object)[LABELS]))
+@pytest.mark.parametrize("missing", [np.nan, None, "<NA>"])
+def test_a_missing_label_or_group_among_text(missing):
+    with pytest.raises(RunError, match=r"the label '\S+', which seems to mean that it is missing"):
+        load(InMemory.of(IMAGES, np.array(["a", "b", missing], object)[LABELS]))
+    groups = [f"p{n // 2}" for n in range(len(LABELS) - 1)]
+    with pytest.raises(RunError, match=r"the group '\S+', which seems to mean that it is missing"):
+        load(InMemory.of(IMAGES, LABELS, [*groups, missing]))
+
+
+def test_numbers_in_an_array_of_objects_are_numbers():
+    labels = np.array([2, 10, 11])[LABELS]
+    as_objects = load(InMemory.of(IMAGES.astype(object), labels.astype(object)))
+    assert as_objects.class_names == ("2", "10", "11")
+    assert as_objects.digest == load(InMemory.of(IMAGES.astype(int), labels)).digest
+
+
+def test_a_list_of_masked_series_keeps_its_masks():
+    values = np.random.default_rng(0).normal(size=(len(LABELS), 20))
+    masked = np.ma.masked_array(values, np.broadcast_to(np.arange(20) >= 15, values.shape))
+    series = Reading(input="series")
+    expected = load(InMemory.of(masked.filled(np.nan), LABELS), reading=series)
+    assert load(InMemory.of(list(masked), LABELS), reading=series).digest == expected.digest
 
 
 @pytest.mark.parametrize("values", [(254, 255), (255, 65535), (1, 127)])

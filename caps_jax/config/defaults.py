@@ -1,6 +1,7 @@
 """Resolves a run's settings: each one that is not given gets a default for the data and model."""
 
 import dataclasses
+import inspect
 import math
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from caps_jax.models.classifier import STEMS
 from caps_jax.models.network import Network
 from caps_jax.models.own import OwnModel
 from caps_jax.support.errors import RunError, as_run_error
-from caps_jax.support.settings import Settings, values_of
+from caps_jax.support.settings import Settings, is_plain, keywords_of, values_of
 from caps_jax.tasks.registry import TASKS
 
 # By default a run sees about this many images or series, within the bounds on its epochs.
@@ -73,7 +74,7 @@ def resolve(settings: Settings, dataset: Dataset) -> Config:
     """Fills in the settings that `choose_model` has left open.
 
     Later defaults replace earlier ones: the data's, the model's, the routing's, a pretrained
-    stem's, those in a user's code, and the task's.
+    stem's, those in a user's network, the task's, and those in a user's loss or optimiser.
     """
     given = Config.of(settings)
     recipe = networks.recipe_of(given.model, given.task)
@@ -94,7 +95,7 @@ def resolve(settings: Settings, dataset: Dataset) -> Config:
         if dataset.kind is Kind.SERIES:
             raise RunError("a pretrained --stem is for images")
         defaults |= _defaults_for_backbone(given.finetune, dataset)
-    for role, name in named.items():
+    for role, name in named.items():  # The model's come again, to replace those just added.
         defaults |= _defaults_in_user_code(role, name)
     if recipe.network is OwnModel and getattr(_shapes(so_far, dataset), "gives_logits", False):
         defaults |= recipes.LOGIT_DEFAULTS
@@ -112,7 +113,9 @@ def resolve(settings: Settings, dataset: Dataset) -> Config:
         defaults |= _defaults_in_user_code(role, name)
     shape = task.network_shape(dataset.image_shape, (defaults | settings).get("crop"))
     defaults["reconstruction_weight"] = _RECONSTRUCTION_WEIGHT_OF_A_MEAN / math.prod(shape)
-    return Config.of(defaults | settings)
+    config = Config.of(defaults | settings)
+    _check_no_default_is_lost(config, settings)
+    return config
 
 
 def used_by_match(flags: Settings, dataset: Dataset) -> set[str]:
@@ -156,9 +159,10 @@ def _defaults_for_data(given: Config, recipe: Recipe, dataset: Dataset) -> Setti
         "max_shift": min(dataset.image_shape[:2]) // (8 if photos else 16),
         "fill": "edge",
     }
-    # Tiles of a scene are alike all over. A matrix for each position would saturate on them.
-    is_scene = photos or dataset.image_shape[2] not in (1, 3)
-    of_kind = recipe.photo_defaults if is_scene else recipe.grey_defaults
+    # Photos, and images of several bands, are alike all over. A matrix for each position would
+    # saturate on them.
+    has_bands = dataset.image_shape[2] not in (1, 3)
+    of_kind = recipe.photo_defaults if photos or has_bands else recipe.grey_defaults
     return defaults | recipe.defaults | of_kind
 
 
@@ -196,6 +200,26 @@ def _defaults_in_user_code(role: str, name: str) -> Settings:
     if role == "model" and user_code.is_user_code(name):
         stated -= recipes.inherited_arguments(user_code.find(name))
     return parts.to_settings({k: options[k] for k in stated})
+
+
+def _check_no_default_is_lost(config: Config, given: Settings) -> None:
+    """Refuses a user's model whose default for a setting is an object, which a run cannot save.
+
+    The runner would pass the setting in its place. That is harmless if it is what the object is
+    called, as with `dtype=jnp.float32`.
+    """
+    if not user_code.is_user_code(config.model):
+        return
+    keywords = keywords_of(user_code.find(config.model))
+    for name in parts.settings_taken(config.model):
+        default, value = keywords.get(name), getattr(config, name)
+        is_object = not is_plain(default) and default is not inspect.Parameter.empty
+        if is_object and name not in given and getattr(default, "__name__", None) != value:
+            raise RunError(
+                f"the default of {name} in {config.model} is an object, which --{name}={value} "
+                f'would replace. Write it as text, like "my_file:my_idea" or "bfloat16", or give '
+                f"--{name}"
+            )
 
 
 def _defaults_to_match(settings: Settings, dataset: Dataset) -> Settings:

@@ -33,6 +33,8 @@ def test_a_model_brings_its_own_defaults_and_a_flag_overrules_them():
 
 
 SUBCLASSES = """
+import jax.numpy as jnp
+
 import caps_jax
 
 class Wide(caps_jax.DeepCaps):
@@ -43,17 +45,36 @@ class Attending(caps_jax.EfficientCapsNet):
     def __init__(self, image_shape, num_classes, *, routing="inverted_attention", **options):
         super().__init__(image_shape, num_classes, routing=routing, **options)
 
+def mean(votes, iters):
+    return caps_jax.squash(votes.mean(1))
+
+class Objects(caps_jax.CapsNet):
+    def __init__(self, *sizes, routing=mean, dtype=jnp.float32, **options):
+        super().__init__(*sizes, routing=routing, dtype=dtype, **options)
+
+class Named(caps_jax.CapsNet):
+    def __init__(self, *sizes, routing="subclasses:mean", **options):
+        super().__init__(*sizes, routing=routing, **options)
+
 class Same(caps_jax.CapsNet):
     pass
 """
 
 
-def test_a_subclass_keeps_the_defaults_that_it_states_and_takes_the_rest_from_its_base(
-    tmp_path, monkeypatch
-):
+@pytest.fixture
+def subclasses(tmp_path, monkeypatch):
     (tmp_path / "subclasses.py").write_text(SUBCLASSES)
     monkeypatch.syspath_prepend(tmp_path)
 
+
+def test_a_default_that_is_an_object_is_never_replaced_in_silence(subclasses):
+    with pytest.raises(RunError, match="default of routing in subclasses:Objects is an object"):
+        chosen(model="subclasses:Objects")
+    assert chosen(model="subclasses:Objects", routing="dynamic").dtype == "float32"
+    assert chosen(model="subclasses:Named").routing == "subclasses:mean"
+
+
+def test_a_subclass_keeps_the_defaults_that_it_states_and_takes_the_rest_from_its_base(subclasses):
     def differences(own, built_in, **given):
         ours, theirs = vars(chosen(model=own, **given)), vars(chosen(model=built_in, **given))
         return {name: x for name, x in ours.items() if name != "model" and x != theirs[name]}

@@ -51,7 +51,8 @@ class OwnModel(Classifier):
         if self.takes_targets and targets is not None:
             kwargs |= {"targets": jnp.reshape(targets, (x.shape[0], self.num_classes))}
         output = call_on_input(self.module, x, **kwargs)
-        output = self._from_logits(output[..., None], output) if self.gives_logits else output
+        if self.gives_logits:
+            output = self._from_logits(capsules=output[..., None], logits=output)
         return jax.tree.map(lambda y: y.reshape(*self._batch_shape(images), *y.shape[1:]), output)
 
     def outline(self) -> list[str]:
@@ -60,7 +61,10 @@ class OwnModel(Classifier):
 
 
 class OwnSegmenter(Segmenter):
-    """Wraps a `module` from `[B, H, W, C]` to logits `[B, H, W, J]`. 32 divides H and W."""
+    """Wraps a `module` from `[B, H, W, C]` to logits `[B, H, W, J]`.
+
+    `Segmenter` pads the images, so that H and W are multiples of 32.
+    """
 
     title = "Own model"
     input_centre = None

@@ -113,7 +113,7 @@ def dynamic_routing(
             derivatives come from "xla". That runs anywhere, and also in float64. "plain" uses only
             standard operations, for export. "cpu" and "xla" choose their form from the sizes,
             unless one follows the name, as in "cpu:streamed". A named implementation never falls
-            back. None means "cpu" or "gpu" where it can run and is faster, otherwise "xla".
+            back. None means "xla", unless "cpu" or "gpu" can run and should be faster.
 
     Returns:
         The parents, `[..., J, O]`.

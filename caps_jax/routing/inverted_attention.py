@@ -26,7 +26,7 @@ class InvertedAttention(RoutingRule):
         return {"scale": jnp.ones(out_dim), "offset": jnp.zeros(out_dim)}
 
     def next_guide(self, guide: Array, sums: Array) -> Array:
-        return self.output(sums) / math.sqrt(len(self.scale))
+        return self.output(sums) / math.sqrt(sums.shape[-1])
 
     def output(self, sums: Array) -> Array:
         x = sums - sums.mean(-1, keepdims=True)

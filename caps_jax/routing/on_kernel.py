@@ -22,7 +22,7 @@ _Records = list[Array] | Array  # An array from each turn of a `_Loop`.
 
 
 class _History(NamedTuple):
-    """Each iteration's guide and sums, `[iters, B, J, O]`, and the residuals of the passes."""
+    """Each pass's guide and sums, `[passes, B, J, O]`, and what it saves for the gradient."""
 
     guides: Any
     sums: Any
@@ -37,7 +37,10 @@ _OPERAND_AXES = cast(Any, Operands)(u=0, logits=0, w=None, rule=None)
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def last_sums(layout: Layout, precision: Precision, operands: Operands) -> Array:
-    """Returns the last iteration's sums `[B, J, O]`. It has only a first gradient."""
+    """Returns the last iteration's sums `[B, J, O]`.
+
+    It has only a first gradient. fused.py takes the other derivatives from "xla".
+    """
 
     def local(operands: Operands) -> Array:
         passes = operands.passes(layout, precision)
@@ -83,7 +86,7 @@ def _advance(passes: Passes, r: Array, rule: RoutingRule, guide: Array, sums: Ar
 
 
 def _iterate(passes: Passes, rule: RoutingRule) -> _History:
-    count = rule.iters + (passes.logits is not None)
+    count = rule.iters + (passes.logits is not None)  # of passes: see `_advance`
     s = passes.first_pass()
     placeholder = _zero_residuals(jax.eval_shape(passes.route_pass, s)[1], s)
     loop = _Loop.of(count, placeholder)
@@ -105,38 +108,39 @@ def _iterate_backward(
     passes: Passes, rule: RoutingRule, history: _History, ds: Array
 ) -> tuple[Gradients, RoutingRule]:
     """Returns the gradients of the inputs and the rule, given the gradient of the last sums."""
-    guides, sums, forward = history.guides, history.sums, history.later
+    guides, sums, saved = history.guides, history.sums, history.later
     count, drule = len(guides), jax.tree.map(jnp.zeros_like, rule)
     if count == 1:
         return passes.input_grads(ds, []), drule
     if rule.stop_gradient:
         last_guide = rule.scale_guide(guides[-1])
-        return passes.grads_at_fixed_couplings(forward[-1], last_guide, ds), drule
+        return passes.grads_at_fixed_couplings(saved[-1], last_guide, ds), drule
 
-    _, shapes = jax.eval_shape(passes.guide_grad, forward[0], ds, ds)
+    _, shapes = jax.eval_shape(passes.guide_grad, saved[0], ds, ds)
     placeholder = _zero_residuals(shapes, ds)
     loop = _Loop.of(count, placeholder)
 
     def step_back(n: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        ds, dguide, drule, dsums, forward, backward = carry
-        r = count - n
+        ds, dguide, drule, dsums, saved, dsaved = carry
+        r = count - n  # Turn n undoes pass r, from the last down to pass 1.
 
         def advance(rule: RoutingRule, guide: Array, sums: Array) -> tuple[Array, Array]:
             guide = _advance(passes, r, rule, guide, sums)
             return guide, rule.scale_guide(guide)
 
-        dscaled, residuals = passes.guide_grad(forward[-1], rule.scale_guide(guides[r]), ds)
+        dscaled, residuals = passes.guide_grad(saved[-1], rule.scale_guide(guides[r]), ds)
         pull_back = jax.vjp(advance, rule, guides[r - 1], sums[r - 1])[1]
         drule_step, dguide, ds = pull_back((dguide, dscaled))
         drule = jax.tree.map(jnp.add, drule, drule_step)
-        # `forward` is rotated, so that its last item is always the current iteration's.
-        queues = [forward[-1], *forward[:-1]], [residuals, *backward[:-1]]
+        # `saved` is rotated, so that its last item is always the current pass's. `dsaved` gathers
+        # the residuals of the passes' gradients.
+        queues = [saved[-1], *saved[:-1]], [residuals, *dsaved[:-1]]
         return ds, dguide, drule, loop.record(dsums, n, ds), *queues
 
-    init = ds, jnp.zeros_like(ds), drule, loop.start(ds), forward, [placeholder] * len(forward)
-    _, _, drule, dsums, _, backward = loop.run(step_back, init)
+    init = ds, jnp.zeros_like(ds), drule, loop.start(ds), saved, [placeholder] * len(saved)
+    _, _, drule, dsums, _, dsaved = loop.run(step_back, init)
     ds_first, *ds_later = reversed(list(dsums))
-    later = list(map(Iteration, rule.scale_guide(guides[1:]), ds_later, forward, backward))
+    later = list(map(Iteration, rule.scale_guide(guides[1:]), ds_later, saved, dsaved))
     return passes.input_grads(ds_first, later), drule
 
 

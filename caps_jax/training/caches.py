@@ -18,7 +18,10 @@ def cache_folder() -> Path:
 
 
 def keep_compiled_programs(folder: str | None, is_sweep: bool = False) -> None:
-    """Keeps compiled programs in `folder`. If that is None, it keeps them where that is safe."""
+    """Keeps compiled programs in `folder`, or none if it is "". None means a default, if safe.
+
+    Several processes on CPUs keep none, whatever the folder.
+    """
     if jax.default_backend() == "cpu" and jax.process_count() > 1:
         # On jax 0.12.1, a CPU program from the cache waits for ever for a newly compiled peer.
         jax.config.update("jax_enable_compilation_cache", False)
@@ -53,4 +56,5 @@ def _default_folder(is_sweep: bool) -> Path | None:
 
 def _can_write(folder: Path) -> bool:
     """JAX would warn of each program that it cannot keep."""
-    return os.access(next(x for x in (folder, *folder.absolute().parents) if x.exists()), os.W_OK)
+    nearest = next(filter(os.path.exists, (folder, *folder.absolute().parents)))
+    return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)

@@ -39,10 +39,12 @@ def table(race: Timings) -> str:
 def summary(races: dict[str, list[Timings]]) -> str:
     """Formats each baseline's time as a multiple of the default's, in each workload's last race."""
     width = max(map(len, ["The default", *races]))
-    lines = [f"{'The default':{width}}{'ms':>9}" + "".join(f"{peer:>26}" for peer in BASELINES)]
+    timed = {result.name for *_, race in races.values() for result in race.results}
+    peers = [peer for peer in BASELINES if peer in timed]
+    lines = [f"{'The default':{width}}{'ms':>9}" + "".join(f"{peer:>26}" for peer in peers)]
     for name, (*_, race) in races.items():
         ours, results = race.results[0].median_ms, {x.name: x for x in race.results}
-        ratios = [_ratio(results[x]) if ours and x in results else "" for x in BASELINES]
+        ratios = [_ratio(results[x]) if ours and x in results else "" for x in peers]
         lines.append(f"{name:{width}}{_digits(ours):>9}" + "".join(f"{x:>26}" for x in ratios))
     return "\n".join(line.rstrip() for line in lines)
 

@@ -149,6 +149,8 @@ def cases_of(workload: Workload, setup: measure.Setup, settings: Settings) -> li
         name = routing_name(workload.routing)
         say(f'No peer has {name}. The "plain" row runs it in ordinary JAX, on stored votes')
         for_ops = choose_halves(None, workload.problem, setup.dtype).get(current_platform())
+        if not for_ops:
+            say("No kernel is timed: at this shape, the library leaves `ops` to XLA")
         names = [for_ops.back_end.name, "plain"] if for_ops else ["plain"]
         setup = dataclasses.replace(setup, implementations=tuple(names))
         return layer.cases(workload, setup, False, settings.forward)

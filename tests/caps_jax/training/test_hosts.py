@@ -171,6 +171,12 @@ def test_programs_are_cached_only_where_that_is_safe(
     assert changed == (kept if is_kept else {})
 
 
+def test_no_cache_is_kept_where_a_file_is_in_the_way(tmp_path):
+    (tmp_path / "file").touch()
+    assert caches._can_write(tmp_path / "new" / "cache")
+    assert not caches._can_write(tmp_path / "file" / "cache")
+
+
 def test_each_instruction_set_has_a_cache_of_its_own(monkeypatch, tmp_path):
     monkeypatch.setattr(caches, "_CPU_INFO", info := tmp_path / "cpuinfo")
     folders = [caches._default_folder(False)]

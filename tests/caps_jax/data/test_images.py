@@ -18,13 +18,21 @@ RGB = np.random.default_rng(0).integers(0, 256, (6, 9, 3), np.uint8)
 GREY = RGB[..., :1].repeat(3, 2)
 
 
+def with_palette(pixels):
+    """Pillow's `quantize` may merge colours, even where the palette has room for them all."""
+    colours, indices = np.unique(pixels.reshape(-1, 3), axis=0, return_inverse=True)
+    image = Image.fromarray(np.uint8(indices).reshape(pixels.shape[:2]))
+    image.putpalette(colours.tobytes())
+    return image
+
+
 @pytest.mark.parametrize(
     ("name", "image", "expected"),
     [
         *((f"a.{x}", Image.fromarray(RGB), RGB) for x in ("png", "bmp", "webp", "TIFF")),
         ("grey.png", Image.fromarray(GREY[..., 0]), GREY),
         ("grey with alpha.png", Image.fromarray(GREY).convert("LA"), GREY),
-        ("palette.png", Image.fromarray(RGB).quantize(), RGB),
+        ("palette.png", with_palette(RGB), RGB),
         ("rgba.png", Image.fromarray(RGB).convert("RGBA"), RGB),
         ("clear.png", Image.new("RGBA", (9, 6)), np.full_like(RGB, 255)),
         ("cmyk.tif", Image.fromarray(RGB).convert("CMYK"), RGB),

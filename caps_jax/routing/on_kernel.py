@@ -98,7 +98,7 @@ def _iterate(passes: Passes, rule: RoutingRule) -> _History:
         guides, sums = loop.record(guides, r, guide), loop.record(sums, r, s)
         return guide, s, guides, sums, [*later[1:], residuals]
 
-    guide = vary_like(jnp.zeros_like(s), s)
+    guide = jnp.zeros_like(s)
     init = guide, s, loop.start(guide), loop.start(s), [placeholder] * (count - 1)
     _, _, guides, sums, later = loop.run(iterate, init)
     return _History(jnp.asarray(guides), jnp.asarray(sums), passes.first, later)

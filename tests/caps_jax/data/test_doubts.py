@@ -196,12 +196,13 @@ def test_labels_in_a_listing_that_may_mean_something_else(labels, message, root)
         load(str(root / "a.csv"))
 
 
-@pytest.mark.parametrize("missing", [np.nan, None, "<NA>"])
-def test_a_missing_label_or_group_among_text(missing):
-    with pytest.raises(RunError, match=r"the label '\S+', which seems to mean that it is missing"):
+@pytest.mark.parametrize(("missing", "text"), [(np.nan, "nan"), (None, "nan"), ("<NA>", "<NA>")])
+def test_a_missing_label_or_group_among_text(missing, text):
+    reason = f"'{text}', which seems to mean that it is missing"
+    with pytest.raises(RunError, match=f"the label {reason}"):
         load(InMemory.of(IMAGES, np.array(["a", "b", missing], object)[LABELS]))
     groups = [f"p{n // 2}" for n in range(len(LABELS) - 1)]
-    with pytest.raises(RunError, match=r"the group '\S+', which seems to mean that it is missing"):
+    with pytest.raises(RunError, match=f"the group {reason}"):
         load(InMemory.of(IMAGES, LABELS, [*groups, missing]))
 
 

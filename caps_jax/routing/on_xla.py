@@ -41,6 +41,8 @@ def last_sums(
     unroll = min(rule.iters, _MAX_UNROLL)
     sums = passes.first_pass()
     sums = sums if passes.logits is None else passes.route_pass(jnp.zeros_like(sums))
+    if rule.iters == 1:  # On jax 0.11.2, an empty loop's gradient crashes XLA's partitioner.
+        return sums
     return lax.fori_loop(1, rule.iters, iterate, (jnp.zeros_like(sums), sums), unroll=unroll)[1]
 
 
@@ -85,6 +87,8 @@ def _streamed(blocks: Blocks, rule: RoutingRule) -> Array:
         guides, _ = _history(*lax.stop_gradient((blocks, rule)))
         last_guide = lax.stop_gradient(rule.scale_guide(guides[-1]))
         return dataclasses.replace(blocks, fixed_couplings=True).route_pass(last_guide)
+    if rule.iters == 1:  # This leaves no empty loop: see `last_sums`.
+        return blocks.route_pass(None)
     return _history(blocks, rule)[1][-1]
 
 

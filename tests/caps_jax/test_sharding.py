@@ -66,6 +66,16 @@ def test_dynamic_routing(kind, way):
     assert ('custom_call_target="emulated_launch' in text) == (way == "gpu")
 
 
+@pytest.mark.parametrize("way", ["xla:stored", "xla:streamed", "xla:projected"])
+def test_one_iteration_under_explicit_axes(way):
+    """This is not marked slow, so that CI runs it on jax 0.11, where an empty loop crashes XLA."""
+
+    def route(w, u):
+        return caps_jax.dynamic_routing(u, w, iters=1, implementation=way)
+
+    check(AxisType.Explicit, route, normal(3, 4, 3, 5), normal(8, 6, 3))
+
+
 FUNCTIONS = {
     "uniform": caps_jax.uniform_routing,
     "self_attention": caps_jax.self_attention_routing,
